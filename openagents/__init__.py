@@ -1,0 +1,49 @@
+"""A micro-framework for LLM agents: decorate a function, name it in JSON, run it."""
+
+from openagents import registry
+from openagents.actions import Continue, Final
+from openagents.agent import Agent
+from openagents.config import load_config
+from openagents.context import Context
+from openagents.errors import (
+    ApprovalRequired,
+    ConfigError,
+    InvalidAction,
+    LeaseLost,
+    LimitExceeded,
+    OpenAgentsError,
+    OutputError,
+    PluginError,
+    ProviderError,
+    Refused,
+    ReplayError,
+    RunClosed,
+    RuntimeClosed,
+    SessionError,
+    SessionPaused,
+    StoreError,
+    ToolError,
+)
+from openagents.events import Event
+from openagents.host import Host
+from openagents.messages import Attachment, Message, Reply, Request, ToolCall, ToolSpec, Turn, Usage
+from openagents.protocols import Hook, Job, Provider, Runner, SessionStore, Subscriber, Tool
+from openagents.records import Record, RunResult, SessionInfo
+from openagents.registry import hook, memory, pattern, provider, runner, session_store, subscriber, tool
+from openagents.runtime import Runtime
+
+__all__ = [
+    # running
+    "Agent", "Runtime", "load_config", "RunResult", "SessionInfo", "Event", "Usage",
+    # defining
+    "registry", "tool", "memory", "pattern", "provider", "hook", "subscriber", "session_store", "runner",
+    "Context", "Host", "Final", "Continue", "ToolCall",
+    # messages
+    "Message", "Attachment", "Turn", "Request", "Reply", "ToolSpec",
+    # extending the runtime
+    "Provider", "Hook", "Subscriber", "SessionStore", "Runner", "Tool", "Job", "Record",
+    # errors
+    "OpenAgentsError", "ApprovalRequired", "ConfigError", "InvalidAction", "LeaseLost", "LimitExceeded",
+    "OutputError", "PluginError", "ProviderError", "Refused", "ReplayError", "RunClosed", "RuntimeClosed",
+    "SessionError", "SessionPaused", "StoreError", "ToolError",
+]  # fmt: skip

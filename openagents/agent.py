@@ -1,0 +1,74 @@
+"""One agent, built in Python."""
+
+import os
+from collections.abc import Mapping, Sequence
+from importlib import import_module
+from pathlib import Path
+from typing import Any, Self
+
+from openagents.config.loader import Loader
+from openagents.context import Context
+from openagents.runtime import Runtime
+
+
+class Agent:
+    """Takes the fields of a one-agent config, with objects allowed in place of names.
+
+    Its methods are those of `self.runtime`. In another agent's `tools`, it is a sub-agent.
+    """
+
+    idempotent = True  # as a tool: its effects are journaled, so entering it again repeats nothing
+    timeout_ms = None  # its own limits bound it
+
+    def __init__(
+        self,
+        *,
+        llm: Any = None,
+        instructions: str = "",
+        tools: Sequence[Any] = (),
+        pattern: Any = None,
+        memory: Any = None,
+        hooks: Sequence[Any] = (),
+        id: str | None = None,
+        name: str | None = None,
+        description: str | None = None,
+        output_schema: Mapping[str, Any] | None = None,
+        runtime: Mapping[str, Any] | None = None,
+        session: Any = None,
+        subscribers: Sequence[Any] = (),
+        **other_fields: Any,
+    ) -> None:
+        fields = {
+            "llm": llm, "instructions": instructions, "tools": tools, "pattern": pattern, "memory": memory,
+            "hooks": hooks, "id": id or name, "name": name, "description": description, "runtime": runtime,
+            "output_schema": output_schema, "session": session, "subscribers": subscribers, **other_fields,
+        }  # fmt: skip
+        config = Loader("", Path.cwd(), dict(os.environ)).load({k: v for k, v in fields.items() if v is not None})
+        self.runtime = owned = Runtime(config)
+        self._built = owned._agent(None)
+        self.name = self._built.config.id
+        self.description = description or f"Hand a task to the agent {name or self.name}, and get its answer."
+        self.events = owned.events
+        self.run, self.run_sync, self.run_detailed = owned.run, owned.run_sync, owned.run_detailed
+        self.stream, self.resume, self.abandon, self.aclose = owned.stream, owned.resume, owned.abandon, owned.aclose
+
+    async def invoke(self, task: str, context: Context) -> Any:
+        """Run as a sub-agent.
+
+        Args:
+            task: What to do, with all the background that it needs.
+        """
+        return await context.run_agent(self, task)
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.aclose()
+
+    def __repr__(self) -> str:
+        built = self._built
+        return f"Agent(id={self.name!r}, pattern={built.pattern.name!r}, tools={[*built.tools]})"
+
+    def _repr_html_(self) -> str:
+        return str(import_module("openagents.display").agent_html(self))

@@ -1,0 +1,65 @@
+"""Plugins that ship with the package. Each is imported when its name is first asked for."""
+
+# kind -> name -> the module that registers it
+INDEX: dict[str, dict[str, str]] = {
+    "tool": {
+        "agent": "tools.agent",
+        "builtin_search": "tools.search",
+        "search": "tools.search",
+        "calc": "tools.calc",
+        "current_time": "tools.dates",
+        "date_diff": "tools.dates",
+        "delete_file": "tools.files",
+        "edit_file": "tools.files",
+        "grep_files": "tools.files",
+        "list_files": "tools.files",
+        "read_file": "tools.files",
+        "write_file": "tools.files",
+        "execute_command": "tools.command",
+        "http": "tools.web",
+        "http_request": "tools.web",
+        "web_fetch": "tools.web",
+        "json_query": "tools.data",
+        "url_parse": "tools.data",
+        "mcp": "tools.mcp",
+        "random_int": "tools.chance",
+        "uuid": "tools.chance",
+        "skills": "tools.skills",
+        "sql_query": "tools.sql",
+    },
+    "memory": {
+        "buffer": "memories.buffer",
+        "window_buffer": "memories.buffer",
+        "mem0": "memories.mem0",
+        "summary": "memories.summary",
+        "vector": "memories.vector",
+    },
+    "pattern": {
+        "plan_execute": "patterns.plan_execute",
+        "react": "patterns.react",
+        "reflexion": "patterns.reflexion",
+    },
+    "provider": {
+        "anthropic": "providers.anthropic",
+        "mock": "providers.mock",
+        "ollama": "providers.chat",
+        "openai": "providers.chat",
+        "openai_compatible": "providers.chat",
+        "openai_responses": "providers.responses",
+    },
+    "hook": {},
+    "subscriber": {
+        "audit_log": "subscribers.audit_log",
+        "console": "subscribers.console",
+        "otel": "subscribers.otel",
+    },
+    "session_store": {
+        "in_memory": "stores.in_memory",
+        "postgres": "stores.postgres",
+        "sqlite": "stores.sqlite",
+    },
+    "runner": {
+        "local": "runners.local",
+        "temporal": "runners.temporal",
+    },
+}

@@ -1,0 +1,71 @@
+"""A deterministic stand-in for a model, for demos and first steps."""
+
+import json
+from typing import Any
+
+from openagents import Reply, Request, ToolCall, provider
+
+EXAMPLES: dict[str, Any] = {"date": "2000-01-01", "date-time": "2000-01-01T00:00:00Z", "time": "00:00:00"}
+EXAMPLES |= {"uuid": "00000000-0000-4000-8000-000000000000", "uri": "https://example.com/"}
+
+
+@provider
+async def mock(request: Request) -> Reply:
+    """Echo the message. `/tool ID TEXT` or `/tool ID {json}` calls that tool and answers with its result."""
+    users = [message for message in request.messages if message.role == "user"]
+    said = users[-1].text if users else ""
+    words = said.split(maxsplit=2)
+    if request.messages and request.messages[-1].role == "tool":
+        answer = request.messages[-1].text
+    elif len(words) > 1 and words[0] == "/tool" and (request.tools or request.output_schema is None):
+        call = ToolCall(words[1], _arguments(request, words[1], "".join(words[2:]).strip()))
+        return Reply(tool_calls=[call], finish_reason="tool_calls")
+    elif request.output_schema is not None:
+        answer = said
+    else:
+        answer = f"Echo: {said} (history={max(len(users) - 1, 0)})"
+    if request.output_schema is not None:
+        answer = json.dumps(_example(request.output_schema, request.output_schema, answer), ensure_ascii=False)
+    return Reply(answer)
+
+
+def _arguments(request: Request, tool: str, text: str) -> dict[str, Any]:
+    if text.startswith("{"):
+        try:
+            return dict(json.loads(text))
+        except ValueError:
+            pass  # then it is text that starts with a brace
+    properties = next((spec.parameters.get("properties") for spec in request.tools if spec.name == tool), None)
+    return {next(iter(properties or ["query"])): text} if text else {}
+
+
+def _example(schema: Any, root: dict[str, Any], text: str, depth: int = 0) -> Any:
+    """A small value that fits the schema, with `text` wherever a string goes."""
+    if not isinstance(schema, dict) or depth > 16:
+        return None
+
+    def inner(part: Any) -> Any:
+        return _example(part, root, text, depth + 1)
+
+    if "$ref" in schema:
+        return inner(root.get("$defs", {}).get(schema["$ref"].rpartition("/")[2]))
+    if "const" in schema or "enum" in schema:
+        return schema.get("enum", [schema.get("const")])[0]
+    if options := schema.get("anyOf") or schema.get("oneOf"):
+        return inner(options[0 if depth < 8 else -1])
+    kind = schema.get("type", "string")
+    match kind[0] if isinstance(kind, list) else kind:
+        case "object":
+            return {name: inner(schema.get("properties", {}).get(name, {})) for name in schema.get("required", ())}
+        case "array" if "prefixItems" in schema:
+            return [inner(part) for part in schema["prefixItems"]]
+        case "array":
+            return [inner(schema.get("items", {}))] * schema.get("minItems", int(depth < 8))
+        case "integer" | "number":
+            lowest = schema["exclusiveMinimum"] + 1 if "exclusiveMinimum" in schema else 0
+            return schema.get("minimum", lowest)
+        case "boolean":
+            return True
+        case "null":
+            return None
+    return EXAMPLES.get(schema.get("format", ""), text.ljust(schema.get("minLength", 0))[: schema.get("maxLength")])

@@ -1,0 +1,201 @@
+"""Checks a config's shape, names and plugin options, and gathers every problem into one error."""
+
+import os
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, get_args
+
+from pydantic import BaseModel, ValidationError
+
+from openagents import registry
+from openagents.config.forms import SHARED_KEYS, spell_out
+from openagents.config.models import AgentConfig, LLMConfig, Recipe, Reference, Resolvable, RuntimeConfig
+from openagents.config.source import expand, import_path, read_config, read_env
+from openagents.errors import ConfigError, suggest
+from openagents.signatures import Location, faults, path_text
+
+ConfigSource = str | os.PathLike[str] | Mapping[str, Any]
+ENGINE_LLM_KEYS = {"provider", "max_retries", "fallbacks", "prices"}
+
+
+def load_config(source: ConfigSource) -> RuntimeConfig:
+    """Read and check a JSON file or a dict, importing the modules that it names but building nothing."""
+    if isinstance(source, Mapping):
+        loader, raw = Loader("", Path.cwd(), dict(os.environ)), dict(source)
+    else:
+        path = Path(source).expanduser()
+        raw = read_config(path)
+        folder = path.absolute().parent.resolve()
+        loader = Loader(str(path), folder, read_env(folder))
+        if not isinstance(raw, dict):
+            raise ConfigError(f'{path}: a config is a JSON object, such as {{"tools": ["calc"]}}.')
+    return loader.load(expand(raw, loader.env, loader.report))
+
+
+class Loader:
+    def __init__(self, label: str, folder: Path, env: Mapping[str, str]) -> None:
+        self.label, self.folder, self.env = label, folder, env
+        self.problems: list[str] = []
+        self.added: set[Location] = set()
+
+    def where(self, at: Location) -> str:
+        written = tuple(part for index, part in enumerate(at) if at[: index + 1] not in self.added)
+        return ", ".join(filter(None, (self.label, path_text(written))))
+
+    def report(self, at: Location, problem: str) -> None:
+        self.problems.append(f"{self.where(at)}: {problem}".removeprefix(": "))
+
+    @contextmanager
+    def checking(self, at: Location) -> Iterator[None]:
+        try:
+            yield
+        except ConfigError as error:
+            for problem in error.problems:
+                self.report(at, problem)
+
+    def load(self, raw: dict[str, Any]) -> RuntimeConfig:
+        config = self._shape(spell_out(raw, self.added))
+        config._folder, config._env = self.folder, self.env
+        for index, module in enumerate(config.plugins):
+            with self.checking(("plugins", index)):
+                import_path(module, self.folder)
+        if config.session:
+            self._reference("session_store", config.session, ("session",))
+        self._reference("runner", config.runner, ("runner",))
+        for index, reference in enumerate(config.subscribers):
+            self._reference("subscriber", reference, ("subscribers", index))
+        for index, agent in enumerate(config.agents):
+            self._agent(agent, ("agents", index))
+        self._unique([agent.id for agent in config.agents], ("agents",))
+        if not config.agents:
+            self.report(("agents",), "list at least one agent.")
+        if self.problems:
+            raise ConfigError(*self.problems)
+        return config
+
+    def _shape(self, raw: dict[str, Any]) -> RuntimeConfig:
+        """Report and remove what does not fit, so that the names in the rest can be checked too."""
+        try:
+            return RuntimeConfig.model_validate(raw)
+        except ValidationError as error:
+            for at, fault in faults(error, self._keys):
+                self.report(at, fault)
+                raw = _without(raw, at)
+        try:
+            return RuntimeConfig.model_validate(raw)
+        except ValidationError:
+            raise ConfigError(*self.problems) from None
+
+    def _keys(self, at: Location) -> set[str]:
+        model: Any = RuntimeConfig
+        for part in at:
+            if isinstance(part, str):
+                annotation = model.model_fields[part].annotation
+                model = next(x for x in (*get_args(annotation), annotation) if issubclass(x, BaseModel))
+        extra = {"agents", *SHARED_KEYS} if model is AgentConfig and at in self.added else set()
+        return {*model.model_fields, *extra, *(["mcpServers"] if model in (AgentConfig, RuntimeConfig) else [])}
+
+    def _unique(self, ids: list[str | None], at: Location) -> None:
+        first: dict[str | None, int] = {}
+        for index, name in enumerate(ids):
+            if name and first.setdefault(name, index) != index:
+                self.report((*at, index), f'duplicate id "{name}". Give each of the {at[-1]} a unique "id".')
+
+    def _agent(self, agent: AgentConfig, at: Location) -> None:
+        self._reference("pattern", agent.pattern, (*at, "pattern"))
+        for index, memory in enumerate(agent.memory):
+            self._reference("memory", memory, (*at, "memory", index))
+        for index, hook in enumerate(agent.hooks):
+            self._reference("hook", hook, (*at, "hooks", index))
+        for index, tool in enumerate(agent.tools):
+            entry = self._reference("tool", tool, (*at, "tools", index)) if tool.enabled else None
+            tool.id = tool.id or tool.type or (entry.name if entry else None)
+            with self.checking((*at, "tools", index, "approval")):
+                if isinstance(tool.approval, str):
+                    tool.approval = import_path(tool.approval, self.folder)
+                if not (tool.approval is None or isinstance(tool.approval, bool) or callable(tool.approval)):
+                    raise ConfigError('give true, false, or the path of a predicate such as "rules:is_large".')
+        self._unique([tool.id for tool in agent.tools], (*at, "tools"))
+        if agent.llm:
+            self._llm(agent.llm, (*at, "llm"), priced=agent.runtime.max_cost is not None)
+        if agent.output_schema is not None:
+            import jsonschema
+
+            try:
+                jsonschema.Draft202012Validator.check_schema(agent.output_schema)
+            except jsonschema.SchemaError as error:
+                self.report((*at, "output_schema", *error.path), f"not valid JSON Schema: {error.message}.")
+
+    def _llm(self, llm: LLMConfig, at: Location, priced: bool) -> None:
+        if priced and llm.prices is None:
+            self.report(at, 'runtime.max_cost needs "prices": {"input": ..., "output": ...}, for a million tokens.')
+        for index, fallback in enumerate(llm.fallbacks):
+            self._llm(fallback, (*at, "fallbacks", index), priced)
+        with self.checking((*at, "provider")):
+            if llm.provider is None:
+                raise ConfigError(f"this is required. {suggest('', registry.names('provider'))}")
+            is_path = isinstance(llm.provider, str) and ("." in llm.provider or ":" in llm.provider)
+            if isinstance(llm.provider, str) and not is_path:
+                entry = registry.get("provider", llm.provider)
+            else:
+                entry = self._implementation("provider", llm.provider)
+            # Any provider may be given the common settings, and is passed those that it takes.
+            constructor = entry.constructor
+            takes_all = entry.takes_whole_config or (constructor and constructor.is_open)
+            common = LLMConfig.model_fields.keys() - ENGINE_LLM_KEYS
+            taken = common if takes_all else common & (constructor.fields.keys() if constructor else set())
+            options = {key: value for key in taken if (value := getattr(llm, key)) is not None}
+            self._bind(llm, entry, {**options, **(llm.model_extra or {})}, at, at, {*LLMConfig.model_fields})
+
+    def _implementation(self, kind: str, impl: Any) -> registry.Entry:
+        return registry.entry_for(kind, import_path(impl, self.folder) if isinstance(impl, str) else impl)
+
+    def _reference(self, kind: str, reference: Reference, at: Location) -> registry.Entry | None:
+        with self.checking(at):
+            if (reference.type is None) == (reference.impl is None):
+                raise ConfigError('give exactly one of "type" (a registry name) and "impl" (an import path).')
+            entry = registry.get(kind, reference.type) if reference.type else self._implementation(kind, reference.impl)
+            self._bind(reference, entry, reference.config, at, (*at, "config"), set())
+            return entry
+        return None
+
+    def _bind(
+        self, to: Resolvable, entry: registry.Entry, options: dict[str, Any], at: Location, options_at: Location,
+        other_keys: set[str],
+    ) -> None:  # fmt: skip
+        """Check the entry and its options, and leave the recipe for the runtime to build from."""
+        entry.check(entry.target)
+        _ = entry.parameters  # an unusable signature fails here
+        arguments: dict[str, Any] = {}
+        if entry.constructor is None:
+            for key in options:
+                hint = suggest(key, other_keys) if other_keys else f'"{entry.name}" takes no config. Remove it.'
+                self.report((*options_at, key), f'unknown key "{key}". {hint}')
+        else:
+            whole = entry.takes_whole_config
+            keys = other_keys | (set() if whole else {*entry.constructor.fields})
+            try:
+                arguments = entry.constructor.validate({"config": options} if whole else options)
+            except ValidationError as error:
+                for place, fault in faults(error, lambda place: () if place else keys):
+                    self.report((*options_at, *place[whole:]), fault)
+        rooted = {name: self._rooted(value) for name, value in arguments.items()}
+        to._recipe = Recipe(entry, rooted, self.where(at))
+
+    def _rooted(self, value: Any) -> Any:
+        if type(value) in (list, tuple):
+            return type(value)(map(self._rooted, value))
+        return self.folder / value.expanduser() if isinstance(value, Path) else value
+
+
+def _without(value: Any, at: Location) -> Any:
+    """A copy that lacks the deepest key on the path."""
+    if isinstance(value, list) and isinstance(at[0], int):
+        return [*value[: at[0]], _without(value[at[0]], at[1:]) if at[1:] else {}, *value[at[0] + 1 :]]
+    if not isinstance(value, dict) or at[0] not in value:
+        return value
+    inner = value[at[0]]
+    if at[1:] and (isinstance(inner, dict) or (isinstance(inner, list) and at[0] != "plugins")):
+        return {**value, at[0]: _without(inner, at[1:])}
+    return {key: item for key, item in value.items() if key != at[0]}

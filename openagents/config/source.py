@@ -1,0 +1,107 @@
+"""From a file to plain data: JSON5, `.env` and `${VAR}`; and the modules beside the file."""
+
+import os
+import pkgutil
+import re
+import sys
+from collections.abc import Callable, Mapping
+from importlib import import_module, invalidate_caches
+from importlib.machinery import PathFinder
+from pathlib import Path
+from typing import Any
+
+from openagents.errors import ConfigError, describe
+from openagents.signatures import Location
+
+MAX_BYTES = 256 * 1024
+MAX_DEPTH = 32
+VARIABLE = re.compile(r"\$(\$?)\{([A-Za-z_]\w*)(?::-([^{}]*))?\}")
+
+
+class Expanded(str):
+    """Text that came from a variable, and so may stand for a number."""
+
+
+def read_config(path: Path) -> Any:
+    import json5
+
+    try:
+        if path.stat().st_size > MAX_BYTES:
+            raise ConfigError(f"{path}: a config may be {MAX_BYTES // 1024} KB at most. Split it.")
+        return json5.loads(path.read_text(encoding="utf-8-sig"), allow_duplicate_keys=False)
+    except OSError as error:
+        raise ConfigError(f"{path}: {error.strerror}. Check the path, or run `openagents init`.") from error
+    except UnicodeDecodeError as error:
+        raise ConfigError(f"{path}: this is not UTF-8 text. Save it as UTF-8.") from error
+    except RecursionError:
+        raise ConfigError(f"{path}: a config may nest {MAX_DEPTH} levels at most.") from None
+    except ValueError as error:
+        fault = re.sub(r"(?s)^<string>:(\d+) (.*) at column (\d+)$", r"line \1, column \3: \2", str(error))
+        raise ConfigError(f"{path}: {fault}. Correct the JSON.") from error
+
+
+def read_env(folder: Path) -> dict[str, str]:
+    """The process's variables, over those of the folder's `.env`."""
+    path = folder / ".env"
+    if not path.is_file():
+        return dict(os.environ)
+    from dotenv import dotenv_values
+
+    try:
+        values = dotenv_values(path, encoding="utf-8-sig")
+    except (OSError, UnicodeDecodeError) as error:
+        raise ConfigError(f"{path}: cannot be read as UTF-8 text. Make it readable, and UTF-8.") from error
+    return {**{name: value for name, value in values.items() if value is not None}, **os.environ}
+
+
+def expand(value: Any, env: Mapping[str, str], report: Callable[[Location, str], None], at: Location = ()) -> Any:
+    """Fill in `${VAR}` and `${VAR:-default}`. `$${` is a literal `${`."""
+
+    def fill(match: re.Match[str]) -> str:
+        escaped, name, default = match.groups()
+        if escaped:
+            return match[0][1:]
+        if default is None and name not in env:
+            report(at, f"the variable {name} is not set. Set it, add it to .env, or write ${{{name}:-default}}.")
+            return match[0]
+        return env.get(name) or default or ""
+
+    if len(at) > MAX_DEPTH:
+        raise ConfigError(f"A config may nest {MAX_DEPTH} levels at most.")
+    if isinstance(value, dict):
+        return {key: expand(item, env, report, (*at, key)) for key, item in value.items()}
+    if isinstance(value, list):
+        return [expand(item, env, report, (*at, index)) for index, item in enumerate(value)]
+    return Expanded(VARIABLE.sub(fill, value)) if isinstance(value, str) and "${" in value else value
+
+
+def import_path(path: str, folder: Path) -> Any:
+    """Import `pkg.mod`, `pkg.mod.Name` or `pkg.mod:Name`, looking in `folder` first."""
+    top = re.split("[.:]", path)[0]
+    invalidate_caches()
+    beside = PathFinder.find_spec(top, [str(folder)]) if top else None
+    loaded = getattr(sys.modules.get(top), "__file__", None)
+    if beside and beside.origin and top in sys.modules and Path(loaded or "").resolve() != Path(beside.origin):
+        if top in sys.stdlib_module_names or top == "openagents":
+            raise ConfigError(f"{beside.origin} has the name of a module that Python needs. Rename it.")
+        # Another config's folder had a module of this name.
+        for name in [name for name in sys.modules if name.partition(".")[0] == top]:
+            del sys.modules[name]
+    sys.path.insert(0, str(folder))
+    try:
+        if "." in path and ":" not in path:
+            # resolve_name would hide the module's own ImportError behind a missing attribute.
+            module, _, name = path.rpartition(".")
+            parent = import_module(module)
+            is_module = hasattr(parent, "__path__") and not hasattr(parent, name)
+            return import_module(path) if is_module else getattr(parent, name)
+        return pkgutil.resolve_name(path)
+    except ConfigError:
+        raise
+    except Exception as error:
+        hint = f"Modules are looked for in {folder}, then among the installed ones."
+        raise ConfigError(f'cannot import "{path}": {describe(error)}. {hint}') from error
+    finally:
+        sys.path.remove(str(folder))
+        if beside and str(folder) not in sys.path:
+            sys.path.append(str(folder))  # for what the module imports later

@@ -1,0 +1,1 @@
+"""The loop, its effects and the journal that they are written to."""

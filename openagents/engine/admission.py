@@ -1,0 +1,109 @@
+"""Which runs may go on in this process: one a session, first come first served, and none after closing."""
+
+import threading
+from collections import deque
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from contextvars import ContextVar
+
+import anyio
+
+from openagents.errors import LimitExceeded, RuntimeClosed, SessionError
+from openagents.host import Signal, loop_caller
+
+_enclosing: ContextVar[tuple["Ticket", ...]] = ContextVar("enclosing_runs", default=())
+
+
+class Ticket:
+    def __init__(self) -> None:
+        self.thread = threading.current_thread()
+        self.scope = anyio.CancelScope()
+        self.call_soon = loop_caller()
+        self.turn: Signal | None = None
+
+
+class Admission:
+    """Safe across threads and event loops."""
+
+    def __init__(self) -> None:
+        self.closed = False
+        self._lock = threading.RLock()
+        self._tickets: set[Ticket] = set()
+        self._lines: dict[str, deque[Ticket]] = {}
+        self._drained: list[Signal] = []
+
+    def check_open(self) -> None:
+        if self.closed:
+            raise RuntimeClosed("This runtime is closed and takes no new runs. Build another.")
+
+    def is_held_by_this_thread(self, session_id: str | None) -> bool:
+        with self._lock:
+            line = self._lines.get(session_id, ()) if session_id is not None else ()
+            return any(ticket.thread is threading.current_thread() for ticket in line)
+
+    @asynccontextmanager
+    async def admit(self, session_id: str | None, queue_size: int) -> AsyncIterator[None]:
+        ticket = self._join(session_id, queue_size)
+        enclosing = _enclosing.get()
+        _enclosing.set((*enclosing, ticket))
+        try:
+            with ticket.scope:
+                if ticket.turn:
+                    await ticket.turn.wait()
+                yield
+            if ticket.scope.cancelled_caught:
+                raise RuntimeClosed(
+                    f"The runtime closed before this run of session {session_id!r} finished. "
+                    "Send it again with the same run_id, or resume the session."
+                )
+        finally:
+            _enclosing.set(enclosing)
+            self._leave(session_id, ticket)
+
+    def _join(self, session_id: str | None, queue_size: int) -> Ticket:
+        ticket = Ticket()
+        with self._lock:
+            self.check_open()
+            if session_id is not None:
+                if line := self._lines.get(session_id):
+                    if line[0] in _enclosing.get():
+                        raise SessionError(f"A run cannot wait for its own session {session_id!r}. Use another.")
+                    if len(line) > queue_size:
+                        raise LimitExceeded(
+                            f"Session {session_id!r} is busy, with {len(line) - 1} runs waiting "
+                            "(runtime.session_queue_size). Try again later.",
+                            limit="session_queue_size",
+                        )
+                    ticket.turn = Signal()
+                self._lines.setdefault(session_id, deque()).append(ticket)
+            self._tickets.add(ticket)
+        return ticket
+
+    def _leave(self, session_id: str | None, ticket: Ticket) -> None:
+        with self._lock:
+            self._tickets.discard(ticket)
+            if session_id is not None and ticket in (line := self._lines.get(session_id, deque())):
+                was_first = line[0] is ticket
+                line.remove(ticket)
+                while was_first and line and line[0].turn and not line[0].turn.set():
+                    self._tickets.discard(line.popleft())  # its loop has ended
+                if not line:
+                    del self._lines[session_id]
+            while self._drained and not self._tickets:
+                self._drained.pop().set()
+
+    async def drain(self, grace_s: float) -> None:
+        """Refuse new runs, wait for the accepted ones, and cancel those that outlast the grace."""
+        self.closed = True
+        await self._emptied(grace_s)
+        with self._lock:
+            self._tickets = {ticket for ticket in self._tickets if ticket.call_soon(ticket.scope.cancel)}
+        await self._emptied(5)  # time to record their state; a run that shields itself is not waited for
+
+    async def _emptied(self, seconds: float) -> None:
+        with self._lock:
+            if not self._tickets:
+                return
+            self._drained.append(signal := Signal())
+        with anyio.move_on_after(seconds):
+            await signal.wait()

@@ -1,0 +1,140 @@
+"""Builds a checked config's plugins, once for the life of a runtime."""
+
+import inspect
+import warnings
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any, NamedTuple
+
+from pydantic import ValidationError
+
+from openagents import registry
+from openagents.config.models import AgentConfig, LLMConfig, Recipe, ToolConfig, ToolOptions
+from openagents.engine.threads import call
+from openagents.errors import ConfigError, describe
+from openagents.host import Host
+from openagents.protocols import Tool
+from openagents.signatures import explain
+
+HOOK_ARGUMENTS = {
+    "before_model": ("request", "context"),
+    "after_model": ("reply", "context"),
+    "before_tool": ("call", "context"),
+    "after_tool": ("result", "call", "context"),
+    "on_output": ("output", "context"),
+}
+
+
+class Plugin(NamedTuple):
+    name: str
+    instance: Any
+    methods: dict[str, Callable[..., Any]]
+
+
+class Model(NamedTuple):
+    provider: str
+    complete: Callable[..., Any]
+    config: LLMConfig
+
+
+@dataclass(slots=True)
+class BuiltAgent:
+    config: AgentConfig
+    models: list[Model]
+    pattern: Plugin
+    memories: list[tuple[Plugin, str]]
+    tools: dict[str, Tool]
+    toolsets: list[Callable[[], Awaitable[list[Tool]]]]
+    hooks: dict[str, list[tuple[str, Callable[..., Any], list[str]]]]
+    peers: dict[str, "BuiltAgent"]
+
+
+class Builder:
+    """Gathers `problems` instead of stopping at the first, and the `instances` to close."""
+
+    def __init__(self, host: Host) -> None:
+        self.host = host
+        self.problems: list[str] = []
+        self.instances: dict[int, Any] = {}
+        self.agents: dict[str, BuiltAgent] = {}
+
+    def report(self, recipe: Recipe, *problems: str) -> None:
+        self.problems += [f"{recipe.where}: {problem}".removeprefix(": ") for problem in problems]
+
+    def plugin(self, recipe: Recipe) -> Plugin:
+        entry, instance = recipe.entry, recipe.entry.target
+        try:
+            if entry.constructor:
+                instance = entry.constructor.bind(entry.target, recipe.arguments, self.host)()
+            entry.check(instance)
+        except Exception as error:
+            known = error.problems if isinstance(error, ConfigError) else None
+            self.report(recipe, *known or [f'{entry.kind} "{entry.name}" could not be built: {describe(error)}'])
+            return Plugin(entry.name, None, {})
+        self.instances[id(instance)] = instance
+        return Plugin(entry.name, instance, entry.methods(instance))
+
+    def builtin(self, kind: str, name: str) -> Plugin:
+        return self.plugin(Recipe(registry.get(kind, name), {}, ""))
+
+    def agent(self, config: AgentConfig) -> None:
+        models = self._models(config.llm) if config.llm else [self._stand_in(config.id)]
+        memories = [(self.plugin(memory._recipe), str(memory.on_error)) for memory in config.memory]
+        agent = BuiltAgent(config, models, self.plugin(config.pattern._recipe), memories, {}, [], {}, self.agents)
+        for tool in config.tools:
+            if tool.enabled:
+                self._tool(agent, tool)
+        for reference in config.hooks:
+            hook = self.plugin(reference._recipe)
+            for point, method in hook.methods.items():
+                names, offered = [*inspect.signature(method).parameters], HOOK_ARGUMENTS[point]
+                for name in set(names).difference(offered):
+                    self.report(reference._recipe, f'{point} has no argument "{name}". Use: {", ".join(offered)}.')
+                agent.hooks.setdefault(point, []).append((hook.name, method, names))
+        self.agents[config.id] = agent
+
+    def _models(self, llm: LLMConfig) -> list[Model]:
+        provider = self.plugin(llm._recipe)
+        first = [Model(provider.name, complete, llm) for complete in provider.methods.values()]
+        return first + [model for fallback in llm.fallbacks for model in self._models(fallback)]
+
+    def _stand_in(self, agent_id: str) -> Model:
+        mock = self.builtin("provider", "mock").methods["complete"]
+        notice = [f'Agent "{agent_id}" has no "llm", so the mock provider answers. Set one, as in "openai:MODEL".']
+
+        async def complete(request: Any) -> Any:
+            if notice:
+                warnings.warn(notice.pop(), stacklevel=1)
+            return await call(mock, request)
+
+        return Model("mock", complete, LLMConfig(model="mock-react-v1"))
+
+    def _tool(self, agent: BuiltAgent, config: ToolConfig) -> None:
+        entry, plugin = config._recipe.entry, self.plugin(config._recipe)
+        # The config outranks the decorator, and the decorator outranks the class.
+        names = registry.TOOL_OPTIONS
+        options = {name: getattr(plugin.instance, name) for name in names if hasattr(plugin.instance, name)}
+        options |= {name: entry.options[name] for name in names if name in entry.options}
+        options |= {name: value for name in names if (value := getattr(config, name)) is not None}
+        try:
+            ToolOptions.model_validate(options)
+        except ValidationError as error:
+            self.report(config._recipe, explain(error))
+        if options.get("retries") and not options.get("idempotent"):
+            self.report(config._recipe, "retries would repeat a side effect. Set idempotent too, if that is safe.")
+        if "tools" in plugin.methods:
+            agent.toolsets.append(partial(_offered, plugin.methods["tools"], options))
+        elif invoke := plugin.methods.get("invoke"):
+            own = getattr(plugin.instance, "description", None)
+            description = config.description or entry.options.get("description") or own or entry.description
+            parameters = getattr(plugin.instance, "parameters", None) or entry.parameters or {}
+            tool = Tool(config.id or entry.name, description, parameters, partial(call, invoke), **options)
+            if signature := entry.signature:
+                tool.validate = signature.validate
+                tool.invoke = lambda arguments, context: call(signature.bind(invoke, arguments, context))
+            agent.tools[tool.name] = tool
+
+
+async def _offered(list_tools: Callable[[], Any], options: dict[str, Any]) -> list[Tool]:
+    return [replace(tool, **options) for tool in await call(list_tools)]

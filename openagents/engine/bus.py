@@ -1,0 +1,134 @@
+"""Hands events to observers, each with a queue and a thread of its own so that none can stall a run."""
+
+import inspect
+import logging
+import threading
+import time
+from collections import deque
+from collections.abc import Awaitable, Callable, Sequence
+from fnmatch import fnmatchcase
+from itertools import count
+from typing import Any, get_args
+
+import anyio
+
+from openagents.errors import ConfigError, suggest
+from openagents.events import Event, EventName
+from openagents.host import Host
+
+NAMES: tuple[str, ...] = get_args(EventName)
+CATCH_UP_S = 0.05
+log = logging.getLogger("openagents")
+
+
+class Subscription:
+    """`dropped` counts the events that did not fit in the queue."""
+
+    def __init__(self, bus: "EventBus", names: set[str], handle: Callable[[Event], Any], lossless: bool) -> None:
+        self.dropped = 0
+        self._bus, self._names, self._handle, self._lossless = bus, names, handle, lossless
+        self._queue: deque[Event] = deque()
+        self._changed = threading.Condition()
+        self._thread: threading.Thread | None = None
+        self._ending = self._lagging = False
+        self._reported = 0
+
+    def unsubscribe(self) -> None:
+        """Take no more events. Those already queued are still delivered."""
+        self._bus.subscriptions = tuple(other for other in self._bus.subscriptions if other is not self)
+        with self._changed:
+            self._ending = True
+            self._changed.notify()
+
+    def _put(self, event: Event) -> None:
+        with self._changed:
+            if len(self._queue) >= self._bus.queue_size and not self._lossless:
+                self.dropped += event.name != "events.dropped"  # or notices would breed
+                return
+            self._queue.append(event)
+            if self._thread is None:
+                self._thread = threading.Thread(target=self._deliver, name="openagents-events", daemon=True)
+                self._thread.start()
+            self._changed.notify()
+
+    def _deliver(self) -> None:
+        while True:
+            with self._changed:
+                self._changed.wait_for(lambda: self._queue or self._ending)
+                if not self._queue:
+                    return
+                event = self._queue[0]  # it leaves once handled, so an empty queue means caught up
+            self._tell(event)
+            if len(self._queue) == 1:
+                self._lagging = False
+                self._report_drops()
+            self._queue.popleft()
+
+    def _tell(self, event: Event) -> None:
+        try:
+            if inspect.isawaitable(result := self._handle(event)):
+                self._bus.host.portal.call(_awaited, result)
+        except BaseException:
+            log.exception("The subscriber %r failed on %s", self._handle, event.name)
+
+    def _report_drops(self) -> None:
+        if lost := self.dropped - self._reported:
+            self._reported += lost
+            log.warning("The subscriber %r missed %d events. Raise event_queue_size.", self._handle, lost)
+            notice = Event("events.dropped", None, "", {"count": lost}, self._bus.next_sequence(), time.time())
+            self._bus.publish(notice, apart_from=self)
+            if notice.name in self._names:
+                self._tell(notice)
+
+
+async def _awaited(result: Awaitable[Any]) -> None:
+    await result
+
+
+class EventBus:
+    def __init__(self, host: Host, queue_size: int) -> None:
+        self.host, self.queue_size = host, queue_size
+        self.subscriptions: tuple[Subscription, ...] = ()
+        self.next_sequence = count().__next__
+
+    def subscribe(
+        self, pattern: str | Sequence[str], handler: Callable[[Event], Any], *, lossless: bool = False
+    ) -> Subscription:
+        """Call `handler` with the events that match a glob, or a list in which a leading "!" excludes."""
+        names: set[str] = set()
+        for glob in [pattern] if isinstance(pattern, str) else pattern:
+            matches = {name for name in NAMES if fnmatchcase(name, glob.removeprefix("!"))}
+            if not matches:
+                raise ConfigError(f'No event matches "{glob}". {suggest(glob, NAMES)}')
+            names = names - matches if glob.startswith("!") else names | matches
+        subscription = Subscription(self, names, handler, lossless)
+        self.subscriptions += (subscription,)
+        return subscription
+
+    def wants(self, name: EventName) -> bool:
+        return any(name in subscription._names for subscription in self.subscriptions)
+
+    def publish(self, event: Event, apart_from: Subscription | None = None) -> None:
+        for subscription in self.subscriptions:
+            if event.name in subscription._names and subscription is not apart_from:
+                subscription._put(event)
+
+    async def catch_up(self) -> None:
+        """Let prompt observers see a run's events before it returns. One that lags is not waited for."""
+        deadline = time.monotonic() + CATCH_UP_S
+        for subscription in self.subscriptions:
+            while subscription._queue and not subscription._lagging:
+                subscription._lagging = time.monotonic() > deadline
+                await anyio.sleep(0.0005)
+
+    def close(self, grace_s: float) -> None:
+        """Deliver what is queued: all of it where nothing may be lost, and elsewhere until the grace ends."""
+        deadline = time.monotonic() + grace_s
+        for subscription in self.subscriptions:
+            subscription.unsubscribe()
+            if subscription._thread and subscription._thread is not threading.current_thread():
+                subscription._thread.join(None if subscription._lossless else deadline - time.monotonic())
+                with subscription._changed:
+                    while len(subscription._queue) > 1:
+                        subscription._queue.pop()
+                        subscription.dropped += 1

@@ -1,0 +1,212 @@
+"""Every effect goes through here: served from the journal if it is recorded, or else performed and recorded."""
+
+import time
+from base64 import b64encode
+from collections import deque
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
+from hashlib import blake2b
+from typing import Any, NoReturn
+
+import anyio
+from anyio.lowlevel import checkpoint, checkpoint_if_cancelled
+
+from openagents.engine.failures import Pause, freeze, thaw
+from openagents.engine.journal import Journal
+from openagents.engine.recorded import RecordedRun
+from openagents.engine.state import State
+from openagents.errors import OpenAgentsError, ReplayError, StoreError
+from openagents.records import encode_sorted
+
+OUTCOMES = ("ask", "result", "once", "inject", "answer")
+COMMITS_STATE = ("result", "inject", "answer")
+# How long a replay waits, without progress, for a pattern's other tasks to reach their recorded effects.
+PATIENCE_S = 5.0
+
+
+def digest(text: str, length: int) -> str:
+    """Letters and digits only, since Mistral takes nothing else in a call's id."""
+    return b64encode(blake2b(text.encode(errors="surrogatepass"), digest_size=24).digest(), b"xy").decode()[:length]
+
+
+@dataclass(slots=True)
+class Effect:
+    key: str
+    label: str
+    forked: bool
+    records: dict[str, Any]
+
+
+class Ledger:
+    """A run's effects. `halted` is an error that stops the run even if a plugin catches it."""
+
+    def __init__(self, journal: Journal, state: State, recorded: RecordedRun | None) -> None:
+        self.journal, self.state = journal, state
+        self.effects = recorded.effects if recorded else {}
+        self.halted: OpenAgentsError | None = None
+        self.preparing = 0
+        self._changes = deque(data for _, data in (recorded.entries if recorded else ()) if data.get("state"))
+        self._progress: anyio.Event | None = None
+        # What a finished effect did inside is never asked for again.
+        self.awaited = {key: records for key, records in self.effects.items() if not self._inside_finished(key)}
+
+    def _inside_finished(self, key: str) -> bool:
+        while key := key.rpartition("/")[0]:
+            if self.effects.get(key, {}).keys() & {*OUTCOMES, "failure"}:
+                return True
+        return False
+
+    def halt(self, error: OpenAgentsError) -> NoReturn:
+        self.halted = self.halted or error
+        raise self.halted
+
+    def diverged(self, what: str, recorded: dict[str, Any]) -> NoReturn:
+        self.halt(ReplayError(
+            f"Run {self.journal.run_id!r} left its recorded path: it {what} before it asked again for "
+            f"{next(iter(recorded.values()))['label']}. Restore the pattern (wrap clocks, random numbers and I/O "
+            "in context.once) and resume, or abandon the run."
+        ))  # fmt: skip
+
+    def note(self, kind: str, effect: Effect, data: dict[str, Any]) -> None:
+        data |= {"key": effect.key, "label": effect.label} | ({"forked": True} if effect.forked else {})
+        effect.records[kind] = data
+        self.journal.add(kind, data)
+
+    async def flush(self) -> None:
+        try:
+            await self.journal.flush()
+        except StoreError as error:
+            self.halt(error)
+
+    def forget(self, *keys: str) -> None:
+        for key in keys:
+            del self.awaited[key]
+        if keys and self._progress:
+            self._progress.set()
+
+    def inside(self, effect: Effect) -> list[str]:
+        return [key for key in self.awaited if key.startswith(effect.key + "/")] if self.awaited else []
+
+    def apply_changes(self, until: float) -> None:
+        while self._changes and self._changes[0]["position"] <= until:
+            self.state.apply(self._changes.popleft()["state"])
+
+    async def caught_up(self, effect: Effect) -> None:
+        """Hold a new effect until all the recorded ones have been asked for again."""
+        while self.awaited:
+            if self._progress is None or self._progress.is_set():
+                self._progress = anyio.Event()
+            with anyio.move_on_after(PATIENCE_S) as waiting:
+                await self._progress.wait()
+            if waiting.cancelled_caught and self.awaited and not self.preparing:
+                self.diverged(f"asked for {effect.label}", next(iter(self.awaited.values())))
+        if self.halted:
+            raise self.halted
+        self.apply_changes(until=float("inf"))
+
+
+class Scope:
+    """The effects that one pattern, memory or tool call asks for."""
+
+    def __init__(self, ledger: Ledger, key: str) -> None:
+        self.ledger, self.key = ledger, key
+        self.last: Effect | None = None
+        self._task = anyio.get_current_task().id
+        self._counts: dict[str, int] = {}
+        self._failures: list[tuple[str, Effect, dict[str, Any]]] = []
+        self._active = 0
+        self._idle: anyio.Event | None = None
+        self._paused = False
+
+    def check(self) -> None:
+        if self.ledger.halted:
+            raise self.ledger.halted
+        if self._paused:
+            raise Pause
+
+    def carry_on(self) -> None:
+        """Going on after a failure shows that it was survived, so only now is it journaled."""
+        self.check()
+        while self._failures:
+            self.ledger.note(*self._failures.pop())
+
+    def claim(self, *wanted: tuple[str, Any]) -> list[Effect]:
+        """Key each (label, arguments) by its parent, its hash and how often that has occurred."""
+        self.carry_on()
+        ledger, effects = self.ledger, []
+        forked = anyio.get_current_task().id != self._task
+        for label, arguments in wanted:
+            name = digest(encode_sorted([label, arguments]), 12)
+            count = self._counts[name] = self._counts.get(name, -1) + 1
+            key = f"{self.key}/{name}.{count}"
+            effects.append(Effect(key, label, forked, ledger.effects.get(key, {})))
+            if key in ledger.awaited:
+                ledger.forget(key)
+            self.last = effects[-1]
+        if ledger.awaited and not forked and (new := next((e for e in effects if not e.records), None)):
+            # This task cannot reach its own recorded effects while it waits, so there is no need to.
+            self.expect_nothing(f"asked for {new.label}", from_forks=False)
+        return effects
+
+    def expect_nothing(self, what: str, *, from_forks: bool) -> None:
+        for key, records in self.ledger.awaited.items():
+            if key.rpartition("/")[0] == self.key and (from_forks or not next(iter(records.values())).get("forked")):
+                self.ledger.diverged(what, records)
+
+    async def perform(
+        self, effect: Effect, kind: str, live: Callable[[], Awaitable[dict[str, Any]]], *, reenter: bool = False
+    ) -> dict[str, Any]:
+        """The effect's outcome. With `reenter`, an unfinished one replays the effects inside it."""
+        ledger = self.ledger
+        await checkpoint_if_cancelled()
+        if recorded := effect.records.get(kind) or effect.records.get("failure"):
+            ledger.apply_changes(until=recorded["position"])
+            if kind not in effect.records:
+                raise thaw(recorded)
+            return dict(recorded)
+        if not reenter or "cancelled" in effect.records:
+            ledger.forget(*ledger.inside(effect))
+        if cancelled := effect.records.get("cancelled"):  # by the pattern itself, which should do so again
+            await anyio.sleep(cancelled["ms"] / 1000 + PATIENCE_S)
+        self._active += 1
+        started = time.perf_counter()
+        try:
+            if not ledger.inside(effect):
+                await ledger.caught_up(effect)
+            outcome = await live()
+            if ledger.effects:
+                ledger.forget(*ledger.inside(effect))
+                await ledger.caught_up(effect)
+        except Exception as error:
+            self._failures.append(("failure", effect, freeze(error)))
+            raise
+        except anyio.get_cancelled_exc_class():
+            self._failures.append(("cancelled", effect, {"ms": since(started)}))
+            raise
+        else:
+            if kind in COMMITS_STATE and (change := ledger.state.commit()):
+                outcome["state"] = change
+            outcome["ms"] = since(started)
+            ledger.note(kind, effect, outcome)
+            await ledger.flush()
+            if ledger.state.fault:
+                ledger.halt(ledger.state.fault)
+            return outcome
+        finally:
+            self._active -= 1
+            if self._idle and not self._active:
+                self._idle.set()
+
+    async def pause(self) -> NoReturn:
+        """Unwind for approval, once whatever else this scope has under way is done."""
+        await checkpoint()
+        while self._active:
+            if self._idle is None or self._idle.is_set():
+                self._idle = anyio.Event()
+            await self._idle.wait()
+        self._paused = True
+        raise Pause
+
+
+def since(started: float) -> float:
+    return round((time.perf_counter() - started) * 1000, 3)

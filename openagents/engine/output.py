@@ -1,0 +1,92 @@
+"""Typed output: the schema that a model is shown, and the check of what it answers."""
+
+import json
+import re
+from collections.abc import Callable
+from functools import lru_cache
+from typing import Any
+
+from pydantic import PydanticUserError, ValidationError
+
+from openagents.errors import ConfigError
+from openagents.records import as_text, encode
+from openagents.signatures import Untitled, adapter, explain
+
+WRAPPING = re.compile(r"(?s)\s*(?:<think>.*?</think>\s*)?(?:```(?:json)?)?")
+
+
+class OutputType:
+    """`schema` always describes an object, since providers demand one: other values go under "value"."""
+
+    def __init__(self, declared: dict[str, Any], validate: Callable[[str], Any]) -> None:
+        self.declared, self.schema, self._validate = declared, declared, validate
+        if "$ref" in declared and (root := declared.get("$defs", {}).get(declared["$ref"].rpartition("/")[2])):
+            self.schema = {**root, "$defs": declared["$defs"]}  # a recursive model
+        self._wrapped = self.schema.get("type", "object" if "properties" in self.schema else None) != "object"
+        if self._wrapped:
+            inner = {key: value for key, value in declared.items() if key not in ("$defs", "definitions")}
+            shape = {"properties": {"value": inner}, "required": ["value"], "additionalProperties": False}
+            self.schema = {"type": "object", **shape, **{k: v for k, v in declared.items() if k not in inner}}
+        self.instruction = f"Give your final answer as JSON alone, matching this schema:\n{as_text(self.schema)}"
+
+    def load(self, value: Any) -> Any:
+        """Validate a value. Raises `ValueError`, worded for the model."""
+        try:
+            return self._validate(encode(value))
+        except ValidationError as error:
+            raise ValueError(explain(error)) from error
+
+    def parse(self, content: Any) -> Any:
+        """Validate an answer, which as text may be fenced, wrapped or a bare word."""
+        if not isinstance(content, str):
+            return self.load(content)
+        text = WRAPPING.sub("", content, count=1).rstrip().removesuffix("```").strip()
+        try:
+            value = json.loads(text)
+        except (ValueError, RecursionError) as error:
+            try:
+                return self.load(text)
+            except ValueError as fault:
+                raise ValueError(f"It is not valid JSON ({error}). {fault}") from error
+        is_wrapped = self._wrapped and isinstance(value, dict) and value.keys() == {"value"}
+        return self.load(value["value"] if is_wrapped else value)
+
+
+def output_type(wanted: Any) -> OutputType | None:
+    """For a type or a JSON Schema; None for plain text."""
+    if wanted is None or wanted is str:
+        return None
+    if isinstance(wanted, dict):
+        return _for_schema(encode(wanted))
+    try:
+        hash(wanted)
+    except TypeError:
+        return _for_type.__wrapped__(wanted)
+    return _for_type(wanted)
+
+
+@lru_cache(256, typed=True)
+def _for_type(wanted: Any) -> OutputType:
+    try:
+        typed = adapter(wanted)
+        return OutputType(typed.json_schema(schema_generator=Untitled), typed.validate_json)
+    except (PydanticUserError, NameError) as error:
+        raise ConfigError(f"output_type {wanted!r} has no JSON form. Use plain data or a model.") from error
+
+
+@lru_cache(256)
+def _for_schema(text: str) -> OutputType:
+    import jsonschema
+    import referencing
+
+    schema = json.loads(text)
+    # With a registry of its own, a "$ref" is never fetched from the network.
+    validator = jsonschema.validators.validator_for(schema)(schema, registry=referencing.Registry())
+
+    def validate(answer: str) -> Any:
+        value = json.loads(answer)
+        if fault := jsonschema.exceptions.best_match(validator.iter_errors(value)):
+            raise ValueError(f"{fault.json_path}: {fault.message:.500}")
+        return value
+
+    return OutputType(schema, validate)

@@ -1,0 +1,153 @@
+"""The exception tree. Whatever a run raises is an `OpenAgentsError`."""
+
+from collections.abc import Iterable, Sequence
+from difflib import get_close_matches
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from openagents.messages import ToolCall, Usage
+
+
+class OpenAgentsError(Exception):
+    """The root of the tree."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # Subclasses have constructors of their own, which pickle and copy would call wrongly.
+        return Exception.__new__, (type(self), *self.args), self.__dict__
+
+
+class ConfigError(OpenAgentsError):
+    """A config, a plugin's signature or a call's arguments cannot work. `problems` lists every fault."""
+
+    def __init__(self, *problems: str) -> None:
+        self.problems = list(problems)
+        listing = "".join(f"\n- {problem}" for problem in problems)
+        super().__init__(problems[0] if len(problems) == 1 else f"{len(problems)} problems:{listing}")
+
+
+class PluginError(OpenAgentsError):
+    """A pattern, memory or hook raised; its exception is the `__cause__`."""
+
+
+class InvalidAction(OpenAgentsError):
+    """A pattern gave the engine something that is not an action."""
+
+
+class ToolError(OpenAgentsError):
+    """A tool call failed. Raised in a tool, its message goes to the model as written, with no retry."""
+
+
+class Refused(OpenAgentsError):
+    """Raised by a hook, to stop a tool call or a run."""
+
+
+class ProviderError(OpenAgentsError):
+    """A model could not be asked. The engine retries, trims or falls back by these attributes."""
+
+    def __init__(
+        self,
+        message: str,
+        *,
+        status: int | None = None,
+        retryable: bool = False,
+        retry_after: float | None = None,
+        context_overflow: bool = False,
+    ) -> None:
+        super().__init__(message)
+        self.status = status
+        self.retryable = retryable
+        self.retry_after = retry_after
+        self.context_overflow = context_overflow
+
+
+class OutputError(OpenAgentsError):
+    """The answer was refused, cut short or not of the output type. `text` is what there was."""
+
+    def __init__(self, message: str, *, text: str = "", finish_reason: str = "stop") -> None:
+        super().__init__(message)
+        self.text = text
+        self.finish_reason = finish_reason
+
+
+class LimitExceeded(OpenAgentsError):
+    """The setting named by `limit` was passed. `usage` is the run's so far, if it had started."""
+
+    def __init__(self, message: str, *, limit: str, usage: "Usage | None" = None) -> None:
+        super().__init__(message)
+        self.limit = limit
+        self.usage = usage
+
+
+class ApprovalRequired(OpenAgentsError):
+    """The run is paused until `calls` are decided."""
+
+    def __init__(self, session_id: str, run_id: str, calls: "Sequence[ToolCall]") -> None:
+        super().__init__(
+            f"Session {session_id!r} is paused for approval of {list_calls(calls)}. "
+            "Continue with resume(session_id=..., decisions={call_id: True or False})."
+        )
+        self.session_id = session_id
+        self.run_id = run_id
+        self.calls = list(calls)
+
+
+class SessionError(OpenAgentsError):
+    """The request does not fit the session: a conflicting decision, a reused run id, nothing to resume."""
+
+
+class SessionPaused(SessionError):
+    """A new message was refused, and not stored, because `calls` await a decision."""
+
+    def __init__(self, session_id: str, calls: "Sequence[ToolCall]") -> None:
+        super().__init__(
+            f"Session {session_id!r} takes no new message while {list_calls(calls)} awaits approval. "
+            "Decide with resume(), or close the run with abandon()."
+        )
+        self.session_id = session_id
+        self.calls = list(calls)
+
+
+class RunClosed(SessionError):
+    """The run was closed before it finished. `calls` are those of its tool calls that did finish."""
+
+    def __init__(self, run_id: str, calls: "Sequence[ToolCall]") -> None:
+        super().__init__(
+            f"Run {run_id!r} was closed before it finished; start a new run. "
+            f"Its finished tool calls: {list_calls(calls) or 'none'}."
+        )
+        self.run_id = run_id
+        self.calls = list(calls)
+
+
+class ReplayError(OpenAgentsError):
+    """A resumed run left its recorded path. Nothing new was done, and it stays resumable."""
+
+
+class StoreError(OpenAgentsError):
+    """The session could not be read or written."""
+
+
+class LeaseLost(StoreError):
+    """Another owner took the session, so this one wrote nothing."""
+
+
+class RuntimeClosed(OpenAgentsError):
+    """The runtime was closed before the run could start or finish."""
+
+
+def list_calls(calls: "Sequence[ToolCall]") -> str:
+    return ", ".join(f"{call.tool} (id {call.id})" for call in calls)
+
+
+def suggest(word: object, valid: Iterable[str]) -> str:
+    """A sentence with the nearest valid spelling, or else with the choices."""
+    choices = sorted(valid)
+    if nearest := get_close_matches(str(word)[:100], choices, n=1):
+        return f'Did you mean "{nearest[0]}"?'
+    return f"Choose from: {', '.join(choices)}." if choices else "There are none to choose from."
+
+
+def describe(error: BaseException) -> str:
+    while isinstance(error, BaseExceptionGroup):
+        error = error.exceptions[0]
+    return f"{type(error).__name__}: {error}".removesuffix(": ")

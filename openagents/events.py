@@ -1,0 +1,62 @@
+"""What observers are told while a run goes on."""
+
+from dataclasses import dataclass
+from typing import Any, Literal, TypedDict
+
+from openagents.messages import Message, ToolCall, Usage
+
+EventName = Literal[
+    "run.started", "run.completed", "run.paused", "run.failed", "run.cancelled",
+    "step.started", "step.completed",
+    "model.started", "model.delta", "model.reasoning_delta", "model.tool_call_delta",
+    "model.retry", "model.fallback", "model.trimmed", "model.completed", "model.failed",
+    "tool.started", "tool.retry", "tool.completed", "tool.failed",
+    "memory.injected", "memory.written", "memory.failed",
+    "approval.requested", "approval.decided",
+    "shutdown.started", "shutdown.completed", "events.dropped",
+]  # fmt: skip
+
+
+class EventData(TypedDict, total=False):
+    """Every key of `Event.data`. docs/events.md says which event has which."""
+
+    input: str
+    output: Any
+    resumed: bool
+    step: int
+    provider: str
+    model: str
+    messages: list[Message]
+    text: str
+    tool_calls: list[ToolCall]
+    finish_reason: str
+    usage: Usage
+    attempt: int
+    delay_ms: float
+    call_id: str
+    tool: str
+    params: dict[str, Any]
+    result: Any
+    approved: bool
+    reason: str
+    calls: list[ToolCall]
+    memory: str
+    count: int
+    duration_ms: float
+    error: str
+    error_type: str
+
+
+@dataclass(slots=True)
+class Event:
+    """`sequence` orders a runtime's events. Those of one run, ask or call share a `span_id`."""
+
+    name: EventName
+    session_id: str | None
+    run_id: str
+    data: EventData
+    sequence: int = 0
+    time: float = 0.0
+    agent_id: str = ""
+    span_id: str = ""
+    parent_span_id: str | None = None

@@ -1,0 +1,191 @@
+"""The provider-neutral conversation: what a model is sent and what it replies."""
+
+import base64
+import mimetypes
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Literal
+
+from openagents.errors import ConfigError
+
+NO_RESULT = "This call was interrupted before it ran."
+
+
+@dataclass(slots=True)
+class Attachment:
+    """An image or a PDF, as base64 `data` or at a `url`."""
+
+    media_type: str
+    data: str = field(default="", repr=False)
+    url: str = ""
+    name: str = ""
+
+    @classmethod
+    def from_bytes(cls, content: bytes, media_type: str, name: str = "") -> "Attachment":
+        return cls(media_type, base64.b64encode(content).decode(), name=name)
+
+    @classmethod
+    def from_file(cls, path: str | Path) -> "Attachment":
+        media_type = mimetypes.guess_type(path)[0] or "application/octet-stream"
+        return cls.from_bytes(Path(path).read_bytes(), media_type, Path(path).name)
+
+
+@dataclass(slots=True)
+class ToolCall:
+    """A call of a tool: part of a reply, and an action.
+
+    The engine mints `id`; `provider_id` is what the model's server called it. `malformed` holds
+    arguments that were not a JSON object: such a call never runs, and the model is told why.
+    """
+
+    tool: str
+    params: dict[str, Any] = field(default_factory=dict)
+    id: str = ""
+    provider_id: str = field(default="", repr=False)
+    malformed: str | None = field(default=None, repr=False)
+
+
+@dataclass(slots=True)
+class Message:
+    """One message. A `tool` message answers the call `call_id`.
+
+    `native` is JSON that only the provider named by `origin` understands, such as signed reasoning.
+    """
+
+    role: Literal["system", "user", "assistant", "tool"]
+    text: str = ""
+    tool_calls: Sequence[ToolCall] = ()
+    attachments: Sequence[Attachment] = ()
+    call_id: str = ""
+    is_error: bool = False
+    reasoning: str = ""
+    origin: str = field(default="", repr=False)
+    native: Any = field(default=None, repr=False)
+
+    @classmethod
+    def parse(cls, value: "Message | Mapping[str, Any]") -> "Message":
+        """Accept a message, or a mapping of its fields in which `content` may stand for `text`."""
+        if isinstance(value, Message):
+            return value
+        try:
+            fields = {**value}
+            if "content" in fields:
+                fields["text"] = fields.pop("content") or ""
+            for name, kind in (("tool_calls", ToolCall), ("attachments", Attachment)):
+                if name in fields:
+                    fields[name] = [x if isinstance(x, kind) else kind(**x) for x in fields[name]]
+            message = cls(**fields)
+            if message.role in ("system", "user", "assistant", "tool") and isinstance(message.text, str):
+                return message
+        except TypeError:
+            pass
+        raise ConfigError(f'{value!r:.200} is not a message. Give {{"role": "user", "content": "text"}}.')
+
+
+@dataclass(slots=True)
+class Usage:
+    """What was spent. `input_tokens` is the provider's own figure; `total_tokens` counts cache use too."""
+
+    input_tokens: int = 0
+    output_tokens: int = 0
+    cached_tokens: int = 0
+    cache_write_tokens: int = 0
+    reasoning_tokens: int = 0
+    total_tokens: int = 0
+    model_calls: int = 0
+    tool_calls: int = 0
+    cost: float = 0.0
+
+    def __post_init__(self) -> None:
+        self.total_tokens = self.total_tokens or self.input_tokens + self.output_tokens
+
+    def add(self, other: "Usage") -> None:
+        for name in self.__slots__:
+            if amount := getattr(other, name):
+                setattr(self, name, getattr(self, name) + amount)
+
+
+@dataclass(slots=True)
+class Reply:
+    """A model's reply. `output` is `text` as the ask's output type, if it had one and this is an answer."""
+
+    text: str = ""
+    tool_calls: list[ToolCall] = field(default_factory=list)
+    finish_reason: Literal["stop", "tool_calls", "length", "refusal"] = "stop"
+    usage: Usage = field(default_factory=Usage)
+    reasoning: str = ""
+    origin: str = field(default="", repr=False)
+    native: Any = field(default=None, repr=False)
+    output: Any = None
+
+    @property
+    def complete(self) -> bool:
+        return self.finish_reason not in ("length", "refusal")
+
+    def as_message(self) -> Message:
+        calls = tuple(self.tool_calls)
+        return Message("assistant", self.text, calls, (), "", False, self.reasoning, self.origin, self.native)
+
+
+@dataclass(slots=True)
+class ToolSpec:
+    """What a model is told of a tool. `parameters` is a JSON Schema."""
+
+    name: str
+    description: str
+    parameters: dict[str, Any]
+
+
+@dataclass(slots=True)
+class Request:
+    """What a provider is asked.
+
+    `on_delta` is set when someone is listening: call it with "text", "reasoning" or "tool_call" and
+    each piece as it arrives. `options` holds one ask's `tool_choice`, `headers`, `query` and `body`.
+    """
+
+    messages: list[Message]
+    tools: Sequence[ToolSpec] = ()
+    output_schema: dict[str, Any] | None = None
+    options: Mapping[str, Any] = field(default_factory=dict)
+    on_delta: Callable[[Literal["text", "reasoning", "tool_call"], str], None] | None = field(
+        default=None, repr=False, compare=False
+    )
+
+
+@dataclass(slots=True)
+class Turn:
+    """One run as history. `status` is "completed", "closed", or for the last run "unfinished" or "paused"."""
+
+    input: str
+    output: Any
+    messages: list[Message]
+    run_id: str = ""
+    agent_id: str = ""
+    status: str = "completed"
+
+    def __getitem__(self, key: str) -> Any:
+        # Memories may treat stored turns like the {"input", "output"} ones that they write themselves.
+        return getattr(self, key)
+
+
+def well_formed(messages: Iterable[Message]) -> list[Message]:
+    """Put each call's result right after its message, in call order; fill gaps and drop orphans."""
+    repaired: list[Message] = []
+    open_slots: dict[str, int] = {}
+    gaps: list[tuple[int, str]] = []
+    for message in messages:
+        if message.role == "tool":
+            if slot := open_slots.pop(message.call_id, None):
+                repaired[slot] = message
+            continue
+        repaired.append(message)
+        for call in message.tool_calls:
+            if call.id in open_slots:
+                gaps.append((open_slots[call.id], call.id))
+            open_slots[call.id] = len(repaired)
+            repaired.append(message)  # holds the place until the result is found
+    for slot, call_id in gaps + [(slot, call_id) for call_id, slot in open_slots.items()]:
+        repaired[slot] = Message("tool", NO_RESULT, call_id=call_id, is_error=True)
+    return repaired

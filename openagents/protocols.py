@@ -1,0 +1,113 @@
+"""What the runtime expects of providers, hooks, subscribers, stores, runners and toolsets."""
+
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+from openagents.events import Event
+from openagents.messages import Attachment, Message, Reply, Request, ToolCall, ToolSpec
+from openagents.records import Record, RunResult
+
+Decisions = Mapping[str, bool | str]
+
+
+class Provider(Protocol):
+    """Asks a model once. The engine retries and falls back, by the `ProviderError` raised."""
+
+    async def complete(self, request: Request) -> Reply: ...
+
+
+class Hook(Protocol):
+    """Define any of these, with only the parameters that you need.
+
+    Return a replacement, or None to change nothing; raise `Refused` to refuse.
+    """
+
+    async def before_model(self, request: Request, context: Any) -> Request | None: ...
+    async def after_model(self, reply: Reply, context: Any) -> Reply | None: ...
+    async def before_tool(self, call: ToolCall, context: Any) -> ToolCall | None: ...
+    async def after_tool(self, result: Any, call: ToolCall, context: Any) -> Any: ...
+    async def on_output(self, output: Any, context: Any) -> Any: ...
+
+
+class Subscriber(Protocol):
+    """Observes events in order, on a thread of its own.
+
+    Optional attributes: `events`, a list of globs in which a leading "!" excludes, and `lossless`,
+    true for a queue that grows instead of dropping.
+    """
+
+    def handle(self, event: Event) -> Awaitable[None] | None: ...
+
+
+class SessionStore(Protocol):
+    """Append-only journals with one owner each. Methods are synchronous and thread-safe.
+
+    They run in worker threads unless the store sets `blocking = False`, and fail with `StoreError`.
+    """
+
+    def acquire(self, session_id: str, owner: str) -> bool:
+        """Take the lease if it is free, without waiting, and keep it alive until `release`."""
+
+    def release(self, session_id: str, owner: str) -> None:
+        """Give the lease up, if `owner` still has it."""
+
+    def append(self, session_id: str, owner: str, records: Sequence[Record], durable: bool) -> None:
+        """Add all the records or none; if `durable`, they are on disk when this returns.
+
+        Raises `LeaseLost` unless `owner` has the lease and the first position is the next one.
+        """
+
+    def read(
+        self, session_id: str, *, turns: range | None = None, kind: str | None = None, run_id: str | None = None
+    ) -> list[Record]:
+        """The records that match every filter given, in order. `turns` and `run_id` must not scan."""
+
+    def last(self, session_id: str) -> Record | None:
+        """The newest record."""
+
+    def sessions(self) -> list[str]:
+        """The ids of the sessions that have records."""
+
+    def delete(self, session_id: str, owner: str) -> None:
+        """Remove the session's records. Raises `LeaseLost` unless `owner` has the lease."""
+
+
+@dataclass(slots=True)
+class Job:
+    """A caller's request: a new run, or a resumption if `input_text` is None.
+
+    `output_type` is a type or a JSON Schema. `listener` is given each event on the caller's loop.
+    """
+
+    agent_id: str | None = None
+    session_id: str | None = None
+    input_text: str | None = None
+    run_id: str | None = None
+    decisions: Decisions | None = None
+    deps: Any = None
+    output_type: Any = None
+    attachments: Sequence[Attachment] = ()
+    history: Sequence[Message] = ()
+    listener: Callable[[Event], None] | None = None
+
+
+class Runner(Protocol):
+    """Decides where a job executes. `execute` does it in this process."""
+
+    async def run(self, job: Job, execute: Callable[[Job], Awaitable[RunResult[Any]]]) -> RunResult[Any]: ...
+
+
+@dataclass(slots=True)
+class Tool(ToolSpec):
+    """A tool ready to call. A `@tool` class offers several by returning these from `tools()`.
+
+    `invoke(params, context)` is given what `validate(params)` returns, if there is a validator.
+    """
+
+    invoke: Callable[[dict[str, Any], Any], Awaitable[Any]]
+    validate: Callable[[dict[str, Any]], dict[str, Any]] | None = None
+    approval: bool | Callable[..., bool] = False
+    idempotent: bool = False
+    timeout_ms: int | None = 600_000
+    retries: int = 0

@@ -1,0 +1,265 @@
+"""Definitions by kind and name. The decorators add them; agents resolve them when they are built."""
+
+import builtins
+import inspect
+import re
+import sys
+import warnings
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field
+from functools import cache, cached_property
+from importlib import import_module
+from typing import Any, TypedDict, TypeVar, Unpack, overload
+
+from openagents.errors import ConfigError, describe, suggest
+from openagents.signatures import Signature, summary, unwrap
+
+__all__ = ["Entry", "get", "isolated", "list"]
+
+T = TypeVar("T")
+
+# The methods that give each kind its capabilities. A function stands for the first.
+METHODS = {
+    "tool": ("invoke", "tools"),
+    "memory": ("inject", "writeback"),
+    "pattern": ("react",),
+    "provider": ("complete",),
+    "hook": ("before_model", "after_model", "before_tool", "after_tool", "on_output"),
+    "subscriber": ("handle",),
+    "session_store": ("acquire", "release", "append", "read", "last", "sessions", "delete"),
+    "runner": ("run",),
+}
+TOOL_OPTIONS = ("approval", "idempotent", "timeout_ms", "retries")
+
+
+class Options(TypedDict, total=False):
+    name: str
+    description: str
+    replace: bool
+    approval: bool | Callable[..., bool]
+    idempotent: bool
+    timeout_ms: int
+    retries: int
+
+
+@dataclass(eq=False)
+class Entry:
+    """A function, class or instance, with what was inferred from it."""
+
+    kind: str
+    name: str
+    target: Any
+    options: Mapping[str, Any] = field(default_factory=dict, repr=False)
+    namespace: Mapping[str, Any] = field(default_factory=dict, repr=False)
+
+    @property
+    def module(self) -> str:
+        return str(getattr(unwrap(self.target), "__module__", ""))
+
+    @cached_property
+    def description(self) -> str:
+        own = getattr(self.target, "description", None)
+        written = self.options.get("description") or (own if isinstance(own, str) else summary(self.target))
+        return str(written or next(map(summary, self.methods(self.target).values()), ""))
+
+    def methods(self, plugin: Any) -> dict[str, Callable[..., Any]]:
+        """The methods of this kind that `plugin`, the target or an instance of it, has."""
+        names = METHODS[self.kind]
+        found = {name: getattr(plugin, name) for name in names if callable(getattr(plugin, name, None))}
+        if found or inspect.isclass(plugin) or not callable(plugin):
+            return found
+        if self.kind == "hook":
+            return {name: plugin for name in names if name == getattr(plugin, "__name__", "")}
+        return {names[0]: plugin}
+
+    @property
+    def capabilities(self) -> frozenset[str]:
+        return frozenset(f"{self.kind}.{name}" for name in self.methods(self.target))
+
+    def check(self, plugin: Any) -> None:
+        """Raise unless `plugin` has the methods that its kind needs and that it declares."""
+        names, found = METHODS[self.kind], self.methods(plugin)
+        needed = {"session_store": names, "memory": names[:1]}.get(self.kind, ())
+        if missing := [name for name in needed if name not in found] if found else names:
+            wanted = (" and " if needed else " or ").join(f"{name}()" for name in needed or missing)
+            raise ConfigError(f'{self.kind} "{self.name}" lacks a capability: define {wanted}.')
+        declared = getattr(plugin, "capabilities", None)
+        if isinstance(declared, set | frozenset | tuple | builtins.list):
+            have = {f"{self.kind}.{name}" for name in found}
+            for capability in sorted(set(declared) - have):
+                raise ConfigError(
+                    f'{self.kind} "{self.name}" declares the capability "{capability}" but has no such '
+                    f"method. Define it, or declare only: {', '.join(sorted(have))}."
+                )
+            for capability in sorted({f"{self.kind}.{name}" for name in needed or found} - set(declared)):
+                raise ConfigError(f'{self.kind} "{self.name}" must add "{capability}" to its capabilities.')
+
+    @cached_property
+    def constructor(self) -> Signature | None:
+        return Signature(self.target, self.namespace) if inspect.isclass(self.target) else None
+
+    @property
+    def takes_whole_config(self) -> bool:
+        return self.constructor is not None and [*self.constructor.fields] == ["config"]
+
+    @cached_property
+    def signature(self) -> Signature | None:
+        """A tool's typed parameters; None for `invoke(params, context)` and for the other kinds."""
+        invoke = self.methods(self.target).get("invoke")
+        if invoke is None:
+            return None
+        is_method = invoke is not self.target
+        unbound = inspect.isclass(self.target) and inspect.isfunction(inspect.getattr_static(self.target, "invoke"))
+        if is_method and [*inspect.signature(invoke).parameters][unbound:][:1] == ["params"]:
+            return None
+        is_callable_object = not is_method and not inspect.isroutine(unwrap(invoke))
+        return Signature(invoke.__call__ if is_callable_object else invoke, self.namespace, unbound=unbound)  # type: ignore[operator]
+
+    @property
+    def parameters(self) -> dict[str, Any] | None:
+        """The JSON Schema of a tool's arguments."""
+        if "tool.invoke" not in self.capabilities:
+            return None
+        if self.signature:
+            return self.signature.schema
+        return getattr(self.target, "parameters", {"type": "object", "properties": {}})
+
+    @property
+    def config_schema(self) -> dict[str, Any]:
+        """The JSON Schema of the `config` that it takes."""
+        if self.constructor is None:
+            return {"type": "object", "properties": {}, "additionalProperties": False}
+        return {"type": "object"} if self.takes_whole_config else self.constructor.schema
+
+    def _repr_html_(self) -> str:
+        return str(import_module("openagents.display").entry_html(self))
+
+
+_users: dict[tuple[str, str], Entry] = {}
+_builtins: dict[tuple[str, str], Entry] = {}
+
+
+class Decorator:
+    """Registers a function or class, bare or with options, and hands it back."""
+
+    def __init__(self, kind: str) -> None:
+        self.kind = kind
+
+    @overload
+    def __call__(self, target: T, /, **options: Unpack[Options]) -> T: ...
+    @overload
+    def __call__(self, /, **options: Unpack[Options]) -> Callable[[T], T]: ...
+    def __call__(self, target: Any = None, /, **options: Unpack[Options]) -> Any:
+        valid = {"name", "description", "replace", *(TOOL_OPTIONS if self.kind == "tool" else ())}
+        for option in options.keys() - valid:
+            raise ConfigError(f'@{self.kind} has no option "{option}". {suggest(option, valid)}')
+        if isinstance(target, str):
+            raise ConfigError(f"@{self.kind} takes its name by keyword: @{self.kind}(name={target!r}).")
+        caller = sys._getframe(1)
+        local_names = {} if caller.f_locals is caller.f_globals else caller.f_locals
+        # Postponed annotations may name a type that is local to the function that is decorating.
+        types = {k: v for k, v in local_names.items() if inspect.isclass(v) or hasattr(v, "__origin__")}
+
+        def register(target: T) -> T:
+            _add(Entry(self.kind, options.get("name") or _default_name(target), target, options, types))
+            return target
+
+        return register if target is None else register(target)
+
+
+def _default_name(target: Any) -> str:
+    own = getattr(target, "name", None)
+    name = own if isinstance(own, str) else getattr(unwrap(target), "__name__", type(target).__name__)
+    return re.sub("[<>]", "", name)
+
+
+def _add(entry: Entry) -> None:
+    table = _builtins if entry.module.startswith("openagents.builtins.") else _users
+    key = entry.kind, entry.name
+    old = table.get(key)
+    if old and old.module != entry.module and not entry.options.get("replace"):
+        raise ConfigError(
+            f'The {entry.kind} "{entry.name}" is defined in both {old.module} and {entry.module}. '
+            "Give one another name=, or pass replace=True to the one that should win."
+        )
+    table[key] = entry
+    # Options stay on the object: a function whose entry was replaced must still need its approval.
+    with suppress(AttributeError, TypeError):
+        getattr(entry.target, "__func__", entry.target).__openagents__ = entry
+
+
+def entry_for(kind: str, target: Any) -> Entry:
+    """The entry of an object that is passed in place of a name, decorated or not."""
+    marked = getattr(target, "__openagents__", None) or getattr(unwrap(target), "__openagents__", None)
+    if not isinstance(marked, Entry) or marked.kind != kind:
+        return Entry(kind, _default_name(target), target)
+    if marked.target is target:
+        return marked
+    # An instance, bound method, wrapper or subclass of what was decorated.
+    renamed = inspect.isclass(target) or isinstance(getattr(target, "name", None), str)
+    return Entry(kind, _default_name(target) if renamed else marked.name, target, marked.options, marked.namespace)
+
+
+@cache
+def _load_installed() -> None:
+    from importlib.metadata import entry_points
+
+    for point in entry_points(group="openagents.plugins"):
+        try:
+            point.load()
+        except Exception as error:  # one broken package must not take every agent down
+            warnings.warn(f"The plugin {point.value} did not load: {describe(error)}", stacklevel=1)
+
+
+def _index(kind: str) -> dict[str, str]:
+    if kind not in METHODS:
+        raise ConfigError(f'There is no kind "{kind}". {suggest(kind, METHODS)}')
+    _load_installed()
+    index: dict[str, dict[str, str]] = import_module("openagents.builtins").INDEX
+    return index[kind]
+
+
+def names(kind: str) -> set[str]:
+    return {*_index(kind), *(name for its_kind, name in _users.copy() if its_kind == kind)}
+
+
+def get(kind: str, name: str) -> Entry:
+    """The entry of that name: the user's if there is one, or else the builtin."""
+    module = _index(kind).get(name)
+    if entry := _users.get((kind, name)):
+        return entry
+    if module is None:
+        raise ConfigError(
+            f'no {kind} named "{name}". {suggest(name, names(kind))} '
+            'If it is yours, import its module first, or list it under "plugins".'
+        )
+    import_module(f"openagents.builtins.{module}")
+    return _builtins[kind, name]
+
+
+def list(kind: str | None = None) -> builtins.list[Entry]:
+    """Every entry of a kind, or of all kinds, by name."""
+    return [get(each, name) for each in ([kind] if kind else METHODS) for name in sorted(names(each))]
+
+
+@contextmanager
+def isolated() -> Iterator[None]:
+    """Forget, on leaving, whatever was registered inside."""
+    _load_installed()
+    before = _users.copy()
+    try:
+        yield
+    finally:
+        _users.clear()
+        _users.update(before)
+
+
+tool = Decorator("tool")
+memory = Decorator("memory")
+pattern = Decorator("pattern")
+provider = Decorator("provider")
+hook = Decorator("hook")
+subscriber = Decorator("subscriber")
+session_store = Decorator("session_store")
+runner = Decorator("runner")

@@ -1,0 +1,199 @@
+"""One inspection of a callable gives its JSON Schema, its validation and what to inject."""
+
+import inspect
+import sys
+import typing
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
+from dataclasses import is_dataclass
+from functools import cached_property, partial
+from types import SimpleNamespace
+from typing import Annotated, Any
+
+import docstring_parser
+import typing_extensions
+from pydantic import BaseModel, ConfigDict, Field, PydanticUserError, TypeAdapter, ValidationError, create_model
+from pydantic.json_schema import GenerateJsonSchema
+
+from openagents.errors import ConfigError, describe, suggest
+from openagents.records import encode
+
+Location = tuple[str | int, ...]
+
+
+class Injected:
+    """A parameter with a subclass of this as its type is supplied by the runtime, and hidden."""
+
+
+class Untitled(GenerateJsonSchema):
+    """Leaves out the titles that only repeat a field's name, and cost tokens."""
+
+    def field_title_should_be_set(self, schema: Any) -> bool:
+        return False
+
+
+class Signature:
+    """The parameters of a tool, which come as JSON, or of a constructor, which may also be objects."""
+
+    def __init__(self, target: Callable[..., Any], namespace: Mapping[str, Any], *, unbound: bool = False):
+        function = unwrap(target.__init__ if inspect.isclass(target) else target)
+        self.label = getattr(function, "__qualname__", repr(function))
+        self.is_constructor = inspect.isclass(target)
+        self.injected: list[str] = []
+        self.positional: list[str] = []
+        self.fields: dict[str, tuple[Any, Any]] = {}
+        self.is_open = False
+        docs = [inspect.getdoc(x) or "" for x in (unwrap(target), function)]
+        self._notes = {p.arg_name: p.description for d in set(docs) for p in docstring_parser.parse(d).params}
+        scope = getattr(function, "__globals__", {})
+        try:
+            parameters = list(inspect.signature(target).parameters.values())[unbound:]
+        except ValueError as error:
+            raise ConfigError(f"{self.label} has no signature. Wrap it in a function.") from error
+        for parameter in parameters:
+            # What a partial has fixed is the developer's choice, and not the model's to see or change.
+            if not (isinstance(target, partial) and parameter.name in target.keywords):
+                self._add(parameter, scope, namespace)
+
+    def _add(self, parameter: inspect.Parameter, scope: dict[str, Any], namespace: Mapping[str, Any]) -> None:
+        name = parameter.name
+        if parameter.kind is parameter.VAR_KEYWORD:
+            self.is_open = True
+            return
+        if parameter.kind is parameter.VAR_POSITIONAL:
+            if self.is_constructor:
+                return
+            raise self._unusable(name, "a model passes arguments by name. Take a list instead.")
+        if name == "self":
+            raise self._unusable(name, "it is an unbound method. Pass the method of an instance.")
+        if parameter.kind is parameter.POSITIONAL_ONLY:
+            self.positional.append(name)
+        if name == "context" and not self.is_constructor:
+            self.injected.append(name)
+            return
+        written = Any if parameter.annotation is parameter.empty else parameter.annotation
+        try:
+            holder = SimpleNamespace(__annotations__={name: written})
+            annotation = typing.get_type_hints(holder, scope, dict(namespace), include_extras=True)[name]
+        except Exception as error:
+            raise self._unusable(name, f"{describe(error)}. Define or import its type at run time.") from error
+        options = (annotation, *typing.get_args(annotation))
+        if any(inspect.isclass(x) and Injected in getattr(x, "__mro__", ()) for x in options):
+            self.injected.append(name)
+        else:
+            self.fields[name] = (annotation, ... if parameter.default is parameter.empty else parameter.default)
+
+    def _unusable(self, name: str, why: str) -> ConfigError:
+        return ConfigError(f'parameter "{name}" of {self.label} cannot work: {why}')
+
+    def _build(self, names: list[str]) -> type[BaseModel]:
+        fields: dict[str, Any] = {}
+        for index, name in enumerate(names):
+            annotation, default = self.fields[name]
+            accept_typed_dicts(annotation)
+            # Fields go by aliases, so that a parameter may be called "json", "schema" or "_id".
+            note = Field(description=self._notes[name]) if self._notes.get(name) else None
+            fields[f"p{index}"] = (Annotated[annotation, note, Field(alias=name)], default)
+        config = ConfigDict(extra="allow" if self.is_open else "forbid", arbitrary_types_allowed=self.is_constructor)
+        model = create_model("Parameters", __config__=config, **fields)
+        if not self.is_constructor:
+            model.model_json_schema()
+        return model
+
+    @cached_property
+    def _model(self) -> type[BaseModel]:
+        try:
+            return self._build(list(self.fields))
+        except (PydanticUserError, NameError, TypeError):
+            for name in self.fields:
+                try:
+                    self._build([name])
+                except (PydanticUserError, NameError, TypeError) as error:
+                    why = f"{self.fields[name][0]!r} has no JSON form. Use plain data or a pydantic model"
+                    raise self._unusable(name, f"{why}, and pass objects in context.deps.") from error
+            raise
+
+    @cached_property
+    def schema(self) -> dict[str, Any]:
+        class Lenient(Untitled):
+            ignored_warning_kinds = {"non-serializable-default", "skipped-choice"}  # noqa: RUF012
+
+            def handle_invalid_for_json_schema(self, schema: Any, error_info: str) -> dict[str, Any]:
+                return {}  # an option that only Python can give
+
+        schema = self._model.model_json_schema(schema_generator=Lenient)
+        del schema["title"]
+        return schema
+
+    def validate(self, values: Mapping[str, Any]) -> dict[str, Any]:
+        """Return the arguments, typed and with defaults, or raise pydantic's `ValidationError`."""
+        if self.is_constructor and not (self.fields or values):
+            return {}
+        if self.is_constructor:
+            model = self._model.model_validate(values)
+        else:
+            model = self._model.model_validate_json(encode(values))
+        arguments = {name: getattr(model, f"p{index}") for index, name in enumerate(self.fields)}
+        return {**(model.model_extra or {}), **arguments} if self.is_open else arguments
+
+    def bind(self, function: Callable[..., Any], arguments: dict[str, Any], injected: object) -> "partial[Any]":
+        keywords = {**arguments, **dict.fromkeys(self.injected, injected)}
+        return partial(function, *[keywords.pop(name) for name in self.positional], **keywords)
+
+
+def unwrap(target: Any) -> Any:
+    while isinstance(target, partial):
+        target = target.func
+    return inspect.unwrap(target)
+
+
+def summary(target: Any) -> str:
+    """A docstring's prose, without its sections."""
+    return (docstring_parser.parse(unwrap(target).__doc__ or "").description or "").strip()
+
+
+def faults(error: ValidationError, keys: Callable[[Location], Any]) -> Iterator[tuple[Location, str]]:
+    """Each fault's place and wording. Values are not quoted, since one could be a key."""
+    for fault in error.errors(include_url=False):
+        place = fault["loc"]
+        if fault["type"] == "extra_forbidden":
+            valid = keys(place[:-1])
+            yield place, f'unknown key "{place[-1]}". {suggest(place[-1], valid) if valid else "Remove it."}'
+        elif fault["type"] == "missing":
+            yield place, "this is required."
+        else:
+            yield place, fault["msg"].removeprefix("Value error, ").rstrip(".") + "."
+
+
+def path_text(place: Location) -> str:
+    return "".join(f"[{part}]" if isinstance(part, int) else f".{part}" for part in place).removeprefix(".")
+
+
+def explain(error: ValidationError, keys: Any = ()) -> str:
+    """The faults in one line that a model can act on."""
+    found = list(faults(error, lambda place: () if place else keys))[:20]
+    return " ".join(f"{path_text(place)}: {text}".removeprefix(": ") for place, text in found)
+
+
+def accept_typed_dicts(annotation: Any, seen: tuple[Any, ...] = ()) -> None:
+    """Before Python 3.12 pydantic refuses `typing.TypedDict`, so point each at a backported twin."""
+    if sys.version_info >= (3, 12) or any(annotation is x for x in seen):
+        return
+    hints: dict[str, Any] = {}
+    if typing_extensions.is_typeddict(annotation) or (isinstance(annotation, type) and is_dataclass(annotation)):
+        with suppress(NameError):  # pydantic reports it, with the name
+            hints = typing.get_type_hints(annotation, None, {annotation.__name__: annotation}, True)
+    if typing.is_typeddict(annotation) and hints:
+        twin = typing_extensions.TypedDict(annotation.__name__, hints, total=annotation.__total__)  # type: ignore[misc]
+        for name in hints.keys() - {n for n, h in hints.items() if "Required[" in repr(h)}:
+            wrapper: Any = typing.Required if name in annotation.__required_keys__ else typing.NotRequired
+            twin.__annotations__[name] = wrapper[hints[name]]
+        twin.__doc__ = annotation.__doc__
+        annotation.__get_pydantic_core_schema__ = lambda _, handler: handler.generate_schema(twin)
+    for inner in (*typing.get_args(annotation), *hints.values()):
+        accept_typed_dicts(inner, (*seen, annotation))
+
+
+def adapter(annotation: Any) -> TypeAdapter[Any]:
+    accept_typed_dicts(annotation)
+    return TypeAdapter(annotation)
