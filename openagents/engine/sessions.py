@@ -200,7 +200,7 @@ class Session:
             raise OutputError(f"The stored output of run {turn.run_id!r} is not of this type: {fault}") from fault
         if job.listener:  # observers were told when it happened; only this caller needs the answer again
             ids = job.session_id, turn.run_id
-            stamp = time.time(), turn.agent_id, recorded.begin["nonce"]
+            stamp = time.time(), turn.agent_id, str(recorded.begin["nonce"])
             job.listener(Event("model.delta", *ids, {"text": as_text(turn.output)}, self.bus.next_sequence(), *stamp))
             job.listener(
                 Event("run.completed", *ids, {"output": value, "usage": usage}, self.bus.next_sequence(), *stamp)
