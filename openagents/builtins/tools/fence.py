@@ -1,0 +1,96 @@
+"""Which files the model may reach. Search, the file tools and SQL all ask here."""
+
+import os
+import re
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
+from fnmatch import translate
+from pathlib import Path
+
+import anyio
+
+from openagents import Host, ToolError
+
+DENY = (".env", ".env[._~-]*", "*.env", ".envrc", ".git", ".openagents")
+COMPANIONS = ("", "-wal", "-shm", "-journal")
+
+
+class Fence:
+    """A folder, less the names in `deny` and the host's private paths. Make one for each call: those can change."""
+
+    def __init__(self, root: Path, host: Host, deny: Sequence[str] = DENY) -> None:
+        self.root = Path(os.path.realpath(root))
+        # Case is ignored everywhere, because the usual file systems of macOS and Windows ignore it.
+        self._denies = re.compile("|".join(map(translate, deny)) or "(?!)", re.IGNORECASE).match
+        private = [os.path.realpath(path) + end for path in host.private_paths.copy() for end in COMPANIONS]
+        if self._denies(".env"):
+            private.append(os.path.realpath(host.folder / ".env"))  # it may be a link to a file of any name
+        self._private = {path.lower() for path in private}
+
+    def resolve(self, path: str) -> Path:
+        """Where `path` really is. Raises `ToolError` if that is out of bounds."""
+        if "\0" in path:
+            raise ToolError("A path cannot contain a NUL character.")
+        real = Path(os.path.realpath(self.root / path))
+        # realpath gives up at a loop of links and only tidies the rest, which can leave a link unfollowed.
+        if not real.is_relative_to(self.root) or os.path.realpath(real) != str(real):
+            raise ToolError(f'"{path}" is outside the root folder. Give a path inside it, relative to it.')
+        names = (*Path(path).parts[-1:], *real.relative_to(self.root).parts)
+        if any(map(self._denies, names)) or any(str(each).lower() in self._private for each in (real, *real.parents)):
+            raise ToolError(f'Access to "{path}" is denied: it is private.')
+        return real
+
+    def allows(self, path: str) -> bool:
+        try:
+            self.resolve(path)
+        except ToolError:
+            return False
+        return True
+
+    def walk(self, folder: Path, enter: Callable[[os.DirEntry[str]], bool]) -> Iterator[os.DirEntry[str]]:
+        """The allowed entries under a resolved folder. Links to folders are not entered, so no walk loops."""
+        waiting = [str(folder)]
+        while waiting:
+            stop_if_cancelled()
+            try:
+                entries = sorted(os.scandir(waiting.pop()), key=lambda entry: entry.name)
+            except OSError:
+                continue  # unreadable, or deleted since it was listed
+            inner = []
+            for entry in entries:
+                if self._denies(entry.name) or entry.path.lower() in self._private or not _is_unicode(entry.name):
+                    continue
+                if entry.is_symlink() and not (os.path.exists(entry) and self.allows(entry.path)):
+                    continue
+                yield entry
+                if entry.is_dir(follow_symlinks=False) and enter(entry):
+                    inner.append(entry.path)
+            waiting += reversed(inner)
+
+
+def _is_unicode(name: str) -> bool:
+    """A name with undecodable bytes has no JSON form."""
+    return name.isascii() or not re.search("[\ud800-\udfff]", name)
+
+
+def is_content(folder: os.DirEntry[str]) -> bool:
+    """False for the folders that hold other people's code or a program's own state."""
+    if folder.name.startswith(".") or folder.name in ("node_modules", "__pycache__", "site-packages"):
+        return False
+    return not any(os.path.exists(os.path.join(folder, mark)) for mark in ("pyvenv.cfg", "conda-meta"))
+
+
+def text_of(path: str | Path) -> str:
+    """A file's text to search in: none if it is binary or unreadable."""
+    try:
+        with open(path, encoding="utf-8-sig", errors="replace") as file:
+            text = file.read()
+    except OSError:
+        return ""
+    return "" if "\0" in text else text
+
+
+def stop_if_cancelled() -> None:
+    """A timeout only abandons a tool's thread, so long work has to look."""
+    with suppress(anyio.NoEventLoopError):  # called directly, outside any run
+        anyio.from_thread.check_cancelled()

@@ -1,0 +1,116 @@
+"""Keyword search over a folder, with an index that follows the files."""
+
+import os
+import stat
+import threading
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Annotated, Any
+
+from pydantic import Field
+
+from openagents import ConfigError, Host, ToolError, tool
+from openagents.builtins.tools.fence import Fence, is_content, stop_if_cancelled, text_of
+from openagents.builtins.tools.passages import Passages
+
+MAX_FILES = 200_000
+MAX_TOTAL_BYTES = 1_000_000_000
+CLOCK_TICK_NS = 50_000_000
+
+Version = tuple[int, int, int]
+
+
+@tool(name="builtin_search")
+@tool(name="search")
+class Search:
+    """Search the local documents by keywords or a question. Returns the best passages, each with its file and line.
+
+    Args:
+        paths: The folders and files to search.
+        max_file_bytes: Larger files are skipped.
+    """
+
+    idempotent = True
+
+    def __init__(
+        self,
+        host: Host,
+        paths: Annotated[list[Path], Field(min_length=1)] = [Path(".")],  # noqa: B006
+        max_file_bytes: Annotated[int, Field(gt=0, le=100_000_000)] = 2_000_000,
+    ) -> None:
+        if missing := [path for path in paths if not path.exists()]:
+            raise ConfigError(*(f"paths: {path} does not exist. Create it, or correct the path." for path in missing))
+        self.host, self.paths, self.max_file_bytes = host, paths, max_file_bytes
+        self._lock = threading.Lock()
+        self._index: Passages | None = None
+        self._versions: dict[str, Version | None] = {}
+        self._scan_began = float("-inf")
+
+    def invoke(
+        self, query: Annotated[str, Field(max_length=10_000)], limit: Annotated[int, Field(ge=1, le=50)] = 5
+    ) -> list[dict[str, Any]]:
+        """
+        Args:
+            query: Words that the passage is likely to contain, in any order.
+            limit: The most passages to return.
+        """
+        asked = time.perf_counter()
+        with self._lock:
+            stop_if_cancelled()
+            self._index = self._index or Passages()
+            if self._scan_began <= asked:  # calls that queued behind one scan share the next
+                began = time.perf_counter()
+                self._refresh(self._index)
+                self._scan_began = began
+            hits = self._index.find(query, limit)
+        folder = os.path.realpath(self.host.folder)
+        return [
+            {"file": Path(os.path.relpath(path, folder)).as_posix(), "line": line, "passage": passage}
+            for path, line, passage in hits
+        ]
+
+    def aclose(self) -> None:
+        with self._lock:
+            if self._index:
+                self._index.close()
+            self._index, self._versions = None, {}
+
+    def _refresh(self, index: Passages) -> None:
+        # File times move in ticks: one written just now could be written again and look the same.
+        now = time.time_ns()
+        found = self._scan()
+        for path in self._versions.keys() - found.keys():
+            index.remove(path)
+            del self._versions[path]
+        for path, version in found.items():
+            if self._versions.get(path) != version:
+                stop_if_cancelled()
+                index.put(path, text_of(path))
+                self._versions[path] = None if 0 <= version[0] - (now - CLOCK_TICK_NS) < 10**10 else version
+
+    def _scan(self) -> dict[str, Version]:
+        found, total = {}, 0
+        for file in self._candidates():
+            try:
+                status = file.stat()
+            except OSError:
+                continue
+            if stat.S_ISREG(status.st_mode) and status.st_size <= self.max_file_bytes:
+                found[os.fspath(file)] = status.st_ctime_ns, status.st_mtime_ns, status.st_size
+                total += status.st_size
+            if len(found) > MAX_FILES or total > MAX_TOTAL_BYTES:
+                raise ToolError(
+                    f"There is too much to search: the limit is {MAX_FILES:,} files and {MAX_TOTAL_BYTES:,} bytes. "
+                    'The tool\'s "paths" must be narrowed in the config.'
+                )
+        return found
+
+    def _candidates(self) -> Iterator[Path | os.DirEntry[str]]:
+        for path in self.paths:
+            if path.is_dir():
+                fence = Fence(path, self.host)
+                if fence.allows("."):
+                    yield from (entry for entry in fence.walk(fence.root, is_content) if entry.name[0] != ".")
+            elif Fence((real := path.resolve()).parent, self.host).allows(real.name):
+                yield real
