@@ -4,6 +4,7 @@ import json
 from typing import Any
 
 from openagents import Reply, Request, ToolCall, provider
+from openagents.builtins.patterns.rounds import GUIDANCE
 
 EXAMPLES: dict[str, Any] = {"date": "2000-01-01", "date-time": "2000-01-01T00:00:00Z", "time": "00:00:00"}
 EXAMPLES |= {"uuid": "00000000-0000-4000-8000-000000000000", "uri": "https://example.com/"}
@@ -12,11 +13,13 @@ EXAMPLES |= {"uuid": "00000000-0000-4000-8000-000000000000", "uri": "https://exa
 @provider
 async def mock(request: Request) -> Reply:
     """Echo the message. `/tool ID TEXT` or `/tool ID {json}` calls that tool and answers with its result."""
-    users = [message for message in request.messages if message.role == "user"]
-    said = users[-1].text if users else ""
+    # What a builtin pattern says to the model is passed over, so that the answer is the same under each.
+    users = [at for at, m in enumerate(request.messages) if m.role == "user" and not m.text.startswith(GUIDANCE)]
+    said = request.messages[users[-1]].text if users else ""
+    results = [message for message in request.messages[users[-1] if users else 0 :] if message.role == "tool"]
     words = said.split(maxsplit=2)
-    if request.messages and request.messages[-1].role == "tool":
-        answer = request.messages[-1].text
+    if results:
+        answer = results[-1].text
     elif len(words) > 1 and words[0] == "/tool" and (request.tools or request.output_schema is None):
         call = ToolCall(words[1], _arguments(request, words[1], "".join(words[2:]).strip()))
         return Reply(tool_calls=[call], finish_reason="tool_calls")

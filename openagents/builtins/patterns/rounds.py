@@ -1,0 +1,74 @@
+"""What the patterns that work in several passes share."""
+
+import json
+import logging
+from typing import TypeVar
+
+from openagents import Context, Message, OutputError, Reply, ToolCall
+
+T = TypeVar("T")
+
+# Starts each message that a pattern writes, so that a model can tell it from the user's.
+GUIDANCE = "[Guidance] "
+
+
+async def ask_aside(context: Context, question: str, kind: type[T]) -> T | None:
+    """The model's typed answer to a side question, or None if it cannot give one."""
+    try:
+        answer: T | None = (await context.ask(GUIDANCE + question, tools=[], output_type=kind)).output
+    except OutputError:
+        answer = None
+    if answer is None:
+        logging.getLogger("openagents").warning('Agent "%s" got no usable %s.', context.agent_id, kind.__name__)
+    return answer
+
+
+async def ask_for_answer(context: Context, guidance: str, *, stream: bool) -> Reply:
+    """The run's answer, from what is known so far."""
+    reply = await context.ask(GUIDANCE + guidance, tools=[], keep=True, stream=stream)
+    if reply.tool_calls:
+        raise OutputError("The model called a tool when it was offered none and asked to answer. Try another model.")
+    return reply
+
+
+def decline(context: Context, call: ToolCall, why: str, *, is_error: bool = True) -> None:
+    context.messages.append(Message("tool", why, call_id=call.id, is_error=is_error))
+
+
+def tidy(context: Context) -> None:
+    """Leave as history the user's message, what the tools did, and the answer."""
+    first, *work, answer = context.messages
+    context.messages = [first, *(m for m in work if m.tool_calls or m.role == "tool"), answer]
+
+
+class Repeats:
+    """Holds back, once, a call that an earlier pass already made, so that only a deliberate repeat runs.
+
+    Idempotent tools are no exception: a new call has a new idempotency key.
+    """
+
+    def __init__(self, context: Context) -> None:
+        self.context = context
+        self._earlier: dict[str, str] = {}
+
+    def new_pass(self) -> None:
+        calls = {call.id: call for message in self.context.messages for call in message.tool_calls}
+        self._earlier = {
+            _identity(calls[message.call_id]): message.text
+            for message in self.context.messages
+            if message.role == "tool" and (not message.is_error or "outcome is unknown" in message.text)
+            if not message.text.startswith(GUIDANCE)
+        }
+
+    def without(self, calls: list[ToolCall]) -> list[ToolCall]:
+        """The calls to run. The others are answered with their earlier result."""
+        held = {key: self._earlier.pop(key) for key in map(_identity, calls) if key in self._earlier}
+        for call in calls:
+            if (result := held.get(_identity(call))) is not None:
+                notice = "You made this call before, so it was not run again. Call it once more only to repeat it."
+                decline(self.context, call, f"{GUIDANCE}{notice} Its result was:\n{result}", is_error=False)
+        return [call for call in calls if _identity(call) not in held]
+
+
+def _identity(call: ToolCall) -> str:
+    return json.dumps([call.tool, call.params], sort_keys=True)
