@@ -1,7 +1,6 @@
 """The entry points, and the life of the plugins behind them."""
 
 import logging
-import time
 import weakref
 from collections.abc import Mapping, Sequence
 from contextlib import AbstractAsyncContextManager
@@ -203,7 +202,7 @@ class Runtime:
         await self.aclose()
 
     def _announce(self, name: EventName) -> None:
-        self.events.publish(Event(name, None, "", {}, self.events.next_sequence(), time.time()))
+        self.events.publish(Event(name, None, "", {}, **self.events.stamp()))
 
     def _last_run(self, session_id: str, only_unfinished: bool = False) -> RecordedRun | None:
         last = self._store.last(session_id)

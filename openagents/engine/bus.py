@@ -6,6 +6,7 @@ import threading
 import time
 from collections import deque
 from collections.abc import Awaitable, Callable, Sequence
+from contextvars import Context, copy_context
 from fnmatch import fnmatchcase
 from itertools import count
 from typing import Any, get_args
@@ -27,7 +28,7 @@ class Subscription:
     def __init__(self, bus: "EventBus", names: set[str], handle: Callable[[Event], Any], lossless: bool) -> None:
         self.dropped = 0
         self._bus, self._names, self._handle, self._lossless = bus, names, handle, lossless
-        self._queue: deque[Event] = deque()
+        self._queue: deque[tuple[Event, Context]] = deque()
         self._changed = threading.Condition()
         self._thread: threading.Thread | None = None
         self._ending = self._lagging = False
@@ -45,7 +46,7 @@ class Subscription:
             if len(self._queue) >= self._bus.queue_size and not self._lossless:
                 self.dropped += event.name != "events.dropped"  # or notices would breed
                 return
-            self._queue.append(event)
+            self._queue.append((event, copy_context()))  # so that tracing sees the caller's span
             if self._thread is None:
                 self._thread = threading.Thread(target=self._deliver, name="openagents-events", daemon=True)
                 self._thread.start()
@@ -57,8 +58,8 @@ class Subscription:
                 self._changed.wait_for(lambda: self._queue or self._ending)
                 if not self._queue:
                     return
-                event = self._queue[0]  # it leaves once handled, so an empty queue means caught up
-            self._tell(event)
+                event, context = self._queue[0]  # it leaves once handled, so an empty queue means caught up
+            context.run(self._tell, event)
             if len(self._queue) == 1:
                 self._lagging = False
                 self._report_drops()
@@ -75,7 +76,7 @@ class Subscription:
         if lost := self.dropped - self._reported:
             self._reported += lost
             log.warning("The subscriber %r missed %d events. Raise event_queue_size.", self._handle, lost)
-            notice = Event("events.dropped", None, "", {"count": lost}, self._bus.next_sequence(), time.time())
+            notice = Event("events.dropped", None, "", {"count": lost}, **self._bus.stamp())
             self._bus.publish(notice, apart_from=self)
             if notice.name in self._names:
                 self._tell(notice)
@@ -89,7 +90,10 @@ class EventBus:
     def __init__(self, host: Host, queue_size: int) -> None:
         self.host, self.queue_size = host, queue_size
         self.subscriptions: tuple[Subscription, ...] = ()
-        self.next_sequence = count().__next__
+        self._sequence = count()
+
+    def stamp(self) -> dict[str, Any]:
+        return {"sequence": next(self._sequence), "time": time.time()}
 
     def subscribe(
         self, pattern: str | Sequence[str], handler: Callable[[Event], Any], *, lossless: bool = False

@@ -1,6 +1,5 @@
 """What a run holds while it goes on. Each agent in it, the first and any sub-agent, has a frame."""
 
-import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
@@ -81,10 +80,9 @@ class Frame:
             journal = run.ledger.journal
             if span is None:
                 span, parent = self.key, self.caller.span if self.caller else None
-            event = Event(
-                name, journal.session_id, journal.run_id, data, run.bus.next_sequence(), time.time(),
-                self.agent.config.id, run.nonce + span, None if parent is None else run.nonce + parent,
-            )  # fmt: skip
+            event = Event(name, journal.session_id, journal.run_id, data, **run.bus.stamp())
+            event.agent_id, event.span_id = self.agent.config.id, run.nonce + span
+            event.parent_span_id = None if parent is None else run.nonce + parent
             run.bus.publish(event)
             if run.listener:
                 run.listener(event)

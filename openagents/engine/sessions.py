@@ -1,8 +1,8 @@
 """Turns a job into a run of its session: a new one, one that continues, or one that already ended."""
 
 import os
-import time
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 from openagents.engine.build import BuiltAgent
@@ -199,12 +199,9 @@ class Session:
         except ValueError as fault:
             raise OutputError(f"The stored output of run {turn.run_id!r} is not of this type: {fault}") from fault
         if job.listener:  # observers were told when it happened; only this caller needs the answer again
-            ids = job.session_id, turn.run_id
-            stamp = time.time(), turn.agent_id, str(recorded.begin["nonce"])
-            job.listener(Event("model.delta", *ids, {"text": as_text(turn.output)}, self.bus.next_sequence(), *stamp))
-            job.listener(
-                Event("run.completed", *ids, {"output": value, "usage": usage}, self.bus.next_sequence(), *stamp)
-            )
+            told = partial(Event, session_id=job.session_id, run_id=turn.run_id, agent_id=turn.agent_id)
+            job.listener(told("model.delta", data={"text": as_text(turn.output)}, **self.bus.stamp()))
+            job.listener(told("run.completed", data={"output": value, "usage": usage}, **self.bus.stamp()))
         return RunResult(value, "completed", usage, turn.messages, turn.run_id, job.session_id, [], recorded.records)
 
 

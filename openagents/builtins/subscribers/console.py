@@ -1,0 +1,29 @@
+"""A line on stderr for each event."""
+
+import sys
+
+from openagents import Event, subscriber
+
+SHOWN = ("input", "model", "tool", "params", "memory", "approved", "attempt", "count", "result", "output", "error")
+
+
+@subscriber(name="console")
+class Console:
+    """Print a line on stderr for each event.
+
+    Args:
+        events: Globs of the events to print; a leading "!" excludes.
+    """
+
+    def __init__(self, events: tuple[str, ...] = ("*", "!*delta", "!step.*")) -> None:
+        self.events = events
+
+    def handle(self, event: Event) -> None:
+        data = dict(event.data)
+        # repr escapes control characters, so that a model's text cannot drive the terminal.
+        parts = [f"{key}={data[key]!r:.160}" for key in (*SHOWN, "text") if data.get(key) not in (None, "")]
+        if usage := event.data.get("usage"):
+            parts.append(f"tokens={usage.total_tokens}")
+        if "duration_ms" in event.data:
+            parts.append(f"{event.data['duration_ms']:.0f}ms")
+        print(f"[{event.session_id!r}] {event.name}", *parts, file=sys.stderr)
