@@ -1,0 +1,70 @@
+"""Agents and registry entries as HTML, for notebooks."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+from openagents import Tool
+from openagents.config.models import AgentConfig
+from openagents.display.markup import badge, card, escape, facts, header
+from openagents.display.text import fields, signature
+from openagents.registry import Entry
+
+
+def agent_facts(agent: AgentConfig) -> dict[str, str]:
+    """What an agent is made of, by name. Options are left out, since they may hold keys."""
+    models = [agent.llm, *agent.llm.fallbacks] if agent.llm else []
+    return {
+        "Model": ", then ".join(llm.entry.name + (f":{llm.model}" if llm.model else "") for llm in models)
+        or "none is set, so the mock answers",
+        "Pattern": agent.pattern.entry.name,
+        "Memory": ", ".join(memory.entry.name for memory in agent.memory) or "none",
+        "Tools": ", ".join(str(tool.id) for tool in agent.tools if tool.enabled) or "none",
+    } | ({"Hooks": ", ".join(hook.entry.name for hook in agent.hooks)} if agent.hooks else {})
+
+
+def agent_html(agent: AgentConfig, tools: Sequence[Tool]) -> str:
+    written = {"Description": agent.description, "Instructions": agent.instructions}
+    rows = [
+        (tool.name, f"({signature(tool.parameters)})", tool.description, _flags(tool.approval, tool.idempotent))
+        for tool in tools
+    ]
+    return card(
+        header("agent", agent.id, aside=agent.name if agent.name and agent.name != agent.id else ""),
+        facts({label: text for label, text in written.items() if text} | agent_facts(agent)),
+        _table("", rows),
+    )
+
+
+def entry_flags(entry: Entry) -> list[str]:
+    options = (entry.options.get(name, getattr(entry.target, name, None)) for name in ("approval", "idempotent"))
+    return _flags(*options) if entry.kind == "tool" else []
+
+
+def entry_html(entry: Entry) -> str:
+    about = {"Description": entry.description} if entry.description else {}
+    return card(
+        header(entry.kind, entry.name, *entry_flags(entry), aside=entry.module),
+        facts(about | {"Capabilities": ", ".join(sorted(entry.capabilities))}),
+        _schema("Parameters", entry.parameters),
+        _schema("Config", entry.config_schema),
+    )
+
+
+def _flags(approval: object, idempotent: object) -> list[str]:
+    gate = "may need approval" if callable(approval) else "needs approval"
+    return [word for word, is_set in ((gate, approval), ("idempotent", idempotent)) if is_set]
+
+
+def _schema(title: str, schema: Mapping[str, Any] | None) -> str:
+    rows = [(name, kind + (default and f" = {default}"), note, ()) for name, kind, default, note in fields(schema)]
+    return _table(title, rows)
+
+
+def _table(title: str, rows: Sequence[tuple[str, str, str, Iterable[str]]]) -> str:
+    cells = "".join(
+        f'<b class="oa-code">{escape(name)}</b><span class="oa-code oa-dim">{escape(kind)}</span>'
+        f"<span>{escape(note)} {' '.join(map(badge, flags))}</span>"
+        for name, kind, note, flags in rows
+    )
+    heading = title and f'<span class="oa-dim">{title}</span>'
+    return cells and f'<div class="oa-fields">{heading}{cells}</div>'

@@ -1,0 +1,47 @@
+"""What the HTML views share. Every value reaches a page through `escape`."""
+
+import html
+from collections.abc import Mapping
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+from openagents.display.text import as_text, visible
+
+MAX_CHARS = 100_000
+
+
+def escape(value: Any) -> str:
+    text = as_text(value, indent=2)
+    rest = f"\n[{len(text) - MAX_CHARS:,} more characters are not shown]" if len(text) > MAX_CHARS else ""
+    return html.escape(visible(text[:MAX_CHARS]) + rest)
+
+
+def badge(word: str) -> str:
+    return f'<span class="oa-badge" data-word="{escape(word)}">{escape(word)}</span>' if word else ""
+
+
+def header(kind: str, name: str, *badges: str, aside: str = "") -> str:
+    return (
+        f'<div class="oa-head"><span class="oa-dim">{escape(kind)}</span><b>{escape(name)}</b>'
+        f'{"".join(map(badge, badges))}<span class="oa-dim oa-aside">{escape(aside)}</span></div>'
+    )
+
+
+def facts(labelled: Mapping[str, Any]) -> str:
+    rows = "".join(
+        f'<div class="oa-dim">{escape(label)}</div>'
+        f'<div class="oa-value{"" if isinstance(value, str) else " oa-code"}">{escape(value)}</div>'
+        for label, value in labelled.items()
+    )
+    return rows and f'<div class="oa-facts">{rows}</div>'
+
+
+@cache
+def _style() -> str:
+    return " ".join(Path(__file__).with_name("style.css").read_text(encoding="utf-8").split())
+
+
+def card(*parts: str) -> str:
+    # The two other classes keep a notebook from typesetting "$5 and $6" as mathematics.
+    return f'<style>{_style()}</style><div class="oa tex2jax_ignore mathjax_ignore">{"".join(parts)}</div>'

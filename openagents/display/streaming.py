@@ -1,0 +1,55 @@
+"""Prints a run as it happens."""
+
+import sys
+from contextlib import AbstractAsyncContextManager
+from typing import Any, TextIO
+
+from openagents import Event, RunResult
+from openagents.display.text import arguments, brief, duration, visible
+
+
+async def live(stream: AbstractAsyncContextManager[Any]) -> RunResult[Any]:
+    """Print the answer of `agent.stream(...)` as it arrives, and its tool calls, and return the run's result."""
+    return await relay(stream, sys.stdout, sys.stdout)
+
+
+async def relay(stream: AbstractAsyncContextManager[Any], answer: TextIO | None, notes: TextIO) -> RunResult[Any]:
+    mid_line = False
+
+    def end_line() -> None:
+        nonlocal mid_line
+        if mid_line:
+            print(file=answer, flush=True)
+        mid_line = False
+
+    try:
+        async with stream as events:
+            async for event in events:
+                if event.name == "model.delta" and answer and (text := visible(event.data["text"])):
+                    print(text, end="", file=answer, flush=True)
+                    mid_line = not text.endswith("\n")
+                elif note := _note(event):
+                    end_line()
+                    print(note, file=notes, flush=True)
+                elif event.name == "model.started":
+                    end_line()
+    finally:
+        end_line()
+    result: RunResult[Any] = events.result
+    return result
+
+
+def _note(event: Event) -> str:
+    data = event.data
+    match event.name:
+        case "tool.started":
+            return f"→ {brief(data['tool'])}({brief(arguments(data['params']))})"
+        case "tool.completed":
+            return f"← {brief(data['tool'])} ({duration(data['duration_ms'])}): {brief(data['result'], 80)}"
+        case "tool.failed":
+            return f"✗ {brief(data['tool'])}: {brief(data['error'], 300)}"
+        case "tool.retry" | "model.retry":
+            return f"↻ trying again in {duration(data['delay_ms'])}: {brief(data['error'])}"
+        case "model.fallback":
+            return f"↻ falling back to {brief(data['model'] or data['provider'])}: {brief(data['error'])}"
+    return ""
