@@ -1,0 +1,227 @@
+"""A SQLite file of sessions: its format, its connections, and which of its users are alive."""
+
+import os
+import sqlite3
+import threading
+import time
+import weakref
+from collections.abc import Callable
+from itertools import count
+from pathlib import Path
+from queue import Empty, LifoQueue
+from sqlite3 import Connection
+from typing import TypeVar
+
+from openagents import StoreError
+
+T = TypeVar("T")
+
+APPLICATION_ID = int.from_bytes(b"OAgt")
+VERSION = 1
+SCHEMA = (
+    "CREATE TABLE sessions (id INTEGER PRIMARY KEY, name BLOB NOT NULL UNIQUE)",
+    "CREATE TABLE records (session INTEGER NOT NULL, position INTEGER NOT NULL, turn INTEGER NOT NULL,"
+    " run_id BLOB NOT NULL, kind TEXT NOT NULL, data TEXT NOT NULL)",
+    "CREATE INDEX records_by_turn ON records (session, turn, position, kind)",
+    "CREATE INDEX records_by_run ON records (session, run_id)",
+    "CREATE TABLE leases (name BLOB PRIMARY KEY, owner TEXT NOT NULL, seat INTEGER NOT NULL, expires REAL NOT NULL)"
+    " WITHOUT ROWID",
+    f"PRAGMA application_id = {APPLICATION_ID}",
+    f"PRAGMA user_version = {VERSION}",
+)
+READERS = 8
+# A lock is waited for in short tries, so that a caller can give up between them.
+TRY_S, PATIENCE_S = 0.1, 30.0
+ADVICE = {
+    "SQLITE_BUSY": f"Another process has kept it locked for {PATIENCE_S:.0f} s: end or continue that process.",
+    "SQLITE_CORRUPT": "It is corrupt: restore a backup, or choose another path.",
+    "SQLITE_NOTADB": "It is corrupt or some other kind of file: restore a backup, or choose another path.",
+    "SQLITE_FULL": "Free some space, then resume the run.",
+    "SQLITE_IOERR": "Check that the disk works and is not full, then resume the run.",
+}
+
+
+class Locked(StoreError):
+    """Another connection kept the lock for as long as the caller would wait."""
+
+
+class SessionFile:
+    """One connection writes and several read, so that no read queues behind a write that waits.
+
+    A process that takes leases sits in a *seat*: an empty numbered file that it keeps locked. The
+    system unlocks it when the process dies, which no reused process id can disguise.
+    """
+
+    def __init__(self, path: Path) -> None:
+        self.path, self.seats = path, Path(f"{path}-seats")
+        self._seat: tuple[int, Connection] | None = None
+        self._durable = False
+        self._open_pools()
+        with _pausing:
+            _files.add(self)
+
+    def read(self, query: Callable[[Connection], list[T]]) -> list[T]:
+        return self._use(self._readers, query, PATIENCE_S, create=False) or []
+
+    def write(self, change: Callable[[Connection], T], *, durable: bool = False, wait: bool = True) -> T:
+        """Apply `change`, and commit a transaction that it began. It is called again if the file is locked."""
+
+        def commit(connection: Connection) -> T:
+            if durable != self._durable:
+                connection.execute(f"PRAGMA synchronous = {'FULL' if durable else 'NORMAL'}")
+                self._durable = durable
+            with connection:
+                return change(connection)
+
+        return self._use(self._writer, commit, PATIENCE_S if wait else 0, create=True)  # type: ignore[return-value]
+
+    def _use(
+        self, pool: LifoQueue[Connection | None], work: Callable[[Connection], T], patience: float, create: bool
+    ) -> T | None:
+        deadline = time.monotonic() + patience
+        while True:
+            try:
+                connection = pool.get(timeout=TRY_S)
+                try:
+                    if connection is None and not create and not self.path.exists():
+                        return None
+                    connection = connection or self._connect(writer=create)
+                    return work(connection)
+                finally:
+                    pool.put(connection)
+            except (Empty, sqlite3.Error, OSError) as error:
+                if not (isinstance(error, Empty) or _code(error) == "SQLITE_BUSY"):
+                    advice = ADVICE.get(_code(error), "Check that the path is a file in a folder that you may write.")
+                    raise StoreError(f"The session store {self.path} failed: {error}. {advice}") from error
+                if time.monotonic() >= deadline:
+                    raise Locked(f"The session store {self.path} is locked. {ADVICE['SQLITE_BUSY']}") from error
+            time.sleep(0.002)  # SQLite refuses some locks without waiting, such as the one that switches to WAL
+
+    def _connect(self, writer: bool) -> Connection:
+        self.path.parent.mkdir(parents=True, exist_ok=True)
+        connection = _open(self.path, TRY_S)
+        try:
+            if self._is_blank(connection):
+                connection.execute("PRAGMA journal_mode = WAL")
+                with connection:
+                    connection.execute("BEGIN IMMEDIATE")
+                    for statement in SCHEMA if self._is_blank(connection) else ():
+                        connection.execute(statement)
+            if writer:  # a backup that is put back may not be in WAL mode
+                for setting in ("journal_mode = WAL", "synchronous = NORMAL", "fullfsync = ON", "secure_delete = ON"):
+                    connection.execute(f"PRAGMA {setting}")
+                self._durable = False
+        except BaseException:
+            connection.close()
+            raise
+        return connection
+
+    def _is_blank(self, connection: Connection) -> bool:
+        """False for a file of this format. Any other is refused before anything is written to it."""
+        application, version, tables = connection.execute(
+            "SELECT *, (SELECT count(*) FROM sqlite_master) FROM pragma_application_id, pragma_user_version"
+        ).fetchone()
+        if application == APPLICATION_ID and version > VERSION:
+            raise StoreError(
+                f"The session store {self.path} has the newer format version {version}, and this release reads "
+                f"version {VERSION}. Upgrade openagents to open it."
+            )
+        if (application, version) != (APPLICATION_ID, VERSION) and (application or version or tables):
+            raise StoreError(f"{self.path} is another program's database. Give the session store a path of its own.")
+        return not tables
+
+    def seat(self, connection: Connection) -> int:
+        """This process's seat, taken on first use. Call it within `write`."""
+        if self._seat is None:
+            self.seats.mkdir(exist_ok=True)
+            number, lock = next((n, lock) for n in count() if (lock := self._lock_seat(n)))
+            try:
+                connection.execute("DELETE FROM leases WHERE seat = ?", (number,))  # those of whoever died in it
+            except BaseException:
+                lock.close()
+                raise
+            self._seat = number, lock
+        return self._seat[0]
+
+    def is_vacant(self, seat: int) -> bool:
+        if lock := self._lock_seat(seat):
+            lock.close()
+        return lock is not None
+
+    def _lock_seat(self, number: int) -> Connection | None:
+        # SQLite's own lock is portable, tells two stores of one process apart, and is not inherited by a child.
+        lock = _open(self.seats / str(number), 0)
+        try:
+            lock.execute("PRAGMA journal_mode = OFF")
+            lock.execute("BEGIN EXCLUSIVE")
+        except sqlite3.Error as error:
+            lock.close()
+            if _code(error) != "SQLITE_BUSY":
+                raise
+            return None
+        return lock
+
+    def close(self) -> None:
+        """Close every connection and leave the seat. Using the file again opens it again."""
+        with _pausing:
+            self._pause()
+            self._leave_seat()
+            self._resume()
+
+    def _open_pools(self) -> None:
+        self._writer: LifoQueue[Connection | None] = LifoQueue(1)
+        self._readers: LifoQueue[Connection | None] = LifoQueue(READERS)
+        self._resume()
+
+    def _pause(self) -> None:
+        for pool in (self._readers, self._writer):
+            for _ in range(pool.maxsize):
+                if connection := pool.get():
+                    connection.close()
+
+    def _resume(self) -> None:
+        for pool in (self._readers, self._writer):
+            for _ in range(pool.maxsize):
+                pool.put(None)
+
+    def _leave_seat(self) -> None:
+        if self._seat:
+            self._seat[1].close()
+            self._seat = None
+
+
+def _open(path: Path, timeout: float) -> Connection:
+    return sqlite3.connect(path, timeout=timeout, isolation_level=None, check_same_thread=False)
+
+
+def _code(error: Exception) -> str:
+    """The primary result code's name: SQLITE_IOERR for SQLITE_IOERR_WRITE."""
+    return "_".join(getattr(error, "sqlite_errorname", "").split("_")[:2])
+
+
+# A child that inherits an open connection believes that it holds the parent's locks, and can corrupt the file.
+_files: weakref.WeakSet[SessionFile] = weakref.WeakSet()
+_pausing = threading.Lock()
+
+
+def _before_fork() -> None:
+    _pausing.acquire()
+    for file in _files:
+        file._pause()
+
+
+def _in_parent() -> None:
+    for file in _files:
+        file._resume()
+    _pausing.release()
+
+
+def _in_child() -> None:
+    for file in _files:
+        file._leave_seat()
+        file._open_pools()
+    _pausing.release()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(before=_before_fork, after_in_parent=_in_parent, after_in_child=_in_child)
