@@ -12,6 +12,7 @@ import anyio
 from anyio.from_thread import BlockingPortal
 
 from openagents.config import RuntimeConfig
+from openagents.config.source import import_path
 from openagents.signatures import Injected
 
 
@@ -29,6 +30,10 @@ class Host(Injected):
         self.private_paths: set[Path] = set()
         self._lock = threading.Lock()
         self._background: tuple[threading.Thread, BlockingPortal] | None = None
+
+    def import_object(self, path: str) -> Any:
+        """The object at "module:name", looking in the config's folder first."""
+        return import_path(path, self.folder)
 
     @property
     def portal(self) -> BlockingPortal:

@@ -4,7 +4,7 @@ from dataclasses import replace
 from typing import Any
 
 from openagents.context import Context
-from openagents.engine.frame import Caller
+from openagents.engine.frame import caller_of
 from openagents.engine.models import Exchange
 from openagents.engine.output import output_type
 from openagents.engine.prompt import compose, earlier_turns
@@ -18,7 +18,7 @@ OPTIONS = ("tool_choice", "headers", "query", "body")
 class Ask:
     def __init__(self, context: Context, arguments: dict[str, Any]) -> None:
         self.context, self.arguments = context, arguments
-        self.scope: Caller = context._scope
+        self.scope = caller_of(context)
         self.frame = frame = self.scope.frame
         given, own_type = arguments.get("messages"), arguments.get("output_type")
         is_pattern = self.scope.role == "pattern"

@@ -1,6 +1,7 @@
 """What a run holds while it goes on. Each agent in it, the first and any sub-agent, has a frame."""
 
 from collections.abc import Callable
+from contextvars import ContextVar
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, Literal
@@ -44,6 +45,16 @@ class Caller(Scope):
         super().__init__(frame.run.ledger, key)
         self.frame, self.role, self.can_pause = frame, role, can_pause
         self.span = key if role == "tool" else frame.key
+
+
+# Inside `once`, a context's effects belong to that once: they are not asked for again when it is served.
+redirected: ContextVar[tuple[Caller, Caller] | None] = ContextVar("redirected", default=None)
+
+
+def caller_of(context: Context) -> Caller:
+    scope: Caller = context._scope
+    redirection = redirected.get()
+    return redirection[1] if redirection and redirection[0] is scope else scope
 
 
 class Frame:

@@ -19,7 +19,6 @@ from openagents.errors import OpenAgentsError, ReplayError, StoreError
 from openagents.records import encode_sorted
 
 OUTCOMES = ("ask", "result", "once", "inject", "answer")
-COMMITS_STATE = ("result", "inject", "answer")
 # How long a replay waits, without progress, for a pattern's other tasks to reach their recorded effects.
 PATIENCE_S = 5.0
 
@@ -184,7 +183,7 @@ class Scope:
             self._failures.append(("cancelled", effect, {"ms": since(started)}))
             raise
         else:
-            if kind in COMMITS_STATE and (change := ledger.state.commit()):
+            if kind != "ask" and (change := ledger.state.commit()):
                 outcome["state"] = change
             outcome["ms"] = since(started)
             ledger.note(kind, effect, outcome)

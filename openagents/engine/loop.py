@@ -16,7 +16,7 @@ from openagents.engine import remembering
 from openagents.engine.asking import Ask
 from openagents.engine.calling import call_tools
 from openagents.engine.failures import Pause, blame
-from openagents.engine.frame import Caller, Frame
+from openagents.engine.frame import Caller, Frame, caller_of, redirected
 from openagents.engine.ledger import since
 from openagents.engine.models import failure
 from openagents.engine.output import output_type
@@ -168,21 +168,27 @@ class Effects:
         return await Ask(context, arguments).perform()
 
     async def call_tool(self, context: Context, tool: str, params: dict[str, Any]) -> Any:
-        [outcome] = await call_tools(context._scope, [ToolCall(tool, params)])
+        [outcome] = await call_tools(caller_of(context), [ToolCall(tool, params)])
         if outcome["error"] is not None:
             raise ToolError(outcome["error"])
         return outcome["result"]
 
     async def once(self, context: Context, name: str, function: Callable[[], Any]) -> Any:
         async def live() -> dict[str, Any]:
-            return {"value": through_json(await call(function))}
+            inner = Caller(scope.frame, effect.key, "tool", can_pause=False)
+            inner.span = scope.span
+            token = redirected.set((context._scope, inner))
+            try:
+                return {"value": through_json(await call(function))}
+            finally:
+                redirected.reset(token)
 
-        scope: Caller = context._scope
+        scope = caller_of(context)
         [effect] = scope.claim((f'once("{name}")', None))
         return (await scope.perform(effect, "once", live))["value"]
 
     async def run_agent(self, context: Context, agent: Any, input_text: str) -> Any:
-        scope: Caller = context._scope
+        scope = caller_of(context)
         peers = scope.frame.agent.peers
         if isinstance(agent, str) and agent not in peers:
             raise ConfigError(f'There is no agent "{agent}". {suggest(agent, peers)}')

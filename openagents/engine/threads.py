@@ -26,7 +26,8 @@ async def call(function: Callable[..., Any], *args: Any) -> Any:
     if inspect.iscoroutinefunction(function):
         return await function(*args)
     limiter = _limiter(PLUGIN_THREADS)
-    result = await anyio.to_thread.run_sync(function, *args, abandon_on_cancel=True, limiter=limiter)
+    # Boxed, since trio refuses a coroutine from a thread, and a lambda or a wrapper may return one.
+    [result] = await anyio.to_thread.run_sync(lambda: [function(*args)], abandon_on_cancel=True, limiter=limiter)
     return await result if inspect.isawaitable(result) else result
 
 

@@ -134,6 +134,17 @@ async def test_a_survived_failure_is_raised_again(charges):
     assert await agent.resume("s") == "done" and charges == [3, 500]
 
 
+async def test_effects_inside_once_belong_to_it(charges):
+    async def nested(context):
+        paid = await context.once("pay", lambda: context.call_tool("charge", {"amount": 2}))
+        await context.ask()
+        return Final([paid, context.state])
+
+    agent = Agent(llm=scripted(DOWN, "done"), pattern=nested, tools=["charge"])
+    await fail_once(agent)
+    assert await agent.resume("s") == [[2], {"total": 2}] and charges == [2]
+
+
 async def test_concurrent_asks_replay_in_any_order():
     order, asked = ["a", "b"], []
 
