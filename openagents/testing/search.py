@@ -1,0 +1,68 @@
+"""What the checks share: a broken law, and the search for the smallest case that breaks one."""
+
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any, TypeVar
+
+import hypothesis
+from hypothesis import HealthCheck, Verbosity
+from hypothesis.errors import Flaky
+from hypothesis.strategies import SearchStrategy
+
+T = TypeVar("T")
+
+
+class Broken(Exception):
+    """A law, how it was broken, and the `story` of the case. A `stuck` case is too slow to shrink."""
+
+    def __init__(self, law: str, detail: str, cause: BaseException | None = None, *, stuck: bool = False) -> None:
+        super().__init__(law, detail)
+        self.law, self.detail, self.cause, self.stuck = law, detail, cause, stuck
+        self.story: list[str] = []
+        self.case: Any = None
+
+    def report(self, subject: str, snippet: str = "") -> AssertionError:
+        parts = [f"{subject} breaks the law: {self.law}.\n{self.detail}", "\n".join(f"  {x}" for x in self.story)]
+        parts += [f"To reproduce:\n\n{snippet}"] if snippet else []
+        error = AssertionError("\n\n".join(filter(None, parts)))
+        error.__cause__ = self.cause
+        return error
+
+
+def attempt(test: Callable[[T], object], case: T) -> Broken | None:
+    try:
+        test(case)
+    except Broken as broken:
+        broken.case = case
+        return broken
+    return None
+
+
+def search(
+    cases: SearchStrategy[T], test: Callable[[T], object], max_examples: int | None, seed: int | None
+) -> Broken | None:
+    """The smallest failure that hypothesis finds, under its current profile and seed unless others are given."""
+    found: list[Broken] = []
+
+    def each(case: T) -> None:
+        if found and found[-1].stuck:
+            return
+        if (broken := attempt(test, case)) and (not found or broken.law == found[0].law):
+            found.append(broken)
+            raise broken
+
+    run = hypothesis.settings(
+        max_examples=hypothesis.settings().max_examples if max_examples is None else max_examples,
+        # Every check shares this one test function, so a database would mix up their examples.
+        database=None, deadline=None, suppress_health_check=list(HealthCheck),
+        report_multiple_bugs=False, print_blob=False, verbosity=Verbosity.quiet,
+    )(hypothesis.given(cases)(each))  # fmt: skip
+    with suppress(Broken, Flaky):  # a plugin that fails only sometimes has still failed
+        (run if seed is None else hypothesis.seed(seed)(run))()
+    return found[-1] if found else None
+
+
+def brief(value: object, width: int = 80) -> str:
+    """A `repr` that fits on a line."""
+    text = repr(value)
+    return text if len(text) <= width else f"{text[: width - 30]}... ({len(text):,} characters)"
