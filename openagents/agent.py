@@ -71,4 +71,4 @@ class Agent:
         return f"Agent(id={self.name!r}, pattern={built.pattern.name!r}, tools={[*built.tools]})"
 
     def _repr_html_(self) -> str:
-        return str(import_module("openagents.display").agent_html(self))
+        return str(import_module("openagents.display").agent_html(self._built.config, [*self._built.tools.values()]))

@@ -13,6 +13,7 @@ from anyio.from_thread import BlockingPortal
 
 from openagents.config import RuntimeConfig
 from openagents.config.source import import_path
+from openagents.protocols import SessionStore
 from openagents.signatures import Injected
 
 
@@ -22,6 +23,8 @@ class Host(Injected):
     `folder` is what relative paths start from, and `env` the environment with the `.env` file.
     `private_paths` are files that tools must keep from the model; a plugin adds its own as it is built.
     """
+
+    store: SessionStore  # built before the other plugins
 
     def __init__(self, config: RuntimeConfig) -> None:
         self.config = config

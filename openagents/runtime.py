@@ -10,8 +10,10 @@ from typing import Any, Self, TypedDict, TypeVar, Unpack, overload
 
 import anyio
 
+from openagents import registry
 from openagents.config import RuntimeConfig, load_config
 from openagents.config.loader import ConfigSource
+from openagents.config.models import Recipe
 from openagents.engine.admission import Admission
 from openagents.engine.build import Builder, BuiltAgent
 from openagents.engine.bus import EventBus
@@ -23,7 +25,7 @@ from openagents.errors import ApprovalRequired, ConfigError, SessionError, sugge
 from openagents.events import Event, EventName
 from openagents.host import Host
 from openagents.messages import Attachment, Message, Turn
-from openagents.protocols import Decisions, Job, SessionStore
+from openagents.protocols import Decisions, Job
 from openagents.records import Record, RunResult, SessionInfo
 
 __all__ = ["Runtime"]
@@ -50,10 +52,9 @@ class Runtime:
         self._admission = Admission()
         self.events = EventBus(self._host, max(agent.runtime.event_queue_size for agent in config.agents))
         builder = Builder(self._host)
-        store = (
-            builder.plugin(config.session._recipe) if config.session else builder.builtin("session_store", "in_memory")
-        )
-        self._store: SessionStore = store.instance
+        default_store = Recipe(registry.get("session_store", "in_memory"), {}, "")
+        self._host.store = builder.plugin(config.session._recipe if config.session else default_store).instance
+        self._store = self._host.store
         self._runner = builder.plugin(config.runner._recipe).methods
         subscribers = [builder.plugin(reference._recipe) for reference in config.subscribers]
         for agent in config.agents:
@@ -66,6 +67,11 @@ class Runtime:
         self._agents, self._plugins = builder.agents, [*builder.instances.values()]
         # A script that never closes its runtime still gets its last events delivered.
         self._finalizer = weakref.finalize(self, _release, self.events, self._host)
+
+    @property
+    def closed(self) -> bool:
+        """True from the moment that `aclose` is called."""
+        return self._admission.closed
 
     @classmethod
     def from_config(cls, source: ConfigSource | RuntimeConfig) -> Self:
@@ -163,13 +169,14 @@ class Runtime:
     async def records(self, session_id: str, run_id: str | None = None) -> list[Record]:
         """The journal of one run, by default the session's last."""
         if run_id is not None:
-            return await call_store(self._store, partial(self._store.read, session_id, run_id=run_id))
+            records = await call_store(self._store, partial(self._store.read, session_id, run_id=run_id))
+            return RecordedRun(records).records if records else []
         run = await call_store(self._store, partial(self._last_run, session_id))
         return run.records if run else []
 
     async def aclose(self, grace_s: float = 30) -> None:
         """Refuse new runs, give accepted ones `grace_s` to finish, flush subscribers and close plugins."""
-        if not self._admission.closed:
+        if not self.closed:
             self._announce("shutdown.started")
         try:
             await self._admission.drain(grace_s)

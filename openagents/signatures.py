@@ -43,7 +43,8 @@ class Signature:
         self.positional: list[str] = []
         self.fields: dict[str, tuple[Any, Any]] = {}
         self.is_open = False
-        docs = [inspect.getdoc(x) or "" for x in (unwrap(target), function)]
+        # The parser dedents again, which would flatten a docstring that is only a section.
+        docs = ["\n" + (inspect.getdoc(x) or "") for x in (unwrap(target), function)]
         self._notes = {p.arg_name: p.description for d in set(docs) for p in docstring_parser.parse(d).params}
         scope = getattr(function, "__globals__", {})
         try:

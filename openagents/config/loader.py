@@ -19,10 +19,11 @@ ConfigSource = str | os.PathLike[str] | Mapping[str, Any]
 ENGINE_LLM_KEYS = {"provider", "max_retries", "fallbacks", "prices"}
 
 
-def load_config(source: ConfigSource, *, session: Any = None) -> RuntimeConfig:
+def load_config(source: ConfigSource, *, session: Any = None, store_only: bool = False) -> RuntimeConfig:
     """Read and check a JSON file or a dict, importing the modules that it names but building nothing.
 
-    `session` is the store to use if the config names none.
+    `session` is the store to use if the config names none. `store_only` ignores the agents, so that
+    sessions can be inspected without their keys.
     """
     if isinstance(source, Mapping):
         loader, raw = Loader("", Path.cwd(), dict(os.environ)), dict(source)
@@ -33,6 +34,8 @@ def load_config(source: ConfigSource, *, session: Any = None) -> RuntimeConfig:
         loader = Loader(str(path), folder, read_env(folder))
         if not isinstance(raw, dict):
             raise ConfigError(f'{path}: a config is a JSON object, such as {{"tools": ["calc"]}}.')
+    if store_only:
+        raw = {key: raw[key] for key in ("version", "plugins", "session") if key in raw}
     if raw.get("session") is None:
         raw["session"] = session
     return loader.load(expand(raw, loader.env, loader.report))

@@ -35,6 +35,10 @@ class Recipe(NamedTuple):
 class Resolvable(Section):
     _recipe: Recipe = PrivateAttr()
 
+    @property
+    def entry(self) -> Entry:
+        return self._recipe.entry
+
 
 class Reference(Resolvable):
     """A plugin: `type` is a registry name; `impl` is an import path or, in Python, the object."""

@@ -14,20 +14,20 @@ from openagents.protocols import Tool
 from openagents.records import through_json
 
 
-def needs_approval(tool: Tool, arguments: dict[str, Any], context: Context) -> bool:
+async def needs_approval(tool: Tool, arguments: dict[str, Any], context: Context) -> bool:
     """A predicate names the arguments that it wants, or takes them all as one dict."""
     if not callable(tool.approval):
         return bool(tool.approval)
     try:
         parameters = inspect.signature(tool.approval).parameters
-        if any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values()):
-            return bool(tool.approval(**arguments))
         offered = {"context": context, **arguments}
-        first = next(iter(parameters), None)
-        whole = (
-            {} if first is None or first in {*offered, *tool.parameters.get("properties", ())} else {first: arguments}
-        )
-        return bool(tool.approval(**whole, **{name: offered[name] for name in parameters if name in offered}))
+        named = {name: offered[name] for name in parameters if name in offered}
+        if any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values()):
+            named |= arguments
+        elif parameters and (name := next(iter(parameters))) not in {*offered, *tool.parameters.get("properties", ())}:
+            named[name] = arguments
+        verdict = tool.approval(**named)
+        return bool(await verdict if inspect.isawaitable(verdict) else verdict)
     except Exception:
         logging.getLogger("openagents").exception("The approval predicate of %r failed, so it pauses", tool.name)
         return True
@@ -42,7 +42,7 @@ async def approved_arguments(
     if "pending" not in effect.records:
         if not scope.can_pause:
             raise ToolError(f'"{call.tool}" needs approval, which only an idempotent tool can wait for.')
-        ledger.note("pending", effect, {"call": shown, "given": call.params})
+        ledger.note("pending", effect, {"call": shown, "given": call.params, "order": effect.order})
         await ledger.flush()
         frame.emit(
             "approval.requested",
@@ -50,7 +50,7 @@ async def approved_arguments(
             effect.key,
             scope.span,
         )
-        frame.run.waiting.append(shown)
+        frame.run.waiting[effect.order] = shown
         raise Pause
     pending = effect.records["pending"]
     asked = ToolCall(**pending["call"])
@@ -63,7 +63,7 @@ async def approved_arguments(
             "Restore the hook that changed them and resume, or abandon the run."
         ))  # fmt: skip
     if decision is None:
-        frame.run.waiting.append(asked)
+        frame.run.waiting[effect.order] = asked
         raise Pause
     # A default that has changed since is held to what the approver saw.
     moved = {k: v for k, v in asked.params.items() if k not in call.params and shown.params.get(k, v) != v}

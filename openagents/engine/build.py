@@ -75,9 +75,6 @@ class Builder:
         self.instances[id(instance)] = instance
         return Plugin(entry.name, instance, entry.methods(instance))
 
-    def builtin(self, kind: str, name: str) -> Plugin:
-        return self.plugin(Recipe(registry.get(kind, name), {}, ""))
-
     def agent(self, config: AgentConfig) -> None:
         models = self._models(config.llm) if config.llm else [self._stand_in(config.id)]
         memories = [(self.plugin(memory._recipe), str(memory.on_error)) for memory in config.memory]
@@ -100,7 +97,7 @@ class Builder:
         return first + [model for fallback in llm.fallbacks for model in self._models(fallback)]
 
     def _stand_in(self, agent_id: str) -> Model:
-        mock = self.builtin("provider", "mock").methods["complete"]
+        mock = self.plugin(Recipe(registry.get("provider", "mock"), {}, "")).methods["complete"]
         notice = [f'Agent "{agent_id}" has no "llm", so the mock provider answers. Set one, as in "openai:MODEL".']
 
         async def complete(request: Any) -> Any:

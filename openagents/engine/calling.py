@@ -1,6 +1,5 @@
 """Tool calls: the start is on record before a tool runs, and its result after."""
 
-import time
 from copy import deepcopy
 from dataclasses import replace
 from typing import Any
@@ -102,7 +101,7 @@ class Call:
             self.stopped = error
 
     async def _live(self) -> dict[str, Any]:
-        started = time.perf_counter()
+        started = anyio.current_time()
         outcome: dict[str, Any] = {"result": None, "error": None}
         inner = Caller(self.frame, self.effect.key, "tool", can_pause=False)
         context = self.frame.context_for(inner)
@@ -120,7 +119,8 @@ class Call:
         self.emit("tool.started", {"params": self.call.params})
         try:
             value = await self._attempts(tool, arguments, context, outcome)
-            inner.check()
+            if inner.paused:  # the tool swallowed it
+                raise Pause
             outcome |= await self._report(value, context)
         except ToolError as error:
             outcome["error"] = str(error) or "The tool failed."
@@ -153,7 +153,7 @@ class Call:
             names = tool.parameters.get("properties", ())
             fault = explain(error, names) if isinstance(error, ValidationError) else describe(error)
             raise ToolError(f'Invalid arguments for "{tool.name}". {fault}') from error
-        if "pending" in self.effect.records or needs_approval(tool, arguments, context):
+        if "pending" in self.effect.records or await needs_approval(tool, arguments, context):
             arguments = await approved_arguments(self.scope, self.effect, tool, call, arguments)
         return tool, arguments
 
@@ -167,16 +167,21 @@ class Call:
                 outcome["finished"] = False
                 fault = f"The tool timed out after {tool.timeout_ms} ms (timeout_ms): its outcome is unknown."
             except (Exception, BaseExceptionGroup, SystemExit) as caught:
-                context._scope.check()
                 cause = sole(caught)
-                if isinstance(cause, ToolError) or not isinstance(cause, Exception | SystemExit):
+                is_the_engines = cause is self.scope.ledger.halted or not isinstance(cause, Exception | SystemExit)
+                if is_the_engines or isinstance(cause, ToolError):
                     raise cause from cause.__cause__
                 fault = describe(cause)
-            if attempt >= tool.retries or not tool.idempotent:
+            if attempt >= tool.retries or not tool.idempotent or self._started_others():
                 raise ToolError(fault) from cause
             delay, attempt = backoff(attempt) / 5, attempt + 1
             self.emit("tool.retry", {"error": fault, "attempt": attempt, "delay_ms": delay * 1000})
             await anyio.sleep(delay)
+
+    def _started_others(self) -> bool:
+        """Whether this call has made tool calls of its own, which another attempt would repeat."""
+        inside = f'"key":"{self.effect.key}/'
+        return any(record.kind == "start" and inside in record.data for record in self.scope.ledger.journal.records)
 
     async def _report(self, value: Any, context: Context) -> dict[str, Any]:
         """The result as JSON, apart from its attachments."""

@@ -31,8 +31,11 @@ class Run:
     engine: Engine
     bus: EventBus
     listener: Callable[[Event], None] | None
-    waiting: list[ToolCall] = field(default_factory=list)
+    waiting: dict[int, ToolCall] = field(default_factory=dict)
     answer_was_streamed: bool = False
+
+    def pending_calls(self) -> list[ToolCall]:
+        return [call for _, call in sorted(self.waiting.items())]
 
     def mint(self, key: str, length: int = 9) -> str:
         return digest(self.nonce + key, length)

@@ -60,6 +60,8 @@ class Journal:
         self.turn, self.run_id, self.records = turn, run_id, earlier
 
     def add(self, kind: str, data: dict[str, Any]) -> None:
+        if self.records and self.records[-1].kind == "end":
+            return  # from a task that outlived its pattern
         data["at"] = round(time.time(), 4)
         record = Record(self._position, self.turn, self.run_id, kind, encode(data))
         self._position += 1

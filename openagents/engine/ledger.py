@@ -1,6 +1,6 @@
 """Every effect goes through here: served from the journal if it is recorded, or else performed and recorded."""
 
-import time
+import math
 from base64 import b64encode
 from collections import deque
 from collections.abc import Awaitable, Callable
@@ -11,7 +11,7 @@ from typing import Any, NoReturn
 import anyio
 from anyio.lowlevel import checkpoint, checkpoint_if_cancelled
 
-from openagents.engine.failures import Pause, freeze, thaw
+from openagents.engine.failures import Pause, freeze, sole, thaw
 from openagents.engine.journal import Journal
 from openagents.engine.recorded import RecordedRun
 from openagents.engine.state import State
@@ -34,6 +34,7 @@ class Effect:
     label: str
     forked: bool
     records: dict[str, Any]
+    order: int
 
 
 class Ledger:
@@ -43,11 +44,13 @@ class Ledger:
         self.journal, self.state = journal, state
         self.effects = recorded.effects if recorded else {}
         self.halted: OpenAgentsError | None = None
-        self.preparing = 0
+        self.preparing = self.claims = 0
+        self.survived: dict[str, BaseException] = {}
         self._changes = deque(data for _, data in (recorded.entries if recorded else ()) if data.get("state"))
         self._progress: anyio.Event | None = None
         # What a finished effect did inside is never asked for again.
-        self.awaited = {key: records for key, records in self.effects.items() if not self._inside_finished(key)}
+        expected = [key for key in self.effects if recorded and key not in recorded.optional]
+        self.awaited = {key: self.effects[key] for key in expected if not self._inside_finished(key)}
 
     def _inside_finished(self, key: str) -> bool:
         while key := key.rpartition("/")[0]:
@@ -62,7 +65,7 @@ class Ledger:
     def diverged(self, what: str, recorded: dict[str, Any]) -> NoReturn:
         self.halt(ReplayError(
             f"Run {self.journal.run_id!r} left its recorded path: it {what} before it asked again for "
-            f"{next(iter(recorded.values()))['label']}. Restore the pattern (wrap clocks, random numbers and I/O "
+            f"{first(recorded)['label']}. Restore the pattern (wrap clocks, random numbers and I/O "
             "in context.once) and resume, or abandon the run."
         ))  # fmt: skip
 
@@ -86,22 +89,43 @@ class Ledger:
     def inside(self, effect: Effect) -> list[str]:
         return [key for key in self.awaited if key.startswith(effect.key + "/")] if self.awaited else []
 
-    def apply_changes(self, until: float) -> None:
+    def apply_changes(self, until: float = math.inf) -> None:
         while self._changes and self._changes[0]["position"] <= until:
             self.state.apply(self._changes.popleft()["state"])
 
-    async def caught_up(self, effect: Effect) -> None:
-        """Hold a new effect until all the recorded ones have been asked for again."""
-        while self.awaited:
+    async def _asked_again(self, before: float = math.inf) -> bool:
+        """Wait for the effects recorded before that position to be asked for. False if progress stops."""
+        while self.awaited and first(next(iter(self.awaited.values())))["position"] < before:
             if self._progress is None or self._progress.is_set():
                 self._progress = anyio.Event()
-            with anyio.move_on_after(PATIENCE_S) as waiting:
-                await self._progress.wait()
-            if waiting.cancelled_caught and self.awaited and not self.preparing:
-                self.diverged(f"asked for {effect.label}", next(iter(self.awaited.values())))
-        if self.halted:
-            raise self.halted
-        self.apply_changes(until=float("inf"))
+            progress = self._progress
+            with anyio.move_on_after(PATIENCE_S):
+                await progress.wait()
+            if not progress.is_set() and not self.preparing:
+                return False
+        return True
+
+    async def serve(self, record: dict[str, Any]) -> None:
+        """Bring the state to where it was at this record, once other tasks have made their earlier changes."""
+        if self._changes and self._changes[0]["position"] <= record["position"]:
+            await self._asked_again(before=record["position"])
+            self.apply_changes(until=record["position"])
+
+    async def caught_up(self, effect: Effect) -> None:
+        """Hold a new effect until all the recorded ones have been asked for again."""
+        if not await self._asked_again():
+            self.diverged(f"asked for {effect.label}", next(iter(self.awaited.values())))
+        self.apply_changes()
+
+    def stop(self, error: BaseException) -> None:
+        """A failure that ends the run was not survived after all, so resuming should try its effect again."""
+        for key, failure in self.survived.items():
+            if failure in (sole(error), error.__cause__):
+                self.journal.add("void", {"key": key})
+
+
+def first(records: dict[str, Any]) -> dict[str, Any]:
+    return dict(next(iter(records.values())))
 
 
 class Scope:
@@ -109,25 +133,26 @@ class Scope:
 
     def __init__(self, ledger: Ledger, key: str) -> None:
         self.ledger, self.key = ledger, key
-        self.last: Effect | None = None
         self._task = anyio.get_current_task().id
         self._counts: dict[str, int] = {}
-        self._failures: list[tuple[str, Effect, dict[str, Any]]] = []
+        self._failures: list[tuple[BaseException, str, Effect, dict[str, Any]]] = []
         self._active = 0
         self._idle: anyio.Event | None = None
-        self._paused = False
+        self.paused = False
 
     def check(self) -> None:
         if self.ledger.halted:
             raise self.ledger.halted
-        if self._paused:
+        if self.paused:
             raise Pause
 
     def carry_on(self) -> None:
         """Going on after a failure shows that it was survived, so only now is it journaled."""
         self.check()
         while self._failures:
-            self.ledger.note(*self._failures.pop())
+            error, kind, effect, data = self._failures.pop()
+            self.ledger.note(kind, effect, data)
+            self.ledger.survived[effect.key] = error
 
     def claim(self, *wanted: tuple[str, Any]) -> list[Effect]:
         """Key each (label, arguments) by its parent, its hash and how often that has occurred."""
@@ -138,10 +163,10 @@ class Scope:
             name = digest(encode_sorted([label, arguments]), 12)
             count = self._counts[name] = self._counts.get(name, -1) + 1
             key = f"{self.key}/{name}.{count}"
-            effects.append(Effect(key, label, forked, ledger.effects.get(key, {})))
+            ledger.claims += 1
+            effects.append(Effect(key, label, forked, ledger.effects.get(key, {}), ledger.claims))
             if key in ledger.awaited:
                 ledger.forget(key)
-            self.last = effects[-1]
         if ledger.awaited and not forked and (new := next((e for e in effects if not e.records), None)):
             # This task cannot reach its own recorded effects while it waits, so there is no need to.
             self.expect_nothing(f"asked for {new.label}", from_forks=False)
@@ -149,7 +174,7 @@ class Scope:
 
     def expect_nothing(self, what: str, *, from_forks: bool) -> None:
         for key, records in self.ledger.awaited.items():
-            if key.rpartition("/")[0] == self.key and (from_forks or not next(iter(records.values())).get("forked")):
+            if key.rpartition("/")[0] == self.key and (from_forks or not first(records).get("forked")):
                 self.ledger.diverged(what, records)
 
     async def perform(
@@ -159,28 +184,31 @@ class Scope:
         ledger = self.ledger
         await checkpoint_if_cancelled()
         if recorded := effect.records.get(kind) or effect.records.get("failure"):
-            ledger.apply_changes(until=recorded["position"])
+            await ledger.serve(recorded)
             if kind not in effect.records:
-                raise thaw(recorded)
+                raise ledger.survived.setdefault(effect.key, thaw(recorded))
             return dict(recorded)
         if not reenter or "cancelled" in effect.records:
             ledger.forget(*ledger.inside(effect))
         if cancelled := effect.records.get("cancelled"):  # by the pattern itself, which should do so again
             await anyio.sleep(cancelled["ms"] / 1000 + PATIENCE_S)
         self._active += 1
-        started = time.perf_counter()
+        started = anyio.current_time()
         try:
-            if not ledger.inside(effect):
+            if not (replays_inside := ledger.inside(effect)):
                 await ledger.caught_up(effect)
+            if ledger.halted:
+                raise ledger.halted
             outcome = await live()
-            if ledger.effects:
+            if replays_inside:
                 ledger.forget(*ledger.inside(effect))
                 await ledger.caught_up(effect)
         except Exception as error:
-            self._failures.append(("failure", effect, freeze(error)))
+            ledger.survived = {key: old for key, old in ledger.survived.items() if old is not error}  # raised anew
+            self._failures.append((error, "failure", effect, freeze(error)))
             raise
-        except anyio.get_cancelled_exc_class():
-            self._failures.append(("cancelled", effect, {"ms": since(started)}))
+        except anyio.get_cancelled_exc_class() as error:
+            self._failures.append((error, "cancelled", effect, {"ms": since(started)}))
             raise
         else:
             if kind != "ask" and (change := ledger.state.commit()):
@@ -203,9 +231,9 @@ class Scope:
             if self._idle is None or self._idle.is_set():
                 self._idle = anyio.Event()
             await self._idle.wait()
-        self._paused = True
+        self.paused = True
         raise Pause
 
 
 def since(started: float) -> float:
-    return round((time.perf_counter() - started) * 1000, 3)
+    return round((anyio.current_time() - started) * 1000, 3)

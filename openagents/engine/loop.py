@@ -2,7 +2,6 @@
 
 import inspect
 import math
-import time
 from collections.abc import AsyncGenerator, Callable
 from contextlib import suppress
 from typing import Any
@@ -52,7 +51,7 @@ async def _steps(frame: Frame) -> Any:
         try:
             for step in range(1, frame.limits.max_steps + 1):
                 frame.emit("step.started", {"step": step})
-                started, timer.deadline = time.perf_counter(), anyio.current_time() + timeout
+                started, timer.deadline = anyio.current_time(), anyio.current_time() + timeout
                 action = await _next_action(frame, advance(value))
                 if anyio.current_time() >= timer.deadline:
                     raise frame.exceeded("step_timeout_ms")
@@ -107,8 +106,7 @@ async def _answer(frame: Frame, content: Any) -> Any:
     """The output, checked, and the last of the run's messages."""
     key, reply = frame.last_reply or ("", Reply())
     if not reply.complete and (content is None or (isinstance(content, str) and content.strip() == reply.text.strip())):
-        if frame.scope.last and frame.scope.last.key == key:
-            frame.run.ledger.journal.add("void", {"key": key})  # so that resuming asks again
+        frame.run.ledger.journal.add("void", {"key": key})  # so that resuming asks again
         why = (
             "cut at the token limit. Raise llm.max_tokens" if reply.finish_reason == "length" else "a refusal. Rephrase"
         )
@@ -146,14 +144,14 @@ async def _list_tools(frame: Frame) -> None:
 
 async def observed(frame: Frame, work: Callable[[], Any]) -> Any:
     """Do a frame's work between its run events."""
-    started = time.perf_counter()
+    started = anyio.current_time()
     frame.emit("run.started", {"input": frame.context.input_text, "resumed": frame.run.recorded is not None})
     try:
         output = await work()
     except BaseException as error:
         ending: Any = {"usage": frame.usage, "duration_ms": since(started)}
         if isinstance(error, Pause):
-            frame.emit("run.paused", ending | {"calls": frame.run.waiting[:]})
+            frame.emit("run.paused", ending | {"calls": frame.run.pending_calls()})
         else:
             frame.emit("run.failed" if isinstance(error, Exception) else "run.cancelled", ending | failure(error))
         raise

@@ -17,9 +17,12 @@ INTERRUPTED = "[This turn was interrupted before it finished.]"
 def parse(record: Record) -> dict[str, Any]:
     try:
         data = dict(json.loads(record.data))
+        is_newer = data.get("format", FORMAT) > FORMAT
+        if not is_newer and "at" not in data:
+            raise ValueError("every record has a time")
     except (ValueError, TypeError) as error:
         raise StoreError(f"Record {record.position} of this session is corrupt. Restore a backup.") from error
-    if data.get("format", FORMAT) > FORMAT:
+    if is_newer:
         raise StoreError(f"This session has the newer format {data['format']}. Upgrade openagents to open it.")
     return data
 
@@ -45,13 +48,26 @@ class RecordedRun:
         self.begin = self.entries[0][1]
         self.end = self.entries[-1][1] if records[-1].kind == "end" else None
         self.decisions = {data["call_id"]: data for data in self.of("decision")}
-        self.gated = {data["call"]["id"]: ToolCall(**data["call"]) for data in self.of("pending")}
+        pending = sorted(self.of("pending"), key=lambda data: data["order"])
+        self.gated = {data["call"]["id"]: ToolCall(**data["call"]) for data in pending}
         self.effects: dict[str, dict[str, Any]] = {}
+        self.optional: set[str] = set()
         for kind, data in self.entries:
             if kind == "void":
-                self.effects.pop(data["key"], None)
+                self._void(data["key"])
             elif "key" in data:
                 self.effects.setdefault(data["key"], {})[kind] = data
+
+    def _void(self, key: str) -> None:
+        """Forget a failure or a cut reply. What was begun after it may not be asked for again."""
+        records = self.effects.get(key, {})
+        for kind in records.keys() & {"ask", "failure", "cancelled"}:
+            position = records.pop(kind)["position"]
+            for other, its in self.effects.items():
+                if its and min(data["position"] for data in its.values()) > position:
+                    self.optional.add(other)
+        if not records:
+            self.effects.pop(key, None)
 
     def of(self, kind: str) -> Iterator[dict[str, Any]]:
         return (data for its_kind, data in self.entries if its_kind == kind)
@@ -87,7 +103,7 @@ class RecordedRun:
                 partial = data["text"] + "\n"
             elif key.count("/") != 1 or key not in self.effects:
                 continue
-            elif kind == "ask" and data.get("kept") and self.effects[key]["ask"] is data:
+            elif kind == "ask" and data.get("kept") and self.effects[key].get("ask") is data:
                 messages += map(Message.parse, data.get("prompt", ()))
                 messages.append(parse_reply(data["reply"]).as_message())
                 announced |= {call.id for call in messages[-1].tool_calls}

@@ -1,7 +1,6 @@
 """Calls an agent's memories, and journals the view that they chose."""
 
 import logging
-import time
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -14,7 +13,7 @@ from openagents.engine.ledger import since
 from openagents.engine.models import failure
 from openagents.engine.prompt import history_of, whole_turns
 from openagents.engine.threads import call
-from openagents.errors import OpenAgentsError, StoreError
+from openagents.errors import ConfigError, LimitExceeded, OpenAgentsError, PluginError, StoreError
 from openagents.messages import Message, Turn
 from openagents.records import through_json
 
@@ -49,7 +48,7 @@ async def _each(frame: Frame, method: str, key: str, **fields: Any) -> None:
         if method not in memory.methods:
             continue
         context = frame.context_for(Caller(frame, f"{key}/{index}", "memory", frame.scope.can_pause), **fields)
-        before, started = view.copy(), time.perf_counter()
+        before, started = view.copy(), anyio.current_time()
         try:
             with blame(f'memory "{memory.name}", in {method},'):
                 with anyio.move_on_after(frame.limits.step_timeout_ms / 1000) as timer:
@@ -59,7 +58,8 @@ async def _each(frame: Frame, method: str, key: str, **fields: Any) -> None:
                 if method == "inject":
                     await _accept(context, returned)
         except OpenAgentsError as error:
-            context.memory_view = before
+            if isinstance(error, PluginError | LimitExceeded):  # it stopped at a point that it did not choose
+                context.memory_view = before
             frame.emit("memory.failed", {"memory": memory.name, **failure(error), "duration_ms": since(started)})
             if on_error == "fail" or frame.run.ledger.halted or isinstance(error, StoreError):
                 raise
@@ -75,7 +75,10 @@ async def _accept(context: Context, returned: object) -> None:
         view.update(returned)
     if isinstance(view.get("history"), History):
         view["history"] = await view["history"].read()
-    whole_turns(history_of(view) or ())  # what is not a turn or a message is this memory's failure
+    try:
+        whole_turns(history_of(view) or ())
+    except ConfigError as error:
+        raise TypeError(f'memory_view["history"]: {error}') from None
 
 
 def _by_reference(history: Sequence[Any], loaded: dict[int, Turn]) -> list[list[Any]]:

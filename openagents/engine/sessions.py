@@ -16,7 +16,7 @@ from openagents.engine.models import failure
 from openagents.engine.output import OutputType, output_type
 from openagents.engine.recorded import RecordedRun, Turns, as_turn, parse
 from openagents.engine.state import State
-from openagents.errors import OutputError, ReplayError, RunClosed, SessionError, SessionPaused, list_calls
+from openagents.errors import OutputError, ReplayError, RunClosed, SessionError, SessionPaused, StoreError, list_calls
 from openagents.events import Event
 from openagents.messages import Message, Usage, well_formed
 from openagents.protocols import Job, SessionStore
@@ -71,9 +71,7 @@ class Session:
         records = await self.journal.read(run_id=job.run_id) if job.run_id is not None and self.last else []
         if job.input_text is not None:
             recorded = RecordedRun(records) if records else None
-            if recorded and (recorded.begin["message"] != through_json(_message(job)) or (
-                recorded.end and recorded.begin["agent_id"] != job.agent_id
-            )):  # fmt: skip
+            if recorded and not _is_retry(job, recorded):
                 raise SessionError(f"Run {job.run_id!r} had a different input or agent. Use a new run_id.")
             return recorded
         if self.last is None or (job.run_id is not None and not records):
@@ -100,7 +98,7 @@ class Session:
         }  # fmt: skip
         begin |= {"history": job.history} if job.history else {}
         begin |= {"output_schema": output.declared} if output else {}
-        self.journal.point_at(self.last.turn + 1 if self.last else 0, job.run_id or nonce, [])
+        self.journal.point_at(self.last.turn + 1 if self.last else 0, nonce if job.run_id is None else job.run_id, [])
         frame = await self._frame(job, agent, begin, output, None)
         self.journal.add("begin", begin)
         await self.journal.flush()
@@ -110,8 +108,9 @@ class Session:
         """The run's opening state: the snapshot of the last turn that changed it."""
         if (turn := begin["state_turn"]) is None:
             return State({})
-        [record] = await self.journal.read(turns=range(turn, turn + 1), kind="state")
-        return State(parse(record)["snapshot"])
+        for record in await self.journal.read(turns=range(turn, turn + 1), kind="state"):
+            return State(parse(record)["snapshot"])
+        raise StoreError(f"Session {self.journal.session_id!r} lacks the record of its state. Restore a backup.")
 
     async def _frame(
         self,
@@ -129,14 +128,14 @@ class Session:
         return frame
 
     async def _run(self, frame: Frame, begin: dict[str, Any], decisions: list[Any]) -> RunResult[Any]:
-        journal, state, context = self.journal, frame.run.ledger.state, frame.context
+        journal, ledger, state, context = self.journal, frame.run.ledger, frame.run.ledger.state, frame.context
 
         async def work() -> Any:
             for decision in decisions:
                 frame.emit("approval.decided", decision)
             try:
                 output = await run_frame(frame)
-                frame.run.ledger.apply_changes(until=float("inf"))
+                ledger.apply_changes()
                 state.commit()
                 if state.fault:
                     raise state.fault
@@ -147,8 +146,11 @@ class Session:
                 await journal.flush()
                 raise
             except BaseException as error:
+                ledger.stop(error)
                 journal.add("stop", {**failure(error)})
                 raise
+            finally:
+                ledger.halted = SessionError("This run is over. Await its asks and calls before it ends.")
             context.messages = well_formed(context.messages)
             await self._end(begin, "completed", through_json(output), context.messages, frame.usage, state)
             return output
@@ -156,7 +158,7 @@ class Session:
         output, status = None, "paused"
         with suppress(Pause):
             output, status = await observed(frame, work), "completed"
-        calls = frame.run.waiting if status == "paused" else []
+        calls = frame.run.pending_calls() if status == "paused" else []
         ids = journal.run_id, journal.session_id
         return RunResult(output, status, frame.usage, context.messages, *ids, calls, journal.records)  # type: ignore[arg-type]
 
@@ -184,7 +186,7 @@ class Session:
             raise SessionPaused(self.journal.session_id or "", recorded.undecided)
         self.journal.point_at(recorded.turn, recorded.run_id, [])
         ledger = Ledger(self.journal, await self._state(recorded.begin), recorded)
-        ledger.apply_changes(until=float("inf"))
+        ledger.apply_changes()
         await self._end(recorded.begin, "closed", None, recorded.salvage(), recorded.usage(), ledger.state)
         return True
 
@@ -207,6 +209,13 @@ class Session:
 
 def _message(job: Job) -> Message:
     return Message("user", job.input_text or "", attachments=job.attachments)
+
+
+def _is_retry(job: Job, recorded: RecordedRun) -> bool:
+    begin = recorded.begin
+    if recorded.end and begin["agent_id"] != job.agent_id:  # for an unfinished run, that is a ReplayError
+        return False
+    return bool([begin["message"], begin.get("history", [])] == through_json([_message(job), job.history]))
 
 
 def _new_decisions(job: Job, recorded: RecordedRun) -> list[dict[str, Any]]:

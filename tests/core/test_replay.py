@@ -145,6 +145,18 @@ async def test_effects_inside_once_belong_to_it(charges):
     assert await agent.resume("s") == [[2], {"total": 2}] and charges == [2]
 
 
+async def test_a_failure_that_ends_the_run_after_a_clean_up_is_tried_again(charges):
+    async def tidy(context):
+        try:
+            return Final((await context.ask()).text)
+        finally:
+            await context.call_tool("charge", {"amount": 1})
+
+    agent = Agent(llm=scripted(DOWN, "done"), pattern=tidy, tools=["charge"])
+    await fail_once(agent, run_id="")
+    assert await agent.run("go", session_id="s", run_id="") == "done" and charges == [1]
+
+
 async def test_concurrent_asks_replay_in_any_order():
     order, asked = ["a", "b"], []
 
