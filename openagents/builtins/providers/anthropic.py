@@ -1,0 +1,139 @@
+"""Anthropic's Messages API, and the servers that copy it."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from itertools import takewhile
+from typing import Any
+
+from openagents import Attachment, Message, Reply, Request, ToolCall, ToolSpec, provider
+from openagents.builtins.providers import schemas
+from openagents.builtins.providers.anthropic_reply import MessagesReader
+from openagents.builtins.providers.history import PDF, CallIds, laid_out, portable_name, text_and_files
+from openagents.builtins.providers.keys import ANTHROPIC
+from openagents.builtins.providers.replies import count
+from openagents.builtins.providers.transport import parse_base
+from openagents.builtins.providers.wire import GO_ON, Json, WireProvider
+
+ANSWER_TOKENS = 8192
+MAX_UNSTREAMED_TOKENS = 21_000
+MAX_PAUSES = 16
+
+
+@provider(name="anthropic")
+class Anthropic(WireProvider):
+    """Anthropic's Messages API, by ANTHROPIC_API_KEY and ANTHROPIC_BASE_URL, or another server's at `api_base`."""
+
+    vendor = ANTHROPIC
+    key_header = "x-api-key"
+    # The later version has no temperature, and compatible servers know only this one.
+    fixed_headers = {"anthropic-version": "2023-06-01"}  # noqa: RUF012
+    path = "v1/messages"
+    reader = MessagesReader
+    dispensable = ("cache_control",)
+
+    def base(self, api_base: str | None, env: Mapping[str, str]) -> str:
+        url = parse_base(super().base(api_base, env))
+        return str(url.copy_with(path=url.path.rstrip("/").removesuffix("/v1") or "/"))
+
+    async def converse(self, request: Request) -> Reply:
+        """The server may pause a turn in which its own tools work: the parts make one reply."""
+        whole: Reply | None = None
+        for _ in range(MAX_PAUSES + 1):
+            so_far = request if whole is None else replace(request, messages=[*request.messages, whole.as_message()])
+            reply, reader = await self.exchange(so_far)
+            if whole is not None:
+                reply.usage.add(whole.usage)
+                reply.text, reply.reasoning = whole.text + reply.text, whole.reasoning + reply.reasoning
+                reply.native = [*(whole.native or ()), *(reply.native or ())] if reply.complete else None
+            if not isinstance(reader, MessagesReader) or reader.stop_reason != "pause_turn" or reply.tool_calls:
+                return reply
+            whole = reply
+        return replace(reply, finish_reason="length", native=None)
+
+    def _setting(self, request: Request, name: str, default: Any = None) -> Any:
+        return (request.options.get("body") or {}).get(name, self.body.get(name, default))
+
+    def _cache_mark(self, request: Request, refused: frozenset[str]) -> Json:
+        """A `cache_control` in `body`, null included, takes the place of these marks."""
+        marking = "cache_control" not in refused and self._setting(request, "cache_control", ...) is ...
+        return {"cache_control": {"type": "ephemeral"}} if marking else {}
+
+    def fields(self, request: Request, stream: bool, schema: Json | None, refused: frozenset[str]) -> Json:
+        max_tokens = self.max_tokens or ANSWER_TOKENS + count(self._setting(request, "thinking"), "budget_tokens")
+        fields: Json = {"max_tokens": max_tokens}
+        if self.stream is None and max_tokens > MAX_UNSTREAMED_TOKENS:
+            fields["stream"] = True  # networks drop a connection that is silent for so long
+        if (system := "\n\n".join(message.text for message in _system(request.messages))).strip():
+            fields["system"] = [{"type": "text", "text": system, **self._cache_mark(request, refused)}]
+        if strict := schema and schemas.closed(schema, all_required=False, keep_bounds=False):
+            fields["output_config"] = {"format": {"type": "json_schema", "schema": strict}}
+        if not request.tools and not self._setting(request, "tools"):
+            # Calls in the history are refused unless tools are declared.
+            used = {portable_name(call.tool) for message in request.messages for call in message.tool_calls}
+            fields["tools"] = [{"name": name, "input_schema": schemas.for_tool({})} for name in sorted(used)]
+            fields["tool_choice"] = {"type": "none"} if used else None
+        return fields
+
+    def tool(self, name: str, spec: ToolSpec) -> Json:
+        return {"name": name, "description": spec.description, "input_schema": schemas.for_tool(spec.parameters)}
+
+    def choice(self, mode: str, name: str | None) -> Any:
+        return {"type": "tool", "name": name} if name else {"type": "any" if mode == "required" else mode}
+
+    def history(self, request: Request, refused: frozenset[str]) -> bytes:
+        def encode(messages: list[Message], used_ids: set[str], is_last: bool) -> bytes:
+            items = self.write(messages, used_ids)
+            if is_last and items[-1]["role"] == "user":
+                items[-1]["content"][-1] |= self._cache_mark(request, refused)
+            return self.encode(items)
+
+        messages = request.messages[len(_system(request.messages)) :]
+        return self.conversations.json([GO_ON, *messages] if messages[0].role == "assistant" else messages, encode)
+
+    def items(self, messages: list[Message], ids: CallIds) -> list[Json]:
+        items: list[Json] = []
+        for message in messages:
+            role = "assistant" if message.role == "assistant" else "user"
+            if role == "assistant":
+                blocks = self._assistant(message, ids)
+            elif message.role == "tool":
+                result = {"type": "tool_result", "tool_use_id": ids.of_result(message), "content": _content(message)}
+                if not message.attachments:
+                    result["content"] = result["content"][0]["text"]  # type: ignore[index]
+                blocks = [result | {"is_error": True} if message.is_error else result]
+            else:
+                blocks = _content(message)
+            if items and items[-1]["role"] == role:
+                items[-1]["content"] += blocks
+            elif blocks:
+                items.append({"role": role, "content": blocks})
+        return items
+
+    def _assistant(self, message: Message, ids: CallIds) -> list[Json]:
+        blocks: list[Json] = []
+        for block, value in laid_out(message, self.origin):
+            if isinstance(value, ToolCall):
+                call_id = ids.of_call(value, message)
+                block = {"type": "tool_use", "id": call_id, "name": portable_name(value.tool), "input": value.params}
+            blocks.append({"type": "text", "text": value} if isinstance(value, str) else block)
+        while blocks and blocks[-1]["type"] in ("thinking", "redacted_thinking"):
+            blocks.pop()  # a message may not end with one
+        return blocks
+
+
+def _system(messages: list[Message]) -> list[Message]:
+    return [*takewhile(lambda message: message.role == "system", messages)]
+
+
+def _content(message: Message) -> list[Json]:
+    text, files = text_and_files(message)
+    blocks = [*map(_file, files)]
+    if text.strip() or not blocks:
+        blocks.append({"type": "text", "text": text if text.strip() else "(empty)"})  # a blank block is refused
+    return blocks
+
+
+def _file(file: Attachment) -> Json:
+    inline = {"type": "base64", "media_type": file.media_type, "data": file.data}
+    source = {"type": "url", "url": file.url} if file.url else inline
+    return {"type": "document" if file.media_type == PDF else "image", "source": source}

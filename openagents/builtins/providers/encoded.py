@@ -1,0 +1,79 @@
+"""Keeps the JSON of long conversations, so that each request of a run encodes only what is new."""
+
+import threading
+from collections.abc import Callable
+from copy import deepcopy
+from dataclasses import dataclass, field
+from operator import attrgetter
+from typing import Any
+
+from openagents import Message
+
+MIN_MESSAGES = 12
+MAX_CONVERSATIONS = 512
+MAX_BYTES = 16 * 2**20
+
+# (messages, the call ids used so far, whether these are the request's last messages) -> JSON without brackets
+Encode = Callable[[list[Message], set[str], bool], bytes]
+_content = attrgetter(
+    "role", "text", "call_id", "is_error", "reasoning", "origin", "tool_calls", "attachments", "native"
+)
+
+
+@dataclass(slots=True)
+class Prefix:
+    contents: list[tuple[Any, ...]] = field(default_factory=list)
+    used_ids: set[str] = field(default_factory=set)
+    json: bytes = b""
+
+
+class Conversations:
+    """A kept prefix is compared with the messages before each use, since a pattern may have edited them."""
+
+    def __init__(self) -> None:
+        self._prefixes: dict[int, Prefix] = {}
+        self._bytes = 0
+        self._lock = threading.Lock()
+
+    def json(self, messages: list[Message], encode: Encode) -> bytes:
+        cut = _last_step(messages) if len(messages) >= MIN_MESSAGES else 0
+        if cut < 2:
+            return encode(messages, set(), True)
+        key = id(messages[1])  # the system message is made anew for each request
+        prefix = self._take(key)
+        known = len(prefix.contents)
+        if known > cut or [*map(_content, messages[:known])] != prefix.contents or not _starts_step(messages, known):
+            prefix, known = Prefix(), 0
+        if fresh := messages[known:cut]:
+            prefix.json = b",".join(filter(None, [prefix.json, encode(fresh, prefix.used_ids, False)]))
+            prefix.contents += map(_snapshot, fresh)
+        whole = b",".join(filter(None, [prefix.json, encode(messages[cut:], {*prefix.used_ids}, True)]))
+        self._keep(key, prefix)
+        return whole
+
+    def _take(self, key: int) -> Prefix:
+        with self._lock:
+            prefix = self._prefixes.pop(key, None) or Prefix()
+            self._bytes -= len(prefix.json)
+            return prefix
+
+    def _keep(self, key: int, prefix: Prefix) -> None:
+        with self._lock:
+            if len(prefix.json) <= MAX_BYTES and self._prefixes.setdefault(key, prefix) is prefix:
+                self._bytes += len(prefix.json)
+            while self._bytes > MAX_BYTES or len(self._prefixes) > MAX_CONVERSATIONS:
+                self._bytes -= len(self._prefixes.pop(next(iter(self._prefixes))).json)
+
+
+def _starts_step(messages: list[Message], index: int) -> bool:
+    """Whether no protocol would merge this message with the one before."""
+    return bool(messages[index].tool_calls) and messages[index - 1].role in ("user", "tool")
+
+
+def _last_step(messages: list[Message]) -> int:
+    return next((index for index in range(len(messages) - 1, 0, -1) if _starts_step(messages, index)), 0)
+
+
+def _snapshot(message: Message) -> tuple[Any, ...]:
+    content = _content(message)
+    return (*content[:-3], *map(deepcopy, content[-3:]))

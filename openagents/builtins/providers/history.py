@@ -1,0 +1,90 @@
+"""What the three protocols share in writing a conversation: names, ids, attachments and a model's own blocks."""
+
+import hashlib
+import re
+from collections.abc import Iterator
+from functools import lru_cache
+from typing import Any
+
+from openagents import Attachment, Message, ToolCall
+
+PDF = "application/pdf"
+IMAGES = ("image/png", "image/jpeg", "image/gif", "image/webp")
+PORTABLE_NAME = re.compile(r"[A-Za-z_][A-Za-z0-9_-]{0,63}")
+PORTABLE_ID = re.compile(r"[A-Za-z0-9_-]{1,40}")
+
+
+def _digest(text: str) -> str:
+    return hashlib.sha256(text.encode(errors="surrogatepass")).hexdigest()[:9]
+
+
+@lru_cache(1024)
+def portable_name(name: str) -> str:
+    """A name that every server accepts. It depends on no other tool's, so that history stays as it was sent."""
+    if PORTABLE_NAME.fullmatch(name):
+        return name
+    plain = re.sub(r"[^A-Za-z0-9_-]+", "_", name)
+    return f"{plain if PORTABLE_NAME.match(plain) else '_' + plain:.54}_{_digest(name)}"
+
+
+class CallIds:
+    """Gives each call an id that is unique in its request: the server's own, if this is that server."""
+
+    def __init__(self, origin: str, form: re.Pattern[str], used: set[str]) -> None:
+        self._origin, self._form, self._used = origin, form, used
+        self._latest: dict[str, str] = {}
+
+    def of_call(self, call: ToolCall, message: Message) -> str:
+        chosen = call.provider_id if message.origin == self._origin else ""
+        if not chosen or chosen in self._used:
+            chosen = call.id
+            while chosen in self._used or not self._form.fullmatch(chosen):
+                chosen = _digest(f"{chosen} {len(self._used)}")
+        self._used.add(chosen)
+        self._latest[call.id] = chosen
+        return chosen
+
+    def of_result(self, message: Message) -> str:
+        return self._latest.get(message.call_id, message.call_id)
+
+
+def can_send(attachment: Attachment) -> bool:
+    kind = attachment.media_type
+    return kind == PDF or kind in IMAGES or bool(attachment.url and kind.startswith("image/"))
+
+
+def text_and_files(message: Message) -> tuple[str, list[Attachment]]:
+    """What no server takes becomes a note, since it would fail every later request of the session too."""
+    if not message.attachments:
+        return message.text, []
+    notes = [f"[An attachment of type {x.media_type} cannot be shown.]" for x in message.attachments if not can_send(x)]
+    return "\n".join(filter(None, [message.text, *notes])), [*filter(can_send, message.attachments)]
+
+
+def as_url(attachment: Attachment) -> str:
+    return attachment.url or f"data:{attachment.media_type};base64,{attachment.data}"
+
+
+def laid_out(message: Message, origin: str) -> Iterator[tuple[dict[str, Any], str | ToolCall | None]]:
+    """An assistant message in its server's order, as (fields, text), (fields, call) and (block, None).
+
+    `native` lists {"block"}, {"text": length} and {"call"} slots, the last two with optional "fields".
+    Text and calls come from the message itself, so that a hook's changes to them are what is sent.
+    """
+    slots = message.native if message.origin == origin and isinstance(message.native, list) else []
+    text, calls = message.text, [*reversed(message.tool_calls)]
+    unchanged = sum(slot.get("text", 0) for slot in slots) == len(text)
+    for slot in slots:
+        if "block" in slot:
+            yield slot["block"], None
+            continue
+        length = slot.get("text", 0) if unchanged else len(text)
+        piece, text = text[:length], text[length:]
+        if piece.strip():
+            yield slot.get("fields", {}) if "text" in slot else {}, piece
+        if "call" in slot and calls:
+            yield slot.get("fields", {}), calls.pop()
+    if text.strip():
+        yield {}, text
+    for call in reversed(calls):
+        yield {}, call

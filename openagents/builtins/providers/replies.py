@@ -1,0 +1,76 @@
+"""What the three protocols share in reading a reply."""
+
+from collections.abc import Callable, Iterable
+from typing import Any, Literal
+
+from pydantic_core import from_json
+
+from openagents import Reply, ToolCall, Usage
+from openagents.builtins.providers.reading import Reader
+from openagents.builtins.providers.transport import json_text
+
+Ending = Literal["length", "refusal"] | None
+OnDelta = Callable[[Literal["text", "reasoning", "tool_call"], str], None]
+
+
+class ReplyReader(Reader):
+    """Gathers one reply, and passes its pieces to `on_delta` if they come in a stream."""
+
+    result: Reply
+
+    def __init__(self, on_delta: OnDelta | None) -> None:
+        super().__init__()
+        self.on_delta: OnDelta = on_delta or (lambda kind, text: None)
+
+    def reply(self) -> Reply:
+        raise NotImplementedError
+
+    def close(self) -> None:
+        super().close()
+        self.result = self.reply()
+
+
+def make_reply(text: str, calls: list[ToolCall], ending: Ending, usage: Usage, reasoning: str, native: Any) -> Reply:
+    """Servers mislabel replies with and without calls, so the calls decide. Half-made reasoning is not replayed."""
+    finish = ending or ("tool_calls" if calls else "stop")
+    return Reply(text, calls, finish, usage, reasoning, native=None if ending else native or None)
+
+
+def tool_call(name: Any, arguments: Any, provider_id: Any) -> ToolCall:
+    call = ToolCall(str(name or ""), provider_id=str(provider_id or ""))
+    text = arguments if isinstance(arguments, str) else json_text(arguments)
+    try:
+        params = from_json(text.strip() or "null", allow_inf_nan=False)
+    except (ValueError, TypeError):
+        params = text
+    if isinstance(params, dict):
+        call.params = params
+    elif params is not None:
+        call.malformed = text
+    return call
+
+
+def joined(pieces: Iterable[str]) -> str:
+    """Also joins the halves of an emoji that came in two deltas."""
+    text = "".join(pieces)
+    return text if text.isascii() else text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
+
+
+def count(usage: Any, *path: str) -> int:
+    for name in path:
+        usage = usage.get(name) if isinstance(usage, dict) else None
+    return int(usage) if isinstance(usage, int | float) and usage > 0 else 0
+
+
+def openai_usage(usage: dict[str, Any], inward: str, outward: str) -> Usage:
+    """Chat Completions and Responses differ only in their words for the two directions."""
+    read, written, details = count(usage, inward), count(usage, outward), f"{inward}_details"
+    total = max(count(usage, "total_tokens"), read + written)
+    cached = count(usage, details, "cached_tokens") or max(
+        count(usage, name) for name in ("prompt_cache_hit_tokens", "cached_tokens", "num_cached_tokens")
+    )
+    # Gemini counts its thinking only in the total.
+    reasoning = count(usage, f"{outward}_details", "reasoning_tokens") or (total - read - written if written else 0)
+    cost = usage.get("cost")
+    cache_write = count(usage, details, "cache_write_tokens")
+    return Usage(read, written, cached, cache_write, reasoning, total, cost=cost if isinstance(cost, float) else 0.0)

@@ -1,0 +1,210 @@
+"""The part of a provider that is the same in every protocol: its options, and the making of one request."""
+
+import re
+from collections.abc import Mapping, Sequence
+from copy import deepcopy
+from dataclasses import replace
+from typing import Any, ClassVar, NamedTuple
+
+import httpx
+from pydantic import PositiveInt
+
+from openagents import ConfigError, Host, Message, ProviderError, Reply, Request, ToolSpec
+from openagents.builtins.providers.encoded import Conversations
+from openagents.builtins.providers.history import IMAGES, PDF, PORTABLE_ID, CallIds, can_send, portable_name
+from openagents.builtins.providers.keys import Vendor
+from openagents.builtins.providers.replies import ReplyReader
+from openagents.builtins.providers.transport import TIMEOUT_MS, Endpoint, json_bytes, json_text
+from openagents.errors import suggest
+
+Json = dict[str, Any]
+MAX_REMEMBERED = 256
+GO_ON = Message("user", "Continue.")
+
+
+class Offer(NamedTuple):
+    """A list of tools: what it was made from, its JSON without brackets, and the ids behind its names."""
+
+    source: list[tuple[str, str, Json]]
+    json: bytes
+    ids: dict[str, str]
+
+
+class WireProvider:
+    """A subclass gives a protocol's `fields`, `items`, `tool`, `choice` and `reader`."""
+
+    vendor: ClassVar[Vendor | None] = None
+    key_header: ClassVar[str | None] = None
+    fixed_headers: ClassVar[Mapping[str, str]] = {}
+    path: ClassVar[str]
+    history_field: ClassVar[str] = "messages"
+    reader: ClassVar[type[ReplyReader]]
+    # What is sent unasked, and so is done without when a server's refusal names it.
+    dispensable: ClassVar[tuple[str, ...]] = ()
+
+    def __init__(
+        self,
+        host: Host,
+        model: str,
+        api_base: str | None = None,
+        api_key_env: str | None = None,
+        temperature: float | None = None,
+        max_tokens: PositiveInt | None = None,
+        timeout_ms: PositiveInt = TIMEOUT_MS,
+        stream: bool | None = None,
+        tool_choice: str | dict[str, Any] | None = None,
+        headers: dict[str, str] | None = None,
+        query: dict[str, str | int] | None = None,
+        body: dict[str, Any] | None = None,
+        transport: httpx.AsyncBaseTransport | None = None,
+    ) -> None:
+        """Check the options and find the key.
+
+        Args:
+            model: The model's name, as the server knows it.
+            api_base: The server's URL, such as http://localhost:8080/v1.
+            api_key_env: The environment variable that holds the key; by default the vendor's usual one.
+            temperature: The sampling temperature; by default the server's.
+            max_tokens: The most tokens in one reply.
+            timeout_ms: The longest silence from the server.
+            stream: Forces streaming on or off; by default a request streams when someone is listening.
+            tool_choice: "auto", "none", "required" or a tool's id. The last two hold until a tool has answered.
+            headers: Extra request headers.
+            query: Extra query parameters.
+            body: Extra fields of the request's JSON; null removes a field.
+            transport: An httpx transport to send requests through, in Python. It stays yours to close.
+        """
+        self.endpoint = Endpoint(
+            host.env, self.base(api_base, host.env), self.path, api_key_env=api_key_env, vendor=self.vendor,
+            key_header=self.key_header, headers={**self.fixed_headers, **(headers or {})},
+            query={name: str(value) for name, value in (query or {}).items()}, timeout_ms=timeout_ms,
+            transport=transport,
+        )  # fmt: skip
+        self.model, self.temperature, self.max_tokens = model, temperature, max_tokens
+        self.stream, self.tool_choice, self.body = stream, tool_choice, body or {}
+        self.origin = f"{model}@{self.endpoint.address}"
+        self._id_form = re.compile(r"[A-Za-z0-9]{9}") if self.endpoint.owner == "MISTRAL" else PORTABLE_ID
+        self.conversations = Conversations()
+        self._offers: dict[tuple[str, ...], Offer] = {}
+        self._refused: frozenset[str] = frozenset()
+
+    def base(self, api_base: str | None, env: Mapping[str, str]) -> str:
+        if api_base := api_base or (self.vendor and self.vendor.base(env)):
+            return api_base
+        raise ConfigError('api_base is required: give the server\'s URL, such as "http://localhost:8080/v1".')
+
+    def fields(self, request: Request, stream: bool, schema: Json | None, refused: frozenset[str]) -> Json:
+        """The protocol's own fields, apart from the history and the tools. None leaves a field out."""
+        raise NotImplementedError
+
+    def items(self, messages: list[Message], ids: CallIds) -> list[Json]:
+        raise NotImplementedError
+
+    def tool(self, name: str, spec: ToolSpec) -> Json:
+        raise NotImplementedError
+
+    def choice(self, mode: str, name: str | None) -> Any:
+        """`mode` is "auto", "none" or "required"; with a `name`, that tool is the one required."""
+        raise NotImplementedError
+
+    def history(self, request: Request, refused: frozenset[str]) -> bytes:
+        return self.conversations.json(request.messages, lambda part, used, _: self.encode(self.write(part, used)))
+
+    def write(self, messages: list[Message], used_ids: set[str]) -> list[Json]:
+        return self.items(messages, CallIds(self.origin, self._id_form, used_ids))
+
+    def encode(self, items: list[Json]) -> bytes:
+        return json_bytes(items)[1:-1]
+
+    async def complete(self, request: Request) -> Reply:
+        last = request.messages[-1] if request.messages else None
+        if last is None or last.role in ("assistant", "system"):
+            # Servers refuse a request that ends otherwise, or take it as the start of their own answer.
+            request = replace(request, messages=[*request.messages, GO_ON])
+        elif last.role == "user" and not all(map(can_send, last.attachments)):
+            kinds = ", ".join(x.media_type for x in last.attachments if not can_send(x))
+            raise ConfigError(f"An attachment of type {kinds} cannot be sent. Use {', '.join(IMAGES)} or {PDF}.")
+        return await self.converse(request)
+
+    async def converse(self, request: Request) -> Reply:
+        return (await self.exchange(request))[0]
+
+    async def exchange(self, request: Request) -> tuple[Reply, ReplyReader]:
+        """One reply. If the server refuses something that the user did not ask for, it is asked without."""
+        # With tools on offer, a server's own output format can keep the model from calling them.
+        schema = None if request.tools else request.output_schema
+        schema_key = "" if schema is None else json_text(schema)
+        offer, refused, options = self._offer(request.tools), self._refused, request.options
+        while True:
+            native = None if schema_key in refused else schema
+            reader, body = self.reader(request.on_delta), self._body(request, offer, native, refused)
+            try:
+                await self.endpoint.post(body, reader, options.get("headers"), options.get("query"))
+                break
+            except ProviderError as error:
+                if error.status not in (400, 422) or error.context_overflow:
+                    raise
+                named = {word for word in self.dispensable if word in str(error)} - refused
+                if not named and native is None:
+                    raise
+                refused |= named or {schema_key}
+                if self._body(request, offer, None if schema_key in refused else schema, refused) == body:
+                    raise
+        if len(refused) <= MAX_REMEMBERED:
+            self._refused = refused
+        reply = reader.result
+        reply.origin = self.origin
+        for call in reply.tool_calls:
+            call.tool = offer.ids.get(call.tool, call.tool)
+        return reply, reader
+
+    def _body(self, request: Request, offer: Offer, schema: Json | None, refused: frozenset[str]) -> bytes:
+        stream = request.on_delta is not None if self.stream is None else self.stream
+        fields: Json = {"model": self.model, "temperature": self.temperature, "stream": stream or None}
+        fields |= self.fields(request, stream, schema, refused)
+        if request.tools:
+            fields["tool_choice"] = self._choice(request)
+        extra_tools = fields.pop("tools", [])
+        for extra in (self.body, request.options.get("body") or {}):
+            for name, value in extra.items():
+                own = fields.get(name)
+                if isinstance(own, dict) and isinstance(value, dict) and "type" not in value:
+                    value = own | value  # such as an effort beside the output format
+                fields[name] = value
+        extra_tools = [*extra_tools, *(fields.pop("tools", None) or ())]
+        parts = [json_bytes({name: value for name, value in fields.items() if value is not None})[1:-1]]
+        if self.history_field not in fields:
+            parts.append(b'"%s":[%s]' % (self.history_field.encode(), self.history(request, refused)))
+        if offer.json or extra_tools:
+            parts.append(b'"tools":[%s]' % b",".join(filter(None, [offer.json, *map(json_bytes, extra_tools)])))
+        return b"{%s}" % b",".join(filter(None, parts))
+
+    def _choice(self, request: Request) -> Any:
+        wanted = request.options.get("tool_choice")
+        if wanted is None:
+            # An agent that always had to call a tool could never answer.
+            has_called = request.messages[-1].role == "tool" and self.tool_choice not in ("auto", "none")
+            wanted = None if has_called else self.tool_choice
+        if not isinstance(wanted, str):
+            return wanted
+        if wanted in ("auto", "none", "required"):
+            return self.choice(wanted, None)
+        names = [tool.name for tool in request.tools]
+        if wanted not in names:
+            hint = suggest(wanted, ["auto", "none", "required", *names])
+            raise ConfigError(f'tool_choice "{wanted}" is not a tool on offer. {hint}')
+        return self.choice("required", portable_name(wanted))
+
+    def _offer(self, tools: Sequence[ToolSpec]) -> Offer:
+        names = tuple([tool.name for tool in tools])
+        source = [(tool.name, tool.description, tool.parameters) for tool in tools]
+        offer = self._offers.get(names)
+        if offer is None or offer.source != source:
+            if len(self._offers) >= MAX_REMEMBERED:
+                self._offers.clear()
+            encoded = self.encode([self.tool(portable_name(tool.name), tool) for tool in tools])
+            offer = self._offers[names] = Offer(deepcopy(source), encoded, {portable_name(x): x for x in names})
+        return offer
+
+    async def aclose(self) -> None:
+        await self.endpoint.aclose()
