@@ -1,0 +1,76 @@
+"""Kill processes that share a session store, at random, and count broken promises.
+
+Run it from the checkout: python -m tests.soak
+"""
+
+import argparse
+import json
+import multiprocessing
+import random
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import anyio
+
+from tests.soak.audit import audit
+from tests.soak.worker import Witness, build, work
+
+
+def soak(store, witness, *, kills, processes, sessions, interval_ms, seed):
+    """Returns how much happened, and the counts that must be zero."""
+    # Workers are forked with everything imported, so that kills land in runs rather than in start-up.
+    runtime, forks = build(store, witness), multiprocessing.get_context("fork")
+    for backend in ("asyncio", "trio"):
+        anyio.run(anyio.sleep, 0, backend=backend)
+    progress, stopping = [forks.RawValue("i") for _ in range(processes)], forks.RawValue("b")
+
+    def start(client):
+        arguments = store, witness, seed, client, sessions, progress[client], stopping
+        worker = forks.Process(target=work, args=arguments, daemon=True)
+        worker.start()
+        return worker
+
+    chance, workers = random.Random(seed), [start(client) for client in range(processes)]
+    for _ in range(kills):
+        time.sleep(chance.expovariate(1000 / interval_ms))
+        victim = chance.randrange(processes)
+        workers[victim].kill()
+        workers[victim].join()
+        workers[victim].close()
+        workers[victim] = start(victim)
+    stopping.value = True
+    for worker in workers:
+        worker.join(120)
+        if worker.exitcode is None:
+            witness.note("error", "a worker never finished its turn")
+            worker.kill()
+
+    async def check():
+        async with runtime:
+            return await audit(runtime, witness.facts())
+
+    return anyio.run(check)
+
+
+def main():
+    parser = argparse.ArgumentParser(prog="python -m tests.soak", description=__doc__.splitlines()[0])
+    parser.add_argument("--kills", type=int, default=1000)
+    parser.add_argument("--processes", type=int, default=4)
+    parser.add_argument("--sessions", type=int, default=6, help="how many sessions the processes compete for")
+    parser.add_argument("--interval-ms", type=float, default=150, help="the mean time between kills")
+    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--store", type=json.loads, help='a config\'s "session", as JSON (default: a new SQLite file)')
+    options, started = vars(parser.parse_args()), time.monotonic()
+    with tempfile.TemporaryDirectory() as folder:
+        store = options.pop("store") or {"type": "sqlite", "config": {"path": f"{folder}/sessions.db"}}
+        activity, failures = soak(store, Witness(Path(folder, "witness.jsonl")), **options)
+    print(f"{options['kills']} SIGKILLs to {options['processes']} processes in {time.monotonic() - started:.0f} s")
+    for name, number in (activity | failures).items():
+        print(f"{number:8} {name}")
+    return any(failures.values())
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,50 @@
+"""Compares what the witness saw with what the store holds."""
+
+from collections import Counter, defaultdict
+
+from tests.promises.world import faults_of, results_in
+from tests.soak.worker import WINDOW
+
+
+async def audit(runtime, facts):
+    """How much happened, and the counts that must be zero."""
+    seen = defaultdict(list)
+    for fact, subject, detail in facts:
+        seen[fact].append((subject, detail))
+    sessions = await runtime.sessions()
+    transcripts = {info.session_id: await runtime.transcript(info.session_id) for info in sessions}
+    stored, told, windows = defaultdict(list), {}, {}
+    for session_id, turns in transcripts.items():
+        for index, turn in enumerate(turns):
+            stored[turn.run_id].append((session_id, turn.status, turn.output))
+            told |= results_in(turn.messages)
+            windows[turn.run_id] = " ".join(earlier.run_id for earlier in turns[max(index - WINDOW, 0) : index])
+    sent = dict(seen["sent"])
+    outcomes = [(run_id, "completed", output) for run_id, output in seen["answered"]]
+    outcomes += [(run_id, "closed", None) for run_id, _ in seen["closed"]]
+    lost = {run_id for run_id, *outcome in outcomes if stored[run_id] != [(sent[run_id], *outcome)]}
+    lost |= sent.keys() - {run_id for run_id, *_ in outcomes}
+    unsafe = Counter(label for label, _ in seen["charge"] + seen["refund"])
+    ran = {*unsafe, *dict(seen["lookup"])}
+    stored_faults = [fault for turns in transcripts.values() for turn in turns for fault in faults_of(turn.messages)]
+    activity = {
+        "turns": len(sent),
+        "turns sent again after a kill": len(seen["sent"]) - len(sent),
+        "turns closed by a later message": len(dict(seen["closed"])),
+        "model requests": len(seen["asked"]),
+        "non-idempotent calls": len(unsafe),
+        "calls reported as unknown": sum("unknown" in text for text in told.values()),
+        "idempotent calls run again": len(seen["lookup"]) - len(dict(seen["lookup"])),
+    }
+    failures = {
+        "lost turns": len(lost),
+        "repeated non-idempotent calls": unsafe.total() - len(unsafe),
+        "malformed requests": len(seen["malformed"]) + len(stored_faults),
+        "requests with the wrong history": sum(windows.get(run_id) != window for run_id, window in seen["asked"]),
+        "calls misreported to the model": sum("before it ran" in told.get(label, "before it ran") for label in ran)
+        + sum(text.startswith("did") and label not in ran for label, text in told.items()),
+        "unapproved calls": len(dict(seen["refund"]).keys() - dict(seen["approved"]).keys()),
+        "changed idempotency keys": len(set(seen["lookup"])) - len(dict(seen["lookup"])),
+        "errors": len(seen["error"]),
+    }
+    return activity, failures

@@ -1,0 +1,107 @@
+"""One process of the soak: a client that sends turns, with the agent that serves them.
+
+What really happens goes to a witness file, apart from the store under test.
+"""
+
+import json
+import os
+import random
+import time
+from itertools import count
+
+import anyio
+
+from openagents import ApprovalRequired, Reply, RunClosed, Runtime, SessionPaused, ToolCall
+from tests.promises.world import faults_of, labelled, results_in
+
+TOOLS = {"charge": {}, "lookup": {"idempotent": True}, "refund": {"approval": True}}
+WINDOW = 3
+
+
+class Witness:
+    """Each fact is one appended line, written by one system call."""
+
+    def __init__(self, path):
+        self.path = path
+
+    def note(self, fact, subject, detail=None):
+        with open(self.path, "ab", buffering=0) as file:
+            file.write(f"\n{json.dumps([fact, subject, detail])}".encode())
+
+    def facts(self):
+        # A kill can cut a write that crosses a page, so a line starts with its own newline and may lack its end.
+        return [json.loads(line) for line in self.path.read_text().splitlines() if line.endswith("]")]
+
+
+def build(store, witness):
+    """A runtime whose model follows the plan in each message, and whose tools take a moment."""
+
+    async def model(request):
+        for fault in faults_of(request.messages):
+            witness.note("malformed", fault)
+        plans = [json.loads(message.text) for message in request.messages if message.role == "user"]
+        witness.note("asked", plans[-1]["id"], " ".join(plan["id"] for plan in plans[:-1]))
+        await anyio.sleep(random.uniform(0, 0.06))
+        done = results_in(request.messages)
+        for calls in labelled(plans[-1]):
+            if calls[0][1] not in done:
+                return Reply(tool_calls=[ToolCall(tool, {"label": label}) for tool, label in calls])
+        return Reply(f"answer to {plans[-1]['id']}")
+
+    def named(name):
+        def invoke(label: str, context):
+            time.sleep(random.uniform(0, 0.06))
+            witness.note(name, label, context.idempotency_key)
+            time.sleep(random.uniform(0, 0.06))
+            return f"did {label}"
+
+        return invoke
+
+    tools = [{"id": name, "impl": named(name), **options} for name, options in TOOLS.items()]
+    memory = {"type": "window_buffer", "config": {"window_size": WINDOW}}
+    return Runtime.from_config({"session": store, "agents": [{"llm": model, "tools": tools, "memory": memory}]})
+
+
+def turn(seed, client, number, sessions):
+    """The session and plan of a client's turn, the same in each of its lives."""
+    chance = random.Random(f"{seed} {client} {number}")
+    rounds = [chance.choices([*TOOLS], (3, 2, 1), k=chance.randint(1, 3)) for _ in range(chance.randint(0, 2))]
+    return f"session {chance.randrange(sessions)}", {"id": f"c{client}t{number}", "rounds": rounds}
+
+
+async def send(runtime, witness, session_id, plan):
+    """Send a turn until it has an outcome, approving whatever is in its way, as other clients may be doing too."""
+    while True:
+        try:
+            return "answered", await runtime.run(json.dumps(plan), session_id=session_id, run_id=plan["id"])
+        except RunClosed:
+            return "closed", None
+        except (ApprovalRequired, SessionPaused) as pause:
+            calls = pause.calls
+        for call in calls:
+            witness.note("approved", call.params["label"])
+        try:
+            await runtime.resume(session_id, {call.id: True for call in calls})
+        except (ApprovalRequired, RunClosed):
+            continue
+
+
+def work(store, witness, seed, client, sessions, progress, stopping):
+    """Carry on from the turn that this client's last life was sending. `progress` is in shared memory."""
+
+    async def main():
+        async with build(store, witness) as runtime:
+            for number in count(progress.value):
+                session_id, plan = turn(seed, client, number, sessions)
+                witness.note("sent", plan["id"], session_id)
+                outcome, output = await send(runtime, witness, session_id, plan)
+                witness.note(outcome, plan["id"], output)
+                progress.value = number + 1
+                if stopping.value:
+                    return
+
+    try:
+        anyio.run(main, backend=("asyncio", "trio")[client % 2])
+    except Exception as error:
+        witness.note("error", repr(error), os.getpid())
+        raise
