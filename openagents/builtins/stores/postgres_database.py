@@ -1,0 +1,145 @@
+"""The tables of the PostgreSQL store, and connections to them that outlast a restart of the server."""
+
+import os
+import threading
+import time
+from collections.abc import Callable
+from contextlib import nullcontext, suppress
+from typing import Any, TypeVar
+
+import psycopg
+from psycopg.conninfo import conninfo_to_dict
+
+from openagents import ConfigError, StoreError
+
+T = TypeVar("T")
+Connection = psycopg.Connection[tuple[Any, ...]]
+
+VERSION = 1
+# Sent as one query, so it is one transaction and a client that stalls cannot keep the lock.
+# Ids may be of any length and hold any character, so they are stored as bytes and indexed by their hashes.
+SCHEMA = f"""
+    SELECT pg_advisory_xact_lock(hashtext('openagents'));
+    CREATE TABLE openagents_schema AS SELECT {VERSION} AS version;
+    CREATE TABLE openagents_sessions (
+        session bytea PRIMARY KEY, session_id bytea NOT NULL, next_position bigint NOT NULL DEFAULT 0,
+        owner text, process bigint, lease interval, renewed timestamptz
+    ) WITH (fillfactor = 80);
+    CREATE TABLE openagents_records (
+        session bytea, turn bigint, position bigint, run bytea NOT NULL, run_id bytea NOT NULL,
+        kind text NOT NULL, data text NOT NULL, PRIMARY KEY (session, turn, position)
+    );
+    CREATE INDEX openagents_records_run ON openagents_records (session, run);
+"""
+# Even a record that need not be durable is flushed: its writer outlives a crash of the server, and would leave a gap.
+SETTINGS = """
+    SET default_transaction_isolation = 'read committed';
+    SELECT set_config('synchronous_commit', 'on', false) WHERE current_setting('synchronous_commit') = 'off';
+"""
+# Without these, a server that vanishes would hold a call for as long as the kernel likes.
+DEFAULTS = {
+    "application_name": "openagents", "connect_timeout": 5, "tcp_user_timeout": 15_000,
+    "keepalives_idle": 5, "keepalives_interval": 2, "keepalives_count": 5,
+}  # fmt: skip
+
+
+class Database:
+    """A pool that grows to `size` connections.
+
+    Each holds a shared advisory lock on `process`, so the server can tell whether this process is alive.
+    """
+
+    def __init__(self, dsn: str, size: int, reconnect_s: float) -> None:
+        self._parameters = {**DEFAULTS, **_parse(dsn), "client_encoding": "utf8"}
+        self._size, self._reconnect_s = size, reconnect_s
+        self._was_reached = False
+        self._down_since: float | None = None
+        self._reset()
+
+    def _reset(self) -> None:
+        self._pid, self.process = os.getpid(), int.from_bytes(os.urandom(8), signed=True)
+        self._slots = threading.Semaphore(self._size)
+        self._idle: list[Connection] = []
+
+    def run(self, work: Callable[[Connection], T], *, urgent: bool = False) -> T:
+        """Do `work`, and again whenever its connection breaks. `urgent` work takes an extra connection, and one try."""
+        if self._pid != os.getpid():  # a forked child must not talk on its parent's sockets
+            self._reset()
+        while True:
+            try:
+                with nullcontext() if urgent else self._slots:
+                    return self._attempt(work)
+            except ConnectionError as error:
+                self._down_since = down_since = self._down_since or time.monotonic()
+                # A server that was never reached is more likely misnamed than restarting.
+                if urgent or not self._was_reached or time.monotonic() - down_since > self._reconnect_s:
+                    raise StoreError(
+                        f"PostgreSQL cannot be reached: {error}\nCheck the server and the dsn. "
+                        "An interrupted run continues if it is sent again with the same run_id."
+                    ) from None
+            except psycopg.Error as error:
+                raise StoreError(f"PostgreSQL refused the session store's request: {error}") from error
+            time.sleep(0.1)
+
+    def _attempt(self, work: Callable[[Connection], T]) -> T:
+        try:
+            connection, is_new = self._idle.pop(), False
+        except IndexError:
+            connection, is_new = self._connect(), True
+        try:
+            if is_new:
+                self._prepare(connection)
+            result = work(connection)
+        except BaseException as error:
+            broken = connection.broken
+            connection.close()
+            if broken and isinstance(error, psycopg.Error):
+                self._close_idle()  # they have most likely broken too
+                raise ConnectionError(str(error)) from None
+            raise
+        self._idle.append(connection)
+        self._was_reached, self._down_since = True, None
+        return result
+
+    def _connect(self) -> Connection:
+        try:
+            return psycopg.connect(autocommit=True, **self._parameters)  # type: ignore[arg-type]
+        except psycopg.Error as error:  # its `pgconn` holds the password, so only its message is kept
+            message = str(error)
+        raise ConnectionError(message)
+
+    def _prepare(self, connection: Connection) -> None:
+        connection.execute(SETTINGS)
+        connection.execute("SELECT pg_advisory_lock_shared(%s)", [self.process])
+        if connection.execute("SELECT WHERE to_regclass('openagents_schema') IS NULL").rowcount:
+            with suppress(psycopg.errors.DuplicateTable):  # another process was first
+                connection.execute(SCHEMA)
+        [(version,)] = connection.execute("SELECT max(version) FROM openagents_schema")
+        if version != VERSION:
+            raise StoreError(
+                f"This database has version {version} of the session tables, and this release reads version "
+                f"{VERSION}. Upgrade openagents, or use another database."
+            )
+
+    def _close_idle(self) -> None:
+        with suppress(IndexError):
+            while True:
+                self._idle.pop().close()
+
+    def close(self) -> None:
+        if self._pid == os.getpid():
+            self._close_idle()
+
+
+def _parse(dsn: str) -> dict[str, Any]:
+    """libpq quotes what it cannot parse or resolve, which may be part of a password, so its errors are not shown."""
+    with suppress(psycopg.Error, UnicodeError):
+        parameters = conninfo_to_dict(dsn)
+        # Where a URL's password has a bare "@" or "/", the rest of it is read as the host or the database.
+        spilled = "://" in dsn and any("@" in str(parameters.get(key)) for key in ("host", "port", "dbname"))
+        if not spilled:
+            return parameters
+    raise ConfigError(
+        'dsn is not a connection string. Write "postgresql://user:password@host:5432/database", with any '
+        '"@", "/" or "%" in the password percent-encoded, or "host=... dbname=... user=... password=\'...\'".'
+    )

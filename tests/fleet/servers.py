@@ -1,0 +1,125 @@
+"""A PostgreSQL cluster, a Temporal server and worker processes, each of its own and on 127.0.0.1."""
+
+import json
+import os
+import shutil
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+from contextlib import contextmanager
+from itertools import count
+from pathlib import Path
+
+ROOT = Path(__file__).parents[2]
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        return listener.getsockname()[1]
+
+
+def wait_until(condition, seconds=60):
+    deadline = time.monotonic() + seconds
+    while not (value := condition()):
+        assert time.monotonic() < deadline, f"waited {seconds} s for {condition}"
+        time.sleep(0.05)
+    return value
+
+
+def postgres_programs():
+    """Debian keeps them off PATH."""
+    found = shutil.which("initdb") or max(Path("/usr/lib/postgresql").glob("*/bin/initdb"), default=None)
+    return found and Path(found).resolve().parent
+
+
+class Postgres:
+    """Only the role `guarded` is asked for its password."""
+
+    def __init__(self, folder):
+        self.folder, self.port, self._names = folder, free_port(), count()
+        self._user = {"user": "postgres"} if os.geteuid() == 0 else {}  # it refuses to run as root
+        if self._user:
+            shutil.chown(folder, **self._user)
+        self._run("initdb", "-A", "trust", "-U", "postgres", "-E", "UTF8", "--no-locale", "--no-sync")
+        Path(folder, "pg_hba.conf").write_text(
+            "host all guarded 127.0.0.1/32 scram-sha-256\nhost all all 127.0.0.1/32 trust\n"
+        )
+
+    def _run(self, program, *arguments):
+        command = [postgres_programs() / program, "-D", self.folder, *arguments]
+        subprocess.run(command, check=True, cwd=self.folder, stdout=subprocess.DEVNULL, **self._user)
+
+    def start(self):
+        options = f"-h 127.0.0.1 -p {self.port} -c unix_socket_directories="
+        self._run("pg_ctl", "start", "-w", "-l", "server.log", "-o", options)
+
+    def stop(self, mode="immediate"):
+        self._run("pg_ctl", "stop", "-w", "-m", mode)
+
+    def new_database(self):
+        name = f"test_{next(self._names)}"
+        sql(f"postgresql://postgres@127.0.0.1:{self.port}/postgres", f"CREATE DATABASE {name}")
+        return f"postgresql://postgres@127.0.0.1:{self.port}/{name}"
+
+
+def sql(dsn, statement):
+    import psycopg
+
+    with psycopg.connect(dsn, autocommit=True) as connection:
+        cursor = connection.execute(statement)
+        return cursor.fetchall() if cursor.description else None
+
+
+@contextmanager
+def postgres_server():
+    with tempfile.TemporaryDirectory(prefix="openagents-pg-") as folder:
+        server = Postgres(folder)
+        server.start()
+        try:
+            yield server
+        finally:
+            server.stop()
+
+
+@contextmanager
+def temporal_server(port=None, *options):
+    """Yields its address."""
+    port = port or free_port()
+    address = f"127.0.0.1:{port}"
+    quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
+    command = ["temporal", "server", "start-dev", "--ip", "127.0.0.1", "--port", str(port), "--headless", *options]
+    probe = ["temporal", "operator", "namespace", "describe", "-n", "default", "--address", address]
+    with subprocess.Popen(command, **quiet) as server:
+        try:
+            wait_until(lambda: subprocess.run(probe, **quiet).returncode == 0)
+            yield address
+        finally:
+            server.kill()
+
+
+def python(*arguments, **options):
+    """A Python process that can import the tests' plugins."""
+    return subprocess.Popen([sys.executable, *map(str, arguments)], cwd=ROOT, **options)
+
+
+class Workers:
+    """`openagents worker` processes for one config, killed on leaving."""
+
+    def __init__(self, config, folder):
+        self.path = folder / "agent.json"
+        self.path.write_text(json.dumps(config))
+        self.processes = []
+
+    def start(self):
+        self.processes.append(python("-c", "from openagents.cli import main; exit(main())", "worker", self.path))
+        return self.processes[-1]
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        for process in self.processes:
+            process.kill()
+            process.wait()

@@ -1,0 +1,249 @@
+import json
+import signal
+import socket
+import subprocess
+import threading
+import traceback
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+import anyio
+import pytest
+
+from openagents import ConfigError, LeaseLost, Record, Runtime, StoreError, registry
+from openagents.testing import check_session_store
+from tests.fleet.plugins import ask, config, eventually, notes
+from tests.fleet.servers import free_port, python, sql, wait_until
+
+pytestmark = [pytest.mark.real, pytest.mark.anyio]
+
+RUN = """
+import json, sys
+from openagents import Runtime, StoreError
+runtime = Runtime.from_config(json.loads(sys.argv[1]))
+try:
+    print(runtime.run_sync(sys.argv[2], session_id="s", run_id=sys.argv[3]))
+except StoreError as error:
+    print(type(error).__name__)
+"""
+
+
+@contextmanager
+def other_process(settings, text, run_id="r"):
+    with python("-c", RUN, json.dumps(settings), text, run_id, stdout=subprocess.PIPE, text=True) as process:
+        try:
+            yield process
+        finally:
+            process.kill()
+
+
+@pytest.fixture
+def new_store(dsn):
+    stores = []
+
+    def new(dsn=dsn, **options):
+        stores.append(registry.get("session_store", "postgres").target(dsn, **options))
+        return stores[-1]
+
+    yield new
+    for store in stores:
+        store.aclose()
+
+
+def record(position):
+    return Record(position, 0, "r", "note", "{}")
+
+
+def test_it_conforms(new_store):
+    check_session_store(new_store)
+
+
+async def test_many_sessions_are_active_on_few_connections(dsn, tmp_path):
+    log, gate, outputs = tmp_path / "log", tmp_path / "gate", {}
+
+    async def run(name):
+        outputs[name] = await runtime.run(ask("charge", log=log, label=name, until=gate), session_id=name)
+
+    async with Runtime.from_config(config(dsn, store={"pool_size": 2})) as runtime, anyio.create_task_group() as tasks:
+        for number in range(100):
+            tasks.start_soon(run, f"s{number}")
+        await eventually(lambda: len(notes(log)) == 100)
+        [(connections,)] = sql(dsn, "SELECT count(*) FROM pg_stat_activity WHERE application_name = 'openagents'")
+        gate.touch()
+    assert connections <= 3
+    assert outputs == {f"s{number}": f"charged s{number}" for number in range(100)}
+
+
+async def test_any_string_is_an_id(dsn):
+    names = ["", "\0", "a\0b", "\ud83d\ude00", "😀", "会话", "'; DROP TABLE x; --%s", "".join(map(str, range(50_000)))]
+    async with Runtime.from_config(config(dsn)) as runtime:
+        for name in names:
+            assert await runtime.run("\0\udc00", session_id=name, run_id=f"{name}!") == "\0\udc00 after 0"
+        assert {(info.session_id, info.run_id) for info in await runtime.sessions()} == {(n, f"{n}!") for n in names}
+        for name in names:
+            await runtime.delete_session(name)
+    assert sql(dsn, "SELECT 1 FROM openagents_sessions UNION ALL SELECT 1 FROM openagents_records") == []
+
+
+def test_racing_stores_create_the_tables_once(postgres, new_store):
+    for _ in range(3):
+        dsn, barrier, taken = postgres.new_database(), threading.Barrier(8), []
+
+        def race(store, owner, barrier=barrier, taken=taken):
+            barrier.wait()
+            taken.append(store.acquire("s", owner))
+
+        threads = [threading.Thread(target=race, args=(new_store(dsn), str(n))) for n in range(8)]
+        [thread.start() for thread in threads]
+        [thread.join() for thread in threads]
+        assert sorted(taken) == [False] * 7 + [True]
+        assert sql(dsn, "SELECT version FROM openagents_schema") == [(1,)]
+
+
+async def test_a_dead_owner_is_replaced_long_before_its_lease_ends(dsn, tmp_path):
+    settings, text = config(dsn, store={"lease_ms": 600_000}), ask("charge", log=tmp_path / "log", seconds=600)
+    with other_process(settings, text):
+        await eventually(lambda: notes(tmp_path / "log"))
+    async with Runtime.from_config(settings) as runtime:
+        with anyio.fail_after(30):
+            assert "outcome is unknown" in await runtime.resume("s")
+    assert len(notes(tmp_path / "log")) == 1
+
+
+def test_a_stalled_owner_keeps_its_lease_until_it_lapses_and_is_then_fenced(dsn, new_store, tmp_path):
+    log, gate, store = tmp_path / "log", tmp_path / "gate", new_store()
+    with other_process(config(dsn, store={"lease_ms": 5000}), ask("charge", log=log, until=gate)) as owner:
+        wait_until(lambda: notes(log))
+        owner.send_signal(signal.SIGSTOP)
+        [(renewed,)] = sql(dsn, "SELECT renewed FROM openagents_sessions")
+        wait_until(lambda: store.acquire("s", "next"))
+        [(taken,)] = sql(dsn, "SELECT renewed FROM openagents_sessions")
+        before = store.read("s")
+        gate.touch()
+        owner.send_signal(signal.SIGCONT)
+        assert owner.stdout.read().strip() == "LeaseLost"
+    assert (taken - renewed).total_seconds() >= 5
+    assert store.read("s") == before
+
+
+@pytest.mark.parametrize("anyio_backend, mode", [("asyncio", "immediate"), ("trio", "fast")])
+async def test_a_restart_in_mid_run_loses_and_repeats_nothing(postgres, dsn, tmp_path, mode):
+    log, outputs = tmp_path / "log", {}
+
+    async def converse(name):
+        for turn in range(8):
+            text = ask("charge", log=log, label=f"{name}.{turn}", seconds=0.02)
+            outputs[f"{name}.{turn}"] = await runtime.run(text, session_id=name)
+
+    async with Runtime.from_config(config(dsn)) as runtime:
+        async with anyio.create_task_group() as tasks:
+            for number in range(20):
+                tasks.start_soon(converse, f"s{number}")
+            await eventually(lambda: len(notes(log)) >= 20)
+            await anyio.to_thread.run_sync(postgres.stop, mode)
+            unfinished = 160 - len(outputs)
+            await anyio.to_thread.run_sync(postgres.start)
+        stored = [turn.output for number in range(20) for turn in await runtime.transcript(f"s{number}")]
+    labels = [f"s{number}.{turn}" for number in range(20) for turn in range(8)]
+    assert unfinished
+    assert stored == [outputs[label] for label in labels] == [f"charged {label}" for label in labels]
+    assert sorted(line["label"] for line in notes(log)) == sorted(labels)
+
+
+def test_a_lease_outlasts_an_outage_longer_than_itself(postgres, new_store):
+    owner, rival = new_store(lease_ms=3000), new_store()
+    assert owner.acquire("s", "owner")
+    postgres.stop()
+    threading.Event().wait(3.5)
+    postgres.start()
+    assert not rival.acquire("s", "rival")
+    owner.append("s", "owner", [record(0)], True)
+
+
+def test_an_outage_that_lasts_is_an_error_and_the_store_recovers(postgres, new_store):
+    store = new_store(reconnect_ms=200)
+    assert store.acquire("s", "owner")
+    postgres.stop()
+    try:
+        with pytest.raises(StoreError, match="cannot be reached"):
+            store.append("s", "owner", [record(0)], True)
+    finally:
+        postgres.start()
+    store.append("s", "owner", [record(0)], True)
+    assert store.read("s") == [record(0)]
+
+
+@contextmanager
+def lossy_proxy(port, lose):
+    """Forwards to the port. When `lose` is set, it drops the server's next reply along with its connection."""
+
+    def pump(source, sink, is_reply):
+        with suppress(OSError), source:
+            while (data := source.recv(65536)) and not (is_reply and lose.is_set()):
+                sink.sendall(data)
+            if is_reply and data:
+                lose.clear()
+            sink.shutdown(socket.SHUT_RDWR)
+
+    def accept():
+        with suppress(OSError):
+            while True:
+                client, server = listener.accept()[0], socket.create_connection(("127.0.0.1", port))
+                threading.Thread(target=pump, args=(client, server, False), daemon=True).start()
+                threading.Thread(target=pump, args=(server, client, True), daemon=True).start()
+
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        threading.Thread(target=accept, daemon=True).start()
+        yield listener.getsockname()[1]
+        listener.shutdown(socket.SHUT_RDWR)
+
+
+def test_an_append_whose_reply_is_lost_is_stored_once(postgres, dsn, new_store):
+    lose = threading.Event()
+    with lossy_proxy(postgres.port, lose) as port:
+        store = new_store(dsn.replace(str(postgres.port), str(port)))
+        assert store.acquire("s", "owner")
+        lose.set()
+        store.append("s", "owner", [record(0), record(1)], True)
+        assert not lose.is_set()
+        assert store.read("s") == [record(0), record(1)]
+        lose.set()
+        with pytest.raises(LeaseLost):
+            store.append("s", "owner", [record(1)._replace(kind="other")], True)
+        store.release("s", "owner")
+
+
+@pytest.mark.parametrize(
+    "template",
+    [
+        "postgresql://guarded:hunter2@127.0.0.1:{port}/postgres",
+        "postgresql://guarded:hunter2@127.0.0.1:{closed}/postgres",
+        "postgresql://guarded:a@hunter2@127.0.0.1:{port}/postgres",
+        "postgresql://127.0.0.1:hunter2/a@127.0.0.1:{port}/postgres",
+        "postgresql://guarded:%hunter2@127.0.0.1:{port}/postgres",
+        "postgresql+psycopg://guarded:hunter2@127.0.0.1:{port}/postgres",
+        "host=127.0.0.1 port={port} user=guarded password=a hunter2",
+    ],
+)
+def test_the_password_is_in_no_error_or_log(postgres, template, caplog):
+    caplog.set_level("DEBUG")
+    settings = config(template.format(port=postgres.port, closed=free_port()))
+    with pytest.raises((ConfigError, StoreError), match="dsn") as caught:
+        Runtime.from_config(settings).run_sync("hello", session_id="s")
+    assert "hunter2" not in "".join(traceback.format_exception(caught.value)) + caplog.text
+
+
+def test_newer_tables_are_refused(dsn, new_store):
+    new_store().sessions()
+    sql(dsn, "UPDATE openagents_schema SET version = 2")
+    with pytest.raises(StoreError, match=r"version 2.*Upgrade"):
+        new_store().sessions()
+
+
+async def test_version_1_tables_still_open(dsn):
+    sql(dsn, (Path(__file__).parents[1] / "fixtures" / "postgres-v1.sql").read_text())
+    async with Runtime.from_config(config(dsn)) as runtime:
+        assert await runtime.run("hello", session_id="会话", run_id="first") == "hello after 0"
+        [call] = (await runtime.session("会话")).calls
+        assert await runtime.resume("会话", {call.id: True}) == "charged 7"
+        assert await runtime.run("again", session_id="会话") == "again after 2"
