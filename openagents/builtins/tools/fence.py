@@ -80,16 +80,6 @@ def is_content(folder: os.DirEntry[str]) -> bool:
     return not any(os.path.exists(os.path.join(folder, mark)) for mark in ("pyvenv.cfg", "conda-meta"))
 
 
-def text_of(path: str | Path) -> str:
-    """A file's text to search in: none if it is binary or unreadable."""
-    try:
-        with open(path, encoding="utf-8-sig", errors="replace") as file:
-            text = file.read()
-    except OSError:
-        return ""
-    return "" if "\0" in text else text
-
-
 def stop_if_cancelled() -> None:
     """A timeout only abandons a tool's thread, so long work has to look."""
     with suppress(anyio.NoEventLoopError):  # called directly, outside any run

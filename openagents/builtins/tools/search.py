@@ -11,7 +11,7 @@ from typing import Annotated, Any
 from pydantic import Field
 
 from openagents import ConfigError, Host, ToolError, tool
-from openagents.builtins.tools.fence import Fence, is_content, stop_if_cancelled, text_of
+from openagents.builtins.tools.fence import Fence, is_content, stop_if_cancelled
 from openagents.builtins.tools.passages import Passages
 
 MAX_FILES = 200_000
@@ -50,7 +50,8 @@ class Search:
     def invoke(
         self, query: Annotated[str, Field(max_length=10_000)], limit: Annotated[int, Field(ge=1, le=50)] = 5
     ) -> list[dict[str, Any]]:
-        """
+        """Find the passages.
+
         Args:
             query: Words that the passage is likely to contain, in any order.
             limit: The most passages to return.
@@ -77,7 +78,6 @@ class Search:
             self._index, self._versions = None, {}
 
     def _refresh(self, index: Passages) -> None:
-        # File times move in ticks: one written just now could be written again and look the same.
         now = time.time_ns()
         found = self._scan()
         for path in self._versions.keys() - found.keys():
@@ -86,8 +86,10 @@ class Search:
         for path, version in found.items():
             if self._versions.get(path) != version:
                 stop_if_cancelled()
-                index.put(path, text_of(path))
-                self._versions[path] = None if 0 <= version[0] - (now - CLOCK_TICK_NS) < 10**10 else version
+                index.put(path, _text_of(path))
+                # File times move in ticks: a file written just now could be written again and look the same.
+                is_fresh = now - CLOCK_TICK_NS < version[0] <= time.time_ns()
+                self._versions[path] = None if is_fresh else version
 
     def _scan(self) -> dict[str, Version]:
         found, total = {}, 0
@@ -114,3 +116,13 @@ class Search:
                     yield from (entry for entry in fence.walk(fence.root, is_content) if entry.name[0] != ".")
             elif Fence((real := path.resolve()).parent, self.host).allows(real.name):
                 yield real
+
+
+def _text_of(path: str) -> str:
+    """A file's text to search in: none if it is binary or unreadable."""
+    try:
+        with open(path, encoding="utf-8-sig", errors="replace") as file:
+            text = file.read()
+    except OSError:
+        return ""
+    return "" if "\0" in text else text

@@ -1,0 +1,141 @@
+"""The script that `confined` runs: its argument names a job, with JSON in and out. It imports little, to be quick."""
+
+import json
+import re
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from itertools import islice
+from typing import Any
+
+MAX_MEMORY = 1 << 30
+MAX_CPU_SECONDS = 600  # ends a child whose parent was killed
+MAX_RESULT_CHARS = 10_000_000
+MAX_ROWS_CHARS = 40_000
+MAX_LINE_CHARS = 300
+READING_PRAGMAS = {
+    "table_info", "table_xinfo", "table_list", "index_list", "index_info", "index_xinfo", "foreign_key_list",
+    "data_version",  # full-text tables ask for it
+}  # fmt: skip
+
+
+class Fault(Exception):
+    """Its message is for the model."""
+
+
+def grep(pattern: str, ignore_case: bool, files: dict[str, str], limit: int) -> dict[str, Any]:
+    try:
+        search = re.compile(pattern, re.IGNORECASE if ignore_case else 0).search
+    except (re.error, OverflowError) as error:
+        raise Fault(f"Invalid regular expression: {error}. Put a backslash before literal punctuation.") from error
+
+    def matches() -> Iterator[dict[str, Any]]:
+        for name, path in files.items():
+            with suppress(OSError), open(path, encoding="utf-8-sig", errors="replace") as file:
+                if "\0" in file.read(4096):
+                    continue
+                file.seek(0)
+                for number, line in enumerate(file, 1):
+                    if match := search(line := line.removesuffix("\n")):
+                        start = max(0, min(match.start() - MAX_LINE_CHARS // 3, len(line) - MAX_LINE_CHARS))
+                        yield {"file": name, "line": number, "text": line[start : start + MAX_LINE_CHARS]}
+
+    found = [*islice(matches(), limit + 1)]
+    return {"truncated": len(found) > limit, "matches": found[:limit]}
+
+
+def sql(uri: str, query: str, parameters: list[Any], max_rows: int) -> dict[str, Any]:
+    import sqlite3
+
+    def authorize(action: int, name: str | None, *_: object) -> int:
+        # The read-only connection stops writes to the database. These two could reach other files or undo that.
+        changes_setting = action == sqlite3.SQLITE_PRAGMA and str(name).lower() not in READING_PRAGMAS
+        return sqlite3.SQLITE_DENY if changes_setting or action == sqlite3.SQLITE_ATTACH else sqlite3.SQLITE_OK
+
+    try:
+        database = sqlite3.connect(f"{uri}?mode=ro", uri=True, timeout=3)
+        database.text_factory = lambda data: data.decode(errors="replace")
+        database.executescript("PRAGMA query_only = ON; PRAGMA temp_store = MEMORY")
+        database.set_authorizer(authorize)
+        cursor = database.execute(query, parameters)
+        if cursor.description is None:
+            raise Fault("The database is read-only: give one SELECT statement.")
+        rows: list[list[Any]] = []
+        size, truncated = 0, False
+        for row in cursor:
+            if truncated := len(rows) == max_rows or size > MAX_ROWS_CHARS:
+                break
+            rows.append([f"<{len(cell)} bytes>" if isinstance(cell, bytes) else cell for cell in row])
+            size += len(str(rows[-1]))
+    except (sqlite3.Error, OverflowError, ValueError) as error:
+        refused = re.search("readonly|authoriz", str(error))
+        hint = "The database is read-only" if refused else "To see the tables, run SELECT sql FROM sqlite_master"
+        raise Fault(f"SQLite: {str(error).rstrip('.')}. {hint}.") from error
+    return {"truncated": truncated, "columns": [column[0] for column in cursor.description], "rows": rows}
+
+
+def query_json(query: str, data: Any) -> Any:
+    import jmespath
+
+    try:
+        data = json.loads(data.removeprefix("\ufeff")) if isinstance(data, str) else data
+    except ValueError as error:
+        raise Fault(f"data is not valid JSON: {error}.") from error
+    try:
+        return jmespath.search(query, data)
+    except (ValueError, TypeError) as error:
+        raise Fault(f"The JMESPath query failed: {error!s:.500}\nWrite it like items[?price > `10`].name") from error
+
+
+def markdown(html: str, charset: str | None, url: str) -> str:
+    """`html` has one character for each byte, since only the page may know its encoding."""
+    from urllib.parse import urljoin
+
+    from bs4 import BeautifulSoup
+    from bs4.dammit import EncodingDetector
+    from markdownify import MarkdownConverter
+
+    sys.setrecursionlimit(10_000)  # old pages leave tags open, and so nest deeply
+    data = html.encode("latin-1")
+    charset = charset or EncodingDetector.find_declared_encoding(data, is_html=True) or "utf-8"
+    page = BeautifulSoup(data, "html.parser", from_encoding=charset)
+    title = page.title.get_text(strip=True) if page.title and not page.h1 else ""
+    if base := page.find("base", href=True):
+        url = urljoin(url, str(base["href"]))
+    for tag in page.find_all(["title", "script", "style", "template", "svg", "noscript"]):
+        tag.clear()
+    for attribute in ("href", "src"):
+        for tag in page.find_all(None, {attribute: True}):
+            link = str(tag.attrs.pop(attribute)).strip()
+            if not link.lower().startswith(("data:", "javascript:")):
+                with suppress(ValueError):
+                    tag[attribute] = urljoin(url, link)
+    text = MarkdownConverter(heading_style="ATX", bullets="-", escape_underscores=False).convert_soup(page).strip()
+    return f"# {title}\n\n{text}" if title else text
+
+
+JOBS: dict[str, Callable[..., Any]] = {job.__name__: job for job in (grep, sql, query_json, markdown)}
+
+
+def answer(job: str) -> str:
+    try:
+        text = json.dumps({"result": JOBS[job](**json.load(sys.stdin))})
+        if len(text) <= MAX_RESULT_CHARS:
+            return text
+        fault = f"The result is too large: the limit is {MAX_RESULT_CHARS:,} characters. Ask for less."
+    except Fault as error:
+        fault = str(error)
+    except RecursionError:
+        fault = "The input is nested too deeply."
+    except MemoryError:
+        fault = f"This needs too much memory: the limit is {MAX_MEMORY >> 30} GB. Ask for less."
+    return json.dumps({"error": fault})
+
+
+if __name__ == "__main__":
+    with suppress(ImportError, ValueError):  # Windows has neither limit, and macOS refuses the second
+        import resource
+
+        resource.setrlimit(resource.RLIMIT_CPU, (MAX_CPU_SECONDS, MAX_CPU_SECONDS))
+        resource.setrlimit(resource.RLIMIT_AS, (MAX_MEMORY, MAX_MEMORY))
+    sys.stdout.write(answer(sys.argv[1]))

@@ -1,0 +1,107 @@
+"""Skills: folders of instructions, named to the model up front and loaded when it asks."""
+
+import os
+import re
+from itertools import islice
+from pathlib import Path
+from typing import Annotated, NamedTuple
+
+from pydantic import Field
+
+from openagents import ConfigError, Host, ToolError, tool
+from openagents.builtins.tools.fence import Fence, is_content
+from openagents.builtins.tools.paging import Offset, page
+
+MAX_BYTES = 1_000_000
+MAX_FRONT_MATTER_CHARS = 20_000
+MAX_LISTED_FILES = 100
+FRONT_MATTER = re.compile(r"\s*---[ \t]*\n(.*?)^---[ \t]*$", re.DOTALL | re.MULTILINE)
+PURPOSE = "Load a skill: instructions for one kind of task. When a task fits a skill, load it first and follow it."
+
+
+class Skill(NamedTuple):
+    name: str
+    description: str
+    folder: Path
+
+
+@tool(name="skills")
+class Skills:
+    """Load a skill's instructions. The description that the model gets lists each skill and what it is for.
+
+    Args:
+        paths: Folders that each have a SKILL.md, or whose subfolders do.
+    """
+
+    idempotent = True
+
+    def __init__(self, host: Host, paths: list[Path] = [Path("skills")]) -> None:  # noqa: B006
+        self.host = host
+        self.skills: dict[str, Skill] = {}
+        problems = []
+        for path in paths:
+            files = [*path.glob("SKILL.md")] or sorted(path.glob("*/SKILL.md"))
+            if not files:
+                problems.append(f"paths: there is no skill in {path}. Add NAME/SKILL.md there, or correct the path.")
+            for file in files:
+                try:
+                    skill = _describe(file)
+                except ValueError as error:
+                    problems.append(f"{file}: {error}")
+                    continue
+                if (first := self.skills.setdefault(skill.name, skill)) != skill:
+                    problems.append(f'{file}: the skill "{skill.name}" is also in {first.folder}. Rename one.')
+        if problems:
+            raise ConfigError(*problems)
+        self.description = "\n".join([PURPOSE, *(f"- {s.name}: {s.description}" for s in self.skills.values())])
+
+    def invoke(self, name: str, file: Annotated[str, Field(max_length=4096)] = "SKILL.md", offset: Offset = 0) -> str:
+        """Load the skill.
+
+        Args:
+            name: The skill's name.
+            file: Another of the skill's files, if its instructions refer to one.
+        """
+        if name not in self.skills:
+            raise ToolError(f'There is no skill "{name:.100}". Choose from: {", ".join(self.skills)}.')
+        fence = Fence(self.skills[name].folder, self.host)
+        try:
+            text = _read(fence.resolve(file))
+        except ValueError as error:
+            raise ToolError(f'"{file}": {error}') from error
+        if file == "SKILL.md":
+            text = text[front.end() :].strip() if (front := FRONT_MATTER.match(text)) else text
+            files = (os.path.relpath(each, fence.root) for each in fence.walk(fence.root, is_content) if each.is_file())
+            if others := [*islice((each for each in files if each != file and each[0] != "."), MAX_LISTED_FILES)]:
+                text += f"\n\nOther files in {fence.root}, to load by `file`: {', '.join(others)}"
+        return page(text, offset)
+
+
+def _read(file: Path) -> str:
+    try:
+        if not file.is_file():
+            raise ValueError("there is no such file. Check the name.")
+        if file.stat().st_size > MAX_BYTES:
+            raise ValueError(f"a skill's file may have {MAX_BYTES:,} bytes at most. Split it.")
+        return file.read_text(encoding="utf-8-sig")
+    except UnicodeDecodeError as error:
+        raise ValueError("this is not UTF-8 text. Save it as UTF-8.") from error
+    except OSError as error:
+        raise ValueError(f"{error.strerror}.") from error
+
+
+def _describe(file: Path) -> Skill:
+    import yaml
+
+    front = FRONT_MATTER.match(_read(file)[:MAX_FRONT_MATTER_CHARS])
+    try:
+        # BaseLoader keeps every value as text. The added line makes its line numbers the file's.
+        fields = yaml.load("\n" + front[1], yaml.BaseLoader) if front else None
+    except (yaml.YAMLError, RecursionError) as error:
+        mark = getattr(error, "problem_mark", None)
+        where = f" at line {mark.line + 1}" if mark else ""
+        raise ValueError(f'the front matter is not valid YAML{where}. Quote a value that contains ": ".') from error
+    match {"name": file.parent.name} | (fields if isinstance(fields, dict) else {}):
+        case {"name": str(name), "description": str(description)} if name and description.strip():
+            return Skill(name, " ".join(description.split()), file.parent)
+    raise ValueError('it must start with a "name:" and a "description:" line, between two "---" lines.')
