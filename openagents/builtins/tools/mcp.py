@@ -1,0 +1,171 @@
+"""The tools of an MCP server. The SDK is slow to import, so what needs it is in the modules beside this one."""
+
+import json
+import re
+import shutil
+import sys
+import threading
+from collections.abc import Sequence
+from difflib import get_close_matches
+from fnmatch import fnmatchcase
+from functools import partial
+from importlib import import_module
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any, Literal
+
+import anyio
+import httpx
+from pydantic import BeforeValidator, PositiveInt
+
+from openagents import ConfigError, Context, Host, Tool, tool
+from openagents.builtins.extras import require
+
+if TYPE_CHECKING:
+    from openagents.builtins.tools.mcp_link import Link
+
+# Pasted blocks often hold a bare port or flag where a process takes text.
+Text = Annotated[str, BeforeValidator(lambda value: json.dumps(value) if isinstance(value, int | float) else value)]
+Transport = Literal["stdio", "http", "streamable-http", "streamable_http", "streamableHttp", "sse"]
+
+
+@tool(name="mcp")
+class MCPTools:
+    """Offer each tool of an MCP server, started by `command` or reached at `url`.
+
+    Args:
+        command: The program to start. A virtual environment's own programs are found before those on PATH.
+        args: Its arguments.
+        env: Its variables. Of this process's, it inherits only the likes of PATH and HOME.
+        cwd: Its working folder; by default the config's.
+        url: The address of a running server.
+        headers: Sent with each request to `url`.
+        include: Names or globs of the tools to offer; by default all.
+        exclude: Names or globs of tools to leave out.
+        approval: Names or globs of the tools that need approval, or true for all.
+        prefix: Put before each tool's name, to tell two servers' tools apart.
+        connect_timeout_ms: The time that the server has to start, and to list its tools.
+        type: "sse" for the older HTTP transport, which is assumed if `url` ends in /sse.
+        transport: The same as `type`.
+        disabled: Offer nothing and start nothing.
+        description: Accepted in a pasted block, and ignored.
+        timeout: Ignored likewise, since its unit varies. Set `timeout_ms` on the tool entry.
+        autoApprove: Ignored likewise. Use `approval`.
+        alwaysAllow: Ignored likewise. Use `approval`.
+    """
+
+    def __init__(
+        self,
+        host: Host,
+        command: str | None = None,
+        args: Sequence[Text] = (),
+        env: dict[str, Text] | None = None,
+        cwd: Path | None = None,
+        url: str | None = None,
+        headers: dict[str, Text] | None = None,
+        include: list[str] | None = None,
+        exclude: list[str] | None = None,
+        approval: list[str] | bool = False,
+        prefix: str = "",
+        connect_timeout_ms: PositiveInt = 60_000,
+        type: Transport | None = None,
+        transport: Transport | None = None,
+        disabled: bool = False,
+        description: str | None = None,
+        timeout: float | None = None,
+        autoApprove: list[str] | None = None,
+        alwaysAllow: list[str] | None = None,
+    ) -> None:
+        self._host, self._prefix, self._disabled = host, prefix, disabled
+        self._patterns = {
+            "include": ["*"] if include is None else include,
+            "exclude": exclude or [],
+            "approval": approval if isinstance(approval, list) else ["*"] * approval,
+        }
+        self._timeout_s = connect_timeout_ms / 1000
+        self._link: Link | None = None
+        self._lock = threading.Lock()
+        if disabled:
+            return
+        require("mcp", "mcp")
+        kind = type or transport
+        if command and not (url or headers) and kind in (None, "stdio"):
+            self._label = Path(command).name
+            self._address: dict[str, Any] = {"command": _program(command), "args": [*args], "env": env}
+            self._address["cwd"] = cwd or host.folder
+        elif url and not (command or args or env or cwd) and kind != "stdio":
+            address = _checked_url(url)
+            self._label = address.netloc.decode()  # the rest of a URL may hold a key
+            is_sse = kind == "sse" if kind else address.path.rstrip("/").endswith("/sse")
+            self._address = {"url": url, "headers": _checked_headers(headers or {}), "is_sse": is_sse}
+        else:
+            raise ConfigError(
+                'give either "command" (with "args", "env", "cwd") for a stdio server, '
+                'or "url" (with "headers") for an HTTP one.'
+            )
+
+    async def tools(self) -> list[Tool]:
+        if self._disabled:
+            return []
+        if self._link is None:
+            module = await anyio.to_thread.run_sync(import_module, "openagents.builtins.tools.mcp_link")
+            with self._lock:
+                self._link = self._link or module.Link(self._host, self._label, self._address, self._timeout_s)
+        listed = await self._host.in_background(self._link.tools)
+        self._check_names([each.name for each in listed])
+        return [
+            Tool(
+                self._prefix + each.name,
+                each.description or each.title or "",
+                {"properties": {}, **each.input_schema},  # some providers refuse an object without them
+                partial(self._invoke, self._link, each.name),
+                approval=self._matches("approval", each.name),
+            )
+            for each in listed
+            if self._matches("include", each.name) and not self._matches("exclude", each.name)
+        ]
+
+    async def aclose(self) -> None:
+        if self._link:
+            await self._host.in_background(self._link.aclose)
+
+    async def _invoke(self, link: "Link", name: str, params: dict[str, Any], context: Context) -> Any:
+        return await self._host.in_background(link.call, name, params)
+
+    def _matches(self, option: str, name: str) -> bool:
+        return any(fnmatchcase(name, pattern) for pattern in self._patterns[option])
+
+    def _check_names(self, names: list[str]) -> None:
+        """A misspelt name under `approval` or `exclude` would leave the real tool unguarded."""
+        for option, patterns in self._patterns.items():
+            for name in patterns:
+                if name not in names and not re.search(r"[*?\[]", name):
+                    nearest = ", ".join(get_close_matches(name, names, cutoff=0)) or "none"
+                    raise ConfigError(
+                        f'"{option}" names the tool "{name}", which the MCP server {self._label} does not have. '
+                        f"The nearest that it has: {nearest}."
+                    )
+
+
+def _program(command: str) -> str:
+    """Notebooks and services run in a virtual environment without having it on PATH."""
+    if sys.prefix != sys.base_prefix and Path(command).name == command:
+        return shutil.which(command, path=Path(sys.executable).parent) or command
+    return command
+
+
+def _checked_url(url: str) -> httpx.URL:
+    try:
+        if (address := httpx.URL(url)).scheme in ("http", "https") and address.host:
+            return address
+    except httpx.InvalidURL:
+        pass
+    raise ConfigError('"url" must be an http or https address, such as "http://127.0.0.1:8000/mcp".')
+
+
+def _checked_headers(headers: dict[str, str]) -> dict[str, str]:
+    """The HTTP client's own complaint would quote the value."""
+    headers = {name: value.strip() for name, value in headers.items()}
+    for name, value in headers.items():
+        if not ((name + value).isascii() and (name + value).isprintable()):
+            raise ConfigError(f"the header {name!r} must be one line of ASCII. Check the variable that fills it.")
+    return headers

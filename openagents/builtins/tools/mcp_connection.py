@@ -1,0 +1,149 @@
+"""One connection to an MCP server, from its start to its end."""
+
+import math
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from typing import Any
+
+import anyio
+import httpx2
+from mcp import Client, MCPError, StdioServerParameters, stdio_client, types
+from mcp.client.sse import sse_client
+from mcp.client.streamable_http import streamable_http_client
+from mcp.types.version import HANDSHAKE_PROTOCOL_VERSIONS
+
+MAX_EVENT_BYTES = 32 * 1024 * 1024
+MAX_PAGES = 1000
+
+
+class Connection:
+    """`own` is the only task that opens and closes it: the SDK's scopes break if two tasks share that."""
+
+    _client: Client
+
+    def __init__(self, address: dict[str, Any], timeout_s: float) -> None:
+        self._address = address
+        self._scope = anyio.CancelScope(deadline=anyio.current_time() + timeout_s)
+        self._listed: list[types.Tool] | None = None
+        self._changes = self._calls = 0
+        self.is_retired = False
+        self._refusal: int | None = None
+        self.fault: str | None = "it did not answer in time (connect_timeout_ms)"
+        self.settled, self.closed, self._ending = anyio.Event(), anyio.Event(), anyio.Event()
+
+    async def own(self) -> None:
+        try:
+            with self._scope:
+                # A result that strays from its schema is still the result of a call that ran.
+                client = Client(self._watched(), message_handler=self._on_message, validate_tool_results=False)
+                async with client as self._client:
+                    self._scope.deadline, self.fault = math.inf, None
+                    self.settled.set()
+                    await self._ending.wait()
+        except Exception as error:
+            self.fault = self.fault and self.explain(error)
+        finally:
+            self.is_retired = True
+            self.settled.set()
+            self.closed.set()
+
+    def retire(self) -> None:
+        """Take no more calls, and close once those in flight have learnt their own fate."""
+        self.is_retired = True
+        if not self._calls:
+            self._ending.set()
+
+    def cut(self) -> None:
+        self.is_retired = True
+        self._scope.cancel()
+
+    async def call(self, name: str, params: dict[str, Any]) -> types.CallToolResult:
+        self._calls += 1
+        try:
+            return await self._client.call_tool(name, params)
+        finally:
+            self._calls -= 1
+            if self.is_retired:
+                self.retire()
+
+    async def tools(self) -> list[types.Tool]:
+        if self._listed is not None:
+            return self._listed
+        if self._client.server_capabilities.tools is None:
+            return []
+        listed: dict[str, types.Tool] = {}
+        changes, cursor = self._changes, None
+        for _ in range(MAX_PAGES):
+            page = await self._client.list_tools(cursor=cursor)
+            listed |= {tool.name: tool for tool in page.tools}
+            if not (cursor := page.next_cursor):
+                break
+        else:
+            raise MCPError(types.INTERNAL_ERROR, f"its list of tools has over {MAX_PAGES} pages")
+        # Older servers announce changes. Newer ones say how long a list keeps, and the SDK caches by that.
+        if self._client.protocol_version in HANDSHAKE_PROTOCOL_VERSIONS and changes == self._changes:
+            self._listed = [*listed.values()]
+        return [*listed.values()]
+
+    def explain(self, error: BaseException) -> str:
+        """What went wrong, without the text of a library's exception, which may quote a URL or a header."""
+        while isinstance(error, BaseExceptionGroup):
+            error = error.exceptions[0]
+        if self._refusal:
+            return f"it answered HTTP {self._refusal}"
+        if isinstance(error, MCPError):
+            return error.message
+        return getattr(error, "strerror", None) or type(error).__name__
+
+    async def _on_message(self, message: object) -> None:
+        if isinstance(message, types.ToolListChangedNotification):
+            self._listed = None
+            self._changes += 1
+
+    async def _on_response(self, response: httpx2.Response) -> None:
+        if response.request.method == "POST" or self._address["is_sse"]:
+            self._refusal = response.status_code if response.is_error else None
+        if response.status_code == 400 and "mcp-session-id" in response.request.headers:
+            response.status_code = 404  # what the protocol asks of a server that has forgotten a session
+
+    def _http(self, **_: Any) -> httpx2.AsyncClient:
+        timeout = httpx2.Timeout(30, read=None, pool=None)  # the tool's own timeout bounds a call
+        hooks = {"response": [self._on_response]}
+        return httpx2.AsyncClient(headers=self._address["headers"], timeout=timeout, event_hooks=hooks)
+
+    @asynccontextmanager
+    async def _transport(self) -> AsyncIterator[Any]:
+        url = self._address.get("url")
+        if url is None:
+            # None inherits the descriptor, where a notebook's sys.stderr may have none.
+            async with stdio_client(StdioServerParameters(**self._address), None) as streams:  # type: ignore[arg-type]
+                yield streams
+        elif self._address["is_sse"]:
+            factory: Any = self._http
+            async with sse_client(url, httpx_client_factory=factory, max_sse_event_size=MAX_EVENT_BYTES) as streams:
+                yield streams
+        else:
+            async with (
+                self._http() as http,
+                streamable_http_client(
+                    url, http_client=http, max_sse_event_size=MAX_EVENT_BYTES, keep_open_on_network_error=True
+                ) as streams,
+            ):
+                yield streams
+
+    @asynccontextmanager
+    async def _watched(self) -> AsyncIterator[Any]:
+        """The transport, noting its end: the SDK tells only the next request, which then looks cut short."""
+        sink, source = anyio.create_memory_object_stream[Any]()
+
+        async def relay(incoming: Any) -> None:
+            with sink:
+                async for message in incoming:
+                    await sink.send(message)
+            self.retire()
+
+        with sink, source:
+            async with self._transport() as (incoming, outgoing), anyio.create_task_group() as tasks:
+                tasks.start_soon(relay, incoming)
+                yield source, outgoing
+                tasks.cancel_scope.cancel()
