@@ -1,1 +1,34 @@
 """Offers a runtime's agents over HTTP and MCP. Importing this package needs no extra."""
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+from openagents import Agent, Runtime
+from openagents.builtins.extras import require
+from openagents.server.access import MAX_BODY_BYTES, MAX_RUNS, Access, configured_key
+
+if TYPE_CHECKING:
+    from starlette.applications import Starlette
+
+__all__ = ["create_app"]
+
+
+def create_app(
+    runtime: Runtime | Agent,
+    *,
+    api_key: str | None = None,
+    allowed_hosts: Sequence[str] = (),
+    max_body_bytes: int = MAX_BODY_BYTES,
+    max_runs: int = MAX_RUNS,
+) -> "Starlette":
+    """The ASGI app of `openagents serve`, to mount in your own. Closing the runtime is left to you.
+
+    `api_key` defaults to the variable OPENAGENTS_API_KEY. `allowed_hosts` are the names, besides the
+    loopback ones, that a request's Host and Origin may have.
+    """
+    require("starlette", "serve")
+    from openagents.server.app import http_app
+
+    runtime = runtime.runtime if isinstance(runtime, Agent) else runtime
+    key = api_key or configured_key(runtime.config)
+    return http_app(runtime, Access(key, allowed_hosts, max_body_bytes, max_runs))

@@ -1,25 +1,73 @@
 """`openagents serve` and `openagents mcp`."""
 
-from argparse import ArgumentParser, Namespace
-from importlib import import_module
-from typing import Any
+import sys
+from argparse import ArgumentParser, ArgumentTypeError, Namespace
+from contextlib import redirect_stdout
 
+import anyio
+
+from openagents import ConfigError, Runtime
 from openagents.builtins.extras import require
+from openagents.config import RuntimeConfig
+from openagents.server import running
+from openagents.server.access import KEY_VARIABLE, MAX_BODY_BYTES, MAX_RUNS, Access, configured_key
+
+LOOPBACK = "127.0.0.1"
 
 
 def add_serve_arguments(parser: ArgumentParser) -> None:
     parser.add_argument("--port", type=int, default=8000, help="0 picks a free one (default: %(default)s)")
+    _add_shared_arguments(parser)
 
 
 def add_mcp_arguments(parser: ArgumentParser) -> None:
+    parser.add_argument("--tool", action="append", default=[], metavar="ID", help="offer this tool too; repeatable")
     parser.add_argument("--port", type=int, help="serve HTTP at /mcp on this port, instead of stdio")
+    _add_shared_arguments(parser)
 
 
-def serve(config: Any, args: Namespace) -> None:
+def serve(config: RuntimeConfig, args: Namespace) -> None:
     require("hypercorn", "serve")
-    import_module("openagents.server.listening").serve(config, args)
+    require("starlette", "serve")
+    from openagents.server.app import http_app
+
+    access = _access(config, args)
+    with running.listen(args.host, args.port, access) as listener:
+        runtime = Runtime.from_config(config)
+        anyio.run(running.serve_http, http_app(runtime, access), runtime, listener, "", args.grace_s)
 
 
-def mcp(config: Any, args: Namespace) -> None:
+def mcp(config: RuntimeConfig, args: Namespace) -> None:
     require("mcp", "mcp")
-    import_module("openagents.server.listening").mcp(config, args)
+    from openagents.server.mcp import Offer
+
+    if args.port is not None:
+        require("hypercorn", "serve")
+        access = _access(config, args)
+        with running.listen(args.host, args.port, access) as listener:
+            anyio.run(running.serve_mcp_http, Offer(config, args.tool), access, listener, args.grace_s)
+    elif args.host != LOOPBACK:
+        raise ConfigError("--host is for HTTP. Give --port too, or leave both out for stdio.")
+    else:
+        with redirect_stdout(sys.stderr):
+            offer = Offer(config, args.tool)
+        anyio.run(running.serve_mcp_stdio, offer, args.grace_s)
+
+
+def _add_shared_arguments(parser: ArgumentParser) -> None:
+    add, default = parser.add_argument, " (default: %(default)s)"
+    add("--host", default=LOOPBACK, help=f"the interface; any but loopback needs {KEY_VARIABLE}{default}")
+    add("--allow-host", action="append", default=[], metavar="NAME", help="accept this Host and Origin; repeatable")
+    add("--max-runs", type=_positive, default=MAX_RUNS, metavar="N", help=f"HTTP runs at once{default}")
+    add("--max-body-bytes", type=_positive, default=MAX_BODY_BYTES, metavar="N", help=f"HTTP request size{default}")
+    add("--grace-s", type=float, default=30, metavar="S", help=f"time for runs to finish after SIGTERM{default}")
+
+
+def _positive(text: str) -> int:
+    if not text.isdecimal() or int(text) == 0:
+        raise ArgumentTypeError("give a whole number above 0")
+    return int(text)
+
+
+def _access(config: RuntimeConfig, args: Namespace) -> Access:
+    return Access(configured_key(config), args.allow_host, args.max_body_bytes, args.max_runs)

@@ -1,0 +1,109 @@
+"""OpenAI's routes, with each agent as a model."""
+
+import secrets
+import time
+from typing import Any
+
+from starlette.requests import Request
+from starlette.responses import Response
+
+from openagents import ApprovalRequired, Event, OutputError, RunResult, Runtime, Usage
+from openagents.server.chat_request import ChatRequest
+from openagents.server.encoding import as_text
+from openagents.server.errors import public
+from openagents.server.inputs import agent_id, header_id, run_ids
+from openagents.server.responses import RunStream, json_response, sse
+
+SESSION_HEADER = "X-Session-Id"
+CUT_SHORT = {"length": "length", "refusal": "content_filter"}
+
+
+async def models(runtime: Runtime, request: Request) -> Response:
+    """List the agents, as models."""
+    return json_response({"object": "list", "data": [_model(agent.id) for agent in runtime.config.agents]})
+
+
+async def model(runtime: Runtime, request: Request) -> Response:
+    """Describe one agent, as a model."""
+    return json_response(_model(agent_id(runtime, request.path_params["model"])))
+
+
+async def completions(runtime: Runtime, request: Request, body: ChatRequest) -> Response:
+    """Answer the last message with the agent that `model` names."""
+    session_id = header_id(request.headers, SESSION_HEADER)
+    options = body.run_options(session_id is not None) | run_ids(request.headers, session_id)
+    options |= {"agent_id": agent_id(runtime, body.model), "output_type": body.output_schema}
+    [agent] = [agent for agent in runtime.config.agents if agent.id == body.model]
+    completion = Completion(body, is_typed=bool(body.output_schema or agent.output_schema))
+    if body.stream:
+        return RunStream(runtime.stream(**options), completion)
+    try:
+        result = _completed(await runtime.run_detailed(**options))
+    except OutputError as error:
+        if error.finish_reason not in CUT_SHORT:
+            raise
+        return completion.whole(error.text, CUT_SHORT[error.finish_reason], None)
+    return completion.whole(as_text(result.output), "stop", result.usage)
+
+
+class Completion:
+    """One answer, whole or as chunks. A typed one is sent at the end, as the JSON that passed its check."""
+
+    def __init__(self, body: ChatRequest, is_typed: bool) -> None:
+        self._head = {"id": f"chatcmpl-{secrets.token_hex(12)}", "created": int(time.time()), "model": body.model}
+        self._is_typed = is_typed
+        self._wants_usage = bool(body.stream_options and body.stream_options.include_usage)
+        self._is_open = False
+        self._speaking: str | None = None
+
+    def whole(self, text: str, finish_reason: str, usage: Usage | None) -> Response:
+        message = {"role": "assistant", "content": text, "refusal": None}
+        choice = {"index": 0, "message": message, "finish_reason": finish_reason, "logprobs": None}
+        counts = {"usage": _usage(usage)} if usage else {}
+        return json_response({**self._head, "object": "chat.completion", "choices": [choice], **counts})
+
+    def event(self, event: Event) -> str:
+        opening = "" if self._is_open else self._delta({"role": "assistant", "content": ""})
+        self._is_open = True
+        if event.name == "model.reasoning_delta":
+            return opening + self._delta({"reasoning_content": event.data["text"]})
+        if event.name != "model.delta" or self._is_typed:
+            return opening
+        # What the model says before a tool call must not run into what it says after.
+        gap = "" if self._speaking in (None, event.span_id) else "\n\n"
+        self._speaking = event.span_id
+        return opening + self._delta({"content": gap + event.data["text"]})
+
+    def result(self, result: RunResult[Any]) -> str:
+        return self._ending(as_text(_completed(result).output), "stop", result.usage)
+
+    def error(self, error: Exception) -> str:
+        if isinstance(error, OutputError) and error.finish_reason in CUT_SHORT:
+            return self._ending(error.text, CUT_SHORT[error.finish_reason], None)
+        return sse(public(error).body)
+
+    def _ending(self, text: str, finish_reason: str, usage: Usage | None) -> str:
+        unsaid = self._delta({"content": text}) if self._speaking is None else ""
+        counts = self._chunk(choices=[], usage=_usage(usage)) if usage and self._wants_usage else ""
+        return unsaid + self._delta({}, finish_reason) + counts + "data: [DONE]\n\n"
+
+    def _delta(self, delta: dict[str, str], finish_reason: str | None = None) -> str:
+        return self._chunk(choices=[{"index": 0, "delta": delta, "finish_reason": finish_reason}])
+
+    def _chunk(self, **fields: Any) -> str:
+        return sse({**self._head, "object": "chat.completion.chunk", **fields})
+
+
+def _completed(result: RunResult[Any]) -> RunResult[Any]:
+    if result.status == "paused":
+        raise ApprovalRequired(result.session_id or "", result.run_id, result.calls)
+    return result
+
+
+def _model(name: str) -> dict[str, Any]:
+    return {"id": name, "object": "model", "created": 0, "owned_by": "openagents"}
+
+
+def _usage(usage: Usage) -> dict[str, int]:
+    prompt = usage.total_tokens - usage.output_tokens
+    return {"prompt_tokens": prompt, "completion_tokens": usage.output_tokens, "total_tokens": usage.total_tokens}

@@ -1,0 +1,69 @@
+"""What a client is told of a failure."""
+
+import logging
+from http import HTTPStatus
+from typing import Any
+
+from openagents import (
+    ApprovalRequired,
+    LeaseLost,
+    LimitExceeded,
+    OpenAgentsError,
+    OutputError,
+    ProviderError,
+    Refused,
+    ReplayError,
+    RuntimeClosed,
+    SessionError,
+    SessionPaused,
+    StoreError,
+    ToolError,
+)
+
+log = logging.getLogger("openagents")
+
+STATUSES: dict[type, int] = {
+    Refused: 403,
+    ApprovalRequired: 409, SessionError: 409, ReplayError: 409, LeaseLost: 409,
+    LimitExceeded: 422, OutputError: 422, ToolError: 422,
+    ProviderError: 502,
+    RuntimeClosed: 503, StoreError: 503,
+}  # fmt: skip
+
+
+class HTTPError(Exception):
+    """`body` has the shape of OpenAI's errors, on every route."""
+
+    def __init__(self, status: int, message: str, kind: str = "", **details: Any) -> None:
+        super().__init__(message)
+        self.status = status
+        kind = kind or HTTPStatus(status).phrase.title().replace(" ", "")
+        self.body = {"error": {"message": message, "type": kind, **details}}
+        self.headers: dict[str, str] = {"www-authenticate": "Bearer"} if status == 401 else {}
+        if status == 429:
+            self.headers["retry-after"] = "1"
+        else:  # OpenAI's clients would send it again unasked, and repeat what its tools did
+            self.headers["x-should-retry"] = "false"
+
+
+def public(error: Exception) -> HTTPError:
+    """The server's own faults are logged and not shown, since their text is not written for clients."""
+    if isinstance(error, HTTPError):
+        return error
+    kind = type(error).__name__ if isinstance(error, OpenAgentsError) else ""
+    status = next((STATUSES[base] for base in type(error).__mro__ if base in STATUSES), 500)
+    if isinstance(error, ApprovalRequired | SessionPaused):
+        calls = ", ".join(f"{call.tool} (id {call.id})" for call in error.calls)
+        message = f"Session {error.session_id!r} is paused until someone approves or denies {calls}."
+        return HTTPError(status, message, kind, session_id=error.session_id, calls=error.calls)
+    if isinstance(error, LimitExceeded) and error.limit == "session_queue_size":
+        return HTTPError(429, str(error), kind)
+    if isinstance(error, ProviderError) and error.context_overflow:
+        message = "The messages are too long for the model. Shorten them."
+        return HTTPError(400, message, kind, code="context_length_exceeded")
+    if status < 500 or isinstance(error, RuntimeClosed):
+        return HTTPError(status, str(error), kind)
+    log.error("A request failed: %s", error, exc_info=error if status == 500 else None)
+    upstream = f" (HTTP {error.status})" if isinstance(error, ProviderError) and error.status else ""
+    part = {502: f"The model's provider failed{upstream}", 503: "The session store failed"}.get(status, "This failed")
+    return HTTPError(status, f"{part}. The server's log says why.", kind)

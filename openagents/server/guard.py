@@ -1,0 +1,107 @@
+"""The middleware in front of every route."""
+
+import anyio
+from starlette.datastructures import Headers
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from openagents.server.access import Access
+from openagents.server.errors import HTTPError
+from openagents.server.responses import error_response
+
+PROBES = ("/health", "/ready")
+BODY_TIMEOUT_S = 120
+LINGER_S = 5
+
+
+class Guard:
+    """Checks a request, reads its body, and cancels its handler if the client goes away."""
+
+    def __init__(self, app: ASGIApp, access: Access) -> None:
+        self.app, self.access = app, access
+        self.runs = 0
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] != "http":
+            return await self.app(scope, receive, send)
+        exchange, headers = Exchange(receive, send), Headers(scope=scope)
+        is_run = scope["method"] == "POST"
+        try:
+            self.access.check_names(headers, (scope.get("server") or [""])[0])
+            if is_run or scope["path"].removeprefix(scope.get("root_path", "")) not in PROBES:
+                self.access.check_key(headers)
+            if is_run and self.runs >= self.access.max_runs:
+                raise HTTPError(429, f"The server is at its limit of {self.access.max_runs} runs. Try again later.")
+            self.runs += is_run
+            try:
+                await exchange.read(headers.get("content-length", ""), self.access.max_body_bytes)
+                await exchange.serve(self.app, scope)
+            finally:
+                self.runs -= is_run
+        except HTTPError as error:
+            await exchange.refuse(error)
+
+
+class Exchange:
+    def __init__(self, receive: Receive, send: Send) -> None:
+        self._receive, self._send = receive, send
+        self._body: bytes | None = None
+        self._is_answered = self._is_gone = False
+        self._all_read = anyio.Event()
+
+    async def read(self, declared: str, limit: int) -> None:
+        body = bytearray()
+        size = float(declared) if declared.isdecimal() else 0
+        with anyio.move_on_after(BODY_TIMEOUT_S) as timer:
+            while size <= limit and not self._all_read.is_set():
+                body += await self._next()
+                size = len(body)
+        if size > limit:
+            raise HTTPError(413, f"A request's body may be {limit} bytes at most (--max-body-bytes).", "TooLarge")
+        if timer.cancelled_caught:
+            raise HTTPError(408, f"A request's body must arrive within {BODY_TIMEOUT_S} seconds.")
+        self._body = bytes(body)
+
+    async def serve(self, app: ASGIApp, scope: Scope) -> None:
+        async def cancel_when_gone() -> None:
+            await self._until_gone()
+            if not self._is_answered:
+                tasks.cancel_scope.cancel()
+
+        if not self._is_gone:
+            async with anyio.create_task_group() as tasks:
+                tasks.start_soon(cancel_when_gone)
+                await app(scope, self._replay, self._answer)
+                tasks.cancel_scope.cancel()
+
+    async def refuse(self, error: HTTPError) -> None:
+        """Answer at once, but let the upload end: a reset would hide the answer from a client still sending."""
+        response = error_response(error)
+        async with anyio.create_task_group() as tasks:
+            tasks.start_soon(self._until_gone)
+            await self._send({"type": "http.response.start", "status": error.status, "headers": response.raw_headers})
+            await self._send({"type": "http.response.body", "body": response.body, "more_body": True})
+            with anyio.move_on_after(LINGER_S):
+                await self._all_read.wait()
+            await self._send({"type": "http.response.body"})
+            tasks.cancel_scope.cancel()
+
+    async def _next(self) -> bytes:
+        message = await self._receive()
+        self._is_gone = message["type"] == "http.disconnect"
+        if not message.get("more_body"):
+            self._all_read.set()
+        return bytes(message.get("body", b""))
+
+    async def _until_gone(self) -> None:
+        while not self._is_gone:
+            await self._next()
+
+    async def _replay(self) -> Message:
+        body, self._body = self._body, None
+        if body is None:
+            await anyio.sleep_forever()  # a disconnect reaches the app as a cancellation
+        return {"type": "http.request", "body": body}
+
+    async def _answer(self, message: Message) -> None:
+        self._is_answered = message["type"] == "http.response.body" and not message.get("more_body")
+        await self._send(message)

@@ -1,0 +1,103 @@
+"""A runtime's agents and chosen tools, as an MCP server."""
+
+from collections.abc import Sequence
+from importlib.metadata import version
+from typing import Any
+
+from mcp import MCPError, types
+from mcp.server import Server
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
+
+from openagents import ConfigError, Runtime
+from openagents.config import RuntimeConfig
+from openagents.server import mcp_tools
+from openagents.server.encoding import as_text, plain
+from openagents.server.errors import public
+from openagents.server.inputs import Id, invalid
+
+
+class AgentArguments(BaseModel):
+    model_config = ConfigDict(extra="forbid")
+
+    input_text: str = Field(description="What to ask, with all the background that it needs.")
+    session_id: Id | None = Field(None, description="Calls with the same id share a conversation.")
+
+
+class Offer:
+    def __init__(self, config: RuntimeConfig, tool_ids: Sequence[str]) -> None:
+        self._agents = {agent.id: agent for agent in config.agents}
+        for name in self._agents.keys() & set(tool_ids):
+            raise ConfigError(f'--tool: "{name}" is an agent too, and agents are offered anyway. Remove it.')
+        self.runtime = Runtime.from_config(mcp_tools.with_stand_ins(config, tool_ids))
+        self._stand_ins = [agent.id for agent in self.runtime.config.agents[len(config.agents) :]]
+        self._lenders: dict[str, str] = {}
+        self.server: Server[Any] = Server(
+            "openagents",
+            version=version("openagents-sdk"),
+            on_list_tools=self._list,
+            on_call_tool=self._call,
+            get_tool_input_schema=lambda _: {},  # or each call over HTTP would first list the tools
+        )
+
+    async def _list(self, *_: object) -> types.ListToolsResult:
+        schema = AgentArguments.model_json_schema()
+        tools = {
+            name: types.Tool(
+                name=name,
+                title=agent.name,
+                description=agent.description or f"Ask the agent {agent.name or name}, and get its answer.",
+                input_schema=schema,
+            )
+            for name, agent in self._agents.items()
+        }
+        try:
+            for stand_in in self._stand_ins:
+                for spec in await mcp_tools.list_tools(self.runtime, stand_in):
+                    if spec.name in tools:
+                        raise ConfigError(f'Two of the tools to offer are named "{spec.name}". Give one a prefix.')
+                    tools[spec.name] = types.Tool(
+                        name=spec.name, description=spec.description, input_schema=spec.parameters
+                    )
+                    self._lenders[spec.name] = stand_in
+        except Exception as error:
+            raise MCPError(types.INTERNAL_ERROR, str(public(error))) from None
+        return types.ListToolsResult(tools=[*tools.values()])
+
+    async def _call(self, _: object, params: types.CallToolRequestParams) -> types.CallToolResult:
+        name, arguments = params.name, params.arguments or {}
+        if name not in self._agents and name not in self._lenders:
+            names = [tool.name for tool in (await self._list()).tools]
+            if name not in names:
+                raise MCPError(types.INVALID_PARAMS, f"No tool {name!r:.200}. Choose from: {', '.join(names)}.")
+        try:
+            if name in self._agents:
+                return _result(await self._ask(name, arguments))
+            result = await mcp_tools.call_tool(self.runtime, self._lenders[name], name, arguments)
+        except Exception as error:
+            return types.CallToolResult(content=[_text(str(public(error)))], is_error=True)
+        images = [
+            types.ImageContent(data=file.data, mime_type=file.media_type)
+            for message in result.messages
+            for file in message.attachments
+            if file.data and file.media_type.startswith("image/")
+        ]
+        return _result(result.output, *images)
+
+    async def _ask(self, agent_id: str, arguments: dict[str, Any]) -> Any:
+        try:
+            given = AgentArguments.model_validate(arguments)
+        except ValidationError as error:
+            raise invalid(error, "arguments") from None
+        return await self.runtime.run(given.input_text, agent_id=agent_id, session_id=given.session_id)
+
+
+def _result(output: Any, *images: types.ImageContent) -> types.CallToolResult:
+    data = plain(output)
+    content: list[types.ContentBlock] = [_text(as_text(data)), *images]
+    if isinstance(data, dict):
+        return types.CallToolResult(content=content, structured_content=data)
+    return types.CallToolResult(content=content)
+
+
+def _text(text: str) -> types.TextContent:
+    return types.TextContent(text=text.encode(errors="replace").decode())  # the SDK cannot send a lone surrogate

@@ -1,0 +1,50 @@
+"""Tools offered on their own. Each call is a run of a stand-in agent, so hooks, limits and approval all apply."""
+
+import json
+from collections.abc import AsyncGenerator, Sequence
+from typing import Any
+
+from openagents import ConfigError, Context, Final, RunResult, Runtime, ToolCall, ToolError, ToolSpec, load_config
+from openagents.config import RuntimeConfig
+
+
+async def direct_call(context: Context) -> AsyncGenerator[Any, Any]:
+    """Make the call that the input describes; with no input, list the tools into `deps`."""
+    if not context.input_text:
+        context.deps.extend(context.tools.values())
+        yield Final("")
+    outcome = yield ToolCall(**json.loads(context.input_text))
+    if outcome["error"] is not None:
+        raise ToolError(outcome["error"])
+    yield Final(outcome["result"])
+
+
+def with_stand_ins(config: RuntimeConfig, tool_ids: Sequence[str]) -> RuntimeConfig:
+    """The config, with one more agent for each that has some of these tools. The first to have a tool lends it."""
+    if tool_ids and config.runner.type != "local":
+        raise ConfigError('--tool needs the "local" runner. Remove one of the two.')
+    wanted, agents = set(tool_ids), [*config.agents]
+    bare = {"pattern": load_config({"pattern": direct_call}).agents[0].pattern, "memory": [], "output_schema": None}
+    for agent in config.agents:
+        if tools := [tool for tool in agent.tools if tool.enabled and tool.id in wanted]:
+            wanted -= {tool.id for tool in tools}
+            agents.append(agent.model_copy(update={**bare, "id": f"{agent.id}:tools", "tools": tools}))
+    known = sorted({str(tool.id) for agent in config.agents for tool in agent.tools if tool.enabled})
+    if wanted:
+        choices = ", ".join(known) or "none"
+        raise ConfigError(*(f'--tool: no agent has a tool "{name}". They have: {choices}.' for name in sorted(wanted)))
+    return config.model_copy(update={"agents": agents})
+
+
+async def list_tools(runtime: Runtime, stand_in: str) -> list[ToolSpec]:
+    specs: list[ToolSpec] = []
+    await runtime.run("", agent_id=stand_in, deps=specs)
+    return specs
+
+
+async def call_tool(runtime: Runtime, stand_in: str, name: str, params: dict[str, Any]) -> RunResult[Any]:
+    result = await runtime.run_detailed(json.dumps({"tool": name, "params": params}), agent_id=stand_in)
+    if result.status == "paused":
+        await runtime.delete_session(result.session_id or "")  # no other process has the stand-in to resume it with
+        raise ToolError(f'This call of "{name}" needs approval, which an MCP client cannot give. It did not run.')
+    return result

@@ -1,0 +1,83 @@
+"""The OpenAPI document, from the table that the routes are built from."""
+
+import re
+from collections.abc import Awaitable, Callable, Sequence
+from importlib.metadata import version
+from typing import Any, NamedTuple
+
+from pydantic import BaseModel, TypeAdapter
+
+from openagents.server.encoding import SHOWN
+from openagents.server.guard import PROBES
+from openagents.server.inputs import Id
+
+ERROR = {
+    "type": "object",
+    "required": ["error"],
+    "properties": {
+        "error": {
+            "type": "object",
+            "required": ["message", "type"],
+            "properties": {"message": {"type": "string"}, "type": {"type": "string"}},
+        }
+    },
+}
+
+
+class Operation(NamedTuple):
+    """`returns` is the type of the JSON answer, or None for a page. `options` maps a name to "header" or "query"."""
+
+    method: str
+    path: str
+    handler: Callable[..., Awaitable[Any]]
+    returns: Any = dict[str, Any]
+    body: type[BaseModel] | None = None
+    options: dict[str, str] | None = None
+
+
+def document(operations: Sequence[Operation], root: str, needs_key: bool) -> dict[str, Any]:
+    types = {kind for operation in operations for kind in (operation.returns, operation.body) if kind}
+    wanted: list[Any] = [(kind, "validation", TypeAdapter(kind)) for kind in types]
+    found, definitions = TypeAdapter.json_schemas(wanted, ref_template="#/components/schemas/{model}")
+    schemas = {kind: schema for (kind, _), schema in found.items()}
+    components = definitions["$defs"] | {"Error": ERROR}
+    for kind, names in SHOWN.items():
+        if schema := components.get(kind.__name__):
+            schema["properties"] = {name: schema["properties"][name] for name in names}
+            schema["required"] = names
+    components.pop("Record", None)  # only a field that is not shown refers to it
+    paths: dict[str, dict[str, Any]] = {}
+    for operation in operations:
+        security: dict[str, Any] = {"security": [{"key": []}]} if needs_key and operation.path not in PROBES else {}
+        paths.setdefault(operation.path, {})[operation.method.lower()] = _describe(operation, schemas) | security
+    return {
+        "openapi": "3.1.0",
+        "info": {"title": "OpenAgents", "version": version("openagents-sdk")},
+        "servers": [{"url": root or "/"}],
+        "paths": paths,
+        "components": {"schemas": components, "securitySchemes": {"key": {"type": "http", "scheme": "bearer"}}},
+    }
+
+
+def _describe(operation: Operation, schemas: dict[Any, Any]) -> dict[str, Any]:
+    places = dict.fromkeys(re.findall(r"{(\w+)}", operation.path), "path") | (operation.options or {})
+    text = {"schema": {"type": "string"}}
+    content = {"application/json": {"schema": schemas[operation.returns]}} if operation.returns else {"text/html": text}
+    failure = {"application/json": {"schema": {"$ref": "#/components/schemas/Error"}}}
+    described: dict[str, Any] = {
+        "operationId": operation.handler.__name__,
+        "summary": operation.handler.__doc__,
+        "parameters": [
+            {"name": name, "in": place, "required": place == "path", "schema": TypeAdapter(Id).json_schema()}
+            for name, place in places.items()
+        ],
+        "responses": {
+            "200": {"description": "Success.", "content": content},
+            "default": {"description": "Failure.", "content": failure},
+        },
+    }
+    if operation.body:
+        content["text/event-stream"] = {}
+        body = {"application/json": {"schema": schemas[operation.body]}}
+        described["requestBody"] = {"required": True, "content": body}
+    return described

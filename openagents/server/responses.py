@@ -1,0 +1,75 @@
+"""JSON responses, and a run as server-sent events."""
+
+from collections.abc import Mapping
+from contextlib import AbstractAsyncContextManager
+from typing import Any, Protocol
+
+import anyio
+from starlette.responses import Response
+from starlette.types import Receive, Scope, Send
+
+from openagents import Event, RunResult
+from openagents.server.encoding import encode
+from openagents.server.errors import public
+
+KEEP_ALIVE_S = 15
+STREAM_HEADERS = [
+    (b"content-type", b"text/event-stream"),
+    (b"cache-control", b"no-store"),
+    (b"x-accel-buffering", b"no"),
+]
+
+
+def json_response(value: Any, status: int = 200, headers: Mapping[str, str] | None = None) -> Response:
+    return Response(encode(value), status, headers, "application/json")
+
+
+def error_response(error: Exception) -> Response:
+    shown = public(error)
+    return json_response(shown.body, shown.status, shown.headers)
+
+
+def sse(data: Any, name: str = "") -> str:
+    return (f"event: {name}\n" if name else "") + f"data: {encode(data)}\n\n"
+
+
+class Dialect(Protocol):
+    """The text to send for each thing that can happen in a run."""
+
+    def event(self, event: Event) -> str: ...
+    def result(self, result: RunResult[Any]) -> str: ...
+    def error(self, error: Exception) -> str: ...
+
+
+class RunStream(Response):
+    """Begins with the run's first event, so that a run that is turned away gets a status that says so."""
+
+    def __init__(self, run: AbstractAsyncContextManager[Any], dialect: Dialect) -> None:
+        super().__init__()
+        self._run, self._dialect = run, dialect
+        self._has_begun = False
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        try:
+            async with self._run as events:
+                while (text := await self._next(events)) is not None:
+                    await self._write(send, text)
+            ending = self._dialect.result(events.result)
+        except Exception as error:
+            if not self._has_begun:
+                return await error_response(error)(scope, receive, send)
+            ending = self._dialect.error(error)
+        await self._write(send, ending, more=False)
+
+    async def _next(self, events: Any) -> str | None:
+        with anyio.move_on_after(KEEP_ALIVE_S):
+            event = await anext(events, None)
+            return None if event is None else self._dialect.event(event)
+        return ": waiting\n\n"  # or a proxy would close the stream during a slow tool
+
+    async def _write(self, send: Send, text: str, more: bool = True) -> None:
+        if not self._has_begun:
+            self._has_begun = True
+            await send({"type": "http.response.start", "status": 200, "headers": STREAM_HEADERS})
+        if text or not more:
+            await send({"type": "http.response.body", "body": text.encode(), "more_body": more})

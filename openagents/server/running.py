@@ -1,0 +1,104 @@
+"""A server's process: its socket or its stdio, and its shutdown."""
+
+import os
+import signal
+import socket
+import sys
+from collections.abc import Awaitable, Callable
+from queue import SimpleQueue
+from typing import TYPE_CHECKING, Any
+
+import anyio
+
+from openagents import ConfigError, Runtime
+from openagents.server.access import KEY_VARIABLE, Access, is_loopback
+
+if TYPE_CHECKING:
+    from openagents.server.mcp import Offer
+
+FLUSH_S = 5
+
+
+def listen(host: str, port: int, access: Access) -> socket.socket:
+    host = host.strip("[]")
+    if not (access.key or is_loopback(host)):
+        raise ConfigError(
+            f'Other machines could reach --host "{host}", so it needs a key. '
+            f"Set {KEY_VARIABLE} to a long random string, or leave --host out."
+        )
+    try:
+        return socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
+    except (OSError, OverflowError, TypeError) as error:
+        raise ConfigError(f"Cannot listen on {host}, port {port}: {error}. Choose another --host or --port.") from error
+
+
+def drain_on_signal(runtime: Runtime, grace_s: float) -> Callable[[], Awaitable[None]]:
+    """What to await: it returns once SIGTERM or SIGINT has drained the runtime. A second signal ends the grace."""
+    signals: SimpleQueue[int] = SimpleQueue()
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, lambda number, _: signals.put(number))
+
+    async def next_signal(then: Callable[[], None] = lambda: None) -> None:
+        try:
+            await anyio.to_thread.run_sync(signals.get, abandon_on_cancel=True)
+        except BaseException:
+            signals.put(0)  # frees the thread
+            raise
+        then()
+
+    async def drain() -> None:
+        await next_signal()
+        async with anyio.create_task_group() as tasks:
+            tasks.start_soon(next_signal, tasks.cancel_scope.cancel)
+            await runtime.aclose(grace_s)
+            tasks.cancel_scope.cancel()
+
+    return drain
+
+
+async def serve_http(app: Any, runtime: Runtime, listener: socket.socket, path: str, grace_s: float) -> None:
+    """The port stays open while runs drain, so that /ready and new runs are told 503."""
+    from hypercorn.asyncio import serve
+    from hypercorn.config import Config
+
+    drain = drain_on_signal(runtime, grace_s)
+    host, port = listener.getsockname()[:2]
+    settings = Config()
+    settings.bind, settings.backlog = [f"fd://{listener.detach()}"], 2048
+    settings.loglevel, settings.graceful_timeout, settings.include_server_header = "WARNING", FLUSH_S, False
+    print(f"Serving on http://{f'[{host}]' if ':' in host else host}:{port}{path}", file=sys.stderr, flush=True)
+    async with runtime:
+        await serve(app, settings, shutdown_trigger=drain)
+
+
+async def serve_mcp_http(offer: "Offer", access: Access, listener: socket.socket, grace_s: float) -> None:
+    from mcp.server.streamable_http_manager import StreamableHTTPASGIApp, StreamableHTTPSessionManager
+    from starlette.routing import Route
+
+    from openagents.server.app import PROBES, guarded_app
+
+    # Without MCP sessions, any process behind a load balancer can take any request.
+    manager = StreamableHTTPSessionManager(offer.server, stateless=True, max_request_body_size=access.max_body_bytes)
+    app = guarded_app(offer.runtime, access, PROBES, Route("/mcp", StreamableHTTPASGIApp(manager), methods=["POST"]))
+    async with manager.run():
+        await serve_http(app, offer.runtime, listener, "/mcp", grace_s)
+
+
+async def serve_mcp_stdio(offer: "Offer", grace_s: float) -> None:
+    from mcp import stdio_server
+
+    drain = drain_on_signal(offer.runtime, grace_s)
+
+    async def exit_when_drained() -> None:
+        await drain()
+        await anyio.sleep(0.2)  # for the last results to be written
+        os._exit(0)  # the SDK's read of stdin cannot be cancelled
+
+    # Inside this block, whatever plugins print goes to stderr and not to the client.
+    async with stdio_server() as (incoming, outgoing), anyio.create_task_group() as tasks:
+        sys.stdout.flush()
+        tasks.start_soon(exit_when_drained)
+        await offer.server.run(incoming, outgoing, offer.server.create_initialization_options())
+        await offer.runtime.aclose(grace_s)
+        sys.stdout.flush()
+        tasks.cancel_scope.cancel()
