@@ -61,6 +61,9 @@ class Runtime:
             builder.agent(agent)
         if builder.problems:
             raise ConfigError(*builder.problems)
+        hosts = {host for agent in builder.agents.values() for host in agent.hosts}
+        for host in hosts:  # a sub-agent's tools must keep away from its parent's files, and the reverse
+            host.private_paths.update(*[other.private_paths for other in hosts])
         for _, instance, methods in subscribers:
             lossless = getattr(instance, "lossless", False)
             self.events.subscribe(getattr(instance, "events", "*"), methods["handle"], lossless=lossless)

@@ -38,9 +38,8 @@ class Ask:
 
     async def perform(self) -> Reply:
         frame, arguments = self.frame, self.arguments
-        frame.asks += self.scope.role != "memory"
-        if frame.asks > frame.limits.max_model_calls and self.scope.role != "memory":
-            raise frame.exceeded("max_model_calls")
+        if self.scope.role != "memory":
+            frame.count_ask()
         identity = arguments and [
             self.instead or self.prompt,
             [tool.name for tool in self.tools] if "tools" in arguments else None,

@@ -48,6 +48,7 @@ class BuiltAgent:
     toolsets: list[Callable[[], Awaitable[list[Tool]]]]
     hooks: dict[str, list[tuple[str, Callable[..., Any], list[str]]]]
     peers: dict[str, "BuiltAgent"]
+    hosts: list[Host]  # its own, and those of the `Agent` objects that it delegates to
 
 
 class Builder:
@@ -78,7 +79,9 @@ class Builder:
     def agent(self, config: AgentConfig) -> None:
         models = self._models(config.llm) if config.llm else [self._stand_in(config.id)]
         memories = [(self.plugin(memory._recipe), str(memory.on_error)) for memory in config.memory]
-        agent = BuiltAgent(config, models, self.plugin(config.pattern._recipe), memories, {}, [], {}, self.agents)
+        agent = BuiltAgent(
+            config, models, self.plugin(config.pattern._recipe), memories, {}, [], {}, self.agents, [self.host]
+        )
         for tool in config.tools:
             if tool.enabled:
                 self._tool(agent, tool)
@@ -109,6 +112,8 @@ class Builder:
 
     def _tool(self, agent: BuiltAgent, config: ToolConfig) -> None:
         entry, plugin = config._recipe.entry, self.plugin(config._recipe)
+        if child := getattr(plugin.instance, "_built", None):
+            agent.hosts += child.hosts
         # The config outranks the decorator, and the decorator outranks the class.
         names = registry.TOOL_OPTIONS
         options = {name: getattr(plugin.instance, name) for name in names if hasattr(plugin.instance, name)}

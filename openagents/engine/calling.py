@@ -13,12 +13,12 @@ from openagents.engine.failures import Pause, sole
 from openagents.engine.frame import Caller, Frame
 from openagents.engine.ledger import Effect, since
 from openagents.engine.models import backoff, failure
-from openagents.engine.recorded import UNKNOWN, result_message
+from openagents.engine.recorded import UNKNOWN, parse, result_message
 from openagents.errors import OpenAgentsError, Refused, ToolError, describe, suggest
 from openagents.events import EventData, EventName
 from openagents.messages import Attachment, Message, ToolCall, Usage
 from openagents.protocols import Tool
-from openagents.records import through_json
+from openagents.records import as_text, through_json
 from openagents.signatures import explain
 
 
@@ -172,16 +172,19 @@ class Call:
                 if is_the_engines or isinstance(cause, ToolError):
                     raise cause from cause.__cause__
                 fault = describe(cause)
-            if attempt >= tool.retries or not tool.idempotent or self._started_others():
+            if others := self._calls_inside():  # another attempt, or the model's, would repeat them
+                raise ToolError(f"{fault} It had already made these calls, whose effects stand: {others}") from cause
+            if attempt >= tool.retries or not tool.idempotent:
                 raise ToolError(fault) from cause
             delay, attempt = backoff(attempt) / 5, attempt + 1
             self.emit("tool.retry", {"error": fault, "attempt": attempt, "delay_ms": delay * 1000})
             await anyio.sleep(delay)
 
-    def _started_others(self) -> bool:
-        """Whether this call has made tool calls of its own, which another attempt would repeat."""
+    def _calls_inside(self) -> str:
         inside = f'"key":"{self.effect.key}/'
-        return any(record.kind == "start" and inside in record.data for record in self.scope.ledger.journal.records)
+        starts = [record for record in self.scope.ledger.journal.records if record.kind == "start"]
+        calls = [ToolCall(**parse(record)["call"]) for record in starts if inside in record.data]
+        return ", ".join(f"{call.tool}({as_text(call.params):.300})" for call in calls)
 
     async def _report(self, value: Any, context: Context) -> dict[str, Any]:
         """The result as JSON, apart from its attachments."""

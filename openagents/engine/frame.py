@@ -4,7 +4,7 @@ from collections.abc import Callable
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any, Literal
+from typing import Any, Literal, NoReturn
 
 from openagents.context import Context, Engine, History
 from openagents.engine.build import HOOK_ARGUMENTS, BuiltAgent
@@ -135,6 +135,15 @@ class Frame:
                 ("max_tool_calls", limits.max_tool_calls, usage.tool_calls + more_tool_calls),
             ):
                 if limit is not None and spent > limit:
-                    if frame.caller is None:  # or a sub-agent would report it as one failed call
-                        self.run.ledger.halt(frame.exceeded(name))
-                    raise frame.exceeded(name)
+                    self._over(frame, name)
+
+    def count_ask(self) -> None:
+        for frame in reversed(self.lineage):
+            frame.asks += 1
+            if frame.asks > frame.limits.max_model_calls:
+                self._over(frame, "max_model_calls")
+
+    def _over(self, frame: "Frame", limit: str) -> NoReturn:
+        if frame.caller is None:  # or a tool or sub-agent would report it as one failed call
+            self.run.ledger.halt(frame.exceeded(limit))
+        raise frame.exceeded(limit)
