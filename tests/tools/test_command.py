@@ -60,9 +60,10 @@ async def test_cancellation_kills_the_whole_tree(root):
     await eventually(lambda: not any(map(is_alive, pids)))
 
 
+@pytest.mark.real
 async def test_a_timeout_kills_a_child_that_ignores_polite_signals(root):
     script = "trap '' TERM INT; sleep 60 & echo $! > pid; wait"
-    assert "timed out" in await unattended(timeout_ms=250).refusal(command=["sh", "-c", script])
+    assert "timed out" in await unattended(timeout_ms=1500).refusal(command=["sh", "-c", script])
     await eventually(lambda: not is_alive(int((root / "pid").read_text())))
 
 

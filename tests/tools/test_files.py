@@ -2,7 +2,7 @@ import os
 
 import pytest
 
-from openagents import Agent, Host, tool
+from openagents import Agent, ConfigError, Host, tool
 from openagents.testing import call, scripted
 from tests.tools.helpers import Bench, eventually, jobs_running, put
 
@@ -72,6 +72,8 @@ async def test_deny_replaces_the_default_names(root):
     read = Bench("read_file", deny=["*.pem"])
     assert await read(path=".env.example") == "A="
     assert "private" in await read.refusal(path="key.pem")
+    with pytest.raises(ConfigError, match="has a slash"):
+        Bench("read_file", deny=["secrets/*"])
 
 
 async def test_reading(root):

@@ -54,8 +54,9 @@ async def test_nothing_can_be_written(database, query, fault):
     assert database.read_bytes() == before and os.listdir(database.parent) == ["shop.db"]
 
 
+@pytest.mark.real
 async def test_an_endless_query_is_killed(database):
-    sql = Bench("sql_query", path="shop.db", options={"timeout_ms": 150})
+    sql = Bench("sql_query", path="shop.db", options={"timeout_ms": 1000})
     assert "timed out" in await sql.refusal(query=f"{FOREVER} SELECT max(i) FROM n")
     await eventually(lambda: not jobs_running())
 

@@ -16,7 +16,7 @@ from typing import Annotated, Any, Literal
 import anyio
 from pydantic import Field
 
-from openagents import Attachment, Host, ToolError, tool
+from openagents import Attachment, ConfigError, Host, ToolError, tool
 from openagents.builtins.tools.confined import confined
 from openagents.builtins.tools.fence import DENY, Fence, is_content, stop_if_cancelled
 from openagents.builtins.tools.paging import IMAGE_TYPES, Offset, page
@@ -46,6 +46,8 @@ class FileTool:
             deny: Globs for the names of files and folders to keep from the model. Replaces the default.
             max_bytes: The largest file that is read whole or written.
         """
+        if paths := [glob for glob in deny if "/" in glob]:  # it would match nothing, and so hide nothing
+            raise ConfigError(f'deny: "{paths[0]}" has a slash. Give names alone, such as "secrets" or "*.pem".')
         self.host, self.root, self.deny, self.max_bytes = host, root, deny, max_bytes
 
     @contextmanager
