@@ -12,7 +12,9 @@ MAX_CHARS = 100_000
 
 
 def escape(value: Any) -> str:
-    text = as_text(value, indent=2)
+    text = as_text(value)
+    if len(text) > 80:
+        text = as_text(value, indent=2)
     rest = f"\n[{len(text) - MAX_CHARS:,} more characters are not shown]" if len(text) > MAX_CHARS else ""
     return html.escape(visible(text[:MAX_CHARS]) + rest)
 

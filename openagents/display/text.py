@@ -75,9 +75,14 @@ def type_name(schema: Any) -> str:
     kind = schema.get("type", "any")
     if kind == "array":
         return f"list[{type_name(schema.get('items'))}]"
-    names = {"string": schema.get("format", "str"), "integer": "int", "number": "float", "boolean": "bool"}
+    names: dict[Any, str] = {
+        "string": schema.get("format", "str"),
+        "integer": "int",
+        "number": "float",
+        "boolean": "bool",
+    }
     names |= {"object": "dict", "null": "None"}
-    return " | ".join(names.get(each, each) for each in (kind if isinstance(kind, list) else [kind]))
+    return " | ".join(names.get(each, str(each)) for each in (kind if isinstance(kind, list) else [kind]))
 
 
 def fields(schema: Mapping[str, Any] | None) -> list[tuple[str, str, str, str]]:

@@ -50,7 +50,7 @@ def _trace(trace: Trace, more: dict[str, Any] | None = None) -> str:
         duration(root.end) + (f" (and {duration(trace.idle_ms)} waiting)" if trace.idle_ms else ""),
         count(root.usage.model_calls, "model call"),
         count(root.usage.tool_calls, "tool call"),
-        tokens(root.usage),
+        (spent := tokens(root.usage)) and f"tokens: {spent}",
     ]
     began = datetime.fromtimestamp(trace.began).astimezone()
     about = {"Run": f"{trace.run_id} · {trace.pattern} · {began:%Y-%m-%d %H:%M:%S %Z}"}

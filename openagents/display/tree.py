@@ -1,18 +1,17 @@
 """A run's records as a tree of spans, for every view of a trace."""
 
 import json
+import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from itertools import groupby
+from itertools import groupby, pairwise
 from typing import Any
 
 from openagents import Record, Usage
 from openagents.display.text import arguments, count, duration
 
-SPAN_KINDS = {
-    "ask": "model", "pending": "tool", "start": "tool", "result": "tool",
-    "inject": "memory", "once": "once", "agent": "agent", "answer": "agent",
-}  # fmt: skip
+# An effect's label reads 'a model call', 'the tool "calc"' or 'once("clock")'.
+LABEL = re.compile(r'(?:a |the )?(\w*)[^"]*(?:"(.*)")?', re.DOTALL)
 
 
 @dataclass(slots=True)
@@ -56,15 +55,15 @@ def traces(records: Sequence[Record]) -> list[Trace]:
 
 class _Builder:
     def __init__(self, records: list[Record]) -> None:
-        entries = [(record.kind, json.loads(record.data)) for record in records]
+        entries = [(record.kind, json.loads(record.data)) for record in records if record.kind != "state"]
         begin = entries[0][1]
         self.root = Span("run", begin["agent_id"], 0, 0, details=_given(begin["message"]))
         self.trace = Trace(records[0].run_id, begin["pattern"], begin["at"], self.root)
         self.by_key: dict[str, Span] = {}
         self.gated: dict[str, tuple[Span, float]] = {}
-        self.placed: list[tuple[float, str, Span]] = []
+        self.placed: list[tuple[str, Span]] = []
         self.partial = ""
-        for (earlier_kind, earlier), (kind, data) in zip(entries, entries[1:], strict=False):
+        for (earlier_kind, earlier), (kind, data) in pairwise(entries):
             took = data.get("ms", 0)
             if earlier_kind == "stop" or self._resumes(kind, data):
                 self.trace.idle_ms += max((data["at"] - earlier["at"]) * 1000 - took, 0)
@@ -73,7 +72,7 @@ class _Builder:
                 self._effect(kind, data, max(now - took, 0), now)
             else:
                 self._milestone(kind, data, now)
-        for _, key, span in sorted(self.placed, key=lambda placed: placed[0]):
+        for key, span in self.placed:  # only now, as an effect may be recorded after those inside it
             self._parent(key).children.append(span)
         _sum_up(self.root)
         if entries[-1][0] == "stop" and self.root.status == "unfinished":
@@ -83,7 +82,7 @@ class _Builder:
         """Whether this record shows that the run stood still since the one before."""
         if kind in ("start", "result") and (span := self.by_key.get(data["key"])) and span.status == "unfinished":
             return kind == "start" or "finished" not in data  # a call that was cut off is taken up again
-        return kind == "decision" or (kind in ("state", "end") and data.get("status") == "closed")
+        return kind == "decision" or (kind == "end" and data["status"] == "closed")
 
     def _parent(self, key: str) -> Span:
         while key := key.rpartition("/")[0]:
@@ -97,8 +96,9 @@ class _Builder:
             self.by_key.pop(key).status = "discarded"
             return
         if (span := self.by_key.get(key)) is None:
-            span = self.by_key[key] = Span(SPAN_KINDS.get(kind, "effect"), data["label"], start, end)
-            self.placed.append((start, key, span))
+            what, name = LABEL.findall(data["label"])[0]
+            span = self.by_key[key] = Span(what, name, start, end)
+            self.placed.append((key, span))
         span.start = start if span.status in ("paused", "approved", "denied") else min(span.start, start)
         span.end, was_denied = end, span.status == "denied"
         span.status = "unfinished" if kind in ("start", "agent") else "completed"
@@ -109,15 +109,15 @@ class _Builder:
                 _describe_call(span, data)
                 if kind == "pending":
                     span.status, self.gated[data["call"]["id"]] = "paused", (span, data["at"])
-                elif data.get("error") is not None:
+                elif kind == "start":
+                    span.usage.tool_calls = 1
+                elif data["error"] is not None:
                     span.status = "denied" if was_denied else "failed"
             case "inject":
                 _describe_memory(span, data)
             case "once":
-                span.name = data["label"].removeprefix('once("').removesuffix('")')
                 span.summary = span.details["Value"] = data["value"]
             case "agent":
-                span.name = data["agent_id"]
                 span.summary = span.details["Input"] = data["input"]
             case "answer":
                 span.details["Output"] = data["output"]
@@ -141,7 +141,7 @@ class _Builder:
                 error = "The run was cancelled." if cancelled else f"{data['error_type']}: {data['error']}"
                 details = {"Error": error} | ({"Streamed so far": self.partial} if self.partial else {})
                 stop = Span("stop", "", now, now, "cancelled" if cancelled else "failed", "", error, details)
-                self.placed.append((now, "", stop))
+                self.placed.append(("", stop))
                 self.partial = ""
             case "end":
                 self.root.status = data["status"]
@@ -192,12 +192,10 @@ def _describe_memory(span: Span, data: dict[str, Any]) -> None:
     turns = sum(part[2] - part[1] if len(part) == 3 else part[0] != "message" for part in parts)
     messages = sum(part[0] == "message" for part in parts)
     shown = [count(turns, "earlier turn"), *([count(messages, "message")] if messages else []), *notes]
-    span.name, span.summary, span.details = "", ", ".join(shown), {"History": shown[0], **notes}
+    span.summary, span.details = ", ".join(shown), {"History": shown[0], **notes}
 
 
 def _sum_up(span: Span) -> None:
-    if span.kind == "tool" and span.status in ("completed", "failed", "unfinished"):
-        span.usage.tool_calls += 1
     for child in span.children:
         _sum_up(child)
         span.usage.add(child.usage)

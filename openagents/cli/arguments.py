@@ -1,0 +1,75 @@
+"""The commands and their arguments. Each names the function that runs it, which is imported on use."""
+
+from argparse import Action, ArgumentParser, Namespace
+from pathlib import Path
+from typing import Any
+
+from openagents.registry import METHODS
+from openagents.server.commands import add_mcp_arguments, add_serve_arguments
+
+
+class Version(Action):
+    def __call__(self, parser: ArgumentParser, namespace: Namespace, *_: Any, **__: Any) -> None:
+        from importlib.metadata import version
+
+        print("openagents", version("openagents-sdk"))
+        parser.exit()
+
+
+def build_parser() -> ArgumentParser:
+    parser = ArgumentParser(prog="openagents", description="Run and inspect the agents of a JSON config.")
+    parser.add_argument("--version", action=Version, nargs=0, help="show the version and exit")
+    parser.set_defaults(command=None)
+    commands = parser.add_subparsers(title="commands", metavar="COMMAND")
+
+    def command(name: str, function: str, summary: str, config: str | None = "the config file") -> ArgumentParser:
+        added = commands.add_parser(name, help=summary, description=f"{summary[0].upper()}{summary[1:]}.")
+        added.set_defaults(command=function)
+        if config:
+            added.add_argument("config", metavar="CONFIG", help=config)
+        return added
+
+    init = command("init", "starter:init", "write a small working project", config=None)
+    init.add_argument("folder", metavar="FOLDER", nargs="?", type=Path, default=Path(), help="default: this one")
+
+    run = command("run", "running:run", "send one message, and stream the answer")
+    run.add_argument("text", metavar="TEXT", help="the message, or - to read it from standard input")
+    run.add_argument("--session", metavar="ID", help="the conversation to continue; without one, nothing is kept")
+
+    chat = command("chat", "running:chat", "talk to an agent, approving its calls as they come")
+    chat.add_argument("--session", metavar="ID", help="the conversation to continue; default: a new one")
+
+    sessions = command("sessions", "stored:sessions", "list the stored sessions, and the calls that await approval")
+    sessions.add_argument("--session", metavar="ID", help="show this session's turns instead")
+
+    resume = command("resume", "running:resume", "continue a paused or interrupted run, or close it")
+    resume.add_argument("--session", metavar="ID", required=True, help="the run's session")
+    for decision in ("approve", "deny"):
+        meaning = f"{decision} these calls; with no id, all that await a decision"
+        resume.add_argument(f"--{decision}", metavar="CALL_ID", nargs="*", action="extend", help=meaning)
+    resume.add_argument("--reason", metavar="TEXT", help="what the model is told of the denied calls")
+    resume.add_argument("--abandon", action="store_true", help="close the run, keeping what its finished tools did")
+
+    trace = command("trace", "stored:trace", "show a stored run as a tree, with durations and tokens")
+    trace.add_argument("--session", metavar="ID", help="default: the one used last")
+    trace.add_argument("--run", metavar="ID", help="default: the session's last")
+    trace.add_argument("--html", metavar="FILE", nargs="?", const="-", help="write a page to FILE, or standard output")
+
+    command("check", "inspecting:check", "validate a config and build its plugins, calling nothing")
+
+    listing = command("list", "inspecting:entries", "show the registry, with what was inferred", config=None)
+    listing.add_argument("--kind", choices=[*METHODS], metavar="KIND", help=f"only one of: {', '.join(METHODS)}")
+
+    schema = command("schema", "schema:command", "print the JSON Schema of a config, for editors", config=None)
+
+    add_serve_arguments(command("serve", "services:serve", "serve the agents over HTTP"))
+    add_mcp_arguments(command("mcp", "services:mcp", "offer the agents and tools to MCP clients"))
+    command("worker", "services:worker", "execute the runs that the temporal runner sends")
+
+    for each in (run, chat):
+        each.add_argument("--agent", metavar="ID", help="needed if the config has several")
+    for each in (listing, schema):
+        each.add_argument("config", metavar="CONFIG", nargs="?", help="include this config's own plugins")
+    for each in (run, resume, sessions, listing):
+        each.add_argument("--json", action="store_true", help="print JSON")
+    return parser

@@ -1,0 +1,82 @@
+"""How every command loads a config, and what it writes with."""
+
+import json
+import shlex
+import sys
+import sysconfig
+import traceback
+from collections.abc import Sequence
+from contextlib import redirect_stdout
+from pathlib import Path
+from typing import Any
+
+from pydantic_core import to_jsonable_python
+
+import openagents
+from openagents import PluginError, Runtime, SessionError, SessionInfo, ToolCall, load_config
+from openagents.config import RuntimeConfig
+from openagents.display.text import arguments, exact, visible
+from openagents.errors import suggest
+
+DEFAULT_STORE = {"type": "sqlite", "config": {"path": ".openagents/sessions.db"}}
+
+
+def load(path: str, *, store_only: bool = False) -> RuntimeConfig:
+    with redirect_stdout(sys.stderr):  # a plugin that prints as it is imported must not spoil JSON
+        return load_config(path, session=DEFAULT_STORE, store_only=store_only)
+
+
+async def existing(runtime: Runtime, session_id: str) -> SessionInfo:
+    if info := await runtime.session(session_id):
+        return info
+    recent = [info.session_id for info in await runtime.sessions()][:20]
+    raise SessionError(f'There is no session "{session_id}". {suggest(session_id, recent)}')
+
+
+def note(text: str) -> None:
+    print(visible(text), file=sys.stderr, flush=True)
+
+
+def report(error: Exception) -> None:
+    """An error as a message, with the line of the user's plugin that raised it."""
+    if isinstance(error, UnicodeDecodeError):
+        note("error: the input is not UTF-8 text. Convert it to UTF-8.")
+    elif isinstance(error, OSError) and error.filename:
+        note(f"error: {error.filename}: {error.strerror}. Check the path.")
+    else:
+        note(f"error: {error}")
+    if isinstance(error, PluginError) and error.__cause__:
+        libraries = (*openagents.__path__, sysconfig.get_path("stdlib"), sysconfig.get_path("purelib"))
+        for frame in traceback.extract_tb(error.__cause__.__traceback__)[::-1]:
+            if not any(map(Path(frame.filename).is_relative_to, libraries)):
+                note(f"  at {frame.filename}:{frame.lineno}: {frame.line}")
+                break
+
+
+def print_json(value: Any) -> None:
+    # `visible` spells a character as JSON does, so the value is unchanged.
+    print(visible(json.dumps(value, ensure_ascii=False, indent=2, default=_plain)))
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, ToolCall):
+        return {"id": value.id, "tool": value.tool, "params": value.params}
+    return to_jsonable_python(value, fallback=str)
+
+
+def call_line(call: ToolCall) -> str:
+    """All of a call, since a person decides on what they are shown."""
+    return exact(f"{call.tool}({arguments(call.params)})")
+
+
+def command_line(command: str, config: str, session_id: str) -> str:
+    option = [f"--session={session_id}"] if session_id.startswith("-") else ["--session", session_id]
+    return exact(shlex.join(["openagents", command, config, *option]))
+
+
+def explain_pause(config: str, session_id: str, calls: Sequence[ToolCall]) -> None:
+    note(f'Session "{exact(session_id)}" is paused for approval of:')
+    for call in calls:
+        note(f"  {call.id}  {call_line(call)}")
+    resume, ids = command_line("resume", config, session_id), " ".join(call.id for call in calls)
+    note(f"Decide with:\n  {resume} --approve {ids}\n  {resume} --deny {ids} --reason TEXT")

@@ -1,0 +1,73 @@
+"""`check` and `list`."""
+
+import shutil
+import sys
+import textwrap
+from argparse import Namespace
+from itertools import groupby
+
+import anyio
+
+from openagents import Runtime, registry
+from openagents.cli.common import load, print_json
+from openagents.config import RuntimeConfig
+from openagents.display.cards import agent_facts, entry_flags
+from openagents.display.text import signature, visible
+
+
+def check(args: Namespace) -> None:
+    config = load(args.config)
+    anyio.run(Runtime(config).aclose)
+    print(visible(f"{args.config} is valid."))
+    for agent in config.agents:
+        facts = "".join(f"\n  {label.lower():8} {text}" for label, text in agent_facts(agent).items())
+        print(visible(f"agent {agent.id}{facts}"))
+
+
+def entries(args: Namespace) -> None:
+    config = load(args.config) if args.config else None
+    found = registry.list(args.kind)
+    by_path = (
+        {id(entry.target): entry for entry in _used(config) if entry.kind == (args.kind or entry.kind)}
+        if config
+        else {}
+    )
+    for entry in found:
+        by_path.pop(id(entry.target), None)
+    found = sorted([*found, *by_path.values()], key=lambda entry: ([*registry.METHODS].index(entry.kind), entry.name))
+    if args.json:
+        names = ("kind", "name", "module", "description", "parameters", "config_schema")
+        print_json(
+            [{n: getattr(entry, n) for n in names} | {"capabilities": sorted(entry.capabilities)} for entry in found]
+        )
+        return
+    for kind, of_kind in groupby(found, lambda entry: entry.kind):
+        print(f"{kind}:")
+        for entry in of_kind:
+            print(visible(_described(entry)), end="\n\n")
+
+
+def _used(config: RuntimeConfig) -> list[registry.Entry]:
+    """With those named by `impl`, which need not be in the registry."""
+    used = [reference.entry for reference in (config.session, config.runner, *config.subscribers) if reference]
+    for agent in config.agents:
+        models = [agent.llm, *agent.llm.fallbacks] if agent.llm else []
+        tools = [tool for tool in agent.tools if tool.enabled]
+        used += [part.entry for part in (*models, agent.pattern, *agent.memory, *agent.hooks, *tools)]
+    return used
+
+
+def _described(entry: registry.Entry) -> str:
+    title = entry.name if entry.parameters is None else f"{entry.name}({signature(entry.parameters)})"
+    config = signature(entry.config_schema)
+    origin = [] if entry.module.startswith("openagents.builtins.") else [f"from {entry.module}"]
+    lines = [
+        " ".join(entry.description.partition("\n\n")[0].split()),
+        config and f"config: {config}",
+        f"[{', '.join([*sorted(entry.capabilities), *entry_flags(entry), *origin])}]",
+    ]
+    width = shutil.get_terminal_size().columns if sys.stdout.isatty() else 120
+    indented = [("  ", title), *(("      ", line) for line in lines if line)]
+    return "\n".join(
+        textwrap.fill(line, width, initial_indent=indent, subsequent_indent=indent + "  ") for indent, line in indented
+    )

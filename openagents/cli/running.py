@@ -1,0 +1,164 @@
+"""`run`, `chat` and `resume`."""
+
+import os
+import sys
+from argparse import Namespace
+from collections.abc import Awaitable, Callable, Sequence
+from contextlib import redirect_stdout, suppress
+from typing import Any
+
+import anyio
+
+from openagents import ConfigError, OpenAgentsError, RunResult, Runtime, SessionPaused, ToolCall
+from openagents.cli.common import call_line, command_line, existing, explain_pause, load, note, print_json, report
+from openagents.cli.signals import Drain
+from openagents.display.streaming import relay
+from openagents.display.text import exact
+from openagents.errors import suggest
+
+PAUSED = 3
+MAX_INPUT_CHARS = 16_000_000
+
+
+def run(args: Namespace) -> int:
+    runtime = Runtime(load(args.config))
+    agent_id = _agent_id(runtime, args.agent)
+    text = sys.stdin.read(MAX_INPUT_CHARS + 1) if args.text == "-" else args.text
+    if len(text) > MAX_INPUT_CHARS:
+        raise ConfigError(f"A message may have {MAX_INPUT_CHARS:,} characters at most. Let a tool read the file.")
+    if not text.strip():
+        raise ConfigError("The message is empty. Give some text.")
+    text = text.removesuffix("\n")
+    return _draining(runtime, args, lambda _: _turn(runtime, args, input_text=text, agent_id=agent_id))
+
+
+def resume(args: Namespace) -> int:
+    if args.abandon and (args.approve is not None or args.deny is not None):
+        raise ConfigError("--abandon closes the run without deciding. Leave out --approve and --deny.")
+    if args.reason is not None and args.deny is None:
+        raise ConfigError("--reason explains a denial. Give --deny too.")
+    if args.approve == args.deny == [] or {*(args.approve or ())} & {*(args.deny or ())}:
+        raise ConfigError("A call cannot be both approved and denied. Give each call id to one of the two.")
+    runtime = Runtime(load(args.config, store_only=args.abandon))
+
+    async def work(_: Drain) -> int:
+        info = await existing(runtime, args.session)
+        if args.abandon:
+            return await _abandon(runtime, args)
+        decisions: dict[str, bool | str] = {}
+        named = {*(args.approve or ()), *(args.deny or ())}
+        for ids, decision in ((args.approve, True), (args.deny, args.reason or False)):
+            rest = [call.id for call in info.calls if call.id not in named] if ids == [] else []
+            decisions |= dict.fromkeys(ids or rest, decision)
+        if info.status == "completed" and not decisions:
+            note("That run has already finished, so nothing was done. Its answer was:")
+        return await _turn(runtime, args, decisions=decisions)
+
+    return _draining(runtime, args, work)
+
+
+async def _abandon(runtime: Runtime, args: Namespace) -> int:
+    closed = await runtime.abandon(args.session)
+    if args.json:
+        print_json({"session_id": args.session, "abandoned": closed})
+    else:
+        print(f'Session "{exact(args.session)}"', "takes new messages again." if closed else "has no unfinished run.")
+    return 0
+
+
+def chat(args: Namespace) -> int:
+    runtime = Runtime(load(args.config))
+    agent_id = _agent_id(runtime, args.agent)
+    if args.session is None:
+        args.session = f"chat-{os.urandom(4).hex()}"
+    if sys.stdin.isatty():
+        with suppress(ImportError):
+            import readline  # noqa: F401  (gives input() line editing and history)
+
+    async def work(drain: Drain) -> int:
+        note(f'Talking to {agent_id} in session "{exact(args.session)}". Leave with /exit or Ctrl-D.')
+        status = 0
+        while not drain.status:
+            info = await runtime.session(args.session)
+            if info and info.calls:
+                if (decisions := _ask_about(info.calls, drain)) is None:
+                    explain_pause(args.config, args.session, info.calls)
+                    return drain.status or PAUSED
+                stream = runtime.stream(session_id=args.session, decisions=decisions)
+            elif (text := _message(drain)) is not None:
+                stream = runtime.stream(text, agent_id=agent_id, session_id=args.session)
+            else:
+                break
+            try:
+                await relay(stream, sys.stdout, sys.stderr)
+            except OpenAgentsError as error:
+                report(error)
+                status = 1
+        return drain.status or status
+
+    return _draining(runtime, args, work)
+
+
+def _message(drain: Drain) -> str | None:
+    while (text := drain.prompt("> " if sys.stdin.isatty() else "")) is not None and not text.strip():
+        pass
+    if text is None and sys.stdin.isatty():
+        note("")
+    return None if text is None or text.strip() in ("/exit", "/quit") else text
+
+
+def _ask_about(calls: Sequence[ToolCall], drain: Drain) -> dict[str, bool | str] | None:
+    """A decision on each call, or None if the user leaves first. Only a yes approves."""
+    decisions: dict[str, bool | str] = {}
+    for call in calls:
+        note(f"Approve {call_line(call)}?")
+        answer = drain.prompt("[y]es, [N]o, or a reason to deny: ")
+        if answer is None or not sys.stdin.isatty():
+            print(flush=True)
+        if answer is None or answer.strip() in ("/exit", "/quit"):
+            return None
+        decisions[call.id] = {"y": True, "yes": True, "n": False, "no": False, "": False}.get(
+            answer.strip().lower(), answer.strip()
+        )
+    return decisions
+
+
+def _agent_id(runtime: Runtime, wanted: str | None) -> str:
+    ids = [agent.id for agent in runtime.config.agents]
+    if wanted is None and len(ids) > 1:
+        raise ConfigError(f"This config has several agents. Give --agent with one of: {', '.join(ids)}.")
+    if wanted is not None and wanted not in ids:
+        raise ConfigError(f'There is no agent "{wanted}". {suggest(wanted, ids)}')
+    return wanted or ids[0]
+
+
+async def _turn(runtime: Runtime, args: Namespace, **request: Any) -> int:
+    answer = None if args.json else sys.stdout
+    try:
+        with redirect_stdout(sys.stderr):  # what a tool prints is no part of the answer
+            result: RunResult[Any] = await relay(runtime.stream(session_id=args.session, **request), answer, sys.stderr)
+    except SessionPaused as error:
+        note("error: the message was not sent.")
+        explain_pause(args.config, error.session_id, error.calls)
+        return 1
+    if args.json:
+        names = ("output", "status", "session_id", "run_id", "usage", "calls")
+        print_json({name: getattr(result, name) for name in names})
+    if result.status == "paused":
+        explain_pause(args.config, result.session_id or "", result.calls)
+        return PAUSED
+    return 0
+
+
+def _draining(runtime: Runtime, args: Namespace, work: Callable[[Drain], Awaitable[int]]) -> int:
+    async def main() -> int:
+        drain = Drain()
+        with drain.listening():
+            async with runtime:
+                with drain.scope:
+                    return await work(drain)
+                resume = "" if args.session is None else command_line("resume", args.config, args.session)
+                note("The run was interrupted." + (resume and f" Continue it with: {resume}"))
+        return drain.status
+
+    return anyio.run(main)

@@ -1,0 +1,55 @@
+"""`init`."""
+
+import json
+import shlex
+from argparse import Namespace
+from pathlib import Path
+
+from openagents import ConfigError
+from openagents.cli.schema import config_schema
+from openagents.display.text import visible
+
+CONFIG = """{
+  "$schema": "./agent.schema.json",
+  "plugins": ["my_tools"],
+  "instructions": "You are a helpful assistant. Use the tools where they help.",
+  "llm": "${AGENT_LLM:-mock}",
+  "tools": ["word_count", "calc"]
+}
+"""
+TOOLS = '''from openagents import tool
+
+
+@tool
+def word_count(text: str) -> int:
+    """Count the words in a text.
+
+    Args:
+        text: What to count.
+    """
+    return len(text.split())
+'''
+ENV = """# Copy this file to .env to use a real model in place of the mock.
+AGENT_LLM=openai:gpt-4o-mini
+OPENAI_API_KEY=
+"""
+
+
+def init(args: Namespace) -> None:
+    folder: Path = args.folder
+    if folder.suffix == ".json" or folder.is_file():
+        raise ConfigError(f"{folder} is not a folder's name. Name the folder in which to write agent.json.")
+    needed = {"agent.json": CONFIG, "my_tools.py": TOOLS}
+    if taken := [str(folder / name) for name in needed if (folder / name).exists()]:
+        raise ConfigError(f"{taken[0]} already exists, so nothing was written. Name another folder.")
+    schema = json.dumps(config_schema(), indent=2) + "\n"
+    helpful = {"agent.schema.json": schema, ".env.example": ENV, ".gitignore": ".env\n.openagents/\n__pycache__/\n"}
+    folder.mkdir(parents=True, exist_ok=True)
+    for name, text in (needed | helpful).items():
+        if (path := folder / name).exists():
+            print(visible(f"Kept your {path}"))
+        else:
+            path.write_text(text, encoding="utf-8")
+            print(visible(f"Wrote {path}"))
+    config = shlex.quote(str(folder / "agent.json"))
+    print(visible(f'\nTry it, with no API key:\n  openagents run {config} "/tool word_count one two three"'))

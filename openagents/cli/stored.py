@@ -1,0 +1,76 @@
+"""`sessions` and `trace`. They open the store alone, so they need no model and no key."""
+
+import sys
+from argparse import Namespace
+from collections.abc import Sequence
+from dataclasses import asdict
+from datetime import datetime
+from pathlib import Path
+
+import anyio
+
+from openagents import Record, Runtime, SessionError, SessionInfo, Turn
+from openagents.cli.common import call_line, existing, load, note, print_json
+from openagents.display import trace_page
+from openagents.display.terminal import print_table, print_trace
+from openagents.display.text import as_text, exact, visible
+
+
+def sessions(args: Namespace) -> None:
+    async def show() -> None:
+        async with Runtime(load(args.config, store_only=True)) as runtime:
+            if args.session is None:
+                _print_sessions(await runtime.sessions(), args.json)
+            else:
+                await existing(runtime, args.session)
+                _print_turns(await runtime.transcript(args.session), args.json)
+
+    anyio.run(show)
+
+
+def _print_sessions(infos: Sequence[SessionInfo], as_json: bool) -> None:
+    if as_json:
+        print_json([asdict(info) | {"calls": info.calls} for info in infos])
+    elif not infos:
+        note("There are no sessions yet. Start one with `chat`, or `run --session ID`.")
+    else:
+        rows = [["SESSION", "AGENT", "TURNS", "STATUS", "UPDATED"]]
+        for info in infos:
+            updated = f"{datetime.fromtimestamp(info.updated):%Y-%m-%d %H:%M:%S}"
+            rows.append([info.session_id, info.agent_id, str(info.turns), info.status, updated])
+            rows += [[f"  {call.id}  {call_line(call)}"] for call in info.calls]
+        print_table(rows)
+
+
+def _print_turns(turns: Sequence[Turn], as_json: bool) -> None:
+    if as_json:
+        print_json([{key: turn[key] for key in ("run_id", "agent_id", "status", "input", "output")} for turn in turns])
+        return
+    for turn in turns:
+        print(exact(f"run {turn.run_id} of {turn.agent_id}, {turn.status}"))
+        lines = [f"> {line}" for line in turn.input.splitlines()]
+        lines += [f"→ {call_line(call)}" for message in turn.messages for call in message.tool_calls]
+        lines += as_text(turn.output).splitlines() if turn.status == "completed" else []
+        print(*(f"  {visible(line)}\n" for line in lines), sep="")
+
+
+def trace(args: Namespace) -> None:
+    records = anyio.run(_records, args)
+    if args.html is None:
+        print_trace(records)
+    elif args.html == "-":
+        sys.stdout.write(trace_page(records))
+    else:
+        Path(args.html).write_text(trace_page(records), encoding="utf-8")
+        note(f"Wrote {args.html}")
+
+
+async def _records(args: Namespace) -> list[Record]:
+    async with Runtime(load(args.config, store_only=True)) as runtime:
+        infos = await runtime.sessions() if args.session is None else [await existing(runtime, args.session)]
+        for info in infos:
+            if records := await runtime.records(info.session_id, args.run):
+                return records
+    if args.run is None:
+        raise SessionError("No run is stored yet. A run is kept if it has a session: give `run` --session ID.")
+    raise SessionError(f'There is no run "{args.run}". `sessions` with --session ID lists the runs of a session.')
