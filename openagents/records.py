@@ -11,6 +11,8 @@ from openagents.messages import Attachment, Message, Reply, ToolCall, Turn, Usag
 
 FORMAT = 1
 T = TypeVar("T")
+KEPT_EMPTY = ("tool", "malformed", "media_type")
+SCALARS = {str, int, float, bool, type(None)}
 
 
 class Record(NamedTuple):
@@ -56,8 +58,7 @@ class SessionInfo:
 def _plain(value: Any) -> Any:
     if type(value) in (Message, ToolCall, Attachment, Reply, Usage):
         # Empty fields are left out, apart from the few that have no default or in which "" has a meaning.
-        items = ((name, getattr(value, name)) for name in value.__slots__)
-        return {name: x for name, x in items if x or (x == "" and name in ("tool", "malformed", "media_type"))}
+        return {name: x for name in value.__slots__ if (x := getattr(value, name)) or (x == "" and name in KEPT_EMPTY)}
     if type(value) is Turn:
         return {name: getattr(value, name) for name in value.__slots__}
     return to_jsonable_python(value, fallback=str)
@@ -71,8 +72,10 @@ encode_strictly = json.JSONEncoder(separators=(",", ":"), allow_nan=False).encod
 
 def through_json(value: Any) -> Any:
     """The value as it will be read back from a journal. What JSON has no form for becomes its `str`."""
-    if value is None or type(value) in (str, int, bool):
+    if type(value) in SCALARS:
         return value
+    if type(value) is dict and {*map(type, value)} <= {str} and {*map(type, value.values())} <= SCALARS:
+        return value.copy()  # as most tool arguments are
     try:
         return json.loads(encode(value))
     except TypeError:  # keys such as dates, which only pydantic can convert

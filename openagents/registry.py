@@ -57,6 +57,10 @@ class Entry:
     def module(self) -> str:
         return str(getattr(unwrap(self.target), "__module__", ""))
 
+    @property
+    def is_builtin(self) -> bool:
+        return self.module.startswith("openagents.builtins.")
+
     @cached_property
     def description(self) -> str:
         own = getattr(self.target, "description", None)
@@ -175,7 +179,7 @@ def _default_name(target: Any) -> str:
 
 
 def _add(entry: Entry) -> None:
-    table = _builtins if entry.module.startswith("openagents.builtins.") else _users
+    table = _builtins if entry.is_builtin else _users
     key = entry.kind, entry.name
     old = table.get(key)
     if old and old.module != entry.module and not entry.options.get("replace"):
@@ -187,6 +191,14 @@ def _add(entry: Entry) -> None:
     # Options stay on the object: a function whose entry was replaced must still need its approval.
     with suppress(AttributeError, TypeError):
         getattr(entry.target, "__func__", entry.target).__openagents__ = entry
+
+
+def restore(module: Any) -> None:
+    """Register again what a module defined, in case `isolated` has forgotten it since its import."""
+    for value in vars(module).values():
+        entry = inspect.getattr_static(value, "__openagents__", None)
+        if isinstance(entry, Entry) and entry.target is value and not entry.is_builtin:
+            _users.setdefault((entry.kind, entry.name), entry)
 
 
 def entry_for(kind: str, target: Any) -> Entry:

@@ -67,7 +67,7 @@ class Loader:
         config._folder, config._env = self.folder, self.env
         for index, module in enumerate(config.plugins):
             with self.checking(("plugins", index)):
-                import_path(module, self.folder)
+                registry.restore(import_path(module, self.folder))
         if config.session:
             self._reference("session_store", config.session, ("session",))
         self._reference("runner", config.runner, ("runner",))

@@ -46,7 +46,7 @@ class Ask:
             self.output.schema if self.output and "output_type" in arguments else None,
             arguments.get("tool_choice"),
         ]
-        [effect] = self.scope.claim(("a model call", identity or [[], None, None, None]))
+        [effect] = self.scope.claim(("a model call", identity if identity and any(identity) else None))
         record = await self.scope.perform(effect, "ask", lambda: self._live(effect.key))
         reply: Reply = record["reply"] if isinstance(record["reply"], Reply) else parse_reply(record["reply"])
         if self.output and reply.complete and not reply.tool_calls:

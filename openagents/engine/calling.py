@@ -1,10 +1,13 @@
 """Tool calls: the start is on record before a tool runs, and its result after."""
 
+import math
+import time
 from copy import deepcopy
 from dataclasses import replace
 from typing import Any
 
 import anyio
+from anyio.lowlevel import checkpoint_if_cancelled
 from pydantic import ValidationError
 
 from openagents.context import Context, ToolResult
@@ -13,12 +16,12 @@ from openagents.engine.failures import Pause, sole
 from openagents.engine.frame import Caller, Frame
 from openagents.engine.ledger import Effect, since
 from openagents.engine.models import backoff, failure
-from openagents.engine.recorded import UNKNOWN, parse, result_message
+from openagents.engine.recorded import UNKNOWN, calls_inside, result_message
 from openagents.errors import OpenAgentsError, Refused, ToolError, describe, suggest
 from openagents.events import EventData, EventName
 from openagents.messages import Attachment, Message, ToolCall, Usage
 from openagents.protocols import Tool
-from openagents.records import as_text, through_json
+from openagents.records import through_json
 from openagents.signatures import explain
 
 
@@ -28,7 +31,7 @@ async def call_tools(scope: Caller, wanted: list[ToolCall]) -> list[ToolResult]:
     wanted = [replace(call, params=through_json(call.params)) for call in wanted]
     effects = scope.claim(*[(f'the tool "{call.tool}"', [call.params, call.malformed]) for call in wanted])
     _identify(scope, wanted, effects)
-    calls = [Call(scope, effect, call) for effect, call in zip(effects, wanted, strict=True)]
+    calls = [Call(scope, effect, call, len(wanted) > 1) for effect, call in zip(effects, wanted, strict=True)]
     try:
         if len(calls) == 1:
             await calls[0].settle()
@@ -67,8 +70,8 @@ def _identify(scope: Caller, calls: list[ToolCall], effects: list[Effect]) -> No
 
 
 class Call:
-    def __init__(self, scope: Caller, effect: Effect, call: ToolCall) -> None:
-        self.scope, self.effect, self.call = scope, effect, call
+    def __init__(self, scope: Caller, effect: Effect, call: ToolCall, has_own_task: bool) -> None:
+        self.scope, self.effect, self.call, self.has_own_task = scope, effect, call, has_own_task
         self.frame: Frame = scope.frame
         self.tool = self.frame.tools.get(call.tool)
         self.outcome: dict[str, Any] | None = None
@@ -101,7 +104,7 @@ class Call:
             self.stopped = error
 
     async def _live(self) -> dict[str, Any]:
-        started = anyio.current_time()
+        started = time.perf_counter()
         outcome: dict[str, Any] = {"result": None, "error": None}
         inner = Caller(self.frame, self.effect.key, "tool", can_pause=False)
         context = self.frame.context_for(inner)
@@ -111,11 +114,7 @@ class Call:
             self.emit("tool.failed", {**failure(error), "duration_ms": since(started)})
             return outcome | {"call": self.call, "error": str(error) or "This call was refused."}
         inner.can_pause = self.scope.can_pause and tool.idempotent
-        if "start" not in self.effect.records:
-            self.frame.check_budgets(more_tool_calls=1)
-            self.frame.spend(Usage(tool_calls=1))
-        self.scope.ledger.note("start", self.effect, {"call": self.call})
-        await self.scope.ledger.flush()
+        await self._record_start()
         self.emit("tool.started", {"params": self.call.params})
         try:
             value = await self._attempts(tool, arguments, context, outcome)
@@ -134,6 +133,21 @@ class Call:
         else:
             self.emit("tool.completed", {"result": outcome["result"], "duration_ms": since(started)})
         return outcome | {"call": self.call}
+
+    async def _record_start(self) -> None:
+        ledger, is_first = self.scope.ledger, "start" not in self.effect.records
+        if is_first:
+            self.frame.check_budgets(more_tool_calls=1)
+            self.frame.spend(Usage(tool_calls=1))
+        ledger.note("start", self.effect, {"call": self.call})
+        try:
+            await ledger.flush()
+            await checkpoint_if_cancelled()
+        except BaseException:
+            if is_first:  # it is known not to have run, so it still may
+                del self.effect.records["start"]
+                ledger.journal.add("void", {"key": self.effect.key, "start": True})
+            raise
 
     async def _admit(self, context: Context) -> tuple[Tool, dict[str, Any]]:
         """The tool and its arguments, once hooks, validation and approval have had their say."""
@@ -172,19 +186,17 @@ class Call:
                 if is_the_engines or isinstance(cause, ToolError):
                     raise cause from cause.__cause__
                 fault = describe(cause)
-            if others := self._calls_inside():  # another attempt, or the model's, would repeat them
-                raise ToolError(f"{fault} It had already made these calls, whose effects stand: {others}") from cause
+            except anyio.get_cancelled_exc_class() as caught:
+                if not self.has_own_task or anyio.current_effective_deadline() == -math.inf:
+                    raise
+                raise ToolError(UNKNOWN) from caught  # on asyncio, something that the tool awaited was cancelled
+            if others := calls_inside(self.scope.ledger.journal.records, self.effect.key):
+                raise ToolError(fault + others) from cause  # another attempt would repeat them
             if attempt >= tool.retries or not tool.idempotent:
                 raise ToolError(fault) from cause
             delay, attempt = backoff(attempt) / 5, attempt + 1
             self.emit("tool.retry", {"error": fault, "attempt": attempt, "delay_ms": delay * 1000})
             await anyio.sleep(delay)
-
-    def _calls_inside(self) -> str:
-        inside = f'"key":"{self.effect.key}/'
-        starts = [record for record in self.scope.ledger.journal.records if record.kind == "start"]
-        calls = [ToolCall(**parse(record)["call"]) for record in starts if inside in record.data]
-        return ", ".join(f"{call.tool}({as_text(call.params):.300})" for call in calls)
 
     async def _report(self, value: Any, context: Context) -> dict[str, Any]:
         """The result as JSON, apart from its attachments."""

@@ -62,7 +62,7 @@ class Journal:
     def add(self, kind: str, data: dict[str, Any]) -> None:
         if self.records and self.records[-1].kind == "end":
             return  # from a task that outlived its pattern
-        data["at"] = round(time.time(), 4)
+        data["at"] = int(time.time() * 1e4) / 1e4
         record = Record(self._position, self.turn, self.run_id, kind, encode(data))
         self._position += 1
         self.records.append(record)

@@ -1,6 +1,7 @@
 """Every effect goes through here: served from the journal if it is recorded, or else performed and recorded."""
 
 import math
+import time
 from base64 import b64encode
 from collections import deque
 from collections.abc import Awaitable, Callable
@@ -18,7 +19,7 @@ from openagents.engine.state import State
 from openagents.errors import OpenAgentsError, ReplayError, StoreError
 from openagents.records import encode_sorted
 
-OUTCOMES = ("ask", "result", "once", "inject", "answer")
+OUTCOMES = ("ask", "result", "once", "inject", "answer", "failure")
 # How long a replay waits, without progress, for a pattern's other tasks to reach their recorded effects.
 PATIENCE_S = 5.0
 
@@ -51,10 +52,12 @@ class Ledger:
         # What a finished effect did inside is never asked for again.
         expected = [key for key in self.effects if recorded and key not in recorded.optional]
         self.awaited = {key: self.effects[key] for key in expected if not self._inside_finished(key)}
+        outcomes = [(data["position"], key) for key in self.awaited for data in [outcome_of(self.effects[key])] if data]
+        self._unserved = {key: position for position, key in sorted(outcomes)}
 
     def _inside_finished(self, key: str) -> bool:
         while key := key.rpartition("/")[0]:
-            if self.effects.get(key, {}).keys() & {*OUTCOMES, "failure"}:
+            if outcome_of(self.effects.get(key, {})):
                 return True
         return False
 
@@ -80,40 +83,49 @@ class Ledger:
         except StoreError as error:
             self.halt(error)
 
-    def forget(self, *keys: str) -> None:
-        for key in keys:
-            del self.awaited[key]
-        if keys and self._progress:
+    def advance(self) -> None:
+        if self._progress:
             self._progress.set()
+            self._progress = None
 
     def inside(self, effect: Effect) -> list[str]:
         return [key for key in self.awaited if key.startswith(effect.key + "/")] if self.awaited else []
+
+    def skip_inside(self, effect: Effect) -> None:
+        for key in self.inside(effect):
+            del self.awaited[key]
+            self._unserved.pop(key, None)
+            self.advance()
 
     def apply_changes(self, until: float = math.inf) -> None:
         while self._changes and self._changes[0]["position"] <= until:
             self.state.apply(self._changes.popleft()["state"])
 
-    async def _asked_again(self, before: float = math.inf) -> bool:
-        """Wait for the effects recorded before that position to be asked for. False if progress stops."""
-        while self.awaited and first(next(iter(self.awaited.values())))["position"] < before:
-            if self._progress is None or self._progress.is_set():
-                self._progress = anyio.Event()
-            progress = self._progress
+    async def _replayed(self, before: float) -> bool:
+        """Wait for what was recorded before that position to happen again. False if progress stops."""
+        while (self.awaited and first(next(iter(self.awaited.values())))["position"] < before) or (
+            self._unserved and next(iter(self._unserved.values())) < before
+        ):
+            progress = self._progress = self._progress or anyio.Event()
             with anyio.move_on_after(PATIENCE_S):
                 await progress.wait()
             if not progress.is_set() and not self.preparing:
                 return False
         return True
 
-    async def serve(self, record: dict[str, Any]) -> None:
-        """Bring the state to where it was at this record, once other tasks have made their earlier changes."""
-        if self._changes and self._changes[0]["position"] <= record["position"]:
-            await self._asked_again(before=record["position"])
+    async def serve(self, effect: Effect, record: dict[str, Any]) -> None:
+        """Concurrent tasks get their outcomes, and the state its changes, in the order of the first time."""
+        try:
+            await checkpoint_if_cancelled()
+            await self._replayed(before=record["position"])
             self.apply_changes(until=record["position"])
+        finally:
+            self._unserved.pop(effect.key, None)
+            self.advance()
 
     async def caught_up(self, effect: Effect) -> None:
         """Hold a new effect until all the recorded ones have been asked for again."""
-        if not await self._asked_again():
+        if not await self._replayed(before=math.inf) and self.awaited:
             self.diverged(f"asked for {effect.label}", next(iter(self.awaited.values())))
         self.apply_changes()
 
@@ -124,8 +136,12 @@ class Ledger:
                 self.journal.add("void", {"key": key})
 
 
-def first(records: dict[str, Any]) -> dict[str, Any]:
-    return dict(next(iter(records.values())))
+def outcome_of(records: dict[str, dict[str, Any]]) -> dict[str, Any] | None:
+    return next((records[kind] for kind in OUTCOMES if kind in records), None) if records else None
+
+
+def first(records: dict[str, dict[str, Any]]) -> dict[str, Any]:
+    return next(iter(records.values()))
 
 
 class Scope:
@@ -160,13 +176,13 @@ class Scope:
         ledger, effects = self.ledger, []
         forked = anyio.get_current_task().id != self._task
         for label, arguments in wanted:
-            name = digest(encode_sorted([label, arguments]), 12)
+            name = digest(label if arguments is None else encode_sorted([label, arguments]), 12)
             count = self._counts[name] = self._counts.get(name, -1) + 1
             key = f"{self.key}/{name}.{count}"
             ledger.claims += 1
             effects.append(Effect(key, label, forked, ledger.effects.get(key, {}), ledger.claims))
-            if key in ledger.awaited:
-                ledger.forget(key)
+            if ledger.awaited.pop(key, None):
+                ledger.advance()
         if ledger.awaited and not forked and (new := next((e for e in effects if not e.records), None)):
             # This task cannot reach its own recorded effects while it waits, so there is no need to.
             self.expect_nothing(f"asked for {new.label}", from_forks=False)
@@ -182,33 +198,36 @@ class Scope:
     ) -> dict[str, Any]:
         """The effect's outcome. With `reenter`, an unfinished one replays the effects inside it."""
         ledger = self.ledger
-        await checkpoint_if_cancelled()
-        if recorded := effect.records.get(kind) or effect.records.get("failure"):
-            await ledger.serve(recorded)
+        if recorded := outcome_of(effect.records):
+            await ledger.serve(effect, recorded)
             if kind not in effect.records:
                 raise ledger.survived.setdefault(effect.key, thaw(recorded))
-            return dict(recorded)
+            return recorded
+        await checkpoint_if_cancelled()
         if not reenter or "cancelled" in effect.records:
-            ledger.forget(*ledger.inside(effect))
+            ledger.skip_inside(effect)
         if cancelled := effect.records.get("cancelled"):  # by the pattern itself, which should do so again
             await anyio.sleep(cancelled["ms"] / 1000 + PATIENCE_S)
         self._active += 1
-        started = anyio.current_time()
+        started, on_the_loops_clock = time.perf_counter(), anyio.current_time()
         try:
-            if not (replays_inside := ledger.inside(effect)):
+            if not (replays_inside := ledger.inside(effect)) and ledger.effects:
                 await ledger.caught_up(effect)
             if ledger.halted:
                 raise ledger.halted
+            if kind != "ask":
+                ledger.state.mark()
             outcome = await live()
             if replays_inside:
-                ledger.forget(*ledger.inside(effect))
+                ledger.skip_inside(effect)
                 await ledger.caught_up(effect)
         except Exception as error:
             ledger.survived = {key: old for key, old in ledger.survived.items() if old is not error}  # raised anew
             self._failures.append((error, "failure", effect, freeze(error)))
             raise
         except anyio.get_cancelled_exc_class() as error:
-            self._failures.append((error, "cancelled", effect, {"ms": since(started)}))
+            waited = anyio.current_time() - on_the_loops_clock
+            self._failures.append((error, "cancelled", effect, {"ms": waited * 1000}))
             raise
         else:
             if kind != "ask" and (change := ledger.state.commit()):
@@ -236,4 +255,4 @@ class Scope:
 
 
 def since(started: float) -> float:
-    return round((anyio.current_time() - started) * 1000, 3)
+    return int((time.perf_counter() - started) * 1e6) / 1000

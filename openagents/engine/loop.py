@@ -2,6 +2,7 @@
 
 import inspect
 import math
+import time
 from collections.abc import AsyncGenerator, Callable
 from contextlib import suppress
 from typing import Any
@@ -51,7 +52,7 @@ async def _steps(frame: Frame) -> Any:
         try:
             for step in range(1, frame.limits.max_steps + 1):
                 frame.emit("step.started", {"step": step})
-                started, timer.deadline = anyio.current_time(), anyio.current_time() + timeout
+                started, timer.deadline = time.perf_counter(), anyio.current_time() + timeout
                 action = await _next_action(frame, advance(value))
                 if anyio.current_time() >= timer.deadline:
                     raise frame.exceeded("step_timeout_ms")
@@ -144,7 +145,7 @@ async def _list_tools(frame: Frame) -> None:
 
 async def observed(frame: Frame, work: Callable[[], Any]) -> Any:
     """Do a frame's work between its run events."""
-    started = anyio.current_time()
+    started = time.perf_counter()
     frame.emit("run.started", {"input": frame.context.input_text, "resumed": frame.run.recorded is not None})
     try:
         output = await work()

@@ -1,6 +1,7 @@
 """One request to the models: retries, then fallbacks, never repeating text that a listener has seen."""
 
 import random
+import time
 from dataclasses import replace
 from typing import Any
 
@@ -54,7 +55,7 @@ class Exchange:
         """With `can_trim`, a context overflow is raised at once, for the caller to shorten the request."""
         self.heard = False
         models = self.frame.agent.models
-        self.model, started = models[0], anyio.current_time()
+        self.model, started = models[0], time.perf_counter()
         self.emit("model.started", {**self._naming(), "messages": request.messages})
         request.on_delta = self.on_delta if self.listening else None
         try:

@@ -36,6 +36,14 @@ def result_message(call_id: str, result: dict[str, Any], limit: int) -> Message:
     return Message("tool", text, (), attachments, call_id, failed)
 
 
+def calls_inside(records: list[Record], key: str) -> str:
+    """A sentence on the calls that an unfinished tool or sub-agent made, lest the model repeat them."""
+    starts = [parse(record) for record in records if record.kind == "start" and f"{key}/" in record.data]
+    calls = [ToolCall(**start["call"]) for start in starts if start["key"].startswith(f"{key}/")]
+    listing = ", ".join(f"{call.tool}({as_text(call.params):.300})" for call in calls)
+    return listing and f" It had already made these calls, whose effects stand: {listing}"
+
+
 class RecordedRun:
     """`effects` maps each effect's key to its records by kind. A key is a path below its parent's."""
 
@@ -54,17 +62,17 @@ class RecordedRun:
         self.optional: set[str] = set()
         for kind, data in self.entries:
             if kind == "void":
-                self._void(data["key"])
+                self._void(data["key"], {"start"} if data.get("start") else {"ask", "failure", "cancelled"})
             elif "key" in data:
                 self.effects.setdefault(data["key"], {})[kind] = data
 
-    def _void(self, key: str) -> None:
-        """Forget a failure or a cut reply. What was begun after it may not be asked for again."""
+    def _void(self, key: str, kinds: set[str]) -> None:
+        """Forget a start that did not happen, a failure or a cut reply, after which the path may differ."""
         records = self.effects.get(key, {})
-        for kind in records.keys() & {"ask", "failure", "cancelled"}:
+        for kind in records.keys() & kinds:
             position = records.pop(kind)["position"]
             for other, its in self.effects.items():
-                if its and min(data["position"] for data in its.values()) > position:
+                if its and kind != "start" and min(data["position"] for data in its.values()) > position:
                     self.optional.add(other)
         if not records:
             self.effects.pop(key, None)
@@ -81,7 +89,7 @@ class RecordedRun:
         return [ToolCall(**data["call"]) for data in self.of("result") if data.get("finished")]
 
     def usage(self, below: str = "") -> Usage:
-        usage = Usage(tool_calls=len({data["key"] for data in self.of("start") if data["key"].startswith(below)}))
+        usage = Usage(tool_calls=sum("start" in its and key.startswith(below) for key, its in self.effects.items()))
         for data in self.of("ask"):
             if data["key"].startswith(below):
                 usage.add(Usage(**data["reply"].get("usage", {})))
@@ -115,8 +123,10 @@ class RecordedRun:
                     messages.append(Message("assistant", tool_calls=[call]))
                 if kind == "result":
                     messages.append(result_message(call.id, data, self.begin["result_chars"]))
-                elif kind == "start" and "result" not in self.effects[key]:
-                    messages.append(Message("tool", UNKNOWN, call_id=call.id, is_error=True))
+                elif kind == "start" and self.effects[key].keys() & {"start", "result"} == {"start"}:
+                    messages.append(
+                        Message("tool", UNKNOWN + calls_inside(self.records, key), call_id=call.id, is_error=True)
+                    )
         if [data["error_type"] for data in self.of("stop")][-1:] == ["Refused"]:
             # What a guardrail refused must not reach the model later, as history.
             acts = [m for m in messages[1:] if m.tool_calls or m.role == "tool"]

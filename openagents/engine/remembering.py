@@ -1,6 +1,7 @@
 """Calls an agent's memories, and journals the view that they chose."""
 
 import logging
+import time
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -48,7 +49,7 @@ async def _each(frame: Frame, method: str, key: str, **fields: Any) -> None:
         if method not in memory.methods:
             continue
         context = frame.context_for(Caller(frame, f"{key}/{index}", "memory", frame.scope.can_pause), **fields)
-        before, started = view.copy(), anyio.current_time()
+        before, started = view.copy(), time.perf_counter()
         try:
             with blame(f'memory "{memory.name}", in {method},'):
                 with anyio.move_on_after(frame.limits.step_timeout_ms / 1000) as timer:

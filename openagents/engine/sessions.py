@@ -96,6 +96,7 @@ class Session:
             "message": _message(job), "result_chars": agent.config.runtime.max_tool_result_chars,
             "state_turn": parse(self.last)["state_turn"] if self.last else None,
         }  # fmt: skip
+        begin |= {"sessionless": True} if job.session_id is None else {}
         begin |= {"history": job.history} if job.history else {}
         begin |= {"output_schema": output.declared} if output else {}
         self.journal.point_at(self.last.turn + 1 if self.last else 0, nonce if job.run_id is None else job.run_id, [])
@@ -124,6 +125,8 @@ class Session:
         turns = Turns(self.journal.store, job.session_id)
         run = Run(ledger, recorded, begin["nonce"], job.deps, turns, EFFECTS, self.bus, job.listener)
         frame = Frame(run, agent, Message.parse(begin["message"]), output)
+        if begin.get("sessionless"):  # a pause made its session, which the pattern has not seen
+            frame.context.session_id = None
         frame.given_history = [Message.parse(message) for message in begin.get("history", ())]
         return frame
 

@@ -1,6 +1,7 @@
 """A session's `state`, and what has changed in it since it was last journaled."""
 
 import json
+from contextlib import suppress
 from typing import Any
 
 from openagents.errors import StoreError
@@ -37,12 +38,27 @@ class State:
         self.changed |= bool(change)
         return change
 
+    def mark(self) -> None:
+        """Have the next commit include what the pattern has changed, even if a tool changes it back."""
+        for key in {*self.live.copy(), *self._committed}:
+            with suppress(KeyError, TypeError, ValueError, RecursionError):  # the commit reports it
+                if key not in self.live or self._committed.get(key) != encode_strictly(self.live[key]):
+                    self._committed[key] = ""
+
     def apply(self, change: dict[str, Any]) -> None:
         self.changed = True
         for key, value in change.get("set", {}).items():
             text = self._committed[key] = encode_strictly(value)
-            # If the pattern made this change itself, it may still hold the object.
-            if self.live.get(key, ...) != value:
+            # In place where possible, since the pattern may hold the object.
+            held = self.live.get(key, ...)
+            if held == value and type(held) is type(value):
+                continue
+            if type(held) is type(value) is list:
+                held[:] = json.loads(text)
+            elif type(held) is type(value) is dict:
+                held.clear()
+                held.update(json.loads(text))
+            else:
                 self.live[key] = json.loads(text)
         for key in change.get("removed", ()):
             self.live.pop(key, None)

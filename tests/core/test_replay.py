@@ -157,6 +157,50 @@ async def test_a_failure_that_ends_the_run_after_a_clean_up_is_tried_again(charg
     assert await agent.run("go", session_id="s", run_id="") == "done" and charges == [1]
 
 
+async def test_concurrent_asks_finish_in_their_first_order():
+    second_is_done, failures = anyio.Event(), [DOWN]
+
+    async def model(request):
+        question = request.messages[-1].text
+        if question == "a":
+            await second_is_done.wait()
+        if question == "ba" and failures:
+            raise failures.pop()
+        return question
+
+    async def gather(context):
+        answers = []
+
+        async def ask(question):
+            answers.append((await context.ask(question)).text)
+            second_is_done.set()
+
+        async with anyio.create_task_group() as tasks:
+            for question in "ab":
+                tasks.start_soon(ask, question)
+        return Final((await context.ask("".join(answers))).text)
+
+    agent = Agent(llm=model, pattern=gather)
+    await fail_once(agent)
+    assert await agent.resume("s") == "ba"
+
+
+async def test_a_tools_changes_to_the_patterns_state_replay():
+    async def work(context):
+        context.state["log"].append(context.state.pop("todo"))
+
+    async def planner(context):
+        context.state["todo"], log = "tool", context.state.setdefault("log", [])
+        yield ToolCall("work")
+        log.append("pattern")
+        await context.ask()
+        yield Final(context.state)
+
+    agent = Agent(llm=scripted(DOWN, "done"), pattern=planner, tools=[work])
+    await fail_once(agent)
+    assert await agent.resume("s") == {"log": ["tool", "pattern"]}
+
+
 async def test_concurrent_asks_replay_in_any_order():
     order, asked = ["a", "b"], []
 

@@ -1,0 +1,26 @@
+"""Every run has a session of its own, so it is journaled in the store."""
+
+import itertools
+import tempfile
+
+from openagents import Agent
+from tests.benchmarks.task import INSTRUCTIONS, TOOLS
+
+
+def build(url, option):
+    folder = tempfile.TemporaryDirectory()
+    session = {"type": "sqlite", "config": {"path": f"{folder.name}/sessions.db"}} if option == "sqlite" else None
+    llm = {"provider": "openai_compatible", "model": "bench", "api_base": url}
+    agent = Agent(llm=llm, instructions=INSTRUCTIONS, tools=TOOLS, session=session)
+    if option == "observed":
+        agent.events.subscribe(["*", "!*delta"], lambda event: None)
+    sessions = (f"{folder.name}-{n}" for n in itertools.count())
+
+    async def run(text):
+        return await agent.run(text, session_id=next(sessions))
+
+    async def stream(text):
+        async with agent.stream(text, session_id=next(sessions)) as events:
+            return "".join([event.data["text"] async for event in events if event.name == "model.delta"])
+
+    return run, stream
