@@ -103,7 +103,7 @@ class Database:
 
     def _connect(self) -> Connection:
         try:
-            return psycopg.connect(autocommit=True, **self._parameters)  # type: ignore[arg-type]
+            return psycopg.connect(autocommit=True, **self._parameters)
         except psycopg.Error as error:  # its `pgconn` holds the password, so only its message is kept
             message = str(error)
         raise ConnectionError(message)

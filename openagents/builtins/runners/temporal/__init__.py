@@ -1,0 +1,145 @@
+"""Executes runs on a pool of Temporal workers. Temporal orders and retries them; the journal holds what they did."""
+
+import os
+import re
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+from contextvars import ContextVar
+from dataclasses import replace
+from importlib import import_module
+from typing import TYPE_CHECKING, Annotated, Any
+
+import anyio
+from pydantic import Field, PositiveInt
+
+from openagents import ConfigError, Host, Job, OutputError, RunResult, Runtime, runner
+from openagents.builtins.extras import require
+from openagents.builtins.runners.temporal import wire
+from openagents.builtins.runners.temporal.journal import RunJournal
+from openagents.engine.output import output_type
+
+if TYPE_CHECKING:
+    from openagents.builtins.runners.temporal.client import Sessions
+    from openagents.config import RuntimeConfig
+
+LOOPBACK = re.compile(r"(\w+://)?(localhost|127\.[\d.]+|\[::1\])(:\d+)?")
+Name = Annotated[str, Field(min_length=1, max_length=200)]
+
+# Set while `work` builds its runtime, to learn which runner that has.
+_built: ContextVar[list["TemporalRunner"]] = ContextVar("built_runners")
+
+
+@runner(name="temporal")
+class TemporalRunner:
+    """Execute runs on the processes started by `openagents worker`, through a Temporal server.
+
+    Args:
+        address: The server's host and port.
+        namespace: The Temporal namespace.
+        task_queue: Names this pool of workers. Different configs need different queues.
+        api_key_env: The variable that holds an API key for the server.
+        tls: Whether to connect with TLS. By default, only if there is an API key.
+        deps: A function, as "module:name", that a worker calls with each `Job` to get its `context.deps`.
+        max_concurrent_runs: How many runs one worker executes at a time.
+        heartbeat_timeout_ms: How long a worker may be silent before another takes over its runs.
+    """
+
+    def __init__(
+        self,
+        host: Host,
+        address: Name = "127.0.0.1:7233",
+        namespace: Name = "default",
+        task_queue: Name = "openagents",
+        api_key_env: Name | None = None,
+        tls: bool | None = None,
+        deps: Name | Callable[..., Any] | None = None,
+        max_concurrent_runs: PositiveInt = 100,
+        heartbeat_timeout_ms: Annotated[int, Field(ge=1000, le=86_400_000)] = 5000,
+    ) -> None:
+        require("temporalio", "temporal")
+        _check_store(host, address)
+        self.host, self.address, self.namespace, self.task_queue = host, address, namespace, task_queue
+        self.api_key_env, self.tls = api_key_env, tls
+        self.max_concurrent_runs, self.heartbeat_timeout_ms = max_concurrent_runs, heartbeat_timeout_ms
+        self.deps = host.import_object(deps) if isinstance(deps, str) else deps
+        if not (self.deps is None or callable(self.deps)):
+            raise ConfigError(f'deps must name a function, and "{deps}" is not one.')
+        self.is_worker = False
+        self._sessions: Sessions | None = None
+        _built.get([]).append(self)
+
+    async def run(self, job: Job, execute: Callable[[Job], Awaitable[RunResult[Any]]]) -> RunResult[Any]:
+        if self.is_worker:
+            return await execute(job)
+        if job.deps is not None:
+            raise ConfigError('deps cannot be sent to a worker. Name a factory in the runner\'s config, as "deps".')
+        output = output_type(job.output_type)
+        # With these ids, a second attempt continues the run that the first began.
+        name = os.urandom(12).hex()
+        sent = replace(job, session_id=f"temporary-{name}") if job.session_id is None else replace(job)
+        if job.input_text is not None and job.run_id is None:
+            sent.run_id = name
+        request = wire.pack_job(sent, output.declared if output else None)
+        journal = RunJournal(self.host.store, sent, is_temporary=job.session_id is None)
+        async with journal.following():
+            outcome = wire.unpack(await self._submit(journal, name, request))
+        result = await journal.finish(outcome)
+        if output and result.status == "completed":
+            try:
+                result.output = output.load(result.output) if journal.is_typed else output.parse(result.output)
+            except ValueError as fault:
+                raise OutputError(f"The output of run {result.run_id!r} is not of this type: {fault}") from fault
+        journal.announce(result)
+        return result
+
+    async def _submit(self, journal: RunJournal, name: str, request: bytes) -> bytes:
+        ids = journal.session_id, journal.is_temporary, name
+        try:
+            outcome: bytes = await self.host.in_background(lambda: self._client().submit(*ids, request))
+        except anyio.get_cancelled_exc_class():
+            with anyio.CancelScope(shield=True):
+                await self.host.in_background(lambda: self._client().cancel(*ids))
+            raise
+        return outcome
+
+    def _client(self) -> "Sessions":
+        """Only for the background loop, since Temporal's SDK needs asyncio."""
+        self._sessions = self._sessions or import_module(f"{__name__}.client").Sessions(self)
+        return self._sessions
+
+
+def _check_store(host: Host, address: str) -> None:
+    # A store that never blocks does no I/O, so its sessions cannot leave the process.
+    if not getattr(host.store, "blocking", True):
+        raise ConfigError(
+            'workers cannot share a session store that is kept in memory. Set "session" to '
+            '{"type": "postgres", "config": {"dsn": ...}}, or to "sqlite" if everything runs on one machine.'
+        )
+    if host.config.session and host.config.session.type == "sqlite" and not LOOPBACK.fullmatch(address):
+        raise ConfigError(
+            f'workers on other machines cannot share the session store "sqlite", and the server at {address} is '
+            'open to them. Use the store "postgres", or a Temporal server on 127.0.0.1.'
+        )
+
+
+def known_type(schema: Any, namesake: Any) -> Any:
+    """A worker prefers its own copy of the caller's type, whose validators can send the model back to try again."""
+    with suppress(ConfigError):
+        if isinstance(namesake, type) and (own := output_type(namesake)) and own.declared == schema:
+            return namesake
+    return schema
+
+
+def work(config: "RuntimeConfig") -> None:
+    """Execute the runs of this config until SIGTERM or SIGINT, and then drain."""
+    runners: list[TemporalRunner] = []
+    token = _built.set(runners)
+    try:
+        runtime = Runtime(config)
+    finally:
+        _built.reset(token)
+    own = next((found for found in runners if found.host.config is config), None)
+    if own is None:
+        raise ConfigError('A worker needs a config whose runs go through Temporal. Add "runner": "temporal".')
+    own.is_worker = True
+    anyio.run(import_module(f"{__name__}.worker").serve, runtime, own)
