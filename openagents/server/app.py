@@ -43,7 +43,8 @@ OPERATIONS = [
 
 
 def http_app(runtime: Runtime, access: Access) -> Starlette:
-    describe = cache(lambda root: document(OPERATIONS, root, bool(access.key)))
+    agent_ids = [agent.id for agent in runtime.config.agents]
+    describe = cache(lambda root: document(OPERATIONS, agent_ids, root, bool(access.key)))
 
     async def openapi(request: Request) -> Response:
         return json_response(describe(request.scope.get("root_path", "")))

@@ -77,7 +77,7 @@ class StreamOptions(BaseModel):
 
 class ChatRequest(BaseModel):
     model: str = Field(description="An agent's id.")
-    messages: list[ChatMessage] = Field(min_length=1, fail_fast=True)
+    messages: list[ChatMessage] = Field(min_length=1, max_length=10_000, fail_fast=True)
     stream: bool | None = None
     stream_options: StreamOptions | None = None
     response_format: ResponseFormat | None = None

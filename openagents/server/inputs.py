@@ -2,6 +2,7 @@
 
 import hashlib
 from collections.abc import Iterator, Mapping
+from itertools import islice
 from typing import Annotated, Any, TypeVar
 
 from pydantic import AfterValidator, BaseModel, Field, TypeAdapter, ValidationError
@@ -12,6 +13,7 @@ from openagents.server.errors import HTTPError
 M = TypeVar("M", bound=BaseModel)
 
 MAX_SCHEMA_PARTS = 5000
+LINKS = ("$ref", "$dynamicRef")
 Id = Annotated[str, Field(min_length=1, max_length=256, pattern=r"^[^\x00-\x1f\x7f]+$")]
 _ids = TypeAdapter[str](Id)
 
@@ -20,29 +22,37 @@ def _usable_schema(schema: dict[str, Any]) -> dict[str, Any]:
     import jsonschema
     import referencing
 
-    parts = [*_objects(schema)]
+    parts = [*islice(_values(schema), MAX_SCHEMA_PARTS + 1)]
     if len(parts) > MAX_SCHEMA_PARTS:
-        raise ValueError(f"a schema may hold {MAX_SCHEMA_PARTS} objects at most")
+        raise ValueError(f"a schema may hold {MAX_SCHEMA_PARTS} values at most")
+    allowance = iter(range(MAX_SCHEMA_PARTS))
+
+    def follow(*reference: Any) -> Any:
+        next(allowance)  # a few references that each lead to several can take for ever to follow
+        return kind.VALIDATORS["$ref"](*reference)
+
     try:
         kind = jsonschema.validators.validator_for(schema)
         kind.check_schema(schema)
-        validator = kind(schema, registry=referencing.Registry())
+        counting = jsonschema.validators.extend(kind, dict.fromkeys(LINKS, follow))  # type: ignore[no-untyped-call]
+        validator = counting(schema, registry=referencing.Registry())
         for part in parts:  # a dangling or circular reference shows only when it is followed
-            if isinstance(part.get("$ref"), str):
-                validator.evolve(schema={"$ref": part["$ref"]}).is_valid({})
+            if isinstance(part, dict) and (links := {k: part[k] for k in LINKS if isinstance(part.get(k), str)}):
+                list(validator.evolve(schema=links).iter_errors({}))
     except jsonschema.SchemaError as error:
         raise ValueError(f"this is not valid JSON Schema: {error.message:.200}") from None
     except Exception:
-        raise ValueError('each "$ref" must lead to another part of this schema') from None
+        raise ValueError(
+            f'each "$ref" must lead to a part of this schema, in {MAX_SCHEMA_PARTS} steps in all'
+        ) from None
     return schema
 
 
-def _objects(value: Any) -> Iterator[dict[str, Any]]:
-    if isinstance(value, dict):
-        yield value
+def _values(value: Any) -> Iterator[Any]:
+    yield value
     if isinstance(value, dict | list):
         for item in value.values() if isinstance(value, dict) else value:
-            yield from _objects(item)
+            yield from _values(item)
 
 
 Schema = Annotated[dict[str, Any], AfterValidator(_usable_schema)]
@@ -56,9 +66,11 @@ def parse(model: type[M], body: bytes) -> M:
 
 
 def invalid(error: ValidationError, whole: str) -> HTTPError:
+    if error.error_count() > 1000:  # listing them would hold up other requests
+        return HTTPError(400, f"{whole}: {error.error_count()} fields are wrong or unknown. See /openapi.json.")
     faults = error.errors(include_url=False, include_input=False, include_context=False)[:10]
-    places = (".".join(map(str, fault["loc"])) or whole for fault in faults)
-    return HTTPError(400, " ".join(f"{at:.200}: {fault['msg']}." for at, fault in zip(places, faults, strict=True)))
+    worded = [(".".join(map(str, f["loc"])) or whole, f["msg"].removeprefix("Value error, ")) for f in faults]
+    return HTTPError(400, " ".join(f"{place:.200}: {fault:.400}." for place, fault in worded))
 
 
 def checked_id(value: str | bytes, where: str) -> str:

@@ -35,7 +35,7 @@ class Operation(NamedTuple):
     options: dict[str, str] | None = None
 
 
-def document(operations: Sequence[Operation], root: str, needs_key: bool) -> dict[str, Any]:
+def document(operations: Sequence[Operation], agent_ids: list[str], root: str, needs_key: bool) -> dict[str, Any]:
     types = {kind for operation in operations for kind in (operation.returns, operation.body) if kind}
     wanted: list[Any] = [(kind, "validation", TypeAdapter(kind)) for kind in types]
     found, definitions = TypeAdapter.json_schemas(wanted, ref_template="#/components/schemas/{model}")
@@ -46,6 +46,8 @@ def document(operations: Sequence[Operation], root: str, needs_key: bool) -> dic
             schema["properties"] = {name: schema["properties"][name] for name in names}
             schema["required"] = names
     components.pop("Record", None)  # only a field that is not shown refers to it
+    components["ChatRequest"]["properties"]["model"]["enum"] = agent_ids
+    components["NewRun"]["properties"]["agent_id"]["enum"] = [*agent_ids, None]
     paths: dict[str, dict[str, Any]] = {}
     for operation in operations:
         security: dict[str, Any] = {"security": [{"key": []}]} if needs_key and operation.path not in PROBES else {}

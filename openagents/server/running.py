@@ -4,7 +4,8 @@ import os
 import signal
 import socket
 import sys
-from collections.abc import Awaitable, Callable
+import threading
+from collections.abc import Callable, Coroutine
 from queue import SimpleQueue
 from typing import TYPE_CHECKING, Any
 
@@ -16,7 +17,7 @@ from openagents.server.access import KEY_VARIABLE, Access, is_loopback
 if TYPE_CHECKING:
     from openagents.server.mcp import Offer
 
-FLUSH_S = 5
+FLUSH_S = 2
 
 
 def listen(host: str, port: int, access: Access) -> socket.socket:
@@ -32,7 +33,7 @@ def listen(host: str, port: int, access: Access) -> socket.socket:
         raise ConfigError(f"Cannot listen on {host}, port {port}: {error}. Choose another --host or --port.") from error
 
 
-def drain_on_signal(runtime: Runtime, grace_s: float) -> Callable[[], Awaitable[None]]:
+def drain_on_signal(runtime: Runtime, grace_s: float) -> Callable[[], Coroutine[Any, Any, None]]:
     """What to await: it returns once SIGTERM or SIGINT has drained the runtime. A second signal ends the grace."""
     signals: SimpleQueue[int] = SimpleQueue()
     for number in (signal.SIGINT, signal.SIGTERM):
@@ -52,6 +53,11 @@ def drain_on_signal(runtime: Runtime, grace_s: float) -> Callable[[], Awaitable[
             tasks.start_soon(next_signal, tasks.cancel_scope.cancel)
             await runtime.aclose(grace_s)
             tasks.cancel_scope.cancel()
+        # All is stored by now. A stalled client, or a read of stdin, must not keep the process alive.
+        sys.stdout.flush()
+        timer = threading.Timer(FLUSH_S, os._exit, [0])
+        timer.daemon = True
+        timer.start()
 
     return drain
 
@@ -65,7 +71,7 @@ async def serve_http(app: Any, runtime: Runtime, listener: socket.socket, path: 
     host, port = listener.getsockname()[:2]
     settings = Config()
     settings.bind, settings.backlog = [f"fd://{listener.detach()}"], 2048
-    settings.loglevel, settings.graceful_timeout, settings.include_server_header = "WARNING", FLUSH_S, False
+    settings.loglevel, settings.graceful_timeout, settings.include_server_header = "WARNING", 2 * FLUSH_S, False
     print(f"Serving on http://{f'[{host}]' if ':' in host else host}:{port}{path}", file=sys.stderr, flush=True)
     async with runtime:
         await serve(app, settings, shutdown_trigger=drain)
@@ -88,16 +94,10 @@ async def serve_mcp_stdio(offer: "Offer", grace_s: float) -> None:
     from mcp import stdio_server
 
     drain = drain_on_signal(offer.runtime, grace_s)
-
-    async def exit_when_drained() -> None:
-        await drain()
-        await anyio.sleep(0.2)  # for the last results to be written
-        os._exit(0)  # the SDK's read of stdin cannot be cancelled
-
     # Inside this block, whatever plugins print goes to stderr and not to the client.
     async with stdio_server() as (incoming, outgoing), anyio.create_task_group() as tasks:
         sys.stdout.flush()
-        tasks.start_soon(exit_when_drained)
+        tasks.start_soon(drain)
         await offer.server.run(incoming, outgoing, offer.server.create_initialization_options())
         await offer.runtime.aclose(grace_s)
         sys.stdout.flush()

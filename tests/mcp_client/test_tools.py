@@ -67,7 +67,6 @@ async def test_results(log):
         ({"content": [text("5")], "structuredContent": {"result": 5}}, "5"),
         ({"content": [text("Counted.")], "structuredContent": {"result": 5}}, ["Counted.", {"result": 5}]),
         ({"content": [link, note]}, "[Link to notes: file:///notes]\na note"),
-        ({"content": [{**image, "mimeType": "image/svg+xml"}]}, "[image/svg+xml content, which cannot be shown]"),
     ]
     async with agent_with(wire(log)) as agent:
         for result, expected in cases:

@@ -1,10 +1,13 @@
 import json
 
+import anyio
+import httpx
 import pytest
 
-from openagents import Attachment, Reply, ToolCall, Usage, tool
+from openagents import Agent, Attachment, Reply, ToolCall, Usage, tool
+from openagents.server import create_app
 from openagents.testing import call, scripted
-from tests.server.helpers import chat, client, events
+from tests.server.helpers import chat, client, events, listening
 
 pytestmark = pytest.mark.anyio
 
@@ -76,6 +79,29 @@ async def test_a_stream_keeps_text_whole_and_hides_the_agents_own_calls():
     assert "tool_calls" not in response.text and events(response)[-1][1]["usage"]["total_tokens"] == 4
 
 
+async def test_text_reaches_the_client_while_the_model_is_still_writing():
+    heard = anyio.Event()
+
+    async def model(request):
+        request.on_delta("text", "Hel")
+        await heard.wait()
+        request.on_delta("text", "lo")
+        return "Hello"
+
+    pieces = []
+    with anyio.fail_after(20):
+        async with listening(create_app(Agent(llm=model))) as port, httpx.AsyncClient(verify=False) as http:
+            url = f"http://127.0.0.1:{port}{URL}"
+            async with http.stream("POST", url, json=chat("Hi", stream=True)) as response:
+                async for line in response.aiter_lines():
+                    if line.startswith("data: {") and (
+                        text := json.loads(line[6:])["choices"][0]["delta"].get("content")
+                    ):
+                        pieces.append(text)
+                        heard.set()
+    assert pieces == ["Hel", "lo"]
+
+
 @pytest.mark.parametrize("stream", [False, True])
 async def test_typed_and_cut_short_answers(stream):
     http = client(scripted('```json\n{"n": 1}\n```', Reply("Once upon", finish_reason="length")))
@@ -112,6 +138,7 @@ async def test_bad_requests_say_where():
     image = {"role": "user", "content": [{"type": "image_url", "image_url": {"url": "file:///a.png"}}]}
     for body, place in [
         (chat(), "messages"),
+        (chat(*["Hi"] * 10_001), "at most 10000"),
         (chat("Hi", {"role": "assistant", "content": "Hello"}), "the last one"),
         (chat({"role": "user", "content": [{"type": "input_audio"}]}), "messages.0.content.0"),
         (chat(image), "data: URL"),

@@ -2,6 +2,7 @@
 
 import json
 import signal
+import socket
 import subprocess
 import sys
 import time
@@ -79,6 +80,14 @@ def test_sigterm_finishes_accepted_runs_and_turns_new_ones_away(tmp_path):
         gate.touch()
         assert accepted.result().json()["output"] == "arrived"
         process.wait(30)
+
+
+def test_a_stalled_upload_does_not_hold_up_the_exit():
+    with serving("serve") as (process, url), socket.create_connection(("127.0.0.1", httpx.URL(url).port)) as stalled:
+        stalled.sendall(b"POST /v1/runs HTTP/1.1\r\nHost: localhost\r\nContent-Length: 99\r\n\r\n{")
+        assert httpx.get(f"{url}/health").status_code == 200
+        process.send_signal(signal.SIGTERM)
+        assert process.wait(30) == 0
 
 
 @pytest.mark.parametrize(("grace", "signals"), [("0.1", [signal.SIGTERM]), ("600", [signal.SIGTERM, signal.SIGINT])])

@@ -1,3 +1,5 @@
+import json
+
 import jsonschema
 import pytest
 from starlette.applications import Starlette
@@ -113,6 +115,9 @@ async def test_failures_have_a_fitting_status_and_keep_the_servers_own_text(erro
 async def test_bad_bodies_are_refused_and_a_bom_is_not_bad():
     http = client()
     schemas = [b'{"type": 7}', b'{"$ref": "#"}', b'{"items": {"$ref": "#/nowhere"}}', b'{"$schema": []}']
+    schemas += [b'{"$dynamicRef": "#nowhere"}', b'{"enum": [%s0]}' % (b"0," * 5000)]
+    doubling = {f"d{n}": {"allOf": [{"$ref": f"#/$defs/d{n + 1}"}] * 2} for n in range(24)}
+    schemas.append(json.dumps({"$defs": doubling | {"d24": {}}}).encode())
     bodies = [b"", b"{", b"[]", b"\xff", b"[" * 100_000, b'{"input_text": "\\ud800"}', b'{"input": "Hi"}']
     bodies += [b'{"input_text": "Hi", "session_id": "%s"}' % each for each in (b"", b"\\u0000", b"x" * 257)]
     for body in bodies + [b'{"input_text": "Hi", "output_schema": %s}' % schema for schema in schemas]:

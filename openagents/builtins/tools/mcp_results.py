@@ -7,9 +7,6 @@ from mcp import types
 
 from openagents import Attachment, ToolError
 
-# Any other type would be refused by the model's provider, in this turn and in each that recalls it.
-ATTACHABLE = {"image/png", "image/jpeg", "image/gif", "image/webp", "application/pdf"}
-
 
 def tool_result(result: types.CallToolResult) -> Any:
     """Text, structured content or both, followed by any attachments."""
@@ -47,13 +44,7 @@ def _part(block: types.ContentBlock) -> str | Attachment:
     if isinstance(block, types.ResourceLink):
         return f"[Link to {block.name}: {block.uri}] {block.description or ''}".rstrip()
     if not isinstance(block, types.EmbeddedResource):
-        return _binary(block.mime_type, block.data)
+        return Attachment(block.mime_type, block.data)
     if isinstance(block.resource, types.TextResourceContents):
         return block.resource.text
-    return _binary(block.resource.mime_type or "binary", block.resource.blob)
-
-
-def _binary(media_type: str, data: str) -> str | Attachment:
-    if media_type in ATTACHABLE:
-        return Attachment(media_type, data)
-    return f"[{media_type} content, which cannot be shown]"
+    return Attachment(block.resource.mime_type or "application/octet-stream", block.resource.blob)
