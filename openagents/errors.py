@@ -142,7 +142,9 @@ def list_calls(calls: "Sequence[ToolCall]") -> str:
 def suggest(word: object, valid: Iterable[str]) -> str:
     """A sentence with the nearest valid spelling, or else with the choices."""
     choices = sorted(valid)
-    if nearest := get_close_matches(str(word)[:100], choices, n=1):
+    if nearest := get_close_matches(str(word)[:100], choices, 1) or get_close_matches(
+        str(word)[:100].lower(), choices, 1
+    ):
         return f'Did you mean "{nearest[0]}"?'
     return f"Choose from: {', '.join(choices)}." if choices else "There are none to choose from."
 

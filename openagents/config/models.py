@@ -11,7 +11,11 @@ from openagents.registry import Entry
 
 
 def _number_from_variable(value: object) -> object:
-    return int(value) if isinstance(value, Expanded) and value.strip().isdecimal() else value
+    if not isinstance(value, Expanded):
+        return value
+    if not value.strip().isdecimal():
+        raise ValueError("its ${...} variable must hold a whole number")
+    return int(value)
 
 
 Positive = Annotated[int, Field(gt=0, strict=True), BeforeValidator(_number_from_variable)]

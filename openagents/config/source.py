@@ -1,5 +1,6 @@
 """From a file to plain data: JSON5, `.env` and `${VAR}`; and the modules beside the file."""
 
+import json
 import os
 import pkgutil
 import re
@@ -28,7 +29,11 @@ def read_config(path: Path) -> Any:
     try:
         if path.stat().st_size > MAX_BYTES:
             raise ConfigError(f"{path}: a config may be {MAX_BYTES // 1024} KB at most. Split it.")
-        return json5.loads(path.read_text(encoding="utf-8-sig"), allow_duplicate_keys=False)
+        text = path.read_text(encoding="utf-8-sig")
+        if not text.strip():
+            raise ConfigError(f"{path}: the file is empty. The least config is {{}}.")
+        # json5 leaves an escaped emoji as two surrogates, which the standard library joins.
+        return json.loads(json.dumps(json5.loads(text, allow_duplicate_keys=False)))
     except OSError as error:
         raise ConfigError(f"{path}: {error.strerror}. Check the path, or run `openagents init`.") from error
     except UnicodeDecodeError as error:

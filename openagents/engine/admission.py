@@ -1,6 +1,8 @@
 """Which runs may go on in this process: one a session, first come first served, and none after closing."""
 
+import sys
 import threading
+import time
 from collections import deque
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
@@ -44,6 +46,8 @@ class Admission:
     @asynccontextmanager
     async def admit(self, session_id: str | None, queue_size: int) -> AsyncIterator[None]:
         ticket = self._join(session_id, queue_size)
+        if "ipykernel" in sys.modules:
+            threading.Thread(target=self._keep_awake, args=(ticket,), daemon=True).start()
         enclosing = _enclosing.get()
         _enclosing.set((*enclosing, ticket))
         try:
@@ -59,6 +63,11 @@ class Admission:
         finally:
             _enclosing.set(enclosing)
             self._leave(session_id, ticket)
+
+    def _keep_awake(self, ticket: Ticket) -> None:
+        """Jupyter's stop button takes effect only when the loop next wakes."""
+        while ticket in self._tickets and ticket.call_soon(lambda: None):
+            time.sleep(0.1)
 
     def _join(self, session_id: str | None, queue_size: int) -> Ticket:
         ticket = Ticket()

@@ -20,7 +20,8 @@ class OutputType:
 
     def __init__(self, declared: dict[str, Any], validate: Callable[[str], Any]) -> None:
         self.declared, self.schema, self._validate = declared, declared, validate
-        if "$ref" in declared and (root := declared.get("$defs", {}).get(declared["$ref"].rpartition("/")[2])):
+        root = declared.get("$defs", {}).get(declared.get("$ref", "").rpartition("/")[2])
+        if isinstance(root, dict):
             self.schema = {**root, "$defs": declared["$defs"]}  # a recursive model
         self._wrapped = self.schema.get("type", "object" if "properties" in self.schema else None) != "object"
         if self._wrapped:

@@ -48,6 +48,11 @@ async def test_a_file_as_people_save_it(tmp_path, monkeypatch):
     assert await runtime.run(input_text="hi") == "Echo: hi (history=0)"
 
 
+def test_an_emoji_as_json_dump_writes_it(tmp_path):
+    (tmp_path / "a.json").write_text(json.dumps({"id": "😀"}))
+    assert load_config(tmp_path / "a.json").agents[0].id == "😀"
+
+
 async def test_each_folders_own_modules_and_paths_are_used(tmp_path):
     for name, impl in (("one", "beside.Says"), ("two", "beside:Says")):
         folder = tmp_path / name
