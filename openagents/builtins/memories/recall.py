@@ -1,0 +1,91 @@
+"""What the memories that search past turns share: whose memories they are, and the recent turns."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from typing import Literal, NamedTuple
+
+from openagents import ConfigError, Context, Host, Message, Turn
+
+Scope = Literal["session", "user"]
+PASSAGE_CHARS, OVERLAP_CHARS, MAX_MESSAGE_CHARS = 800, 100, 50_000
+
+
+class Owner(NamedTuple):
+    scope: Scope
+    id: str
+
+
+class Recall(ABC):
+    """Shows the recent turns and, as the note "recalled", the owner's memories that are nearest to the input."""
+
+    def __init__(self, host: Host, scope: Scope | None, user_id: str | None, top_k: int, window_size: int) -> None:
+        if scope == "session" and user_id is not None:
+            raise ConfigError('user_id has no effect with the scope "session". Remove one of the two.')
+        self.scope: Scope = scope or ("session" if user_id is None else "user")
+        self.user_id, self.top_k, self.window_size = user_id, top_k, window_size
+        self._with_one_memory = {agent.id for agent in host.config.agents if len(agent.memory) == 1}
+
+    @abstractmethod
+    async def search(self, owner: Owner, query: str, shown: set[str]) -> list[str]:
+        """At most `top_k` of the owner's memories, apart from those that are `shown` already."""
+
+    @abstractmethod
+    async def store(self, owner: Owner, said: str, answer: str, key: str) -> None:
+        """Remember a turn. A repeat has the same `key`."""
+
+    async def inject(self, context: Context) -> None:
+        view = context.memory_view
+        if self.scope == "user":
+            context.state.pop(_caller_key(context), None)
+        # A later memory may show fewer turns than this one chose, and then none may be left out as shown.
+        is_settled = "history" in view or context.agent_id in self._with_one_memory
+        if "history" not in view:
+            view["history"] = await context.history.read(-self.window_size) if self.window_size else []
+        if (owner := self._owner(context)) and (query := context.input_text.strip()):
+            turns = [turn for turn in view["history"] if isinstance(turn, Turn)] if is_settled else []
+            shown = {passage for turn in turns for passage in passages(turn.input, _answer(turn.messages))}
+            if len(query) > PASSAGE_CHARS:  # a question comes before or after what was pasted
+                query = f"{query[: PASSAGE_CHARS // 2]}\n{query[-PASSAGE_CHARS // 2 :]}"
+            view["recalled"] = [*view.get("recalled", ()), *await self.search(owner, _clean(query), shown)]
+
+    async def writeback(self, context: Context) -> None:
+        if owner := self._owner(context):
+            said, answer = _clean(context.input_text), _clean(_answer(context.messages))
+            await self.store(owner, said, answer, context.idempotency_key or context.run_id)
+
+    def _owner(self, context: Context) -> Owner | None:
+        if self.scope == "session":
+            return None if context.session_id is None else Owner("session", context.session_id)
+        deps, state = context.deps, context.state
+        caller = deps.get("user_id") if isinstance(deps, Mapping) else getattr(deps, "user_id", None)
+        if caller is not None:
+            # A run may be resumed without its deps, and its turn is still this user's.
+            state.setdefault(_caller_key(context), str(caller))
+        sources = (state.get(_caller_key(context)), state.get("user_id"), self.user_id)
+        user = str(next((source for source in sources if source is not None), ""))
+        if not user.strip():
+            raise ConfigError(
+                'A memory with the scope "user" was given no user, so it recalled and stored nothing. '
+                'Pass deps={"user_id": ...} to the run, or set user_id in context.state or in the memory\'s config'
+            )
+        return Owner("user", user)
+
+
+def passages(said: str, answer: str) -> list[str]:
+    """A turn as overlapping pieces that any embedding model can take."""
+    text = f"User: {_clean(said)}\nAssistant: {_clean(answer)}"
+    starts = range(0, max(len(text) - OVERLAP_CHARS, 1), PASSAGE_CHARS - OVERLAP_CHARS)
+    return [text[start : start + PASSAGE_CHARS] for start in starts]
+
+
+def _caller_key(context: Context) -> str:
+    return f"recall:{context.agent_id}"
+
+
+def _answer(messages: list[Message]) -> str:
+    return messages[-1].text if messages else ""
+
+
+def _clean(text: str) -> str:
+    """Databases and tokenizers refuse a lone surrogate."""
+    return text[:MAX_MESSAGE_CHARS].encode(errors="replace").decode()

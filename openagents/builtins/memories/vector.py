@@ -1,0 +1,87 @@
+"""Recall by meaning, from a file that outlives the process."""
+
+from pathlib import Path
+from typing import Annotated
+
+from anyio import to_thread
+from pydantic import Field, NonNegativeInt
+
+from openagents import ConfigError, Host, memory
+from openagents.builtins.extras import require
+from openagents.builtins.memories.recall import Owner, Recall, Scope, passages
+
+BATCH = 32
+Name = Annotated[str, Field(min_length=1)]
+
+
+@memory(name="vector")
+class Vector(Recall):
+    """Show the model the recent turns, and the earlier ones that are nearest in meaning to the input.
+
+    Args:
+        scope: Whose memories are recalled: the "session"'s (the default) or the "user"'s.
+        user_id: The user, where neither deps nor state names one. It implies the scope "user".
+        top_k: The most passages to recall.
+        min_score: The cosine similarity that a passage must exceed.
+        window_size: How many recent turns to show.
+        path: The SQLite file.
+        model: The embedding model. Without `api_base`, an ONNX model's folder or its name on Hugging Face; the
+            default is Xenova/all-MiniLM-L6-v2.
+        api_base: An OpenAI-compatible endpoint to embed with, such as https://api.openai.com/v1.
+        api_key_env: The variable that holds the endpoint's key.
+        reembed: Embed stored memories again if another model embedded them, instead of failing.
+    """
+
+    def __init__(
+        self,
+        host: Host,
+        scope: Scope | None = None,
+        user_id: Name | None = None,
+        top_k: Annotated[int, Field(ge=1, le=1000)] = 5,
+        min_score: Annotated[float, Field(ge=-1, le=1)] = 0,
+        window_size: NonNegativeInt = 10,
+        path: Path = Path(".openagents/vector.db"),
+        model: Name | None = None,
+        api_base: Name | None = None,
+        api_key_env: Name | None = None,
+        reembed: bool = False,
+    ) -> None:
+        require("numpy", "vector" if api_base else "onnx")
+        from openagents.builtins.memories.embedders import Local, Remote
+        from openagents.builtins.memories.vector_file import VectorFile
+
+        super().__init__(host, scope, user_id, top_k, window_size)
+        if api_key_env and not api_base:
+            raise ConfigError("api_key_env needs api_base, the endpoint that the key is for.")
+        self.min_score, self.reembed = min_score, reembed
+        self.embedder = Remote(host, api_base, model, api_key_env) if api_base else Local(host, model)
+        self.file = VectorFile(path)
+        host.private_paths.add(path)
+
+    async def search(self, owner: Owner, query: str, shown: set[str]) -> list[str]:
+        model, [vector] = await self.embedder.embed([query])
+        await self._check_model(owner, model)
+        count = self.top_k + len(shown)
+        found = await to_thread.run_sync(self.file.nearest, owner, model, vector, count, self.min_score)
+        best = [(at, text) for at, text in found if text not in shown][: self.top_k]
+        return [text for _, text in sorted(best)]  # oldest first, so that a correction follows what it corrects
+
+    async def store(self, owner: Owner, said: str, answer: str, key: str) -> None:
+        texts = passages(said, answer)
+        for batch in (texts[start : start + BATCH] for start in range(0, len(texts), BATCH)):
+            model, vectors = await self.embedder.embed(batch)
+            await to_thread.run_sync(self.file.add, owner, model, batch, vectors)
+
+    async def _check_model(self, owner: Owner, model: str) -> None:
+        while stale := await to_thread.run_sync(self.file.of_other_models, owner, model, BATCH):
+            if not self.reembed:
+                raise ConfigError(
+                    f"{self.file.path} holds memories from the embedding model {stale[0][0]}, which cannot be compared "
+                    f'with those of {model}. Set "reembed": true to embed them again, or choose another "path"'
+                )
+            texts = [text for _, text in stale]
+            latest, vectors = await self.embedder.embed(texts)
+            await to_thread.run_sync(self.file.replace_vectors, owner, latest, texts, vectors)
+
+    async def aclose(self) -> None:
+        await self.embedder.aclose()
