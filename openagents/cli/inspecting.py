@@ -8,7 +8,7 @@ from itertools import groupby
 
 import anyio
 
-from openagents import Runtime, registry
+from openagents import ConfigError, Runtime, registry
 from openagents.cli.common import load, print_json
 from openagents.config import RuntimeConfig
 from openagents.display.cards import agent_facts, entry_flags
@@ -25,6 +25,8 @@ def check(args: Namespace) -> None:
 
 
 def entries(args: Namespace) -> None:
+    if args.config and (kind := args.config.removesuffix("s")) in registry.METHODS:
+        raise ConfigError(f'"{args.config}" is not a config file. To list one kind, give --kind {kind}.')
     config = load(args.config) if args.config else None
     found = registry.list(args.kind)
     by_path = (

@@ -78,7 +78,9 @@ def chat(args: Namespace) -> int:
     async def work(drain: Drain) -> int:
         note(f'Talking to {agent_id} in session "{exact(args.session)}". Leave with /exit or Ctrl-D.')
         status = 0
-        while not drain.status:
+        if (info := await runtime.session(args.session)) and info.status == "unfinished":
+            note("Its last run has not finished. A new message closes it, and `openagents resume` continues it.")
+        while True:
             info = await runtime.session(args.session)
             if info and info.calls:
                 if (decisions := _ask_about(info.calls, drain)) is None:

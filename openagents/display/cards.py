@@ -28,9 +28,12 @@ def agent_html(agent: AgentConfig, tools: Sequence[Tool]) -> str:
         (tool.name, f"({signature(tool.parameters)})", tool.description, _flags(tool.approval, tool.idempotent))
         for tool in tools
     ]
+    about = {label: text for label, text in written.items() if text} | agent_facts(agent)
+    if about["Tools"] == ", ".join(tool.name for tool in tools):  # unless some are toolsets, listed only in a run
+        del about["Tools"]
     return card(
         header("agent", agent.id, aside=agent.name if agent.name and agent.name != agent.id else ""),
-        facts({label: text for label, text in written.items() if text} | agent_facts(agent)),
+        facts(about),
         _table("", rows),
     )
 

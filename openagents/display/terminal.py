@@ -20,7 +20,7 @@ def print_trace(records: Sequence[Record]) -> None:
         for guide, span in trace.root.walk():
             line = Text.assemble((guide, "dim"), _heading(span))
             if span is trace.root:
-                waited = f"and {duration(trace.idle_ms)} waiting  " if trace.idle_ms else ""
+                waited = f"waited {duration(trace.idle_ms)}  " if trace.idle_ms else ""
                 line.append(f"  {waited}id {exact(trace.run_id)}", "dim")
                 console.print(line, soft_wrap=True)
                 continue

@@ -93,7 +93,10 @@ class _Builder:
     def _effect(self, kind: str, data: dict[str, Any], start: float, end: float) -> None:
         key = data["key"]
         if kind == "void":
-            self.by_key.pop(key).status = "discarded"
+            if data.get("start"):  # the tool never ran after all
+                self.by_key[key].usage.tool_calls = 0
+            elif (voided := self.by_key.pop(key, None)) and voided.status == "completed":
+                voided.status = "discarded"
             return
         if (span := self.by_key.get(key)) is None:
             what, name = LABEL.findall(data["label"])[0]

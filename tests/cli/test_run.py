@@ -69,6 +69,7 @@ def test_no_command_lets_text_act_on_the_terminal(cli, config):
         (["run", "CONFIG", "-"], b"caf\xe9", "not UTF-8"),
         (["run", "CONFIG", "-"], b"x" * 16_000_000 + b"\ny", "16,000,000 characters at most"),
         (["run", "CONFIG"], b"", "required: TEXT"),
+        (["list", "tools"], b"", "give --kind tool"),
         ([], b"", "usage: openagents"),
         (["trace", "CONFIG"], b"", "No run is stored yet"),
         (["resume", "CONFIG", "--session", "s"], b"", 'no session "s"'),

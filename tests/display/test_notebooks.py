@@ -13,7 +13,7 @@ EXAMPLE = Path(__file__).parents[2] / "examples/notebook.ipynb"
 def execute(notebook, **options):
     """What each code cell printed, displayed or raised."""
     pytest.importorskip("ipykernel")
-    pytest.importorskip("nbclient").NotebookClient(notebook, timeout=120, **options).execute()
+    pytest.importorskip("nbclient").NotebookClient(notebook, timeout=60, **options).execute()
 
     def text(output):
         data = output.get("data", {})
@@ -85,4 +85,4 @@ def test_tracebacks_point_at_the_cell():
     _, *outputs = run_cells(setup, "await Agent(pattern=buggy).run('hi')", "Agent(pattern=buggy).run_sync('hi')")
     for number, traceback in enumerate(outputs, 2):
         assert "Cell In[1], line 4" in traceback and f"Cell In[{number}], line 1" in traceback
-        assert "PluginError" in traceback and "ExceptionGroup" not in traceback
+        assert traceback.splitlines()[-1].startswith('PluginError: The pattern "buggy" raised ZeroDivisionError')

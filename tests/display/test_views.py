@@ -102,6 +102,15 @@ async def test_failures_stay_in_the_trace_of_a_resumed_run(capsys):
     ]
 
 
+async def test_a_start_that_was_taken_back_is_no_tool_call():
+    records = (await Agent(llm=scripted(call("echo", text="x"), "done"), tools=[echo]).run_detailed("go")).records
+    [start] = [record for record in records if record.kind == "start"]
+    data = json.loads(start.data)
+    void = start._replace(kind="void", data=json.dumps({"key": data["key"], "start": True, "at": data["at"]}))
+    assert "0 tool calls" in trace_page([*records[: start.position + 1], void])
+    assert "1 tool call" in trace_page([*records[: start.position + 1], void, *records[start.position :]])
+
+
 async def test_every_prefix_of_a_journal_can_be_shown(capsys):
     inner = Agent(id="helper", llm=scripted(call("echo", text="x"), "found"), tools=[{"impl": echo, "approval": True}])
     agent = Agent(llm=scripted(call("helper", task="look"), "done"), tools=[inner])
