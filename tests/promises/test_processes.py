@@ -97,11 +97,11 @@ async def test_a_stalled_owner_is_fenced(tmp_path, start, agent):
     assert payments(tmp_path) == ["rent"]
 
 
-async def test_a_forked_child_uses_the_store_as_a_process_of_its_own(start, agent):
+async def test_a_forked_child_uses_the_store_as_a_process_of_its_own(tmp_path, start, agent):
     clerk = start(lease_ms=HOUR_MS)
     clerk.do(run, "one")
     assert clerk.do(fork, "three") == "forked"
-    assert clerk.do(run, "two") == "Echo: two (history=1)"
+    await catch_in_the_act(clerk, tmp_path)
     clerk.process.kill()
     assert clerk.outcome() == "Echo: three (history=2)"
     assert await run(agent, "four") == "Echo: four (history=3)"

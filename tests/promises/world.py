@@ -7,6 +7,7 @@ tools together and then answers. Every call has a label of its own, by which it 
 import json
 import threading
 from collections import Counter, defaultdict
+from contextlib import suppress
 
 import anyio
 from anyio.lowlevel import checkpoint
@@ -68,14 +69,14 @@ async def stepwise(context):
 
 
 async def forking(context):
-    """Gives each call a task, reads something that changes every time, and survives a failure."""
+    """Gives each call a task, depends on the order in which they end and on a counter, and survives a failure."""
+    endings = []
 
     async def one(call):
         await context.once(call.params["label"], context.deps.ticket)
-        try:
+        with suppress(ToolError):
             await context.call_tool(call.tool, call.params)
-        except ToolError:
-            return
+        endings.append((call.params["label"], await context.once("ticket", context.deps.ticket)))
 
     async def broken():
         raise KeyError(await context.deps.ticket())
@@ -89,6 +90,7 @@ async def forking(context):
         async with anyio.create_task_group() as tasks:
             for call in reply.tool_calls:
                 tasks.start_soon(one, call)
+        await context.once(f"after {endings}", context.deps.ticket)
     yield Final(reply.text)
 
 

@@ -1,0 +1,325 @@
+"""Random runs, faults, resumptions and decisions on one session, checked against the Promises."""
+
+import asyncio
+import json
+import tempfile
+from functools import partial
+from pathlib import Path
+
+import anyio
+import pytest
+from anyio.lowlevel import current_token
+from hypothesis import settings
+from hypothesis import strategies as st
+from hypothesis.stateful import RuleBasedStateMachine, invariant, rule, run_state_machine_as_test
+
+from openagents import (
+    Final,
+    OpenAgentsError,
+    ProviderError,
+    RunClosed,
+    RunResult,
+    Runtime,
+    RuntimeClosed,
+    SessionError,
+    SessionPaused,
+    StoreError,
+)
+from openagents.builtins.stores.in_memory import InMemoryStore
+from openagents.builtins.stores.sqlite import SQLiteStore
+from tests.promises.world import DELEGATIONS, OPTIONS, PATTERNS, TOOLS, Process, World, labelled, results_in
+
+SESSION = "s"
+# What a caller may get once each fault has struck, besides the run's own outcome.
+SYMPTOMS = {
+    "cancel": type(None),
+    "native cancel": type(None),
+    "crash": type(None) | StoreError,
+    "fenced": StoreError,
+    "shutdown": RuntimeClosed,
+    "store": StoreError,
+    "model": ProviderError,
+}
+NO_FAULT = None, 0
+faults = st.tuples(st.sampled_from([*SYMPTOMS, None, None]), st.sampled_from(range(36)))
+rounds = st.lists(st.lists(st.sampled_from(TOOLS), min_size=1, max_size=3), min_size=1, max_size=2)
+agents = st.sampled_from([*PATTERNS])
+picks = st.integers(0, 7)
+
+
+class Promises(RuleBasedStateMachine):
+    """Rules choose among runs and calls by a number, since threads decide how many there are."""
+
+    def __init__(self, store, backend):
+        super().__init__()
+        self.backend, self.folder = backend, tempfile.TemporaryDirectory()
+        self.store = SQLiteStore(Path(self.folder.name, "s.db")) if store == "sqlite" else InMemoryStore()
+        self.world = World()
+        self.process = Process(self.world, self.store)
+        self.sent = {}  # run id -> agent and plan
+        self.acknowledged = set()
+        self.asked = {}  # call id -> label and run id
+        self.decided = {}  # call id -> approved
+        self.journal, self.turns, self.info = [], [], None
+
+    def perform(self, fault, *jobs):
+        """Do the jobs together. Each outcome is a result, an error, or None if the job was cancelled."""
+        outcomes, process = [None] * len(jobs), self.process
+
+        async def one(index):
+            try:
+                outcomes[index] = await jobs[index](process.runtime)
+            except OpenAgentsError as error:
+                outcomes[index] = error
+
+        async def main():
+            await self.under_fault(*fault, [partial(one, index) for index in range(len(jobs))])
+            while not self.store.acquire(SESSION, "observer"):  # a cancelled run gives its lease up by itself
+                await anyio.sleep(0.001)
+            self.store.release(SESSION, "observer")
+            if process.dead:
+                self.world.returned &= self.world.stored.keys()
+            if process.dead or (process.struck and fault[0] == "shutdown"):
+                await process.runtime.aclose(0)
+                self.process = Process(self.world, self.store)
+            await self.observe()
+
+        anyio.run(main, backend=self.backend)
+        excused = SYMPTOMS[fault[0]] if process.struck else ()
+        for outcome in outcomes:
+            if isinstance(outcome, RunResult) and outcome.status == "completed":
+                assert outcome.output == f"answer to {outcome.run_id}"
+                self.acknowledged.add(outcome.run_id)
+        return [outcome for outcome in outcomes if not isinstance(outcome, excused)]
+
+    async def under_fault(self, fault, countdown, jobs):
+        token, struck, scope = current_token().native_token, anyio.Event(), anyio.CancelScope()
+        soon = token.call_soon_threadsafe if self.backend == "asyncio" else token.run_sync_soon
+        native = fault == "native cancel" and self.backend == "asyncio"
+        own = [asyncio.create_task(job()) for job in jobs] if native else []
+
+        def interrupt():
+            for task in own:
+                task.cancel()
+            if fault == "shutdown":
+                struck.set()
+            elif fault != "fenced" and not native:
+                scope.cancel()
+
+        async def shut_down():
+            await struck.wait()
+            await self.process.runtime.aclose(0)
+
+        self.process.arm(fault, countdown, partial(soon, interrupt))
+        with anyio.fail_after(60):
+            async with anyio.create_task_group() as watchers:
+                watchers.start_soon(shut_down)
+                if native:
+                    await asyncio.wait(own)
+                    assert all(task.cancelled() or task.result() is None for task in own)
+                else:
+                    with scope:
+                        async with anyio.create_task_group() as tasks:
+                            for job in jobs:
+                                tasks.start_soon(job)
+                watchers.cancel_scope.cancel()
+        self.process.fault = None
+
+    async def observe(self):
+        journal = self.store.read(SESSION)
+        assert journal[: len(self.journal)] == self.journal, "a record was rewritten"
+        assert [record.position for record in journal] == [*range(len(journal))]
+        for record in journal[len(self.journal) :]:
+            data = json.loads(record.data)
+            if record.kind == "pending":
+                assert data["call"]["id"] not in self.asked
+                self.asked[data["call"]["id"]] = data["call"]["params"]["label"], record.run_id
+            elif record.kind == "decision":
+                assert data["call_id"] not in self.decided, "a decision was taken twice"
+                self.decided[data["call_id"]] = data["approved"]
+        turns = await self.process.runtime.transcript(SESSION)
+        ended = [turn for turn in self.turns if turn.status in ("completed", "closed")]
+        assert turns[: len(ended)] == ended, "an ended turn changed"
+        self.journal, self.turns, self.info = journal, turns, await self.process.runtime.session(SESSION)
+
+    def status(self, run_id):
+        return next((turn.status for turn in self.turns if turn.run_id == run_id), None)
+
+    def pending(self):
+        return [call.id for call in self.info.calls] if self.info else []
+
+    def sending(self, run_id):
+        agent, plan = self.sent[run_id]
+        options = {"agent_id": agent, "session_id": SESSION, "run_id": run_id, "deps": self.world}
+        return lambda runtime: runtime.run_detailed(json.dumps(plan), **options)
+
+    def resuming(self, decisions=None):
+        return lambda runtime: runtime.run_detailed(session_id=SESSION, decisions=decisions, deps=self.world)
+
+    def new_run(self, agent, rounds):
+        run_id = f"r{len(self.sent)}"
+        self.sent[run_id] = agent, {"id": run_id, "rounds": rounds}
+        return run_id
+
+    def expect_outcome(self, outcomes, run_id):
+        """A run that no fault stopped is completed or paused, unless it had been closed."""
+        for outcome in outcomes:
+            if isinstance(outcome, RunClosed):
+                assert self.status(run_id) == "closed"
+                finished = {label for label in self.world.returned if label.startswith(f"{run_id}.")}
+                assert finished <= {call.params["label"] for call in outcome.calls}
+            elif isinstance(outcome, SessionPaused):
+                assert self.status(run_id) is None
+                assert outcome.calls and {call.id for call in outcome.calls} <= self.asked.keys()
+            else:
+                assert isinstance(outcome, RunResult), outcome
+                assert outcome.run_id == run_id
+                if outcome.status == "paused":
+                    assert outcome.calls and {call.id for call in outcome.calls} == set(self.pending())
+
+    @rule(agent=agents, rounds=rounds, fault=faults)
+    def send(self, agent, rounds, fault):
+        run_id, pending = self.new_run(agent, rounds), self.pending()
+        outcomes = self.perform(fault, self.sending(run_id))
+        self.expect_outcome(outcomes, run_id)
+        for outcome in outcomes:
+            assert isinstance(outcome, SessionPaused) == bool(pending)
+            assert not pending or [call.id for call in outcome.calls] == pending
+        if pending:  # so that the session does not spend its life refusing messages
+            self.decide([True] * len(pending), 1, fault)
+
+    @rule(agent=agents, rounds=st.lists(rounds, min_size=2, max_size=3))
+    def send_together(self, agent, rounds):
+        run_ids = [self.new_run(agent, each) for each in rounds]
+        arrived = []
+
+        def arriving(run_id, runtime):
+            arrived.append(run_id)
+            return self.sending(run_id)(runtime)
+
+        outcomes = self.perform(NO_FAULT, *[partial(arriving, run_id) for run_id in run_ids])
+        for run_id, outcome in zip(run_ids, outcomes, strict=True):
+            self.expect_outcome([outcome], run_id)
+        served = [turn.run_id for turn in self.turns if turn.run_id in run_ids]
+        assert served == arrived[: len(served)]
+
+    @rule(pick=picks, copies=st.integers(1, 2), fault=faults)
+    def send_again(self, pick, copies, fault):
+        if self.sent:
+            run_id = [*self.sent][-1 - pick // 2 % len(self.sent)]
+            self.expect_outcome(self.perform(fault, *[self.sending(run_id)] * copies), run_id)
+
+    @rule(pick=picks)
+    def reuse_a_run_id(self, pick):
+        if self.turns:
+            turn, before = self.turns[pick % len(self.turns)], self.journal
+            options = {"agent_id": turn.agent_id, "session_id": SESSION, "run_id": turn.run_id}
+            [outcome] = self.perform(NO_FAULT, lambda runtime: runtime.run("other", **options))
+            assert type(outcome) is SessionError and self.journal == before
+
+    @rule(fault=faults)
+    def resume(self, fault):
+        if self.info:
+            self.expect_outcome(self.perform(fault, self.resuming()), self.info.run_id)
+
+    @rule(
+        choices=st.lists(st.sampled_from([True, True, False, "too much"]), min_size=1, max_size=4),
+        copies=st.integers(1, 3),
+        fault=faults,
+    )
+    def decide(self, choices, copies, fault):
+        if decisions := dict(zip(self.pending(), choices, strict=False)):
+            undecided = set(self.pending()) - decisions.keys()
+            self.world.approved |= {self.asked[call_id][0] for call_id in decisions if decisions[call_id] is True}
+            outcomes = self.perform(fault, *[self.resuming(decisions)] * copies)
+            self.expect_outcome(outcomes, self.info.run_id)
+            assert undecided <= set(self.pending())
+            for call_id, choice in decisions.items():
+                assert self.decided.get(call_id) == (choice is True) or (call_id not in self.decided and not outcomes)
+            self.world.approved = {self.asked[call_id][0] for call_id in self.decided if self.decided[call_id]}
+
+    @rule(pick=picks, conflicting=st.booleans(), fault=faults)
+    def decide_again(self, pick, conflicting, fault):
+        if self.decided:
+            call_id, before = [*self.decided][-1 - pick % len(self.decided)], self.journal
+            outcomes = self.perform(fault, self.resuming({call_id: self.decided[call_id] != conflicting}))
+            if conflicting:
+                assert all(type(outcome) is SessionError for outcome in outcomes) and self.journal == before
+            else:
+                self.expect_outcome(outcomes, self.asked[call_id][1])
+
+    @rule(fault=faults)
+    def abandon(self, fault):
+        is_open = bool(self.info) and self.info.status in ("paused", "unfinished")
+        for outcome in self.perform(fault, lambda runtime: runtime.abandon(SESSION)):
+            assert outcome is is_open
+            assert not is_open or self.info.status == "closed"
+
+    @invariant()
+    def promises_hold(self):
+        world, order = self.world, [turn.run_id for turn in self.turns]
+        assert len(set(order)) == len(order), "a run has two turns"
+        assert all(turn.status in ("completed", "closed") for turn in self.turns[:-1])
+        assert all(self.status(run_id) == "completed" for run_id in self.acknowledged), "a turn was lost"
+        for index, turn in enumerate(self.turns):
+            world.check_messages(turn.messages)
+            assert world.histories.get(turn.run_id, order[:index]) == order[:index], "the model missed a turn"
+            calls = [call for calls in labelled(self.sent[turn.run_id][1]) for call in calls]
+            told = results_in(turn.messages)
+            assert all(label in told for _, label in calls if world.runs[label] or turn.status == "completed")
+            for tool, label in calls if turn.status == "completed" else ():
+                if tool in DELEGATIONS:
+                    assert told[label] == f"answer to {label}" or "The model is down" in told[label]
+                else:
+                    assert "outcome is unknown" not in told[label] or not OPTIONS[tool].get("idempotent")
+                assert label not in world.approved or world.runs[label] or "unknown" in told[label]
+        assert world.returned <= world.stored.keys(), "a finished call has no result"
+        assert len({key for keys in world.keys.values() for key in keys}) == len(world.keys), "two calls share a key"
+        assert not world.broken, world.broken
+
+    def teardown(self):
+        try:
+            if not self.world.broken:
+                self.finish()
+        finally:
+            anyio.run(self.process.runtime.aclose, backend=self.backend)
+            getattr(self.store, "aclose", lambda: None)()
+            self.folder.cleanup()
+
+    def finish(self):
+        """Whatever has happened, the last run can be brought to its end, and `state` has lost no update."""
+        for _ in range(6):
+            if self.info and self.info.status == "unfinished":
+                self.resume(NO_FAULT)
+            self.decide([True] * len(self.pending()), 1, NO_FAULT)
+        self.promises_hold()
+        assert not self.info or self.info.status in ("completed", "closed")
+
+        async def read_state():
+            async def peek(context):
+                return Final(context.state)
+
+            config = {"session": self.store, "agents": [{"llm": "mock", "pattern": peek}]}
+            async with Runtime.from_config(config) as runtime:
+                return await runtime.run("state", session_id=SESSION)
+
+        state = anyio.run(read_state, backend=self.backend)
+        finished = [label for label, data in self.world.stored.items() if f"did {label}" in str(data)]
+        assert set(state.get("calls", ())) >= set(finished)
+        assert all(self.world.runs[label] >= state["calls"].count(label) for label in state.get("calls", ()))
+        # Each round is counted once, however often it was replayed. A closed run may not have reached them all.
+        counts = {"completed": 0, "closed": 0}
+        for turn in self.turns:
+            plan = self.sent[turn.run_id][1]["rounds"]
+            counts[turn.status] += len(plan) + sum(len(DELEGATIONS.get(tool, ())) for tools in plan for tool in tools)
+        if "ProviderError" not in str([data["error"] for data in self.world.stored.values()]):
+            assert counts["completed"] <= state.get("rounds", 0)
+        assert state.get("rounds", 0) <= sum(counts.values())
+
+
+@pytest.mark.parametrize("examples", [8, pytest.param(100, marks=pytest.mark.real)])
+@pytest.mark.parametrize("store", ["in_memory", "sqlite"])
+def test_the_promises_hold(store, anyio_backend, examples):
+    run_state_machine_as_test(
+        lambda: Promises(store, anyio_backend), settings=settings(max_examples=examples, stateful_step_count=12)
+    )
