@@ -22,8 +22,8 @@ ENGINE_LLM_KEYS = {"provider", "max_retries", "fallbacks", "prices"}
 def load_config(source: ConfigSource, *, session: Any = None, store_only: bool = False) -> RuntimeConfig:
     """Read and check a JSON file or a dict, importing the modules that it names but building nothing.
 
-    `session` is the store to use if the config names none. `store_only` ignores the agents, so that
-    sessions can be inspected without their keys.
+    `session` is the store to use if the config names none and runs locally. `store_only` ignores the
+    agents, so that sessions can be inspected without their keys.
     """
     if isinstance(source, Mapping):
         loader, raw = Loader("", Path.cwd(), dict(os.environ)), dict(source)
@@ -36,7 +36,7 @@ def load_config(source: ConfigSource, *, session: Any = None, store_only: bool =
             raise ConfigError(f'{path}: a config is a JSON object, such as {{"tools": ["calc"]}}.')
     if store_only:
         raw = {key: raw[key] for key in ("version", "plugins", "session") if key in raw}
-    if raw.get("session") is None:
+    if raw.get("session") is None and raw.get("runner") in (None, "local", {"type": "local"}):
         raw["session"] = session
     return loader.load(expand(raw, loader.env, loader.report))
 

@@ -4,6 +4,7 @@ import logging
 import os
 import threading
 import time
+from operator import attrgetter
 from typing import Any
 
 import anyio
@@ -15,6 +16,7 @@ from openagents.records import Record, encode
 
 # After these, something happens that cannot be taken back, so they must survive a power cut.
 DURABLE = {"start", "pending", "decision", "end"}
+KIND = attrgetter("kind")
 
 
 class Journal:
@@ -32,6 +34,8 @@ class Journal:
         self._unstored: list[Record] = []
         self._lock = threading.Lock()
         self._closed = False
+        self._blocking = getattr(store, "blocking", True)
+        self._in_order: anyio.Lock | None = None
 
     async def open(self) -> Record | None:
         """Wait for the lease, and return the session's last record."""
@@ -69,13 +73,19 @@ class Journal:
         self._unstored.append(record)
 
     async def flush(self) -> None:
-        if self._unstored and self.session_id is not None:
-            await call_store(self.store, self._store)
+        """Callers return in the order of their records, which is the order in which a replay serves them."""
+        if self.session_id is None or not self._blocking:
+            return self._store()
+        self._in_order = self._in_order or anyio.Lock(fast_acquire=True)
+        with anyio.CancelScope(shield=True):
+            async with self._in_order:
+                if self._unstored:
+                    await call_store(self.store, self._store)
 
     def _store(self) -> None:
         with self._lock:
-            if (batch := self._unstored[:]) and self.session_id is not None:
-                self.store.append(self.session_id, self._owner, batch, any(r.kind in DURABLE for r in batch))
+            if self.session_id is not None and (batch := self._unstored[:]):
+                self.store.append(self.session_id, self._owner, batch, not DURABLE.isdisjoint(map(KIND, batch)))
                 del self._unstored[: len(batch)]
 
     async def delete(self) -> None:

@@ -49,6 +49,7 @@ class Ledger:
         self.survived: dict[str, BaseException] = {}
         self._changes = deque(data for _, data in (recorded.entries if recorded else ()) if data.get("state"))
         self._progress: anyio.Event | None = None
+        self._in_order = True
         # What a finished effect did inside is never asked for again.
         expected = [key for key in self.effects if recorded and key not in recorded.optional]
         self.awaited = {key: self.effects[key] for key in expected if not self._inside_finished(key)}
@@ -116,8 +117,8 @@ class Ledger:
     async def serve(self, effect: Effect, record: dict[str, Any]) -> None:
         """Concurrent tasks get their outcomes, and the state its changes, in the order of the first time."""
         try:
-            await checkpoint_if_cancelled()
-            await self._replayed(before=record["position"])
+            with anyio.CancelScope(shield=True):  # a recorded outcome was delivered, whatever was cancelled
+                self._in_order = self._in_order and await self._replayed(before=record["position"])
             self.apply_changes(until=record["position"])
         finally:
             self._unserved.pop(effect.key, None)
