@@ -91,7 +91,7 @@ class Handler(BaseHTTPRequestHandler):
         self.close_connection = answer.drop
         if answer.status == 0:
             return
-        self.send_response(answer.status)
+        self.send_response_only(answer.status)
         for name, value in {"transfer-encoding": "chunked", **answer.headers}.items():
             self.send_header(name, value)
         self.end_headers()

@@ -10,9 +10,10 @@ from openagents.builtins.providers import schemas
 from openagents.builtins.providers.anthropic_reply import MessagesReader
 from openagents.builtins.providers.history import PDF, CallIds, laid_out, portable_name, text_and_files
 from openagents.builtins.providers.keys import ANTHROPIC
+from openagents.builtins.providers.llama_cpp import TypedThroughChat
 from openagents.builtins.providers.replies import count
-from openagents.builtins.providers.transport import parse_base
-from openagents.builtins.providers.wire import GO_ON, Json, WireProvider
+from openagents.builtins.providers.transport import parse_base, path_of
+from openagents.builtins.providers.wire import GO_ON, Json
 
 ANSWER_TOKENS = 8192
 MAX_UNSTREAMED_TOKENS = 21_000
@@ -20,7 +21,7 @@ MAX_PAUSES = 16
 
 
 @provider(name="anthropic")
-class Anthropic(WireProvider):
+class Anthropic(TypedThroughChat):
     """Anthropic's Messages API, by ANTHROPIC_API_KEY and ANTHROPIC_BASE_URL, or another server's at `api_base`."""
 
     vendor = ANTHROPIC
@@ -33,7 +34,7 @@ class Anthropic(WireProvider):
 
     def base(self, api_base: str | None, env: Mapping[str, str]) -> str:
         url = parse_base(super().base(api_base, env))
-        return str(url.copy_with(path=url.path.rstrip("/").removesuffix("/v1") or "/"))
+        return str(url.copy_with(path=path_of(url).removesuffix("/v1") or "/"))
 
     async def converse(self, request: Request) -> Reply:
         """The server may pause a turn in which its own tools work: the parts make one reply."""
@@ -50,16 +51,13 @@ class Anthropic(WireProvider):
             whole = reply
         return replace(reply, finish_reason="length", native=None)
 
-    def _setting(self, request: Request, name: str, default: Any = None) -> Any:
-        return (request.options.get("body") or {}).get(name, self.body.get(name, default))
-
     def _cache_mark(self, request: Request, refused: frozenset[str]) -> Json:
         """A `cache_control` in `body`, null included, takes the place of these marks."""
-        marking = "cache_control" not in refused and self._setting(request, "cache_control", ...) is ...
+        marking = "cache_control" not in refused and self.setting(request, "cache_control", ...) is ...
         return {"cache_control": {"type": "ephemeral"}} if marking else {}
 
     def fields(self, request: Request, stream: bool, schema: Json | None, refused: frozenset[str]) -> Json:
-        max_tokens = self.max_tokens or ANSWER_TOKENS + count(self._setting(request, "thinking"), "budget_tokens")
+        max_tokens = self.max_tokens or ANSWER_TOKENS + count(self.setting(request, "thinking"), "budget_tokens")
         fields: Json = {"max_tokens": max_tokens}
         if self.stream is None and max_tokens > MAX_UNSTREAMED_TOKENS:
             fields["stream"] = True  # networks drop a connection that is silent for so long
@@ -67,7 +65,7 @@ class Anthropic(WireProvider):
             fields["system"] = [{"type": "text", "text": system, **self._cache_mark(request, refused)}]
         if strict := schema and schemas.closed(schema, all_required=False, keep_bounds=False):
             fields["output_config"] = {"format": {"type": "json_schema", "schema": strict}}
-        if not request.tools and not self._setting(request, "tools"):
+        if not request.tools and not self.setting(request, "tools"):
             # Calls in the history are refused unless tools are declared.
             used = {portable_name(call.tool) for message in request.messages for call in message.tool_calls}
             fields["tools"] = [{"name": name, "input_schema": schemas.for_tool({})} for name in sorted(used)]

@@ -9,7 +9,7 @@ from openagents.builtins.providers import schemas
 from openagents.builtins.providers.chat_reply import ChatReader
 from openagents.builtins.providers.history import PDF, CallIds, as_url, portable_name, text_and_files
 from openagents.builtins.providers.keys import OPENAI
-from openagents.builtins.providers.transport import json_text, parse_base
+from openagents.builtins.providers.transport import json_text, parse_base, path_of
 from openagents.builtins.providers.wire import Json, WireProvider
 
 REASONING_MODEL = re.compile(r"o\d|gpt-[5-9]")
@@ -129,7 +129,7 @@ class Ollama(OpenAICompatible):
         url = parse_base(address)
         # The same variable tells the server where to listen.
         host = "127.0.0.1" if url.host in ("0.0.0.0", "::") else url.host
-        return str(url.copy_with(host=host, path=url.path.rstrip("/").removesuffix("/v1") + "/v1"))
+        return str(url.copy_with(host=host, path=path_of(url).removesuffix("/v1") + "/v1"))
 
 
 def _parts(text: str, files: list[Attachment]) -> list[Json]:

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from operator import attrgetter
 from typing import Any
 
-from openagents import Message
+from openagents import Message, ToolCall
 
 MIN_MESSAGES = 12
 MAX_CONVERSATIONS = 512
@@ -75,5 +75,14 @@ def _last_step(messages: list[Message]) -> int:
 
 
 def _snapshot(message: Message) -> tuple[Any, ...]:
-    content = _content(message)
-    return (*content[:-3], *map(deepcopy, content[-3:]))
+    *fixed, calls, attachments, native = _content(message)
+    if calls:
+        calls = type(calls)([ToolCall(x.tool, _copy(x.params), x.id, x.provider_id, x.malformed) for x in calls])
+    return (*fixed, calls[:], deepcopy(attachments) if attachments else attachments[:], _copy(native))
+
+
+def _copy(value: Any) -> Any:
+    """For JSON, on which deepcopy is slow."""
+    if isinstance(value, dict):
+        return {key: _copy(item) for key, item in value.items()}
+    return [*map(_copy, value)] if isinstance(value, list) else value

@@ -2,6 +2,7 @@
 
 import hashlib
 import re
+from collections import deque
 from collections.abc import Iterator
 from functools import lru_cache
 from typing import Any
@@ -32,7 +33,7 @@ class CallIds:
 
     def __init__(self, origin: str, form: re.Pattern[str], used: set[str]) -> None:
         self._origin, self._form, self._used = origin, form, used
-        self._latest: dict[str, str] = {}
+        self._unanswered: deque[str] = deque()
 
     def of_call(self, call: ToolCall, message: Message) -> str:
         chosen = call.provider_id if message.origin == self._origin else ""
@@ -41,11 +42,12 @@ class CallIds:
             while chosen in self._used or not self._form.fullmatch(chosen):
                 chosen = _digest(f"{chosen} {len(self._used)}")
         self._used.add(chosen)
-        self._latest[call.id] = chosen
+        self._unanswered.append(chosen)
         return chosen
 
     def of_result(self, message: Message) -> str:
-        return self._latest.get(message.call_id, message.call_id)
+        """Results follow their calls in order. Their ids could not say so, in a history that repeats one."""
+        return self._unanswered.popleft() if self._unanswered else message.call_id
 
 
 def can_send(attachment: Attachment) -> bool:

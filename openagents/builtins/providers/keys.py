@@ -2,6 +2,7 @@
 
 import ipaddress
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import NamedTuple
 
 import httpx
@@ -50,9 +51,9 @@ def is_local(host: str) -> bool:
 def usual_variable(url: httpx.URL, env: Mapping[str, str], vendor: Vendor | None) -> str | None:
     """The variable for a config that names none. `vendor` is given by a provider that is named after one."""
     paired = vendor or OPENAI
-    chosen_by_variable = paired.base(env).partition("://")[2].partition("/")[0] == url.netloc.decode()
-    if chosen_by_variable or (vendor and is_local(url.host)):
-        return f"{paired.prefix}_API_KEY"
+    with suppress(httpx.InvalidURL):
+        if (vendor and is_local(url.host)) or httpx.URL(paired.base(env)).netloc == url.netloc:
+            return f"{paired.prefix}_API_KEY"
     return f"{prefix}_API_KEY" if (prefix := prefix_of(url.host)) else None
 
 

@@ -9,7 +9,12 @@ from openagents import ProviderError
 from openagents.builtins.providers.failures import cut_short, excerpt, from_payload
 
 LEADING = b"\xef\xbb\xbf \t\r\n"  # a byte order mark, and the blanks that keep a slow connection alive
+LLAMA_CPP = "llama.cpp"
 REPLY_EVENTS = ("message", "content_block", "response.")
+
+
+class Unreadable(ProviderError):
+    """An event that is not JSON."""
 
 
 class Reader:
@@ -20,6 +25,7 @@ class Reader:
 
     ended = whole = False
     document: Any = None
+    server: str | None = None  # the response's Server header
 
     def __init__(self) -> None:
         self._start = b""
@@ -73,8 +79,11 @@ class Reader:
                 raise from_payload(document)
             self.on_document(document)
             return
-        if not self.whole:
+        try:
             self.feed(b"\n\n")  # some servers end their last event with the connection
+        except Unreadable:
+            if not self.whole:
+                raise
         if not self._had_event and self._start and not self._start.startswith((b":", b"data", b"event")):
             words = excerpt(self._start.decode(errors="replace"))
             raise ProviderError(f"it sent a page that is not a model's reply. Check api_base. The page says: {words}")
@@ -107,7 +116,7 @@ class Reader:
             return _parse(data)
         except (ValueError, RecursionError) as error:
             if data and (not name or name.startswith(REPLY_EVENTS)):
-                raise ProviderError(f"an event is cut off or not JSON ({error}).", retryable=True) from error
+                raise Unreadable(f"an event is cut off or not JSON ({error}).", retryable=True) from error
             return data.decode(errors="replace")
 
     def on_done(self) -> None:

@@ -7,6 +7,8 @@ from openagents.builtins.providers import schemas
 from openagents.builtins.providers.failures import cut_short, from_payload
 from openagents.builtins.providers.history import PDF, CallIds, as_url, laid_out, portable_name, text_and_files
 from openagents.builtins.providers.keys import OPENAI
+from openagents.builtins.providers.llama_cpp import TypedThroughChat
+from openagents.builtins.providers.reading import LLAMA_CPP
 from openagents.builtins.providers.replies import (
     Ending,
     OnDelta,
@@ -17,7 +19,7 @@ from openagents.builtins.providers.replies import (
     tool_call,
 )
 from openagents.builtins.providers.transport import json_text
-from openagents.builtins.providers.wire import Json, WireProvider
+from openagents.builtins.providers.wire import Json
 
 DELTAS: dict[str, Any] = {
     "response.output_text.delta": "text",
@@ -90,7 +92,7 @@ class ResponsesReader(ReplyReader):
 
 
 @provider(name="openai_responses")
-class OpenAIResponses(WireProvider):
+class OpenAIResponses(TypedThroughChat):
     """OpenAI's Responses API, by OPENAI_API_KEY and OPENAI_BASE_URL, or another server's at `api_base`."""
 
     vendor = OPENAI
@@ -98,6 +100,13 @@ class OpenAIResponses(WireProvider):
     history_field = "input"
     reader = ResponsesReader
     dispensable = ("include", "Encrypted content is not supported")
+
+    async def converse(self, request: Request) -> Reply:
+        reply, reader = await self.exchange(request)
+        limit = self.setting(request, "max_output_tokens", self.max_tokens)
+        if reader.server == LLAMA_CPP and reply.usage.output_tokens == limit:
+            reply.finish_reason = "length"  # it calls every response completed
+        return reply
 
     def fields(self, request: Request, stream: bool, schema: Json | None, refused: frozenset[str]) -> Json:
         return {

@@ -8,9 +8,9 @@ await endpoint.aclose()
 import base64
 import json
 import re
-import time
-from collections.abc import AsyncIterator, Mapping
+from collections.abc import Mapping
 from contextlib import suppress
+from copy import copy
 from typing import Any
 from urllib.parse import quote
 
@@ -18,16 +18,13 @@ import anyio
 import httpx
 
 from openagents import ConfigError, ProviderError
-from openagents.builtins.providers.failures import from_status
+from openagents.builtins.providers.attempt import Attempt
 from openagents.builtins.providers.keys import Vendor, prefix_of, read_key, usual_variable
 from openagents.builtins.providers.pools import Route, current_shelf
-from openagents.builtins.providers.reading import Reader
+from openagents.builtins.providers.reading import LLAMA_CPP, Reader
 
-MAX_REPLY_BYTES = 64 * 2**20
-MAX_ERROR_BYTES = 2**20
 MAX_MESSAGE_CHARS = 2000
 TIMEOUT_MS = 300_000
-LINGER_S = 0.25  # how long the end of a body is awaited after its last event, in order to keep the connection
 KEY_HEADERS = {"authorization", "api-key", "x-api-key"}
 SECRET_NAME = re.compile(r"key|token|auth|secret|sig|password|cookie|code", re.IGNORECASE)
 
@@ -59,9 +56,8 @@ class Endpoint:
         transport: httpx.AsyncBaseTransport | None = None,
     ) -> None:
         base = parse_base(api_base)
-        full_path = f"{base.path.rstrip('/').removesuffix(f'/{path}')}/{path}"
+        full_path = f"{path_of(base).removesuffix(f'/{path}')}/{path}"
         self.url = base.copy_with(path=full_path, userinfo=b"", fragment=None)
-        self.address = str(self.url.copy_with(query=None))
         self.url = self.url.copy_merge_params(query) if query else self.url
         self.owner = prefix_of(base.host)
         self._headers = {"host": base.netloc.decode(), "content-type": "application/json", "user-agent": "openagents"}
@@ -75,6 +71,17 @@ class Endpoint:
             self._headers.setdefault(name, f"Bearer {key}" if name == "authorization" else key)
         self._raw_headers = _raw(self._headers)
         self._route, self._transport, self._silence_s = Route.to(base, env), transport, timeout_ms / 1000
+
+    def beside(self, path: str) -> "Endpoint":
+        """The same server and key, with `path` in place of the URL's last part."""
+        other = copy(self)
+        other.url = self.url.copy_with(path=f"{path_of(self.url).rpartition('/')[0]}/{path}")
+        return other
+
+    @property
+    def address(self) -> str:
+        """The URL without anything secret."""
+        return str(self.url.copy_with(query=None))
 
     async def post_json(self, payload: Any) -> Any:
         """Send `payload` and return the JSON object that comes back."""
@@ -111,7 +118,7 @@ class Endpoint:
             error.args = (self._worded(str(error), attempt.status, request),)
             raise
 
-    async def _on_own_pool(self, attempt: "Attempt", request: httpx.Request) -> None:
+    async def _on_own_pool(self, attempt: Attempt, request: httpx.Request) -> None:
         shelf = await current_shelf()
         try:
             pool = await shelf.take(self._route)
@@ -121,7 +128,8 @@ class Endpoint:
         try:
             await attempt.make(pool, request)
         finally:
-            if attempt.read_to_the_end:
+            # llama.cpp hangs up just after a stream, too late for the pool to notice.
+            if attempt.read_to_the_end and not (attempt.reader.ended and attempt.reader.server == LLAMA_CPP):
                 shelf.put(self._route, pool)
             else:
                 with anyio.CancelScope(shield=True):
@@ -144,93 +152,17 @@ class Endpoint:
         await (await current_shelf()).release([self._route])
 
 
-class Attempt:
-    """One request and its response, under one deadline that moves whenever the server is heard."""
-
-    def __init__(self, reader: Reader, silence_s: float) -> None:
-        self.reader, self.silence_s = reader, silence_s
-        self.status: int | None = None
-        self.read_to_the_end = False
-        self._response: httpx.Response | None = None
-        self._error_body: list[bytes] | None = None
-
-    async def make(self, transport: httpx.AsyncBaseTransport, request: httpx.Request) -> None:
-        broken: Exception | None = None
-        try:
-            with anyio.move_on_after(self.silence_s) as scope:
-                self._response = response = await transport.handle_async_request(request)
-                self.status = response.status_code
-                self._error_body = None if 200 <= self.status < 300 else []
-                await self._read(response, scope, isinstance(transport, httpx.AsyncHTTPTransport))
-        except (httpx.RequestError, OSError) as error:
-            broken = error
-        if self._response is not None and self._error_body is not None:
-            raise from_status(self._response.status_code, self._response.headers, b"".join(self._error_body))
-        if self.read_to_the_end or self.reader.whole or self.reader.ended:
-            self.reader.close()
-        elif broken:
-            what = "the reply was cut off" if self.status else "the request failed"
-            raise ProviderError(
-                f"{what} ({type(broken).__name__}: {broken}).", retryable=not _will_recur(broken)
-            ) from broken
-        else:
-            raise ProviderError(
-                f"timed out after {self.silence_s * 1000:.0f} ms of silence. Raise llm.timeout_ms if it needs longer.",
-                retryable=True,
-            )
-
-    async def _read(self, response: httpx.Response, scope: anyio.CancelScope, from_socket: bool) -> None:
-        reader, error_body = self.reader, self._error_body
-        feed = reader.feed if error_body is None else error_body.append
-        room = MAX_REPLY_BYTES if error_body is None else MAX_ERROR_BYTES
-        # The raw stream spares three layers of generators for each delta.
-        source: Any = response.aiter_bytes() if "content-encoding" in response.headers else response.stream
-        chunks: AsyncIterator[bytes] = aiter(source)
-        # Moving a deadline costs more than reading a delta, so it is moved in steps.
-        step, lingering = self.silence_s / 20, False
-        scope.deadline = anyio.current_time() + self.silence_s + step
-        next_move = time.monotonic() + step
-        try:
-            async for chunk in chunks:
-                if (room := room - len(chunk)) < 0:
-                    if error_body is not None:
-                        return
-                    raise ProviderError(f"the reply is larger than the limit of {MAX_REPLY_BYTES >> 20} MiB.")
-                feed(chunk)
-                if reader.ended:
-                    if not lingering:
-                        scope.deadline, lingering = anyio.current_time() + LINGER_S, True
-                elif (now := time.monotonic()) > next_move:
-                    scope.deadline, next_move = anyio.current_time() + self.silence_s + step, now + step
-            self.read_to_the_end = True
-        finally:
-            if self.read_to_the_end:
-                await response.aclose()
-            else:
-                await _abandon(response, chunks, from_socket)
-
-
-async def _abandon(response: httpx.Response, chunks: AsyncIterator[bytes], from_socket: bool) -> None:
-    with anyio.CancelScope(shield=True), suppress(Exception):
-        await response.aclose()
-        if from_socket:
-            # httpx's nested generators do not close each other, but all unwind when the closed socket fails a read.
-            async for _ in chunks:
-                pass
-        elif close := getattr(chunks, "aclose", None):
-            await close()
-
-
-def _will_recur(error: Exception) -> bool:
-    return isinstance(error, httpx.LocalProtocolError) or "CERTIFICATE_VERIFY_FAILED" in str(error)
-
-
 def parse_base(api_base: str) -> httpx.URL:
     with suppress(httpx.InvalidURL, ValueError):
         url = httpx.URL(api_base.strip())
         if url.scheme in ("http", "https") and url.host and (url.port or 0) < 2**16:
             return url
     raise ConfigError("api_base, or the variable that gives it, must be a URL such as http://localhost:8080/v1.")
+
+
+def path_of(url: httpx.URL) -> str:
+    """With its escapes, and without a last slash."""
+    return url.raw_path.decode().partition("?")[0].rstrip("/")
 
 
 def _checked(headers: Mapping[str, str]) -> dict[str, str]:

@@ -74,7 +74,7 @@ class WireProvider:
             body: Extra fields of the request's JSON; null removes a field.
             transport: An httpx transport to send requests through, in Python. It stays yours to close.
         """
-        self.endpoint = Endpoint(
+        endpoint = Endpoint(
             host.env, self.base(api_base, host.env), self.path, api_key_env=api_key_env, vendor=self.vendor,
             key_header=self.key_header, headers={**self.fixed_headers, **(headers or {})},
             query={name: str(value) for name, value in (query or {}).items()}, timeout_ms=timeout_ms,
@@ -82,11 +82,25 @@ class WireProvider:
         )  # fmt: skip
         self.model, self.temperature, self.max_tokens = model, temperature, max_tokens
         self.stream, self.tool_choice, self.body = stream, tool_choice, body or {}
-        self.origin = f"{model}@{self.endpoint.address}"
+        self._attach(endpoint)
+
+    def _attach(self, endpoint: Endpoint) -> None:
+        self.endpoint, self.origin = endpoint, f"{self.model}@{endpoint.address}"
         self._id_form = re.compile(r"[A-Za-z0-9]{9}") if self.endpoint.owner == "MISTRAL" else PORTABLE_ID
         self.conversations = Conversations()
         self._offers: dict[tuple[str, ...], Offer] = {}
         self._refused: frozenset[str] = frozenset()
+
+    def speaking(self, protocol: type["WireProvider"]) -> "WireProvider":
+        """A provider with the same server and options, for another of its protocols."""
+        twin = object.__new__(protocol)
+        vars(twin).update(vars(self))
+        twin._attach(self.endpoint.beside(protocol.path))
+        return twin
+
+    def setting(self, request: Request, name: str, default: Any = None) -> Any:
+        """A field of `body`: the ask's, or else the agent's."""
+        return (request.options.get("body") or {}).get(name, self.body.get(name, default))
 
     def base(self, api_base: str | None, env: Mapping[str, str]) -> str:
         if api_base := api_base or (self.vendor and self.vendor.base(env)):
