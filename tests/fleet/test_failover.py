@@ -63,17 +63,21 @@ async def test_another_worker_repeats_only_an_idempotent_call(dsn, temporal, tmp
 
     with Workers(temporal_config(dsn, temporal, store={"lease_ms": 4000}), tmp_path) as workers, anyio.fail_after(90):
         first = workers.start()
-        async with Runtime.from_config(workers.path) as runtime:
-            async with anyio.create_task_group() as tasks:
-                tasks.start_soon(run, "charge")
-                tasks.start_soon(run, "lookup")
-                await eventually(lambda: len(notes(log)) == 2)
-                first.send_signal(ending)
-                gate.touch()
-                workers.start()
-            assert await runtime.sessions() == []
+        async with Runtime.from_config(workers.path) as runtime, anyio.create_task_group() as tasks:
+            tasks.start_soon(run, "charge")
+            tasks.start_soon(run, "lookup")
+            await eventually(lambda: len(notes(log)) == 2)
+            first.send_signal(ending)
+            gate.touch()
+            workers.start()
+        if ending == signal.SIGSTOP:  # it wakes with its runs half done, and with the retries that it was sent
+            first.send_signal(signal.SIGCONT)
+            await anyio.sleep(2)
+            first.terminate()
+            assert await anyio.to_thread.run_sync(partial(first.wait, 60)) == 0
     assert "outcome is unknown" in outputs["charge"] and outputs["lookup"] == "charged lookup"
-    assert sorted(Counter((line["label"], line["key"]) for line in notes(log)).values()) == [1, 2]
+    calls = [line for line in notes(log) if line["label"] != "cancelled"]
+    assert sorted(Counter((line["label"], line["key"]) for line in calls).values()) == [1, 2]
 
 
 async def test_a_run_cancelled_before_any_worker_exists_never_runs_and_sigterm_drains(dsn, temporal, tmp_path):

@@ -18,8 +18,8 @@ from temporalio.client import (
     WorkflowUpdateRPCTimeoutOrCancelledError,
     WorkflowUpdateStage,
 )
-from temporalio.common import WorkflowIDConflictPolicy
-from temporalio.exceptions import ApplicationError
+from temporalio.common import WorkflowIDConflictPolicy, WorkflowIDReusePolicy
+from temporalio.exceptions import ApplicationError, WorkflowAlreadyStartedError
 from temporalio.service import RPCError, RPCStatusCode
 
 from openagents import ConfigError, OpenAgentsError
@@ -65,8 +65,11 @@ class Sessions:
         """How to start the session's workflow. Its id is readable, short and distinct, whatever the session's is."""
         digest = blake2b(session_id.encode(errors="surrogatepass"), digest_size=16).hexdigest()
         queue, readable = self._runner.task_queue, re.sub("[^A-Za-z0-9_.:@-]", "_", session_id[:64])
+        # Once a temporary session is deleted, sending its run again would do it again.
+        reuse = WorkflowIDReusePolicy.REJECT_DUPLICATE if is_temporary else WorkflowIDReusePolicy.ALLOW_DUPLICATE
         return {
             "arg": session_id if is_temporary else None, "id": f"{queue}/{readable}/{digest}", "task_queue": queue,
+            "id_reuse_policy": reuse,
             "task_timeout": timedelta(seconds=5),  # what a worker's death can cost a session between runs
         }  # fmt: skip
 
@@ -82,6 +85,8 @@ class Sessions:
                 if not (isinstance(error.cause, ApplicationError) and error.cause.type == FULL):
                     reason = error.cause.__cause__ or error.cause
                     raise OpenAgentsError(f"Temporal gave up on the run: {reason}. {AGAIN}") from error
+            except WorkflowAlreadyStartedError as error:
+                raise OpenAgentsError("The run ended long ago, and had no session to keep its outcome.") from error
             except WorkflowUpdateRPCTimeoutOrCancelledError:
                 pass  # if it stands for our own cancellation, the sleep raises that again
             except RPCError as error:
@@ -129,7 +134,7 @@ class Sessions:
         if self._client:
             start = self._workflow(session_id, is_temporary)
             try:
-                with anyio.fail_after(CANCEL_S):
+                with anyio.fail_after(CANCEL_S), suppress(WorkflowAlreadyStartedError):
                     await self._client.start_workflow(
                         SessionWorkflow.run, start_signal="cancel", start_signal_args=[name], **start
                     )

@@ -78,7 +78,7 @@ class RunJournal:
             with suppress(StoreError):
                 if self._job.listener and self._run_id is not None:
                     await self._catch_up()
-                await self._forget()
+                await self._forget(outcome)
             if self._started:
                 self._emit("run.failed", {"error": str(error), "error_type": type(error).__name__} | self._totals(None))
             raise error
@@ -95,13 +95,13 @@ class RunJournal:
             usage, messages = Usage(**paused["usage"]), [*map(Message.parse, paused["messages"])]
             return RunResult(None, "paused", usage, messages, run_id, self.session_id, calls, self._records)
         end = json.loads(self._records[-1].data)
-        await self._forget()
+        await self._forget(outcome)
         usage, messages = Usage(**end["usage"]), [*map(Message.parse, end["messages"])]
         session_id = None if self.is_temporary else self.session_id
         return RunResult(end["output"], "completed", usage, messages, run_id, session_id, [], self._records)
 
-    async def _forget(self) -> None:
-        if self.is_temporary:
+    async def _forget(self, outcome: dict[str, Any]) -> None:
+        if self.is_temporary and outcome["attempt"] == 1:  # or an earlier one may yet wake up, and need the journal
             with suppress(StoreError):  # its workflow tries again before it ends
                 await run_sync(forget, self._store, self.session_id)
 

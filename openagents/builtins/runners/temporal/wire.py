@@ -4,6 +4,7 @@ import json
 import sys
 import zlib
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import asdict
 from typing import Any
 
@@ -105,12 +106,12 @@ def _family(kind: type[OpenAgentsError]) -> Iterator[type[OpenAgentsError]]:
         yield from _family(child)
 
 
-def pack_error(error: OpenAgentsError) -> bytes:
-    described = {"types": [*map(_name, type(error).__mro__)], "message": str(error)}
-    try:
-        return pack_outcome({"error": described | {"attributes": vars(error)}})
-    except (TypeError, ValueError):  # a user's subclass may hold anything
-        return pack_outcome({"error": described | {"attributes": {}}})
+def from_error(error: OpenAgentsError) -> dict[str, Any]:
+    attributes = {}
+    for name, value in vars(error).items():
+        with suppress(TypeError, ValueError):  # a user's subclass may hold anything
+            attributes[name] = json.loads(json.dumps(value, default=_plain))
+    return {"types": [*map(_name, type(error).__mro__)], "message": str(error), "attributes": attributes}
 
 
 def as_error(data: dict[str, Any]) -> OpenAgentsError:

@@ -34,7 +34,9 @@ class Activities:
 
     @activity.defn(name="openagents.run")
     async def run(self, request: bytes) -> bytes:
-        outcomes: list[bytes | ApplicationError] = []
+        # A worker that wakes from a stall finds tasks that were since cancelled or given to others. This fails those.
+        await activity.client().get_async_activity_handle(task_token=activity.info().task_token).heartbeat()
+        outcomes: list[dict[str, Any] | ApplicationError] = []
 
         async def execute() -> None:
             outcomes.append(await self._outcome(request))
@@ -48,9 +50,9 @@ class Activities:
                 activity.heartbeat()
         if isinstance(outcomes[0], ApplicationError):
             raise outcomes[0]
-        return outcomes[0]
+        return wire.pack_outcome(outcomes[0] | {"attempt": activity.info().attempt})
 
-    async def _outcome(self, request: bytes) -> bytes | ApplicationError:
+    async def _outcome(self, request: bytes) -> dict[str, Any] | ApplicationError:
         """A run's own failure is an outcome, so Temporal retries only what another attempt may mend."""
         try:
             job = await self._job(request)
@@ -62,14 +64,14 @@ class Activities:
                 return ApplicationError(str(error), type=type(error).__name__)
             if isinstance(error, PluginError):  # its cause stays in this process
                 log.warning("A run failed: %s", error, exc_info=True)
-            return wire.pack_error(error)
+            return {"error": wire.from_error(error)}
         except Exception as error:
             log.exception("A run failed")
-            return wire.pack_error(OpenAgentsError(f"The worker raised {error!r}. Its log has the traceback."))
+            return {"error": wire.from_error(OpenAgentsError(f"The worker raised {error!r}. See its log."))}
         if result.status == "completed":
-            return wire.pack_outcome({"run_id": result.run_id})
+            return {"run_id": result.run_id}
         paused = {"calls": [call.id for call in result.calls], "usage": result.usage, "messages": result.messages}
-        return wire.pack_outcome({"run_id": result.run_id, "paused": paused})
+        return {"run_id": result.run_id, "paused": paused}
 
     async def _job(self, request: bytes) -> Job:
         job, namesake = wire.unpack_job(request)

@@ -12,6 +12,8 @@ from temporalio.common import RetryPolicy
 from temporalio.exceptions import ApplicationError
 
 IDLE = timedelta(seconds=60)
+# A temporary session's journal is all that keeps a worker that wakes from a stall from doing its run again.
+TEMPORARY_IDLE = timedelta(hours=1)
 MAX_HISTORY_EVENTS = 500
 MAX_ATTEMPTS = 20
 RETRIES = RetryPolicy(timedelta(seconds=0.5), maximum_interval=timedelta(seconds=5), maximum_attempts=MAX_ATTEMPTS)
@@ -25,34 +27,40 @@ class SessionWorkflow:
     @workflow.init
     def __init__(self, temporary_session: str | None) -> None:
         self._turn = asyncio.Lock()
-        self._submitted = 0
+        self._messages = 0
+        self._is_full = False
         self._cancelled: set[str] = set()
         self._running: dict[str, workflow.ActivityHandle[bytes]] = {}
 
     @workflow.run
     async def run(self, temporary_session: str | None) -> None:
         with suppress(TimeoutError):
-            while not (self._is_full() and workflow.all_handlers_finished()):
-                await self._next_runs(timedelta(seconds=1) if temporary_session and self._cancelled else IDLE)
-        if temporary_session:  # its caller has deleted it, unless that was cancelled or died
+            while not self._is_full:
+                idle = IDLE if not temporary_session else timedelta(seconds=1) if self._cancelled else TEMPORARY_IDLE
+                await self._next_runs(idle)
+        await workflow.wait_condition(workflow.all_handlers_finished)
+        if temporary_session:  # its caller has usually deleted it already
             await workflow.execute_activity(
                 "openagents.forget", temporary_session, start_to_close_timeout=IDLE, retry_policy=RETRIES
             )
-        await workflow.wait_condition(workflow.all_handlers_finished)
+            await workflow.wait_condition(workflow.all_handlers_finished)
 
     async def _next_runs(self, idle: timedelta) -> None:
         if workflow.all_handlers_finished():
-            submitted = self._submitted
-            await workflow.wait_condition(lambda: self._submitted > submitted, timeout=idle)
+            before = self._messages
+            await workflow.wait_condition(lambda: self._messages > before, timeout=idle)
         await workflow.wait_condition(workflow.all_handlers_finished)
 
-    def _is_full(self) -> bool:
+    def _count_message(self) -> None:
         info = workflow.info()
-        return info.get_current_history_length() > MAX_HISTORY_EVENTS or info.is_continue_as_new_suggested()
+        self._messages += 1
+        is_long = info.get_current_history_length() > MAX_HISTORY_EVENTS or info.is_continue_as_new_suggested()
+        # A first message never ends the workflow: a temporary session would be deleted before its caller had read it.
+        self._is_full |= is_long and self._messages > 1
 
     @workflow.update
     async def submit(self, name: str, request: bytes, heartbeat_timeout_ms: int) -> bytes:
-        self._submitted += 1
+        self._count_message()
         async with self._turn:
             if name in self._cancelled:
                 raise ApplicationError("The caller cancelled this run before it started.")
@@ -73,11 +81,12 @@ class SessionWorkflow:
     @submit.validator
     def _has_room(self, name: str, request: bytes, heartbeat_timeout_ms: int) -> None:
         # Or a session that is never idle would never end its workflow.
-        if self._is_full():
+        if self._is_full:
             raise ApplicationError("This workflow is ending. Submit the run again.", type=FULL)
 
     @workflow.signal
     def cancel(self, name: str) -> None:
+        self._count_message()
         self._cancelled.add(name)
         if name in self._running:
             self._running[name].cancel()
