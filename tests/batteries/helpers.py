@@ -8,6 +8,8 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 from openagents.messages import well_formed
 
+KEY = "sk-not-a-real-key"
+
 
 class ModelServer(ThreadingHTTPServer):
     """Embeds a text as its bag of words. As mem0's model, it extracts the `facts` that a request mentions."""

@@ -5,42 +5,23 @@ import os
 import subprocess
 import sys
 from functools import partial
-from importlib.util import find_spec
 
 import anyio
 import pytest
 
 from openagents import Agent, ConfigError, OpenAgentsError, Runtime
-from tests.batteries.helpers import Listener, assert_clean
+from tests.batteries.helpers import KEY, Listener
 
 pytestmark = [pytest.mark.real, pytest.mark.anyio]
 
-KEY = "sk-not-a-real-key"
-
 
 @pytest.fixture(autouse=True)
-def loopback(server, tmp_path, monkeypatch):
-    if find_spec("mem0") is None:
-        pytest.skip("needs the mem0 extra")
-    monkeypatch.chdir(tmp_path)
-    settings = {"OPENAI_API_KEY": KEY, "OPENAI_BASE_URL": server.url, "MEM0_DIR": tmp_path, "MEM0_TELEMETRY": False}
-    for name, value in settings.items():
-        monkeypatch.setenv(name, str(value))
-    monkeypatch.delenv("OPENROUTER_API_KEY", raising=False)
+def facts(mem0_on_loopback, server):
     server.facts = {"called Rex": "Has a dog named Rex"}
 
 
 def mem0(**config):
     return {"type": "mem0", "config": config, "on_error": "fail"}
-
-
-@pytest.mark.parametrize("pattern", ["react", "plan_execute", "reflexion"])
-async def test_every_pattern_runs_with_mem0(pattern, charges):
-    async with Agent(llm="mock", pattern=pattern, memory=mem0(), tools=["charge"]) as agent:
-        assert_clean(
-            (await agent.run_detailed("/tool charge 5", session_id="s")).messages, "/tool charge 5", "receipt 1"
-        )
-        assert await agent.run("again", session_id="s") == "Echo: again (history=1)"
 
 
 def test_the_one_line_config_runs_from_a_dotenv_file_with_telemetry_off(server, tmp_path):
@@ -129,4 +110,4 @@ async def test_a_failure_keeps_the_recent_turns_and_hides_the_key(server, caplog
         server.failures = [(401, {"error": {"message": f"Bad key {KEY}"}})]
         await agent.run("second", session_id="s")
     assert llm.inputs == ["first", "second"]
-    assert "Bad key [key]" in caplog.text and KEY not in caplog.text
+    assert "Bad key ***" in caplog.text and KEY not in caplog.text

@@ -6,11 +6,12 @@ import pytest
 from pydantic import BaseModel
 
 from openagents import Agent, ApprovalRequired, OutputError, Reply, tool
+from openagents.builtins import INDEX
 from openagents.testing import call
 from tests.batteries.helpers import answer_text, assert_clean, events_of
 
 pytestmark = pytest.mark.anyio
-every_pattern = pytest.mark.parametrize("pattern", ["react", "plan_execute", "reflexion"])
+every_pattern = pytest.mark.parametrize("pattern", INDEX["pattern"])
 several_passes = pytest.mark.parametrize("pattern", ["plan_execute", "reflexion"])
 
 
@@ -20,10 +21,15 @@ class City(BaseModel):
 
 
 @every_pattern
-@pytest.mark.parametrize("memory", ["buffer", "window_buffer", "summary", "vector", "list"])
-async def test_every_pattern_runs_with_every_memory(pattern, memory, charges, server, tmp_path):
-    vector = {"type": "vector", "config": {"api_base": server.url, "path": tmp_path / "v.db"}, "on_error": "fail"}
-    memories = {"vector": vector, "list": ["summary", vector]}.get(memory) or {"type": memory, "on_error": "fail"}
+@pytest.mark.parametrize(
+    "names",
+    [pytest.param(name, marks=[pytest.mark.real] * (name == "mem0")) for name in [*INDEX["memory"], "summary vector"]],
+)
+async def test_every_pattern_runs_with_every_memory(pattern, names, charges, server, tmp_path, request):
+    if names == "mem0":
+        request.getfixturevalue("mem0_on_loopback")
+    configs = {"vector": {"api_base": server.url, "path": tmp_path / "v.db"}}
+    memories = [{"type": name, "config": configs.get(name, {}), "on_error": "fail"} for name in names.split()]
     async with Agent(llm="mock", pattern=pattern, memory=memories, tools=["charge"]) as agent:
         assert await agent.run("你好", session_id="s") == "Echo: 你好 (history=0)"
         result = await agent.run_detailed("/tool charge 5", session_id="s")

@@ -2,7 +2,7 @@
 
 import os
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
 from importlib import import_module
 from pathlib import Path
@@ -105,9 +105,8 @@ class Mem0(Recall):
             return await anyio.to_thread.run_sync(call, abandon_on_cancel=True)
         except Exception as error:
             fault = f"{type(error).__name__}: {error}"
-        for part in self.settings.values():
-            if isinstance(part, dict) and (key := part["config"].get("api_key")):
-                fault = fault.replace(str(key), "[key]")
+        for secret in _secrets(self.settings):  # servers quote the keys that they refuse
+            fault = fault.replace(secret, "***")
         raise OpenAgentsError(f"mem0 failed with {fault.rstrip('.')}. Check the memory's settings")
 
     def aclose(self) -> None:
@@ -192,6 +191,14 @@ def _store_settings(host: Host, folder: Path, given: Component) -> dict[str, Any
         host.private_paths.add(place := host.folder / Path(config["path"]).expanduser())
         config["path"] = str(place)
     return {"provider": provider, "config": config}
+
+
+def _secrets(settings: dict[str, Any]) -> Iterator[str]:
+    for name, value in settings.items():
+        if isinstance(value, dict):
+            yield from _secrets(value)
+        elif isinstance(value, str) and len(value) >= 8 and name.endswith(("key", "password", "token")):
+            yield value
 
 
 def _ids(owner: Owner) -> dict[str, str]:
