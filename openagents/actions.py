@@ -24,15 +24,15 @@ class Continue:
 
 def parse_action(value: object) -> Final | Continue | ToolCall | list[ToolCall]:
     """Return the typed twin of an action, or raise `ValueError` with its fault."""
-    if isinstance(value, list | tuple):
+    if isinstance(value, (list, tuple)):
         actions = [parse_action(item) for item in value]
         calls = [action for action in actions if isinstance(action, ToolCall)]
         if len(calls) != len(actions):
             raise ValueError("a list may hold only tool calls")
         return calls
-    if isinstance(value, Mapping):
+    if type(value) is not ToolCall and isinstance(value, Mapping):
         value = _from_mapping(value)
-    if not isinstance(value, Final | Continue | ToolCall):
+    if not isinstance(value, (Final, Continue, ToolCall)):
         raise ValueError(f"{value!r:.200} is not a Final, Continue, ToolCall or one of their dicts")
     if isinstance(value, ToolCall):
         if not isinstance(value.tool, str) or not value.tool:

@@ -83,8 +83,8 @@ class Context(Injected):
     _engine: Engine
     _scope: Any
 
-    def __init__(self, **fields: Any) -> None:
-        self.__dict__.update(fields)
+    def __init__(self, fields: dict[str, Any]) -> None:
+        object.__setattr__(self, "__dict__", fields)
 
     def __setattr__(self, name: str, value: Any) -> None:
         # Each tool has a context of its own, so rebinding a shared container would lose the change.

@@ -101,9 +101,15 @@ class Usage:
         self.total_tokens = self.total_tokens or self.input_tokens + self.output_tokens
 
     def add(self, other: "Usage") -> None:
-        for name in self.__slots__:
-            if amount := getattr(other, name):
-                setattr(self, name, getattr(self, name) + amount)
+        self.input_tokens += other.input_tokens
+        self.output_tokens += other.output_tokens
+        self.cached_tokens += other.cached_tokens
+        self.cache_write_tokens += other.cache_write_tokens
+        self.reasoning_tokens += other.reasoning_tokens
+        self.total_tokens += other.total_tokens
+        self.model_calls += other.model_calls
+        self.tool_calls += other.tool_calls
+        self.cost += other.cost
 
 
 @dataclass(slots=True)

@@ -65,8 +65,8 @@ def _plain(value: Any) -> Any:
 
 
 # The standard encoder's ASCII escapes carry any string, lone surrogates included, through any database.
-encode = json.JSONEncoder(separators=(",", ":"), default=_plain).encode
-encode_sorted = json.JSONEncoder(separators=(",", ":"), default=_plain, sort_keys=True).encode
+encode = json.JSONEncoder(separators=(",", ":"), default=_plain, check_circular=False).encode
+encode_sorted = json.JSONEncoder(separators=(",", ":"), default=_plain, check_circular=False, sort_keys=True).encode
 encode_strictly = json.JSONEncoder(separators=(",", ":"), allow_nan=False).encode
 
 

@@ -134,7 +134,7 @@ class Signature:
             model = self._model.model_validate(values)
         else:
             model = self._model.model_validate_json(encode(values))
-        arguments = {name: getattr(model, f"p{index}") for index, name in enumerate(self.fields)}
+        arguments = dict(zip(self.fields, vars(model).values(), strict=True))
         return {**(model.model_extra or {}), **arguments} if self.is_open else arguments
 
     def bind(self, function: Callable[..., Any], arguments: dict[str, Any], injected: object) -> "partial[Any]":

@@ -9,10 +9,10 @@ from openagents.engine.models import Exchange
 from openagents.engine.output import output_type
 from openagents.engine.prompt import compose, earlier_turns
 from openagents.errors import ConfigError, OutputError, ProviderError, suggest
-from openagents.messages import Message, Reply, Request, ToolSpec, Usage, well_formed
+from openagents.messages import Message, Reply, Request, ToolCall, ToolSpec, Usage, well_formed
 from openagents.records import parse_reply, through_json
 
-OPTIONS = ("tool_choice", "headers", "query", "body")
+OPTIONS = {"tool_choice", "headers", "query", "body"}
 
 
 class Ask:
@@ -108,16 +108,16 @@ class Ask:
     async def _fitted(self, exchange: Exchange, extra: list[Message], tools: list[ToolSpec]) -> Reply:
         """A reply, after dropping as many of the oldest turns as the model's context needs."""
         frame, hooks = self.frame, self.frame.agent.hooks
-        options = {name: self.arguments[name] for name in OPTIONS if name in self.arguments}
+        options = {name: self.arguments[name] for name in self.arguments.keys() & OPTIONS}
         while True:
             frame.check_budgets()
-            messages = compose(frame, self.instead, extra, self.output)
+            earlier = earlier_turns(frame) if self.instead is None else []
+            messages, spare = compose(frame, earlier, self.instead, extra, self.output), len(earlier)
             request = Request(messages, tools, self.output.schema if self.output else None, options)
             if "before_model" in hooks:
                 request.messages = [replace(message) for message in messages]  # it may edit them in place
                 request = await frame.hook("before_model", request, self.context)
                 request.messages = well_formed(map(Message.parse, request.messages))
-            spare = 0 if self.instead is not None else len(earlier_turns(frame))
             try:
                 reply = await exchange.send(request, can_trim=spare > 0)
                 break
@@ -132,8 +132,8 @@ class Ask:
             reply.native = reply.native if reply.text == text else None  # it may hold the old text
         reply.output = None
         reply.tool_calls = [
-            replace(call, id=frame.run.mint(f"{exchange.key}#{index}"), params=through_json(call.params),
-                    provider_id=call.provider_id or call.id)
+            ToolCall(call.tool, through_json(call.params), frame.run.mint(f"{exchange.key}#{index}"),
+                     call.provider_id or call.id, call.malformed)
             for index, call in enumerate(reply.tool_calls if reply.complete else ())
         ]  # fmt: skip
         return reply

@@ -18,7 +18,7 @@ from openagents.events import Event, EventName
 from openagents.host import Host
 
 NAMES: tuple[str, ...] = get_args(EventName)
-CATCH_UP_S = 0.05
+BATCH_S, CATCH_UP_S = 0.01, 0.05
 log = logging.getLogger("openagents")
 
 
@@ -29,7 +29,7 @@ class Subscription:
         self.dropped = 0
         self._bus, self._names, self._handle, self._lossless = bus, names, handle, lossless
         self._queue: deque[tuple[Event, Context]] = deque()
-        self._changed = threading.Condition()
+        self._changed, self._hurry = threading.Condition(), threading.Event()
         self._thread: threading.Thread | None = None
         self._ending = self._lagging = False
         self._reported = 0
@@ -39,6 +39,7 @@ class Subscription:
         self._bus.subscriptions = tuple(other for other in self._bus.subscriptions if other is not self)
         with self._changed:
             self._ending = True
+            self._hurry.set()
             self._changed.notify()
 
     def _put(self, event: Event) -> None:
@@ -50,20 +51,26 @@ class Subscription:
             if self._thread is None:
                 self._thread = threading.Thread(target=self._deliver, name="openagents-events", daemon=True)
                 self._thread.start()
-            self._changed.notify()
+            if len(self._queue) == 1:
+                self._changed.notify()
+            elif len(self._queue) == self._bus.queue_size // 2:
+                self._hurry.set()
 
     def _deliver(self) -> None:
         while True:
             with self._changed:
                 self._changed.wait_for(lambda: self._queue or self._ending)
-                if not self._queue:
-                    return
+            if not self._queue:
+                return
+            self._hurry.wait(BATCH_S)  # waking for each event would cost more than the rest of the engine
+            self._hurry.clear()
+            while self._queue:
                 event, context = self._queue[0]  # it leaves once handled, so an empty queue means caught up
-            context.run(self._tell, event)
-            if len(self._queue) == 1:
-                self._lagging = False
-                self._report_drops()
-            self._queue.popleft()
+                context.run(self._tell, event)
+                if len(self._queue) == 1:
+                    self._lagging = False
+                    self._report_drops()
+                self._queue.popleft()
 
     def _tell(self, event: Event) -> None:
         try:
@@ -90,10 +97,10 @@ class EventBus:
     def __init__(self, host: Host, queue_size: int) -> None:
         self.host, self.queue_size = host, queue_size
         self.subscriptions: tuple[Subscription, ...] = ()
-        self._sequence = count()
+        self.next_sequence = count().__next__
 
     def stamp(self) -> dict[str, Any]:
-        return {"sequence": next(self._sequence), "time": time.time()}
+        return {"sequence": self.next_sequence(), "time": time.time()}
 
     def subscribe(
         self, pattern: str | Sequence[str], handler: Callable[[Event], Any], *, lossless: bool = False
@@ -122,6 +129,7 @@ class EventBus:
         deadline = time.monotonic() + CATCH_UP_S
         for subscription in self.subscriptions:
             while subscription._queue and not subscription._lagging:
+                subscription._hurry.set()
                 subscription._lagging = time.monotonic() > deadline
                 await anyio.sleep(0.0005)
 

@@ -7,7 +7,6 @@ from dataclasses import replace
 from typing import Any
 
 import anyio
-from anyio.lowlevel import checkpoint_if_cancelled
 from pydantic import ValidationError
 
 from openagents.context import Context, ToolResult
@@ -21,14 +20,14 @@ from openagents.errors import OpenAgentsError, Refused, ToolError, describe, sug
 from openagents.events import EventData, EventName
 from openagents.messages import Attachment, Message, ToolCall, Usage
 from openagents.protocols import Tool
-from openagents.records import through_json
+from openagents.records import SCALARS, through_json
 from openagents.signatures import explain
 
 
 async def call_tools(scope: Caller, wanted: list[ToolCall]) -> list[ToolResult]:
     """Run the calls concurrently. One call's failure or pause never cancels its siblings."""
     frame = scope.frame
-    wanted = [replace(call, params=through_json(call.params)) for call in wanted]
+    wanted = [ToolCall(c.tool, through_json(c.params), c.id, c.provider_id, c.malformed) for c in wanted]
     effects = scope.claim(*[(f'the tool "{call.tool}"', [call.params, call.malformed]) for call in wanted])
     _identify(scope, wanted, effects)
     calls = [Call(scope, effect, call, len(wanted) > 1) for effect, call in zip(effects, wanted, strict=True)]
@@ -142,7 +141,7 @@ class Call:
         ledger.note("start", self.effect, {"call": self.call})
         try:
             await ledger.flush()
-            await checkpoint_if_cancelled()
+            await ledger.backend.checkpoint_if_cancelled()
         except BaseException:
             if is_first:  # it is known not to have run, so it still may
                 del self.effect.records["start"]
@@ -167,16 +166,18 @@ class Call:
             names = tool.parameters.get("properties", ())
             fault = explain(error, names) if isinstance(error, ValidationError) else describe(error)
             raise ToolError(f'Invalid arguments for "{tool.name}". {fault}') from error
-        if "pending" in self.effect.records or await needs_approval(tool, arguments, context):
+        if "pending" in self.effect.records or (tool.approval and await needs_approval(tool, arguments, context)):
             arguments = await approved_arguments(self.scope, self.effect, tool, call, arguments)
         return tool, arguments
 
     async def _attempts(self, tool: Tool, arguments: dict[str, Any], context: Context, outcome: dict[str, Any]) -> Any:
-        attempt = 0
+        attempt, backend = 0, self.scope.ledger.backend
         while True:
             outcome["finished"], cause = True, None
             try:
-                with anyio.move_on_after(tool.timeout_ms and tool.timeout_ms / 1000):
+                with backend.create_cancel_scope(
+                    deadline=backend.current_time() + (tool.timeout_ms or math.inf) / 1000
+                ):
                     return await tool.invoke(arguments, context)
                 outcome["finished"] = False
                 fault = f"The tool timed out after {tool.timeout_ms} ms (timeout_ms): its outcome is unknown."
@@ -205,6 +206,8 @@ class Call:
                 value = await self.frame.hook("after_tool", value, self.call, context)
             except OpenAgentsError as error:
                 raise ToolError(f"The tool ran, but its result was withheld. {error}") from error
+        if type(value) in SCALARS:
+            return {"result": value}
         parts = value if isinstance(value, list | tuple) else [value]
         attachments = [part for part in parts if isinstance(part, Attachment)]
         if attachments:

@@ -1,5 +1,6 @@
 """What a run holds while it goes on. Each agent in it, the first and any sub-agent, has a frame."""
 
+import time
 from collections.abc import Callable
 from contextvars import ContextVar
 from dataclasses import dataclass, field
@@ -67,7 +68,7 @@ class Frame:
     ) -> None:  # fmt: skip
         self.run, self.agent, self.output, self.key, self.caller = run, agent, output, key, caller
         self.limits = agent.config.runtime
-        self.lineage: list[Frame] = [self, *(caller.frame.lineage if caller else ())]
+        self.lineage: list[Frame] = [*(caller.frame.lineage if caller else ()), self]
         self.usage = run.recorded.usage(below=key) if run.recorded else Usage()
         self.tools = dict(agent.tools)
         self.given_history: list[Message] = []
@@ -76,28 +77,30 @@ class Frame:
         self.asks = self.dropped_turns = 0
         journal = run.ledger.journal
         self.scope = Caller(self, key, "pattern", caller.can_pause if caller else True)
-        self.context = Context(
-            agent_id=agent.config.id, session_id=journal.session_id, run_id=journal.run_id,
-            input_text=message.text, deps=run.deps, state=run.ledger.state.live, scratch={},
-            history=History(run.turns, 0 if caller else journal.turn), memory_view={}, messages=[message],
-            tools=self.tools, tool_results=[], _engine=run.engine, _scope=self.scope,
-        )  # fmt: skip
+        self.context = Context({
+            "agent_id": agent.config.id, "session_id": journal.session_id, "run_id": journal.run_id,
+            "input_text": message.text, "deps": run.deps, "state": run.ledger.state.live, "scratch": {},
+            "history": History(run.turns, 0 if caller else journal.turn), "memory_view": {}, "messages": [message],
+            "tools": self.tools, "tool_results": [], "_engine": run.engine, "_scope": self.scope,
+        })  # fmt: skip
 
     def context_for(self, scope: Caller, **fields: Any) -> Context:
         key = self.run.mint(scope.key, 32)
-        return Context(**{**vars(self.context), "_scope": scope, "idempotency_key": key, **fields})
+        return Context(vars(self.context) | {"_scope": scope, "idempotency_key": key, **fields})
 
     def emit(self, name: EventName, data: EventData, span: str | None = None, parent: str | None = None) -> None:
         """Spans are effect keys; by default the event belongs to this frame's own."""
         run = self.run
         if run.listener or run.bus.subscriptions:
-            journal = run.ledger.journal
+            journal, nonce = run.ledger.journal, run.nonce
             if span is None:
                 span, parent = self.key, self.caller.span if self.caller else None
-            event = Event(name, journal.session_id, journal.run_id, data, **run.bus.stamp())
-            event.agent_id, event.span_id = self.agent.config.id, run.nonce + span
-            event.parent_span_id = None if parent is None else run.nonce + parent
-            run.bus.publish(event)
+            event = Event(
+                name, journal.session_id, journal.run_id, data, run.bus.next_sequence(), time.time(),
+                self.agent.config.id, nonce + span, None if parent is None else nonce + parent,
+            )  # fmt: skip
+            if run.bus.subscriptions:
+                run.bus.publish(event)
             if run.listener:
                 run.listener(event)
 
@@ -127,18 +130,17 @@ class Frame:
             frame.usage.add(usage)
 
     def check_budgets(self, more_tool_calls: int = 0) -> None:
-        for frame in reversed(self.lineage):
+        for frame in self.lineage:
             usage, limits = frame.usage, frame.limits
-            for name, limit, spent in (
-                ("max_total_tokens", limits.max_total_tokens, usage.total_tokens),
-                ("max_cost", limits.max_cost, usage.cost),
-                ("max_tool_calls", limits.max_tool_calls, usage.tool_calls + more_tool_calls),
-            ):
-                if limit is not None and spent > limit:
-                    self._over(frame, name)
+            if limits.max_total_tokens is not None and usage.total_tokens > limits.max_total_tokens:
+                self._over(frame, "max_total_tokens")
+            if limits.max_cost is not None and usage.cost > limits.max_cost:
+                self._over(frame, "max_cost")
+            if limits.max_tool_calls is not None and usage.tool_calls + more_tool_calls > limits.max_tool_calls:
+                self._over(frame, "max_tool_calls")
 
     def count_ask(self) -> None:
-        for frame in reversed(self.lineage):
+        for frame in self.lineage:
             frame.asks += 1
             if frame.asks > frame.limits.max_model_calls:
                 self._over(frame, "max_model_calls")

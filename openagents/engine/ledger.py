@@ -10,7 +10,7 @@ from hashlib import blake2b
 from typing import Any, NoReturn
 
 import anyio
-from anyio.lowlevel import checkpoint, checkpoint_if_cancelled
+from anyio.lowlevel import checkpoint
 
 from openagents.engine.failures import Pause, freeze, sole, thaw
 from openagents.engine.journal import Journal
@@ -43,6 +43,7 @@ class Ledger:
 
     def __init__(self, journal: Journal, state: State, recorded: RecordedRun | None) -> None:
         self.journal, self.state = journal, state
+        self.backend = anyio.lowlevel.current_token().backend_class  # anyio would look it up for every call
         self.effects = recorded.effects if recorded else {}
         self.halted: OpenAgentsError | None = None
         self.preparing = self.claims = 0
@@ -74,7 +75,9 @@ class Ledger:
         ))  # fmt: skip
 
     def note(self, kind: str, effect: Effect, data: dict[str, Any]) -> None:
-        data |= {"key": effect.key, "label": effect.label} | ({"forked": True} if effect.forked else {})
+        data["key"], data["label"] = effect.key, effect.label
+        if effect.forked:
+            data["forked"] = True
         effect.records[kind] = data
         self.journal.add(kind, data)
 
@@ -138,7 +141,7 @@ class Ledger:
 
 
 def outcome_of(records: dict[str, dict[str, Any]]) -> dict[str, Any] | None:
-    return next((records[kind] for kind in OUTCOMES if kind in records), None) if records else None
+    return next((records[kind] for kind in OUTCOMES if kind in records), None)
 
 
 def first(records: dict[str, dict[str, Any]]) -> dict[str, Any]:
@@ -150,7 +153,7 @@ class Scope:
 
     def __init__(self, ledger: Ledger, key: str) -> None:
         self.ledger, self.key = ledger, key
-        self._task = anyio.get_current_task().id
+        self._task = ledger.backend.get_current_task().id
         self._counts: dict[str, int] = {}
         self._failures: list[tuple[BaseException, str, Effect, dict[str, Any]]] = []
         self._active = 0
@@ -175,7 +178,7 @@ class Scope:
         """Key each (label, arguments) by its parent, its hash and how often that has occurred."""
         self.carry_on()
         ledger, effects = self.ledger, []
-        forked = anyio.get_current_task().id != self._task
+        forked = ledger.backend.get_current_task().id != self._task
         for label, arguments in wanted:
             name = digest(label if arguments is None else encode_sorted([label, arguments]), 12)
             count = self._counts[name] = self._counts.get(name, -1) + 1
@@ -199,24 +202,25 @@ class Scope:
     ) -> dict[str, Any]:
         """The effect's outcome. With `reenter`, an unfinished one replays the effects inside it."""
         ledger = self.ledger
-        if recorded := outcome_of(effect.records):
+        if effect.records and (recorded := outcome_of(effect.records)):
             await ledger.serve(effect, recorded)
             if kind not in effect.records:
                 raise ledger.survived.setdefault(effect.key, thaw(recorded))
             return recorded
-        await checkpoint_if_cancelled()
-        if not reenter or "cancelled" in effect.records:
+        await ledger.backend.checkpoint_if_cancelled()
+        if ledger.awaited and (not reenter or "cancelled" in effect.records):
             ledger.skip_inside(effect)
         if cancelled := effect.records.get("cancelled"):  # by the pattern itself, which should do so again
             await anyio.sleep(cancelled["ms"] / 1000 + PATIENCE_S)
         self._active += 1
-        started, on_the_loops_clock = time.perf_counter(), anyio.current_time()
+        started, on_the_loops_clock = time.perf_counter(), ledger.backend.current_time()
         try:
-            if not (replays_inside := ledger.inside(effect)) and ledger.effects:
+            replays_inside = ledger.awaited and ledger.inside(effect)
+            if ledger.effects and not replays_inside:
                 await ledger.caught_up(effect)
             if ledger.halted:
                 raise ledger.halted
-            if kind != "ask":
+            if kind != "ask" and ledger.state:
                 ledger.state.mark()
             outcome = await live()
             if replays_inside:
@@ -231,7 +235,7 @@ class Scope:
             self._failures.append((error, "cancelled", effect, {"ms": waited * 1000}))
             raise
         else:
-            if kind != "ask" and (change := ledger.state.commit()):
+            if kind != "ask" and ledger.state and (change := ledger.state.commit()):
                 outcome["state"] = change
             outcome["ms"] = since(started)
             ledger.note(kind, effect, outcome)

@@ -48,13 +48,14 @@ async def _steps(frame: Frame) -> Any:
     pattern = _actions(react, frame.context) if not inspect.isasyncgenfunction(react) else react(frame.context)
     advance: Callable[[Any], Any] = pattern.asend
     value: Any = None
+    now = frame.run.ledger.backend.current_time
     with anyio.CancelScope() as timer:
         try:
             for step in range(1, frame.limits.max_steps + 1):
                 frame.emit("step.started", {"step": step})
-                started, timer.deadline = time.perf_counter(), anyio.current_time() + timeout
+                started, timer.deadline = time.perf_counter(), now() + timeout
                 action = await _next_action(frame, advance(value))
-                if anyio.current_time() >= timer.deadline:
+                if now() >= timer.deadline:
                     raise frame.exceeded("step_timeout_ms")
                 timer.deadline = math.inf
                 frame.scope.check()
@@ -75,7 +76,7 @@ async def _steps(frame: Frame) -> Any:
                 await advance(value)
             raise frame.exceeded("max_steps")
         finally:
-            timer.deadline = anyio.current_time() + timeout
+            timer.deadline = now() + timeout
             try:
                 await pattern.aclose()
             except* GeneratorExit:  # as a task group of the pattern's own wraps it

@@ -2,7 +2,6 @@
 
 import random
 import time
-from dataclasses import replace
 from typing import Any
 
 import anyio
@@ -36,7 +35,7 @@ class Exchange:
         self.heard = False
         self.model = self.frame.agent.models[0]
         run = self.frame.run
-        self.listening = run.listener is not None or run.bus.wants("model.delta")
+        self.listening = run.listener or (run.bus.subscriptions and run.bus.wants("model.delta"))
 
     def emit(self, name: EventName, data: EventData) -> None:
         self.frame.emit(name, data, self.key, self.scope.span)
@@ -71,14 +70,18 @@ class Exchange:
         except BaseException as error:
             self.emit("model.failed", {**self._naming(), **failure(error), "duration_ms": since(started)})
             raise
-        usage = replace(reply.usage, model_calls=1)
-        usage.cost = _cost(usage, self.model.config.prices) if self.model.config.prices else usage.cost
+        (usage := Usage()).add(reply.usage)  # a provider may hand out the same objects again
+        usage.model_calls = 1
+        if self.model.config.prices:
+            usage.cost = _cost(usage, self.model.config.prices)
         self.frame.spend(usage)
         self.emit("model.completed", {
             **self._naming(), "text": reply.text, "tool_calls": reply.tool_calls, "usage": usage,
             "finish_reason": reply.finish_reason, "duration_ms": since(started),
         })  # fmt: skip
-        return replace(reply, usage=usage)
+        return Reply(
+            reply.text, reply.tool_calls, reply.finish_reason, usage, reply.reasoning, reply.origin, reply.native
+        )
 
     async def _retrying(self, request: Request) -> Reply:
         attempt = 0
@@ -104,9 +107,11 @@ async def _complete(model: Model, request: Request) -> Reply:
         raise
     except Exception as error:
         raise ProviderError(f'The provider "{model.provider}" raised {describe(error)}') from sole(error)
-    if not isinstance(reply, Reply | str):
-        raise ProviderError(f'The provider "{model.provider}" must return a Reply or a string.')
-    return Reply(reply) if isinstance(reply, str) else reply
+    if isinstance(reply, Reply):
+        return reply
+    if isinstance(reply, str):
+        return Reply(reply)
+    raise ProviderError(f'The provider "{model.provider}" must return a Reply or a string.')
 
 
 def failure(error: BaseException) -> EventData:

@@ -15,6 +15,9 @@ class State:
         self.fault: StoreError | None = None
         self._committed = {key: encode_strictly(value) for key, value in opening.items()}
 
+    def __bool__(self) -> bool:
+        return bool(self.live or self._committed)
+
     def commit(self) -> dict[str, Any]:
         """The top-level keys set and removed since the last commit. One that is not JSON becomes `fault`."""
         change: dict[str, Any] = {}
