@@ -7,11 +7,23 @@ from openagents.builtins.extras import require
 from openagents.testing.script import call, scripted
 
 if TYPE_CHECKING:
+    from openagents.testing import strategies
+    from openagents.testing.memories import check_memory
+    from openagents.testing.patterns import check_pattern
+    from openagents.testing.recordings import replay
+    from openagents.testing.scenario import CheckedRun, Scenario
     from openagents.testing.stores import check_session_store
+    from openagents.testing.tools import check_tool
 
-__all__ = ["call", "scripted", "check_session_store"]
+__all__ = [
+    "scripted", "call", "replay",
+    "check_pattern", "check_tool", "check_memory", "check_session_store", "Scenario", "CheckedRun", "strategies",
+]  # fmt: skip
 
-_ON_USE = {"check_session_store": "stores"}
+_ON_USE = {
+    "check_pattern": "patterns", "check_tool": "tools", "check_memory": "memories", "check_session_store": "stores",
+    "replay": "recordings", "Scenario": "scenario", "CheckedRun": "scenario", "strategies": "strategies",
+}  # fmt: skip
 
 
 def __getattr__(name: str) -> Any:

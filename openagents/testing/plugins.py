@@ -1,13 +1,16 @@
 """Builds the plugins under test as a runtime would, from a name, a reference or an object."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import anyio
 
-from openagents import Agent, SessionStore, Tool
+from openagents import Agent, Record, Runtime, SessionStore, Tool, registry
+
+if TYPE_CHECKING:
+    from openagents.engine.build import BuiltAgent
 
 
 def blocking(function: Callable[..., Any], *args: Any, backend: str = "asyncio") -> Any:
@@ -25,22 +28,41 @@ def built(**fields: Any) -> Iterator[Agent]:
         blocking(agent.aclose, 0)
 
 
-def store_of(agent: Agent) -> SessionStore:
-    return agent.runtime._store
+def new_store() -> SessionStore:
+    store: SessionStore = registry.get("session_store", "in_memory").target()
+    return store
 
 
-def pattern_of(agent: Agent) -> Any:
-    """With `name`, `instance` and `methods`."""
-    return agent._built.pattern
+def rewind(store: SessionStore, session_id: str, records: Sequence[Record]) -> None:
+    """Leave the session with just these records, as a crash after the last of them would."""
+    store.acquire(session_id, "check")
+    store.delete(session_id, "check")
+    if records:
+        store.append(session_id, "check", [r._replace(position=n) for n, r in enumerate(records)], False)
+    store.release(session_id, "check")
 
 
-def memory_of(agent: Agent) -> Any:
-    """With `name`, `instance` and `methods`."""
-    return agent._built.memories[0][0]
+def store_of(source: Agent | Runtime) -> SessionStore:
+    return (source.runtime if isinstance(source, Agent) else source)._store
+
+
+def parts_of(source: Agent | Runtime, agent_id: str | None = None) -> "BuiltAgent":
+    """An agent's config and its plugins. `agent_id` matters only if there are several."""
+    runtime = source.runtime if isinstance(source, Agent) else source
+    return runtime._agent(agent_id if len(runtime.config.agents) > 1 else None)
 
 
 def tools_of(agent: Agent) -> list[tuple[Tool, Any]]:
     """Each tool, with the function or class that defines it. A toolset is asked what it offers."""
-    targets = {each.id: each._recipe.entry.target for each in agent._built.config.tools if each.enabled}
-    offered = [(tool, None) for offer in agent._built.toolsets for tool in blocking(offer)]
-    return [*((tool, targets.get(name)) for name, tool in agent._built.tools.items()), *offered]
+    parts = parts_of(agent)
+    targets = {each.id: each._recipe.entry.target for each in parts.config.tools if each.enabled}
+    offered = [(tool, None) for offer in parts.toolsets for tool in blocking(offer)]
+    return [*((tool, targets.get(name)) for name, tool in parts.tools.items()), *offered]
+
+
+class Toolset:
+    def __init__(self, tools: Iterable[Tool]) -> None:
+        self._tools = list(tools)
+
+    async def tools(self) -> list[Tool]:
+        return self._tools

@@ -1,13 +1,16 @@
 """What the checks share: a broken law, and the search for the smallest case that breaks one."""
 
-from collections.abc import Callable
-from contextlib import suppress
+import logging
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, suppress
 from typing import Any, TypeVar
 
 import hypothesis
-from hypothesis import HealthCheck, Verbosity
+from hypothesis import HealthCheck, Phase, Verbosity
+from hypothesis import strategies as st
 from hypothesis.errors import Flaky
-from hypothesis.strategies import SearchStrategy
+
+from openagents import ConfigError
 
 T = TypeVar("T")
 
@@ -22,7 +25,10 @@ class Broken(Exception):
         self.case: Any = None
 
     def report(self, subject: str, snippet: str = "") -> AssertionError:
-        parts = [f"{subject} breaks the law: {self.law}.\n{self.detail}", "\n".join(f"  {x}" for x in self.story)]
+        parts = [
+            f"{subject} breaks the law: {self.law}.\n{self.detail}",
+            "\n".join(f"  {x}".rstrip() for x in self.story),
+        ]
         parts += [f"To reproduce:\n\n{snippet}"] if snippet else []
         error = AssertionError("\n\n".join(filter(None, parts)))
         error.__cause__ = self.cause
@@ -38,13 +44,35 @@ def attempt(test: Callable[[T], object], case: T) -> Broken | None:
     return None
 
 
+def first_broken(test: Callable[[T], object], cases: Iterable[T]) -> Broken | None:
+    return next(filter(None, (attempt(test, case) for case in cases)), None)
+
+
+def examples(max_examples: int | None) -> int:
+    if max_examples is not None and max_examples < 1:
+        raise ConfigError(f"max_examples must be at least 1, not {max_examples}.")
+    return max_examples or hypothesis.settings().max_examples
+
+
+@contextmanager
+def quietly() -> Iterator[None]:
+    """Hold back the warnings that hundreds of deliberate failures would log."""
+    logger = logging.getLogger("openagents")
+    disabled, logger.disabled = logger.disabled, True
+    try:
+        yield
+    finally:
+        logger.disabled = disabled
+
+
 def search(
-    cases: SearchStrategy[T], test: Callable[[T], object], max_examples: int | None, seed: int | None
+    cases: st.SearchStrategy[T], test: Callable[[T], object], max_examples: int | None, seed: int | None
 ) -> Broken | None:
     """The smallest failure that hypothesis finds, under its current profile and seed unless others are given."""
     found: list[Broken] = []
 
-    def each(case: T) -> None:
+    def each(data: st.DataObject) -> None:
+        case = data.draw(cases)  # as an argument it would be printed for every example, huge text and all
         if found and found[-1].stuck:
             return
         if (broken := attempt(test, case)) and (not found or broken.law == found[0].law):
@@ -52,11 +80,12 @@ def search(
             raise broken
 
     run = hypothesis.settings(
-        max_examples=hypothesis.settings().max_examples if max_examples is None else max_examples,
+        max_examples=examples(max_examples),
         # Every check shares this one test function, so a database would mix up their examples.
         database=None, deadline=None, suppress_health_check=list(HealthCheck),
         report_multiple_bugs=False, print_blob=False, verbosity=Verbosity.quiet,
-    )(hypothesis.given(cases)(each))  # fmt: skip
+        phases=[phase for phase in hypothesis.settings().phases if phase is not Phase.explain],
+    )(hypothesis.given(st.data())(each))  # fmt: skip
     with suppress(Broken, Flaky):  # a plugin that fails only sometimes has still failed
         (run if seed is None else hypothesis.seed(seed)(run))()
     return found[-1] if found else None

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
+from itertools import pairwise
 from typing import Any
 from uuid import uuid4
 
@@ -14,13 +15,13 @@ from hypothesis import strategies as st
 
 from openagents import LeaseLost, Record, SessionStore
 from openagents.errors import describe
+from openagents.testing.laws import ERRORS
 from openagents.testing.plugins import built, store_of
-from openagents.testing.search import Broken, attempt, brief, search
+from openagents.testing.search import Broken, attempt, brief, first_broken, search
 
 LEASE = "a session has one owner at a time"
 APPEND = "a write needs the lease and the next position"
 READ = "what was written is read back"
-ERRORS = "only documented errors escape"
 
 # Pairs that a careless store confuses: by case, padding, wildcards, quoting, paths, accents or a long prefix.
 NAMES = ["a", "A", "a ", "%", "_", "';--\"", "../a", "a/b", "会话 🙂", "é", "e\u0301", "x" * 300, "x" * 300 + "y"]
@@ -48,6 +49,7 @@ def check_session_store(store: Any, *, max_examples: int | None = None, seed: in
     It is built twice, and if the two share their data, each owner uses its own. The check writes only to
     sessions of its own, and deletes them.
     """
+    __tracebackhide__ = True
     with ExitStack() as stack:
         agents = (built(session=store() if inspect.isroutine(store) else store) for _ in range(2))
         stores = [store_of(stack.enter_context(agent)) for agent in agents]
@@ -58,9 +60,9 @@ def check_session_store(store: Any, *, max_examples: int | None = None, seed: in
                     visit.take(*step)
 
         few = [("acquire", 0, 0, 0), ("acquire", 1, 1, 0), ("append", 0, 0, 0), ("append", 1, 1, 1)]
-        directed = [(NAMES[:2], TOUR), *(((a, b), few) for a, b in zip(NAMES, NAMES[1:], strict=False))]
+        directed = [(NAMES[:2], TOUR), *((pair, few) for pair in pairwise(NAMES))]
         names = st.lists(st.sampled_from(NAMES), min_size=2, max_size=2, unique=True)
-        broken = attempt(_pair_up, stores) or next(filter(None, (attempt(play, case) for case in directed)), None)
+        broken = attempt(_pair_up, stores) or first_broken(play, directed)
         if broken and broken.case is not stores:
             broken = _shortened(broken, play)
         broken = broken or attempt(_race, stores)

@@ -1,0 +1,125 @@
+"""Tries each kind of trouble at each point of a run, the commonest first, and again wherever it opens a new path."""
+
+import heapq
+import json
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from itertools import count
+from typing import Any
+
+from openagents import Reply, Request, ToolCall
+from openagents.testing.scenario import Move, Scenario
+from openagents.testing.search import Broken, attempt
+from openagents.testing.stage import Stage
+from openagents.testing.strategies import FAILURES, TEXTS, TROUBLES, mistaken_calls
+from openagents.testing.take import Take
+from openagents.testing.values import Schema, variants
+from openagents.testing.world import valid_call
+
+# What a change costs decides how soon it is tried.
+OPENING, COMMON, UNUSUAL, RARE = 1, 2, 3, 4
+MAX_POSITIONS, MAX_WORDS = 5, 16
+
+
+class Explorer:
+    def __init__(self, stage: Stage, backends: list[Any]) -> None:
+        self.stage, self.backends = stage, backends
+        self.schemas: list[Schema] = []
+
+    def explore(self, budget: int) -> Broken | None:
+        order, shapes = count(), set[object]()
+        queue = [(0, next(order), Scenario(backend=backend)) for backend in self.backends]
+        while queue and (budget := budget - 1) >= 0:
+            cost, _, scenario = heapq.heappop(queue)
+            try:
+                take = self.stage.check(scenario, thoroughly=False)
+            except Broken as broken:
+                broken.case = scenario
+                return broken
+            for request in take.run.requests:
+                if request.output_schema and request.output_schema not in self.schemas:
+                    self.schemas.append(request.output_schema)
+            if not scenario.endless and (shape := (*take.shape, scenario.follow_up)) not in shapes:
+                shapes.add(shape)
+                for price, change in self._changes(take, is_first=len(shapes) == 1):
+                    # Trio comes last, and code that works only on asyncio is the commoner mistake.
+                    backend = self.backends[0 if price == OPENING and cost else -1]
+                    heapq.heappush(queue, (cost + price, next(order), replace(scenario, **change, backend=backend)))
+        return None
+
+    def _changes(self, take: Take, is_first: bool) -> Iterator[tuple[int, dict[str, Any]]]:
+        """Only what follows the scenario's last change is changed, so that nothing is tried twice."""
+        scenario, cast = take.run.scenario, self.stage.cast
+        words = cast.words[:MAX_WORDS]
+        for index, tool in [*enumerate(take.tools_called)][len(scenario.outcomes) : MAX_POSITIONS]:
+            before = [*scenario.outcomes, *["ok"] * (index - len(scenario.outcomes))]
+            yield from ((OPENING, {"outcomes": [*before, trouble]}) for trouble in TROUBLES)
+            yield UNUSUAL, {"outcomes": [*before, *["fail"] * 4]}
+            for result in range(1, min(len(cast.possible_results(tool)), MAX_WORDS)):
+                yield (COMMON if result < 4 else UNUSUAL), {"outcomes": [*before, result]}
+        for index, request in [*enumerate(take.run.requests)][len(scenario.replies) :][:MAX_POSITIONS]:
+            before_it = [*scenario.replies, *[None] * (index - len(scenario.replies))]
+            for price, moves in _moves(request, words):
+                yield price, {"replies": [*before_it, *moves]}
+            if scenario.slow is None:
+                yield COMMON, {"slow": index}
+            if is_first:
+                for move in [FAILURES[0], "", *map(valid_call, request.tools[:1])]:
+                    yield (UNUSUAL if index == 0 else RARE), {"replies": [*before_it, move], "endless": True}
+        if is_first:
+            yield OPENING, {"follow_up": True}
+            yield from ((COMMON, {"input": text}) for text in TEXTS[:5])
+            yield from ((UNUSUAL, {"input": word}) for word in words)
+
+
+def _moves(request: Request, words: list[str]) -> Iterator[tuple[int, Sequence[Move]]]:
+    calls = [valid_call(tool) for tool in request.tools]
+    if calls:
+        others = [valid_call(tool, f"text {n}") for n, tool in enumerate([*request.tools] * 5, 2)]
+        yield from ((OPENING if n < 2 else UNUSUAL, [call]) for n, call in enumerate(calls))
+        yield OPENING, [[calls[0], others[1]]]
+        yield COMMON, [ToolCall("no_such_tool")]
+        yield from ((COMMON, [call]) for call in mistaken_calls(request.tools[0]))
+        yield COMMON, [Reply("Let me see.", calls[:1], "stop")]
+        yield from ((UNUSUAL, [move]) for move in ([calls[0]] * 2, others[:5]))
+        yield UNUSUAL, [*(others * 3)[:12]]
+    if request.output_schema:
+        for n, value in enumerate(variants(request.output_schema)[1:]):
+            yield (OPENING if n < 4 else COMMON), [json.dumps(value, ensure_ascii=False)]
+        yield COMMON, ["not JSON"] * 3  # the engine asks twice more
+    else:
+        yield from ((COMMON if n < 5 else UNUSUAL, [text]) for n, text in enumerate(TEXTS))
+        yield from ((UNUSUAL, [word]) for word in words)
+        yield from ((RARE, [f"{word} and more"]) for word in words)
+        yield RARE, [""] * 5
+    yield from ((COMMON, [move]) for move in (FAILURES[0], Reply("Cut sh", [], "length"), Reply("", [], "refusal")))
+    yield from ((UNUSUAL, [failure]) for failure in FAILURES[1:])
+    yield UNUSUAL, [FAILURES[0]] * 5
+
+
+def simplified(broken: Broken, stage: Stage, backend: Any) -> Broken:
+    """Drop from the scenario all that the failure does not need."""
+    while not broken.stuck:
+        tries = (attempt(stage.check, simpler) for simpler in _simpler(broken.case, backend))
+        smaller = next((each for each in tries if each and (each.law == broken.law or each.stuck)), None)
+        if smaller is None:
+            break
+        broken = smaller
+    return broken
+
+
+def _simpler(scenario: Scenario, backend: Any) -> Iterator[Scenario]:
+    for name, plain in vars(Scenario(backend=backend)).items():
+        if (value := getattr(scenario, name)) != plain and value != []:
+            yield replace(scenario, **{name: plain})
+    for name, plain in (("replies", None), ("outcomes", "ok")):
+        items = [*getattr(scenario, name)]
+        for index, item in enumerate(items):
+            options: list[list[Any]] = [[], [plain]] if item != plain else [[]]
+            if isinstance(item, list):
+                options += [item] if len(item) == 1 else [[item[:n] + item[n + 1 :]] for n in range(len(item))]
+            elif isinstance(item, Reply) and item.tool_calls:
+                options.append([item.tool_calls])
+            for option in options:
+                changed: dict[str, Any] = {name: [*items[:index], *option, *items[index + 1 :]]}
+                yield replace(scenario, **changed)

@@ -1,0 +1,112 @@
+"""`check_pattern`: hypothesis plays the model and the world, and the pattern must keep its laws."""
+
+import random
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Any, Literal
+
+from openagents import ConfigError, Request
+from openagents.errors import suggest
+from openagents.testing.explore import Explorer, simplified
+from openagents.testing.plugins import built, parts_of, tools_of
+from openagents.testing.reading import result_schema, scratch_keys, words_in
+from openagents.testing.scenario import CheckedRun, Move, Scenario, source
+from openagents.testing.search import attempt, examples, quietly, search
+from openagents.testing.stage import Stage
+from openagents.testing.strategies import scenarios
+from openagents.testing.world import Cast
+
+BACKENDS: tuple[Literal["asyncio", "trio"], ...] = ("asyncio", "trio")
+DIRECTED_PER_EXAMPLE = 3
+
+
+def send(text: str) -> str:
+    """Send a message."""
+    raise NotImplementedError("only its signature is used")
+
+
+def lookup(query: str) -> str:
+    """Look something up."""
+    raise NotImplementedError("only its signature is used")
+
+
+def check_pattern(
+    pattern: Any,
+    tools: Sequence[Any] | None = None,
+    *,
+    max_examples: int | None = None,
+    seed: int | None = None,
+    invariants: Sequence[Callable[[CheckedRun], object]] = (),
+    scenario: Scenario | None = None,
+    instructions: str = "",
+    deps: Any = None,
+    output_type: Any = None,
+    answer: Callable[[Request], Move] | None = None,
+    results: Mapping[str, Any] | None = None,
+    backends: Sequence[Literal["asyncio", "trio"]] = BACKENDS,
+) -> None:
+    """Raise `AssertionError`, with the smallest scenario found, if the pattern breaks a law.
+
+    Args:
+        pattern: A name, function, class, instance or `{"type", "config"}` reference.
+        tools: As for an `Agent`. They are faked and never run. By default, a `send` and an idempotent `lookup`.
+        max_examples: How many random scenarios to play, after up to three times as many directed ones.
+        seed: For the random scenarios. Both default to hypothesis's own settings.
+        invariants: Laws of your own. Each is given a `CheckedRun`, and fails by asserting or returning False.
+        scenario: Play only this one, as a failure's snippet does.
+        instructions: The agent's.
+        deps: The run's.
+        output_type: The run's.
+        answer: What a cooperative model replies to a request, or None for the usual reply.
+        results: By tool id, the result of its fake, or a function of its arguments.
+        backends: The event loops that the pattern must work on.
+    """
+    __tracebackhide__ = True
+    if not backends or set(backends) - {*BACKENDS}:
+        raise ConfigError(f'backends is a list of "asyncio", "trio" or both, not {backends!r}.')
+    budget = examples(max_examples) * DIRECTED_PER_EXAMPLE
+    with built(
+        pattern=pattern, tools=[send, {"impl": lookup, "idempotent": True}] if tools is None else tools
+    ) as agent:
+        plugin, offered = parts_of(agent).pattern, tools_of(agent)
+    words = words_in(plugin.instance)
+    cast = Cast(
+        {tool.name: tool for tool, _ in offered}, tools is not None, words,
+        {tool.name: result_schema(target, words) or {"type": "string"} for tool, target in offered},
+        {tool.name: scratch_keys(target) for tool, target in offered}, results or {}, answer,
+    )  # fmt: skip
+    for name in cast.results.keys() - cast.tools.keys():
+        raise ConfigError(f'results: there is no tool "{name}". {suggest(name, cast.tools)}')
+    stage = Stage(pattern, cast, invariants, instructions, {"deps": deps, "output_type": output_type})
+    loops, chance = sorted(backends), random.getstate()
+    try:
+        with quietly():
+            if scenario is not None:
+                broken = attempt(stage.check, scenario)
+            else:
+                explorer = Explorer(stage, loops)
+                broken = explorer.explore(budget)
+                if broken is None:
+                    cases = scenarios([*cast.tools.values()], explorer.schemas, words)
+                    cases = cases if len(loops) > 1 else cases.map(lambda case: replace(case, backend=loops[0]))
+                    broken = search(cases, partial(stage.check, thoroughly=False), max_examples, seed)
+                broken = broken and simplified(broken, stage, loops[0])
+    finally:
+        random.setstate(chance)
+    if broken:
+        given = {
+            "tools": tools, "invariants": invariants, "instructions": instructions, "deps": deps,
+            "output_type": output_type, "answer": answer, "results": results,
+        }  # fmt: skip
+        broken.story[:0] = ["(on trio)"] if broken.case.backend == "trio" else []
+        raise broken.report(f'The pattern "{plugin.name}"', _snippet(pattern, given, broken.case))
+
+
+def _snippet(pattern: Any, given: dict[str, Any], scenario: Scenario) -> str:
+    arguments = [f"{name}={source(value)}" for name, value in given.items() if value or (name, value) == ("tools", [])]
+    names = [name for name in ("ProviderError", "Reply", "ToolCall") if f"{name}(" in repr(scenario)]
+    lines = [f"from openagents import {', '.join(names)}"] if names else []
+    lines += ["from openagents.testing import Scenario, check_pattern", f"scenario = {scenario!r}"]
+    lines += [f"check_pattern({', '.join([source(pattern), *arguments])}, scenario=scenario)"]
+    return "\n".join(f"  {line}" for line in lines)

@@ -1,0 +1,230 @@
+"""`replay`: a recorded run against today's pattern, with every effect served from the recording."""
+
+import json
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from functools import partial, wraps
+from types import SimpleNamespace
+from typing import TYPE_CHECKING, Any, NoReturn
+
+from openagents import (
+    Agent,
+    ConfigError,
+    Context,
+    OpenAgentsError,
+    Record,
+    ReplayError,
+    Reply,
+    RunResult,
+    Runtime,
+    SessionStore,
+    Tool,
+    ToolCall,
+)
+from openagents.actions import parse_action
+from openagents.errors import describe
+from openagents.records import encode, through_json
+from openagents.testing.clock import FAR_S, Clock, Stuck
+from openagents.testing.plugins import Toolset, new_store, parts_of, rewind, store_of
+from openagents.testing.relay import Observed, Relay, called
+
+if TYPE_CHECKING:
+    from openagents.engine.build import BuiltAgent
+
+
+class Unrecorded(BaseException):
+    """Stops the run at an effect that the recording lacks. No pattern should catch it."""
+
+
+async def unrecorded(*_: Any) -> NoReturn:
+    raise Unrecorded
+
+
+def replay(
+    recorded: RunResult[Any] | Sequence[Sequence[Any]] | SessionStore | Runtime | Agent,
+    agent: Agent | Runtime,
+    *,
+    session_id: str | None = None,
+    run_id: str | None = None,
+    deps: Any = None,
+    output_type: Any = None,
+) -> RunResult[Any] | None:
+    """Raise `AssertionError` at the first difference between a recorded run and the agent's pattern today.
+
+    No model, tool, memory or `once` function is called, and nothing is written to a store.
+
+    Args:
+        recorded: A result, records (as they are or read back from JSON), or what holds the session `session_id`.
+        agent: Today's agent, or its runtime.
+        run_id: Which of the recorded runs. By default the last.
+
+    Returns:
+        Today's result; None if the recording stops short of an end and the pattern followed it that far.
+    """
+    __tracebackhide__ = True
+    if isinstance(recorded, RunResult):
+        session_id, run_id = recorded.session_id, recorded.run_id
+    earlier, run = _split(_records(recorded, agent, session_id), run_id)
+    entries = [(record.kind, json.loads(record.data)) for record in run]
+    begin, end = entries[0][1], entries[-1][1] if run[-1].kind == "end" else {}
+    store, session_id = new_store(), session_id or "replayed"
+    kept = [record for record in run if record.kind not in ("state", "end")]
+    rewind(store, session_id, (earlier or _blank_turns(run[0].turn, begin)) + kept)
+
+    parts, clock, today = parts_of(agent, begin["agent_id"]), Clock(), list[str]()
+    # A toolset is not asked what it offers, since that may take a connection.
+    offered = [data["call"]["tool"] for _, data in entries if "call" in data and parts.toolsets]
+    tools = {name: Tool(name, "", {}, unrecorded) for name in offered}
+    tools |= {name: replace(tool, invoke=unrecorded) for name, tool in parts.tools.items()}
+    stand_in = Agent(
+        id=begin["agent_id"], llm=unrecorded, tools=[Toolset(tools.values())], memory=[], session=store,
+        pattern=Relay(begin["pattern"], lambda context: Noted(context, parts, clock, today)),
+        hooks=[_output_hook(method, clock) for _, method, _ in parts.hooks.get("on_output", ())],
+        runtime=parts.config.runtime.model_dump() | {"step_timeout_ms": 2 * FAR_S * 1000, "max_cost": None},
+    )  # fmt: skip
+    result, error = None, None
+    try:
+        resume = partial(stand_in.run_detailed, session_id=session_id, deps=deps, output_type=output_type)
+        result = clock.run(resume, "asyncio")
+    except (OpenAgentsError, Unrecorded, Stuck) as caught:
+        error = caught
+    if found := _difference(entries[: len(kept)], today, end, result, error):
+        note = "\nThe session's earlier turns were not in the recording." if run[0].turn and not earlier else ""
+        cause = None if isinstance(error, Unrecorded) else error
+        raise AssertionError(f"Run {run[0].run_id!r} differs from its recording {found}{note}") from cause
+    return result
+
+
+def _records(recorded: Any, agent: Agent | Runtime, session_id: str | None) -> list[Record]:
+    if isinstance(recorded, RunResult):
+        stored = store_of(agent).read(session_id) if session_id and recorded.records[0].turn else []
+        return stored if recorded.records[0] in stored else recorded.records
+    if isinstance(recorded, list | tuple):
+        try:
+            return [Record(**row) if isinstance(row, Mapping) else Record(*row) for row in recorded]
+        except TypeError as error:
+            raise ConfigError(f"These are not a run's records: each has {', '.join(Record._fields)}.") from error
+    store = store_of(recorded) if isinstance(recorded, Agent | Runtime) else recorded
+    if session_id is None or not hasattr(store, "acquire"):
+        raise ConfigError("replay takes a RunResult, a list of records, or a store or runtime with session_id=.")
+    return list(store.read(session_id))
+
+
+def _split(records: list[Record], run_id: str | None) -> tuple[list[Record], list[Record]]:
+    """The turns before the run, and the run."""
+    begins = [record for record in records if record.kind == "begin" and run_id in (None, record.run_id)]
+    if not begins:
+        raise ConfigError(f"The recording has no run{f' {run_id!r}' if run_id else ''}. Check the ids and the store.")
+    turn = begins[-1].turn
+    return [r for r in records if r.turn < turn], [r for r in records if r.turn == turn]
+
+
+def _blank_turns(count: int, begin: dict[str, Any]) -> list[Record]:
+    if begin["state_turn"] is not None:
+        raise ConfigError("This run starts from state that an earlier turn stored. Give replay the whole session.")
+    end = encode({"input": "", "output": "", "messages": [], "agent_id": begin["agent_id"], "status": "completed"})
+    return [Record(turn, turn, f"blank-{turn}", "end", end) for turn in range(count)]
+
+
+def _output_hook(method: Callable[..., Any], clock: Clock) -> SimpleNamespace:
+    @wraps(method)
+    async def on_output(**arguments: Any) -> Any:
+        return await called(clock, partial(method, **arguments))
+
+    return SimpleNamespace(on_output=on_output)
+
+
+def _asks(prompt: object) -> str:
+    return f"asks the model {prompt!r}" if isinstance(prompt, str) else "asks the model"
+
+
+def _calls(tool: str, params: Mapping[str, Any]) -> str:
+    return f"calls {tool}({', '.join(f'{name}={value!r}' for name, value in sorted(through_json(params).items()))})"
+
+
+class Noted(Observed):
+    """Lists the effects that the pattern asks for, in the words of `_effects`."""
+
+    def __init__(self, context: Context, parts: "BuiltAgent", clock: Clock, effects: list[str]) -> None:
+        super().__init__(context, parts.pattern.methods["react"], clock)
+        self._effects, self._peers = effects, parts.peers
+
+    async def ask(self, messages: Any = None, **options: Any) -> Reply:
+        self._effects.append(_asks(messages))
+        return await super().ask(messages, **options)
+
+    async def call_tool(self, tool_id: str, params: Mapping[str, Any] | None = None) -> Any:
+        self._effects.append(_calls(tool_id, dict(params or {})))
+        return await super().call_tool(tool_id, params)
+
+    async def once(self, name: str, function: Callable[[], Any]) -> Any:
+        self._effects.append(f'asks for once("{name}")')
+        return await super().once(name, unrecorded)
+
+    async def run_agent(self, agent: Any, input_text: str) -> Any:
+        parts = self._peers.get(agent) if isinstance(agent, str) else parts_of(agent)
+        if parts:  # the journal knows it by its id and its pattern's name
+            pattern = SimpleNamespace(name=parts.pattern.name, react=unrecorded)
+            agent = Agent(id=parts.config.id, llm=unrecorded, pattern=pattern, memory=[])
+        self._effects.append(f'asks for the agent "{agent.name if parts else agent}"')
+        return await super().run_agent(agent, input_text)
+
+    def _acts(self, given: Any) -> None:
+        try:
+            action = parse_action(given)
+        except ValueError:  # the engine says why
+            return
+        calls = action if isinstance(action, list) else [action]
+        self._effects += [_calls(call.tool, call.params) for call in calls if isinstance(call, ToolCall)]
+
+
+def _effects(entries: list[tuple[str, dict[str, Any]]]) -> list[str]:
+    """Those of the pattern itself, in the order of their first records."""
+    effects: dict[str, str] = {}
+    for kind, data in entries:
+        if data.get("key", "").count("/") != 1 or kind == "inject":
+            continue
+        if kind == "void":
+            effects.pop(data["key"], None)
+        elif "call" in data:
+            params = data.get("given", data["call"].get("params", {}))
+            effects.setdefault(data["key"], _calls(data["call"]["tool"], params))
+        elif data["label"] == "a model call":
+            effects[data["key"]] = _asks(data.get("prompt", [{}])[0].get("text"))
+        else:
+            effects.setdefault(data["key"], f"asks for {data['label']}")
+    return list(effects.values())
+
+
+def _difference(
+    entries: list[tuple[str, dict[str, Any]]], today: list[str], end: dict[str, Any], result: RunResult[Any] | None,
+    error: BaseException | None,
+) -> str | None:  # fmt: skip
+    """The engine decides whether the run kept to its path. The lists only say where it left it."""
+    is_complete = end.get("status") == "completed"
+    if not is_complete and (result or isinstance(error, Unrecorded)):
+        return None
+    answered = f"answers {end['output']!r}" if is_complete else "stops"
+    # A new call of an unknown tool is answered by the engine itself, so it stops nothing.
+    added = result.records[len(entries) :] if result else []
+    if result and result.status == "completed" and all(record.kind != "result" for record in added):
+        if through_json(result.output) == end["output"]:
+            return None
+        return _contrast("at its end", answered, f"answers {through_json(result.output)!r}")
+    missed, same = _effects(entries), 0
+    while same < len(today) and today[same] in missed:
+        missed.remove(today[same])
+        same += 1
+    now = today[same] if same < len(today) else "answers"
+    if error and not isinstance(error, ReplayError | Unrecorded):
+        now = f"raises {describe(error.__cause__ or error)}"
+    elif same == len(today) > 0 and "gave its answer" not in str(error):
+        # Only the engine's hash of an ask's messages, tools and type is recorded, so the two read alike.
+        return _contrast(f"at effect {same}", today[-1], f"{today[-1]}, with other arguments")
+    return _contrast(f"at effect {same + 1}", missed[0] if missed else answered, now)
+
+
+def _contrast(where: str, then: str, now: str) -> str:
+    common = next((n for n, (a, b) in enumerate(zip(then, now, strict=False)) if a != b), 0)
+    then, now = (text if common < 150 else f"{text[:60]} ... {text[common - 40 :]}" for text in (then, now))
+    return f"{where}:\n  recorded: {then:.300}\n  today:    {now:.300}"

@@ -1,0 +1,251 @@
+"""Plays a scenario: straight through, beside another session, and with a crash or a cancellation at each effect."""
+
+import random
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import replace
+from functools import cache, partial
+from itertools import pairwise
+from typing import Any, TypeVar
+
+import anyio
+import time_machine
+
+from openagents import Agent, Record, Reply
+from openagents.errors import describe
+from openagents.testing import laws
+from openagents.testing.clock import FAR_S, Clock, Stuck
+from openagents.testing.plugins import new_store, parts_of, rewind
+from openagents.testing.relay import Relay
+from openagents.testing.scenario import CheckedRun, Scenario
+from openagents.testing.search import Broken, brief
+from openagents.testing.strategies import TEXTS
+from openagents.testing.take import StandIns, Take, current
+from openagents.testing.watch import Watched
+from openagents.testing.world import Cast, World, latency, valid_call
+
+T = TypeVar("T")
+
+SESSION, OTHER, MARK = "session", "other", " [other session]"
+LATER_S = 400 * 86_400 + 13 * 3600 + 31 * 60 + 7  # changes every field of a date and a time
+MAX_POINTS, MAX_PAUSES, MAX_STORY_LINES = 24, 50, 24
+STORED_ALONE = ("inject", "ask", "once", "start", "result", "pending", "decision")
+
+
+class Stage:
+    def __init__(
+        self, pattern: Any, cast: Cast, invariants: Sequence[Callable[[CheckedRun], object]], instructions: str,
+        options: dict[str, Any],
+    ) -> None:  # fmt: skip
+        self.pattern, self.cast, self.invariants, self.options = pattern, cast, invariants, options
+        self.store = new_store()
+        stand_ins = StandIns(cast)
+        self.agent = Agent(
+            llm={"provider": stand_ins, "max_retries": 0}, tools=[stand_ins], hooks=[stand_ins],
+            pattern=Relay(self._fresh_plugin().name, Watched), instructions=instructions, session=self.store,
+            runtime={"step_timeout_ms": 2 * FAR_S * 1000},
+        )  # fmt: skip
+        self._swept: set[object] = set()
+
+    def _fresh_plugin(self) -> Any:
+        return parts_of(Agent(llm="mock", pattern=self.pattern)).pattern
+
+    def _fresh(self) -> Callable[..., Any]:
+        """The pattern as a new process would build it."""
+        react: Callable[..., Any] = self._fresh_plugin().methods["react"]
+        return react
+
+    def check(self, scenario: Scenario, *, thoroughly: bool = True) -> Take:
+        """Raises `Broken`. Unless `thoroughly`, a run that does nothing new gets only the last crash."""
+        react, earlier = self._fresh(), self._earlier_turn(scenario)
+        first = Take(World(self.cast, scenario), scenario, react)
+        first.story += ["(after an earlier turn)"] if earlier else []
+        first.tell("user", brief(scenario.input))
+
+        @cache
+        def untroubled() -> Take:
+            calm = replace(scenario, outcomes=())
+            return (
+                self._play(Take(World(self.cast, calm), calm, self._fresh()), earlier) if scenario.outcomes else first
+            )
+
+        with _told(first):
+            self._play(first, earlier)
+            (laws.judge_answer if self._is_cooperative(scenario) else laws.judge)(first)
+            laws.judge_repeats(first, untroubled)
+            for invariant in self.invariants:
+                laws.hold(invariant, first.run)
+        if scenario.endless:
+            return first
+        records = first.run.records
+        crashes = [earlier + records[: n + 1] for n, record in enumerate(records) if record.kind in STORED_ALONE]
+        traits = self._traits(first)
+        if thoroughly or not traits <= self._swept:
+            self._swept |= traits
+            self._among_others(first, earlier + records[:1])
+            for stored in _spread(crashes):
+                self._crash(first, stored, untroubled)
+            for effect in _spread(range(first.effects)):
+                self._cancel(first, earlier + records[:1], effect, untroubled)
+        else:
+            self._crash(first, crashes[-1], untroubled)
+        return first
+
+    def _traits(self, take: Take) -> set[object]:
+        """What the pattern did, two steps at a time, and each kind of trouble that it met."""
+        scenario = take.run.scenario
+        traits: set[object] = {*pairwise(take.shape), scenario.backend, scenario.follow_up}
+        traits |= {outcome for outcome in scenario.outcomes if isinstance(outcome, str)}
+        traits |= {move for move in (scenario.input, *scenario.replies) if move in (*TEXTS, *self.cast.words)}
+        traits |= {move.finish_reason for move in scenario.replies if isinstance(move, Reply)}
+        return traits
+
+    def _is_cooperative(self, scenario: Scenario) -> bool:
+        calls = [valid_call(tool) for tool in self.cast.tools.values()]
+        helpful = all(move is None or move in calls for move in scenario.replies) and len(scenario.replies) < 3
+        return helpful and replace(scenario, replies=(), follow_up=False, backend="asyncio") == Scenario()
+
+    def _earlier_turn(self, scenario: Scenario) -> list[Record]:
+        if not scenario.follow_up:
+            return []
+        calls = [valid_call(tool, "earlier") for tool in self.cast.tools.values()]
+        opening = Scenario("An earlier message", calls[:1], backend=scenario.backend)
+        take = Take(World(self.cast, opening), opening, self._fresh())
+        with _told(take):
+            self._play(take, [], run_id="earlier")
+        return take.run.records if take.run.error is None else []
+
+    def _again(self, first: Take, react: Callable[..., Any], cancel_at: int | None = None) -> Take:
+        return Take(first.world.again(), first.run.scenario, react, cancel_at)
+
+    def _among_others(self, first: Take, begun: list[Record]) -> None:
+        """What differs when the run is alone is chance or the clock; what differs only in company is a leak."""
+        scenario, shared = first.run.scenario, self._fresh()
+        theirs = replace(scenario, input=scenario.input + MARK, slow=None)
+        beside, after, alone = (self._again(first, react) for react in (shared, shared, self._fresh()))
+        company = [
+            (beside, "Again, while another session runs on the same instance:", None),
+            (after, "Again, on an instance that has served other sessions, one of them cancelled:", first.effects - 1),
+        ]
+        for take, title, cancel_at in company:
+            other = Take(World(self.cast, theirs, MARK), theirs, shared, cancel_at)
+            with _told(first, title, take):
+                self._play(take, begun, other=other)
+                if MARK in repr(take.run.requests) or any(MARK in record.data for record in take.run.records):
+                    raise Broken(laws.SESSIONS, "It used another session's text. Keep per-run data on the context.")
+        with _told(first, "Again from the start, as after a crash:", alone):
+            laws.judge(self._play(alone, begun, later=True))
+            if found := laws.difference(first, alone):
+                raise Broken(laws.RESUMES, f"{found} {laws.USE_ONCE}")
+        for take, title, _ in company:
+            with _told(first, title, take):
+                if found := laws.difference(first, take):
+                    raise Broken(laws.SESSIONS, f"{found} Keep per-run data on the context.")
+
+    def _crash(self, first: Take, stored: list[Record], untroubled: Callable[[], Take]) -> None:
+        take = self._again(first, self._fresh())
+        with _told(first, f"Again, resumed in a new process after a crash {_moment(stored)}:", take):
+            self._resume(first, take, stored, untroubled)
+
+    def _cancel(self, first: Take, begun: list[Record], effect: int, untroubled: Callable[[], Take]) -> None:
+        take = self._again(first, react := self._fresh(), effect)
+        with _told(take):
+            take.tell("user", brief(first.run.scenario.input))
+            laws.judge(self._play(take, begun))
+        # What a pattern does to clean up is not on the path that a resumed run takes.
+        if take.cancelled and not take.cleaned_up and take.run.records[-1].kind != "end":
+            resumed = self._again(first, react)
+            with _told(take, "Resumed on the same instance:", resumed):
+                self._resume(first, resumed, begun[:-1] + take.run.records, untroubled)
+
+    def _resume(self, first: Take, take: Take, stored: list[Record], untroubled: Callable[[], Take]) -> None:
+        laws.judge(self._play(take, stored, later=True))
+        laws.judge_repeats(take, untroubled)
+        # An unknown outcome is news to the pattern, and a replay is quicker than the timeouts and races of its own.
+        before = take.entries[: sum(record.turn == stored[-1].turn for record in stored)]
+        running = {data["key"]: data for kind, data in before if kind in ("start", "result")}.values()
+        unknown = any("result" not in data and not self.cast.tools[data["call"]["tool"]].idempotent for data in running)
+        raced = first.cancelled_itself and take.effects
+        # The engine drops old turns for a model that asks it to, and forgets that it did.
+        trimmed = any(getattr(move, "context_overflow", False) for move in first.run.scenario.replies)
+        if not (unknown or raced or trimmed) and (found := laws.difference(first, take)):
+            raise Broken(laws.RESUMES, f"{found} {laws.USE_ONCE}")
+
+    def _play(
+        self, take: Take, stored: list[Record], *, later: bool = False, other: Take | None = None, run_id: str = "run"
+    ) -> Take:
+        """Run the take on a session that holds `stored`; `other` overlaps it, or if it is cancelled, goes first."""
+
+        async def both() -> None:
+            async with anyio.create_task_group() as tasks:
+                if other and other.cancel_at is not None:
+                    await self._perform(other, OTHER, "other-run", clock)
+                elif other:
+                    tasks.start_soon(self._perform, other, OTHER, "other-run", clock, latency(0) / 2)
+                await self._perform(take, SESSION, run_id, clock)
+
+        rewind(self.store, SESSION, stored)
+        rewind(self.store, OTHER, [])
+        clock = Clock()
+        random.seed(f"{take.run.scenario!r:.500} {len(stored)} {take.cancel_at} {later} {other and other.cancel_at}")
+        with ExitStack() as stack:
+            if later:
+                stack.enter_context(time_machine.travel(time.time() + LATER_S))
+            try:
+                clock.run(both, take.run.scenario.backend)
+            except Stuck as stuck:
+                broken = take.fault or (other and other.fault) or Broken(laws.ENDS, str(stuck))
+                broken.stuck = True
+                raise broken from None
+        take.run.records = self.store.read(SESSION, run_id=run_id)
+        return take
+
+    async def _perform(self, take: Take, session_id: str, run_id: str, clock: Clock, delay: float = 0) -> None:
+        await clock.sleep(delay)
+        current.set(take)
+        take.clock, take.scope = clock, anyio.CancelScope()
+        submit = partial(self.agent.run_detailed, session_id=session_id, run_id=run_id, **self.options)
+        with take.scope:
+            try:
+                result = await submit(take.run.scenario.input)
+                for _ in range(MAX_PAUSES):
+                    if result.status == "paused":
+                        take.interruption = None
+                        result = await submit(decisions={call.id: take.decide(call) for call in result.calls})
+                take.run.output = result.output
+            except BaseException as error:
+                if take.cancelled and isinstance(error, anyio.get_cancelled_exc_class()):
+                    raise
+                take.run.error = error
+                take.tell("run", f"raises {describe(error.__cause__ or error):.100}")
+
+
+def _spread(points: Sequence[T]) -> Sequence[T]:
+    """All of them, or of a long run the first and the last."""
+    return points if len(points) <= MAX_POINTS else [*points[: MAX_POINTS - 4], *points[-4:]]
+
+
+def _moment(stored: list[Record]) -> str:
+    kind = stored[-1].kind
+    count = sum((record.kind, record.turn) == (kind, stored[-1].turn) for record in stored)
+    return {
+        "inject": "before the first step", "ask": f"that followed reply {count}", "once": f"that followed once {count}",
+        "start": f"during tool call {count}", "result": f"that followed tool result {count}",
+    }.get(kind, "while a call awaited approval")  # fmt: skip
+
+
+@contextmanager
+def _told(first: Take, title: str = "", second: Take | None = None) -> Iterator[None]:
+    """Give a broken law its transcript."""
+    try:
+        yield
+    except Broken as broken:
+        broken.story = _abridged(first.story) + (["", title, *_abridged(second.story)] if second else [])
+        raise
+
+
+def _abridged(story: list[str]) -> list[str]:
+    if len(story) <= MAX_STORY_LINES:
+        return story[:]
+    return [*story[:8], f"... {len(story) - 11} more lines", *story[-3:]]

@@ -1,0 +1,144 @@
+"""One run of a pattern in a world, and the stand-ins through which the engine reaches that world."""
+
+import json
+from collections import Counter
+from collections.abc import Callable
+from contextvars import ContextVar
+from dataclasses import replace
+from functools import cached_property, partial
+from typing import Any
+
+import anyio
+from anyio.lowlevel import checkpoint
+
+from openagents import Context, ProviderError, Reply, Request, Tool, ToolCall, ToolError
+from openagents.testing import laws
+from openagents.testing.clock import Clock
+from openagents.testing.plugins import Toolset
+from openagents.testing.scenario import CheckedRun, Scenario
+from openagents.testing.search import Broken, brief
+from openagents.testing.world import PERSISTENT, SLOW_S, Cast, World, latency
+
+current: ContextVar["Take"] = ContextVar("take")
+# Names the effect under way as the journal does: by its parent, its arguments and how often they have occurred.
+effect_key: ContextVar[str] = ContextVar("effect_key", default="")
+
+
+class Take:
+    """`cancel_at` is the index of the effect during which the run is cancelled."""
+
+    clock: Clock
+    scope: anyio.CancelScope
+
+    def __init__(self, world: World, scenario: Scenario, react: Callable[..., Any], cancel_at: int | None = None):
+        self.world, self.react, self.cancel_at = world, react, cancel_at
+        self.run = CheckedRun(scenario)
+        self.story: list[str] = []
+        self.shape: list[object] = []
+        self.requests: dict[str, Request] = {}
+        self.fault: Broken | None = None
+        self.effects = 0
+        self.call_keys: dict[str, str] = {}
+        self.tools_called: list[str] = []
+        self.cancelled = self.cancelled_itself = self.cleaned_up = False
+        self.interruption: str | None = None
+        self._tries: Counter[str] = Counter()
+
+    @cached_property
+    def entries(self) -> list[tuple[str, dict[str, Any]]]:
+        return [(record.kind, json.loads(record.data)) for record in self.run.records]
+
+    @cached_property
+    def denied(self) -> set[str]:
+        return {data["call_id"] for kind, data in self.entries if kind == "decision" and not data["approved"]}
+
+    @property
+    def is_steered(self) -> bool:
+        """Whether the model may have said the same thing twice."""
+        return len(self.world.replies) >= PERSISTENT or any(request.output_schema for request in self.run.requests)
+
+    def tell(self, who: str, what: str) -> None:
+        self.story.append(f"{who:<8}{what}")
+
+    def object_to(self, law: str, detail: str, cause: BaseException | None = None) -> None:
+        self.fault = self.fault or Broken(law, detail, cause)
+
+    async def effect(self, seconds: float, what: str) -> None:
+        self.effects += 1
+        self.cleaned_up = self.cancelled
+        if self.effects - 1 == self.cancel_at:
+            self.tell("caller", f"cancels the run during {what}")
+            self.cancelled = True
+            self.scope.cancel()
+        await self.clock.sleep(seconds)
+
+    async def complete(self, request: Request) -> Reply:
+        await checkpoint()
+        if self.cancelled and not self.interruption:
+            self.object_to(laws.CANCELS, "It shields itself from cancellation, and went on to ask the model again.")
+        self._tries[key := effect_key.get()] += 1
+        key += f"#{self._tries[key]}"
+        self.requests[key] = request = replace(request, messages=[replace(m) for m in request.messages])
+        self.run.requests.append(request)
+        reply, seconds = self.world.reply(key, request)
+        if seconds == SLOW_S:
+            self.tell("model", f"takes {SLOW_S // 60} minutes")
+        await self.effect(seconds, "a model call")
+        if isinstance(reply, ProviderError):
+            self.tell("model", f"fails: {reply}")
+            raise reply
+        parts = [brief(reply.text)] if reply.text or not reply.tool_calls else []
+        parts += [f"calls {', '.join(map(spelled, reply.tool_calls))}"] if reply.tool_calls else []
+        self.tell("model", " ".join(parts) + ("" if reply.complete else f" (finish_reason: {reply.finish_reason})"))
+        return reply
+
+    async def invoke(self, tool: Tool, params: dict[str, Any], context: Context) -> Any:
+        outcome, index = self.world.outcome(context.idempotency_key or "")
+        self.tools_called.append(tool.name)
+        call = spelled(ToolCall(tool.name, params))
+        if outcome == "timeout":
+            self.tell("tool", f"{call} times out")
+        await self.effect(2 * SLOW_S if outcome == "timeout" else latency(index), call)
+        if outcome == "fail":
+            self.tell("tool", f"{call} fails")
+            raise ToolError("The tool failed.")
+        result = self.world.result(tool.name, params, outcome)
+        for key in self.world.cast.scratch_keys[tool.name]:
+            context.scratch[key] = result
+        self.tell("tool", f"{call} returns {brief(result)}")
+        return result
+
+    def decide(self, call: ToolCall) -> bool:
+        approved = self.world.outcomes[self.call_keys[call.id]][0] != "deny"
+        self.tell("user", f"{'approves' if approved else 'denies'} {spelled(call)}, and the run is resumed")
+        return approved
+
+
+def spelled(call: ToolCall) -> str:
+    arguments = ", ".join(f"{name}={brief(value, 50)}" for name, value in call.params.items())
+    return f"{call.tool}({arguments if call.malformed is None else call.malformed})"
+
+
+class StandIns(Toolset):
+    """The agent's provider, toolset and hook. Each call goes to the take that it belongs to."""
+
+    def __init__(self, cast: Cast) -> None:
+        super().__init__(
+            replace(
+                tool, invoke=partial(self._invoke, tool), approval=partial(self._gate, tool),
+                timeout_ms=SLOW_S * 1000, retries=0,
+            )
+            for tool in cast.tools.values()
+        )  # fmt: skip
+
+    async def complete(self, request: Request) -> Reply:
+        return await current.get().complete(request)
+
+    async def before_tool(self, call: ToolCall, context: Context) -> None:
+        current.get().call_keys[call.id] = context.idempotency_key or ""
+
+    async def _invoke(self, tool: Tool, params: dict[str, Any], context: Context) -> Any:
+        return await current.get().invoke(tool, params, context)
+
+    def _gate(self, tool: Tool, context: Context) -> bool:
+        return current.get().world.needs_approval(context.idempotency_key or "", tool)

@@ -1,0 +1,145 @@
+"""`check_tool`: the real tool, called with arguments generated from its schema."""
+
+import json
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import anyio
+import jsonschema
+from hypothesis import strategies as st
+from pydantic_core import to_jsonable_python
+
+from openagents import Agent, ConfigError, Context, Final, OpenAgentsError, Tool, ToolCall, ToolError
+from openagents.errors import describe, suggest
+from openagents.testing.laws import ERRORS, hold, place_of
+from openagents.testing.plugins import Toolset, blocking, built, tools_of
+from openagents.testing.reading import result_schema
+from openagents.testing.scenario import source
+from openagents.testing.search import Broken, brief, first_broken, quietly, search
+from openagents.testing.strategies import TEXTS, values
+from openagents.testing.take import spelled
+from openagents.testing.values import Schema, validator, variants
+
+SCHEMA = "the parameters are a JSON Schema of an object"
+ENDS = "a call ends within its timeout"
+RESULT = "the result is JSON of the declared type"
+MAX_CALL_MS = 10_000
+
+
+def check_tool(
+    tool: Any,
+    *,
+    max_examples: int | None = None,
+    seed: int | None = None,
+    arguments: Mapping[str, Any] | None = None,
+    raises: type[Exception] | tuple[type[Exception], ...] = (),
+    invariants: Sequence[Callable[[dict[str, Any], Any], object]] = (),
+    deps: Any = None,
+) -> None:
+    """Raise `AssertionError`, with the smallest arguments found, if the tool breaks a law.
+
+    The tool really runs, with no approval: point it at a temporary folder or a fake.
+
+    Args:
+        tool: A name, function, class, instance or `{"type", "config"}` reference. A toolset has each tool checked.
+        arguments: By parameter, a strategy or a fixed value to use in place of generated ones.
+        raises: The exceptions that it raises on purpose, besides `ToolError`.
+        invariants: Laws of your own. Each is given the arguments and the result of a call that succeeded.
+        deps: The run's.
+    """
+    __tracebackhide__ = True
+    given = {name: x if isinstance(x, st.SearchStrategy) else st.just(x) for name, x in (arguments or {}).items()}
+    with built(tools=[tool]) as agent, quietly():
+        offered = tools_of(agent)
+        known = {name for each, _ in offered for name in each.parameters.get("properties", ())}
+        for name in given.keys() - known if known else ():
+            raise ConfigError(f'arguments: the tool has no parameter "{name}". {suggest(name, known)}')
+        for each, target in offered:
+            trial = Trial(each, result_schema(target, []), raises, invariants, deps)
+            own = {name: x for name, x in given.items() if name in each.parameters.get("properties", given)}
+            if broken := trial.search(own, max_examples, seed):
+                snippet = f"  check_tool({source(tool)}, arguments={source(broken.case)})" if broken.case else ""
+                raise broken.report(f'The tool "{each.name}"', snippet)
+
+
+class Trial:
+    def __init__(
+        self, tool: Tool, returns: Schema | None, raises: Any, invariants: Sequence[Callable[..., object]], deps: Any
+    ) -> None:
+        self.tool, self.returns, self.raises, self.invariants, self.deps = tool, returns, raises, invariants, deps
+        self.timeout_ms = min(tool.timeout_ms or MAX_CALL_MS, MAX_CALL_MS)
+        watched = replace(tool, invoke=self._invoke, approval=False, timeout_ms=None, retries=0)
+        self.agent = Agent(llm="mock", tools=[Toolset([watched])], pattern=self._react, memory=[])
+        self._params: dict[str, Any] = {}
+        self._broken: Broken | None = None
+        self._calls = 0
+
+    def search(self, given: dict[str, st.SearchStrategy[Any]], max_examples: int | None, seed: int | None) -> Any:
+        schema = self.tool.parameters
+        try:
+            jsonschema.Draft202012Validator.check_schema(schema)
+        except jsonschema.SchemaError as error:
+            return Broken(SCHEMA, error.message)
+        if schema.get("type") != "object":
+            return Broken(SCHEMA, 'Its "type" must be "object".')
+        edges = [*_edges(schema)]
+        generated = values(schema) | st.integers(0, len(edges) - 1).map(lambda index: edges[index])
+        cases = st.builds(lambda rest, fixed: rest | fixed, generated, st.fixed_dictionaries(given))
+        broken = None if given else first_broken(self.play, edges)
+        return broken or search(cases, self.play, max_examples, seed)
+
+    def play(self, params: dict[str, Any]) -> None:
+        self._params, self._broken = params, None
+        self._calls += 1
+        backend = "trio" if self._calls % 2 == 0 else "asyncio"
+        try:
+            blocking(
+                partial(self.agent.run, "Hello", session_id=f"check-{self._calls}", deps=self.deps), backend=backend
+            )
+        except OpenAgentsError as error:
+            self._broken = self._broken or Broken(ERRORS, f"The run raised {describe(error)}", error)
+        if self._broken:
+            self._calls -= 1  # shrink on the same backend
+            self._broken.story = [f"{spelled(ToolCall(self.tool.name, params))}{' on trio' * (backend == 'trio')}"]
+            raise self._broken
+
+    async def _react(self, context: Context) -> Any:
+        return Final("") if context.tool_results else ToolCall(self.tool.name, self._params)
+
+    async def _invoke(self, arguments: dict[str, Any], context: Context) -> None:
+        try:
+            await self._judge(arguments, context)
+        except Broken as broken:
+            self._broken = broken
+
+    async def _judge(self, arguments: dict[str, Any], context: Context) -> None:
+        with anyio.move_on_after(self.timeout_ms / 1000) as timer:
+            try:
+                result = await self.tool.invoke(arguments, context)
+            except (Exception, SystemExit) as error:
+                if isinstance(error, (ToolError, self.raises)):
+                    return
+                advice = "Raise ToolError with what the model should do, or narrow the parameter's type."
+                raise Broken(ERRORS, f"It raised {describe(error):.300}{place_of(error)}\n{advice}", error) from None
+        if timer.cancel_called:
+            raise Broken(ENDS, f"It took over {self.timeout_ms} ms.", stuck=True)
+        try:
+            plain = json.loads(json.dumps(to_jsonable_python(result), allow_nan=False))
+        except UnicodeEncodeError:  # a lone surrogate, which the journal does carry
+            plain = result
+        except ValueError as error:
+            raise Broken(RESULT, f"It returned {brief(result)}: {error}") from None
+        if self.returns and not validator(self.returns).is_valid(plain):
+            raise Broken(RESULT, f"It returned {brief(result)}, which its return annotation does not allow.")
+        for invariant in self.invariants:
+            hold(invariant, arguments, result)
+
+
+def _edges(schema: Schema) -> Iterator[dict[str, Any]]:
+    usual, *others = variants(schema)
+    yield from (usual, *others)
+    fits = validator(schema).is_valid
+    for name, value in usual.items():
+        yield from filter(fits, (usual | {name: text} for text in [*TEXTS[1:5], "a\0b"] if isinstance(value, str)))
