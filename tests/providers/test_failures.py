@@ -233,3 +233,9 @@ async def test_a_refused_extra_is_done_without_from_then_on(api, field, words):
     async with Agent(llm=llm(api, fake, stream=True, max_tokens=5)) as agent:
         assert [await agent.run("hi"), await agent.run("hi")] == ["ok", "ok"]
     assert len(fake.requests) == 3 and ": 5" in str(fake.bodies[-1])
+
+
+async def test_a_cap_that_is_too_large_is_reported_as_that():
+    fake = Fake(refuses("max_completion_tokens is too large"), refuses("Use max_completion_tokens instead"))
+    assert "too large" in str(await failure("chat", fake, model="gpt-5", max_tokens=10**9))
+    assert len(fake.requests) == 2

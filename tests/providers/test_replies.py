@@ -9,7 +9,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from openagents import Agent, OutputError, ProviderError, Usage
+from openagents import Agent, OutputError, Usage
 from tests.providers.helpers import (
     Answer,
     Fake,
@@ -216,8 +216,14 @@ async def test_cut_and_refused_replies_are_marked_and_never_an_answer(api, endin
 
 async def test_a_background_response_is_not_an_empty_answer():
     assert not (await reply_to("responses", response(status="queued", background=True))).complete
-    with pytest.raises(ProviderError):
-        await reply_to("responses", response(status="in_progress"))
+
+
+async def test_responses_reasoning_is_taken_from_the_event_that_has_it_whole():
+    item = {"type": "reasoning", "id": "r"}
+    done = {"type": "response.output_item.done", "item": item | {"encrypted_content": "SIGNED"}}
+    last = {"type": "response.completed", "response": response(item, function_call("add"))}
+    await Agent(llm=llm("responses", fake := Fake(sse(done, last), says("responses", "ok"))), tools=[add]).run("hi")
+    assert fake.bodies[1]["input"][1]["encrypted_content"] == "SIGNED"
 
 
 async def test_a_paused_turn_is_sent_back_unchanged_and_continued():

@@ -2,6 +2,7 @@
 
 import json
 from dataclasses import replace
+from pathlib import Path
 
 import anyio
 import pytest
@@ -310,3 +311,9 @@ async def test_a_long_run_sends_what_a_fresh_provider_would_even_after_edits(api
         await agent.run("hi")
     assert fake.bodies[7:] == fresh.bodies and len(fresh.bodies) == 7
     check_rules(api, fake.bodies[-1])
+
+
+async def test_messages_as_journal_format_1_stored_them_keep_their_reasoning(api):
+    stored = json.loads((Path(__file__).parents[1] / "fixtures" / "signed-messages-v1.json").read_text())
+    await ask(llm(api, fake := Fake(says(api, "ok"))), [Message("user", "hi"), stored[api]])
+    assert "SIGNED" in str(fake.bodies[0]) and ("call", "theirs") in [*steps(api, fake.bodies[0])]

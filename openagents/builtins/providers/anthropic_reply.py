@@ -81,5 +81,5 @@ class MessagesReader(ReplyReader):
     def _usage(self) -> Usage:
         names = ("input_tokens", "output_tokens", "cache_read_input_tokens", "cache_creation_input_tokens")
         read, written, cached, cache_write = counts = [count(self.usage, name) for name in names]
-        reasoning = count(self.usage, "output_tokens_details", "thinking_tokens")
+        reasoning = count(self.usage.get("output_tokens_details"), "thinking_tokens")
         return Usage(read, written, cached, cache_write, reasoning, sum(counts))

@@ -23,13 +23,17 @@ class Attempt:
         self.reader, self.silence_s = reader, silence_s
         self.status: int | None = None
         self.read_to_the_end = False
+        self._clock = anyio.lowlevel.current_token().backend_class.current_time
+        # Moving a deadline costs more than reading a delta, so it is moved in steps.
+        self._step = silence_s / 20
+        self._next_move = self._clock() + self._step
         self._response: httpx.Response | None = None
         self._error_body: list[bytes] | None = None
 
     async def make(self, transport: httpx.AsyncBaseTransport, request: httpx.Request) -> None:
         broken: Exception | None = None
         try:
-            with anyio.move_on_after(self.silence_s) as scope:
+            with anyio.CancelScope(deadline=self._next_move + self.silence_s) as scope:
                 self._response = response = await transport.handle_async_request(request)
                 self.status, self.reader.server = response.status_code, response.headers.get("server")
                 self._error_body = None if 200 <= self.status < 300 else []
@@ -51,6 +55,11 @@ class Attempt:
                 retryable=True,
             )
 
+    def _move(self, scope: anyio.CancelScope) -> None:
+        if (now := self._clock()) > self._next_move:
+            self._next_move = now + self._step
+            scope.deadline = self._next_move + self.silence_s
+
     async def _read(self, response: httpx.Response, scope: anyio.CancelScope, from_socket: bool) -> None:
         reader, error_body = self.reader, self._error_body
         feed = reader.feed if error_body is None else error_body.append
@@ -58,11 +67,8 @@ class Attempt:
         # The raw stream spares three layers of generators for each delta.
         source: Any = response.aiter_bytes() if "content-encoding" in response.headers else response.stream
         chunks: AsyncIterator[bytes] = aiter(source)
-        # Moving a deadline costs more than reading a delta, so it is moved in steps.
-        step, lingering = self.silence_s / 20, False
-        clock = anyio.lowlevel.current_token().backend_class.current_time
-        next_move = clock() + step
-        scope.deadline = next_move + self.silence_s
+        clock, lingering = self._clock, False
+        self._move(scope)
         try:
             async for chunk in chunks:
                 if (room := room - len(chunk)) < 0:
@@ -74,9 +80,8 @@ class Attempt:
                 if reader.ended:
                     if not lingering:
                         scope.deadline, lingering = clock() + LINGER_S, True
-                elif (now := clock()) > next_move:
-                    next_move = now + step
-                    scope.deadline = next_move + self.silence_s
+                elif clock() > self._next_move:
+                    self._move(scope)
             self.read_to_the_end = True
         finally:
             if self.read_to_the_end:

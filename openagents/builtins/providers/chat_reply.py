@@ -5,15 +5,7 @@ from typing import Any
 
 from openagents import ProviderError, Reply
 from openagents.builtins.providers.failures import from_payload
-from openagents.builtins.providers.replies import (
-    Ending,
-    OnDelta,
-    ReplyReader,
-    joined,
-    make_reply,
-    openai_usage,
-    tool_call,
-)
+from openagents.builtins.providers.replies import Ending, OnDelta, ReplyReader, joined, make_reply, tool_call, usage_of
 from openagents.builtins.providers.transport import json_text
 
 ENDINGS: dict[str, Ending] = {
@@ -159,20 +151,22 @@ class ChatReader(ReplyReader):
 
     def reply(self) -> Reply:
         details = [_merged(pieces) for pieces in self.details]
-        fields = {"reasoning_details": details, "extra_content": self.extra}
-        extras = [call.extra for call in self.calls]
-        native = {
-            "reasoning_field": not details and self.reasoning_field,
-            "fields": {name: value for name, value in fields.items() if value},
-            "call_extras": any(extras) and extras,
-        }
+        native: dict[str, Any] = {}
+        if details:
+            native["fields"] = {"reasoning_details": details}
+        elif self.reasoning_field:
+            native["reasoning_field"] = self.reasoning_field
+        if self.extra:
+            native.setdefault("fields", {})["extra_content"] = self.extra
+        if any(extras := [call.extra for call in self.calls]):
+            native["call_extras"] = extras
         return make_reply(
             joined(self.text + self.refusal),
             [tool_call(call.name, joined(call.arguments), call.id) for call in self.calls],
             "refusal" if self.refusal else ENDINGS.get(self.finish),
-            openai_usage(self.usage, "prompt_tokens", "completion_tokens"),
+            usage_of(self.usage, "prompt_tokens", "completion_tokens"),
             joined(self.reasoning or map(_words, details)),
-            {name: value for name, value in native.items() if value},
+            native,
         )
 
 

@@ -41,6 +41,10 @@ class Reader:
         self.document = document
 
     def feed(self, chunk: bytes) -> None:
+        between_events = self._had_event and not (self._pending or self._data or self._name or self._after_cr)
+        if between_events and chunk.startswith(b"data:") and chunk[chunk.find(b"\n") :] == b"\n\n":
+            self._event(chunk[5:], "")  # as a rule a piece is one whole event
+            return
         if len(self._start) < 4000:
             chunk = chunk if self._start else chunk.lstrip(LEADING)
             self._start += chunk[:4000]
@@ -62,7 +66,10 @@ class Reader:
             self._pending.append(unfinished)
         for line in lines:
             if not line:
-                self._dispatch()
+                data, name = b"\n".join(self._data), self._name
+                self._data, self._name = [], ""
+                if data or name:
+                    self._event(data, name)
             elif line.startswith(b"data:"):
                 self._data.append(line[5:])
             elif line.startswith(b"event:"):
@@ -90,10 +97,7 @@ class Reader:
         if not self.whole:
             raise cut_short()
 
-    def _dispatch(self) -> None:
-        data, name = b"\n".join(self._data), self._name
-        self._data.clear()
-        self._name = ""
+    def _event(self, data: bytes, name: str) -> None:
         if self.ended:
             return
         try:
@@ -125,5 +129,7 @@ class Reader:
 
 
 def _parse(data: bytes) -> Any:
-    # Slower than from_json, but it takes the half of a surrogate pair that a split token can leave.
-    return json.loads(data.decode(errors="replace"))
+    try:
+        return from_json(data)
+    except ValueError:  # perhaps only half of a character, which a split token can leave
+        return json.loads(data.decode(errors="replace"))

@@ -9,6 +9,7 @@ from openagents import Reply, ToolCall, Usage
 from openagents.builtins.providers.reading import Reader
 from openagents.builtins.providers.transport import json_text
 
+OTHER_CACHE_COUNTS = {"prompt_cache_hit_tokens", "cached_tokens", "num_cached_tokens"}
 Ending = Literal["length", "refusal"] | None
 OnDelta = Callable[[Literal["text", "reasoning", "tool_call"], str], None]
 
@@ -56,21 +57,19 @@ def joined(pieces: Iterable[str]) -> str:
     return text if text.isascii() else text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
 
 
-def count(usage: Any, *path: str) -> int:
-    for name in path:
-        usage = usage.get(name) if isinstance(usage, dict) else None
-    return int(usage) if isinstance(usage, int | float) and usage > 0 else 0
+def count(usage: Any, name: str) -> int:
+    number = usage.get(name) if type(usage) is dict else None
+    return int(number) if number and isinstance(number, (int, float)) and number > 0 else 0
 
 
-def openai_usage(usage: dict[str, Any], inward: str, outward: str) -> Usage:
+def usage_of(usage: dict[str, Any], inward: str, outward: str) -> Usage:
     """Chat Completions and Responses differ only in their words for the two directions."""
-    read, written, details = count(usage, inward), count(usage, outward), f"{inward}_details"
+    read, written, details = count(usage, inward), count(usage, outward), usage.get(f"{inward}_details")
     total = max(count(usage, "total_tokens"), read + written)
-    cached = count(usage, details, "cached_tokens") or max(
-        count(usage, name) for name in ("prompt_cache_hit_tokens", "cached_tokens", "num_cached_tokens")
-    )
-    # Gemini counts its thinking only in the total.
-    reasoning = count(usage, f"{outward}_details", "reasoning_tokens") or (total - read - written if written else 0)
-    cost = usage.get("cost")
-    cache_write = count(usage, details, "cache_write_tokens")
-    return Usage(read, written, cached, cache_write, reasoning, total, cost=cost if isinstance(cost, float) else 0.0)
+    cached = count(details, "cached_tokens")
+    for name in usage.keys() & OTHER_CACHE_COUNTS:
+        cached = cached or count(usage, name)
+    unlisted = total - read - written if written else 0  # Gemini counts its thinking only in the total
+    reasoning = count(usage.get(f"{outward}_details"), "reasoning_tokens") or unlisted
+    cost = usage["cost"] if isinstance(usage.get("cost"), float) else 0.0
+    return Usage(read, written, cached, count(details, "cache_write_tokens"), reasoning, total, cost=cost)

@@ -4,20 +4,12 @@ from typing import Any
 
 from openagents import Attachment, Message, Reply, Request, ToolCall, ToolSpec, provider
 from openagents.builtins.providers import schemas
-from openagents.builtins.providers.failures import cut_short, from_payload
+from openagents.builtins.providers.failures import from_payload
 from openagents.builtins.providers.history import PDF, CallIds, as_url, laid_out, portable_name, text_and_files
 from openagents.builtins.providers.keys import OPENAI
 from openagents.builtins.providers.llama_cpp import TypedThroughChat
 from openagents.builtins.providers.reading import LLAMA_CPP
-from openagents.builtins.providers.replies import (
-    Ending,
-    OnDelta,
-    ReplyReader,
-    joined,
-    make_reply,
-    openai_usage,
-    tool_call,
-)
+from openagents.builtins.providers.replies import Ending, OnDelta, ReplyReader, joined, make_reply, tool_call, usage_of
 from openagents.builtins.providers.transport import json_text
 from openagents.builtins.providers.wire import Json
 
@@ -63,16 +55,19 @@ class ResponsesReader(ReplyReader):
         if status == "incomplete":
             reason = (response.get("incomplete_details") or {}).get("reason")
             return "refusal" if reason in ("content_filter", "schema_enforcement_failed") else "length"
-        if status in ("queued", "in_progress") and not response.get("background"):
-            raise cut_short()
         # A background response has not answered yet, and must not pass for an empty answer.
         return "length" if status in ("queued", "in_progress") else None
 
+    def _output(self) -> list[Json]:
+        """The last event may repeat the items without their encrypted reasoning, or not at all."""
+        final = self.response.get("output") or []
+        signed = {item["id"]: item for item in self.items if item.get("encrypted_content") and item.get("id")}
+        return self.items if len(self.items) > len(final) else [signed.get(item.get("id"), item) for item in final]
+
     def reply(self) -> Reply:
-        ending, final = self._ending(), self.response.get("output") or []
+        ending = self._ending()
         texts, thoughts, calls, slots = [], [], [], []
-        # The last event may repeat the items without their encrypted reasoning, or not at all.
-        for item in self.items if len(self.items) >= len(final) else final:
+        for item in self._output():
             kind, parts = item.get("type"), item.get("content") or ()
             fields = {name: item[name] for name in ("id", "phase", "namespace") if item.get(name)}
             if kind == "message":
@@ -87,7 +82,7 @@ class ResponsesReader(ReplyReader):
                 slots.append({"block": {"summary": []} | {k: v for k, v in item.items() if v and k != "status"}})
             else:
                 slots.append({"block": item})  # the work of one of the server's own tools
-        usage = openai_usage(self.response.get("usage") or {}, "input_tokens", "output_tokens")
+        usage = usage_of(self.response.get("usage") or {}, "input_tokens", "output_tokens")
         return make_reply("".join(texts) or joined(self.streamed), calls, ending, usage, "\n\n".join(thoughts), slots)
 
 

@@ -16,6 +16,7 @@ from urllib.parse import quote
 
 import anyio
 import httpx
+from pydantic_core import to_json
 
 from openagents import ConfigError, ProviderError
 from openagents.builtins.providers.attempt import Attempt
@@ -28,11 +29,16 @@ TIMEOUT_MS = 300_000
 KEY_HEADERS = {"authorization", "api-key", "x-api-key"}
 SECRET_NAME = re.compile(r"key|token|auth|secret|sig|password|cookie|code", re.IGNORECASE)
 
-json_text = json.JSONEncoder(ensure_ascii=False, separators=(",", ":"), default=str).encode
-
 
 def json_bytes(value: Any) -> bytes:
-    return json_text(value).encode(errors="replace")  # servers refuse a lone surrogate, however it is written
+    try:
+        return to_json(value, inf_nan_mode="null", fallback=str)
+    except ValueError:  # a lone surrogate, which servers refuse however it is written
+        return json.dumps(value, ensure_ascii=False, separators=(",", ":"), default=str).encode(errors="replace")
+
+
+def json_text(value: Any) -> str:
+    return json_bytes(value).decode()
 
 
 class Endpoint:

@@ -149,23 +149,24 @@ class WireProvider:
         schema = None if request.tools else request.output_schema
         schema_key = "" if schema is None else json_text(schema)
         offer, refused, options = self._offer(request.tools), self._refused, request.options
+        refusal, sent = None, b""
         while True:
-            native = None if schema_key in refused else schema
-            reader, body = self.reader(request.on_delta), self._body(request, offer, native, refused)
+            body = self._body(request, offer, None if schema_key in refused else schema, refused)
+            if refusal and body == sent:
+                raise refusal
+            reader, sent = self.reader(request.on_delta), body
             try:
                 await self.endpoint.post(body, reader, options.get("headers"), options.get("query"))
                 break
             except ProviderError as error:
                 if error.status not in (400, 422) or error.context_overflow:
                     raise
-                named = {word for word in self.dispensable if word in str(error)} - refused
-                if not named and native is None:
-                    raise
-                refused |= named or {schema_key}
-                if self._body(request, offer, None if schema_key in refused else schema, refused) == body:
-                    raise
-        if len(refused) <= MAX_REMEMBERED:
-            self._refused = refused
+                named = {word for word in self.dispensable if word in str(error)}
+                # A complaint about the change itself says less than the one that led to it.
+                refusal = refusal if refusal and named & refused else error
+                refused |= named - refused or {schema_key}
+        if refusal and len(self._refused) < MAX_REMEMBERED:
+            self._refused |= refused
         reply = reader.result
         reply.origin = self.origin
         for call in reply.tool_calls:
