@@ -2,10 +2,13 @@
 
 import json
 from dataclasses import dataclass, field
+from functools import cache
 from importlib import import_module
 from typing import Any, Generic, Literal, NamedTuple, TypeVar
 
+from pydantic import ConfigDict, TypeAdapter, with_config
 from pydantic_core import to_jsonable_python
+from typing_extensions import TypedDict
 
 from openagents.messages import Attachment, Message, Reply, ToolCall, Turn, Usage
 
@@ -68,6 +71,29 @@ def _plain(value: Any) -> Any:
 encode = json.JSONEncoder(separators=(",", ":"), default=_plain, check_circular=False).encode
 encode_sorted = json.JSONEncoder(separators=(",", ":"), default=_plain, check_circular=False, sort_keys=True).encode
 encode_strictly = json.JSONEncoder(separators=(",", ":"), allow_nan=False).encode
+
+
+@with_config(ConfigDict(extra="allow"))
+class _Data(TypedDict, total=False):
+    call: ToolCall
+    reply: Reply
+    message: Message
+    messages: list[Message]
+    usage: Usage
+
+
+@cache
+def _data() -> TypeAdapter[Any]:
+    # Only a union takes a config that reaches the extra keys.
+    return TypeAdapter(_Data | None, config=ConfigDict(ser_json_inf_nan="constants"))
+
+
+def encode_record(data: Any) -> str:
+    """The same JSON as `encode`, in half the time: this is the engine's largest cost."""
+    try:
+        return _data().dump_json(data, exclude_defaults=True, ensure_ascii=True, warnings="error").decode()
+    except ValueError:  # pydantic refuses a lone surrogate
+        return encode(data)
 
 
 def through_json(value: Any) -> Any:

@@ -14,9 +14,9 @@ import docstring_parser
 import typing_extensions
 from pydantic import BaseModel, ConfigDict, Field, PydanticUserError, TypeAdapter, ValidationError, create_model
 from pydantic.json_schema import GenerateJsonSchema
+from pydantic_core import to_json
 
 from openagents.errors import ConfigError, describe, suggest
-from openagents.records import encode
 
 Location = tuple[str | int, ...]
 
@@ -133,7 +133,7 @@ class Signature:
         if self.is_constructor:
             model = self._model.model_validate(values)
         else:
-            model = self._model.model_validate_json(encode(values))
+            model = self._model.model_validate_json(to_json(values))
         arguments = dict(zip(self.fields, vars(model).values(), strict=True))
         return {**(model.model_extra or {}), **arguments} if self.is_open else arguments
 

@@ -108,7 +108,7 @@ class Ask:
     async def _fitted(self, exchange: Exchange, extra: list[Message], tools: list[ToolSpec]) -> Reply:
         """A reply, after dropping as many of the oldest turns as the model's context needs."""
         frame, hooks = self.frame, self.frame.agent.hooks
-        options = {name: self.arguments[name] for name in self.arguments.keys() & OPTIONS}
+        options = {name: self.arguments[name] for name in self.arguments if name in OPTIONS}
         while True:
             frame.check_budgets()
             earlier = earlier_turns(frame) if self.instead is None else []

@@ -12,7 +12,7 @@ import anyio
 from openagents.engine.threads import call_store
 from openagents.errors import StoreError
 from openagents.protocols import SessionStore
-from openagents.records import Record, encode
+from openagents.records import Record, encode_record
 
 # After these, something happens that cannot be taken back, so they must survive a power cut.
 DURABLE = {"start", "pending", "decision", "end"}
@@ -67,7 +67,7 @@ class Journal:
         if self.records and self.records[-1].kind == "end":
             return  # from a task that outlived its pattern
         data["at"] = int(time.time() * 1e4) / 1e4
-        record = Record(self._position, self.turn, self.run_id, kind, encode(data))
+        record = Record(self._position, self.turn, self.run_id, kind, encode_record(data))
         self._position += 1
         self.records.append(record)
         self._unstored.append(record)

@@ -218,7 +218,8 @@ def _is_retry(job: Job, recorded: RecordedRun) -> bool:
     begin = recorded.begin
     if recorded.end and begin["agent_id"] != job.agent_id:  # for an unfinished run, that is a ReplayError
         return False
-    return bool([begin["message"], begin.get("history", [])] == through_json([_message(job), job.history]))
+    stored = map(Message.parse, [begin["message"], *begin.get("history", ())])
+    return bool(through_json([*stored]) == through_json([_message(job), *job.history]))
 
 
 def _new_decisions(job: Job, recorded: RecordedRun) -> list[dict[str, Any]]:

@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Callable
+from functools import partial
 from typing import Any, TypeVar
 
 import anyio
@@ -23,7 +24,8 @@ def _limiter(size: int) -> anyio.CapacityLimiter:
 
 async def call(function: Callable[..., Any], *args: Any) -> Any:
     """Call a plugin. A synchronous one runs in a thread, which a cancellation abandons."""
-    if inspect.iscoroutinefunction(function):
+    code = getattr(function.func if type(function) is partial else function, "__code__", None)
+    if code and code.co_flags & inspect.CO_COROUTINE:
         return await function(*args)
     limiter = _limiter(PLUGIN_THREADS)
     # Boxed, since trio refuses a coroutine from a thread, and a lambda or a wrapper may return one.

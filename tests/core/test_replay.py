@@ -241,6 +241,21 @@ async def test_the_pattern_may_not_change_but_instructions_and_models_may(tmp_pa
         assert await agent.resume("s") == "done"
 
 
+@pytest.mark.parametrize("value", ["\ud800 \0 茶", float("inf"), 2**80, {"": [None, 0.0, False]}], ids=range(4))
+async def test_any_json_value_replays_as_it_was(value):
+    async def give(anything=None):
+        return value
+
+    async def keeps(context):
+        outcome = yield ToolCall("give", {"anything": None if isinstance(value, str) else value})
+        await context.ask()
+        yield Final([outcome["result"], outcome["params"]["anything"] or value])
+
+    agent = Agent(llm=scripted(DOWN, "done"), pattern=keeps, tools=[give])
+    await fail_once(agent)
+    assert await agent.resume("s") == [value, value]
+
+
 async def test_the_journal_grows_linearly_with_the_turns():
     agent = Agent(llm=scripted(*["ok"] * 60))
     sizes = [sum(len(r.data) for r in (await agent.run_detailed("hi", session_id="s")).records) for _ in range(60)]
