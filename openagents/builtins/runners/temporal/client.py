@@ -42,7 +42,13 @@ async def connect(runner: TemporalRunner) -> Client:
     if runner.api_key_env and not api_key:
         raise ConfigError(f"The variable {runner.api_key_env}, Temporal's api_key_env, is not set. Set it.")
     try:
-        client = await Client.connect(runner.address, namespace=runner.namespace, api_key=api_key, tls=runner.tls)
+        client = await Client.connect(
+            runner.address,
+            namespace=runner.namespace,
+            api_key=api_key,
+            tls=runner.tls,
+            connect_timeout=timedelta(seconds=10),
+        )
         await client.workflow_service.describe_namespace(DescribeNamespaceRequest(namespace=runner.namespace))
     except (RuntimeError, ValueError, RPCError) as error:
         raise OpenAgentsError(
@@ -112,7 +118,7 @@ class Sessions:
                 start_workflow_operation=operation,
                 wait_for_stage=WorkflowUpdateStage.ACCEPTED,
             )
-        except BaseException:
+        except (RPCError, WorkflowAlreadyStartedError, WorkflowUpdateRPCTimeoutOrCancelledError):
             with suppress(Exception):  # it holds the same error, which asyncio would log as never retrieved
                 await operation.workflow_handle()
             raise
