@@ -9,9 +9,9 @@ import anyio
 
 from openagents import Agent, OpenAgentsError, tool
 
-# The server has no threads and imports this module once, so that a process starts in milliseconds.
+# The server has no threads and does the slow imports once, so that a process starts quickly.
 processes = multiprocessing.get_context("forkserver")
-processes.set_forkserver_preload([__name__, "trio", "anyio._backends._asyncio", "anyio._backends._trio"])
+processes.set_forkserver_preload([__name__, "pytest", "anyio._backends._asyncio", "anyio._backends._trio"])
 
 
 def build(folder, lease_ms=10_000):

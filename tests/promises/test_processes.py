@@ -58,6 +58,7 @@ async def test_three_processes_approving_together_run_the_tool_once(tmp_path, st
     assert payments(tmp_path) == ["hat"]
 
 
+@pytest.mark.real
 async def test_of_two_processes_that_disagree_one_is_told_so(tmp_path, start, agent):
     call_id, approver, denier = await paused_call(agent), start(), start()
     denier.send(resume, {call_id: False})
@@ -97,6 +98,7 @@ async def test_a_stalled_owner_is_fenced(tmp_path, start, agent):
     assert payments(tmp_path) == ["rent"]
 
 
+@pytest.mark.real
 async def test_a_forked_child_uses_the_store_as_a_process_of_its_own(tmp_path, start, agent):
     clerk = start(lease_ms=HOUR_MS)
     clerk.do(run, "one")
@@ -107,6 +109,7 @@ async def test_a_forked_child_uses_the_store_as_a_process_of_its_own(tmp_path, s
     assert await run(agent, "four") == "Echo: four (history=3)"
 
 
+@pytest.mark.real
 async def test_a_full_disk_stops_the_run_before_its_tool_and_damages_nothing(tmp_path, start, agent):
     clerk, text = start(), f"/tool pay {'x' * 100_000}"
     clerk.do(run, "one")
@@ -119,6 +122,7 @@ async def test_a_full_disk_stops_the_run_before_its_tool_and_damages_nothing(tmp
     assert [turn.status for turn in await agent.runtime.transcript("s")] == ["completed"] * 2
 
 
+@pytest.mark.real
 async def test_a_read_only_folder_is_explained(tmp_path, start):
     with tempfile.TemporaryDirectory() as folder:
         os.chmod(folder, 0o555)
