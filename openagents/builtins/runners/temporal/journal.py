@@ -90,8 +90,9 @@ class RunJournal:
             )
         run_id = outcome["run_id"]
         if paused := outcome.get("paused"):
-            gated = (json.loads(record.data)["call"] for record in self._records if record.kind == "pending")
-            calls = [ToolCall(**call) for call in gated if call["id"] in paused["calls"]]
+            pending = (json.loads(record.data)["call"] for record in self._records if record.kind == "pending")
+            gated = {call["id"]: ToolCall(**call) for call in pending}
+            calls = [gated[call_id] for call_id in paused["calls"]]
             usage, messages = Usage(**paused["usage"]), [*map(Message.parse, paused["messages"])]
             return RunResult(None, "paused", usage, messages, run_id, self.session_id, calls, self._records)
         end = json.loads(self._records[-1].data)
@@ -135,7 +136,7 @@ class RunJournal:
                 self._emit("model.completed", timing | {
                     "provider": data["provider"], "model": data["model"] or "", "text": reply.get("text", ""),
                     "tool_calls": [ToolCall(**item) for item in reply.get("tool_calls", ())],
-                    "usage": Usage(**reply.get("usage", {})), "finish_reason": reply["finish_reason"],
+                    "usage": Usage(**reply.get("usage", {})), "finish_reason": reply.get("finish_reason", "stop"),
                 }, data)  # fmt: skip
             case "start" | "pending":
                 name = "tool.started" if kind == "start" else "approval.requested"
