@@ -30,9 +30,10 @@ OUTAGE_S = 60
 NO_WORKER_WARNING_S = 10
 CANCEL_S = 5
 AGAIN = "The run may be unfinished: resume its session, or send it again with the same run_id."
+# Other errors may pass. Even FAILED_PRECONDITION does: it is the answer while a dead worker's workflow task is retried.
 REFUSALS = {
     RPCStatusCode.INVALID_ARGUMENT, RPCStatusCode.PERMISSION_DENIED, RPCStatusCode.UNAUTHENTICATED,
-    RPCStatusCode.UNIMPLEMENTED, RPCStatusCode.FAILED_PRECONDITION,
+    RPCStatusCode.UNIMPLEMENTED,
 }  # fmt: skip
 log = logging.getLogger("openagents")
 
