@@ -9,10 +9,12 @@ import threading
 import time
 from collections.abc import Awaitable, Callable
 from concurrent.futures import Future
+from time import monotonic
 from typing import Any, NoReturn
 from unittest.mock import patch
 
 import anyio
+import time_machine
 import trio
 
 # What one run may take in real seconds, before it counts as stuck.
@@ -22,7 +24,14 @@ FAR_S, GRACE_S = 5 * 3600, 0.2
 
 
 class Stuck(BaseException):
-    """Says why a run was given up. It is also thrown into a busy loop, to stop it."""
+    """Says why a run was given up."""
+
+
+class Freeze(BaseException):
+    """Thrown into a thread that is in a busy loop. The thread builds it, so no `except` ever gets to see it."""
+
+    def __init__(self) -> None:
+        threading.Event().wait()
 
 
 class InOrder(random.Random):
@@ -35,6 +44,7 @@ class Clock(trio.abc.Clock):
 
     def __init__(self) -> None:
         self.threads: set[int] = set()
+        self.waits: list[float] = []  # when the code under test slept of its own accord
         self.in_executor = self._sleepers = 0
         self._now = 0.0
         self._limiter: anyio.CapacityLimiter | None = None
@@ -42,8 +52,11 @@ class Clock(trio.abc.Clock):
         self._outcome: Future[Any] = Future()
         self._expired = False
 
-    def run(self, main: Callable[[], Awaitable[Any]], backend: str) -> Any:
-        """The result of `main`, from a thread of its own. Raises `Stuck`."""
+    def run(self, main: Callable[[], Awaitable[Any]], backend: str, later_s: float = 0) -> Any:
+        """The result of `main`, from a thread of its own, starting `later_s` from now. Raises `Stuck`."""
+
+        def shifted() -> float:
+            return monotonic() + (self._now if threading.get_ident() in self.threads else 0)
 
         async def timed() -> Any:
             self._limiter = anyio.to_thread.current_default_thread_limiter()
@@ -62,23 +75,25 @@ class Clock(trio.abc.Clock):
             finally:
                 self.threads.clear()
 
-        # Trio shuffles the tasks that are ready, and a failure that depended on that could not be reproduced.
-        with patch("trio._core._run._r", IN_ORDER, create=True):
+        with (
+            # Trio shuffles the tasks that are ready, and a failure that depended on that could not be reproduced.
+            patch("trio._core._run._r", IN_ORDER, create=True),
+            patch.object(time, "monotonic", shifted),
+            time_machine.travel(time.time() + later_s) as self._calendar,
+        ):
             threading.Thread(target=serve, name="openagents-check", daemon=True).start()
             self._watch()
         return self._outcome.result()
 
     def _watch(self) -> None:
-        cpu, wall = time.process_time() + MAX_CPU_S, time.monotonic() + MAX_WALL_S
-        while time.process_time() < cpu and time.monotonic() < wall:
+        cpu, wall = time.process_time() + MAX_CPU_S, monotonic() + MAX_WALL_S
+        while time.process_time() < cpu and monotonic() < wall:
             if self._ends_within(0.05):
                 return
         self._expired = True
-        for _ in range(100):  # a loop that catches everything is stopped only by a throw that lands outside its `try`
-            if self._ends_within(0.01) and len(self.threads) <= 1:
-                break
-            for thread in self.threads.copy():
-                ctypes.pythonapi.PyThreadState_SetAsyncExc(ctypes.c_ulong(thread), ctypes.py_object(Stuck))
+        time.sleep(GRACE_S)  # a loop that still turns stops itself when it next reads the clock
+        for thread in self.threads.copy():
+            ctypes.pythonapi.PyThreadState_SetAsyncExc(ctypes.c_ulong(thread), ctypes.py_object(Freeze))
         raise Stuck("It was still busy, or blocking its thread, after seconds of real time.")
 
     def _ends_within(self, seconds: float) -> bool:
@@ -118,11 +133,14 @@ class Clock(trio.abc.Clock):
         if (self._limiter.borrowed_tokens or self.in_executor) and not self._sleepers:
             return 0.01
         if deadline - self._now > FAR_S:
-            self._idle_since = self._idle_since or time.monotonic()
-            if time.monotonic() - self._idle_since < GRACE_S:
+            self._idle_since = self._idle_since or monotonic()
+            if monotonic() - self._idle_since < GRACE_S:
                 return GRACE_S / 4
             if deadline == math.inf:
                 self.give_up("It waits for something that never happens, and cannot be cancelled.")
+        elif not self._sleepers:
+            self.waits.append(self._now)
+        self._calendar.shift(deadline - self._now)
         self._now, self._idle_since = deadline + 1e-9, None
         return 0
 

@@ -61,15 +61,25 @@ class Explorer:
             before_it = [*scenario.replies, *[None] * (index - len(scenario.replies))]
             for price, moves in _moves(request, words):
                 yield price, {"replies": [*before_it, *moves]}
-            if scenario.slow is None:
-                yield COMMON, {"slow": index}
             if is_first:
+                yield from _several_rounds(before_it, request)
                 for move in [FAILURES[0], "", *map(valid_call, request.tools[:1])]:
                     yield (UNUSUAL if index == 0 else RARE), {"replies": [*before_it, move], "endless": True}
+        if scenario.slow is None:
+            yield from ((COMMON, {"slow": index}) for index in range(min(len(take.run.requests), MAX_POSITIONS)))
         if is_first:
             yield OPENING, {"follow_up": True}
             yield from ((COMMON, {"input": text}) for text in TEXTS[:5])
             yield from ((UNUSUAL, {"input": word}) for word in words)
+
+
+def _several_rounds(before: list[Move], request: Request) -> Iterator[tuple[int, dict[str, Any]]]:
+    """Trouble late in a run, which single changes would take long to reach."""
+    calls = [valid_call(tool, f"text {n}") for n, tool in enumerate([*request.tools[:2]] * 5)][:5]
+    if calls:
+        yield from ((COMMON, {"replies": [*before, *calls], "outcomes": [kind] * 5}) for kind in TROUBLES)
+        yield from ((COMMON, {"replies": [*before, *calls, last]}) for last in ("", FAILURES[0]))
+        yield COMMON, {"replies": [*before, calls], "outcomes": ["ok", *TROUBLES]}
 
 
 def _moves(request: Request, words: list[str]) -> Iterator[tuple[int, Sequence[Move]]]:

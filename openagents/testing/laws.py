@@ -23,6 +23,7 @@ from openagents.errors import describe
 from openagents.records import encode_sorted
 from openagents.testing.search import Broken, brief
 from openagents.testing.values import HUGE
+from openagents.testing.world import MARK
 
 if TYPE_CHECKING:
     from openagents.testing.take import Take
@@ -60,6 +61,12 @@ def judge(take: "Take") -> None:
         # A model that never stops, or says a great deal, may give a pattern more to do than its limits allow.
         if not scenario.endless and HUGE[:20] not in repr(scenario):
             raise Broken(ENDS, f"It went on until {error.limit} stopped it, though the model had come to an answer.")
+
+
+def judge_privacy(take: "Take") -> None:
+    said = [message.text for request in take.run.requests for message in request.messages]
+    if any(MARK in text for text in (*said, *(record.data for record in take.run.records))):
+        raise Broken(SESSIONS, "It used another session's text. Keep per-run data on the context.")
 
 
 def judge_answer(take: "Take") -> None:
@@ -119,7 +126,7 @@ class Attempt:
     asks: int
     started: bool = False
     denied: bool = False
-    error: str | None = "its outcome was unknown"
+    error: str | None = "unknown"
 
 
 def attempts(take: "Take") -> Iterator[Attempt]:
@@ -165,8 +172,10 @@ def judge_repeats(take: "Take", untroubled: Callable[[], "Take"]) -> None:
         if earlier.denied or (earlier.started and not cast.tools[attempt.tool].idempotent):
             usual = sum(other.identity == attempt.identity for other in attempts(untroubled()))
             if attempt.tool not in own or made[attempt.identity] > usual:
-                advice = "" if earlier.denied else " Leave that to the model, or mark the tool idempotent if it is."
-                raise Broken(REPEATS, f"{again}, after this: {earlier.error.rstrip('.')}.{advice}")
+                if earlier.denied:
+                    raise Broken(REPEATS, f"{again}, after the user denied it.")
+                after = "an unknown outcome" if "unknown" in earlier.error else "a failure"
+                raise Broken(REPEATS, f"{again}, after {after}. The tool is not idempotent.")
 
 
 def difference(first: "Take", second: "Take") -> str | None:

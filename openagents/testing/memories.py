@@ -18,6 +18,7 @@ from openagents import (
     ProviderError,
     Reply,
     Request,
+    Runtime,
     ToolCall,
     Turn,
 )
@@ -68,7 +69,7 @@ def check_memory(
     reference = memory if isinstance(memory, dict) else {"type" if isinstance(memory, str) else "impl": memory}
     talk = Conversations(shared, deps)
     fields = {"llm": talk, "pattern": talk, "session": talk.store, "runtime": {"step_timeout_ms": MAX_CALL_MS}}
-    with built(memory={**reference, "on_error": "fail"}, tools=[note], **fields) as talk.agent, quietly():
+    with built(memory={**reference, "on_error": "fail"}, tools=[note], **fields) as talk.runtime, quietly():
         broken = first_broken(talk.play, DIRECTED)
         broken = broken or search(st.lists(STEPS, min_size=1, max_size=5), talk.play, max_examples, seed)
         for index in reversed(range(len(broken.case) if broken and not broken.stuck else 0)):
@@ -76,7 +77,7 @@ def check_memory(
             shorter = attempt(talk.play, broken.case[:index] + broken.case[index + 1 :])
             broken = shorter if shorter and shorter.law == broken.law else broken
     if broken:
-        raise broken.report(f'The memory "{parts_of(talk.agent).memories[0][0].name}"')
+        raise broken.report(f'The memory "{parts_of(talk.runtime).memories[0][0].name}"')
 
 
 async def note(text: str) -> str:
@@ -87,7 +88,7 @@ async def note(text: str) -> str:
 class Conversations:
     """The agent's model and pattern. Each turn's texts carry a tag, to show where they end up."""
 
-    agent: Any
+    runtime: Runtime
 
     def __init__(self, shared: bool, deps: Any) -> None:
         self.shared, self.deps, self.store = shared, deps, new_store()
@@ -116,13 +117,13 @@ class Conversations:
             owners[self.tag] = session_id or index
             where = f"session {step.session + 1}" if session_id else "no session"
             story.append(f"{where}: the user says {brief(step.text)}, and the agent {step.course}")
-            run = partial(self.agent.run, session_id=session_id, deps=self.deps)
+            run = partial(self.runtime.run, session_id=session_id, deps=self.deps)
             # Blank text stays blank: the answer carries the tag too.
             await self._guarded(run(f"{step.text} {self.tag}" if step.text.strip() else step.text))
             records = self.store.read(session_id) if session_id and step.course == COURSES[-1] else []
             if session_id and records and records[-1].kind == "end":
                 rewind(self.store, session_id, records[: -2 if records[-2].kind == "state" else -1])
-                await self._guarded(self.agent.resume(session_id, deps=self.deps))
+                await self._guarded(self.runtime.resume(session_id, deps=self.deps))
             for tag, owner in owners.items():
                 count = max((text.count(tag) for text in self._shown), default=0)
                 if count and owner != owners[self.tag] and not self.shared:

@@ -9,7 +9,7 @@ from typing import Any, Literal
 from openagents import ConfigError, Request
 from openagents.errors import suggest
 from openagents.testing.explore import Explorer, simplified
-from openagents.testing.plugins import built, parts_of, tools_of
+from openagents.testing.plugins import built, parts_of, peers_of, tools_of
 from openagents.testing.reading import result_schema, scratch_keys, words_in
 from openagents.testing.scenario import CheckedRun, Move, Scenario, source
 from openagents.testing.search import attempt, examples, quietly, search
@@ -66,10 +66,9 @@ def check_pattern(
     if not backends or set(backends) - {*BACKENDS}:
         raise ConfigError(f'backends is a list of "asyncio", "trio" or both, not {backends!r}.')
     budget = examples(max_examples) * DIRECTED_PER_EXAMPLE
-    with built(
-        pattern=pattern, tools=[send, {"impl": lookup, "idempotent": True}] if tools is None else tools
-    ) as agent:
-        plugin, offered = parts_of(agent).pattern, tools_of(agent)
+    given_tools = [send, {"impl": lookup, "idempotent": True}] if tools is None else tools
+    with built(pattern=pattern, tools=given_tools, peers=peers_of(given_tools)) as runtime:
+        plugin, offered = parts_of(runtime).pattern, tools_of(runtime)
     words = words_in(plugin.instance)
     cast = Cast(
         {tool.name: tool for tool, _ in offered}, tools is not None, words,

@@ -12,6 +12,8 @@ from openagents import Agent, Record, Runtime, SessionStore, Tool, registry
 if TYPE_CHECKING:
     from openagents.engine.build import BuiltAgent
 
+CHECKED = "checked"
+
 
 def blocking(function: Callable[..., Any], *args: Any, backend: str = "asyncio") -> Any:
     """Await `function(*args)` on a loop of its own, since the caller may be inside one."""
@@ -20,12 +22,20 @@ def blocking(function: Callable[..., Any], *args: Any, backend: str = "asyncio")
 
 
 @contextmanager
-def built(**fields: Any) -> Iterator[Agent]:
-    agent = Agent(**{"llm": "mock", **fields})
+def built(*, session: Any = None, peers: Sequence[str] = (), **fields: Any) -> Iterator[Runtime]:
+    """A runtime with the agent `CHECKED`, and for each of `peers` an agent that the mock provider plays."""
+    agents = [{"id": CHECKED, "llm": "mock", **fields}, *({"id": peer, "llm": "mock"} for peer in peers)]
+    runtime = Runtime.from_config({"session": session, "agents": agents})
     try:
-        yield agent
+        yield runtime
     finally:
-        blocking(agent.aclose, 0)
+        blocking(runtime.aclose, 0)
+
+
+def peers_of(tools: Sequence[Any]) -> list[str]:
+    """The ids that tools of the type `agent` delegate to."""
+    configs = [tool.get("config", {}) for tool in tools if isinstance(tool, dict) and tool.get("type") == "agent"]
+    return sorted({config["agent_id"] for config in configs if "agent_id" in config})
 
 
 def new_store() -> SessionStore:
@@ -43,18 +53,19 @@ def rewind(store: SessionStore, session_id: str, records: Sequence[Record]) -> N
 
 
 def store_of(source: Agent | Runtime) -> SessionStore:
-    return (source.runtime if isinstance(source, Agent) else source)._store
+    store: SessionStore = (source.runtime if isinstance(source, Agent) else source)._store
+    return store
 
 
-def parts_of(source: Agent | Runtime, agent_id: str | None = None) -> "BuiltAgent":
+def parts_of(source: Agent | Runtime, agent_id: str = CHECKED) -> "BuiltAgent":
     """An agent's config and its plugins. `agent_id` matters only if there are several."""
     runtime = source.runtime if isinstance(source, Agent) else source
     return runtime._agent(agent_id if len(runtime.config.agents) > 1 else None)
 
 
-def tools_of(agent: Agent) -> list[tuple[Tool, Any]]:
+def tools_of(runtime: Runtime) -> list[tuple[Tool, Any]]:
     """Each tool, with the function or class that defines it. A toolset is asked what it offers."""
-    parts = parts_of(agent)
+    parts = parts_of(runtime)
     targets = {each.id: each._recipe.entry.target for each in parts.config.tools if each.enabled}
     offered = [(tool, None) for offer in parts.toolsets for tool in blocking(offer)]
     return [*((tool, targets.get(name)) for name, tool in parts.tools.items()), *offered]

@@ -32,7 +32,7 @@ class Observed(Context):
     """The context that `react` is given. Its own names are private, since the pattern may add public ones."""
 
     def __init__(self, context: Context, react: Callable[..., Any], clock: Clock) -> None:
-        super().__init__(**vars(context))
+        super().__init__(vars(context).copy())
         self._react, self._clock = react, clock
 
     def _acts(self, given: Any) -> None:

@@ -1,16 +1,14 @@
 """Plays a scenario: straight through, beside another session, and with a crash or a cancellation at each effect."""
 
 import random
-import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import cache, partial
 from itertools import pairwise
 from typing import Any, TypeVar
 
 import anyio
-import time_machine
 
 from openagents import Agent, Record, Reply
 from openagents.errors import describe
@@ -23,11 +21,11 @@ from openagents.testing.search import Broken, brief
 from openagents.testing.strategies import TEXTS
 from openagents.testing.take import StandIns, Take, current
 from openagents.testing.watch import Watched
-from openagents.testing.world import Cast, World, latency, valid_call
+from openagents.testing.world import MARK, Cast, World, latency, valid_call
 
 T = TypeVar("T")
 
-SESSION, OTHER, MARK = "session", "other", " [other session]"
+SESSION, OTHER, NEVER = "session", "other", -1
 LATER_S = 400 * 86_400 + 13 * 3600 + 31 * 60 + 7  # changes every field of a date and a time
 MAX_POINTS, MAX_PAUSES, MAX_STORY_LINES = 24, 50, 24
 STORED_ALONE = ("inject", "ask", "once", "start", "result", "pending", "decision")
@@ -47,6 +45,7 @@ class Stage:
             runtime={"step_timeout_ms": 2 * FAR_S * 1000},
         )  # fmt: skip
         self._swept: set[object] = set()
+        self._is_new = True
 
     def _fresh_plugin(self) -> Any:
         return parts_of(Agent(llm="mock", pattern=self.pattern)).pattern
@@ -58,8 +57,12 @@ class Stage:
 
     def check(self, scenario: Scenario, *, thoroughly: bool = True) -> Take:
         """Raises `Broken`. Unless `thoroughly`, a run that does nothing new gets only the last crash."""
-        react, earlier = self._fresh(), self._earlier_turn(scenario)
-        first = Take(World(self.cast, scenario), scenario, react)
+        if self._is_new:  # what a pattern keeps in a global from its very first run would pass for a constant
+            self._is_new, stranger = False, Scenario(Scenario.input + MARK, backend=scenario.backend)
+            with _told(opening := Take(World(self.cast, stranger, MARK), stranger, self._fresh())):
+                self._play(opening, [], session_id=OTHER, run_id="other-run")
+        earlier = self._earlier_turn(scenario)
+        first = Take(World(self.cast, scenario), scenario, self._fresh())
         first.story += ["(after an earlier turn)"] if earlier else []
         first.tell("user", brief(scenario.input))
 
@@ -71,7 +74,7 @@ class Stage:
             )
 
         with _told(first):
-            self._play(first, earlier)
+            laws.judge_privacy(self._play(first, earlier))
             (laws.judge_answer if self._is_cooperative(scenario) else laws.judge)(first)
             laws.judge_repeats(first, untroubled)
             for invariant in self.invariants:
@@ -86,7 +89,7 @@ class Stage:
             self._among_others(first, earlier + records[:1])
             for stored in _spread(crashes):
                 self._crash(first, stored, untroubled)
-            for effect in _spread(range(first.effects)):
+            for effect in _spread([*range(first.effects), *first.clock.waits[:3]]):
                 self._cancel(first, earlier + records[:1], effect, untroubled)
         else:
             self._crash(first, crashes[-1], untroubled)
@@ -95,7 +98,12 @@ class Stage:
     def _traits(self, take: Take) -> set[object]:
         """What the pattern did, two steps at a time, and each kind of trouble that it met."""
         scenario = take.run.scenario
-        traits: set[object] = {*pairwise(take.shape), scenario.backend, scenario.follow_up}
+        traits: set[object] = {
+            *pairwise(take.shape),
+            scenario.backend,
+            scenario.follow_up,
+            ("waits", bool(take.clock.waits)),
+        }
         traits |= {outcome for outcome in scenario.outcomes if isinstance(outcome, str)}
         traits |= {move for move in (scenario.input, *scenario.replies) if move in (*TEXTS, *self.cast.words)}
         traits |= {move.finish_reason for move in scenario.replies if isinstance(move, Reply)}
@@ -116,24 +124,24 @@ class Stage:
             self._play(take, [], run_id="earlier")
         return take.run.records if take.run.error is None else []
 
-    def _again(self, first: Take, react: Callable[..., Any], cancel_at: int | None = None) -> Take:
+    def _again(self, first: Take, react: Callable[..., Any], cancel_at: float | None = None) -> Take:
         return Take(first.world.again(), first.run.scenario, react, cancel_at)
 
     def _among_others(self, first: Take, begun: list[Record]) -> None:
         """What differs when the run is alone is chance or the clock; what differs only in company is a leak."""
         scenario, shared = first.run.scenario, self._fresh()
         theirs = replace(scenario, input=scenario.input + MARK, slow=None)
-        beside, after, alone = (self._again(first, react) for react in (shared, shared, self._fresh()))
+        beside, after, last = (self._again(first, react) for react in (self._fresh(), shared, shared))
         company = [
             (beside, "Again, while another session runs on the same instance:", None),
-            (after, "Again, on an instance that has served other sessions, one of them cancelled:", first.effects - 1),
+            (after, "Again, on an instance that has served another session:", NEVER),
+            (last, "Again, on an instance that has served sessions, one of them cancelled:", first.effects - 1),
         ]
         for take, title, cancel_at in company:
-            other = Take(World(self.cast, theirs, MARK), theirs, shared, cancel_at)
+            other = Take(World(self.cast, theirs, MARK), theirs, take.react, cancel_at)
             with _told(first, title, take):
-                self._play(take, begun, other=other)
-                if MARK in repr(take.run.requests) or any(MARK in record.data for record in take.run.records):
-                    raise Broken(laws.SESSIONS, "It used another session's text. Keep per-run data on the context.")
+                laws.judge_privacy(self._play(take, begun, other=other))
+        alone = self._again(first, self._fresh())
         with _told(first, "Again from the start, as after a crash:", alone):
             laws.judge(self._play(alone, begun, later=True))
             if found := laws.difference(first, alone):
@@ -148,7 +156,7 @@ class Stage:
         with _told(first, f"Again, resumed in a new process after a crash {_moment(stored)}:", take):
             self._resume(first, take, stored, untroubled)
 
-    def _cancel(self, first: Take, begun: list[Record], effect: int, untroubled: Callable[[], Take]) -> None:
+    def _cancel(self, first: Take, begun: list[Record], effect: float, untroubled: Callable[[], Take]) -> None:
         take = self._again(first, react := self._fresh(), effect)
         with _told(take):
             take.tell("user", brief(first.run.scenario.input))
@@ -173,9 +181,10 @@ class Stage:
             raise Broken(laws.RESUMES, f"{found} {laws.USE_ONCE}")
 
     def _play(
-        self, take: Take, stored: list[Record], *, later: bool = False, other: Take | None = None, run_id: str = "run"
-    ) -> Take:
-        """Run the take on a session that holds `stored`; `other` overlaps it, or if it is cancelled, goes first."""
+        self, take: Take, stored: list[Record], *, later: bool = False, other: Take | None = None,
+        session_id: str = SESSION, run_id: str = "run",
+    ) -> Take:  # fmt: skip
+        """Run the take on a session that holds `stored`. `other` overlaps it, or with a `cancel_at` goes first."""
 
         async def both() -> None:
             async with anyio.create_task_group() as tasks:
@@ -183,21 +192,20 @@ class Stage:
                     await self._perform(other, OTHER, "other-run", clock)
                 elif other:
                     tasks.start_soon(self._perform, other, OTHER, "other-run", clock, latency(0) / 2)
-                await self._perform(take, SESSION, run_id, clock)
+                elif isinstance(take.cancel_at, float):
+                    tasks.start_soon(take.cancel_in_wait, take.cancel_at)
+                await self._perform(take, session_id, run_id, clock)
 
         rewind(self.store, SESSION, stored)
         rewind(self.store, OTHER, [])
         clock = Clock()
         random.seed(f"{take.run.scenario!r:.500} {len(stored)} {take.cancel_at} {later} {other and other.cancel_at}")
-        with ExitStack() as stack:
-            if later:
-                stack.enter_context(time_machine.travel(time.time() + LATER_S))
-            try:
-                clock.run(both, take.run.scenario.backend)
-            except Stuck as stuck:
-                broken = take.fault or (other and other.fault) or Broken(laws.ENDS, str(stuck))
-                broken.stuck = True
-                raise broken from None
+        try:
+            clock.run(both, take.run.scenario.backend, LATER_S if later else 0)
+        except Stuck as stuck:
+            broken = take.fault or (other and other.fault) or Broken(laws.ENDS, str(stuck))
+            broken.stuck, take.story = True, take.story or (other.story if other else [])
+            raise broken from None
         take.run.records = self.store.read(SESSION, run_id=run_id)
         return take
 

@@ -51,8 +51,8 @@ def check_session_store(store: Any, *, max_examples: int | None = None, seed: in
     """
     __tracebackhide__ = True
     with ExitStack() as stack:
-        agents = (built(session=store() if inspect.isroutine(store) else store) for _ in range(2))
-        stores = [store_of(stack.enter_context(agent)) for agent in agents]
+        runtimes = (built(session=store() if inspect.isroutine(store) else store) for _ in range(2))
+        stores = [store_of(stack.enter_context(runtime)) for runtime in runtimes]
 
         def play(case: tuple[Sequence[str], Sequence[Step]]) -> None:
             with _visit(stores, case[0]) as visit:

@@ -25,12 +25,12 @@ effect_key: ContextVar[str] = ContextVar("effect_key", default="")
 
 
 class Take:
-    """`cancel_at` is the index of the effect during which the run is cancelled."""
+    """`cancel_at` is the index of the effect during which the run is cancelled, or as a float, the time."""
 
     clock: Clock
     scope: anyio.CancelScope
 
-    def __init__(self, world: World, scenario: Scenario, react: Callable[..., Any], cancel_at: int | None = None):
+    def __init__(self, world: World, scenario: Scenario, react: Callable[..., Any], cancel_at: float | None = None):
         self.world, self.react, self.cancel_at = world, react, cancel_at
         self.run = CheckedRun(scenario)
         self.story: list[str] = []
@@ -66,11 +66,20 @@ class Take:
     async def effect(self, seconds: float, what: str) -> None:
         self.effects += 1
         self.cleaned_up = self.cancelled
-        if self.effects - 1 == self.cancel_at:
-            self.tell("caller", f"cancels the run during {what}")
-            self.cancelled = True
-            self.scope.cancel()
+        if isinstance(self.cancel_at, int) and self.effects - 1 == self.cancel_at:
+            self._cancel(what)
         await self.clock.sleep(seconds)
+
+    async def cancel_in_wait(self, began: float) -> None:
+        """Nothing of ours is on the pattern's stack to see this cancellation arrive."""
+        await anyio.sleep(began + 1e-5)
+        self.interruption = "the cancellation"
+        self._cancel("a wait of the pattern's own")
+
+    def _cancel(self, during: str) -> None:
+        self.tell("caller", f"cancels the run during {during}")
+        self.cancelled = True
+        self.scope.cancel()
 
     async def complete(self, request: Request) -> Reply:
         await checkpoint()

@@ -5,16 +5,17 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
+from uuid import uuid4
 
 import anyio
 import jsonschema
 from hypothesis import strategies as st
 from pydantic_core import to_jsonable_python
 
-from openagents import Agent, ConfigError, Context, Final, OpenAgentsError, Tool, ToolCall, ToolError
+from openagents import ConfigError, Context, Final, OpenAgentsError, Runtime, Tool, ToolCall, ToolError
 from openagents.errors import describe, suggest
 from openagents.testing.laws import ERRORS, hold, place_of
-from openagents.testing.plugins import Toolset, blocking, built, tools_of
+from openagents.testing.plugins import CHECKED, Toolset, blocking, built, peers_of, tools_of
 from openagents.testing.reading import result_schema
 from openagents.testing.scenario import source
 from openagents.testing.search import Broken, brief, first_broken, quietly, search
@@ -51,27 +52,34 @@ def check_tool(
     """
     __tracebackhide__ = True
     given = {name: x if isinstance(x, st.SearchStrategy) else st.just(x) for name, x in (arguments or {}).items()}
-    with built(tools=[tool]) as agent, quietly():
-        offered = tools_of(agent)
+    peers = peers_of([tool])
+    with built(tools=[tool], peers=peers) as runtime, quietly():
+        offered = tools_of(runtime)
         known = {name for each, _ in offered for name in each.parameters.get("properties", ())}
         for name in given.keys() - known if known else ():
             raise ConfigError(f'arguments: the tool has no parameter "{name}". {suggest(name, known)}')
         for each, target in offered:
             trial = Trial(each, result_schema(target, []), raises, invariants, deps)
             own = {name: x for name, x in given.items() if name in each.parameters.get("properties", given)}
-            if broken := trial.search(own, max_examples, seed):
+            with built(tools=[trial.toolset], pattern=trial, memory=[], peers=peers) as trial.runtime:
+                broken = trial.search(own, max_examples, seed)
+            if broken:
                 snippet = f"  check_tool({source(tool)}, arguments={source(broken.case)})" if broken.case else ""
                 raise broken.report(f'The tool "{each.name}"', snippet)
 
 
 class Trial:
+    """The pattern that calls the tool, and the judge of each call."""
+
+    runtime: Runtime
+
     def __init__(
         self, tool: Tool, returns: Schema | None, raises: Any, invariants: Sequence[Callable[..., object]], deps: Any
     ) -> None:
         self.tool, self.returns, self.raises, self.invariants, self.deps = tool, returns, raises, invariants, deps
         self.timeout_ms = min(tool.timeout_ms or MAX_CALL_MS, MAX_CALL_MS)
         watched = replace(tool, invoke=self._invoke, approval=False, timeout_ms=None, retries=0)
-        self.agent = Agent(llm="mock", tools=[Toolset([watched])], pattern=self._react, memory=[])
+        self.toolset = Toolset([watched])
         self._params: dict[str, Any] = {}
         self._broken: Broken | None = None
         self._calls = 0
@@ -94,10 +102,9 @@ class Trial:
         self._params, self._broken = params, None
         self._calls += 1
         backend = "trio" if self._calls % 2 == 0 else "asyncio"
+        run = partial(self.runtime.run, "Hello", agent_id=CHECKED, session_id=f"check-{uuid4().hex}", deps=self.deps)
         try:
-            blocking(
-                partial(self.agent.run, "Hello", session_id=f"check-{self._calls}", deps=self.deps), backend=backend
-            )
+            blocking(run, backend=backend)
         except OpenAgentsError as error:
             self._broken = self._broken or Broken(ERRORS, f"The run raised {describe(error)}", error)
         if self._broken:
@@ -105,7 +112,7 @@ class Trial:
             self._broken.story = [f"{spelled(ToolCall(self.tool.name, params))}{' on trio' * (backend == 'trio')}"]
             raise self._broken
 
-    async def _react(self, context: Context) -> Any:
+    async def react(self, context: Context) -> Any:
         return Final("") if context.tool_results else ToolCall(self.tool.name, self._params)
 
     async def _invoke(self, arguments: dict[str, Any], context: Context) -> None:

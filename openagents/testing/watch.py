@@ -118,7 +118,7 @@ class Watched(Observed):
         if isinstance(action, Final):
             take.tell("pattern", f"answers {brief(action.content)}")
         else:
-            take.tell("pattern", f"runs {', '.join(map(spelled, calls))}" if calls else "continues")
+            take.tell("pattern", f"yields {', '.join(map(spelled, calls))}" if calls else "continues")
         for call in calls:
             if fault := take.world.fault_in(call):
                 take.object_to(laws.ACTIONS, fault)

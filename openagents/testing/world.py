@@ -14,6 +14,7 @@ from openagents.testing.scenario import Move, Outcome, Scenario
 from openagents.testing.values import HUGE, MARKUP, Schema, variants
 
 SLOW_S = 900
+MARK = " [other session]"
 # A pattern that asks this often may be waiting for something in particular.
 PERSISTENT = 6
 GATED_CALLS = 12
