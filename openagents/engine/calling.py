@@ -13,9 +13,10 @@ from openagents.context import Context, ToolResult
 from openagents.engine.approval import approved_arguments, needs_approval
 from openagents.engine.failures import Pause, sole
 from openagents.engine.frame import Caller, Frame
-from openagents.engine.ledger import Effect, since
+from openagents.engine.ledger import Effect
 from openagents.engine.models import backoff, failure
 from openagents.engine.recorded import UNKNOWN, calls_inside, result_message
+from openagents.engine.scope import since
 from openagents.errors import OpenAgentsError, Refused, ToolError, describe, suggest
 from openagents.events import EventData, EventName
 from openagents.messages import Attachment, Message, ToolCall, Usage

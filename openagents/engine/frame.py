@@ -11,9 +11,10 @@ from openagents.context import Context, Engine, History
 from openagents.engine.build import HOOK_ARGUMENTS, BuiltAgent
 from openagents.engine.bus import EventBus
 from openagents.engine.failures import blame
-from openagents.engine.ledger import Ledger, Scope, digest
+from openagents.engine.ledger import Ledger
 from openagents.engine.output import OutputType
 from openagents.engine.recorded import RecordedRun, Turns
+from openagents.engine.scope import Scope, digest
 from openagents.engine.threads import call
 from openagents.errors import LimitExceeded
 from openagents.events import Event, EventData, EventName

@@ -17,9 +17,9 @@ from openagents.engine.asking import Ask
 from openagents.engine.calling import call_tools
 from openagents.engine.failures import Pause, blame
 from openagents.engine.frame import Caller, Frame, caller_of, redirected
-from openagents.engine.ledger import since
 from openagents.engine.models import failure
 from openagents.engine.output import output_type
+from openagents.engine.scope import since
 from openagents.engine.threads import call
 from openagents.errors import ConfigError, InvalidAction, LimitExceeded, OutputError, ToolError, suggest
 from openagents.messages import Message, Reply, ToolCall

@@ -10,7 +10,7 @@ from openagents.config.models import Prices
 from openagents.engine.build import Model
 from openagents.engine.failures import sole
 from openagents.engine.frame import Caller
-from openagents.engine.ledger import since
+from openagents.engine.scope import since
 from openagents.engine.threads import call
 from openagents.errors import OpenAgentsError, ProviderError, describe
 from openagents.events import EventData, EventName

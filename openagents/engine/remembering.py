@@ -10,9 +10,9 @@ import anyio
 from openagents.context import Context, History
 from openagents.engine.failures import blame
 from openagents.engine.frame import Caller, Frame
-from openagents.engine.ledger import since
 from openagents.engine.models import failure
 from openagents.engine.prompt import history_of, whole_turns
+from openagents.engine.scope import since
 from openagents.engine.threads import call
 from openagents.errors import ConfigError, LimitExceeded, OpenAgentsError, PluginError, StoreError
 from openagents.messages import Message, Turn
