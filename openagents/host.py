@@ -30,7 +30,7 @@ class Host(Injected):
         self.config = config
         self.folder = config.folder
         self.env: Mapping[str, str] = config._env
-        self.private_paths: set[Path] = set()
+        self.private_paths: set[Path] = {config._file} if config._file else set()
         self._lock = threading.Lock()
         self._background: tuple[threading.Thread, BlockingPortal] | None = None
 

@@ -38,7 +38,9 @@ def load_config(source: ConfigSource, *, session: Any = None, store_only: bool =
         raw = {key: raw[key] for key in ("version", "plugins", "session") if key in raw}
     if raw.get("session") is None and raw.get("runner") in (None, "local", {"type": "local"}):
         raw["session"] = session
-    return loader.load(expand(raw, loader.env, loader.report))
+    config = loader.load(expand(raw, loader.env, loader.report))
+    config._file = None if isinstance(source, Mapping) else path.resolve()
+    return config
 
 
 class Loader:

@@ -137,6 +137,7 @@ class RuntimeConfig(Section):
     runner: Reference = Field(default_factory=lambda: Reference(type="local"))
     agents: list[AgentConfig] = []
 
+    _file: Path | None = None
     _folder: Path = PrivateAttr()
     _env: Mapping[str, str] = PrivateAttr()
 
