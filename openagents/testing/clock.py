@@ -20,7 +20,7 @@ import trio
 # What one run may take in real seconds, before it counts as stuck.
 MAX_CPU_S, MAX_WALL_S = 5.0, 30.0
 # A wait this long is one that nothing in the check will end. Real I/O gets GRACE_S to end it.
-FAR_S, GRACE_S = 5 * 3600, 0.2
+FAR_S, GRACE_S, MAX_FAR_WAITS = 5 * 3600, 0.2, 3
 
 
 class Stuck(BaseException):
@@ -45,7 +45,7 @@ class Clock(trio.abc.Clock):
     def __init__(self) -> None:
         self.threads: set[int] = set()
         self.waits: list[float] = []  # when the code under test slept of its own accord
-        self.in_executor = self._sleepers = 0
+        self.in_executor = self._sleepers = self._far_waits = 0
         self._now = 0.0
         self._limiter: anyio.CapacityLimiter | None = None
         self._idle_since: float | None = None
@@ -136,7 +136,8 @@ class Clock(trio.abc.Clock):
             self._idle_since = self._idle_since or monotonic()
             if monotonic() - self._idle_since < GRACE_S:
                 return GRACE_S / 4
-            if deadline == math.inf:
+            self._far_waits += 1  # asyncio waits for ever a day at a time
+            if deadline == math.inf or self._far_waits > MAX_FAR_WAITS:
                 self.give_up("It waits for something that never happens, and cannot be cancelled.")
         elif not self._sleepers:
             self.waits.append(self._now)

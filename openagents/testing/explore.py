@@ -4,6 +4,7 @@ import heapq
 import json
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from functools import partial
 from itertools import count
 from typing import Any
 
@@ -63,7 +64,8 @@ class Explorer:
                 yield price, {"replies": [*before_it, *moves]}
             if is_first:
                 yield from _several_rounds(before_it, request)
-                for move in [FAILURES[0], "", *map(valid_call, request.tools[:1])]:
+                yield COMMON, {"replies": [*before_it, FAILURES[0]], "endless": True}
+                for move in ["", *map(valid_call, request.tools[:1])]:
                     yield (UNUSUAL if index == 0 else RARE), {"replies": [*before_it, move], "endless": True}
         if scenario.slow is None:
             yield from ((COMMON, {"slow": index}) for index in range(min(len(take.run.requests), MAX_POSITIONS)))
@@ -109,11 +111,15 @@ def _moves(request: Request, words: list[str]) -> Iterator[tuple[int, Sequence[M
 
 def simplified(broken: Broken, stage: Stage, backend: Any) -> Broken:
     """Drop from the scenario all that the failure does not need."""
+    if broken.stuck:
+        return broken
+    quick = partial(stage.check, thoroughly=False)
+    check = quick if attempt(quick, broken.case) else stage.check
     while not broken.stuck:
-        tries = (attempt(stage.check, simpler) for simpler in _simpler(broken.case, backend))
+        tries = (attempt(check, simpler) for simpler in _simpler(broken.case, backend))
         smaller = next((each for each in tries if each and (each.law == broken.law or each.stuck)), None)
-        if smaller is None:
-            break
+        if smaller is None:  # told as the snippet will tell it
+            return attempt(stage.check, broken.case) or broken
         broken = smaller
     return broken
 

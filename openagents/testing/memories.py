@@ -68,7 +68,12 @@ def check_memory(
     __tracebackhide__ = True
     reference = memory if isinstance(memory, dict) else {"type" if isinstance(memory, str) else "impl": memory}
     talk = Conversations(shared, deps)
-    fields = {"llm": talk, "pattern": talk, "session": talk.store, "runtime": {"step_timeout_ms": MAX_CALL_MS}}
+    fields: dict[str, Any] = {
+        "llm": talk,
+        "pattern": talk,
+        "session": talk.store,
+        "runtime": {"step_timeout_ms": MAX_CALL_MS},
+    }
     with built(memory={**reference, "on_error": "fail"}, tools=[note], **fields) as talk.runtime, quietly():
         broken = first_broken(talk.play, DIRECTED)
         broken = broken or search(st.lists(STEPS, min_size=1, max_size=5), talk.play, max_examples, seed)

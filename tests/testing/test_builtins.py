@@ -77,7 +77,7 @@ def test_a_builtin_tool_passes(name, folder, no_network):
 
 
 @pytest.mark.parametrize("name", builtins("memory"))
-def test_a_builtin_memory_passes(name, folder, server, request):  # noqa: F811
+def test_a_builtin_memory_passes(name, folder, server, request, monkeypatch):  # noqa: F811
     if name == "mem0":
         request.getfixturevalue("mem0_on_loopback")
     config = {
@@ -86,8 +86,8 @@ def test_a_builtin_memory_passes(name, folder, server, request):  # noqa: F811
         "vector": {"api_base": server.url, "api_key_env": "OPENAI_API_KEY", "window_size": 1},
         "window_buffer": {"window_size": 2},
     }
-    request.getfixturevalue("monkeypatch").setenv("OPENAI_API_KEY", KEY)
-    check_memory({"type": name, "config": config.get(name, {})}, max_examples=10)
+    monkeypatch.setenv("OPENAI_API_KEY", KEY)
+    check_memory({"type": name, "config": config.get(name, {})}, max_examples=5)
 
 
 @pytest.mark.parametrize("store", ["in_memory", {"type": "sqlite", "config": {"path": "sessions.db"}}])

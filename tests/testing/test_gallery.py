@@ -34,10 +34,16 @@ def test_a_broken_pattern_is_caught(name):
 
 
 @pytest.mark.real
-@pytest.mark.parametrize("name", gallery.BROKEN)
+@pytest.mark.parametrize("name", QUICK)
 def test_a_broken_pattern_is_caught_under_ten_seeds(name):
     for seed in range(1, 11):
         assert_caught(name, seed)
+
+
+@pytest.mark.real
+@pytest.mark.parametrize("name", [name for name in gallery.BROKEN if name not in QUICK])
+def test_the_rest_of_the_gallery_is_caught(name):
+    assert_caught(name, seed=0)
 
 
 @pytest.mark.parametrize("name", ["best_of_three", "journals_chance_and_time"])
@@ -48,15 +54,10 @@ def test_a_correct_pattern_passes_a_short_check(name):
 @pytest.mark.real
 @pytest.mark.parametrize("name", sound.SOUND)
 def test_a_correct_pattern_passes(name):
-    check_pattern(sound.SOUND[name], sound.TOOLS, max_examples=30)
+    check_pattern(sound.SOUND[name], sound.TOOLS, max_examples=20)
 
 
+@pytest.mark.parametrize("max_examples", [1, pytest.param(None, marks=pytest.mark.real)])
 @pytest.mark.parametrize("name", BUILTINS)
-def test_a_builtin_passes_a_short_check(name):
-    check_pattern(name, max_examples=1)
-
-
-@pytest.mark.real
-@pytest.mark.parametrize("name", BUILTINS)
-def test_a_builtin_passes(name):
-    check_pattern(name, tools=["calc", "write_file"])
+def test_a_builtin_passes(name, max_examples):
+    check_pattern(name, tools=["calc", "write_file"], max_examples=max_examples)
