@@ -107,6 +107,14 @@ def test_a_local_server_needs_no_key():
         assert Agent(llm=compatible(api_base=f"http://{host}:1/v1", api_key_env="UNSET_KEY"))
 
 
+async def test_a_local_server_that_wants_a_key_has_its_variable_named():
+    for variable, words in [("UNSET_KEY", "UNSET_KEY is not set"), ("sk-secret", "not the key"), (None, "api_key_env")]:
+        config = compatible(api_base="http://localhost/v1", api_key_env=variable, transport=Fake(refuses("No.", 401)))
+        with pytest.raises(ProviderError, match=words) as caught:
+            await ask(config)
+        assert "secret" not in str(caught.value)
+
+
 async def test_no_key_reaches_an_error(keys):
     fake = Fake(refuses("Refused: openai-key, header-secret and query-secret.", 401))
     secrets = {"headers": {"X-Token": "header-secret"}, "query": {"key": "query-secret"}}

@@ -57,16 +57,22 @@ def usual_variable(url: httpx.URL, env: Mapping[str, str], vendor: Vendor | None
     return f"{prefix}_API_KEY" if (prefix := prefix_of(url.host)) else None
 
 
+def why_no_key(variable: str | None) -> str:
+    if not variable:
+        return "name its variable in api_key_env, and set it."
+    # Someone who mistook api_key_env for the key itself must not find it in a log.
+    if not variable.isidentifier() or (len(variable) > 30 and not variable.isupper()):
+        return "api_key_env takes the name of an environment variable, not the key itself."
+    return (
+        f"{variable} is not set. "
+        "Set it in the environment or in a .env file beside the config, or name another variable in api_key_env."
+    )
+
+
 def read_key(variable: str, url: httpx.URL, env: Mapping[str, str]) -> str:
     key = env.get(variable, "").strip()
     if not key and not is_local(url.host):
-        # Someone who mistook api_key_env for the key itself must not find it in a log.
-        if not variable.isidentifier() or (len(variable) > 30 and not variable.isupper()):
-            raise ConfigError("api_key_env takes the name of an environment variable, not the key itself.")
-        raise ConfigError(
-            f"{url.host} needs an API key, and {variable} is not set. "
-            "Set it in the environment or in a .env file beside the config, or name another variable in api_key_env."
-        )
+        raise ConfigError(f"{url.host} needs an API key, and {why_no_key(variable)}")
     if not (key.isascii() and key.isprintable()):
         raise ConfigError(f"{variable} holds characters that no API key has. Copy the key again.")
     return key

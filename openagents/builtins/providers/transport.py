@@ -20,7 +20,7 @@ from pydantic_core import to_json
 
 from openagents import ConfigError, ProviderError
 from openagents.builtins.providers.attempt import Attempt
-from openagents.builtins.providers.keys import Vendor, prefix_of, read_key, usual_variable
+from openagents.builtins.providers.keys import Vendor, prefix_of, read_key, usual_variable, why_no_key
 from openagents.builtins.providers.pools import Route, current_shelf
 from openagents.builtins.providers.reading import LLAMA_CPP, Reader
 
@@ -75,7 +75,7 @@ class Endpoint:
         if variable and (key := read_key(variable, base, env)):
             name = key_header or ("api-key" if self.owner == "AZURE_OPENAI" else "authorization")
             self._headers.setdefault(name, f"Bearer {key}" if name == "authorization" else key)
-        self._raw_headers = _raw(self._headers)
+        self._raw_headers, self._why_no_key = _raw(self._headers), why_no_key(variable)
         self._route, self._transport, self._silence_s = Route.to(base, env), transport, timeout_ms / 1000
 
     def beside(self, path: str) -> "Endpoint":
@@ -148,7 +148,7 @@ class Endpoint:
                 message = message.replace(secret, "***").replace(quote(secret, safe=""), "***")
         message = message[:MAX_MESSAGE_CHARS]
         if status in (401, 403) and not KEY_HEADERS & request.headers.keys():
-            message += " (No key was sent: name its variable in api_key_env, and set it.)"
+            message += f" (No key was sent: {self._why_no_key})"
         elif status and (300 <= status < 400 or status in (404, 405)):
             message += " (Check model and api_base.)" if status == 404 else " (Check api_base.)"
         return f"{self.address} answered {status}: {message}" if status else f"{self.address}: {message}"
