@@ -43,6 +43,14 @@ async def test_the_mock_fills_an_output_type(pattern):
     assert await Agent(llm="mock", pattern=pattern).run("Oslo", output_type=City) == City(name="Oslo", population=0)
 
 
+async def test_the_mock_reads_a_schema_as_people_write_it():
+    agent = Agent(llm="mock")
+    schema = {"properties": {"n": {"$ref": "#/definitions/n"}}, "required": ["n"], "definitions": {"n": {"enum": [7]}}}
+    assert await agent.run("Hi", output_type=schema) == {"n": 7}
+    with pytest.raises(OutputError):
+        await agent.run("Hi", output_type={"enum": []})
+
+
 @every_pattern
 async def test_an_approved_call_runs_once(pattern, charges):
     agent = Agent(llm="mock", pattern=pattern, tools=[{"type": "charge", "approval": True}])

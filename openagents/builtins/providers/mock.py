@@ -51,12 +51,12 @@ def _example(schema: Any, root: dict[str, Any], text: str, depth: int = 0) -> An
         return _example(part, root, text, depth + 1)
 
     if "$ref" in schema:
-        return inner(root.get("$defs", {}).get(schema["$ref"].rpartition("/")[2]))
+        return inner((root.get("$defs") or root.get("definitions", {})).get(schema["$ref"].rpartition("/")[2]))
     if "const" in schema or "enum" in schema:
-        return schema.get("enum", [schema.get("const")])[0]
+        return (schema.get("enum") or [schema.get("const")])[0]
     if options := schema.get("anyOf") or schema.get("oneOf"):
         return inner(options[0 if depth < 8 else -1])
-    kind = schema.get("type", "string")
+    kind = schema.get("type", "object" if "properties" in schema else "string")
     match kind[0] if isinstance(kind, list) else kind:
         case "object":
             return {name: inner(schema.get("properties", {}).get(name, {})) for name in schema.get("required", ())}
