@@ -2,8 +2,9 @@
 
 import hashlib
 from collections.abc import Iterator, Mapping
+from functools import cache
 from itertools import islice
-from typing import Annotated, Any, TypeVar
+from typing import Annotated, Any, Literal, TypeVar
 
 from pydantic import AfterValidator, BaseModel, Field, TypeAdapter, ValidationError
 
@@ -59,10 +60,20 @@ Schema = Annotated[dict[str, Any], AfterValidator(_usable_schema)]
 
 
 def parse(model: type[M], body: bytes) -> M:
+    body = body.removeprefix(b"\xef\xbb\xbf") or b"{}"
     try:
-        return model.model_validate_json(body.removeprefix(b"\xef\xbb\xbf") or b"{}")
+        if model.model_config.get("extra") == "forbid":
+            _only_keys(tuple(model.model_fields)).validate_json(body)
+        return model.model_validate_json(body)
     except ValidationError as error:
         raise invalid(error, "body") from None
+
+
+@cache
+def _only_keys(names: tuple[str, ...]) -> TypeAdapter[Any]:
+    """Stops at the first unknown key, where a model would make an error for each."""
+    keys: Any = Annotated[dict[Literal[names], Any], Field(fail_fast=True)]  # type: ignore[valid-type]
+    return TypeAdapter(keys)
 
 
 def invalid(error: ValidationError, whole: str) -> HTTPError:

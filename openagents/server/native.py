@@ -30,7 +30,9 @@ class NewRun(Body):
 
 
 class Resumption(Body):
-    decisions: dict[str, bool | str] = Field({}, description="By call id: true, false, or a reason to deny.")
+    decisions: dict[str, bool | str] = Field(
+        {}, fail_fast=True, description="By call id: true, false, or a reason to deny."
+    )
 
 
 @dataclass

@@ -125,6 +125,14 @@ async def test_bad_bodies_are_refused_and_a_bom_is_not_bad():
     assert (await http.post("/v1/runs", content='\ufeff{"input_text": "你好"}\r\n'.encode())).status_code == 200
 
 
+async def test_a_flood_of_bad_fields_is_one_fault():
+    http, flood = client(), dict.fromkeys(map(str, range(2000)), 0)
+    unknown = await http.post("/v1/runs", json=flood)
+    assert unknown.status_code == 400 and "0.[key]: Input should be 'stream', 'input_text'" in unknown.text
+    mistyped = await http.post("/v1/sessions/s/resume", json={"decisions": flood})
+    assert mistyped.status_code == 400 and "decisions.0" in mistyped.text and "decisions.1" not in mistyped.text
+
+
 async def test_a_mounted_app_works_and_follows_its_runtime():
     agent = Agent(llm="mock")
     http = client_of(Starlette(routes=[Mount("/agents", create_app(agent, api_key="k"))]))
