@@ -2,7 +2,7 @@ import os
 
 import pytest
 
-from openagents import Agent, ConfigError, Host, tool
+from openagents import Agent, ConfigError, Host, Runtime, tool
 from openagents.testing import call, scripted
 from tests.tools.helpers import Bench, eventually, jobs_running, put
 
@@ -65,6 +65,17 @@ async def test_what_plugins_mark_private_is_hidden_from_every_tool(root):
     results = [message for message in llm.requests[-1].messages if message.role == "tool"]
     assert all("open.txt" in each.text and not any(name in each.text for name in hidden) for each in results[:3])
     assert [each.is_error and "private" in each.text for each in results[3:]] == [True] * len(refused)
+
+
+async def test_the_config_file_is_private(root):
+    config = '{"llm": "mock", "name": "needle", "tools": ["read_file", "write_file", "search"]}'
+    put(root, {"agent.json": config, "open.txt": "needle"})
+    async with Runtime.from_config(root / "agent.json") as runtime:
+        assert "private" in await runtime.run("/tool read_file agent.json")
+        assert "private" in await runtime.run('/tool write_file {"path": "agent.json", "content": "{}"}')
+        found = await runtime.run("/tool search needle")
+    assert "open.txt" in found and "agent.json" not in found
+    assert (root / "agent.json").read_text() == config
 
 
 async def test_deny_replaces_the_default_names(root):
