@@ -175,6 +175,9 @@ class Turn:
         # Memories may treat stored turns like the {"input", "output"} ones that they write themselves.
         return getattr(self, key)
 
+    def get(self, key: str, default: Any = None) -> Any:
+        return getattr(self, key, default)
+
 
 def well_formed(messages: Iterable[Message]) -> list[Message]:
     """Put each call's result right after its message, in call order; fill gaps and drop orphans."""

@@ -64,7 +64,11 @@ def _plain(value: Any) -> Any:
         return {name: x for name in value.__slots__ if (x := getattr(value, name)) or (x == "" and name in KEPT_EMPTY)}
     if type(value) is Turn:
         return {name: getattr(value, name) for name in value.__slots__}
-    return to_jsonable_python(value, fallback=str)
+    return to_jsonable_python(value, fallback=_as_last_resort)
+
+
+def _as_last_resort(value: Any) -> Any:
+    return value.tolist() if hasattr(value, "tolist") else str(value)  # the str of an array leaves out its middle
 
 
 # The standard encoder's ASCII escapes carry any string, lone surrogates included, through any database.
@@ -105,7 +109,7 @@ def through_json(value: Any) -> Any:
     try:
         return json.loads(encode(value))
     except TypeError:  # keys such as dates, which only pydantic can convert
-        return to_jsonable_python(value, fallback=str)
+        return to_jsonable_python(value, fallback=_as_last_resort)
 
 
 def as_text(value: Any) -> str:

@@ -3,9 +3,8 @@
 import builtins
 import inspect
 import re
-import sys
 import warnings
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from functools import cache, cached_property
@@ -13,7 +12,7 @@ from importlib import import_module
 from typing import Any, TypedDict, TypeVar, Unpack, overload
 
 from openagents.errors import ConfigError, describe, suggest
-from openagents.signatures import Signature, summary, unwrap
+from openagents.signatures import Signature, local_names, summary, unwrap
 
 __all__ = ["Entry", "get", "isolated", "list"]
 
@@ -115,7 +114,9 @@ class Entry:
             return None
         is_method = invoke is not self.target
         unbound = inspect.isclass(self.target) and inspect.isfunction(inspect.getattr_static(self.target, "invoke"))
-        if is_method and [*inspect.signature(invoke).parameters][unbound:][:1] == ["params"]:
+        if inspect.isasyncgenfunction(invoke) or inspect.isgeneratorfunction(invoke):
+            raise ConfigError(f'tool "{self.name}" is a generator. Return a list instead.')
+        if is_method and _takes_raw_params([*inspect.signature(invoke).parameters.values()][unbound:]):
             return None
         is_callable_object = not is_method and not inspect.isroutine(unwrap(invoke))
         return Signature(invoke.__call__ if is_callable_object else invoke, self.namespace, unbound=unbound)  # type: ignore[operator]
@@ -140,6 +141,14 @@ class Entry:
         return str(import_module("openagents.display").entry_html(self))
 
 
+def _takes_raw_params(parameters: Sequence[inspect.Parameter]) -> bool:
+    match parameters:
+        case [first, *rest] if first.name == "params" and len(rest) < 2:
+            is_dict = re.search(r"(?i)dict\b|mapping|any\b|_empty", str(first.annotation))
+            return bool(is_dict) and all(re.search(r"(?i)context|ctx|^_", str(other)) for other in rest)
+    return False
+
+
 _users: dict[tuple[str, str], Entry] = {}
 _builtins: dict[tuple[str, str], Entry] = {}
 
@@ -160,13 +169,11 @@ class Decorator:
             raise ConfigError(f'@{self.kind} has no option "{option}". {suggest(option, valid)}')
         if isinstance(target, str):
             raise ConfigError(f"@{self.kind} takes its name by keyword: @{self.kind}(name={target!r}).")
-        caller = sys._getframe(1)
-        local_names = {} if caller.f_locals is caller.f_globals else caller.f_locals
-        # Postponed annotations may name a type that is local to the function that is decorating.
-        types = {k: v for k, v in local_names.items() if inspect.isclass(v) or hasattr(v, "__origin__")}
 
         def register(target: T) -> T:
-            _add(Entry(self.kind, options.get("name") or _default_name(target), target, options, types))
+            # A subclass or wrapper of a tool that needs approval needs it too.
+            merged = {**_inherited(self.kind, target), **options}
+            _add(Entry(self.kind, options.get("name") or _default_name(target), target, merged, local_names(target)))
             return target
 
         return register if target is None else register(target)
@@ -187,7 +194,11 @@ def _add(entry: Entry) -> None:
             f'The {entry.kind} "{entry.name}" is defined in both {old.module} and {entry.module}. '
             "Give one another name=, or pass replace=True to the one that should win."
         )
-    table[key] = entry
+    code = getattr(entry.target, "__code__", None)
+    if not (
+        inspect.isfunction(entry.target) and code and code.co_varnames[:1] == ("self",)
+    ):  # a method needs its object
+        table[key] = entry
     # Options stay on the object: a function whose entry was replaced must still need its approval.
     with suppress(AttributeError, TypeError):
         getattr(entry.target, "__func__", entry.target).__openagents__ = entry
@@ -201,16 +212,26 @@ def restore(module: Any) -> None:
             _users.setdefault((entry.kind, entry.name), entry)
 
 
+def _mark(kind: str, target: Any) -> Entry | None:
+    marked = getattr(target, "__openagents__", None) or getattr(unwrap(target), "__openagents__", None)
+    return marked if isinstance(marked, Entry) and marked.kind == kind else None
+
+
+def _inherited(kind: str, target: Any) -> dict[str, Any]:
+    marked = _mark(kind, target)
+    return {name: value for name, value in marked.options.items() if name in TOOL_OPTIONS} if marked else {}
+
+
 def entry_for(kind: str, target: Any) -> Entry:
     """The entry of an object that is passed in place of a name, decorated or not."""
-    marked = getattr(target, "__openagents__", None) or getattr(unwrap(target), "__openagents__", None)
-    if not isinstance(marked, Entry) or marked.kind != kind:
-        return Entry(kind, _default_name(target), target)
-    if marked.target is target:
+    marked = _mark(kind, target)
+    if marked and marked.target is target:
         return marked
-    # An instance, bound method, wrapper or subclass of what was decorated.
-    renamed = inspect.isclass(target) or isinstance(getattr(target, "name", None), str)
-    return Entry(kind, _default_name(target) if renamed else marked.name, target, marked.options, marked.namespace)
+    if marked is None or inspect.isclass(target):
+        return Entry(kind, _default_name(target), target, _inherited(kind, target), local_names(target))
+    # An instance, bound method or wrapper of what was decorated.
+    name = _default_name(target) if isinstance(getattr(target, "name", None), str) else marked.name
+    return Entry(kind, name, target, marked.options, marked.namespace)
 
 
 @cache
@@ -242,6 +263,8 @@ def get(kind: str, name: str) -> Entry:
     if entry := _users.get((kind, name)):
         return entry
     if module is None:
+        if "." in name or ":" in name:
+            raise ConfigError(f'no {kind} named "{name}". For an import path, write {{"impl": "{name}"}}.')
         raise ConfigError(
             f'no {kind} named "{name}". {suggest(name, names(kind))} '
             'If it is yours, import its module first, or list it under "plugins".'

@@ -1,6 +1,7 @@
 """The entry points, and the life of the plugins behind them."""
 
 import logging
+import threading
 import weakref
 from collections.abc import Mapping, Sequence
 from contextlib import AbstractAsyncContextManager
@@ -11,6 +12,7 @@ from typing import Any, Self, TypedDict, TypeVar, Unpack, overload
 import anyio
 
 from openagents import registry
+from openagents.background import Background, unboxed
 from openagents.config import RuntimeConfig, load_config
 from openagents.config.loader import ConfigSource
 from openagents.config.models import Recipe
@@ -46,11 +48,12 @@ class RunOptions(TypedDict, total=False):
 class Runtime:
     """Runs a config's agents. It may be used from any thread and event loop, with or without `async with`."""
 
-    def __init__(self, config: RuntimeConfig) -> None:
-        self.config = config
+    def __init__(self, config: ConfigSource | RuntimeConfig) -> None:
+        self.config = config = config if isinstance(config, RuntimeConfig) else load_config(config)
         self._host = Host(config)
-        self._admission = Admission()
-        self.events = EventBus(self._host, max(agent.runtime.event_queue_size for agent in config.agents))
+        self._admission, self._released = Admission(), False
+        self._closing = threading.Lock()
+        self.events = EventBus(max(agent.runtime.event_queue_size for agent in config.agents))
         builder = Builder(self._host)
         default_store = Recipe(registry.get("session_store", "in_memory"), {}, "")
         self._host.store = builder.plugin(config.session._recipe if config.session else default_store).instance
@@ -69,7 +72,7 @@ class Runtime:
             self.events.subscribe(getattr(instance, "events", "*"), methods["handle"], lossless=lossless)
         self._agents, self._plugins = builder.agents, [*builder.instances.values()]
         # A script that never closes its runtime still gets its last events delivered.
-        self._finalizer = weakref.finalize(self, _release, self.events, self._host)
+        self._finalizer = weakref.finalize(self, _release, self.events, self._host._background)
 
     @property
     def closed(self) -> bool:
@@ -79,7 +82,7 @@ class Runtime:
     @classmethod
     def from_config(cls, source: ConfigSource | RuntimeConfig) -> Self:
         """Build from a JSON file, a dict, or what `load_config` returned."""
-        return cls(source if isinstance(source, RuntimeConfig) else load_config(source))
+        return cls(source)
 
     @overload
     async def run(self, input_text: str, *, output_type: type[T], **options: Unpack[RunOptions]) -> T: ...
@@ -97,11 +100,11 @@ class Runtime:
         """`run` for blocking code, even inside a running loop. An interrupt cancels the run."""
         job = self._job(input_text, output_type, options, needs_input=True)
         self._admission.check_open()
-        if self._host._is_background() or self._admission.is_held_by_this_thread(job.session_id):
+        if self._host._background.is_current or self._admission.is_held_by_this_thread(job.session_id):
             raise SessionError("run_sync would block the event loop that it must wait for. Use `await run(...)`.")
-        future = self._host.portal.start_task_soon(self._output, job)
+        future = self._host._background.submit(self._output, job)
         try:
-            return future.result()
+            return unboxed(future)
         finally:
             future.cancel()
 
@@ -188,9 +191,15 @@ class Runtime:
                 await self._admission.drain(0)
             raise
         finally:
-            if self._finalizer.detach():
+            if self._closing.acquire(blocking=False):
+                self._finalizer.detach()
                 with anyio.CancelScope(shield=True):
-                    await self._close_plugins(max(grace_s, 1))
+                    try:
+                        await self._close_plugins(max(grace_s, 1))
+                    finally:
+                        self._released = True
+        while not self._released:  # another call is doing it
+            await anyio.sleep(0.01)
 
     async def _close_plugins(self, grace_s: float) -> None:
         self._announce("shutdown.completed")
@@ -202,8 +211,8 @@ class Runtime:
                     await call(close)
                 except Exception:
                     logging.getLogger("openagents").exception("Closing %r failed", plugin)
-        if self._host._background:
-            await call(self._host._stop)
+        if self._host._background.is_running:
+            await call(self._host._background.stop)
 
     async def __aenter__(self) -> Self:
         return self
@@ -242,7 +251,11 @@ class Runtime:
             raise ConfigError("Give input_text to start a run or decisions to resume one, not both.")
         if input_text is not None or job.agent_id is not None:
             job.agent_id = self._agent(job.agent_id).config.id
-        job.history = [Message.parse(message) for message in job.history]
+        if not isinstance(job.decisions, Mapping | None):
+            raise ConfigError("decisions must map call ids to decisions, as in {call.id: True}.")
+        job.attachments, job.history = job.attachments or (), [Message.parse(message) for message in job.history or ()]
+        if not all(isinstance(attachment, Attachment) for attachment in job.attachments):
+            raise ConfigError("attachments must be Attachment objects, as Attachment.from_file(path) gives.")
         return job
 
     def _admit(self, session_id: str | None, agent_id: str | None = None) -> AbstractAsyncContextManager[None]:
@@ -270,6 +283,6 @@ class Runtime:
             return await session.execute(job, self._agents)
 
 
-def _release(events: EventBus, host: Host) -> None:
+def _release(events: EventBus, background: Background) -> None:
     events.close(grace_s=1)
-    host._stop()
+    background.stop()

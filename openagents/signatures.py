@@ -1,13 +1,14 @@
 """One inspection of a callable gives its JSON Schema, its validation and what to inject."""
 
 import inspect
+import re
 import sys
 import typing
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import is_dataclass
 from functools import cached_property, partial
-from types import SimpleNamespace
+from types import ModuleType, SimpleNamespace, UnionType
 from typing import Annotated, Any
 
 import docstring_parser
@@ -43,6 +44,9 @@ class Signature:
         self.positional: list[str] = []
         self.fields: dict[str, tuple[Any, Any]] = {}
         self.is_open = False
+        # What a partial has fixed is the developer's choice, and not the model's to see or change.
+        self._fixed = target.keywords if isinstance(target, partial) else {}
+        self._namespace = dict(namespace)
         # The parser dedents again, which would flatten a docstring that is only a section.
         docs = ["\n" + (inspect.getdoc(x) or "") for x in (unwrap(target), function)]
         self._notes = {p.arg_name: p.description for d in set(docs) for p in docstring_parser.parse(d).params}
@@ -52,11 +56,10 @@ class Signature:
         except ValueError as error:
             raise ConfigError(f"{self.label} has no signature. Wrap it in a function.") from error
         for parameter in parameters:
-            # What a partial has fixed is the developer's choice, and not the model's to see or change.
-            if not (isinstance(target, partial) and parameter.name in target.keywords):
-                self._add(parameter, scope, namespace)
+            if parameter.name not in self._fixed:
+                self._add(parameter, scope)
 
-    def _add(self, parameter: inspect.Parameter, scope: dict[str, Any], namespace: Mapping[str, Any]) -> None:
+    def _add(self, parameter: inspect.Parameter, scope: dict[str, Any]) -> None:
         name = parameter.name
         if parameter.kind is parameter.VAR_KEYWORD:
             self.is_open = True
@@ -75,9 +78,14 @@ class Signature:
         written = Any if parameter.annotation is parameter.empty else parameter.annotation
         try:
             holder = SimpleNamespace(__annotations__={name: written})
-            annotation = typing.get_type_hints(holder, scope, dict(namespace), include_extras=True)[name]
+            annotation = typing.get_type_hints(holder, scope, self._namespace, include_extras=True)[name]
         except Exception as error:
-            raise self._unusable(name, f"{describe(error)}. Define or import its type at run time.") from error
+            if re.search(r"\b(Context|Host)\b", str(written)):  # imported for type checkers only
+                annotation = Injected
+            elif self.is_constructor:
+                annotation = Any
+            else:
+                raise self._unusable(name, f"{describe(error)}. Define or import its type at run time.") from error
         options = (annotation, *typing.get_args(annotation))
         if any(inspect.isclass(x) and Injected in getattr(x, "__mro__", ()) for x in options):
             self.injected.append(name)
@@ -91,12 +99,14 @@ class Signature:
         fields: dict[str, Any] = {}
         for index, name in enumerate(names):
             annotation, default = self.fields[name]
-            accept_typed_dicts(annotation)
+            accept_typed_dicts(annotation, self._namespace)
             # Fields go by aliases, so that a parameter may be called "json", "schema" or "_id".
-            note = Field(description=self._notes[name]) if self._notes.get(name) else None
+            texts = [self._notes.get(name), *getattr(annotation, "__metadata__", ())]
+            note = next((Field(description=text) for text in texts if text and isinstance(text, str)), None)
             fields[f"p{index}"] = (Annotated[annotation, note, Field(alias=name)], default)
         config = ConfigDict(extra="allow" if self.is_open else "forbid", arbitrary_types_allowed=self.is_constructor)
         model = create_model("Parameters", __config__=config, **fields)
+        model.model_rebuild(_types_namespace=self._namespace)
         if not self.is_constructor:
             model.model_json_schema()
         return model
@@ -110,8 +120,9 @@ class Signature:
                 try:
                     self._build([name])
                 except (PydanticUserError, NameError, TypeError) as error:
-                    why = f"{self.fields[name][0]!r} has no JSON form. Use plain data or a pydantic model"
-                    raise self._unusable(name, f"{why}, and pass objects in context.deps.") from error
+                    why = f"{self.fields[name][0]!r} has no JSON form. Use plain data, and pass objects in deps."
+                    why = f"the type {error.name} is not defined." if isinstance(error, NameError) else why
+                    raise self._unusable(name, why) from error
             raise
 
     @cached_property
@@ -135,7 +146,7 @@ class Signature:
         else:
             model = self._model.model_validate_json(to_json(values))
         arguments = dict(zip(self.fields, vars(model).values(), strict=True))
-        return {**(model.model_extra or {}), **arguments} if self.is_open else arguments
+        return {**(model.model_extra or {}), **arguments, **self._fixed} if self.is_open else arguments
 
     def bind(self, function: Callable[..., Any], arguments: dict[str, Any], injected: object) -> "partial[Any]":
         keywords = {**arguments, **dict.fromkeys(self.injected, injected)}
@@ -146,6 +157,21 @@ def unwrap(target: Any) -> Any:
     while isinstance(target, partial):
         target = target.func
     return inspect.unwrap(target)
+
+
+def local_names(target: Any) -> dict[str, Any]:
+    """What postponed annotations may mean in the functions, still running, that enclose this definition."""
+    path = getattr(unwrap(target), "__qualname__", type(target).__qualname__)
+    names: dict[str, Any] = {}
+    frame = inspect.currentframe()
+    while frame and "<locals>" in path:
+        if path.startswith(f"{frame.f_code.co_qualname}.<locals>."):
+            # Only what can be part of a type is kept alive.
+            kinds = (type, ModuleType, UnionType, int, float, str)
+            found = {k: v for k, v in frame.f_locals.items() if isinstance(v, kinds) or typing.get_origin(v)}
+            names = found | names
+        frame = frame.f_back
+    return names
 
 
 def summary(target: Any) -> str:
@@ -176,14 +202,14 @@ def explain(error: ValidationError, keys: Any = ()) -> str:
     return " ".join(f"{path_text(place)}: {text}".removeprefix(": ") for place, text in found)
 
 
-def accept_typed_dicts(annotation: Any, seen: tuple[Any, ...] = ()) -> None:
+def accept_typed_dicts(annotation: Any, namespace: dict[str, Any], seen: tuple[Any, ...] = ()) -> None:
     """Before Python 3.12 pydantic refuses `typing.TypedDict`, so point each at a backported twin."""
     if sys.version_info >= (3, 12) or any(annotation is x for x in seen):
         return
     hints: dict[str, Any] = {}
     if typing_extensions.is_typeddict(annotation) or (isinstance(annotation, type) and is_dataclass(annotation)):
         with suppress(NameError):  # pydantic reports it, with the name
-            hints = typing.get_type_hints(annotation, None, {annotation.__name__: annotation}, True)
+            hints = typing.get_type_hints(annotation, None, {**namespace, annotation.__name__: annotation}, True)
     if typing.is_typeddict(annotation) and hints:
         twin = typing_extensions.TypedDict(annotation.__name__, hints, total=annotation.__total__)  # type: ignore[misc]
         for name in hints.keys() - {n for n, h in hints.items() if "Required[" in repr(h)}:
@@ -192,9 +218,11 @@ def accept_typed_dicts(annotation: Any, seen: tuple[Any, ...] = ()) -> None:
         twin.__doc__ = annotation.__doc__
         annotation.__get_pydantic_core_schema__ = lambda _, handler: handler.generate_schema(twin)
     for inner in (*typing.get_args(annotation), *hints.values()):
-        accept_typed_dicts(inner, (*seen, annotation))
+        accept_typed_dicts(inner, namespace, (*seen, annotation))
 
 
 def adapter(annotation: Any) -> TypeAdapter[Any]:
-    accept_typed_dicts(annotation)
-    return TypeAdapter(annotation)
+    accept_typed_dicts(annotation, namespace := local_names(annotation))
+    typed = TypeAdapter(annotation)
+    typed.rebuild(_types_namespace=namespace)
+    return typed

@@ -1,6 +1,7 @@
 """Checks a config's shape, names and plugin options, and gathers every problem into one error."""
 
 import os
+import re
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
@@ -10,7 +11,7 @@ from pydantic import BaseModel, ValidationError
 
 from openagents import registry
 from openagents.config.forms import SHARED_KEYS, spell_out
-from openagents.config.models import AgentConfig, LLMConfig, Recipe, Reference, Resolvable, RuntimeConfig
+from openagents.config.models import AgentConfig, Limits, LLMConfig, Recipe, Reference, Resolvable, RuntimeConfig
 from openagents.config.source import expand, import_path, read_config, read_env
 from openagents.errors import ConfigError, suggest
 from openagents.signatures import Location, faults, path_text
@@ -90,7 +91,10 @@ class Loader:
             return RuntimeConfig.model_validate(raw)
         except ValidationError as error:
             for at, fault in faults(error, self._keys):
-                self.report(at, fault)
+                for section, model in (("runtime", Limits), ("llm", LLMConfig)):
+                    if at[0] == "agents" and len(at) == 3 and at[2] in model.model_fields:
+                        fault = f'unknown key "{at[2]}". It belongs under "{section}".'
+                self.report(at, fault.partition(" or instance of ")[0])
                 raw = _without(raw, at)
         try:
             return RuntimeConfig.model_validate(raw)
@@ -145,8 +149,9 @@ class Loader:
         with self.checking((*at, "provider")):
             if llm.provider is None:
                 raise ConfigError(f"this is required. {suggest('', registry.names('provider'))}")
-            is_path = isinstance(llm.provider, str) and ("." in llm.provider or ":" in llm.provider)
-            if isinstance(llm.provider, str) and not is_path:
+            if isinstance(llm.provider, str) and not re.fullmatch(r"\w+([.:][^\W\d]\w*)+", llm.provider):
+                if llm.model is None and llm.provider not in registry.names("provider") and "-" in llm.provider:
+                    raise ConfigError(f'"{llm.provider}" is no provider. For a model, write "openai:{llm.provider}".')
                 entry = registry.get("provider", llm.provider)
             else:
                 entry = self._implementation("provider", llm.provider)

@@ -5,6 +5,7 @@ import os
 import pkgutil
 import re
 import sys
+import traceback
 from collections.abc import Callable, Mapping
 from importlib import import_module, invalidate_caches
 from importlib.machinery import PathFinder
@@ -87,8 +88,8 @@ def import_path(path: str, folder: Path) -> Any:
     beside = PathFinder.find_spec(top, [str(folder)]) if top else None
     loaded = getattr(sys.modules.get(top), "__file__", None)
     if beside and beside.origin and top in sys.modules and Path(loaded or "").resolve() != Path(beside.origin):
-        if top in sys.stdlib_module_names or top == "openagents":
-            raise ConfigError(f"{beside.origin} has the name of a module that Python needs. Rename it.")
+        if top in sys.stdlib_module_names or top == "openagents" or "site-packages" in (loaded or ""):
+            raise ConfigError(f"{beside.origin} has the name of a module that is in use. Rename it.")
         # Another config's folder had a module of this name.
         for name in [name for name in sys.modules if name.partition(".")[0] == top]:
             del sys.modules[name]
@@ -104,7 +105,10 @@ def import_path(path: str, folder: Path) -> Any:
     except ConfigError:
         raise
     except Exception as error:
-        hint = f"Modules are looked for in {folder}, then among the installed ones."
+        hint = f"Give a module's name, without .py. It is looked for in {folder}, then among the installed ones."
+        for frame in traceback.extract_tb(error.__traceback__):
+            if frame.name == "<module>":
+                hint = f"See {frame.filename}, line {frame.lineno}."
         raise ConfigError(f'cannot import "{path}": {describe(error)}. {hint}') from error
     finally:
         sys.path.remove(str(folder))

@@ -10,8 +10,8 @@ from contextvars import ContextVar
 
 import anyio
 
+from openagents.background import Signal, loop_caller
 from openagents.errors import LimitExceeded, RuntimeClosed, SessionError
-from openagents.host import Signal, loop_caller
 
 _enclosing: ContextVar[tuple["Ticket", ...]] = ContextVar("enclosing_runs", default=())
 

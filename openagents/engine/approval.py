@@ -2,12 +2,14 @@
 
 import inspect
 import logging
+from functools import partial
 from typing import Any
 
 from openagents.context import Context
 from openagents.engine.failures import Pause
 from openagents.engine.frame import Caller
 from openagents.engine.ledger import Effect
+from openagents.engine.threads import call as call_plugin
 from openagents.errors import ReplayError, ToolError
 from openagents.messages import ToolCall
 from openagents.protocols import Tool
@@ -26,8 +28,7 @@ async def needs_approval(tool: Tool, arguments: dict[str, Any], context: Context
             named |= arguments
         elif parameters and (name := next(iter(parameters))) not in {*offered, *tool.parameters.get("properties", ())}:
             named[name] = arguments
-        verdict = tool.approval(**named)
-        return bool(await verdict if inspect.isawaitable(verdict) else verdict)
+        return bool(await call_plugin(partial(tool.approval, **named)))
     except Exception:
         logging.getLogger("openagents").exception("The approval predicate of %r failed, so it pauses", tool.name)
         return True

@@ -1,5 +1,6 @@
 """`context.ask`: one journaled effect, however many requests it takes to get a usable reply."""
 
+from copy import deepcopy
 from dataclasses import replace
 from typing import Any
 
@@ -116,6 +117,7 @@ class Ask:
             request = Request(messages, tools, self.output.schema if self.output else None, options)
             if "before_model" in hooks:
                 request.messages = [replace(message) for message in messages]  # it may edit them in place
+                request.tools = [ToolSpec(tool.name, tool.description, deepcopy(tool.parameters)) for tool in tools]
                 request = await frame.hook("before_model", request, self.context)
                 request.messages = well_formed(map(Message.parse, request.messages))
             try:

@@ -1,8 +1,9 @@
 """Builds a checked config's plugins, once for the life of a runtime."""
 
 import inspect
+import re
 import warnings
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Collection
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, NamedTuple
@@ -12,11 +13,21 @@ from pydantic import ValidationError
 from openagents import registry
 from openagents.config.models import AgentConfig, LLMConfig, Recipe, ToolConfig, ToolOptions
 from openagents.engine.threads import call
-from openagents.errors import ConfigError, describe
+from openagents.errors import ConfigError, describe, suggest
 from openagents.host import Host
 from openagents.protocols import Tool
 from openagents.signatures import explain
 
+SOLE_ARGUMENT = {
+    "react": "context",
+    "inject": "context",
+    "writeback": "context",
+    "complete": "request",
+    "handle": "event",
+}
+WHOLE_DICT = re.compile(
+    r"(?i)^_*(.|params|parameters|args|arguments|kwargs|kw|values|inputs?|data|call)?(:|$)|:.*(dict|mapping)"
+)
 HOOK_ARGUMENTS = {
     "before_model": ("request", "context"),
     "after_model": ("reply", "context"),
@@ -69,6 +80,7 @@ class Builder:
             if entry.constructor:
                 instance = entry.constructor.bind(entry.target, recipe.arguments, self.host)()
             entry.check(instance)
+            _check_arguments(entry, instance)
         except Exception as error:
             known = error.problems if isinstance(error, ConfigError) else None
             self.report(recipe, *known or [f'{entry.kind} "{entry.name}" could not be built: {describe(error)}'])
@@ -135,7 +147,38 @@ class Builder:
             if signature := entry.signature:
                 tool.validate = signature.validate
                 tool.invoke = lambda arguments, context: call(signature.bind(invoke, arguments, context))
+                if callable(tool.approval) and not signature.is_open:
+                    for name in _stray_parameters(tool.approval, signature.fields):
+                        hint = f'{suggest(name, signature.fields)} Name it "params" to take them all.'
+                        self.report(
+                            config._recipe, f'its approval predicate takes "{name}", which is no argument. {hint}'
+                        )
+            elif len(inspect.signature(invoke).parameters) == 1:
+                tool.invoke = lambda params, context: call(invoke, params)
             agent.tools[tool.name] = tool
+
+
+def _check_arguments(entry: registry.Entry, instance: Any) -> None:
+    for name, method in entry.methods(instance).items():
+        if argument := SOLE_ARGUMENT.get(name):
+            try:
+                inspect.signature(method).bind(None)
+            except ValueError:  # written in C, with no signature to check
+                pass
+            except TypeError as error:
+                raise ConfigError(
+                    f'{name} of "{entry.name}" must take one argument, the {argument}: {error}.'
+                ) from None
+
+
+def _stray_parameters(predicate: Callable[..., Any], offered: Collection[str]) -> list[str]:
+    """Those that name no argument. Handed the whole dict, a misspelt one would let calls through unapproved."""
+    return [
+        name
+        for index, (name, parameter) in enumerate(inspect.signature(predicate).parameters.items())
+        if name not in ("context", *offered) and parameter.default is parameter.empty
+        and parameter.kind is not parameter.VAR_KEYWORD and (index or not WHOLE_DICT.search(str(parameter)))
+    ]  # fmt: skip
 
 
 async def _offered(list_tools: Callable[[], Any], options: dict[str, Any]) -> list[Tool]:

@@ -5,17 +5,19 @@ import logging
 import threading
 import time
 from collections import deque
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 from contextvars import Context, copy_context
 from fnmatch import fnmatchcase
 from itertools import count
 from typing import Any, get_args
 
 import anyio
+import sniffio
 
+from openagents.background import Background, unboxed
 from openagents.errors import ConfigError, suggest
 from openagents.events import Event, EventName
-from openagents.host import Host
 
 NAMES: tuple[str, ...] = get_args(EventName)
 BATCH_S, CATCH_UP_S = 0.01, 0.05
@@ -33,6 +35,7 @@ class Subscription:
         self._thread: threading.Thread | None = None
         self._ending = self._lagging = False
         self._reported = 0
+        self._loop = Background()  # for an async handler
 
     def unsubscribe(self) -> None:
         """Take no more events. Those already queued are still delivered."""
@@ -48,7 +51,9 @@ class Subscription:
                 self.dropped += event.name != "events.dropped"  # or notices would breed
                 return
             self._queue.append((event, copy_context()))  # so that tracing sees the caller's span
-            if self._thread is None:
+            if self._thread is None or not self._thread.is_alive():  # as after a fork
+                with suppress(sniffio.AsyncLibraryNotFoundError):
+                    self._loop.backend = sniffio.current_async_library()
                 self._thread = threading.Thread(target=self._deliver, name="openagents-events", daemon=True)
                 self._thread.start()
             if len(self._queue) == 1:
@@ -61,7 +66,7 @@ class Subscription:
             with self._changed:
                 self._changed.wait_for(lambda: self._queue or self._ending)
             if not self._queue:
-                return
+                return self._loop.stop()
             self._hurry.wait(BATCH_S)  # waking for each event would cost more than the rest of the engine
             self._hurry.clear()
             while self._queue:
@@ -75,7 +80,7 @@ class Subscription:
     def _tell(self, event: Event) -> None:
         try:
             if inspect.isawaitable(result := self._handle(event)):
-                self._bus.host.portal.call(_awaited, result)
+                unboxed(self._loop.submit(lambda: result))
         except BaseException:
             log.exception("The subscriber %r failed on %s", self._handle, event.name)
 
@@ -89,13 +94,9 @@ class Subscription:
                 self._tell(notice)
 
 
-async def _awaited(result: Awaitable[Any]) -> None:
-    await result
-
-
 class EventBus:
-    def __init__(self, host: Host, queue_size: int) -> None:
-        self.host, self.queue_size = host, queue_size
+    def __init__(self, queue_size: int) -> None:
+        self.queue_size = queue_size
         self.subscriptions: tuple[Subscription, ...] = ()
         self.next_sequence = count().__next__
 
@@ -112,6 +113,8 @@ class EventBus:
             if not matches:
                 raise ConfigError(f'No event matches "{glob}". {suggest(glob, NAMES)}')
             names = names - matches if glob.startswith("!") else names | matches
+        if not (names and callable(handler)):
+            raise ConfigError('subscribe takes globs that select an event, such as ["*", "!step.*"], and a function.')
         subscription = Subscription(self, names, handler, lossless)
         self.subscriptions += (subscription,)
         return subscription

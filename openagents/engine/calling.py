@@ -192,7 +192,8 @@ class Call:
                 if not self.has_own_task or anyio.current_effective_deadline() == -math.inf:
                     raise
                 raise ToolError(UNKNOWN) from caught  # on asyncio, something that the tool awaited was cancelled
-            if others := calls_inside(self.scope.ledger.journal.records, self.effect.key):
+            made_effects = context._scope.counts or self.scope.ledger.effects
+            if made_effects and (others := calls_inside(self.scope.ledger.journal.records, self.effect.key)):
                 raise ToolError(fault + others) from cause  # another attempt would repeat them
             if attempt >= tool.retries or not tool.idempotent:
                 raise ToolError(fault) from cause

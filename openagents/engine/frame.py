@@ -7,6 +7,8 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, Literal, NoReturn
 
+import anyio
+
 from openagents.context import Context, Engine, History
 from openagents.engine.build import HOOK_ARGUMENTS, BuiltAgent
 from openagents.engine.bus import EventBus
@@ -111,12 +113,17 @@ class Frame:
         subject = HOOK_ARGUMENTS[point][0]
         for name, method, wanted in self.agent.hooks.get(point, ()):
             with blame(f'hook "{name}"'):
-                replacement = await call(partial(method, **{key: arguments[key] for key in wanted}))
+                replacement = await self.call_in_time(partial(method, **{key: arguments[key] for key in wanted}))
                 if subject in ("request", "reply", "call") and not isinstance(replacement, type(values[0]) | None):
                     raise TypeError(f"{point} must return a {type(values[0]).__name__} or None")
             if replacement is not None:
                 arguments[subject] = replacement
         return arguments[subject]
+
+    async def call_in_time(self, function: Callable[..., Any], *args: Any) -> Any:
+        with anyio.move_on_after(self.limits.step_timeout_ms / 1000):
+            return await call(function, *args)
+        raise self.exceeded("step_timeout_ms")
 
     def exceeded(self, limit: str) -> LimitExceeded:
         return LimitExceeded(

@@ -24,6 +24,7 @@ from openagents.engine.threads import call
 from openagents.errors import ConfigError, InvalidAction, LimitExceeded, OutputError, ToolError, suggest
 from openagents.messages import Message, Reply, ToolCall
 from openagents.records import as_text, through_json
+from openagents.signatures import unwrap
 
 MAX_AGENT_DEPTH = 16
 
@@ -45,7 +46,7 @@ async def run_frame(frame: Frame) -> Any:
 async def _steps(frame: Frame) -> Any:
     """Drive the pattern under one cancel scope whose deadline moves, since it may yield inside its own."""
     react, timeout = frame.agent.pattern.methods["react"], frame.limits.step_timeout_ms / 1000
-    pattern = _actions(react, frame.context) if not inspect.isasyncgenfunction(react) else react(frame.context)
+    pattern = react(frame.context) if _is_generator(react) else _actions(react, frame.context)
     advance: Callable[[Any], Any] = pattern.asend
     value: Any = None
     now = frame.run.ledger.backend.current_time
@@ -84,6 +85,10 @@ async def _steps(frame: Frame) -> Any:
     raise frame.exceeded("step_timeout_ms")
 
 
+def _is_generator(react: Any) -> bool:
+    return any(map(inspect.isasyncgenfunction, (react, unwrap(react), type(react).__call__)))
+
+
 async def _actions(react: Callable[[Context], Any], context: Context) -> AsyncGenerator[Any, Any]:
     while True:
         yield await call(react, context)
@@ -98,7 +103,7 @@ async def _next_action(frame: Frame, step: Any) -> Final | Continue | ToolCall |
         raise InvalidAction(f'The pattern "{name}" ended without an answer. Yield Final(...) last.') from None
     try:
         if inspect.isgenerator(given) or inspect.isasyncgen(given):
-            raise ValueError("only an undecorated `async def` generator can yield actions")
+            raise ValueError("to yield actions, the pattern itself must be an `async def` generator")
         return parse_action(given)
     except ValueError as fault:
         raise InvalidAction(f'The pattern "{name}" gave an invalid action: {fault}.') from None
@@ -119,7 +124,7 @@ async def _answer(frame: Frame, content: Any) -> Any:
         checked = frame.output.parse(content) if frame.output else content
         output = await frame.hook("on_output", checked, frame.context)
         text = as_text(through_json(content if output is checked else output))
-    except ValueError as fault:
+    except (ValueError, RecursionError) as fault:
         raise OutputError(f'The answer of the pattern "{frame.agent.pattern.name}" is invalid: {fault}') from fault
     messages = frame.context.messages
     messages[:] = map(Message.parse, messages)

@@ -3,6 +3,7 @@
 import json
 import re
 from collections.abc import Callable
+from contextlib import suppress
 from functools import lru_cache
 from typing import Any
 
@@ -18,8 +19,10 @@ WRAPPING = re.compile(r"(?s)\s*(?:<think>.*?</think>\s*)?(?:```(?:json)?)?")
 class OutputType:
     """`schema` always describes an object, since providers demand one: other values go under "value"."""
 
-    def __init__(self, declared: dict[str, Any], validate: Callable[[str], Any]) -> None:
-        self.declared, self.schema, self._validate = declared, declared, validate
+    def __init__(
+        self, declared: dict[str, Any], validate: Callable[[str], Any], adopt: Callable[[Any], Any] | None = None
+    ) -> None:
+        self.declared, self.schema, self._validate, self._adopt = declared, declared, validate, adopt
         root = declared.get("$defs", {}).get(declared.get("$ref", "").rpartition("/")[2])
         if isinstance(root, dict):
             self.schema = {**root, "$defs": declared["$defs"]}  # a recursive model
@@ -30,7 +33,7 @@ class OutputType:
             self.schema = {"type": "object", **shape, **{k: v for k, v in declared.items() if k not in inner}}
         self.instruction = f"Give your final answer as JSON alone, matching this schema:\n{as_text(self.schema)}"
 
-    def load(self, value: Any) -> Any:
+    def _load(self, value: Any) -> Any:
         """Validate a value. Raises `ValueError`, worded for the model."""
         try:
             return self._validate(encode(value))
@@ -40,17 +43,20 @@ class OutputType:
     def parse(self, content: Any) -> Any:
         """Validate an answer, which as text may be fenced, wrapped or a bare word."""
         if not isinstance(content, str):
-            return self.load(content)
+            with suppress(ValidationError):  # an instance is taken as it is, and not validated twice
+                if self._adopt:
+                    return self._adopt(content)
+            return self._load(content)
         text = WRAPPING.sub("", content, count=1).rstrip().removesuffix("```").strip()
         try:
             value = json.loads(text)
         except (ValueError, RecursionError) as error:
             try:
-                return self.load(text)
+                return self._load(text)
             except ValueError as fault:
                 raise ValueError(f"It is not valid JSON ({error}). {fault}") from error
         is_wrapped = self._wrapped and isinstance(value, dict) and value.keys() == {"value"}
-        return self.load(value["value"] if is_wrapped else value)
+        return self._load(value["value"] if is_wrapped else value)
 
 
 def output_type(wanted: Any) -> OutputType | None:
@@ -70,7 +76,7 @@ def output_type(wanted: Any) -> OutputType | None:
 def _for_type(wanted: Any) -> OutputType:
     try:
         typed = adapter(wanted)
-        return OutputType(typed.json_schema(schema_generator=Untitled), typed.validate_json)
+        return OutputType(typed.json_schema(schema_generator=Untitled), typed.validate_json, typed.validate_python)
     except (PydanticUserError, NameError) as error:
         raise ConfigError(f"output_type {wanted!r} has no JSON form. Use plain data or a model.") from error
 
@@ -81,8 +87,15 @@ def _for_schema(text: str) -> OutputType:
     import referencing
 
     schema = json.loads(text)
+    kind = jsonschema.validators.validator_for(schema)
+    try:
+        kind.check_schema(schema)
+    except jsonschema.SchemaError as error:
+        raise ConfigError(
+            f"output_type is not valid JSON Schema, at {error.json_path}: {error.message:.300}."
+        ) from error
     # With a registry of its own, a "$ref" is never fetched from the network.
-    validator = jsonschema.validators.validator_for(schema)(schema, registry=referencing.Registry())
+    validator = kind(schema, registry=referencing.Registry())
 
     def validate(answer: str) -> Any:
         value = json.loads(answer)

@@ -5,15 +5,12 @@ import time
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-import anyio
-
 from openagents.context import Context, History
 from openagents.engine.failures import blame
 from openagents.engine.frame import Caller, Frame
 from openagents.engine.models import failure
 from openagents.engine.prompt import history_of, whole_turns
 from openagents.engine.scope import since
-from openagents.engine.threads import call
 from openagents.errors import ConfigError, LimitExceeded, OpenAgentsError, PluginError, StoreError
 from openagents.messages import Message, Turn
 from openagents.records import through_json
@@ -52,10 +49,7 @@ async def _each(frame: Frame, method: str, key: str, **fields: Any) -> None:
         before, started = view.copy(), time.perf_counter()
         try:
             with blame(f'memory "{memory.name}", in {method},'):
-                with anyio.move_on_after(frame.limits.step_timeout_ms / 1000) as timer:
-                    returned = await call(memory.methods[method], context)
-                if timer.cancelled_caught:
-                    raise frame.exceeded("step_timeout_ms")
+                returned = await frame.call_in_time(memory.methods[method], context)
                 if method == "inject":
                     await _accept(context, returned)
         except OpenAgentsError as error:
@@ -74,6 +68,8 @@ async def _accept(context: Context, returned: object) -> None:
     view = context.memory_view
     if isinstance(returned, Mapping):
         view.update(returned)
+    elif isinstance(returned, str | list):
+        raise TypeError("what it returned would be lost. Put it in context.memory_view")
     if isinstance(view.get("history"), History):
         view["history"] = await view["history"].read()
     try:

@@ -28,7 +28,7 @@ class Scope:
     def __init__(self, ledger: Ledger, key: str) -> None:
         self.ledger, self.key = ledger, key
         self._task = ledger.backend.get_current_task().id
-        self._counts: dict[str, int] = {}
+        self.counts: dict[str, int] = {}
         self._failures: list[tuple[BaseException, str, Effect, dict[str, Any]]] = []
         self._active = 0
         self._idle: anyio.Event | None = None
@@ -55,7 +55,7 @@ class Scope:
         forked = ledger.backend.get_current_task().id != self._task
         for label, arguments in wanted:
             name = digest(label if arguments is None else encode_sorted([label, arguments]), 12)
-            count = self._counts[name] = self._counts.get(name, -1) + 1
+            count = self.counts[name] = self.counts.get(name, -1) + 1
             key = f"{self.key}/{name}.{count}"
             ledger.claims += 1
             effects.append(Effect(key, label, forked, ledger.effects.get(key, {}), ledger.claims))

@@ -200,7 +200,7 @@ class Session:
         try:
             value = turn.output
             if job.output_type and output:
-                value = output.load(value) if "output_schema" in recorded.begin else output.parse(value)
+                value = output.parse(turn.messages[-1].text)  # as it was validated the first time
         except ValueError as fault:
             raise OutputError(f"The stored output of run {turn.run_id!r} is not of this type: {fault}") from fault
         if job.listener:  # observers were told when it happened; only this caller needs the answer again

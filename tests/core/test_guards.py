@@ -2,10 +2,10 @@
 
 from dataclasses import replace
 from datetime import date
-from typing import Literal
+from typing import Annotated, Literal
 
 import pytest
-from pydantic import BaseModel
+from pydantic import AfterValidator, BaseModel
 
 from openagents import Agent, ConfigError, Final, LimitExceeded, OutputError, Refused, Reply, Usage
 from openagents.testing import call, scripted
@@ -105,6 +105,16 @@ async def test_invalid_output_goes_back_a_bounded_number_of_times():
     with pytest.raises(OutputError, match="output_retries"):
         await agent.run("go")
     assert len(llm.requests) == 5
+
+
+async def test_an_output_is_validated_once():
+    class Price(BaseModel):
+        cents: Annotated[int, AfterValidator(lambda euros: euros * 100)]
+
+    agent = Agent(llm=scripted('{"cents": 1}'))
+    for _ in range(2):
+        assert (await agent.run("go", output_type=Price, session_id="s", run_id="r")).cents == 100
+    assert (await Agent(pattern=lambda context: Final(Price(cents=1))).run("go", output_type=Price)).cents == 100
 
 
 async def test_a_patterns_own_answer_is_validated():

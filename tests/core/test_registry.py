@@ -50,6 +50,26 @@ async def test_a_replaced_function_keeps_its_approval():
     assert (await Agent(llm=scripted(call("ping")), tools=[old]).run_detailed("go")).status == "paused"
 
 
+async def test_a_decorated_subclass_keeps_its_parents_approval():
+    @tool(name="base", approval=True)
+    class Base:
+        def invoke(self, params): ...
+
+    @tool(name="derived")
+    class Derived(Base): ...
+
+    assert (await Agent(llm="mock", tools=["derived"]).run_detailed("/tool derived")).status == "paused"
+
+
+def test_signatures_that_cannot_work_fail_at_load():
+    def deploy(env: str): ...
+
+    with pytest.raises(ConfigError, match='predicate takes "environment"'):
+        Agent(tools=[{"impl": deploy, "approval": lambda environment: environment == "prod"}])
+    with pytest.raises(ConfigError, match="one argument, the context"):
+        Agent(memory=lambda: None)
+
+
 async def test_a_users_entry_wins_over_a_builtin():
     @pattern
     def react(context):

@@ -1,4 +1,6 @@
 import asyncio
+import subprocess
+import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -87,6 +89,29 @@ async def test_run_sync_inside_a_loop_unless_that_loop_holds_the_session():
         assert "Echo: inner" in await agent.run("/tool nested t", session_id="s")
         assert "would block" in await agent.run("/tool nested s", session_id="s")
         assert "its own session" in await agent.run("/tool waits", session_id="s")
+
+
+def test_run_sync_outlives_a_patterns_exit():
+    agent = Agent(pattern=lambda context: sys.exit(3) if context.input_text == "exit" else Final("ok"))
+    with pytest.raises(SystemExit):
+        agent.run_sync("exit")
+    assert agent.run_sync("again") == "ok"
+    anyio.run(agent.aclose)
+
+
+def test_run_sync_in_a_forked_child():
+    code = """
+import os, signal
+from openagents import Agent
+agent = Agent(llm="mock")
+agent.run_sync("parent")
+if os.fork():
+    os.wait()
+else:
+    signal.alarm(20)
+    print(agent.run_sync("child"))
+"""
+    assert "Echo: child" in subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stdout
 
 
 async def test_a_stream_gives_the_answer_once_and_then_the_result():

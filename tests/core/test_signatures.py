@@ -115,15 +115,20 @@ async def test_methods_partials_and_callable_objects():
         assert ("key" in spec.parameters["properties"]) == (spec.name == "price" and expected == "tea")
 
 
-async def test_a_type_local_to_the_decorating_function():
-    class Local(BaseModel):
-        n: int
+async def test_types_local_to_the_enclosing_function():
+    limit = 5
 
-    @tool
-    def local(value: Local):
-        return value.n
+    class Size(Enum):
+        S = "s"
 
-    assert (await outcome(local, value={"n": 4}))[1].text == "4"
+    @dataclass
+    class Local:
+        size: Size
+
+    def local(value: Local, count: Annotated[int, Field(le=limit)]):
+        return value.size.name * count
+
+    assert (await outcome(local, value={"size": "s"}, count=2))[1].text == "SS"
 
 
 async def test_bad_arguments_go_back_to_the_model():

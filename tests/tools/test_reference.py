@@ -7,7 +7,7 @@ def test_the_builtin_reference_is_current():
 
 
 def test_it_has_every_builtin_and_nothing_else():
-    builtins = registry.list()
+    builtins = [entry for entry in registry.list() if entry.is_builtin]
 
     @tool
     def a_users_tool():

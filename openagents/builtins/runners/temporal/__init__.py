@@ -86,7 +86,7 @@ class TemporalRunner:
         result = await journal.finish(outcome)
         if output and result.status == "completed":
             try:
-                result.output = output.load(result.output) if journal.is_typed else output.parse(result.output)
+                result.output = output.parse(result.messages[-1].text)
             except ValueError as fault:
                 raise OutputError(f"The output of run {result.run_id!r} is not of this type: {fault}") from fault
         journal.announce(result)

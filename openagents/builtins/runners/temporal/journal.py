@@ -30,10 +30,6 @@ class RunJournal:
         self._told = -1  # the position up to which the listener has been told
         self._started = False
 
-    @property
-    def is_typed(self) -> bool:
-        return "output_schema" in self._begin
-
     @asynccontextmanager
     async def following(self) -> AsyncIterator[None]:
         """Give the job's listener an event for each record that is written meanwhile."""

@@ -1,0 +1,99 @@
+"""An event loop on a thread of its own, and wake-ups from one thread's loop to another's."""
+
+import threading
+from collections.abc import Callable
+from concurrent.futures import Future
+from contextlib import suppress
+from functools import partial
+from typing import Any
+
+import anyio
+from anyio.from_thread import BlockingPortal
+
+Boxed = tuple[Any, BaseException | None]
+
+
+class Background:
+    """Starts on first use, and again if its thread is gone, as it is after a fork."""
+
+    def __init__(self, backend: str = "asyncio") -> None:
+        self.backend = backend
+        self._lock = threading.Lock()
+        self._running: tuple[threading.Thread, BlockingPortal] | None = None
+
+    @property
+    def portal(self) -> BlockingPortal:
+        with self._lock:
+            if self._running is None or not self._running[0].is_alive():
+                started: Future[BlockingPortal] = Future()
+                serve = partial(anyio.run, _serve, started, backend=self.backend)
+                (thread := threading.Thread(target=serve, name="openagents", daemon=True)).start()
+                self._running = thread, started.result()
+            return self._running[1]
+
+    @property
+    def is_running(self) -> bool:
+        return self._running is not None
+
+    @property
+    def is_current(self) -> bool:
+        return self._running is not None and self._running[0] is threading.current_thread()
+
+    def submit(self, function: Callable[..., Any], *args: Any) -> Future[Boxed]:
+        return self.portal.start_task_soon(_boxed, function, *args)
+
+    def stop(self) -> None:
+        with self._lock:
+            is_current, running, self._running = self.is_current, self._running, None
+        if running and running[0].is_alive():
+            thread, portal = running
+            if is_current:  # a garbage collection can happen on any thread
+                threading.Thread(target=portal.call, args=(portal.stop, True), daemon=True).start()
+            else:
+                portal.call(portal.stop, True)
+                thread.join()
+
+
+async def _serve(started: Future[BlockingPortal]) -> None:
+    async with BlockingPortal() as portal:
+        started.set_result(portal)
+        await portal.sleep_until_stopped()
+
+
+async def _boxed(function: Callable[..., Any], *args: Any) -> Boxed:
+    """A `SystemExit` or the like is the caller's to handle, and must not end the loop."""
+    try:
+        return await function(*args), None
+    except anyio.get_cancelled_exc_class():
+        raise
+    except BaseException as error:
+        return None, error
+
+
+def unboxed(future: Future[Boxed]) -> Any:
+    result, error = future.result()
+    if error:
+        raise error
+    return result
+
+
+def loop_caller() -> Callable[[Callable[[], object]], bool]:
+    """A way for any thread to schedule a call on the current loop. It returns false if the loop has ended."""
+    token: Any = anyio.lowlevel.current_token().native_token
+    return partial(_schedule, getattr(token, "call_soon_threadsafe", None) or token.run_sync_soon)
+
+
+def _schedule(call_soon: Callable[..., object], function: Callable[[], object]) -> bool:
+    with suppress(RuntimeError):
+        call_soon(function)
+        return True
+    return False
+
+
+class Signal:
+    """An event that one loop waits for and any thread may set."""
+
+    def __init__(self) -> None:
+        event = anyio.Event()
+        self.wait = event.wait
+        self.set = partial(loop_caller(), event.set)
