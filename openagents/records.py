@@ -95,7 +95,7 @@ def _data() -> TypeAdapter[Any]:
 def encode_record(data: Any) -> str:
     """The same JSON as `encode`, in half the time: this is the engine's largest cost."""
     try:
-        return _data().dump_json(data, exclude_defaults=True, ensure_ascii=True, warnings="error").decode()
+        return _data().serializer.to_json(data, exclude_defaults=True, ensure_ascii=True, warnings=False).decode()
     except ValueError:  # pydantic refuses a lone surrogate
         return encode(data)
 

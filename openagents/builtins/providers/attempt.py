@@ -35,7 +35,11 @@ class Attempt:
         try:
             with anyio.CancelScope(deadline=self._next_move + self.silence_s) as scope:
                 self._response = response = await transport.handle_async_request(request)
-                self.status, self.reader.server = response.status_code, response.headers.get("server")
+                self._headers = {name.lower(): value for name, value in response.headers.raw}  # httpx's look-up is slow
+                self.status, self.reader.server = (
+                    response.status_code,
+                    self._headers.get(b"server", b"").decode("latin-1"),
+                )
                 self._error_body = None if 200 <= self.status < 300 else []
                 await self._read(response, scope, isinstance(transport, httpx.AsyncHTTPTransport))
         except (httpx.RequestError, OSError) as error:
@@ -65,7 +69,7 @@ class Attempt:
         feed = reader.feed if error_body is None else error_body.append
         room = MAX_REPLY_BYTES if error_body is None else MAX_ERROR_BYTES
         # The raw stream spares three layers of generators for each delta.
-        source: Any = response.aiter_bytes() if "content-encoding" in response.headers else response.stream
+        source: Any = response.aiter_bytes() if b"content-encoding" in self._headers else response.stream
         chunks: AsyncIterator[bytes] = aiter(source)
         clock, lingering = self._clock, False
         self._move(scope)
