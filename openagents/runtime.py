@@ -271,6 +271,7 @@ class Runtime:
     async def _submit(self, job: Job) -> RunResult[Any]:
         try:
             async with self._admit(job.session_id, job.agent_id):
+                await anyio.lowlevel.checkpoint()  # runs that never wait would starve the loop, and pile up its timers
                 result: RunResult[Any] = await self._runner["run"](job, self._execute)
         except Exception:
             await self.events.catch_up()

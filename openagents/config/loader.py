@@ -155,6 +155,10 @@ class Loader:
                 entry = registry.get("provider", llm.provider)
             else:
                 entry = self._implementation("provider", llm.provider)
+            if entry.is_builtin and entry.name == "openai_compatible" and llm.api_base is None:
+                self.report(
+                    (*at, "api_base"), 'this is required: the server\'s URL, such as "http://localhost:8080/v1".'
+                )
             # Any provider may be given the common settings, and is passed those that it takes.
             constructor = entry.constructor
             takes_all = entry.takes_whole_config or (constructor and constructor.is_open)

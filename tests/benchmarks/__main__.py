@@ -71,7 +71,13 @@ def report(figures, names):
     columns = [column for column in TARGETS if (names[0], column) in figures]
     print("|", " | ".join(["", *columns]), "|\n" + "|---" * (len(columns) + 1) + "|")
     for name in names:
-        print("|", " | ".join([name, *(f"{figures.get((name, column), float('nan')):.3g}" for column in columns)]), "|")
+        print(
+            "|",
+            " | ".join(
+                [name, *(f"{figures[name, column]:.3g}" if (name, column) in figures else "" for column in columns)]
+            ),
+            "|",
+        )
     if set(names) != set(CONTESTANTS):
         return
     for column in columns:

@@ -95,7 +95,7 @@ def test_one_error_lists_every_problem():
         *[({"runtime": {"max_steps": bad}}, "runtime.max_steps") for bad in (0, -1, 1.5, True, "3")],
         ({"runtime": {"step_timeout_ms": 0}}, "runtime.step_timeout_ms"),
         ({"llm": {"provider": "mock", "timeout_ms": 0}}, "llm.timeout_ms"),
-        ({"llm": {"provider": "openai_compatible", "model": "m"}}, "api_base"),
+        ({"llm": {"provider": "openai_compatible", "model": "m"}}, "llm.api_base"),
         ({"llm": {"model": "m"}}, "llm.provider"),
         ({"llm": "mock", "runtime": {"max_cost": 1}}, "prices"),
         ({"memory": {"type": "buffer", "on_error": "ignore"}}, "memory.on_error"),

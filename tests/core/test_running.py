@@ -52,6 +52,19 @@ async def test_a_session_is_serial_with_a_bounded_queue():
     assert [turn.output for turn in await agent.runtime.transcript("s")] == list("abc")
 
 
+async def test_runs_that_never_wait_still_let_other_tasks_run():
+    agent, others = Agent(llm=scripted("a", "b", "c")), []
+
+    async def other():
+        others.append(1)
+
+    async with anyio.create_task_group() as tasks:
+        tasks.start_soon(other)
+        for _ in range(3):
+            await agent.run("go")
+        assert others
+
+
 async def test_a_cancelled_waiter_gives_up_its_place():
     gate = Gate()
     agent = Agent(pattern=gate)

@@ -37,6 +37,11 @@ def test_the_manuals_failure_is_what_the_check_prints_and_its_snippet_reproduces
     assert str(again.value) == str(caught.value)
 
 
+def test_the_readme_shows_that_same_failure():
+    shown = re.search(r"(?s)```text\n(AssertionError.*?)\n```", (ROOT / "README.md").read_text(encoding="utf-8"))[1]
+    assert shown in (ROOT / "docs/testing.md").read_text(encoding="utf-8")
+
+
 def test_a_scenario_is_its_own_source_code():
     huge, failure = strategies.TEXTS[2], ProviderError("Busy.", status=503, retryable=True)
     replies = [huge + "!", [call("send", text=huge), ToolCall("send", malformed="{")], Reply("a", [], "length"), None]
