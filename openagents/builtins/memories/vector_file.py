@@ -125,7 +125,10 @@ class VectorFile:
     def _open(self) -> Iterator[sqlite3.Connection]:
         try:
             self.path.parent.mkdir(parents=True, exist_ok=True)
-            with closing(sqlite3.connect(self.path, LOCK_WAIT_S, isolation_level="IMMEDIATE")) as database, database:
+            with (
+                closing(sqlite3.connect(self.path, timeout=LOCK_WAIT_S, isolation_level="IMMEDIATE")) as database,
+                database,
+            ):
                 if self._is_blank(database):
                     database.execute("BEGIN IMMEDIATE")
                     for statement in SCHEMA if self._is_blank(database) else ():
