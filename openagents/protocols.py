@@ -107,7 +107,7 @@ class Tool(ToolSpec):
 
     invoke: Callable[[dict[str, Any], Any], Awaitable[Any]]
     validate: Callable[[dict[str, Any]], dict[str, Any]] | None = None
-    approval: bool | Callable[..., bool] = False
+    approval: bool | Callable[..., bool | Awaitable[bool]] = False
     idempotent: bool = False
     timeout_ms: int | None = 600_000
     retries: int = 0

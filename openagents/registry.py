@@ -4,7 +4,7 @@ import builtins
 import inspect
 import re
 import warnings
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from functools import cache, cached_property
@@ -36,7 +36,7 @@ class Options(TypedDict, total=False):
     name: str
     description: str
     replace: bool
-    approval: bool | Callable[..., bool]
+    approval: bool | Callable[..., bool | Awaitable[bool]]
     idempotent: bool
     timeout_ms: int
     retries: int

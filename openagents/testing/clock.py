@@ -78,6 +78,7 @@ class Clock(trio.abc.Clock):
         with (
             # Trio shuffles the tasks that are ready, and a failure that depended on that could not be reproduced.
             patch("trio._core._run._r", IN_ORDER, create=True),
+            patch("trio._core._run._ALLOW_DETERMINISTIC_SCHEDULING", False, create=True),  # a seeded shuffle
             patch.object(time, "monotonic", shifted),
             time_machine.travel(time.time() + later_s) as self._calendar,
         ):

@@ -149,5 +149,5 @@ class StandIns(Toolset):
     async def _invoke(self, tool: Tool, params: dict[str, Any], context: Context) -> Any:
         return await current.get().invoke(tool, params, context)
 
-    def _gate(self, tool: Tool, context: Context) -> bool:
+    async def _gate(self, tool: Tool, context: Context) -> bool:
         return current.get().world.needs_approval(context.idempotency_key or "", tool)

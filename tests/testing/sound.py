@@ -71,7 +71,7 @@ async def best_of_three(context):
     drafts = [""] * 3
 
     async def draft(index):
-        drafts[index] = (await context.ask("Draft an answer.", tools=[])).text
+        drafts[index] = (await context.ask(f"Write draft {index}.", tools=[])).text
 
     async with anyio.create_task_group() as tasks:
         for index in range(3):
