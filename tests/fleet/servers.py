@@ -91,12 +91,18 @@ def temporal_server(port=None, *options):
     quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
     command = ["temporal", "server", "start-dev", "--ip", "127.0.0.1", "--port", str(port), "--headless", *options]
     probe = ["temporal", "operator", "namespace", "describe", "-n", "default", "--address", address]
-    with subprocess.Popen(command, **quiet) as server:
-        try:
-            wait_until(lambda: subprocess.run(probe, **quiet).returncode == 0)
-            yield address
-        finally:
-            server.kill()
+    # The development server can exit just after its first answer, so it must stay up for a moment to count.
+    for _ in range(4):
+        with subprocess.Popen(command, stdout=subprocess.DEVNULL) as server:
+            try:
+                wait_until(lambda up=server: up.poll() is not None or subprocess.run(probe, **quiet).returncode == 0)
+                time.sleep(2)
+                if server.poll() is None:
+                    yield address
+                    return
+            finally:
+                server.kill()
+    raise AssertionError("Temporal's development server did not stay up; its output is above")
 
 
 def python(*arguments, **options):
