@@ -6,7 +6,7 @@ from typing import Any
 
 from anyio.from_thread import BlockingPortal
 
-from openagents.background import Background, Signal, unboxed
+from openagents.concurrency.background import Background, Signal, unboxed
 from openagents.config import RuntimeConfig
 from openagents.config.source import import_path
 from openagents.protocols import SessionStore

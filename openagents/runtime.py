@@ -12,17 +12,17 @@ from typing import Any, Self, TypedDict, TypeVar, Unpack, overload
 import anyio
 
 from openagents import registry
-from openagents.background import Background, unboxed
+from openagents.concurrency.background import Background, unboxed
+from openagents.concurrency.bus import EventBus
+from openagents.concurrency.queueing import Admission
+from openagents.concurrency.threads import call, call_store
 from openagents.config import RuntimeConfig, load_config
+from openagents.config.build import Builder, BuiltAgent
 from openagents.config.loader import ConfigSource
 from openagents.config.models import Recipe
-from openagents.engine.admission import Admission
-from openagents.engine.build import Builder, BuiltAgent
-from openagents.engine.bus import EventBus
 from openagents.engine.recorded import RecordedRun, Turns
 from openagents.engine.sessions import Session
 from openagents.engine.stream import EventStream, open_stream
-from openagents.engine.threads import call, call_store
 from openagents.errors import ApprovalRequired, ConfigError, SessionError, suggest
 from openagents.events import Event, EventName
 from openagents.host import Host

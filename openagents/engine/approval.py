@@ -5,11 +5,11 @@ import logging
 from functools import partial
 from typing import Any
 
+from openagents.concurrency.threads import call as call_plugin
 from openagents.context import Context
 from openagents.engine.failures import Pause
 from openagents.engine.frame import Caller
 from openagents.engine.ledger import Effect
-from openagents.engine.threads import call as call_plugin
 from openagents.errors import ReplayError, ToolError
 from openagents.messages import ToolCall
 from openagents.protocols import Tool

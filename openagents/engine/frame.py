@@ -9,15 +9,15 @@ from typing import Any, Literal, NoReturn
 
 import anyio
 
+from openagents.concurrency.bus import EventBus
+from openagents.concurrency.threads import call
+from openagents.config.build import HOOK_ARGUMENTS, BuiltAgent
 from openagents.context import Context, Engine, History
-from openagents.engine.build import HOOK_ARGUMENTS, BuiltAgent
-from openagents.engine.bus import EventBus
 from openagents.engine.failures import blame
 from openagents.engine.ledger import Ledger
 from openagents.engine.output import OutputType
 from openagents.engine.recorded import RecordedRun, Turns
 from openagents.engine.scope import Scope, digest
-from openagents.engine.threads import call
 from openagents.errors import LimitExceeded
 from openagents.events import Event, EventData, EventName
 from openagents.messages import Message, Reply, ToolCall, Usage

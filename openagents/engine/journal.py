@@ -9,7 +9,7 @@ from typing import Any
 
 import anyio
 
-from openagents.engine.threads import call_store
+from openagents.concurrency.threads import call_store
 from openagents.errors import StoreError
 from openagents.protocols import SessionStore
 from openagents.records import Record, encode_record

@@ -11,6 +11,7 @@ import anyio
 from anyio.lowlevel import checkpoint_if_cancelled
 
 from openagents.actions import Continue, Final, parse_action
+from openagents.concurrency.threads import call
 from openagents.context import Context
 from openagents.engine import remembering
 from openagents.engine.asking import Ask
@@ -20,7 +21,6 @@ from openagents.engine.frame import Caller, Frame, caller_of, redirected
 from openagents.engine.models import failure
 from openagents.engine.output import output_type
 from openagents.engine.scope import since
-from openagents.engine.threads import call
 from openagents.errors import ConfigError, InvalidAction, LimitExceeded, OutputError, ToolError, suggest
 from openagents.messages import Message, Reply, ToolCall
 from openagents.records import as_text, through_json

@@ -6,12 +6,12 @@ from typing import Any
 
 import anyio
 
+from openagents.concurrency.threads import call
+from openagents.config.build import Model
 from openagents.config.models import Prices
-from openagents.engine.build import Model
 from openagents.engine.failures import sole
 from openagents.engine.frame import Caller
 from openagents.engine.scope import since
-from openagents.engine.threads import call
 from openagents.errors import OpenAgentsError, ProviderError, describe
 from openagents.events import EventData, EventName
 from openagents.messages import Reply, Request, Usage

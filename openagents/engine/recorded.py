@@ -4,7 +4,7 @@ import json
 from collections.abc import Iterator
 from typing import Any
 
-from openagents.engine.threads import call_store
+from openagents.concurrency.threads import call_store
 from openagents.errors import StoreError
 from openagents.messages import Attachment, Message, ToolCall, Turn, Usage, well_formed
 from openagents.protocols import SessionStore

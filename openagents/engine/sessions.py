@@ -5,8 +5,8 @@ from contextlib import suppress
 from functools import partial
 from typing import Any
 
-from openagents.engine.build import BuiltAgent
-from openagents.engine.bus import EventBus
+from openagents.concurrency.bus import EventBus
+from openagents.config.build import BuiltAgent
 from openagents.engine.failures import Pause
 from openagents.engine.frame import Frame, Run
 from openagents.engine.journal import Journal

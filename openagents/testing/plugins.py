@@ -10,7 +10,7 @@ import anyio
 from openagents import Agent, Record, Runtime, SessionStore, Tool, registry
 
 if TYPE_CHECKING:
-    from openagents.engine.build import BuiltAgent
+    from openagents.config.build import BuiltAgent
 
 CHECKED = "checked"
 

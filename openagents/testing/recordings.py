@@ -29,7 +29,7 @@ from openagents.testing.plugins import Toolset, new_store, parts_of, rewind, sto
 from openagents.testing.relay import Observed, Relay, called
 
 if TYPE_CHECKING:
-    from openagents.engine.build import BuiltAgent
+    from openagents.config.build import BuiltAgent
 
 
 class Unrecorded(BaseException):

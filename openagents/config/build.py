@@ -11,8 +11,8 @@ from typing import Any, NamedTuple
 from pydantic import ValidationError
 
 from openagents import registry
+from openagents.concurrency.threads import call
 from openagents.config.models import AgentConfig, LLMConfig, Recipe, ToolConfig, ToolOptions
-from openagents.engine.threads import call
 from openagents.errors import ConfigError, describe, suggest
 from openagents.host import Host
 from openagents.protocols import Tool

@@ -15,7 +15,7 @@ from typing import Any, get_args
 import anyio
 import sniffio
 
-from openagents.background import Background, unboxed
+from openagents.concurrency.background import Background, unboxed
 from openagents.errors import ConfigError, suggest
 from openagents.events import Event, EventName
 

@@ -10,7 +10,7 @@ from contextvars import ContextVar
 
 import anyio
 
-from openagents.background import Signal, loop_caller
+from openagents.concurrency.background import Signal, loop_caller
 from openagents.errors import LimitExceeded, RuntimeClosed, SessionError
 
 _enclosing: ContextVar[tuple["Ticket", ...]] = ContextVar("enclosing_runs", default=())

@@ -1,0 +1,1 @@
+"""Threads, event loops and queues: what lets a runtime be used from anywhere without stalling."""
