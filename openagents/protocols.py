@@ -1,7 +1,7 @@
 """What the runtime expects of providers, hooks, subscribers, stores, runners and toolsets."""
 
 from collections.abc import Awaitable, Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 from openagents.events import Event
@@ -111,3 +111,8 @@ class Tool(ToolSpec):
     idempotent: bool = False
     timeout_ms: int | None = 600_000
     retries: int = 0
+    read_only: bool = field(default=False, compare=False)
+    sequential: bool = field(default=False, compare=False)
+
+    def __post_init__(self) -> None:
+        self.idempotent = self.idempotent or self.read_only

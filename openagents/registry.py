@@ -29,7 +29,8 @@ METHODS = {
     "session_store": ("acquire", "release", "append", "read", "last", "sessions", "delete"),
     "runner": ("run",),
 }
-TOOL_OPTIONS = ("approval", "idempotent", "timeout_ms", "retries")
+TOOL_ATTRIBUTES = ("approval", "idempotent", "timeout_ms", "retries")  # options that a class may also set
+TOOL_OPTIONS = (*TOOL_ATTRIBUTES, "read_only", "sequential")
 
 
 class Options(TypedDict, total=False):
@@ -40,6 +41,8 @@ class Options(TypedDict, total=False):
     idempotent: bool
     timeout_ms: int
     retries: int
+    read_only: bool
+    sequential: bool
 
 
 @dataclass(eq=False)

@@ -127,15 +127,17 @@ class Builder:
         if child := getattr(plugin.instance, "_built", None):
             agent.hosts += child.hosts
         # The config outranks the decorator, and the decorator outranks the class.
-        names = registry.TOOL_OPTIONS
-        options = {name: getattr(plugin.instance, name) for name in names if hasattr(plugin.instance, name)}
+        names, attributes = registry.TOOL_OPTIONS, registry.TOOL_ATTRIBUTES
+        options = {name: getattr(plugin.instance, name) for name in attributes if hasattr(plugin.instance, name)}
         options |= {name: entry.options[name] for name in names if name in entry.options}
         options |= {name: value for name in names if (value := getattr(config, name)) is not None}
+        if config.idempotent is False and not config.read_only:
+            options["read_only"] = False  # which would imply it again
         try:
             ToolOptions.model_validate(options)
         except ValidationError as error:
             self.report(config._recipe, explain(error))
-        if options.get("retries") and not options.get("idempotent"):
+        if options.get("retries") and not (options.get("idempotent") or options.get("read_only")):
             self.report(config._recipe, "retries would repeat a side effect. Set idempotent too, if that is safe.")
         if "tools" in plugin.methods:
             agent.toolsets.append(partial(_offered, plugin.methods["tools"], options))

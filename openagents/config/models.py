@@ -58,6 +58,8 @@ class ToolOptions(Section):
     idempotent: bool | None = None
     timeout_ms: Positive | None = None
     retries: Count | None = None
+    read_only: bool | None = None
+    sequential: bool | None = None
 
 
 class ToolConfig(ToolOptions, Reference):
@@ -87,6 +89,7 @@ class LLMConfig(Resolvable):
     max_retries: Count = 2
     fallbacks: list["LLMConfig"] = []
     prices: Prices | None = None
+    context_window: Positive | None = None
 
     model: Name | None = None
     api_base: Name | None = None
@@ -111,6 +114,8 @@ class Limits(Section):
     max_cost: Price | None = None
     session_queue_size: Count = 1000
     event_queue_size: Positive = 2000
+    compaction: Literal["clear", "summarize", "off"] = "clear"
+    max_repeats: Positive | None = None
 
 
 class AgentConfig(Section):

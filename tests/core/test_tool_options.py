@@ -1,0 +1,64 @@
+"""`read_only` and `sequential`, and the keys that shape long runs."""
+
+import pytest
+
+from openagents import Agent, ConfigError, Final, Tool, load_config, provider, tool
+
+pytestmark = pytest.mark.anyio
+
+
+async def options_of(reference):
+    def show(context):
+        return Final([[each.read_only, each.idempotent, each.sequential] for each in context.tools.values()])
+
+    [options] = await Agent(llm="mock", pattern=show, tools=[reference]).run("hi")
+    return options
+
+
+async def test_the_config_outranks_the_decorator_and_read_only_implies_idempotent():
+    @tool(read_only=True, sequential=True, retries=1)
+    def look(): ...
+
+    assert await options_of(look) == [True, True, True]
+    assert await options_of({"impl": look, "sequential": False}) == [True, True, False]
+    assert await options_of({"impl": look, "read_only": False, "retries": 0}) == [False, False, True]
+    assert await options_of({"impl": look, "idempotent": False, "retries": 0}) == [False, False, True]
+
+
+async def test_attributes_of_those_names_mean_something_else():
+    class Database:
+        read_only = sequential = True
+
+        def invoke(self, sql: str): ...
+
+    assert await options_of(Database) == [False, False, False]
+
+
+def test_the_options_do_not_count_in_equality():
+    assert Tool("a", "", {}, print, sequential=True) == Tool("a", "", {}, print)
+
+
+@pytest.mark.parametrize(
+    "config",
+    [
+        {"runtime": {"compaction": "squash"}},
+        {"runtime": {"max_repeats": 0}},
+        {"llm": {"provider": "mock", "context_window": "wide"}},
+    ],
+)
+def test_bad_values_are_refused(config):
+    with pytest.raises(ConfigError, match=r"compaction|max_repeats|context_window"):
+        load_config(config)
+
+
+async def test_a_provider_that_names_the_context_window_is_given_it():
+    @provider
+    class Sized:
+        def __init__(self, context_window: int):
+            self.window = context_window
+
+        def complete(self, request):
+            return str(self.window)
+
+    assert await Agent(llm={"provider": Sized, "context_window": 4096}).run("hi") == "4096"
+    assert await Agent(llm={"provider": "mock", "context_window": 4096}).run("hi")
