@@ -1,20 +1,17 @@
 """All three protocols against a real llama.cpp server, and the example configured by .env alone."""
 
 import shutil
-import socket
 import subprocess
 import sys
-import time
-from contextlib import suppress
 from pathlib import Path
 from typing import Literal
 
-import httpx
 import pytest
 from pydantic import BaseModel
 
 from openagents import Agent, Final, ProviderError, tool
 from tests.providers.helpers import PROVIDERS, ask, listen, texts
+from tests.providers.local_model import llama_server
 
 pytestmark = [pytest.mark.real, pytest.mark.anyio]
 
@@ -24,30 +21,9 @@ NUDGE = {"logit_bias": [[44, 4]], "stop": ["</tool_call>"]}
 
 
 @pytest.fixture(scope="module")
-def llama(shared, tmp_path_factory):
-    if not (shutil.which("micromamba") and shutil.which("uv")):
-        pytest.skip("the local model is installed with micromamba and uv")
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        port = probe.getsockname()[1]
-    log = tmp_path_factory.mktemp("llama") / "log"
-    with log.open("w") as output:
-        process = subprocess.Popen([shared / "local-model" / "serve", str(port)], stdout=output, stderr=output)
-    try:
-        deadline = time.monotonic() + 600
-        while not is_healthy(port):
-            assert process.poll() is None and time.monotonic() < deadline, log.read_text()
-            time.sleep(0.2)
-        yield f"http://127.0.0.1:{port}/v1"
-    finally:
-        process.kill()
-        process.wait()
-
-
-def is_healthy(port):
-    with suppress(httpx.TransportError):
-        return httpx.get(f"http://127.0.0.1:{port}/health", trust_env=False).is_success
-    return False
+def llama(shared):
+    with llama_server(shared) as api_base:
+        yield api_base
 
 
 def local(api, llama, **options):

@@ -1,6 +1,6 @@
 """Anthropic's Messages API, and the servers that copy it."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from itertools import takewhile
 from typing import Any
@@ -8,16 +8,17 @@ from typing import Any
 from openagents import Attachment, Message, Reply, Request, ToolCall, ToolSpec, provider
 from openagents.builtins.providers import schemas
 from openagents.builtins.providers.anthropic_reply import MessagesReader
-from openagents.builtins.providers.history import PDF, CallIds, laid_out, portable_name, text_and_files
-from openagents.builtins.providers.keys import ANTHROPIC
+from openagents.builtins.providers.history import PDF, CallIds, in_reply_order, portable_name, text_and_files
 from openagents.builtins.providers.llama_cpp import TypedThroughChat
 from openagents.builtins.providers.replies import count
 from openagents.builtins.providers.transport import parse_base, path_of
-from openagents.builtins.providers.wire import GO_ON, Json
+from openagents.builtins.providers.vendors import ANTHROPIC
+from openagents.builtins.providers.wire import CONTINUE, Json
 
 ANSWER_TOKENS = 8192
 MAX_UNSTREAMED_TOKENS = 21_000
 MAX_PAUSES = 16
+THINKING = ("thinking", "redacted_thinking")
 
 
 @provider(name="anthropic")
@@ -38,6 +39,9 @@ class Anthropic(TypedThroughChat):
 
     async def converse(self, request: Request) -> Reply:
         """The server may pause a turn in which its own tools work: the parts make one reply."""
+        if self._cannot_think(request):
+            body = {**(request.options.get("body") or {}), "thinking": None}
+            request = replace(request, options={**request.options, "body": body})
         whole: Reply | None = None
         for _ in range(MAX_PAUSES + 1):
             so_far = request if whole is None else replace(request, messages=[*request.messages, whole.as_message()])
@@ -51,14 +55,37 @@ class Anthropic(TypedThroughChat):
             whole = reply
         return replace(reply, finish_reason="length", native=None)
 
+    def _cannot_think(self, request: Request) -> bool:
+        """With a thinking budget, a tool loop is refused unless its thinking comes back. It may have been lost."""
+        thinking = self.setting(request, "thinking")
+        if not isinstance(thinking, dict) or thinking.get("type") != "enabled":
+            return False
+        loop = [*takewhile(lambda message: message.tool_calls, _replies_latest_first(request))]
+        blocks = (block for message in loop for block, _ in in_reply_order(message, self.origin))
+        return bool(loop) and not any(block.get("type") in THINKING for block in blocks)
+
+    def _container(self, request: Request) -> str | Json | None:
+        """Where the server's code was running when it paused or called a tool. It expires, so new turns go without."""
+        last = next(_replies_latest_first(request), None)
+        if request.messages[-1].role == "user" or last is None or last.origin != self.origin:
+            return None
+        ids = [slot["container"] for slot in last.native or () if "container" in slot]
+        if ids and isinstance(self.setting(request, "container"), dict):
+            return {"id": ids[-1]}  # to be merged with the user's, which lists skills
+        return ids[-1] if ids else None
+
+    def output_cap(self, request: Request) -> int:
+        default = ANSWER_TOKENS + count(self.setting(request, "thinking"), "budget_tokens")
+        return super().output_cap(request) or default
+
     def _cache_mark(self, request: Request, refused: frozenset[str]) -> Json:
         """A `cache_control` in `body`, null included, takes the place of these marks."""
         marking = "cache_control" not in refused and self.setting(request, "cache_control", ...) is ...
         return {"cache_control": {"type": "ephemeral"}} if marking else {}
 
     def fields(self, request: Request, stream: bool, schema: Json | None, refused: frozenset[str]) -> Json:
-        max_tokens = self.max_tokens or ANSWER_TOKENS + count(self.setting(request, "thinking"), "budget_tokens")
-        fields: Json = {"max_tokens": max_tokens}
+        max_tokens = self.output_cap(request)
+        fields: Json = {"max_tokens": max_tokens, "container": self._container(request)}
         if self.stream is None and max_tokens > MAX_UNSTREAMED_TOKENS:
             fields["stream"] = True  # networks drop a connection that is silent for so long
         if (system := "\n\n".join(message.text for message in _system(request.messages))).strip():
@@ -86,7 +113,7 @@ class Anthropic(TypedThroughChat):
             return self.encode(items)
 
         messages = request.messages[len(_system(request.messages)) :]
-        return self.conversations.json([GO_ON, *messages] if messages[0].role == "assistant" else messages, encode)
+        return self.conversations.json([CONTINUE, *messages] if messages[0].role == "assistant" else messages, encode)
 
     def items(self, messages: list[Message], ids: CallIds) -> list[Json]:
         items: list[Json] = []
@@ -109,14 +136,19 @@ class Anthropic(TypedThroughChat):
 
     def _assistant(self, message: Message, ids: CallIds) -> list[Json]:
         blocks: list[Json] = []
-        for block, value in laid_out(message, self.origin):
+        for block, value in in_reply_order(message, self.origin):
             if isinstance(value, ToolCall):
                 call_id = ids.of_call(value, message)
-                block = {"type": "tool_use", "id": call_id, "name": portable_name(value.tool), "input": value.params}
+                name = portable_name(value.tool)
+                block = {"type": "tool_use", "id": call_id, "name": name, "input": value.params, **block}
             blocks.append({"type": "text", "text": value} if isinstance(value, str) else block)
-        while blocks and blocks[-1]["type"] in ("thinking", "redacted_thinking"):
+        while blocks and blocks[-1]["type"] in THINKING:
             blocks.pop()  # a message may not end with one
         return blocks
+
+
+def _replies_latest_first(request: Request) -> Iterator[Message]:
+    return (message for message in reversed(request.messages) if message.role == "assistant")
 
 
 def _system(messages: list[Message]) -> list[Message]:

@@ -18,6 +18,7 @@ DELTAS: dict[str, tuple[str, Any]] = {
     "input_json_delta": ("partial_json", "tool_call"),
     "compaction_delta": ("content", None),
 }
+BILLED_APART = ("compaction", "advisor_message")  # the iterations that the top-level counts leave out
 
 
 class MessagesReader(ReplyReader):
@@ -27,6 +28,7 @@ class MessagesReader(ReplyReader):
         self.pieces: dict[tuple[int, str], list[str]] = {}
         self.usage: dict[str, Any] = {}
         self.stop_reason: str | None = None
+        self.container: dict[str, Any] = {}
 
     def on_document(self, document: Any) -> None:
         if "content" not in document:
@@ -36,6 +38,7 @@ class MessagesReader(ReplyReader):
     def _begin(self, message: dict[str, Any]) -> None:
         self.blocks = dict(enumerate(message.get("content") or ()))
         self.usage, self.stop_reason = message.get("usage") or {}, message.get("stop_reason")
+        self.container = message.get("container") or {}
 
     def on_event(self, event: dict[str, Any]) -> None:
         match event["type"]:
@@ -45,6 +48,8 @@ class MessagesReader(ReplyReader):
                 self.pieces.setdefault((event["index"], name), []).append(piece)
                 if kind and (kind != "tool_call" or self.blocks[event["index"]]["type"] == "tool_use"):
                     self.on_delta(kind, piece)
+                if encrypted := event["delta"].get("encrypted_content"):
+                    self.pieces[event["index"], "encrypted_content"] = [encrypted]
             case "content_block_start":
                 self.blocks[event["index"]] = block = event["content_block"]
                 if block.get("text"):
@@ -53,7 +58,9 @@ class MessagesReader(ReplyReader):
                 self._begin(event["message"])
             case "message_delta":
                 self.usage |= {name: value for name, value in (event.get("usage") or {}).items() if value is not None}
-                self.stop_reason = (event.get("delta") or {}).get("stop_reason") or self.stop_reason
+                delta = event.get("delta") or {}
+                self.stop_reason = delta.get("stop_reason") or self.stop_reason
+                self.container = delta.get("container") or self.container
             case "message_stop":
                 self.ended = self.whole = True
 
@@ -61,7 +68,10 @@ class MessagesReader(ReplyReader):
         for (index, name), pieces in self.pieces.items():
             block = self.blocks.setdefault(index, {"type": name})
             block[name] = joined([block.get(name) or "", *pieces])
-        texts, thoughts, calls, slots = [], [], [], []
+            if block["type"] == "compaction":
+                block[name] = block[name] or None  # a failed one is null, and an empty text is refused
+        texts, thoughts, calls = [], [], []
+        slots: list[dict[str, Any]] = []
         for block in self.blocks.values():
             arguments = block.pop("partial_json", None)
             if block["type"] == "text":
@@ -69,17 +79,33 @@ class MessagesReader(ReplyReader):
                 slots.append({"text": len(texts[-1])})
             elif block["type"] == "tool_use":
                 calls.append(tool_call(block.get("name"), arguments or block.get("input"), block.get("id")))
-                slots.append({"call": True})
+                # A call made by the server's own code goes back with its caller.
+                slots.append({"call": True, "fields": {"caller": block["caller"]} if block.get("caller") else {}})
             else:
                 if arguments:  # of one of the server's own tools
                     block["input"] = tool_call("", arguments, "").params
                 thoughts.append(block.get("thinking") or "")
-                slots.append({"block": block})  # type: ignore[dict-item]
+                slots.append({"block": block})
+        if self.container.get("id"):
+            slots.append({"container": self.container["id"]})
         reasoning, ending = "\n\n".join(filter(None, thoughts)), ENDINGS.get(self.stop_reason)
         return make_reply("".join(texts), calls, ending, self._usage(), reasoning, slots)
 
     def _usage(self) -> Usage:
-        names = ("input_tokens", "output_tokens", "cache_read_input_tokens", "cache_creation_input_tokens")
-        read, written, cached, cache_write = counts = [count(self.usage, name) for name in names]
-        reasoning = count(self.usage.get("output_tokens_details"), "thinking_tokens")
-        return Usage(read, written, cached, cache_write, reasoning, sum(counts))
+        usage = _usage_of(self.usage)
+        for iteration in self.usage.get("iterations") or ():
+            if iteration.get("type") in BILLED_APART:
+                usage.add(_usage_of(iteration))
+        return usage
+
+    def reached(self, cap: int) -> bool:
+        # Between its own tools the server writes several times, and each time has the whole cap.
+        wrote_once = not any(block["type"].endswith("_tool_use") for block in self.blocks.values())
+        return wrote_once and count(self.usage, "output_tokens") >= cap
+
+
+def _usage_of(usage: dict[str, Any]) -> Usage:
+    names = ("input_tokens", "output_tokens", "cache_read_input_tokens", "cache_creation_input_tokens")
+    read, written, cached, cache_write = counts = [count(usage, name) for name in names]
+    reasoning = count(usage.get("output_tokens_details"), "thinking_tokens")
+    return Usage(read, written, cached, cache_write, reasoning, sum(counts))

@@ -1,5 +1,6 @@
 """Reads one response within the limits on its size and on silence, and leaves its connection in order."""
 
+import zlib
 from collections.abc import AsyncIterator
 from contextlib import suppress
 from typing import Any
@@ -8,9 +9,11 @@ import anyio
 import httpx
 
 from openagents import ProviderError
+from openagents.builtins.providers.compression import TooLarge, layers_of, unpacked
 from openagents.builtins.providers.failures import from_status
 from openagents.builtins.providers.reading import Reader
 
+CONNECT_S = 5
 MAX_REPLY_BYTES = 64 * 2**20
 MAX_ERROR_BYTES = 2**20
 LINGER_S = 0.25  # how long the end of a body is awaited after its last event, in order to keep the connection
@@ -35,31 +38,24 @@ class Attempt:
         try:
             with anyio.CancelScope(deadline=self._next_move + self.silence_s) as scope:
                 self._response = response = await transport.handle_async_request(request)
-                self._headers = {name.lower(): value for name, value in response.headers.raw}  # httpx's look-up is slow
-                self.status, self.reader.server = (
-                    response.status_code,
-                    self._headers.get(b"server", b"").decode("latin-1"),
-                )
+                self.status, self.reader.server = response.status_code, response.headers.get("server", "")
                 self._error_body = None if 200 <= self.status < 300 else []
                 await self._read(response, scope, isinstance(transport, httpx.AsyncHTTPTransport))
-        except (httpx.RequestError, OSError) as error:
+        except (httpx.RequestError, OSError, zlib.error) as error:
             broken = error
         if self._response is not None and self._error_body is not None:
             raise from_status(self._response.status_code, self._response.headers, b"".join(self._error_body))
         if self.read_to_the_end or self.reader.whole or self.reader.ended:
             self.reader.close()
         elif broken:
-            what = "the reply was cut off" if self.status else "the request failed"
-            why = f"{type(broken).__name__}: {_first_words(broken)}".removesuffix(": ")
-            will_recur = isinstance(broken, httpx.LocalProtocolError) or "CERTIFICATE_VERIFY_FAILED" in why
-            raise ProviderError(f"{what} ({why}).", retryable=not will_recur) from broken
+            raise _network_failure(broken, had_response=self.status is not None) from broken
         else:
             raise ProviderError(
                 f"timed out after {self.silence_s * 1000:.0f} ms of silence. Raise llm.timeout_ms if it needs longer.",
                 retryable=True,
             )
 
-    def _move(self, scope: anyio.CancelScope) -> None:
+    def _extend_deadline(self, scope: anyio.CancelScope) -> None:
         if (now := self._clock()) > self._next_move:
             self._next_move = now + self._step
             scope.deadline = self._next_move + self.silence_s
@@ -68,25 +64,29 @@ class Attempt:
         reader, error_body = self.reader, self._error_body
         feed = reader.feed if error_body is None else error_body.append
         room = MAX_REPLY_BYTES if error_body is None else MAX_ERROR_BYTES
-        # The raw stream spares three layers of generators for each delta.
-        source: Any = response.aiter_bytes() if b"content-encoding" in self._headers else response.stream
-        chunks: AsyncIterator[bytes] = aiter(source)
-        clock, lingering = self._clock, False
-        self._move(scope)
+        body: Any = response.stream  # as it was sent: httpx would unpack it without a limit
+        chunks: AsyncIterator[bytes] = aiter(body)
+        lingering = False
+        self._extend_deadline(scope)
         try:
+            layers = layers_of(response.headers.get("content-encoding", ""), room)
             async for chunk in chunks:
+                if layers:
+                    for piece in unpacked(chunk, layers):
+                        feed(piece)
+                        await anyio.lowlevel.checkpoint()  # a small chunk can hold much work
+                else:
+                    feed(chunk[:room])
                 if (room := room - len(chunk)) < 0:
-                    if error_body is not None:
-                        error_body.append(chunk[:room])
-                        return
-                    raise ProviderError(f"the reply is larger than the limit of {MAX_REPLY_BYTES >> 20} MiB.")
-                feed(chunk)
-                if reader.ended:
-                    if not lingering:
-                        scope.deadline, lingering = clock() + LINGER_S, True
-                elif clock() > self._next_move:
-                    self._move(scope)
+                    raise TooLarge
+                if not reader.ended:
+                    self._extend_deadline(scope)
+                elif not lingering:
+                    scope.deadline, lingering = self._clock() + LINGER_S, True
             self.read_to_the_end = True
+        except TooLarge:
+            if error_body is None:
+                raise ProviderError(f"the reply is larger than the limit of {MAX_REPLY_BYTES >> 20} MiB.") from None
         finally:
             if self.read_to_the_end:
                 await response.aclose()
@@ -103,6 +103,19 @@ async def _abandon(response: httpx.Response, chunks: AsyncIterator[bytes], from_
                 pass
         elif close := getattr(chunks, "aclose", None):
             await close()
+
+
+def _network_failure(error: Exception, had_response: bool) -> ProviderError:
+    why = f"{type(error).__name__}: {_first_words(error)}".removesuffix(": ")
+    if "CERTIFICATE_VERIFY_FAILED" in why:
+        return ProviderError(
+            f"the server's certificate is not trusted ({why}). If a private authority signed it, "
+            "set SSL_CERT_FILE to that authority's PEM file, in the environment or in .env."
+        )
+    if isinstance(error, httpx.ConnectTimeout):
+        return ProviderError(f"timed out after {CONNECT_S} s of trying to connect. Check api_base.", retryable=True)
+    what = "the reply was cut off" if had_response else "the request failed"
+    return ProviderError(f"{what} ({why}).", retryable=not isinstance(error, httpx.LocalProtocolError))
 
 
 def _first_words(error: BaseException | None) -> str:

@@ -1,15 +1,21 @@
 """Chat Completions, which OpenAI defined and most other servers speak."""
 
 import re
-from collections.abc import Mapping
 from typing import Any
 
-from openagents import Attachment, Message, Request, ToolSpec, provider
+from openagents import Attachment, Message, Request, ToolSpec
 from openagents.builtins.providers import schemas
 from openagents.builtins.providers.chat_reply import ChatReader
-from openagents.builtins.providers.history import PDF, CallIds, as_url, portable_name, text_and_files
-from openagents.builtins.providers.keys import OPENAI
-from openagents.builtins.providers.transport import json_text, parse_base, path_of
+from openagents.builtins.providers.history import (
+    PDF,
+    CallIds,
+    as_url,
+    portable_name,
+    text_and_files,
+    without_blank_turns,
+)
+from openagents.builtins.providers.transport import json_text
+from openagents.builtins.providers.vendors import AZURE, DEEPSEEK, GEMINI, MISTRAL, OPENAI
 from openagents.builtins.providers.wire import Json, WireProvider
 
 REASONING_MODEL = re.compile(r"o\d|gpt-[5-9]")
@@ -17,30 +23,27 @@ REASONING_MODEL = re.compile(r"o\d|gpt-[5-9]")
 UNSIGNED = {"google": {"thought_signature": "skip_thought_signature_validator"}}
 
 
-@provider(name="openai_compatible")
-class OpenAICompatible(WireProvider):
-    """Any Chat Completions server, at `api_base`."""
-
+class ChatCompletions(WireProvider):
     path = "chat/completions"
     reader = ChatReader
     dispensable = ("stream_options", "include_usage", "max_completion_tokens")
 
     def fields(self, request: Request, stream: bool, schema: Json | None, refused: frozenset[str]) -> Json:
         fields: Json = {}
-        owner = self.endpoint.owner
+        vendor = self.endpoint.vendor
         if self.max_tokens:
             # OpenAI wants the newer name, which other servers refuse or ignore. A refusal means the other one.
-            newer = owner in ("OPENAI", "AZURE_OPENAI") or bool(REASONING_MODEL.match(self.model))
+            newer = vendor in (OPENAI, AZURE) or bool(REASONING_MODEL.match(self.model))
             newer ^= "max_completion_tokens" in refused
             fields["max_completion_tokens" if newer else "max_tokens"] = self.max_tokens
-        if stream and owner != "MISTRAL" and refused.isdisjoint(("stream_options", "include_usage")):
+        if stream and vendor != MISTRAL and refused.isdisjoint(("stream_options", "include_usage")):
             fields["stream_options"] = {"include_usage": True}
         if schema is not None:
             fields["response_format"] = {"type": "json_schema", "json_schema": schemas.openai_format(schema)}
         return fields
 
     def tool(self, name: str, spec: ToolSpec) -> Json:
-        without = ("additionalProperties",) if self.endpoint.owner == "GEMINI" else ()
+        without = ("additionalProperties",) if self.endpoint.vendor == GEMINI else ()
         parameters = schemas.for_tool(spec.parameters, without)
         return {
             "type": "function",
@@ -53,11 +56,11 @@ class OpenAICompatible(WireProvider):
     def items(self, messages: list[Message], ids: CallIds) -> list[Json]:
         items: list[Json] = []
         from_tools: list[Json] = []
+        messages = without_blank_turns(messages)
         for index, message in enumerate(messages):
             text, files = text_and_files(message)
             if message.role == "assistant":
-                if message.tool_calls or message.text.strip():
-                    items.append(self._assistant(message, ids))
+                items.append(self._assistant(message, ids))
             elif message.role == "tool":
                 call_id = ids.of_result(message)
                 items.append(
@@ -66,17 +69,18 @@ class OpenAICompatible(WireProvider):
                 if files:
                     from_tools += _parts(f"The result of call {call_id}:", files)
                 # A tool message holds only text, and nothing may come between the results of one reply.
-                if from_tools and (index + 1 == len(messages) or messages[index + 1].role != "tool"):
+                if from_tools and (index + 1 == len(messages) or messages[index + 1].role not in ("tool", "user")):
                     self._add_user(items, from_tools)
                     from_tools = []
             elif message.role == "user":
-                self._add_user(items, _parts(text, files) if files else text)
+                self._add_user(items, from_tools + _parts(text, files) if files or from_tools else text)
+                from_tools = []
             else:
                 items.append({"role": "system", "content": text})
         return items
 
     def _add_user(self, items: list[Json], content: str | list[Json]) -> None:
-        if self.endpoint.owner == "MISTRAL" and items and items[-1]["role"] == "tool":
+        if self.endpoint.vendor == MISTRAL and items and items[-1]["role"] == "tool":
             items.append({"role": "assistant", "content": "Noted."})  # it refuses a user straight after a tool
         items.append({"role": "user", "content": content})
 
@@ -102,34 +106,11 @@ class OpenAICompatible(WireProvider):
         for call, extra in zip(calls, native.get("call_extras", ()), strict=False):
             if extra:
                 call["extra_content"] = extra
-        if signature := item.get("extra_content") or (self.endpoint.owner == "GEMINI" and UNSIGNED):
+        if signature := item.get("extra_content") or (self.endpoint.vendor == GEMINI and UNSIGNED):
             calls[0].setdefault("extra_content", signature)
-        if self.endpoint.owner == "DEEPSEEK":
+        if self.endpoint.vendor == DEEPSEEK:
             item.setdefault("reasoning_content", "")  # it refuses a call without, whoever made it
         return item
-
-
-@provider(name="openai")
-class OpenAI(OpenAICompatible):
-    """OpenAI's Chat Completions, by OPENAI_API_KEY and OPENAI_BASE_URL."""
-
-    vendor = OPENAI
-
-
-@provider(name="ollama")
-class Ollama(OpenAICompatible):
-    """An Ollama server, at OLLAMA_HOST or else on this machine."""
-
-    def base(self, api_base: str | None, env: Mapping[str, str]) -> str:
-        address = api_base or env.get("OLLAMA_HOST", "").strip() or "127.0.0.1"
-        if "://" not in address:
-            server, slash, path = address.partition("/")
-            server = f"127.0.0.1{server}" if server.startswith(":") else server
-            address = f"http://{server}{'' if re.search(r':[0-9]+$', server) else ':11434'}{slash}{path}"
-        url = parse_base(address)
-        # The same variable tells the server where to listen.
-        host = "127.0.0.1" if url.host in ("0.0.0.0", "::") else url.host
-        return str(url.copy_with(host=host, path=path_of(url).removesuffix("/v1") + "/v1"))
 
 
 def _parts(text: str, files: list[Attachment]) -> list[Json]:

@@ -10,14 +10,16 @@ from typing import Any
 import httpx
 
 from openagents import ProviderError
+from openagents.builtins.providers.overflow import is_overflow
 
-OVERFLOW = re.compile(
-    r"context_length_exceeded|exceed_context_size|prompt (is )?too long|input is too long|maximum context length"
-    r"|exceeds? the (available )?context|exceeds the maximum number of tokens|exceed context limit"
-    r"|reduce the length of the messages|maximum prompt length",
+# The server refused what the model wrote, and the model may do better next time.
+BAD_GENERATION = re.compile(
+    r"tool_use_failed|output_parse_failed|json_validate_failed|malformed_function_call|failed to call a function"
+    r"|(error parsing|failed to parse) (the )?tool.call|tool call validation failed|model produced invalid",
     re.IGNORECASE,
 )
-THROTTLED = re.compile(r"rate.?limit|throttl|too many requests|tokens per (min|day)", re.IGNORECASE)
+WAIT_IN_WORDS = re.compile(r"(?:try again|retry) (?:in|after) (\d+(?:\.\d+)?) ?(ms|s|seconds?)\b", re.IGNORECASE)
+WINDOW_FIELDS = ("n_ctx", "context_length", "context_window", "max_context_length", "max_model_len")
 OUT_OF_CREDIT = ("insufficient_quota", "enforced_spend_limit_reached")
 PERMANENT_KINDS = re.compile(r"invalid|auth|permission|not_found|billing|policy|filter|too_large|unsupported")
 
@@ -30,7 +32,8 @@ def from_status(status: int, headers: httpx.Headers, body: bytes) -> ProviderErr
         error = from_payload(excerpt(text) or httpx.codes.get_reason_phrase(status), status)
     if (override := headers.get("x-should-retry")) in ("true", "false"):
         error.retryable = override == "true"
-    error.retry_after = _delay(headers)
+    if (delay := _delay_in_headers(headers)) is not None:
+        error.retry_after = delay
     return error
 
 
@@ -44,16 +47,27 @@ def from_payload(payload: Any, status: int | None = None) -> ProviderError:
     codes = [fields.get("code"), fields.get("type"), _inner(fields, "details", "error_code")]
     kind = " ".join(code for code in codes if isinstance(code, str))
     parts = [fields.get("message") or fields.get("detail") or fields, _inner(fields, "metadata", "raw")]
-    parts.append(fields.get("failed_generation") and f"The model wrote: {fields['failed_generation']}")
-    message = " ".join(x if isinstance(x, str) else json.dumps(x, ensure_ascii=False) for x in parts if x)
+    message = " ".join(_as_text(part) for part in parts if part)
 
     numbers = [str(fields.get(name)) for name in ("status_code", "code", "status")]
     status = status or next((int(number) for number in numbers if re.fullmatch(r"[45]\d\d", number)), None)
-    throttled = status == 429 or THROTTLED.search(f"{kind} {message}")
-    overflow = not throttled and bool(OVERFLOW.search(f"{kind} {message}"))
+    generation = fields.get("failed_generation")
+    is_bad_generation = bool(generation or BAD_GENERATION.search(f"{kind} {message}"))
+    overflow = not is_bad_generation and is_overflow(status, kind, message)
     passing = (status in (408, 409, 429) or status >= 500) if status else not PERMANENT_KINDS.search(kind)
-    retryable = passing and not overflow and not any(code in OUT_OF_CREDIT for code in codes)
-    return ProviderError(message, retryable=retryable, context_overflow=overflow)
+    retryable = (passing or is_bad_generation) and not overflow and not any(code in OUT_OF_CREDIT for code in codes)
+    delay = _delay_in_body(fields, message)
+
+    window = next((fields[name] for name in WINDOW_FIELDS if isinstance(fields.get(name), int)), None)
+    if overflow and window and not re.search(rf"\b{window}\b", message):
+        message += f" (context length {window} tokens)"
+    if generation:
+        message += f" The model wrote: {_as_text(generation)}"
+    return ProviderError(message, retryable=retryable, retry_after=delay, context_overflow=overflow)
+
+
+def _as_text(value: Any) -> str:
+    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
 
 
 def cut_short() -> ProviderError:
@@ -69,7 +83,18 @@ def _inner(fields: dict[str, Any], outer: str, name: str) -> Any:
     return fields[outer].get(name) if isinstance(fields.get(outer), dict) else None
 
 
-def _delay(headers: httpx.Headers) -> float | None:
+def _delay_in_body(fields: dict[str, Any], message: str) -> float | None:
+    details = fields.get("details")
+    for detail in details if isinstance(details, list) else ():
+        delay = str(detail.get("retryDelay")) if isinstance(detail, dict) else ""  # Gemini's
+        if re.fullmatch(r"\d+(\.\d+)?s", delay):
+            return float(delay.removesuffix("s"))
+    if said := WAIT_IN_WORDS.search(message):
+        return float(said[1]) / (1000 if said[2].lower() == "ms" else 1)
+    return None
+
+
+def _delay_in_headers(headers: httpx.Headers) -> float | None:
     for name, scale in (("retry-after-ms", 1000), ("retry-after", 1)):
         with suppress(KeyError, ValueError):
             if (seconds := float(headers[name]) / scale) >= 0:

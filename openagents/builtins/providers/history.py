@@ -13,6 +13,7 @@ PDF = "application/pdf"
 IMAGES = ("image/png", "image/jpeg", "image/gif", "image/webp")
 PORTABLE_NAME = re.compile(r"[A-Za-z_][A-Za-z0-9_-]{0,63}")
 PORTABLE_ID = re.compile(r"[A-Za-z0-9_-]{1,40}")
+NO_REPLY = Message("assistant", "(no reply)")
 
 
 def _digest(text: str) -> str:
@@ -63,14 +64,30 @@ def text_and_files(message: Message) -> tuple[str, list[Attachment]]:
     return "\n".join(filter(None, [message.text, *notes])), [*filter(can_send, message.attachments)]
 
 
+def without_blank_turns(messages: list[Message]) -> list[Message]:
+    """Servers refuse an empty reply, and some refuse the two user messages that leaving it out would put in a row."""
+    kept: list[Message] = []
+    skipped = False
+    for message in messages:
+        if message.role == "assistant" and not (message.tool_calls or message.text.strip()):
+            skipped = True
+            continue
+        if skipped and message.role == "user" and kept and kept[-1].role in ("user", "tool"):
+            kept.append(NO_REPLY)
+        kept.append(message)
+        skipped = False
+    return kept
+
+
 def as_url(attachment: Attachment) -> str:
     return attachment.url or f"data:{attachment.media_type};base64,{attachment.data}"
 
 
-def laid_out(message: Message, origin: str) -> Iterator[tuple[dict[str, Any], str | ToolCall | None]]:
+def in_reply_order(message: Message, origin: str) -> Iterator[tuple[dict[str, Any], str | ToolCall | None]]:
     """An assistant message in its server's order, as (fields, text), (fields, call) and (block, None).
 
     `native` lists {"block"}, {"text": length} and {"call"} slots, the last two with optional "fields".
+    Slots of other kinds are their protocol's own, and come last.
     Text and calls come from the message itself, so that a hook's changes to them are what is sent.
     """
     slots = message.native if message.origin == origin and isinstance(message.native, list) else []

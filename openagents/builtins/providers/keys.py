@@ -3,42 +3,11 @@
 import ipaddress
 from collections.abc import Mapping
 from contextlib import suppress
-from typing import NamedTuple
 
 import httpx
 
 from openagents import ConfigError
-
-
-class Vendor(NamedTuple):
-    """The usual address of an API, and the prefix of its `_API_KEY` and `_BASE_URL` variables."""
-
-    prefix: str
-    api_base: str
-
-    def base(self, env: Mapping[str, str]) -> str:
-        return env.get(f"{self.prefix}_BASE_URL", "").strip() or self.api_base
-
-
-OPENAI = Vendor("OPENAI", "https://api.openai.com/v1")
-ANTHROPIC = Vendor("ANTHROPIC", "https://api.anthropic.com")
-PREFIXES = {
-    "api.anthropic.com": "ANTHROPIC",
-    "api.deepseek.com": "DEEPSEEK",
-    "api.groq.com": "GROQ",
-    "api.mistral.ai": "MISTRAL",
-    "api.openai.com": "OPENAI",
-    "generativelanguage.googleapis.com": "GEMINI",
-    "ollama.com": "OLLAMA",
-    "openrouter.ai": "OPENROUTER",
-}
-
-
-def prefix_of(host: str) -> str:
-    """The vendor that a host belongs to, as its variables name it; empty if it is unknown."""
-    if host.endswith((".openai.azure.com", ".cognitiveservices.azure.com", ".services.ai.azure.com")):
-        return "AZURE_OPENAI"
-    return "OPENAI" if host.endswith(".api.openai.com") else PREFIXES.get(host, "")
+from openagents.builtins.providers.vendors import OLLAMA, OPENAI, Vendor, vendor_at
 
 
 def is_local(host: str) -> bool:
@@ -50,11 +19,13 @@ def is_local(host: str) -> bool:
 
 def usual_variable(url: httpx.URL, env: Mapping[str, str], vendor: Vendor | None) -> str | None:
     """The variable for a config that names none. `vendor` is given by a provider that is named after one."""
+    if vendor == OLLAMA:
+        vendor = None  # only its hosted service takes a key
     paired = vendor or OPENAI
     with suppress(httpx.InvalidURL):
         if (vendor and is_local(url.host)) or httpx.URL(paired.base(env)).netloc == url.netloc:
             return f"{paired.prefix}_API_KEY"
-    return f"{prefix}_API_KEY" if (prefix := prefix_of(url.host)) else None
+    return f"{owner.prefix}_API_KEY" if (owner := vendor_at(url.host)) else None
 
 
 def why_no_key(variable: str | None) -> str:
@@ -69,10 +40,11 @@ def why_no_key(variable: str | None) -> str:
     )
 
 
-def read_key(variable: str, url: httpx.URL, env: Mapping[str, str]) -> str:
-    key = env.get(variable, "").strip()
+def checked_key(key: str, source: str, url: httpx.URL, why_missing: str) -> str:
+    """`source` is the option or variable that gave it."""
+    key = key.strip()
     if not key and not is_local(url.host):
-        raise ConfigError(f"{url.host} needs an API key, and {why_no_key(variable)}")
+        raise ConfigError(f"{url.host} needs an API key, and {why_missing}")
     if not (key.isascii() and key.isprintable()):
-        raise ConfigError(f"{variable} holds characters that no API key has. Copy the key again.")
+        raise ConfigError(f"{source} holds characters that no API key has. Copy the key again.")
     return key

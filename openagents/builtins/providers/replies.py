@@ -26,6 +26,11 @@ class ReplyReader(Reader):
     def reply(self) -> Reply:
         raise NotImplementedError
 
+    def reached(self, cap: int) -> bool:
+        """Whether the reply used all of `cap` tokens. Servers differ on whether reasoning counts towards it."""
+        usage = self.result.usage
+        return usage.output_tokens == cap or usage.output_tokens - usage.reasoning_tokens >= cap
+
     def close(self) -> None:
         super().close()
         self.result = self.reply()
@@ -69,7 +74,8 @@ def usage_of(usage: dict[str, Any], inward: str, outward: str) -> Usage:
     cached = count(details, "cached_tokens")
     for name in usage.keys() & OTHER_CACHE_COUNTS:
         cached = cached or count(usage, name)
-    unlisted = total - read - written if written else 0  # Gemini counts its thinking only in the total
+    # Gemini counts its thinking only in the total, and bills it as output. A reply may be all thinking.
+    unlisted = total - read - written if read and usage.get(outward) is not None else 0
     reasoning = count(usage.get(f"{outward}_details"), "reasoning_tokens") or unlisted
     cost = usage["cost"] if isinstance(usage.get("cost"), float) else 0.0
-    return Usage(read, written, cached, count(details, "cache_write_tokens"), reasoning, total, cost=cost)
+    return Usage(read, written + unlisted, cached, count(details, "cache_write_tokens"), reasoning, total, cost=cost)

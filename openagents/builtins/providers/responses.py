@@ -5,12 +5,20 @@ from typing import Any
 from openagents import Attachment, Message, Reply, Request, ToolCall, ToolSpec, provider
 from openagents.builtins.providers import schemas
 from openagents.builtins.providers.failures import from_payload
-from openagents.builtins.providers.history import PDF, CallIds, as_url, laid_out, portable_name, text_and_files
-from openagents.builtins.providers.keys import OPENAI
+from openagents.builtins.providers.history import (
+    PDF,
+    CallIds,
+    as_url,
+    in_reply_order,
+    portable_name,
+    text_and_files,
+    without_blank_turns,
+)
 from openagents.builtins.providers.llama_cpp import TypedThroughChat
 from openagents.builtins.providers.reading import LLAMA_CPP
 from openagents.builtins.providers.replies import Ending, OnDelta, ReplyReader, joined, make_reply, tool_call, usage_of
 from openagents.builtins.providers.transport import json_text
+from openagents.builtins.providers.vendors import DEEPSEEK, OPENAI
 from openagents.builtins.providers.wire import Json
 
 DELTAS: dict[str, Any] = {
@@ -98,8 +106,8 @@ class OpenAIResponses(TypedThroughChat):
 
     async def converse(self, request: Request) -> Reply:
         reply, reader = await self.exchange(request)
-        limit = self.setting(request, "max_output_tokens", self.max_tokens)
-        if reader.server == LLAMA_CPP and reply.usage.output_tokens == limit:
+        cap = self.output_cap(request)
+        if reader.server == LLAMA_CPP and cap and reader.reached(cap):
             reply.finish_reason = "length"  # it calls every response completed
         return reply
 
@@ -119,9 +127,12 @@ class OpenAIResponses(TypedThroughChat):
     def choice(self, mode: str, name: str | None) -> Any:
         return {"type": "function", "name": name} if name else mode
 
+    def _choice(self, request: Request) -> Any:
+        return _flat(super()._choice(request))
+
     def items(self, messages: list[Message], ids: CallIds) -> list[Json]:
         items: list[Json] = []
-        for message in messages:
+        for message in without_blank_turns(messages):
             text, files = text_and_files(message)
             content = _parts(text, files) if files else text
             if message.role == "assistant":
@@ -136,7 +147,7 @@ class OpenAIResponses(TypedThroughChat):
         items: list[Json] = []
         # An id ties an item to the reasoning before it: the server refuses either one without the other.
         tied = False
-        for fields, value in laid_out(message, self.origin):
+        for fields, value in in_reply_order(message, self.origin):
             kept = fields if tied else {name: x for name, x in fields.items() if name != "id"}
             if isinstance(value, ToolCall):
                 call = {"name": portable_name(value.tool), "arguments": json_text(value.params)}
@@ -150,13 +161,38 @@ class OpenAIResponses(TypedThroughChat):
                 items.append({"type": "message", "role": "assistant", "content": value, **kept})
             elif fields.get("type") == "reasoning":
                 # Nothing is stored, so reasoning can go back only with its content. DeepSeek wants its plain text.
-                tied = "encrypted_content" in fields or (self.endpoint.owner == "DEEPSEEK" and "content" in fields)
+                tied = "encrypted_content" in fields or (self.endpoint.vendor == DEEPSEEK and "content" in fields)
                 items += [fields] if tied else []
             else:
                 items.append(fields)
         while items and items[-1].get("type") == "reasoning":
             items.pop()
         return items
+
+
+def from_chat_fields(body: Json) -> Json:
+    """Fields that a user wrote for Chat Completions, under the names that they have here."""
+    fields = {name: value for name, value in body.items() if name != "stream_options"}
+    for name in ("max_tokens", "max_completion_tokens"):
+        if cap := fields.pop(name, None):
+            fields["max_output_tokens"] = cap
+    if effort := fields.pop("reasoning_effort", None):
+        fields["reasoning"] = {"effort": effort}
+    if verbosity := fields.pop("verbosity", None):
+        fields["text"] = {"verbosity": verbosity}
+    if output_format := fields.pop("response_format", None):
+        fields["text"] = {**fields.get("text", {}), "format": _flat(output_format)}
+    if fields.get("tools"):
+        fields["tools"] = [*map(_flat, fields["tools"])]
+    if fields.get("tool_choice"):
+        fields["tool_choice"] = _flat(fields["tool_choice"])
+    return fields
+
+
+def _flat(value: Any) -> Any:
+    """Chat Completions has {"type": "x", "x": {...}} where Responses has {"type": "x", ...}."""
+    inner = value.get(value.get("type")) if isinstance(value, dict) else None
+    return {"type": value["type"], **inner} if isinstance(inner, dict) else value
 
 
 def _parts(text: str, files: list[Attachment]) -> list[Json]:

@@ -11,6 +11,7 @@ import re
 from collections.abc import Mapping
 from contextlib import suppress
 from copy import copy
+from pathlib import Path
 from typing import Any
 from urllib.parse import quote
 
@@ -19,10 +20,12 @@ import httpx
 from pydantic_core import to_json
 
 from openagents import ConfigError, ProviderError
-from openagents.builtins.providers.attempt import Attempt
-from openagents.builtins.providers.keys import Vendor, prefix_of, read_key, usual_variable, why_no_key
-from openagents.builtins.providers.pools import Route, current_shelf
+from openagents.builtins.providers.attempt import CONNECT_S, Attempt
+from openagents.builtins.providers.keys import checked_key, usual_variable, why_no_key
+from openagents.builtins.providers.pools import idle_pools
 from openagents.builtins.providers.reading import LLAMA_CPP, Reader
+from openagents.builtins.providers.routes import Route, is_loopback
+from openagents.builtins.providers.vendors import AZURE, OLLAMA, Vendor, serving
 
 MAX_MESSAGE_CHARS = 2000
 TIMEOUT_MS = 300_000
@@ -44,7 +47,8 @@ def json_text(value: Any) -> str:
 class Endpoint:
     """One URL, `path` under `api_base`, with its key and headers. Any thread or loop may use it.
 
-    Without `api_key_env` the key is the host's own vendor's, or that of `vendor` where it is safe to send.
+    Without `api_key` or `api_key_env` the key is the host's own vendor's, or that of `vendor` where it is safe
+    to send. `folder` is where the `.env` file's relative paths start.
     """
 
     def __init__(
@@ -53,7 +57,9 @@ class Endpoint:
         api_base: str,
         path: str,
         *,
+        api_key: str | None = None,
         api_key_env: str | None = None,
+        folder: Path | None = None,
         vendor: Vendor | None = None,
         key_header: str | None = None,
         headers: Mapping[str, str] | None = None,
@@ -65,23 +71,37 @@ class Endpoint:
         full_path = f"{path_of(base).removesuffix(f'/{path}')}/{path}"
         self.url = base.copy_with(path=full_path, userinfo=b"", fragment=None)
         self.url = self.url.copy_merge_params(query) if query else self.url
-        self.owner = prefix_of(base.host)
+        self.vendor = serving(base.host, vendor)
         self._headers = {"host": base.netloc.decode(), "content-type": "application/json", "user-agent": "openagents"}
         if base.userinfo:
             login = base64.b64encode(f"{base.username}:{base.password}".encode()).decode()
             self._headers["authorization"] = f"Basic {login}"
         self._headers |= _checked(headers or {})
-        variable = api_key_env or (None if KEY_HEADERS & self._headers.keys() else usual_variable(base, env, vendor))
-        if variable and (key := read_key(variable, base, env)):
-            name = key_header or ("api-key" if self.owner == "AZURE_OPENAI" else "authorization")
+        if key := self._find_key(env, api_key, api_key_env, vendor):
+            name = key_header or ("api-key" if self.vendor == AZURE else "authorization")
             self._headers.setdefault(name, f"Bearer {key}" if name == "authorization" else key)
-        self._raw_headers, self._why_no_key = _raw(self._headers), why_no_key(variable)
-        self._route, self._transport, self._silence_s = Route.to(base, env), transport, timeout_ms / 1000
+        self.transport, self._silence_s = transport, timeout_ms / 1000
+        self._route = Route.to(base, env, folder)
+        if transport or (self.vendor == OLLAMA and is_loopback(base.host)):
+            self._route = self._route._replace(proxy=None)
 
-    def beside(self, path: str) -> "Endpoint":
-        """The same server and key, with `path` in place of the URL's last part."""
+    def _find_key(self, env: Mapping[str, str], key: str | None, variable: str | None, vendor: Vendor | None) -> str:
+        if key is not None:  # even an empty one: a tenant without a key must not spend the operator's
+            self._why_no_key = "api_key is empty. Give the key, or leave api_key out to use a variable."
+            return checked_key(key, "api_key", self.url, self._why_no_key)
+        if not variable and not KEY_HEADERS & self._headers.keys():
+            variable = usual_variable(self.url, env, vendor)
+        self._why_no_key = why_no_key(variable)
+        return checked_key(env.get(variable, ""), variable, self.url, self._why_no_key) if variable else ""
+
+    def beside(self, old_path: str, path: str) -> "Endpoint":
+        """The same server and key, with `path` in place of `old_path` at the URL's end."""
         other = copy(self)
-        other.url = self.url.copy_with(path=f"{path_of(self.url).rpartition('/')[0]}/{path}")
+        root, is_deployment, _ = path_of(self.url).partition("/openai/deployments/")
+        if is_deployment and path == "responses":  # Azure has it once for all deployments, and without versions
+            other.url = self.url.copy_with(path=f"{root}/openai/v1/{path}").copy_remove_param("api-version")
+        else:
+            other.url = self.url.copy_with(path=f"{path_of(self.url).removesuffix(f'/{old_path}')}/{path}")
         return other
 
     @property
@@ -103,16 +123,21 @@ class Endpoint:
         query: Mapping[str, str] | None = None,
     ) -> None:
         """Send `body` and feed the answer to `reader`, with `headers` and `query` added for this request."""
-        raw = _raw(self._headers | _checked(headers)) if headers else self._raw_headers
+        all_headers = self._headers | _checked(headers or {}) | {"content-length": str(len(body))}
         url = self.url.copy_merge_params(query) if query else self.url
-        sized = [*raw, (b"content-length", b"%d" % len(body))]
-        request = httpx.Request("POST", url, headers=sized, stream=httpx.ByteStream(body))
+        request = httpx.Request(
+            "POST",
+            url,
+            headers=[(name.encode(), value.encode()) for name, value in all_headers.items()],
+            stream=httpx.ByteStream(body),
+            extensions={"timeout": {"connect": CONNECT_S}},
+        )
         attempt = Attempt(reader, self._silence_s)
         try:
             try:
-                if self._transport:
+                if self.transport:
                     request.read()
-                    await attempt.make(self._transport, request)
+                    await attempt.make(self.transport, request)
                 else:
                     await self._on_own_pool(attempt, request)
             except (TypeError, LookupError, AttributeError, OverflowError) as error:
@@ -121,13 +146,13 @@ class Endpoint:
                 raise ProviderError(f"the reply is not in this API's form ({error!r}). Check the provider.") from error
         except ProviderError as error:
             error.status = attempt.status
-            error.args = (self._worded(str(error), attempt.status, request),)
+            error.args = (self._explained(error, request),)
             raise
 
     async def _on_own_pool(self, attempt: Attempt, request: httpx.Request) -> None:
-        shelf = await current_shelf()
+        idle = await idle_pools()
         try:
-            pool = await shelf.take(self._route)
+            pool = await idle.take(self._route)
         except (OSError, ValueError, ImportError, httpx.InvalidURL) as error:
             why = "the proxy's address is not valid" if isinstance(error, ValueError | httpx.InvalidURL) else error
             raise ProviderError(f"{why}. Check the proxy variables, SSL_CERT_FILE and SSL_CERT_DIR.") from None
@@ -136,26 +161,30 @@ class Endpoint:
         finally:
             # llama.cpp hangs up just after a stream, too late for the pool to notice.
             if attempt.read_to_the_end and not (attempt.reader.ended and attempt.reader.server == LLAMA_CPP):
-                shelf.put(self._route, pool)
+                idle.put(self._route, pool)
             else:
                 with anyio.CancelScope(shield=True):
                     await pool.aclose()
 
-    def _worded(self, message: str, status: int | None, request: httpx.Request) -> str:
-        for name, value in [*request.headers.items(), *request.url.params.multi_items()]:
-            secret = value.rpartition(" ")[2]
-            if SECRET_NAME.search(name) and len(secret) >= 8:  # servers quote the keys that they refuse
-                message = message.replace(secret, "***").replace(quote(secret, safe=""), "***")
-        message = message[:MAX_MESSAGE_CHARS]
+    def _explained(self, error: ProviderError, request: httpx.Request) -> str:
+        """The error's message with where it happened and what to do, and without secrets."""
+        status = error.status
+        message = _masked(str(error), request, is_about_the_key=status in (401, 403))[:MAX_MESSAGE_CHARS]
         if status in (401, 403) and not KEY_HEADERS & request.headers.keys():
             message += f" (No key was sent: {self._why_no_key})"
         elif status and (300 <= status < 400 or status in (404, 405)):
             message += " (Check model and api_base.)" if status == 404 else " (Check api_base.)"
+        # Over TLS a proxy can only fail to connect. Over plain HTTP any answer may be its own.
+        if self._route.proxy and (status is None or self.url.scheme == "http") and not error.context_overflow:
+            message += (
+                f" (This went through the proxy {self._route.proxy_address}, which may be the one that failed."
+                f" To go direct, add {self.url.host} to NO_PROXY.)"
+            )
         return f"{self.address} answered {status}: {message}" if status else f"{self.address}: {message}"
 
     async def aclose(self) -> None:
         """Close this loop's idle connections to the server. Other loops close theirs as they end."""
-        await (await current_shelf()).release([self._route])
+        await (await idle_pools()).close([self._route])
 
 
 def parse_base(api_base: str) -> httpx.URL:
@@ -178,5 +207,12 @@ def _checked(headers: Mapping[str, str]) -> dict[str, str]:
     return {name.lower(): str(value).strip() for name, value in headers.items()}
 
 
-def _raw(headers: Mapping[str, str]) -> list[tuple[bytes, bytes]]:
-    return [(name.encode(), value.encode()) for name, value in headers.items()]
+def _masked(message: str, request: httpx.Request, is_about_the_key: bool) -> str:
+    """Servers quote the keys that they refuse. A short one, such as "none", may also be an ordinary word."""
+    for name, value in [*request.headers.items(), *request.url.params.multi_items()]:
+        secret = value.rpartition(" ")[2]
+        if SECRET_NAME.search(name) and len(secret) >= 8:
+            message = message.replace(secret, "***").replace(quote(secret, safe=""), "***")
+        elif name in KEY_HEADERS and secret and is_about_the_key:
+            message = re.sub(rf"(?<!\w){re.escape(secret)}(?!\w)", "***", message)
+    return message

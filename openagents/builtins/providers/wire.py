@@ -12,14 +12,17 @@ from pydantic import PositiveInt
 from openagents import ConfigError, Host, Message, ProviderError, Reply, Request, ToolSpec
 from openagents.builtins.providers.encoded import Conversations
 from openagents.builtins.providers.history import IMAGES, PDF, PORTABLE_ID, CallIds, can_send, portable_name
-from openagents.builtins.providers.keys import Vendor
-from openagents.builtins.providers.replies import ReplyReader
-from openagents.builtins.providers.transport import TIMEOUT_MS, Endpoint, json_bytes, json_text
+from openagents.builtins.providers.learned import fingerprint, learned_about, with_facts
+from openagents.builtins.providers.replies import ReplyReader, count
+from openagents.builtins.providers.think_tags import ThinkTags, move_to_reasoning
+from openagents.builtins.providers.transport import TIMEOUT_MS, Endpoint, json_bytes
+from openagents.builtins.providers.vendors import MISTRAL, Vendor
 from openagents.errors import suggest
 
 Json = dict[str, Any]
 MAX_REMEMBERED = 256
-GO_ON = Message("user", "Continue.")
+CAP_FIELDS = ("max_tokens", "max_completion_tokens", "max_output_tokens")
+CONTINUE = Message("user", "Continue.")
 
 
 class Offer(NamedTuple):
@@ -57,6 +60,8 @@ class WireProvider:
         query: dict[str, str | int] | None = None,
         body: dict[str, Any] | None = None,
         transport: httpx.AsyncBaseTransport | None = None,
+        api_key: str | None = None,
+        think_tags: bool = False,
     ) -> None:
         """Check the options and find the key.
 
@@ -73,34 +78,47 @@ class WireProvider:
             query: Extra query parameters.
             body: Extra fields of the request's JSON; null removes a field.
             transport: An httpx transport to send requests through, in Python. It stays yours to close.
+            api_key: The key itself, which outranks `api_key_env`.
+            think_tags: Whether text between <think> and </think> at the start of a reply is its reasoning.
         """
         endpoint = Endpoint(
             host.env, self.base(api_base, host.env), self.path, api_key_env=api_key_env, vendor=self.vendor,
             key_header=self.key_header, headers={**self.fixed_headers, **(headers or {})},
             query={name: str(value) for name, value in (query or {}).items()}, timeout_ms=timeout_ms,
-            transport=transport,
+            transport=transport, api_key=api_key, folder=host.folder,
         )  # fmt: skip
         self.model, self.temperature, self.max_tokens = model, temperature, max_tokens
         self.stream, self.tool_choice, self.body = stream, tool_choice, body or {}
+        self.think_tags = think_tags
         self._attach(endpoint)
 
     def _attach(self, endpoint: Endpoint) -> None:
         self.endpoint, self.origin = endpoint, f"{self.model}@{endpoint.address}"
-        self._id_form = re.compile(r"[A-Za-z0-9]{9}") if self.endpoint.owner == "MISTRAL" else PORTABLE_ID
+        self._id_form = re.compile(r"[A-Za-z0-9]{9}") if endpoint.vendor == MISTRAL else PORTABLE_ID
         self.conversations = Conversations()
         self._offers: dict[tuple[str, ...], Offer] = {}
-        self._refused: frozenset[str] = frozenset()
+        self.vendor_name = endpoint.vendor.name if endpoint.vendor else ""
+        self.learned = learned_about(self.origin, endpoint.url.params.get("api-version", ""), endpoint.transport)
 
-    def speaking(self, protocol: type["WireProvider"]) -> "WireProvider":
+    def for_protocol(self, protocol: type["WireProvider"]) -> "WireProvider":
         """A provider with the same server and options, for another of its protocols."""
         twin = object.__new__(protocol)
         vars(twin).update(vars(self))
-        twin._attach(self.endpoint.beside(protocol.path))
+        twin._attach(self.endpoint.beside(self.path.removeprefix("v1/"), protocol.path))
         return twin
 
+    def extra_fields(self, request: Request) -> Json:
+        """The agent's `body`, and over it the ask's."""
+        return {**self.body, **(request.options.get("body") or {})}
+
     def setting(self, request: Request, name: str, default: Any = None) -> Any:
-        """A field of `body`: the ask's, or else the agent's."""
-        return (request.options.get("body") or {}).get(name, self.body.get(name, default))
+        return self.extra_fields(request).get(name, default)
+
+    def output_cap(self, request: Request) -> int:
+        """The most tokens that the reply may have, or 0 if that is left to the server."""
+        extra = self.extra_fields(request)
+        given = [count(extra, name) for name in CAP_FIELDS if name in extra]
+        return max(given) if given else self.max_tokens or 0
 
     def base(self, api_base: str | None, env: Mapping[str, str]) -> str:
         if api_base := api_base or (self.vendor and self.vendor.base(env)):
@@ -134,11 +152,18 @@ class WireProvider:
         last = request.messages[-1] if request.messages else None
         if last is None or last.role in ("assistant", "system"):
             # Servers refuse a request that ends otherwise, or take it as the start of their own answer.
-            request = replace(request, messages=[*request.messages, GO_ON])
+            request = replace(request, messages=[*request.messages, CONTINUE])
         elif last.role == "user" and not all(map(can_send, last.attachments)):
             kinds = ", ".join(x.media_type for x in last.attachments if not can_send(x))
             raise ConfigError(f"An attachment of type {kinds} cannot be sent. Use {', '.join(IMAGES)} or {PDF}.")
-        return await self.converse(request)
+        if not self.think_tags:
+            return await self.converse(request)
+        tags = request.on_delta and ThinkTags(request.on_delta)
+        reply = await self.converse(replace(request, on_delta=tags.feed) if tags else request)
+        if tags:
+            tags.finish()
+        move_to_reasoning(reply)
+        return reply
 
     async def converse(self, request: Request) -> Reply:
         return (await self.exchange(request))[0]
@@ -147,8 +172,8 @@ class WireProvider:
         """One reply. If the server refuses something that the user did not ask for, it is asked without."""
         # With tools on offer, a server's own output format can keep the model from calling them.
         schema = None if request.tools else request.output_schema
-        schema_key = "" if schema is None else json_text(schema)
-        offer, refused, options = self._offer(request.tools), self._refused, request.options
+        schema_key = "" if schema is None else fingerprint(json_bytes(schema))
+        offer, refused, options = self._offer(request.tools), self.learned.refused, request.options
         refusal, sent = None, b""
         while True:
             body = self._body(request, offer, None if schema_key in refused else schema, refused)
@@ -161,14 +186,18 @@ class WireProvider:
             except ProviderError as error:
                 if error.status not in (400, 422) or error.context_overflow:
                     raise
-                named = {word for word in self.dispensable if word in str(error)}
+                # A refusal that is worth retrying is about the model's words, and may quote them.
+                named = {word for word in self.dispensable if word in str(error) and not error.retryable}
                 # A complaint about the change itself says less than the one that led to it.
                 refusal = refusal if refusal and named & refused else error
                 refused |= named - refused or {schema_key}
-        if refusal and len(self._refused) < MAX_REMEMBERED:
-            self._refused |= refused
+        if refusal and not refusal.retryable:
+            self.learned.refused = with_facts(self.learned.refused, refused)
         reply = reader.result
         reply.origin = self.origin
+        if reply.finish_reason == "tool_calls" and (cap := self.output_cap(request)) and reader.reached(cap):
+            # Some servers close cut arguments into valid JSON, and do not say that they were cut.
+            reply.finish_reason, reply.native = "length", None
         for call in reply.tool_calls:
             call.tool = offer.ids.get(call.tool, call.tool)
         return reply, reader

@@ -1,0 +1,63 @@
+"""Replies that are not what they seem: calls cut at the cap, and reasoning in the text."""
+
+from itertools import pairwise
+
+import anyio
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from openagents import Agent
+from tests.providers.helpers import Fake, ask, calls, listen, llm, message, says, streams, texts, tool_use
+
+pytestmark = pytest.mark.anyio
+
+
+async def test_a_reply_with_calls_that_used_the_whole_cap_is_cut(api):
+    for written, finish in [(15, "tool_calls"), (16, "length")]:
+        usage = {"usage": {"completion_tokens" if api == "chat" else "output_tokens": written}}
+        fake, field = Fake(calls(api, "purge") | usage), "max_output_tokens" if api == "responses" else "max_tokens"
+        assert (await ask(llm(api, fake, max_tokens=16))).finish_reason == finish
+        assert (await ask(llm(api, fake, max_tokens=99), body={field: 16})).finish_reason == finish
+        assert (await ask(llm(api, fake))).finish_reason == "tool_calls"
+        assert (await ask(llm(api, Fake(says(api, "ok") | usage), max_tokens=16))).finish_reason == "stop"
+
+
+async def test_tokens_that_the_cap_does_not_bound_cut_nothing():
+    answer = message(tool_use("t"), output_tokens=5, iterations=[{"type": "compaction", "output_tokens": 500}])
+    assert (await ask(llm("messages", Fake(answer), max_tokens=16))).finish_reason == "tool_calls"
+
+
+async def test_think_tags_are_reasoning_only_when_asked_for(api):
+    fake = Fake(says(api, "<think>\nHm.\n</think>\n\nYes."))
+    assert (await ask(llm(api, fake))).text.startswith("<think>")
+    reply = await ask(llm(api, fake, think_tags=True))
+    assert (reply.text, reply.reasoning) == ("Yes.", "Hm.")
+    async with Agent(llm=llm(api, fake, think_tags=True)) as agent:
+        for _ in range(2):
+            await agent.run("hi", session_id="s")
+    assert "Yes." in str(fake.bodies[-1]) and "Hm." not in str(fake.bodies[-1])
+
+
+@pytest.mark.parametrize(
+    ("written", "reasoning", "text"),
+    [
+        (" \n<think>a </b> < c</think>\n Use <think>.", "a </b> < c", "Use <think>."),
+        (" <thin ice", "", " <thin ice"),
+        (" <thi", "", " <thi"),
+        ("Say <think>x</think>", "", "Say <think>x</think>"),
+    ],
+)
+@settings(max_examples=10)
+@given(cuts=st.sets(st.integers(1, 40)))
+def test_think_tags_in_a_stream_survive_any_split(written, reasoning, text, cuts):
+    pieces = [written[start:stop] for start, stop in pairwise([0, *sorted(cuts), None])]
+    agent, events = Agent(llm=llm("chat", Fake(streams("chat", *pieces)), think_tags=True)), []
+    anyio.run(listen, agent, events)
+    assert ("".join(texts(events, "model.reasoning_delta")), "".join(texts(events))) == (reasoning, text)
+    assert texts(events, "model.completed") == [text]
+
+
+async def test_thinking_that_never_ends_is_no_answer():
+    reply = await ask(llm("chat", Fake(says("chat", "<think>Hm </th")), think_tags=True))
+    assert (reply.text, reply.reasoning) == ("", "Hm </th")
