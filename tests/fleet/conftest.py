@@ -10,7 +10,8 @@ def postgres():
     pytest.importorskip("psycopg")
     if not postgres_programs():
         pytest.skip("PostgreSQL is not installed")
-    with postgres_server() as server:
+    # No test cuts the power, and flushing every database after a crash can take longer than a lease lasts.
+    with postgres_server(fsync=False) as server:
         yield server
 
 

@@ -37,8 +37,9 @@ def postgres_programs():
 class Postgres:
     """Only the role `guarded` is asked for its password."""
 
-    def __init__(self, folder):
+    def __init__(self, folder, fsync):
         self.folder, self.port, self._names = folder, free_port(), count()
+        self._fsync = fsync
         self._user = {"user": "postgres"} if os.geteuid() == 0 else {}  # it refuses to run as root
         if self._user:
             shutil.chown(folder, **self._user)
@@ -52,7 +53,7 @@ class Postgres:
         subprocess.run(command, check=True, cwd=self.folder, stdout=subprocess.DEVNULL, **self._user)
 
     def start(self):
-        options = f"-h 127.0.0.1 -p {self.port} -c unix_socket_directories="
+        options = f"-h 127.0.0.1 -p {self.port} -c unix_socket_directories= -c fsync={self._fsync}"
         self._run("pg_ctl", "start", "-w", "-l", "server.log", "-o", options)
 
     def stop(self, mode="immediate"):
@@ -73,9 +74,9 @@ def sql(dsn, statement):
 
 
 @contextmanager
-def postgres_server():
+def postgres_server(fsync=True):
     with tempfile.TemporaryDirectory(prefix="openagents-pg-") as folder:
-        server = Postgres(folder)
+        server = Postgres(folder, fsync)
         server.start()
         try:
             yield server

@@ -4,16 +4,18 @@ import socket
 import subprocess
 import threading
 import traceback
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import anyio
 import pytest
 
-from openagents import ConfigError, LeaseLost, Record, Runtime, StoreError, registry
-from openagents.testing import check_session_store
+from openagents import Agent, ConfigError, LeaseLost, Record, Runtime, StoreError, registry, tool
+from openagents.testing import call, check_session_store, scripted
 from tests.fleet.plugins import ask, config, eventually, notes
 from tests.fleet.servers import free_port, python, sql, wait_until
+from tests.storage.forking import FORKS_DURING_RUNS
 
 pytestmark = [pytest.mark.real, pytest.mark.anyio]
 
@@ -247,3 +249,94 @@ async def test_version_1_tables_still_open(dsn):
         [call] = (await runtime.session("会话")).calls
         assert await runtime.resume("会话", {call.id: True}) == "charged 7"
         assert await runtime.run("again", session_id="会话") == "again after 2"
+
+
+@contextmanager
+def freezing_relay(postgres, dsn):
+    """Yields a dsn and an event. While that is clear, the relay keeps every socket open and passes nothing on."""
+    flowing = threading.Event()
+
+    def pump(source, sink):
+        with suppress(OSError), source:
+            while (data := source.recv(65536)) and flowing.wait():
+                sink.sendall(data)
+            sink.shutdown(socket.SHUT_RDWR)
+
+    def accept():
+        with suppress(OSError):
+            while True:
+                ends = listener.accept()[0], socket.create_connection(("127.0.0.1", postgres.port))
+                for source, sink in (ends, ends[::-1]):
+                    threading.Thread(target=pump, args=(source, sink), daemon=True).start()
+
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        threading.Thread(target=accept, daemon=True).start()
+        flowing.set()
+        rescue = threading.Timer(40, flowing.set)  # so that a store that waits for ever fails the test, and ends
+        rescue.start()
+        try:
+            yield dsn.replace(str(postgres.port), str(listener.getsockname()[1])), flowing
+        finally:
+            rescue.cancel()
+            flowing.set()
+            listener.shutdown(socket.SHUT_RDWR)
+
+
+def test_a_silent_server_fails_every_waiting_call_and_the_store_recovers(postgres, dsn, new_store):
+    with freezing_relay(postgres, dsn) as (relayed, flowing), ThreadPoolExecutor(40) as threads:
+        store = new_store(relayed, reconnect_ms=500, pool_size=1)
+        assert store.acquire("s", "owner")
+        flowing.clear()
+        errors = [call.exception() for call in [threads.submit(store.last, "s") for _ in range(40)]]
+        assert all(isinstance(error, StoreError) and "cannot be reached" in str(error) for error in errors)
+        flowing.set()
+        store.append("s", "owner", [record(0)], True)
+        assert store.read("s") == [record(0)]
+
+
+@pytest.mark.parametrize("anyio_backend, cancels", [("asyncio", False), ("trio", True)])
+async def test_a_run_on_a_silent_server_ends_and_is_resumed(postgres, dsn, cancels):
+    charges = []
+
+    @tool
+    async def charge() -> str:
+        charges.append(1)
+        flowing.clear()
+        if cancels:
+            scope.deadline = anyio.current_time() + 0.2
+        return "charged"
+
+    with freezing_relay(postgres, dsn) as (relayed, flowing):
+        session = {"type": "postgres", "config": {"dsn": relayed, "reconnect_ms": 500, "lease_ms": 3000}}
+        async with Agent(llm=scripted(call("charge"), "Done."), tools=[charge], session=session) as agent:
+            with suppress(StoreError) if cancels else pytest.raises(StoreError), anyio.CancelScope() as scope:
+                await agent.run("Go.", session_id="s")
+            assert not flowing.is_set()
+            flowing.set()
+            assert await agent.resume("s") == "Done." and charges == [1]
+
+
+@pytest.mark.parametrize(
+    "damage",
+    [
+        r"UPDATE openagents_records SET run_id = '\xff'",
+        "ALTER TABLE openagents_records ALTER run_id TYPE text",
+        "ALTER TABLE openagents_records ALTER data TYPE jsonb USING data::jsonb",
+        "ALTER TABLE openagents_records ALTER kind DROP NOT NULL; UPDATE openagents_records SET kind = NULL",
+    ],
+)
+def test_a_damaged_row_is_a_store_error(damage, dsn, new_store):
+    store = new_store()
+    for session_id in "st":
+        assert store.acquire(session_id, "owner")
+        store.append(session_id, "owner", [record(0)], True)
+    sql(dsn, damage)
+    sql(dsn, r"UPDATE openagents_sessions SET session_id = '\xff' WHERE session_id = 't'")
+    with pytest.raises(StoreError, match="session 's' in PostgreSQL is damaged"):
+        store.read("s")
+    assert store.sessions() == ["s"]
+
+
+def test_a_child_forked_while_the_store_is_busy_can_use_it(dsn):
+    with python("-c", FORKS_DURING_RUNS, "postgres", dsn) as parent:
+        assert parent.wait(60) == 0

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from operator import attrgetter
 
 from openagents import LeaseLost, Record, session_store
+from openagents.builtins.forks import reset_after_fork
 
 TURN = attrgetter("turn")
 
@@ -17,10 +18,14 @@ class InMemoryStore:
     blocking = False
 
     def __init__(self) -> None:
-        self._lock = threading.Lock()
-        self._owners: dict[str, str] = {}
         self._journals: dict[str, list[Record]] = {}
         self._turn_of_run: dict[tuple[str, str], int] = {}
+        self._start_without_owners()
+        reset_after_fork(self, InMemoryStore._start_without_owners)
+
+    def _start_without_owners(self) -> None:
+        self._lock = threading.Lock()
+        self._owners: dict[str, str] = {}
 
     def acquire(self, session_id: str, owner: str) -> bool:
         with self._lock:

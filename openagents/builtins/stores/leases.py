@@ -1,12 +1,11 @@
 """Keeps a store's leases alive, whatever the event loop is doing."""
 
 import logging
-import os
 import threading
-import weakref
 from collections.abc import Callable
 
 from openagents import StoreError
+from openagents.builtins.forks import reset_after_fork
 
 Lease = tuple[str, str]  # a session id and its owner
 
@@ -20,7 +19,7 @@ class Leases:
     def __init__(self, renew: Callable[[list[Lease]], None], lease_ms: int) -> None:
         self._renew, self._interval = renew, min(lease_ms / 3000, threading.TIMEOUT_MAX)
         self._reset()
-        _instances.add(self)
+        reset_after_fork(self, Leases._reset)
 
     def _reset(self) -> None:
         self._lock = threading.Lock()
@@ -65,15 +64,3 @@ class Leases:
                 self._renew(held)
             except StoreError as error:  # there are two more tries, and an owner whose lease lapses is fenced
                 logging.getLogger("openagents").warning("Leases were not renewed: %s", error)
-
-
-_instances: weakref.WeakSet[Leases] = weakref.WeakSet()
-
-
-def _forget_the_parents() -> None:
-    for leases in _instances:
-        leases._reset()
-
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_forget_the_parents)

@@ -10,6 +10,7 @@ from pydantic import Field, NonNegativeInt, PositiveInt
 from openagents import LeaseLost, Record, session_store
 from openagents.builtins.extras import require
 from openagents.builtins.stores.leases import Lease, Leases
+from openagents.builtins.stores.rows import to_bytes, to_records, to_session_ids
 
 # A process with no connection left is dead, or reconnecting: this long without a renewal tells which.
 RECONNECT_GRACE_MS = 3000
@@ -66,7 +67,7 @@ class PostgresStore:
         dsn: A URL or a libpq connection string, such as "postgresql://user:password@host/database".
         lease_ms: How long a stalled process keeps its sessions. A dead one loses them in 3 seconds.
         pool_size: The most connections for reads and writes; one more renews leases. A session holds none.
-        reconnect_ms: How long runs wait for a server that has gone away, before they fail.
+        reconnect_ms: How long runs wait for a server that has gone away or is silent, before they fail.
     """
 
     def __init__(
@@ -84,7 +85,7 @@ class PostgresStore:
         self._leases = Leases(self._renew, min(lease_ms, RECONNECT_GRACE_MS))
 
     def acquire(self, session_id: str, owner: str) -> bool:
-        database, lease = self._database, (_key(session_id), _bytes(session_id), owner)
+        database, lease = self._database, (_key(session_id), to_bytes(session_id), owner)
         taken = database.run(lambda db: db.execute(ACQUIRE, (*lease, database.process, self._lease)).rowcount)
         if taken:
             self._leases.add(session_id, owner)
@@ -105,7 +106,7 @@ class PostgresStore:
         values = {
             "session": _key(session_id), "owner": owner, "first": first.position, "next": last.position + 1,
             "positions": positions, "turns": turns, "kinds": kinds, "data": data,
-            "runs": [*map(_key, run_ids)], "run_ids": [*map(_bytes, run_ids)],
+            "runs": [*map(_key, run_ids)], "run_ids": [*map(to_bytes, run_ids)],
         }  # fmt: skip
         attempts = 0
 
@@ -128,19 +129,19 @@ class PostgresStore:
         filters: dict[str, Any] = {} if turns is None else {"turn >= %s": turns.start, "turn < %s": turns.stop}
         filters |= {} if kind is None else {"kind = %s": kind}
         filters |= {} if run_id is None else {"run = %s": _key(run_id)}
-        return sorted(self._records(" AND ".join([RECORDS, *filters]), _key(session_id), *filters.values()))
+        return sorted(self._records(" AND ".join([RECORDS, *filters]), session_id, *filters.values()))
 
     def last(self, session_id: str) -> Record | None:
-        newest = self._records(f"{RECORDS} ORDER BY turn DESC, position DESC LIMIT 1", _key(session_id))
+        newest = self._records(f"{RECORDS} ORDER BY turn DESC, position DESC LIMIT 1", session_id)
         return newest[0] if newest else None
 
-    def _records(self, query: str, *values: Any) -> list[Record]:
-        rows = self._database.run(lambda db: db.execute(query, values).fetchall())
-        return [Record(row[0], row[1], row[2].decode(errors="surrogatepass"), row[3], row[4]) for row in rows]
+    def _records(self, query: str, session_id: str, *values: Any) -> list[Record]:
+        rows = self._database.run(lambda db: db.execute(query, (_key(session_id), *values)).fetchall())
+        return to_records(rows, session_id, "PostgreSQL")
 
     def sessions(self) -> list[str]:
         query = "SELECT session_id FROM openagents_sessions WHERE next_position > 0"
-        return self._database.run(lambda db: [row[0].decode(errors="surrogatepass") for row in db.execute(query)])
+        return to_session_ids(self._database.run(lambda db: db.execute(query).fetchall()), "PostgreSQL")
 
     def delete(self, session_id: str, owner: str) -> None:
         lease = {"session": _key(session_id), "owner": owner}
@@ -152,12 +153,8 @@ class PostgresStore:
         self._database.close()
 
 
-def _bytes(name: str) -> bytes:
-    return name.encode(errors="surrogatepass")
-
-
 def _key(name: str) -> bytes:
-    return blake2b(_bytes(name), digest_size=20).digest()
+    return blake2b(to_bytes(name), digest_size=20).digest()
 
 
 def _lost(session_id: str) -> LeaseLost:

@@ -3,7 +3,7 @@
 import os
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Generator
 from contextlib import nullcontext, suppress
 from typing import Any, TypeVar
 
@@ -11,9 +11,9 @@ import psycopg
 from psycopg.conninfo import conninfo_to_dict
 
 from openagents import ConfigError, StoreError
+from openagents.builtins.forks import reset_after_fork
 
 T = TypeVar("T")
-Connection = psycopg.Connection[tuple[Any, ...]]
 
 VERSION = 1
 # Sent as one query, so it is one transaction and a client that stalls cannot keep the lock.
@@ -38,9 +38,38 @@ SETTINGS = """
 """
 # Without these, a server that vanishes would hold a call for as long as the kernel likes.
 DEFAULTS = {
-    "application_name": "openagents", "connect_timeout": 5, "tcp_user_timeout": 15_000,
+    "application_name": "openagents", "tcp_user_timeout": 15_000,
     "keepalives_idle": 5, "keepalives_interval": 2, "keepalives_count": 5,
 }  # fmt: skip
+# A healthy server may be silent for the first of these, whatever `reconnect_ms` is.
+SHORT_WAIT_S, CONNECT_WAIT_S, URGENT_WAIT_S = 2, 5, 5
+
+
+class Silent(psycopg.OperationalError):
+    """The server keeps the socket open and says nothing, which TCP's own timeouts take for health."""
+
+
+class Connection(psycopg.Connection[tuple[Any, ...]]):
+    """Gives up after `patience_s` without traffic, so a large record may take as long as it needs."""
+
+    patience_s: float = SHORT_WAIT_S
+
+    def wait(self, gen: Generator[Any, Any, T], *args: Any, **kwargs: Any) -> T:
+        return super().wait(self._until_silent(gen), *args, **kwargs)
+
+    def _until_silent(self, exchange: Generator[Any, Any, T]) -> Generator[Any, Any, T]:
+        """psycopg resumes an exchange whenever its socket is ready, and ten times a second when it is not."""
+        try:
+            awaited, last_traffic = next(exchange), time.monotonic()
+            while True:
+                if ready := (yield awaited):
+                    last_traffic = time.monotonic()
+                elif time.monotonic() - last_traffic > self.patience_s:
+                    raise Silent(f"it has not answered for {self.patience_s:g} s")
+                awaited = exchange.send(ready)
+        except StopIteration as end:
+            result: T = end.value
+            return result
 
 
 class Database:
@@ -54,44 +83,53 @@ class Database:
         self._size, self._reconnect_s = size, reconnect_s
         self._was_reached = False
         self._down_since: float | None = None
+        self._last_failure = -1.0, ""
         self._reset()
+        reset_after_fork(self, Database._reset)  # a child must not talk on its parent's sockets
 
     def _reset(self) -> None:
-        self._pid, self.process = os.getpid(), int.from_bytes(os.urandom(8), signed=True)
+        self.process = int.from_bytes(os.urandom(8), signed=True)
         self._slots = threading.Semaphore(self._size)
         self._idle: list[Connection] = []
 
     def run(self, work: Callable[[Connection], T], *, urgent: bool = False) -> T:
         """Do `work`, and again whenever its connection breaks. `urgent` work takes an extra connection, and one try."""
-        if self._pid != os.getpid():  # a forked child must not talk on its parent's sockets
-            self._reset()
         while True:
-            try:
-                with nullcontext() if urgent else self._slots:
-                    return self._attempt(work)
-            except ConnectionError as error:
-                self._down_since = down_since = self._down_since or time.monotonic()
-                # A server that was never reached is more likely misnamed than restarting.
-                if urgent or not self._was_reached or time.monotonic() - down_since > self._reconnect_s:
-                    raise StoreError(
-                        f"PostgreSQL cannot be reached: {error}\nCheck the server and the dsn. "
-                        "An interrupted run continues if it is sent again with the same run_id."
-                    ) from None
-            except psycopg.Error as error:
-                raise StoreError(f"PostgreSQL refused the session store's request: {error}") from error
+            queued = time.monotonic()
+            with nullcontext() if urgent else self._slots:
+                failed_at, fault = self._last_failure
+                if failed_at > queued and self._wait_left() < 0:  # or each call in the queue would wait in its turn
+                    raise _unreachable(fault)
+                started = time.monotonic()
+                patience_s = max(min(self._wait_left(), URGENT_WAIT_S) if urgent else self._wait_left(), SHORT_WAIT_S)
+                try:
+                    return self._attempt(work, patience_s)
+                except ConnectionError as error:
+                    self._down_since = self._down_since or started
+                    self._last_failure = time.monotonic(), str(error)
+                    # A server that was never reached is more likely misnamed than restarting.
+                    if urgent or not self._was_reached or self._wait_left() < 0:
+                        raise _unreachable(str(error)) from None
+                except psycopg.Error as error:
+                    raise StoreError(f"PostgreSQL refused the session store's request: {error}") from error
             time.sleep(0.1)
 
-    def _attempt(self, work: Callable[[Connection], T]) -> T:
+    def _wait_left(self) -> float:
+        down_since = self._down_since
+        return self._reconnect_s - (0 if down_since is None else time.monotonic() - down_since)
+
+    def _attempt(self, work: Callable[[Connection], T], patience_s: float) -> T:
         try:
             connection, is_new = self._idle.pop(), False
         except IndexError:
-            connection, is_new = self._connect(), True
+            connection, is_new = self._connect(patience_s), True
+        connection.patience_s = patience_s
         try:
             if is_new:
                 self._prepare(connection)
             result = work(connection)
         except BaseException as error:
-            broken = connection.broken
+            broken = connection.broken or isinstance(error, Silent)
             connection.close()
             if broken and isinstance(error, psycopg.Error):
                 self._close_idle()  # they have most likely broken too
@@ -101,9 +139,10 @@ class Database:
         self._was_reached, self._down_since = True, None
         return result
 
-    def _connect(self) -> Connection:
+    def _connect(self, patience_s: float) -> Connection:
+        parameters = {"connect_timeout": int(min(patience_s, CONNECT_WAIT_S)), **self._parameters}
         try:
-            return psycopg.connect(autocommit=True, **self._parameters)
+            return Connection.connect(autocommit=True, **parameters)
         except psycopg.Error as error:  # its `pgconn` holds the password, so only its message is kept
             message = str(error)
         raise ConnectionError(message)
@@ -127,8 +166,14 @@ class Database:
                 self._idle.pop().close()
 
     def close(self) -> None:
-        if self._pid == os.getpid():
-            self._close_idle()
+        self._close_idle()
+
+
+def _unreachable(fault: str) -> StoreError:
+    return StoreError(
+        f"PostgreSQL cannot be reached: {fault}\nCheck the server and the dsn. "
+        "An interrupted run continues if it is sent again with the same run_id."
+    )
 
 
 def _parse(dsn: str) -> dict[str, Any]:

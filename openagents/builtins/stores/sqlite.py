@@ -10,11 +10,17 @@ from pydantic import PositiveInt
 
 from openagents import ConfigError, Host, LeaseLost, Record, session_store
 from openagents.builtins.stores.leases import Lease, Leases
+from openagents.builtins.stores.rows import to_bytes, to_records, to_session_ids
 from openagents.builtins.stores.sqlite_file import PATIENCE_S, Locked, SessionFile
 
 COLUMNS = "position, turn, run_id, kind, data"
 OF_SESSION = "session = (SELECT id FROM sessions WHERE name = ?)"
 NEWEST = "ORDER BY turn DESC, position DESC LIMIT 1"
+# The casts make a damaged lease one that has lapsed, where it would otherwise bar its session for good.
+LEASE = "SELECT owner, CAST(seat AS INTEGER), CAST(expires AS REAL) FROM leases WHERE name = ?"
+TAKE_OVER = """
+    UPDATE leases SET (owner, seat, expires) = (?, ?, ?) WHERE (name, owner, CAST(expires AS REAL)) = (?, ?, ?)
+"""
 OWNED = f"""
     SELECT id, (SELECT position + 1 FROM records WHERE session = id {NEWEST})
     FROM leases LEFT JOIN sessions USING (name) WHERE leases.name = ? AND owner = ?
@@ -43,23 +49,22 @@ class SQLiteStore:
             host.private_paths |= {Path(f"{file.path}{end}") for end in ("", "-wal", "-shm", "-journal")} | {file.seats}
 
     def acquire(self, session_id: str, owner: str) -> bool:
-        name = _blob(session_id)
+        name = to_bytes(session_id)
 
         def take(connection: Connection) -> bool:
             seat, now = self._file.seat(connection), time.time()
             mine = owner, seat, now + self._lease_s, name
             insert = "INSERT OR IGNORE INTO leases (owner, seat, expires, name) VALUES (?, ?, ?, ?)"
             if not connection.execute(insert, mine).rowcount:
-                theirs = connection.execute("SELECT owner, seat, expires FROM leases WHERE name = ?", [name]).fetchone()
+                theirs = connection.execute(LEASE, [name]).fetchone()
                 if theirs is None:  # released just now
                     return take(connection)
                 holder, its_seat, expires = theirs
                 # One in our own seat that we do not hold is one that a failing disk did not let us release.
                 gone = (session_id, holder) not in self._leases if its_seat == seat else self._file.is_vacant(its_seat)
-                update = "UPDATE leases SET (owner, seat, expires) = (?, ?, ?) WHERE (name, owner, expires) = (?, ?, ?)"
                 if not (gone or expires <= now or holder == owner):
                     return False
-                if not connection.execute(update, (*mine, holder, expires)).rowcount:
+                if not connection.execute(TAKE_OVER, (*mine, holder, expires)).rowcount:
                     return False
             self._leases.add(session_id, owner)
             return True
@@ -80,13 +85,13 @@ class SQLiteStore:
     def release(self, session_id: str, owner: str) -> None:
         if (session_id, owner) in self._leases:
             self._leases.discard(session_id, owner)
-            lease = _blob(session_id), owner
+            lease = to_bytes(session_id), owner
             self._file.write(lambda db: db.execute("DELETE FROM leases WHERE name = ? AND owner = ?", lease).rowcount)
 
     def _renew(self, leases: list[Lease]) -> None:
         def extend(connection: Connection) -> None:
             connection.execute("BEGIN IMMEDIATE")
-            rows = [(time.time() + self._lease_s, _blob(session_id), owner) for session_id, owner in leases]
+            rows = [(time.time() + self._lease_s, to_bytes(session_id), owner) for session_id, owner in leases]
             connection.executemany("UPDATE leases SET expires = ? WHERE name = ? AND owner = ?", rows)
 
         self._file.write(extend)
@@ -97,8 +102,8 @@ class SQLiteStore:
             if records[0].position != position:
                 raise LeaseLost(f"Session {session_id!r} was written by someone else. Resume it again.")
             if session is None:
-                session = connection.execute("INSERT INTO sessions (name) VALUES (?)", [_blob(session_id)]).lastrowid
-            rows = [(session, r.position, r.turn, _blob(r.run_id), r.kind, r.data) for r in records]
+                session = connection.execute("INSERT INTO sessions (name) VALUES (?)", [to_bytes(session_id)]).lastrowid
+            rows = [(session, r.position, r.turn, to_bytes(r.run_id), r.kind, r.data) for r in records]
             connection.executemany(f"INSERT INTO records (session, {COLUMNS}) VALUES (?, ?, ?, ?, ?, ?)", rows)
 
         self._file.write(insert, durable=durable)
@@ -108,21 +113,23 @@ class SQLiteStore:
     ) -> list[Record]:
         filters: dict[str, Any] = {"turn >= ?": turns.start, "turn < ?": turns.stop} if turns is not None else {}
         filters |= {"kind = ?": kind} if kind is not None else {}
-        filters |= {"run_id = ?": _blob(run_id)} if run_id is not None else {}
+        filters |= {"run_id = ?": to_bytes(run_id)} if run_id is not None else {}
         # Each order is that of the index to use, so that the planner has no reason to choose the other.
         order = "ORDER BY turn, position" if run_id is None else "ORDER BY rowid"
-        return self._records(f"{' AND '.join([OF_SESSION, *filters])} {order}", _blob(session_id), *filters.values())
+        return self._records(f"{' AND '.join([OF_SESSION, *filters])} {order}", session_id, *filters.values())
 
     def last(self, session_id: str) -> Record | None:
-        return next(iter(self._records(f"{OF_SESSION} {NEWEST}", _blob(session_id))), None)
+        return next(iter(self._records(f"{OF_SESSION} {NEWEST}", session_id)), None)
 
-    def _records(self, where: str, *values: Any) -> list[Record]:
-        rows = self._file.read(lambda db: db.execute(f"SELECT {COLUMNS} FROM records WHERE {where}", values).fetchall())
-        return [Record(position, turn, _text(run_id), kind, data) for position, turn, run_id, kind, data in rows]
+    def _records(self, where: str, session_id: str, *values: Any) -> list[Record]:
+        query = f"SELECT {COLUMNS} FROM records WHERE {where}"
+        rows = self._file.read(lambda db: db.execute(query, (to_bytes(session_id), *values)).fetchall())
+        return to_records(rows, session_id, str(self._file.path))
 
     def sessions(self) -> list[str]:
-        rows = self._file.read(lambda db: db.execute("SELECT name FROM sessions ORDER BY id").fetchall())
-        return [_text(name) for (name,) in rows]
+        # A name that has turned into text may not be UTF-8, and reading it would fail the whole list.
+        query = "SELECT iif(typeof(name) = 'text', hex(name), name) FROM sessions ORDER BY id"
+        return to_session_ids(self._file.read(lambda db: db.execute(query).fetchall()), str(self._file.path))
 
     def delete(self, session_id: str, owner: str) -> None:
         def remove(connection: Connection) -> None:
@@ -140,19 +147,10 @@ class SQLiteStore:
 def _begin_as_owner(connection: Connection, session_id: str, owner: str) -> tuple[int | None, int]:
     """The session's row, if it has records, and its next position."""
     connection.execute("BEGIN IMMEDIATE")
-    row = connection.execute(OWNED, (_blob(session_id), owner)).fetchone()
+    row = connection.execute(OWNED, (to_bytes(session_id), owner)).fetchone()
     if row is None:
         raise LeaseLost(
             f"The lease on session {session_id!r} was lost to another owner, as happens to a process that "
             "stalls for longer than lease_ms. Send the run again with the same run_id to get its outcome."
         )
     return row[0], row[1] or 0
-
-
-def _blob(text: str) -> bytes:
-    """SQLite's text cannot hold a NUL or a lone surrogate, and an id may."""
-    return text.encode(errors="surrogatepass")
-
-
-def _text(blob: bytes) -> str:
-    return blob.decode(errors="surrogatepass")

@@ -13,6 +13,7 @@ from sqlite3 import Connection
 from typing import TypeVar
 
 from openagents import StoreError
+from openagents.builtins.private_files import create_file, create_folder
 
 T = TypeVar("T")
 
@@ -80,6 +81,8 @@ class SessionFile:
     ) -> T | None:
         deadline = time.monotonic() + patience
         while True:
+            with _pausing:  # a fork waits for every connection, and a busy caller would keep taking one first
+                pass
             try:
                 connection = pool.get(timeout=TRY_S)
                 try:
@@ -89,7 +92,7 @@ class SessionFile:
                     return work(connection)
                 finally:
                     pool.put(connection)
-            except (Empty, sqlite3.Error, OSError) as error:
+            except (Empty, sqlite3.Error, OSError, UnicodeDecodeError, OverflowError) as error:
                 if not (isinstance(error, Empty) or _code(error) == "SQLITE_BUSY"):
                     advice = ADVICE.get(_code(error), "Check that the path is a file in a folder that you may write.")
                     raise StoreError(f"The session store {self.path} failed: {error}. {advice}") from error
@@ -98,7 +101,6 @@ class SessionFile:
             time.sleep(0.002)  # SQLite refuses some locks without waiting, such as the one that switches to WAL
 
     def _connect(self, writer: bool) -> Connection:
-        self.path.parent.mkdir(parents=True, exist_ok=True)
         connection = _open(self.path, TRY_S)
         try:
             if self._is_blank(connection):
@@ -133,7 +135,7 @@ class SessionFile:
     def seat(self, connection: Connection) -> int:
         """This process's seat, taken on first use. Call it within `write`."""
         if self._seat is None:
-            self.seats.mkdir(exist_ok=True)
+            create_folder(self.seats)
             number, lock = next((n, lock) for n in count() if (lock := self._lock_seat(n)))
             try:
                 connection.execute("DELETE FROM leases WHERE seat = ?", (number,))  # those of whoever died in it
@@ -191,12 +193,15 @@ class SessionFile:
 
 
 def _open(path: Path, timeout: float) -> Connection:
+    create_file(path)  # SQLite gives the -wal and -shm files the same permissions
     return sqlite3.connect(path, timeout=timeout, isolation_level=None, check_same_thread=False)
 
 
 def _code(error: Exception) -> str:
     """The primary result code's name: SQLITE_IOERR for SQLITE_IOERR_WRITE."""
-    return "_".join(getattr(error, "sqlite_errorname", "").split("_")[:2])
+    # Errors without a code come from Python, on stored text or numbers that it cannot convert.
+    name = "" if isinstance(error, OSError) else getattr(error, "sqlite_errorname", "SQLITE_CORRUPT")
+    return "_".join(name.split("_")[:2])
 
 
 # A child that inherits an open connection believes that it holds the parent's locks, and can corrupt the file.
