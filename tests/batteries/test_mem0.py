@@ -10,7 +10,8 @@ import anyio
 import pytest
 
 from openagents import Agent, ConfigError, OpenAgentsError, Runtime
-from tests.batteries.helpers import KEY, Listener
+from tests.batteries.helpers import KEY, Listener, ModelServer
+from tests.batteries.kept import kept_memory
 
 pytestmark = [pytest.mark.real, pytest.mark.anyio]
 
@@ -111,3 +112,55 @@ async def test_a_failure_keeps_the_recent_turns_and_hides_the_key(server, caplog
         await agent.run("second", session_id="s")
     assert llm.inputs == ["first", "second"]
     assert "Bad key ***" in caplog.text and KEY not in caplog.text
+
+
+@pytest.mark.parametrize("reranks", [False, True])
+async def test_other_vendors_variables_send_nothing_elsewhere(reranks, server, monkeypatch):
+    private = {"provider": "openai", "config": {"openai_base_url": server.url, "api_key": KEY}}
+    reranker = {"provider": "llm_reranker", "config": {"llm": private}} if reranks else None
+    with ModelServer() as other:
+        monkeypatch.setenv("OPENROUTER_API_KEY", "sk-or-another-key")
+        for name in ("OPENROUTER_API_BASE", "OPENAI_BASE_URL", "OPENAI_API_BASE"):
+            monkeypatch.setenv(name, other.url)
+        async with Agent(
+            llm=(llm := Listener()), memory=mem0(llm=private, embedder=private, reranker=reranker)
+        ) as agent:
+            await agent.run("my dog is called Rex", session_id="s")
+            await agent.run("a dog named what?", session_id="s")
+        other.shutdown()
+    assert other.requests == [] and llm.recalled == ["Has a dog named Rex"]
+    assert {request["key"] for request in server.requests} == {f"Bearer {KEY}"}
+
+
+@pytest.mark.parametrize("anyio_backend, filler", [("asyncio", "and "), ("trio", "然后再说")])
+async def test_a_long_turn_is_stored_in_parts_that_an_embedder_takes(filler, server):
+    async with Agent(llm=(llm := Listener()), memory=mem0(window_size=0)) as agent:
+        await agent.run(filler * 24_990 + " my dog is called Rex", session_id="s")
+        await agent.run("a dog named what?", session_id="s")
+    assert llm.recalled == ["Has a dog named Rex"]
+    assert max(len(text.encode()) for request in server.requests for text in request.get("input", ())) < 8192
+
+
+@pytest.mark.parametrize("names_its_runs", [True, False])
+async def test_some_turns_are_forgotten(names_its_runs, server, monkeypatch):
+    server.facts = {"called Rex": "Has a pet dog", "called Tom": "Has a pet cat"}
+    with kept_memory("mem0") as memories:
+        agent = Agent(llm=(llm := Listener()), memory=mem0(window_size=0))
+    async with agent:
+        with monkeypatch.context() as patch:
+            if not names_its_runs:  # as the first release stored them
+                patch.setattr("openagents.builtins.memories.mem0._source", lambda run_id: {})
+            await agent.run("my dog is called Rex", session_id="s", run_id="dog")
+            await agent.run("my cat is called Tom", session_id="s", run_id="cat")
+        await memories[0].forget_turns("s", ["cat"])
+        for _ in range(2):  # the second would recall what mem0 drew again from the messages that it keeps
+            await agent.run("Has a pet?", session_id="s")
+            assert llm.recalled == ["Has a pet dog"]
+
+
+async def test_its_files_are_private(tmp_path):
+    async with Agent(llm="mock", memory=mem0()) as agent:
+        await agent.run("my dog is called Rex", session_id="s")
+    folder = tmp_path / ".openagents/mem0"
+    modes = {(path.is_dir(), path.stat().st_mode & 0o777) for path in (folder, *folder.rglob("*"))}
+    assert modes == {(True, 0o700), (False, 0o600)}

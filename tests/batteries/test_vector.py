@@ -12,6 +12,7 @@ import pytest
 from openagents import Agent, ApprovalRequired, ConfigError, OpenAgentsError, ProviderError, Runtime, memory, tool
 from openagents.testing import call, scripted
 from tests.batteries.helpers import Listener
+from tests.batteries.kept import kept_memory
 
 pytestmark = pytest.mark.anyio
 
@@ -266,3 +267,28 @@ def test_what_is_missing_is_named_at_load(kind, config, missing, fault, monkeypa
         monkeypatch.setitem(sys.modules, missing, None)
     with pytest.raises(ConfigError, match=fault):
         Runtime.from_config({"memory": {"type": kind, "config": config}})
+
+
+async def test_a_users_memories_outlast_the_session(vector, llm):
+    async with Agent(llm=llm, memory=vector(user_id="s")) as agent:
+        await tell(agent, "my dog is called Rex")
+        await agent.runtime.delete_session("s")
+        await tell(agent, "dog called")
+    assert llm.recalled == [DOG]
+
+
+@pytest.mark.parametrize("names_its_runs", [True, False])
+async def test_some_turns_are_forgotten_and_then_the_rest(names_its_runs, vector, llm, path):
+    with kept_memory("vector") as memories:
+        agent = Agent(llm=llm, memory=vector())
+    await tell(agent, "my dog is called Rex", run_id="dog")
+    await tell(agent, "my cat is called Tom", run_id="cat \ud800")
+    if names_its_runs:
+        await tell(agent, "my dog is called Rex", run_id="again")
+    else:  # as the first release left the file
+        sql(path, "DROP TRIGGER sources_go_too")
+        sql(path, "DROP TABLE sources")
+    await memories[0].forget_turns("s", ["cat \ud800", "again"])
+    assert sql(path, "SELECT text FROM memories") == [(DOG,)]
+    await memories[0].forget_turns("s", ["dog"])
+    assert sql(path, "SELECT text FROM memories UNION ALL SELECT run FROM sources") == []

@@ -1,12 +1,10 @@
 """Memories that the mem0 library extracts, stores and finds."""
 
-import os
-import threading
 from collections.abc import Callable, Iterator
+from datetime import datetime
 from functools import partial
-from importlib import import_module
 from pathlib import Path
-from typing import Annotated, Any, ClassVar, TypeVar
+from typing import Annotated, Any, TypeVar
 from urllib.parse import quote
 
 import anyio
@@ -14,9 +12,15 @@ from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt
 
 from openagents import ConfigError, Host, OpenAgentsError, memory
 from openagents.builtins.extras import require
-from openagents.builtins.memories.recall import Owner, Recall, Scope, passages
+from openagents.builtins.memories.mem0_client import Client, erase_memories, erase_messages
+from openagents.builtins.memories.recall import Dropped, Owner, Recall, Scope, passages
 
 T = TypeVar("T")
+
+OPENAI_URL = "https://api.openai.com/v1"
+# mem0 embeds all that it is given at once. OpenAI's embedders take 8,192 tokens, and a token is at least a byte.
+PART_BYTES, OVERLAP_BYTES = 8000, 200
+MAX_LISTED = 10_000  # the most that some vector stores return
 
 
 class Component(BaseModel):
@@ -70,7 +74,7 @@ class Mem0(Recall):
             "embedder": _model_settings(host, "embedder", embedder or Component(), is_used=True),
             "llm": _model_settings(host, "llm", llm or Component(), is_used=infer),
             "vector_store": _store_settings(host, path, vector_store or Component()),
-            "reranker": reranker and reranker.model_dump(exclude_none=True),
+            "reranker": reranker and _reranker_settings(host, reranker),
             "history_db_path": str(history),
             "custom_instructions": custom_instructions,
         }
@@ -82,16 +86,35 @@ class Mem0(Recall):
         found = await self._call(lambda mem0: mem0.search(query, filters=_ids(owner), top_k=count, rerank=True))
         return [text for hit in found["results"] if (text := hit["memory"]) not in shown][: self.top_k]
 
-    async def store(self, owner: Owner, said: str, answer: str, key: str) -> None:
+    async def store(self, owner: Owner, said: str, answer: str, run_id: str, key: str) -> None:
         def add(mem0: Any, messages: list[dict[str, str]], part: int) -> None:
             mark = {"openagents_key": f"{key}.{part}"}  # mem0 itself would store a repeat
             if not mem0.get_all(filters=_ids(owner) | mark, top_k=1)["results"]:
-                mem0.add(messages, **_ids(owner), metadata=mark, infer=self.infer)
+                mem0.add(messages, **_ids(owner), metadata=mark | _source(run_id), infer=self.infer)
 
-        whole = [[{"role": "user", "content": said}, {"role": "assistant", "content": answer}]]
-        parts = whole if self.infer else [[{"role": "user", "content": text}] for text in passages(said, answer)]
-        for part, messages in enumerate(parts):
+        verbatim = [[{"role": "user", "content": text}] for text in passages(said, answer)]
+        for part, messages in enumerate(_parts(said, answer) if self.infer else verbatim):
             await self._call(partial(add, messages=messages, part=part))
+
+    async def forget(self, owner: Owner, dropped: Dropped | None) -> None:
+        def is_dropped(found: dict[str, Any]) -> bool:
+            if dropped is None:
+                return True
+            if run := (found.get("metadata") or {}).get("openagents_run"):
+                return {"openagents_run": run} in sources
+            return datetime.fromisoformat(found["created_at"]).timestamp() >= dropped.since
+
+        def erase(mem0: Any) -> None:
+            erased: set[str] = set()  # a store on a server may list a memory for a while after its removal
+            for filters in [_ids(owner), *(_ids(owner) | source for source in sources)]:
+                listed = partial(mem0.get_all, filters=filters, top_k=MAX_LISTED)
+                while batch := {found["id"] for found in listed()["results"] if is_dropped(found)} - erased:
+                    erase_memories(mem0, batch)
+                    erased |= batch
+            erase_messages(mem0, _ids(owner), dropped.since if dropped else 0)
+
+        sources = [_source(run_id) for run_id in dropped.run_ids] if dropped else []
+        await self._call(erase)
 
     async def _call(self, work: Callable[[Any], T]) -> T:
         """mem0's asynchronous client fails on trio, so the blocking one runs in a thread."""
@@ -116,63 +139,32 @@ class Mem0(Recall):
                 client.leave()
 
 
-class Client:
-    """An embedded Qdrant takes one client a folder, so memories with equal settings share one. Hold `lock`."""
-
-    lock: ClassVar = threading.Lock()
-    _open: ClassVar[list["Client"]] = []
-
-    def __init__(self, settings: dict[str, Any], folder: Path) -> None:
-        # mem0 reads both as it is imported, which the application may have done already.
-        os.environ["MEM0_TELEMETRY"] = "False"
-        os.environ.setdefault("MEM0_DIR", str(folder))
-        for module in ("mem0.memory.telemetry", "mem0.memory.main"):
-            vars(import_module(module))["MEM0_TELEMETRY"] = False
-        Path(settings["history_db_path"]).parent.mkdir(parents=True, exist_ok=True)
-        self.settings, self.users = settings, 0
-        self.memory = import_module("mem0").Memory.from_config(settings)
-        self._is_embedded = getattr(self.memory.vector_store, "is_local", False)
-        if self._is_embedded:
-            self.memory.vector_store.client = OneAtATime(self.memory.vector_store.client)
-
-    @classmethod
-    def join(cls, settings: dict[str, Any], folder: Path) -> "Client":
-        client = next((each for each in cls._open if each.settings == settings), None)
-        if client is None:
-            cls._open.append(client := cls(settings, folder))
-        client.users += 1
-        return client
-
-    def leave(self) -> None:
-        self.users -= 1
-        if not self.users:
-            self._open.remove(self)
-            self.memory.close()
-            if self._is_embedded:
-                self.memory.vector_store.client.close()
-
-
-class OneAtATime:
-    """Makes an embedded Qdrant safe for threads, without holding up others while mem0 waits for a model."""
-
-    def __init__(self, target: Any) -> None:
-        self._target, self._lock = target, threading.Lock()
-
-    def __getattr__(self, name: str) -> Callable[..., Any]:
-        method = getattr(self._target, name)
-
-        def locked(*args: Any, **kwargs: Any) -> Any:
-            with self._lock:
-                return method(*args, **kwargs)
-
-        return locked
+def _parts(said: str, answer: str) -> list[list[dict[str, str]]]:
+    """A turn as lists of messages, each small enough to embed."""
+    turn = {"user": said, "assistant": answer}
+    if len((said + answer).encode()) <= PART_BYTES:
+        return [[{"role": role, "content": text} for role, text in turn.items()]]
+    parts = []
+    for role, text in turn.items():
+        data = text.encode()
+        for start in range(0, max(len(data) - OVERLAP_BYTES, 1), PART_BYTES - OVERLAP_BYTES):
+            # A character that is cut in two is whole in the neighbouring part.
+            if content := data[start : start + PART_BYTES].decode(errors="ignore"):
+                parts.append([{"role": role, "content": content}])
+    return parts
 
 
 def _model_settings(host: Host, name: str, given: Component, is_used: bool) -> dict[str, Any]:
-    """mem0 reads only the process's environment, so what the `.env` file says of OpenAI is passed on."""
+    """Names OpenAI's server and key outright, since mem0 would choose by the process's variables, and miss `.env`."""
     provider, config = given.provider or "openai", dict(given.config)
     if provider == "openai":
-        config["openai_base_url"] = config.get("openai_base_url") or host.env.get("OPENAI_BASE_URL")
+        if config.get("openrouter_base_url") and not config.get("openai_base_url"):
+            config["openai_base_url"] = config["openrouter_base_url"]
+            config["api_key"] = host.env.get("OPENROUTER_API_KEY") or config.get("api_key")
+            if not config["api_key"]:
+                raise ConfigError(f"mem0's {name} is OpenRouter, and OPENROUTER_API_KEY is not set. Set it.")
+        server = host.env.get("OPENAI_BASE_URL") or host.env.get("OPENAI_API_BASE") or OPENAI_URL
+        config["openai_base_url"] = config.get("openai_base_url") or server
         # It builds a client even for a model that it will not call.
         config["api_key"] = config.get("api_key") or host.env.get("OPENAI_API_KEY") or (not is_used and "not-needed")
         if not config["api_key"]:
@@ -181,6 +173,19 @@ def _model_settings(host: Host, name: str, given: Component, is_used: bool) -> d
                 f'or configure another "{name}".'
             )
     return {"provider": provider, "config": config}
+
+
+def _reranker_settings(host: Host, given: Component) -> dict[str, Any]:
+    settings = given.model_dump(exclude_none=True)
+    if given.provider == "llm_reranker":
+        config = settings["config"]
+        llm = config.get("llm") or {}
+        inherited = {"api_key": config["api_key"]} if config.get("api_key") else {}
+        model = Component(
+            provider=llm.get("provider", config.get("provider")), config=inherited | (llm.get("config") or {})
+        )
+        config["llm"] = _model_settings(host, "reranker", model, is_used=True)
+    return settings
 
 
 def _store_settings(host: Host, folder: Path, given: Component) -> dict[str, Any]:
@@ -202,5 +207,13 @@ def _secrets(settings: dict[str, Any]) -> Iterator[str]:
 
 
 def _ids(owner: Owner) -> dict[str, str]:
+    return {"user_id" if owner.scope == "user" else "run_id": _escaped(owner.id)}
+
+
+def _source(run_id: str) -> dict[str, str]:
+    return {"openagents_run": _escaped(run_id)}
+
+
+def _escaped(name: str) -> str:
     # mem0 trims or refuses spaces in an id, and reads "*" as everyone.
-    return {"user_id" if owner.scope == "user" else "run_id": quote(owner.id, safe="@:+", errors="surrogatepass")}
+    return quote(name, safe="@:+", errors="surrogatepass")

@@ -1,18 +1,28 @@
 """What the memories that search past turns share: whose memories they are, and the recent turns."""
 
+import json
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Literal, NamedTuple
+
+from anyio import to_thread
 
 from openagents import ConfigError, Context, Host, Message, Turn
 
 Scope = Literal["session", "user"]
-PASSAGE_CHARS, OVERLAP_CHARS, MAX_MESSAGE_CHARS = 800, 100, 50_000
+PASSAGE_CHARS, OVERLAP_CHARS, MAX_MESSAGE_CHARS = 800, 100, 100_000
 
 
 class Owner(NamedTuple):
     scope: Scope
     id: str
+
+
+class Dropped(NamedTuple):
+    """Some of a session's runs. `since`, when the first began, picks out memories that do not name their run."""
+
+    run_ids: Sequence[str]
+    since: float
 
 
 class Recall(ABC):
@@ -23,6 +33,7 @@ class Recall(ABC):
             raise ConfigError('user_id has no effect with the scope "session". Remove one of the two.')
         self.scope: Scope = scope or ("session" if user_id is None else "user")
         self.user_id, self.top_k, self.window_size = user_id, top_k, window_size
+        self._host = host
         self._with_one_memory = {agent.id for agent in host.config.agents if len(agent.memory) == 1}
 
     @abstractmethod
@@ -30,8 +41,12 @@ class Recall(ABC):
         """At most `top_k` of the owner's memories, apart from those that are `shown` already."""
 
     @abstractmethod
-    async def store(self, owner: Owner, said: str, answer: str, key: str) -> None:
+    async def store(self, owner: Owner, said: str, answer: str, run_id: str, key: str) -> None:
         """Remember a turn. A repeat has the same `key`."""
+
+    @abstractmethod
+    async def forget(self, owner: Owner, dropped: Dropped | None) -> None:
+        """Remove the memories that only the dropped runs gave the owner; with None, all of them."""
 
     async def inject(self, context: Context) -> None:
         view = context.memory_view
@@ -51,7 +66,21 @@ class Recall(ABC):
     async def writeback(self, context: Context) -> None:
         if owner := self._owner(context):
             said, answer = _clean(context.input_text), _clean(_answer(context.messages))
-            await self.store(owner, said, answer, context.idempotency_key or context.run_id)
+            await self.store(owner, said, answer, context.run_id, context.idempotency_key or context.run_id)
+
+    async def forget_turns(self, session_id: str, run_ids: Sequence[str]) -> None:
+        """Forget these runs of a session. A user's memories outlast the session, and stay."""
+        if self.scope == "session":
+            await self.forget(Owner("session", session_id), await to_thread.run_sync(self._part, session_id, run_ids))
+
+    def _part(self, session_id: str, run_ids: Sequence[str]) -> Dropped | None:
+        """None if no run is left. Then all must go, since the memories may be older than the journal."""
+        named = set(run_ids)
+        begins = self._host.store.read(session_id, kind="begin")
+        if all(begin.run_id in named for begin in begins):
+            return None
+        times = (json.loads(begin.data)["at"] for begin in begins if begin.run_id in named)
+        return Dropped(run_ids, min(times, default=float("inf")))
 
     def _owner(self, context: Context) -> Owner | None:
         if self.scope == "session":

@@ -8,7 +8,7 @@ from pydantic import Field, NonNegativeInt
 
 from openagents import ConfigError, Host, memory
 from openagents.builtins.extras import require
-from openagents.builtins.memories.recall import Owner, Recall, Scope, passages
+from openagents.builtins.memories.recall import Dropped, Owner, Recall, Scope, passages
 
 BATCH = 32
 Name = Annotated[str, Field(min_length=1)]
@@ -66,11 +66,14 @@ class Vector(Recall):
         best = [(at, text) for at, text in found if text not in shown][: self.top_k]
         return [text for _, text in sorted(best)]  # oldest first, so that a correction follows what it corrects
 
-    async def store(self, owner: Owner, said: str, answer: str, key: str) -> None:
+    async def store(self, owner: Owner, said: str, answer: str, run_id: str, key: str) -> None:
         texts = passages(said, answer)
         for batch in (texts[start : start + BATCH] for start in range(0, len(texts), BATCH)):
             model, vectors = await self.embedder.embed(batch)
-            await to_thread.run_sync(self.file.add, owner, model, batch, vectors)
+            await to_thread.run_sync(self.file.add, owner, model, batch, vectors, run_id)
+
+    async def forget(self, owner: Owner, dropped: Dropped | None) -> None:
+        await to_thread.run_sync(self.file.forget, owner, dropped)
 
     async def _check_model(self, owner: Owner, model: str) -> None:
         while stale := await to_thread.run_sync(self.file.of_other_models, owner, model, BATCH):

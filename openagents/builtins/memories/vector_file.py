@@ -13,7 +13,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from openagents import OpenAgentsError
-from openagents.builtins.memories.recall import Owner
+from openagents.builtins.memories.recall import Dropped, Owner
+from openagents.builtins.private_files import create_file
 
 Vectors = NDArray[np.float32]
 
@@ -26,6 +27,19 @@ SCHEMA = (
     f"PRAGMA application_id = {APPLICATION_ID}",
     f"PRAGMA user_version = {VERSION}",
 )
+# Which runs said each of a session's passages. A file may lack this table, or have passages that it does not list.
+SOURCES = (
+    "CREATE TABLE IF NOT EXISTS sources (owner TEXT, digest BLOB, run TEXT, PRIMARY KEY (owner, digest, run))"
+    " WITHOUT ROWID",
+    "CREATE TRIGGER IF NOT EXISTS sources_go_too AFTER DELETE ON memories"
+    " BEGIN DELETE FROM sources WHERE (owner, digest) = (old.owner, old.digest); END",
+)
+FORGET = """
+    WITH dropped AS (SELECT value FROM json_each(:runs))
+    DELETE FROM memories WHERE owner = :owner AND coalesce(
+        (SELECT min(run IN dropped) FROM sources WHERE (owner, digest) = (:owner, memories.digest)), at >= :since
+    )
+"""
 CACHED_OWNERS, LOCK_WAIT_S = 128, 30
 
 
@@ -56,7 +70,7 @@ class VectorFile:
         self._lock = threading.Lock()
         self._matrices: dict[tuple[Owner, str], Matrix] = {}
 
-    def add(self, owner: Owner, model: str, texts: Sequence[str], vectors: Vectors) -> None:
+    def add(self, owner: Owner, model: str, texts: Sequence[str], vectors: Vectors, run_id: str) -> None:
         """A text that the owner has already is not added again, but counts as new."""
         rows = (
             (_key(owner), _digest(text), model, time.time(), text, vector.astype("<f4").tobytes())
@@ -65,6 +79,26 @@ class VectorFile:
         with self._open() as database:
             database.executemany(
                 "INSERT INTO memories VALUES (NULL, ?, ?, ?, ?, ?, ?) ON CONFLICT DO UPDATE SET at = excluded.at", rows
+            )
+            if owner.scope == "session":
+                _ensure_sources(database)
+                sources = ((_key(owner), _digest(text), json.dumps(run_id)) for text in texts)
+                database.executemany("INSERT OR IGNORE INTO sources VALUES (?, ?, ?)", sources)
+
+    def forget(self, owner: Owner, dropped: Dropped | None) -> None:
+        """Remove the passages that no run but the dropped ones said; with None, all of the owner's."""
+        if not self.path.exists():
+            return
+        with self._open() as database:
+            database.execute("BEGIN IMMEDIATE")
+            if dropped is None:
+                database.execute("DELETE FROM memories WHERE owner = ?", [_key(owner)])
+                return
+            _ensure_sources(database)
+            runs = json.dumps([json.dumps(run_id) for run_id in dropped.run_ids])
+            database.execute(FORGET, {"owner": _key(owner), "runs": runs, "since": dropped.since})
+            database.execute(
+                "DELETE FROM sources WHERE owner = ? AND run IN (SELECT value FROM json_each(?))", (_key(owner), runs)
             )
 
     def of_other_models(self, owner: Owner, model: str, limit: int) -> list[tuple[str, str]]:
@@ -124,7 +158,7 @@ class VectorFile:
     @contextmanager
     def _open(self) -> Iterator[sqlite3.Connection]:
         try:
-            self.path.parent.mkdir(parents=True, exist_ok=True)
+            create_file(self.path)
             with (
                 closing(sqlite3.connect(self.path, timeout=LOCK_WAIT_S, isolation_level="IMMEDIATE")) as database,
                 database,
@@ -134,6 +168,7 @@ class VectorFile:
                     for statement in SCHEMA if self._is_blank(database) else ():
                         database.execute(statement)
                     database.commit()
+                database.execute("PRAGMA secure_delete = ON")  # forgotten text is overwritten
                 yield database
         except (sqlite3.Error, OSError) as error:
             raise OpenAgentsError(
@@ -149,6 +184,11 @@ class VectorFile:
         if version > VERSION:
             raise OpenAgentsError(f"{self.path} has the newer format {version}. Upgrade openagents to open it")
         return not tables
+
+
+def _ensure_sources(database: sqlite3.Connection) -> None:
+    for statement in SOURCES:
+        database.execute(statement)
 
 
 def _key(owner: Owner) -> str:
