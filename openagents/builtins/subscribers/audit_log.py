@@ -4,27 +4,13 @@ import json
 import logging
 import os
 import re
-from dataclasses import fields, is_dataclass
-from fnmatch import fnmatchcase
+from dataclasses import fields
 from pathlib import Path
-from typing import Any
-
-from pydantic_core import to_jsonable_python
 
 from openagents import Event, Host, StoreError, subscriber
+from openagents.builtins.private_files import create_file
+from openagents.builtins.subscribers.redaction import Redactor
 
-REDACTED = "[redacted]"
-SECRET_KEYS = (
-    "*password*",
-    "*secret*",
-    "*api_key*",
-    "*api-key*",
-    "*apikey*",
-    "token",
-    "*_token",
-    "authorization",
-    "cookie",
-)
 VERSION = 1
 
 
@@ -50,8 +36,7 @@ class AuditLog:
         events: tuple[str, ...] = ("*", "!*delta"),
     ) -> None:
         self.path, self.events = path, events
-        self._keys = [glob.lower() for glob in (*SECRET_KEYS, *redact)]
-        self._patterns = redact_patterns
+        self._redactor = Redactor(redact, redact_patterns)
         self._unwritten = bytearray()
         self._failing = False
         host.private_paths.add(path)
@@ -59,7 +44,7 @@ class AuditLog:
     def handle(self, event: Event) -> None:
         line = {field.name: getattr(event, field.name) for field in fields(event)}
         # Each request repeats the whole conversation, which would make the log grow quadratically.
-        line["data"] = self._clean({key: value for key, value in event.data.items() if key != "messages"})
+        line["data"] = self._redactor.clean({key: value for key, value in event.data.items() if key != "messages"})
         text = json.dumps({"version": VERSION, **line}, ensure_ascii=False)
         # Some readers end a line at these characters, and a lone surrogate has no UTF-8.
         self._unwritten += (
@@ -82,26 +67,9 @@ class AuditLog:
 
     def _write(self) -> None:
         if self._unwritten:
-            self.path.parent.mkdir(parents=True, exist_ok=True)
+            create_file(self.path)
             # Opened for each write, so that the file may be rotated; appended whole, so that it may be shared.
             with open(self.path, "ab", buffering=0, opener=lambda path, flags: os.open(path, flags, 0o600)) as file:
                 while self._unwritten:
                     del self._unwritten[: file.write(self._unwritten)]
         self._failing = False
-
-    def _clean(self, value: Any) -> Any:
-        if is_dataclass(value):
-            value = {field.name: getattr(value, field.name) for field in fields(value) if field.repr}
-        if isinstance(value, dict):
-            return {str(key): REDACTED if self._hides(str(key)) else self._clean(item) for key, item in value.items()}
-        if isinstance(value, list | tuple):
-            return [self._clean(item) for item in value]
-        if isinstance(value, str):
-            for pattern in self._patterns:
-                value = pattern.sub(REDACTED, value)
-        if isinstance(value, str | int | float | None):
-            return value
-        return self._clean(to_jsonable_python(value, fallback=str))
-
-    def _hides(self, key: str) -> bool:
-        return any(fnmatchcase(key.lower(), glob) for glob in self._keys)
