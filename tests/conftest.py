@@ -12,6 +12,22 @@ settings.register_profile(
 settings.load_profile("quick")
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_cmdline_main(config):
+    """The whole default suite uses every core. A few files are done sooner than workers would start."""
+    is_whole_suite = config.args_source is pytest.Config.ArgsSource.TESTPATHS and config.option.markexpr == "not real"
+    is_undecided = config.getoption("numprocesses", "no xdist") is None and not hasattr(config, "workerinput")
+    if is_whole_suite and is_undecided and not config.option.keyword:
+        config.option.numprocesses, config.option.dist = "auto", "worksteal"
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if "shared" in item.fixturenames:  # that folder serves the local models, and llama.cpp takes every core
+            item.add_marker("alone")
+
+
 @pytest.fixture(params=["asyncio", "trio"])
 def anyio_backend(request):
     return request.param
