@@ -4,6 +4,7 @@ from openagents import registry
 from openagents.actions import Continue, Final
 from openagents.agent import Agent
 from openagents.config import load_config
+from openagents.config.adapters import toolset
 from openagents.context import Context
 from openagents.errors import (
     ApprovalRequired,
@@ -37,7 +38,7 @@ __all__ = [
     "Agent", "Runtime", "load_config", "RunResult", "SessionInfo", "Event", "Usage",
     # defining
     "registry", "tool", "memory", "pattern", "provider", "hook", "subscriber", "session_store", "runner",
-    "Context", "Host", "Final", "Continue", "ToolCall",
+    "toolset", "Context", "Host", "Final", "Continue", "ToolCall",
     # messages
     "Message", "Attachment", "Turn", "Request", "Reply", "ToolSpec",
     # extending the runtime

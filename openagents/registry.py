@@ -4,7 +4,7 @@ import builtins
 import inspect
 import re
 import warnings
-from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from functools import cache, cached_property
@@ -12,7 +12,7 @@ from importlib import import_module
 from typing import Any, TypedDict, TypeVar, Unpack, overload
 
 from openagents.errors import ConfigError, describe, suggest
-from openagents.signatures import Signature, local_names, summary, unwrap
+from openagents.signatures import Signature, injected, is_dict, local_names, resolve, summary, unwrap
 
 __all__ = ["Entry", "get", "isolated", "list"]
 
@@ -119,10 +119,24 @@ class Entry:
         unbound = inspect.isclass(self.target) and inspect.isfunction(inspect.getattr_static(self.target, "invoke"))
         if inspect.isasyncgenfunction(invoke) or inspect.isgeneratorfunction(invoke):
             raise ConfigError(f'tool "{self.name}" is a generator. Return a list instead.')
-        if is_method and _takes_raw_params([*inspect.signature(invoke).parameters.values()][unbound:]):
+        if is_method and self._takes_raw_params(invoke, unbound):
             return None
         is_callable_object = not is_method and not inspect.isroutine(unwrap(invoke))
         return Signature(invoke.__call__ if is_callable_object else invoke, self.namespace, unbound=unbound)  # type: ignore[operator]
+
+    def _takes_raw_params(self, invoke: Callable[..., Any], unbound: bool) -> bool:
+        parameters = [*inspect.signature(invoke).parameters.values()][unbound:]
+        if not 1 <= len(parameters) <= 2 or parameters[0].name != "params":
+            return False
+        annotation, error = resolve(parameters[0], invoke, self.namespace)
+        if not (is_dict(annotation) or (annotation is Any and not error)):
+            return False
+        if len(parameters) == 1:
+            return True
+        name, (annotation, _) = parameters[1].name, resolve(parameters[1], invoke, self.namespace)
+        # With no type to go by, a second parameter is the context if it is called so, or is unused.
+        is_untyped = annotation in (Any, object) or is_dict(annotation)
+        return bool(injected(annotation)) or (is_untyped and (name.endswith(("context", "ctx")) or name[0] == "_"))
 
     @property
     def parameters(self) -> dict[str, Any] | None:
@@ -142,14 +156,6 @@ class Entry:
 
     def _repr_html_(self) -> str:
         return str(import_module("openagents.display").entry_html(self))
-
-
-def _takes_raw_params(parameters: Sequence[inspect.Parameter]) -> bool:
-    match parameters:
-        case [first, *rest] if first.name == "params" and len(rest) < 2:
-            is_dict = re.search(r"(?i)dict\b|mapping|any\b|_empty", str(first.annotation))
-            return bool(is_dict) and all(re.search(r"(?i)context|ctx|^_", str(other)) for other in rest)
-    return False
 
 
 _users: dict[tuple[str, str], Entry] = {}

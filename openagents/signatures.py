@@ -4,12 +4,13 @@ import inspect
 import re
 import sys
 import typing
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import is_dataclass
+from enum import Enum
 from functools import cached_property, partial
 from types import ModuleType, SimpleNamespace, UnionType
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 import docstring_parser
 import typing_extensions
@@ -20,6 +21,15 @@ from pydantic_core import to_json
 from openagents.errors import ConfigError, describe, suggest
 
 Location = tuple[str | int, ...]
+# A parameter named "context" is the model's to fill if it has one of these types.
+DATA = (str, int, float, Sequence, Enum, BaseModel)
+PARAMETER_NOTES = re.compile(
+    r"""^(Args|Arguments|Parameters|Params|Attributes):[ ]*$ (\n+[ \t].* | \n[a-z_]\w*:[ ].*)*  # Google
+      | ^(Parameters|Attributes)\n-+$ (\n+[ \t].* | \n+[\w*, ]+[ ]:.* | \n+\w+$(?!\n-))*         # NumPy
+      | ^[:@](param|parameter|arg|argument|key|keyword|type)[ ].* (\n[ \t].*)* \n?             # Sphinx
+    """,
+    re.MULTILINE | re.VERBOSE,
+)
 
 
 class Injected:
@@ -40,7 +50,7 @@ class Signature:
         function = unwrap(target.__init__ if inspect.isclass(target) else target)
         self.label = getattr(function, "__qualname__", repr(function))
         self.is_constructor = inspect.isclass(target)
-        self.injected: list[str] = []
+        self.injected: dict[str, type] = {}
         self.positional: list[str] = []
         self.fields: dict[str, tuple[Any, Any]] = {}
         self.is_open = False
@@ -50,16 +60,15 @@ class Signature:
         # The parser dedents again, which would flatten a docstring that is only a section.
         docs = ["\n" + (inspect.getdoc(x) or "") for x in (unwrap(target), function)]
         self._notes = {p.arg_name: p.description for d in set(docs) for p in docstring_parser.parse(d).params}
-        scope = getattr(function, "__globals__", {})
         try:
             parameters = list(inspect.signature(target).parameters.values())[unbound:]
         except ValueError as error:
             raise ConfigError(f"{self.label} has no signature. Wrap it in a function.") from error
         for parameter in parameters:
             if parameter.name not in self._fixed:
-                self._add(parameter, scope)
+                self._add(parameter, function)
 
-    def _add(self, parameter: inspect.Parameter, scope: dict[str, Any]) -> None:
+    def _add(self, parameter: inspect.Parameter, function: Any) -> None:
         name = parameter.name
         if parameter.kind is parameter.VAR_KEYWORD:
             self.is_open = True
@@ -72,25 +81,17 @@ class Signature:
             raise self._unusable(name, "it is an unbound method. Pass the method of an instance.")
         if parameter.kind is parameter.POSITIONAL_ONLY:
             self.positional.append(name)
-        if name == "context" and not self.is_constructor:
-            self.injected.append(name)
-            return
-        written = Any if parameter.annotation is parameter.empty else parameter.annotation
-        try:
-            holder = SimpleNamespace(__annotations__={name: written})
-            annotation = typing.get_type_hints(holder, scope, self._namespace, include_extras=True)[name]
-        except Exception as error:
-            if re.search(r"\b(Context|Host)\b", str(written)):  # imported for type checkers only
-                annotation = Injected
-            elif self.is_constructor:
-                annotation = Any
-            else:
-                raise self._unusable(name, f"{describe(error)}. Define or import its type at run time.") from error
-        options = (annotation, *typing.get_args(annotation))
-        if any(inspect.isclass(x) and Injected in getattr(x, "__mro__", ()) for x in options):
-            self.injected.append(name)
+        annotation, error = resolve(parameter, function, self._namespace)
+        is_data = any(issubclass(kind, DATA) for kind in classes(annotation))
+        if wanted := injected(annotation):
+            self.injected[name] = wanted
+        elif name == "context" and not (is_data or self.is_constructor):
+            self.injected[name] = Injected
+        elif error and not self.is_constructor:
+            raise self._unusable(name, f"{describe(error)}. Define or import its type at run time.") from error
         else:
-            self.fields[name] = (annotation, ... if parameter.default is parameter.empty else parameter.default)
+            default = ... if parameter.default is parameter.empty else parameter.default
+            self.fields[name] = (Any if error else annotation, default)
 
     def _unusable(self, name: str, why: str) -> ConfigError:
         return ConfigError(f'parameter "{name}" of {self.label} cannot work: {why}')
@@ -148,9 +149,55 @@ class Signature:
         arguments = dict(zip(self.fields, vars(model).values(), strict=True))
         return {**(model.model_extra or {}), **arguments, **self._fixed} if self.is_open else arguments
 
-    def bind(self, function: Callable[..., Any], arguments: dict[str, Any], injected: object) -> "partial[Any]":
-        keywords = {**arguments, **dict.fromkeys(self.injected, injected)}
+    def bind(self, function: Callable[..., Any], arguments: dict[str, Any], *supplies: object) -> "partial[Any]":
+        """An injected parameter is given the supply of its type, or else the first."""
+        keywords = {**arguments}
+        for name, wanted in self.injected.items():
+            keywords[name] = next((supply for supply in supplies if isinstance(supply, wanted)), supplies[0])
         return partial(function, *[keywords.pop(name) for name in self.positional], **keywords)
+
+
+def resolve(parameter: inspect.Parameter, function: Any, namespace: Mapping[str, Any]) -> tuple[Any, Exception | None]:
+    """A parameter's type, with `Any` for each part that cannot be found, and the error if there is such a part.
+
+    Our own names and those of `typing` are found even if they were imported for type checkers only.
+    """
+    holder = SimpleNamespace(
+        __annotations__={"x": Any if parameter.annotation is parameter.empty else parameter.annotation}
+    )
+    scope, names, error = getattr(unwrap(function), "__globals__", {}), dict(namespace), None
+    while True:
+        try:
+            return typing.get_type_hints(holder, scope, names, include_extras=True)["x"], error
+        except Exception as fault:
+            if not isinstance(fault, NameError) or not fault.name or fault.name in names:
+                return Any, error or fault
+            known = {**vars(typing), "openagents": sys.modules["openagents"]}
+            known |= {kind.__name__: kind for kind in Injected.__subclasses__()}
+            names[fault.name] = known.get(fault.name, Any)
+            error = error if fault.name in known else fault
+
+
+def classes(annotation: Any) -> list[type]:
+    """What a value of this type may be an instance of, apart from None."""
+    origin, parts = typing.get_origin(annotation), typing.get_args(annotation)
+    if origin in (typing.Union, UnionType):
+        return [kind for part in parts for kind in classes(part)]
+    if origin is Annotated:
+        return classes(parts[0])
+    if origin is Literal:
+        return [type(part) for part in parts]
+    kind = origin or annotation
+    return [kind] if isinstance(kind, type) and kind is not type(None) else []
+
+
+def injected(annotation: Any) -> type | None:
+    return next((kind for kind in classes(annotation) if issubclass(kind, Injected)), None)
+
+
+def is_dict(annotation: Any) -> bool:
+    """Whether it is a mapping that says nothing of its keys."""
+    return any(issubclass(kind, Mapping) and not typing_extensions.is_typeddict(kind) for kind in classes(annotation))
 
 
 def unwrap(target: Any) -> Any:
@@ -175,8 +222,9 @@ def local_names(target: Any) -> dict[str, Any]:
 
 
 def summary(target: Any) -> str:
-    """A docstring's prose, without its sections."""
-    return (docstring_parser.parse(unwrap(target).__doc__ or "").description or "").strip()
+    """A docstring without what it says of parameters, which the schema carries."""
+    prose = PARAMETER_NOTES.sub("", inspect.cleandoc(unwrap(target).__doc__ or ""))
+    return re.sub(r"\n{3,}", "\n\n", prose).strip()
 
 
 def faults(error: ValidationError, keys: Callable[[Location], Any]) -> Iterator[tuple[Location, str]]:

@@ -6,6 +6,7 @@ from typing import Any
 from openagents import registry
 from openagents.cli.common import load, print_json
 from openagents.config import RuntimeConfig
+from openagents.config.forms import EDITOR_KEYS
 
 Schema = dict[str, Any]
 NULL: Schema = {"type": "null"}
@@ -27,7 +28,11 @@ def config_schema() -> Schema:
         definitions[kind] = _reference(kind, definitions[REFERENCE_MODELS.get(kind, "Reference")], definitions)
     definitions["llm"] = _llm(definitions["LLMConfig"], definitions)
     server = _adopt(registry.get("tool", "mcp").config_schema, "tool.mcp.", definitions)
+    server["properties"] |= {"envFile": NAME, **dict.fromkeys(EDITOR_KEYS, True)}
     definitions["mcpServers"] = {"type": "object", "additionalProperties": server}
+    vs_code = {"servers": _ref("mcpServers"), "inputs": {"type": "array"}}
+    pasted = {"mcpServers": _ref("mcpServers"), **vs_code}
+    pasted["mcp"] = {"type": "object", "properties": vs_code, "additionalProperties": False}
 
     agent = definitions["AgentConfig"]
     agent["properties"] |= {
@@ -36,14 +41,14 @@ def config_schema() -> Schema:
         "memory": _either(_ref("memory"), _many("memory")),
         "tools": _many("tool"),
         "hooks": _many("hook"),
-        "mcpServers": _ref("mcpServers"),
+        **pasted,
     }
     shared = root["properties"] | {
         "$schema": {"type": "string"},
         "session": _either(_ref("session_store"), NULL),
         "runner": _either(_ref("runner"), NULL),
         "subscribers": _many("subscriber"),
-        "mcpServers": _ref("mcpServers"),
+        **pasted,
     }
     shared["agents"]["minItems"] = 1
     for model in ("Reference", "LLMConfig", *REFERENCE_MODELS.values()):
@@ -87,6 +92,8 @@ def _reference(kind: str, model: Schema, definitions: Schema) -> Schema:
     options = {
         entry.name: _adopt(entry.config_schema, f"{kind}.{entry.name}.", definitions) for entry in registry.list(kind)
     }
+    if kind == "tool":
+        options["mcp"].get("properties", {})["envFile"] = NAME
     properties = model["properties"] | {"type": _either(_name(kind), NULL), "impl": _either(NAME, NULL)}
     given = [{"required": [key], "properties": {key: NAME}} for key in ("type", "impl")]
     cases = [_when("type", name, {"properties": {"config": config}}) for name, config in options.items()]

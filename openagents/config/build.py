@@ -1,22 +1,18 @@
 """Builds a checked config's plugins, once for the life of a runtime."""
 
 import inspect
-import re
 import warnings
-from collections.abc import Awaitable, Callable, Collection
-from dataclasses import dataclass, replace
-from functools import partial
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
 from typing import Any, NamedTuple
-
-from pydantic import ValidationError
 
 from openagents import registry
 from openagents.concurrency.threads import call
-from openagents.config.models import AgentConfig, LLMConfig, Recipe, ToolConfig, ToolOptions
-from openagents.errors import ConfigError, describe, suggest
+from openagents.config import tools
+from openagents.config.models import AgentConfig, LLMConfig, Recipe, ToolConfig
+from openagents.errors import ConfigError, describe
 from openagents.host import Host
 from openagents.protocols import Tool
-from openagents.signatures import explain
 
 SOLE_ARGUMENT = {
     "react": "context",
@@ -25,9 +21,6 @@ SOLE_ARGUMENT = {
     "complete": "request",
     "handle": "event",
 }
-WHOLE_DICT = re.compile(
-    r"(?i)^_*(.|params|parameters|args|arguments|kwargs|kw|values|inputs?|data|call)?(:|$)|:.*(dict|mapping)"
-)
 HOOK_ARGUMENTS = {
     "before_model": ("request", "context"),
     "after_model": ("reply", "context"),
@@ -126,38 +119,14 @@ class Builder:
         entry, plugin = config._recipe.entry, self.plugin(config._recipe)
         if child := getattr(plugin.instance, "_built", None):
             agent.hosts += child.hosts
-        # The config outranks the decorator, and the decorator outranks the class.
-        names, attributes = registry.TOOL_OPTIONS, registry.TOOL_ATTRIBUTES
-        options = {name: getattr(plugin.instance, name) for name in attributes if hasattr(plugin.instance, name)}
-        options |= {name: entry.options[name] for name in names if name in entry.options}
-        options |= {name: value for name in names if (value := getattr(config, name)) is not None}
-        if config.idempotent is False and not config.read_only:
-            options["read_only"] = False  # which would imply it again
         try:
-            ToolOptions.model_validate(options)
-        except ValidationError as error:
-            self.report(config._recipe, explain(error))
-        if options.get("retries") and not (options.get("idempotent") or options.get("read_only")):
-            self.report(config._recipe, "retries would repeat a side effect. Set idempotent too, if that is safe.")
-        if "tools" in plugin.methods:
-            agent.toolsets.append(partial(_offered, plugin.methods["tools"], options))
-        elif invoke := plugin.methods.get("invoke"):
-            own = getattr(plugin.instance, "description", None)
-            description = config.description or entry.options.get("description") or own or entry.description
-            parameters = getattr(plugin.instance, "parameters", None) or entry.parameters or {}
-            tool = Tool(config.id or entry.name, description, parameters, partial(call, invoke), **options)
-            if signature := entry.signature:
-                tool.validate = signature.validate
-                tool.invoke = lambda arguments, context: call(signature.bind(invoke, arguments, context))
-                if callable(tool.approval) and not signature.is_open:
-                    for name in _stray_parameters(tool.approval, signature.fields):
-                        hint = f'{suggest(name, signature.fields)} Name it "params" to take them all.'
-                        self.report(
-                            config._recipe, f'its approval predicate takes "{name}", which is no argument. {hint}'
-                        )
-            elif len(inspect.signature(invoke).parameters) == 1:
-                tool.invoke = lambda params, context: call(invoke, params)
-            agent.tools[tool.name] = tool
+            if "tools" in plugin.methods:
+                agent.toolsets.append(tools.lister(entry, plugin.instance, config, self.host))
+            elif "invoke" in plugin.methods:
+                tool = tools.single(entry, plugin.instance, config, self.host)
+                agent.tools[tool.name] = tool
+        except ConfigError as error:
+            self.report(config._recipe, *error.problems)
 
 
 def _check_arguments(entry: registry.Entry, instance: Any) -> None:
@@ -171,17 +140,3 @@ def _check_arguments(entry: registry.Entry, instance: Any) -> None:
                 raise ConfigError(
                     f'{name} of "{entry.name}" must take one argument, the {argument}: {error}.'
                 ) from None
-
-
-def _stray_parameters(predicate: Callable[..., Any], offered: Collection[str]) -> list[str]:
-    """Those that name no argument. Handed the whole dict, a misspelt one would let calls through unapproved."""
-    return [
-        name
-        for index, (name, parameter) in enumerate(inspect.signature(predicate).parameters.items())
-        if name not in ("context", *offered) and parameter.default is parameter.empty
-        and parameter.kind is not parameter.VAR_KEYWORD and (index or not WHOLE_DICT.search(str(parameter)))
-    ]  # fmt: skip
-
-
-async def _offered(list_tools: Callable[[], Any], options: dict[str, Any]) -> list[Tool]:
-    return [replace(tool, **options) for tool in await call(list_tools)]

@@ -10,9 +10,11 @@ from typing import Any, get_args
 from pydantic import BaseModel, ValidationError
 
 from openagents import registry
+from openagents.config.adapters import adapted
 from openagents.config.forms import SHARED_KEYS, spell_out
 from openagents.config.models import AgentConfig, Limits, LLMConfig, Recipe, Reference, Resolvable, RuntimeConfig
-from openagents.config.source import expand, import_path, read_config, read_env
+from openagents.config.source import import_path, read_config, read_env
+from openagents.config.variables import expand
 from openagents.errors import ConfigError, suggest
 from openagents.signatures import Location, faults, path_text
 
@@ -32,14 +34,15 @@ def load_config(source: ConfigSource, *, session: Any = None, store_only: bool =
         path = Path(source).expanduser()
         raw = read_config(path)
         folder = path.absolute().parent.resolve()
-        loader = Loader(str(path), folder, read_env(folder))
+        beside = read_env(folder / ".env") if (folder / ".env").is_file() else {}
+        loader = Loader(str(path), folder, {**beside, **os.environ})
         if not isinstance(raw, dict):
             raise ConfigError(f'{path}: a config is a JSON object, such as {{"tools": ["calc"]}}.')
     if store_only:
         raw = {key: raw[key] for key in ("version", "plugins", "session") if key in raw}
     if raw.get("session") is None and raw.get("runner") in (None, "local", {"type": "local"}):
         raw["session"] = session
-    config = loader.load(expand(raw, loader.env, loader.report))
+    config = loader.load(expand(raw, loader.env, loader.folder, loader.report))
     config._file = None if isinstance(source, Mapping) else path.resolve()
     return config
 
@@ -123,6 +126,9 @@ class Loader:
         for index, hook in enumerate(agent.hooks):
             self._reference("hook", hook, (*at, "hooks", index))
         for index, tool in enumerate(agent.tools):
+            if tool.enabled and tool.type == "mcp" and "envFile" in tool.config:
+                with self.checking((*at, "tools", index, "config", "envFile")):
+                    self._add_env_file(tool.config)
             entry = self._reference("tool", tool, (*at, "tools", index)) if tool.enabled else None
             tool.id = tool.id or tool.type or (entry.name if entry else None)
             with self.checking((*at, "tools", index, "approval")):
@@ -140,6 +146,11 @@ class Loader:
                 jsonschema.Draft202012Validator.check_schema(agent.output_schema)
             except jsonschema.SchemaError as error:
                 self.report((*at, "output_schema", *error.path), f"not valid JSON Schema: {error.message}.")
+
+    def _add_env_file(self, server: dict[str, Any]) -> None:
+        path, own = Path(str(server.pop("envFile"))).expanduser(), server.get("env") or {}
+        if isinstance(own, dict) and not server.get("disabled"):
+            server["env"] = read_env(self.folder / path) | own
 
     def _llm(self, llm: LLMConfig, at: Location, priced: bool) -> None:
         if priced and llm.prices is None:
@@ -168,7 +179,8 @@ class Loader:
             self._bind(llm, entry, {**options, **(llm.model_extra or {})}, at, at, {*LLMConfig.model_fields})
 
     def _implementation(self, kind: str, impl: Any) -> registry.Entry:
-        return registry.entry_for(kind, import_path(impl, self.folder) if isinstance(impl, str) else impl)
+        target = import_path(impl, self.folder) if isinstance(impl, str) else impl
+        return registry.entry_for(kind, adapted(target) if kind == "tool" else target)
 
     def _reference(self, kind: str, reference: Reference, at: Location) -> registry.Entry | None:
         with self.checking(at):
@@ -187,18 +199,26 @@ class Loader:
         entry.check(entry.target)
         _ = entry.parameters  # an unusable signature fails here
         arguments: dict[str, Any] = {}
+        found: list[tuple[Location, str]] = []
         if entry.constructor is None:
             for key in options:
                 hint = suggest(key, other_keys) if other_keys else f'"{entry.name}" takes no config. Remove it.'
-                self.report((*options_at, key), f'unknown key "{key}". {hint}')
+                found.append(((key,), f'unknown key "{key}". {hint}'))
         else:
             whole = entry.takes_whole_config
             keys = other_keys | (set() if whole else {*entry.constructor.fields})
             try:
                 arguments = entry.constructor.validate({"config": options} if whole else options)
             except ValidationError as error:
-                for place, fault in faults(error, lambda place: () if place else keys):
-                    self.report((*options_at, *place[whole:]), fault)
+                found = [(place[whole:], fault) for place, fault in faults(error, lambda place: () if place else keys)]
+        for place, fault in found:
+            if (
+                len(place) == 1
+                and place[0] in Limits.model_fields
+                and place[0] not in entry.config_schema.get("properties", ())
+            ):
+                fault = f'unknown key "{place[0]}". It is a limit of the agent: set runtime.{place[0]}.'
+            self.report((*options_at, *place), fault)
         rooted = {name: self._rooted(value) for name, value in arguments.items()}
         to._recipe = Recipe(entry, rooted, self.where(at))
 

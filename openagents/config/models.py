@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal, NamedTuple
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PrivateAttr
 
-from openagents.config.source import Expanded
+from openagents.config.variables import Expanded
 from openagents.registry import Entry
 
 

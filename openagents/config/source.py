@@ -1,27 +1,19 @@
-"""From a file to plain data: JSON5, `.env` and `${VAR}`; and the modules beside the file."""
+"""From a file to plain data: JSON5 and `.env`; and the modules beside the file."""
 
 import json
-import os
 import pkgutil
 import re
 import sys
 import traceback
-from collections.abc import Callable, Mapping
 from importlib import import_module, invalidate_caches
 from importlib.machinery import PathFinder
 from pathlib import Path
 from typing import Any
 
 from openagents.errors import ConfigError, describe
-from openagents.signatures import Location
 
 MAX_BYTES = 256 * 1024
 MAX_DEPTH = 32
-VARIABLE = re.compile(r"\$(\$?)\{([A-Za-z_]\w*)(?::-([^{}]*))?\}")
-
-
-class Expanded(str):
-    """Text that came from a variable, and so may stand for a number."""
 
 
 def read_config(path: Path) -> Any:
@@ -46,39 +38,16 @@ def read_config(path: Path) -> Any:
         raise ConfigError(f"{path}: {fault}. Correct the JSON.") from error
 
 
-def read_env(folder: Path) -> dict[str, str]:
-    """The process's variables, over those of the folder's `.env`."""
-    path = folder / ".env"
-    if not path.is_file():
-        return dict(os.environ)
+def read_env(path: Path) -> dict[str, str]:
     from dotenv import dotenv_values
 
     try:
-        values = dotenv_values(path, encoding="utf-8-sig")
-    except (OSError, UnicodeDecodeError) as error:
-        raise ConfigError(f"{path}: cannot be read as UTF-8 text. Make it readable, and UTF-8.") from error
-    return {**{name: value for name, value in values.items() if value is not None}, **os.environ}
-
-
-def expand(value: Any, env: Mapping[str, str], report: Callable[[Location, str], None], at: Location = ()) -> Any:
-    """Fill in `${VAR}` and `${VAR:-default}`. `$${` is a literal `${`."""
-
-    def fill(match: re.Match[str]) -> str:
-        escaped, name, default = match.groups()
-        if escaped:
-            return match[0][1:]
-        if default is None and name not in env:
-            report(at, f"the variable {name} is not set. Set it, add it to .env, or write ${{{name}:-default}}.")
-            return match[0]
-        return env.get(name) or default or ""
-
-    if len(at) > MAX_DEPTH:
-        raise ConfigError(f"A config may nest {MAX_DEPTH} levels at most.")
-    if isinstance(value, dict):
-        return {key: expand(item, env, report, (*at, key)) for key, item in value.items()}
-    if isinstance(value, list):
-        return [expand(item, env, report, (*at, index)) for index, item in enumerate(value)]
-    return Expanded(VARIABLE.sub(fill, value)) if isinstance(value, str) and "${" in value else value
+        with path.open(encoding="utf-8-sig") as file:
+            return {name: value for name, value in dotenv_values(stream=file).items() if value is not None}
+    except OSError as error:
+        raise ConfigError(f"{path}: {error.strerror}. Check the path, and that it is readable.") from error
+    except UnicodeDecodeError as error:
+        raise ConfigError(f"{path}: cannot be read as UTF-8 text. Save it as UTF-8.") from error
 
 
 def import_path(path: str, folder: Path) -> Any:

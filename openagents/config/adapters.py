@@ -1,0 +1,91 @@
+"""Tools from things that were not written as tools: an object's methods, and LangChain's tools."""
+
+import asyncio
+import inspect
+from collections.abc import Callable, Iterable
+from fnmatch import fnmatchcase
+from typing import TYPE_CHECKING, Any
+
+import anyio
+
+from openagents.errors import ConfigError, suggest
+from openagents.registry import entry_for
+
+if TYPE_CHECKING:
+    from openagents.host import Host
+
+
+def toolset(obj: object, include: Iterable[str] | None = None, exclude: Iterable[str] | None = None) -> "Methods":
+    """Offer an object's public methods as tools. They share its state, so each is `sequential` unless it says not.
+
+    Args:
+        include: Names or globs of the methods to offer; by default all.
+        exclude: Names or globs of methods to leave out.
+    """
+    if inspect.isclass(obj):
+        raise ConfigError(f"toolset takes an object, not a class. Write toolset({obj.__name__}()).")
+    # Looked up statically, so that no property runs. What a model class inherits from pydantic is not its own.
+    members = {name: inspect.getattr_static(obj, name, None) for name in dir(obj) if not name.startswith("_")}
+    names = [name for name, member in members.items() if _is_method(member)]
+    chosen = _matching(names, ["*"] if include is None else include, "include") - _matching(
+        names, exclude or (), "exclude"
+    )
+    if not chosen:
+        raise ConfigError(f"toolset has no public method of {type(obj).__name__} to offer.")
+    methods = [getattr(obj, name) for name in sorted(chosen)]
+    for method in methods:
+        try:
+            _ = entry_for("tool", method).parameters
+        except ConfigError as error:
+            raise ConfigError(f"{error.problems[0]} Or leave the method out, with exclude=.") from error
+    return Methods(f"{type(obj).__name__}({', '.join(sorted(chosen))})", methods)
+
+
+class Methods:
+    def __init__(self, name: str, methods: list[Callable[..., Any]]) -> None:
+        self.name, self._methods = name, methods
+
+    async def tools(self) -> list[Callable[..., Any]]:
+        return self._methods
+
+
+def _is_method(member: Any) -> bool:
+    function = getattr(member, "__func__", member) if isinstance(member, staticmethod | classmethod) else member
+    is_routine = callable(function) and inspect.isroutine(function)
+    return is_routine and not str(getattr(function, "__module__", "")).startswith("pydantic.")
+
+
+def _matching(names: list[str], patterns: Iterable[str], option: str) -> set[str]:
+    """A misspelt `exclude` would leave the real method on offer, so a name must exist."""
+    found: set[str] = set()
+    for pattern in [patterns] if isinstance(patterns, str) else patterns:
+        if pattern.isidentifier() and pattern not in names:
+            raise ConfigError(
+                f'toolset: {option} names "{pattern}", which is no public method. {suggest(pattern, names)}'
+            )
+        found.update(name for name in names if fnmatchcase(name, pattern))
+    return found
+
+
+def adapted(target: Any) -> Any:
+    """The target itself, or for a LangChain tool a tool class that calls it."""
+    if not (hasattr(type(target), "tool_call_schema") and hasattr(target, "ainvoke")):
+        return target
+    schema = target.tool_call_schema
+    if not isinstance(schema, dict):
+        schema = schema.model_json_schema() if hasattr(schema, "model_json_schema") else schema.schema()
+    schema = {key: part for key, part in schema.items() if key not in ("title", "description")}
+
+    class LangChainTool:
+        name, description = target.name, target.description
+        parameters = schema | {"properties": target.args}  # a tool of one string says so only in `args`
+
+        def __init__(self, host: "Host") -> None:
+            self.host = host
+
+        async def invoke(self, params: dict[str, Any]) -> Any:
+            if anyio.get_cancelled_exc_class() is asyncio.CancelledError:
+                return await target.ainvoke(params)
+            return await self.host.in_background(target.ainvoke, params)  # LangChain needs asyncio
+
+    return LangChainTool

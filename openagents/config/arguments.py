@@ -1,0 +1,122 @@
+"""What every tool's arguments go through: plain slips are repaired, and numbers must be finite."""
+
+import math
+from collections import deque
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
+from copy import deepcopy
+from dataclasses import fields, is_dataclass
+from decimal import Decimal
+from typing import Any
+
+from pydantic import BaseModel, ValidationError
+from pydantic_core import ErrorDetails, from_json
+
+from openagents.protocols import Tool
+from openagents.signatures import Location, path_text
+
+MAX_REPAIRS = 4  # each round may uncover slips one level deeper
+
+
+def validator(tool: Tool) -> Callable[[dict[str, Any]], dict[str, Any]]:
+    """NaN compares false with everything, so it would pass any limit that a predicate or the tool sets."""
+
+    def validate(params: dict[str, Any]) -> dict[str, Any]:
+        _refuse(params, _is_endless)
+        if tool.validate:
+            arguments: dict[str, Any] = _repairing(tool.validate, params, tool.parameters)
+            _refuse({name: arguments[name] for name in params if name in arguments}, _is_endless)  # a default may be
+            return arguments
+        if spells_endless(params):  # which is a fault only where text is not wanted
+            for error in misfits(params, tool.parameters):
+                if error.validator in ("type", "anyOf", "oneOf"):
+                    _refuse(error.instance, _is_endless_text, (*error.path,))
+        return deepcopy(params)
+
+    return validate
+
+
+def misfits(params: dict[str, Any], schema: dict[str, Any]) -> list[Any]:
+    import jsonschema
+    import referencing
+
+    # With a registry of its own, a "$ref" is never fetched from the network.
+    return [*jsonschema.validators.validator_for(schema)(schema, registry=referencing.Registry()).iter_errors(params)]
+
+
+def spells_endless(value: Any) -> bool:
+    """Whether it holds text, such as "NaN" or "1e999", that would be read as a number that is not finite."""
+    return any(_is_endless_text(leaf) for _, leaf in _leaves(value, ()))
+
+
+def _is_endless(value: Any) -> bool:
+    if isinstance(value, Decimal):
+        return not value.is_finite()
+    return isinstance(value, float) and not math.isfinite(value)
+
+
+def _is_endless_text(value: Any) -> bool:
+    with suppress(ValueError):
+        return isinstance(value, str) and _is_endless(float(value))
+    return False
+
+
+def _refuse(value: Any, is_faulty: Callable[[Any], bool], at: Location = ()) -> None:
+    for place, leaf in _leaves(value, at):
+        if is_faulty(leaf):
+            raise ValueError(f"{path_text(place)}: give a finite number.")
+
+
+def _leaves(value: Any, at: Location) -> Iterator[tuple[Location, Any]]:
+    parts: Any
+    if isinstance(value, str | int | float):
+        parts = None
+    elif isinstance(value, Mapping):
+        parts = value.items()
+    elif isinstance(value, list | tuple | set | frozenset | deque):
+        parts = enumerate(value)
+    elif isinstance(value, BaseModel):
+        parts = [(name, part) for name, part in value if name in value.model_fields_set]
+    elif is_dataclass(value):
+        parts = [(x.name, part) for x in fields(value) if (part := getattr(value, x.name, None)) is not x.default]
+    else:
+        parts = None
+    if parts is None:
+        yield at, value
+    for key, part in parts or ():
+        yield from _leaves(part, (*at, key))
+
+
+def _repairing(validate: Callable[[dict[str, Any]], Any], params: dict[str, Any], schema: dict[str, Any]) -> Any:
+    for _ in range(MAX_REPAIRS):
+        try:
+            return validate(params)
+        except ValidationError as error:
+            repaired = deepcopy(params)
+            for fault in error.errors(include_url=False):
+                _repair(repaired, fault, schema)
+            if repaired == params:
+                raise
+            params = repaired
+    return validate(params)
+
+
+def _repair(params: dict[str, Any], fault: ErrorDetails, schema: dict[str, Any]) -> None:
+    holder: Any = None
+    key: Any = None
+    value: Any = params
+    for part in fault["loc"]:  # it also names the branches of unions, which are no places in the data
+        if part in (value if isinstance(value, dict) else range(len(value)) if isinstance(value, list) else ()):
+            holder, key, value = value, part, value[part]
+    if holder is None or value != fault["input"] or fault["type"] == "extra_forbidden":
+        return
+    if value is None:
+        objects = [schema] if holder is params else schema.get("$defs", {}).values()
+        if any(key in each.get("properties", ()) and key not in each.get("required", ()) for each in objects):
+            del holder[key]
+    elif type(value) is int and fault["type"] == "string_type":
+        holder[key] = str(value)
+    elif isinstance(value, str) and fault["type"].endswith(("_type", "_parsing")):
+        with suppress(ValueError):
+            if isinstance(parsed := from_json(value), list | dict | None):
+                holder[key] = parsed

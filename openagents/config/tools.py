@@ -1,0 +1,95 @@
+"""Makes each kind of tool into a `Tool` whose arguments are checked and whose approval fails closed."""
+
+import inspect
+from collections.abc import Awaitable, Callable, Collection
+from dataclasses import replace
+from functools import lru_cache, partial
+from typing import Any
+
+from pydantic import ValidationError
+
+from openagents import registry
+from openagents.concurrency.threads import call
+from openagents.config.adapters import Methods, adapted
+from openagents.config.arguments import validator
+from openagents.config.models import ToolConfig, ToolOptions
+from openagents.config.predicates import check_predicate, gate
+from openagents.errors import ConfigError
+from openagents.host import Host
+from openagents.protocols import Tool
+from openagents.signatures import explain
+
+
+def single(entry: registry.Entry, instance: Any, config: ToolConfig, host: Host) -> Tool:
+    tool = _plain(entry, instance, config, host)
+    names = entry.signature.fields if entry.signature else ()
+    if callable(tool.approval) and entry.signature and not entry.signature.is_open:
+        check_predicate(tool.approval, names)
+    return _guarded(tool, [tool.approval], names)
+
+
+def lister(entry: registry.Entry, instance: Any, config: ToolConfig, host: Host) -> Callable[[], Awaitable[list[Tool]]]:
+    """The function that asks a toolset what it offers now."""
+    options = _options(entry, instance, config)
+    shared_approval = options.pop("approval", False)
+
+    def make(item: Any) -> Tool:
+        its = registry.entry_for("tool", adapted(item))
+        if inspect.isclass(item) or "invoke" not in its.methods(its.target):
+            raise ConfigError(f'tools() of "{entry.name}" gave {item!r:.100}. Give functions, methods or Tool objects.')
+        tool = _plain(its, its.target(host) if its.constructor else item, ToolConfig(), host)
+        tool.sequential = its.options.get("sequential", isinstance(instance, Methods))  # they share its state
+        return tool
+
+    remembered = lru_cache(1024)(make)  # a schema takes a millisecond to build
+
+    async def offer() -> list[Tool]:
+        items = await call(entry.methods(instance)["tools"])
+        tools = [x if isinstance(x, Tool) else remembered(x) if inspect.isroutine(x) else make(x) for x in items]
+        keys = {key for tool in tools for key in tool.parameters.get("properties", ())}
+        # A tool keeps its own approval beside the toolset's, unless the config turns approval off.
+        return [
+            _guarded(
+                replace(tool, **options), [] if config.approval is False else [tool.approval, shared_approval], (), keys
+            )
+            for tool in tools
+        ]
+
+    return offer
+
+
+def _options(entry: registry.Entry, instance: Any, config: ToolConfig) -> dict[str, Any]:
+    """The config outranks the decorator, and the decorator outranks the class."""
+    options = {name: getattr(instance, name) for name in registry.TOOL_ATTRIBUTES if hasattr(instance, name)}
+    options |= {name: entry.options[name] for name in registry.TOOL_OPTIONS if name in entry.options}
+    options |= {name: value for name in registry.TOOL_OPTIONS if (value := getattr(config, name)) is not None}
+    if config.idempotent is False and not config.read_only:
+        options["read_only"] = False  # which would imply it again
+    try:
+        ToolOptions.model_validate(options)
+    except ValidationError as error:
+        raise ConfigError(explain(error)) from None
+    if options.get("retries") and not (options.get("idempotent") or options.get("read_only")):
+        raise ConfigError("retries would repeat a side effect. Set idempotent too, if that is safe.")
+    return options
+
+
+def _plain(entry: registry.Entry, instance: Any, config: ToolConfig, host: Host) -> Tool:
+    invoke, own = entry.methods(instance)["invoke"], getattr(instance, "description", None)
+    description = config.description or entry.options.get("description") or own or entry.description
+    parameters = getattr(instance, "parameters", None) or entry.parameters or {}
+    options = _options(entry, instance, config)
+    tool = Tool(config.id or entry.name, description, parameters, partial(call, invoke), **options)
+    if signature := entry.signature:
+        tool.validate = signature.validate
+        tool.invoke = lambda arguments, context: call(signature.bind(invoke, arguments, context, host))
+    elif len(inspect.signature(invoke).parameters) == 1:
+        tool.invoke = lambda params, context: call(invoke, params)
+    return tool
+
+
+def _guarded(tool: Tool, approvals: list[Any], names: Collection[str], sibling_keys: Collection[str] = ()) -> Tool:
+    predicates = [approval for approval in approvals if callable(approval)]
+    always = any(approval and not callable(approval) for approval in approvals)
+    approval = gate(tool, predicates, names, sibling_keys) if predicates and not always else always
+    return replace(tool, validate=validator(tool), approval=approval)
