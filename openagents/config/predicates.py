@@ -2,7 +2,7 @@
 
 import inspect
 import logging
-from collections.abc import Awaitable, Callable, Collection, Iterator, Mapping
+from collections.abc import Awaitable, Callable, Collection, Iterator, KeysView, Mapping
 from difflib import get_close_matches
 from functools import partial
 from types import CodeType
@@ -15,7 +15,7 @@ from openagents.protocols import Tool
 from openagents.signatures import Injected, injected, is_dict, resolve, unwrap
 
 Predicate = Callable[..., Any]
-# "dict" says that it takes all the arguments. "guess" is given them too, but may be a misspelt one.
+# "dict" says by its name or type that it takes all the arguments. "guess" gets them too, but may be a misspelt one.
 Role = Literal["argument", "context", "keywords", "dict", "guess", "setting"]
 DICT_NAMES = {
     "", "params", "parameters", "args", "arguments", "kwargs", "kw", "values", "input", "inputs", "data", "call",
@@ -81,7 +81,8 @@ def gate(
             return True
         return False
 
-    return needs_approval
+    is_a_gate_already = len(predicates) == 1 and getattr(predicates[0], "__code__", None) is needs_approval.__code__
+    return predicates[0] if is_a_gate_already else needs_approval
 
 
 async def _ask(predicate: Predicate, arguments: "Arguments", context: Injected) -> bool:
@@ -127,7 +128,7 @@ class Arguments(dict[str, Any]):
         # What the tool will use: a server fills in the defaults of its schema.
         self.seen = {name: part["default"] for name, part in self.properties.items() if "default" in part} | given
         self.asked: list[Any] = []
-        self.looked_up = self.touched = False
+        self.used_dict_method = self.touched = False
 
     def names_for(self, predicate: Predicate) -> set[str]:
         """Where a model may send any key, it must not be able to stand in for the context or the whole dict."""
@@ -160,9 +161,10 @@ class Arguments(dict[str, Any]):
                 raise _stray(key, self.declared or self.given)
 
     def was_read_as_dict(self, name: str, has_context: bool) -> bool:
+        if self.used_dict_method:
+            return True
         if self.asked:  # `in` also works on text and lists, so it proves little unless the key is the tool's
-            is_known = not {*self.declared, *self.given, *self.sibling_keys}.isdisjoint(self.asked)
-            return self.looked_up or is_known or len(name) == 1
+            return len(name) == 1 or not {*self.declared, *self.given, *self.sibling_keys}.isdisjoint(self.asked)
         return has_context and not self.touched  # it went by the context alone
 
     def __getitem__(self, key: str) -> Any:
@@ -171,7 +173,7 @@ class Arguments(dict[str, Any]):
 
     def get(self, key: str, default: Any = None) -> Any:
         self.asked.append(key)
-        self.looked_up = True
+        self.used_dict_method = True
         return self.seen.get(key, default)
 
     pop = get
@@ -180,8 +182,12 @@ class Arguments(dict[str, Any]):
         self.asked.append(key)
         return key in self.given
 
+    def keys(self) -> Any:
+        self.used_dict_method = True
+        return KeysView(self)
+
     def items(self) -> Any:
-        self.asked += self.given
+        self.used_dict_method = True
         return self.given.items()
 
     def values(self) -> Any:

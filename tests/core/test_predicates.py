@@ -12,7 +12,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from pydantic import BaseModel
 
-from openagents import Agent, ConfigError, Context, Tool, toolset
+from openagents import Agent, ConfigError, Context, Final, Tool, toolset
 from openagents.testing import call, scripted
 
 pytestmark = pytest.mark.anyio
@@ -104,6 +104,7 @@ async def test_a_predicate_that_can_see_decides(kind):
         lambda args: args["amount"] > 100,
         lambda p: p.get("amount", 0) > 100 or p.get("force"),
         lambda p: 500 in p.values(),
+        lambda p: bool(p.keys() & {"force"}) or dict(p)["amount"] > 100,
         lambda p, context: context.input_text == "strict" or p["amount"] > 100,
         lambda params: "500" in json.dumps(params),
         lambda *args, **kw: kw["amount"] > 100,
@@ -163,6 +164,22 @@ async def test_one_predicate_serves_tools_with_different_arguments():
         def pay(self, amount: int): ...
 
     assert await verdict(toolset(Bank()), lambda p: p.get("amount", 0) > 100, {"account": "a"}) == "ran"
+
+
+async def test_a_built_tool_may_be_offered_again():
+    built = []
+
+    class Again:
+        def tools(self):
+            return built
+
+    def keep(context):
+        built.extend(context.tools.values())
+        return Final("")
+
+    server = shell("toolset", [], {"force": {"type": "boolean", "default": False}})
+    await Agent(llm="mock", pattern=keep, tools=[{"impl": server, "approval": lambda p: "force" in p}]).run("go")
+    assert [await verdict(Again, None, params) for params in ({}, {"force": True})] == ["ran", "paused"]
 
 
 class Line(BaseModel):
