@@ -104,7 +104,7 @@ async def test_a_predicate_that_can_see_decides(kind):
         lambda args: args["amount"] > 100,
         lambda p: p.get("amount", 0) > 100 or p.get("force"),
         lambda p: 500 in p.values(),
-        lambda p: bool(p.keys() & {"force"}) or dict(p)["amount"] > 100,
+        lambda p: not p.keys() & {"command"} or dict(p)["amount"] > 100,
         lambda p, context: context.input_text == "strict" or p["amount"] > 100,
         lambda params: "500" in json.dumps(params),
         lambda *args, **kw: kw["amount"] > 100,
