@@ -15,6 +15,9 @@ BOUNDS = {
     "minimum": "from {:,}", "exclusiveMinimum": "above {:,}", "maximum": "up to {:,}",
     "exclusiveMaximum": "below {:,}", "maxLength": "up to {:,} characters",
 }  # fmt: skip
+FACTS = {
+    "read_only": "Read-only.", "idempotent": "Idempotent.", "sequential": "Sequential.", "approval": "Needs approval.",
+}  # fmt: skip
 INTRODUCTION = f"""# Builtins
 
 Every plugin that ships with the package. `{COMMAND}` generates this page from the registry.
@@ -46,7 +49,7 @@ def describe(entry, aliases):
     if entry.kind == "tool":
         options = {name: getattr(entry.target, name, None) for name in ("idempotent", "approval", "timeout_ms")}
         options |= entry.options
-        facts += ["Idempotent."] * (options["idempotent"] is True) + ["Needs approval."] * (options["approval"] is True)
+        facts += [fact for option, fact in FACTS.items() if options.get(option) is True]
         if isinstance(options["timeout_ms"], int):
             facts.append(f"Times out after {options['timeout_ms']:,} ms.")
     parts = [

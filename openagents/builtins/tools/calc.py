@@ -61,7 +61,7 @@ FUNCTIONS: dict[str, Callable[..., Any]] = {
 }  # fmt: skip
 
 
-@tool(idempotent=True)
+@tool(idempotent=True, read_only=True)
 def calc(expression: Annotated[str, Field(max_length=MAX_CHARS)]) -> Number:
     """Evaluate arithmetic: + - * / // % **, parentheses, pi, e, and functions such as sqrt, log, sin and round.
 

@@ -6,13 +6,13 @@ from uuid import uuid4
 from openagents import ToolError, tool
 
 
-@tool(idempotent=True)
+@tool(idempotent=True, read_only=True)
 def uuid() -> str:
     """Make a new random UUID (version 4), to use as a unique id."""
     return str(uuid4())
 
 
-@tool(idempotent=True)
+@tool(idempotent=True, read_only=True)
 def random_int(low: int, high: int) -> int:
     """Pick a whole number at random, each as likely as the others.
 

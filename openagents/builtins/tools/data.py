@@ -9,7 +9,7 @@ from openagents import ToolError, tool
 from openagents.builtins.tools.confined import confined
 
 
-@tool(idempotent=True, timeout_ms=5000)
+@tool(idempotent=True, read_only=True, timeout_ms=5000)
 async def json_query(query: Annotated[str, Field(max_length=2000)], data: str | dict[str, Any] | list[Any]) -> Any:
     """Pick, filter or sum up parts of a JSON document with a JMESPath query. Gives null where nothing matches.
 
@@ -20,7 +20,7 @@ async def json_query(query: Annotated[str, Field(max_length=2000)], data: str | 
     return await confined("query_json", query=query, data=data)
 
 
-@tool(idempotent=True)
+@tool(idempotent=True, read_only=True)
 def url_parse(url: Annotated[str, Field(max_length=65_536)]) -> dict[str, Any]:
     """Split a URL into its scheme, host, port, path, decoded query parameters and fragment. Nothing is fetched.
 

@@ -12,7 +12,7 @@ from openagents import ToolError, tool
 Short = Annotated[str, Field(max_length=100)]
 
 
-@tool(idempotent=True)
+@tool(idempotent=True, read_only=True)
 def current_time(timezone: Short = "UTC") -> dict[str, Any]:
     """Get the date, time and weekday now.
 
@@ -32,7 +32,7 @@ def current_time(timezone: Short = "UTC") -> dict[str, Any]:
     }
 
 
-@tool(idempotent=True)
+@tool(idempotent=True, read_only=True)
 def date_diff(start: Short, end: Short) -> dict[str, float]:
     """Get the time from start to end, as a total in each of days, hours and seconds. Negative if end is earlier.
 

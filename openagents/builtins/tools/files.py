@@ -6,7 +6,7 @@ import re
 import secrets
 import shutil
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from fnmatch import fnmatch
 from itertools import islice
@@ -18,6 +18,7 @@ from pydantic import Field
 
 from openagents import Attachment, ConfigError, Host, ToolError, tool
 from openagents.builtins.tools.confined import confined
+from openagents.builtins.tools.documents import document_format, read_document
 from openagents.builtins.tools.fence import DENY, Fence, is_content, stop_if_cancelled
 from openagents.builtins.tools.paging import IMAGE_TYPES, Offset, page
 
@@ -97,20 +98,9 @@ def _check_regular(file: Path) -> None:
         raise ToolError(f'"{file.name}" is {"a folder" if file.is_dir() else "not a regular file"}. Name a file.')
 
 
-def _matching(fence: Fence, folder: Path, glob: str, recursive: bool = True) -> Iterator[tuple[str, os.DirEntry[str]]]:
-    """Entries with their names from the root. A glob with no slash is matched against the last part alone."""
-    root_length, folder_length = (len(os.path.join(each, "")) for each in (fence.root, folder))
-    globs = {glob.removeprefix("./"), glob.removeprefix("./").replace("**/", "")}
-    for entry in fence.walk(folder, lambda inner: recursive and is_content(inner)):
-        name = entry.path[root_length:].replace(os.sep, "/")
-        forms = (name, entry.path[folder_length:]) if "/" in glob else (entry.name,)
-        if any(fnmatch(form, each) for form in forms for each in globs):
-            yield name, entry
-
-
-@tool(name="read_file")
+@tool(name="read_file", read_only=True)
 class ReadFile(FileTool):
-    """Read a text file, whole or some of its lines, or look at an image file."""
+    """Read a text, PDF or DOCX file, whole or some of its lines, or look at an image file."""
 
     idempotent = True
 
@@ -121,27 +111,40 @@ class ReadFile(FileTool):
         max_lines: Annotated[int, Field(ge=1)] | None = None,
         offset: Offset = 0,
         encoding: Literal["utf-8", "utf-16", "cp1252", "gb18030", "big5", "shift_jis"] = "utf-8",
+        numbered: Annotated[bool, Field(description="Put its number and a tab before each line.")] = False,
     ) -> str | Attachment:
         with self.reaching(path) as (_, file):
             content = self.read(file)
         if (media_type := mimetypes.guess_type(file)[0]) in IMAGE_TYPES:
             return Attachment.from_bytes(content, media_type, file.name)
-        not_text = ToolError(f'"{path}" is binary, or not {encoding} text. If it is text, give its encoding.')
-        try:
-            text = content.decode(encoding).removeprefix("\ufeff")
-        except UnicodeError as error:
-            raise not_text from error
-        if "\0" in text:
-            raise not_text
+        text = _text(path, content, encoding)
         lines = text.replace("\r\n", "\n").replace("\r", "\n").split("\n")
         if start_line > len(lines):
             raise ToolError(
                 f'start_line {start_line} is past the end: "{path}" has {len(lines) - (not lines[-1])} lines.'
             )
+        if numbered:
+            lines = [f"{number}\t{line}" for number, line in enumerate(lines if lines[-1] else lines[:-1], 1)]
         return page("\n".join(lines[start_line - 1 :][:max_lines]), offset)
 
 
-@tool(name="write_file")
+def _text(path: str, content: bytes, encoding: str) -> str:
+    if format := document_format(path):
+        try:
+            return read_document(format, content).text
+        except ToolError as error:
+            raise ToolError(f'Cannot read "{path}". {error}') from error
+    not_text = ToolError(f'"{path}" is binary, or not {encoding} text. If it is text, give its encoding.')
+    try:
+        text = content.decode(encoding).removeprefix("\ufeff")
+    except UnicodeError as error:
+        raise not_text from error
+    if "\0" in text:
+        raise not_text
+    return text
+
+
+@tool(name="write_file", sequential=True)
 class WriteFile(FileTool):
     """Create a text file, with any missing folders, or replace all that a file holds."""
 
@@ -151,7 +154,7 @@ class WriteFile(FileTool):
         return f'Wrote {len(data)} bytes to "{path}".'
 
 
-@tool(name="edit_file")
+@tool(name="edit_file", sequential=True)
 class EditFile(FileTool):
     """Replace an exact piece of text in a file, leaving the rest as it is. Read the file first."""
 
@@ -188,7 +191,7 @@ class EditFile(FileTool):
         return f'Replaced {count} occurrence{"s" * (count > 1)} in "{path}".'
 
 
-@tool(name="delete_file")
+@tool(name="delete_file", sequential=True)
 class DeleteFile(FileTool):
     """Delete one file or one empty folder, for good."""
 
@@ -205,8 +208,49 @@ class DeleteFile(FileTool):
         return f'Deleted "{path}".'
 
 
-@tool(name="list_files")
-class ListFiles(FileTool):
+class WalkingTool(FileTool):
+    def __init__(
+        self,
+        host: Host,
+        root: Path = Path("."),
+        deny: tuple[str, ...] = DENY,
+        max_bytes: Annotated[int, Field(gt=0)] = 10_000_000,
+        gitignore: bool = False,
+    ) -> None:
+        """Set the bounds.
+
+        Args:
+            root: The folder that the model may not leave.
+            deny: Globs for the names of files and folders to keep from the model. Replaces the default.
+            gitignore: Leave what `.gitignore` files name out of a walk through folders.
+        """
+        super().__init__(host, root, deny, max_bytes)
+        self.gitignore = gitignore
+
+    def matching(
+        self, fence: Fence, folder: Path, glob: str, recursive: bool = True
+    ) -> Iterator[tuple[str, os.DirEntry[str]]]:
+        """Entries with their names from the root. A glob with no slash is matched against the last part alone."""
+        root_length, folder_length = (len(os.path.join(each, "")) for each in (fence.root, folder))
+        globs = {glob.removeprefix("./"), glob.removeprefix("./").replace("**/", "")}
+        is_ignored = _ignoring(fence.root, folder) if self.gitignore and recursive else lambda _: False
+        for entry in fence.walk(folder, lambda inner: recursive and is_content(inner) and not is_ignored(inner)):
+            name = entry.path[root_length:].replace(os.sep, "/")
+            forms = (name, entry.path[folder_length:]) if "/" in glob else (entry.name,)
+            if any(fnmatch(form, each) for form in forms for each in globs) and not is_ignored(entry):
+                yield name, entry
+
+
+def _ignoring(root: Path, start: Path) -> Callable[[os.DirEntry[str]], bool]:
+    from openagents.builtins.tools.ignoring import Ignored
+
+    ignored = Ignored(root)
+    # Whoever asks for an ignored folder by name wants what is in it.
+    return Ignored(start) if ignored.covers(str(start), is_folder=True) else ignored
+
+
+@tool(name="list_files", read_only=True)
+class ListFiles(WalkingTool):
     """List the files in a folder. The names of folders end in a slash."""
 
     idempotent = True
@@ -215,15 +259,15 @@ class ListFiles(FileTool):
     def invoke(self, path: RelativePath = ".", glob: Glob = "*", recursive: bool = False) -> list[str]:
         with self.reaching(path) as (fence, folder):
             os.scandir(folder).close()  # a walk passes over what it cannot list
-            entries = islice(_matching(fence, folder, glob, recursive or "/" in glob), MAX_ENTRIES + 1)
+            entries = islice(self.matching(fence, folder, glob, recursive or "/" in glob), MAX_ENTRIES + 1)
             names = sorted(name + "/" * entry.is_dir() for name, entry in entries)
         if len(names) > MAX_ENTRIES:
             names[-1] = f"[truncated at {MAX_ENTRIES} entries. Narrow the path or the glob.]"
         return names
 
 
-@tool(name="grep_files")
-class GrepFiles(FileTool):
+@tool(name="grep_files", read_only=True)
+class GrepFiles(WalkingTool):
     """Find the lines that match a regular expression, in a file or all through a folder."""
 
     idempotent = True
@@ -235,13 +279,16 @@ class GrepFiles(FileTool):
         path: RelativePath = ".",
         glob: Glob = "*",
         ignore_case: bool = False,
+        context_lines: Annotated[int, Field(ge=0, le=20, description="Lines to show on each side of a match.")] = 0,
     ) -> Any:
         files = await anyio.to_thread.run_sync(self._files, path, glob, abandon_on_cancel=True)
-        return await confined("grep", pattern=pattern, ignore_case=ignore_case, files=files, limit=MAX_MATCHES)
+        return await confined(
+            "grep", pattern=pattern, ignore_case=ignore_case, files=files, limit=MAX_MATCHES, around=context_lines
+        )
 
     def _files(self, path: str, glob: str) -> dict[str, str]:
         with self.reaching(path) as (fence, start):
             if start.is_file():
                 return {start.relative_to(fence.root).as_posix(): str(start)}
             os.scandir(start).close()
-            return {name: entry.path for name, entry in _matching(fence, start, glob) if entry.is_file()}
+            return {name: entry.path for name, entry in self.matching(fence, start, glob) if entry.is_file()}

@@ -1,11 +1,13 @@
 """The script that `confined` runs: its argument names a job, with JSON in and out. It imports little, to be quick."""
 
+import io
 import json
 import re
 import sys
+from binascii import a2b_base64
+from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import suppress
-from itertools import islice
 from typing import Any
 
 MAX_MEMORY = 1 << 30
@@ -23,25 +25,41 @@ class Fault(Exception):
     """Its message is for the model."""
 
 
-def grep(pattern: str, ignore_case: bool, files: dict[str, str], limit: int) -> dict[str, Any]:
+def grep(pattern: str, ignore_case: bool, files: dict[str, str], limit: int, around: int) -> dict[str, Any]:
     try:
         search = re.compile(pattern, re.IGNORECASE if ignore_case else 0).search
     except (re.error, OverflowError) as error:
         raise Fault(f"Invalid regular expression: {error}. Put a backslash before literal punctuation.") from error
 
-    def matches() -> Iterator[dict[str, Any]]:
-        for name, path in files.items():
-            with suppress(OSError), open(path, encoding="utf-8-sig", errors="replace") as file:
-                if "\0" in file.read(4096):
-                    continue
-                file.seek(0)
-                for number, line in enumerate(file, 1):
-                    if match := search(line := line.removesuffix("\n")):
-                        start = max(0, min(match.start() - MAX_LINE_CHARS // 3, len(line) - MAX_LINE_CHARS))
-                        yield {"file": name, "line": number, "text": line[start : start + MAX_LINE_CHARS]}
+    found: list[dict[str, Any]] = []
+    size = 0
+    for name, path in files.items():
+        before: deque[str] = deque(maxlen=around)
+        after: list[str] | None = None  # the last match's; a line is shown once, however many matches it is near
+        for number, line in enumerate(_lines(path), 1):
+            if match := search(line):
+                if len(found) == limit or size > MAX_ROWS_CHARS:
+                    return {"truncated": True, "matches": found}
+                start = max(0, min(match.start() - MAX_LINE_CHARS // 3, len(line) - MAX_LINE_CHARS))
+                text, after = line[start : start + MAX_LINE_CHARS], []
+                nearby = {"before": [*before], "after": after} if around else {}
+                found.append({"file": name, "line": number, "text": text, **nearby})
+                size += len(text) + sum(map(len, before))
+                before.clear()
+            elif after is not None and len(after) < around:
+                after.append(line[:MAX_LINE_CHARS])
+                size += len(after[-1])
+            elif around:
+                before.append(line[:MAX_LINE_CHARS])
+    return {"truncated": False, "matches": found}
 
-    found = [*islice(matches(), limit + 1)]
-    return {"truncated": len(found) > limit, "matches": found[:limit]}
+
+def _lines(path: str) -> Iterator[str]:
+    """No lines if the file is binary or unreadable."""
+    with suppress(OSError), open(path, encoding="utf-8-sig", errors="replace") as file:
+        if "\0" not in file.read(4096):
+            file.seek(0)
+            yield from (line.removesuffix("\n") for line in file)
 
 
 def sql(uri: str, query: str, parameters: list[Any], max_rows: int) -> dict[str, Any]:
@@ -114,7 +132,53 @@ def markdown(html: str, charset: str | None, url: str) -> str:
     return f"# {title}\n\n{text}" if title else text
 
 
-JOBS: dict[str, Callable[..., Any]] = {job.__name__: job for job in (grep, sql, query_json, markdown)}
+def pdf_text(content: str) -> list[str]:
+    import pypdf
+
+    try:
+        pages = [page.extract_text() for page in pypdf.PdfReader(io.BytesIO(a2b_base64(content))).pages]
+    except (pypdf.errors.FileNotDecryptedError, pypdf.errors.DependencyError) as error:
+        raise Fault(f"The PDF is encrypted ({error!s:.200}). Save a copy with no password.") from error
+    except MemoryError:
+        raise
+    except Exception as error:  # a damaged file can fail anywhere in the library
+        raise Fault(f"The file is damaged, or is no PDF ({error!s:.200}). Save or export it again.") from error
+    if not any(page.strip() for page in pages):
+        raise Fault("The PDF has no text. If it is a scan, put it through OCR first.")
+    return pages
+
+
+def docx_text(content: str) -> str:
+    import docx
+
+    data = a2b_base64(content)
+    if data.startswith(b"\xd0\xcf\x11\xe0"):  # Word's older container, which it also keeps encrypted files in
+        raise Fault("The file is encrypted, or is in the old DOC format. Save it as DOCX with no password.")
+    try:
+        return "\n\n".join(_blocks(docx.Document(io.BytesIO(data)).element.body))
+    except MemoryError:
+        raise
+    except Exception as error:
+        raise Fault(f"The file is damaged, or is no DOCX ({error!s:.200}). Save or export it again.") from error
+
+
+def _blocks(parent: Any) -> Iterator[str]:
+    """Goes by elements, since the library's own `text` leaves out tracked insertions and form fields."""
+    for child in parent.iterchildren("{*}p", "{*}tbl", "{*}sdt", "{*}sdtContent"):
+        if child.tag.endswith("}p"):
+            runs = child.xpath('.//w:r[not(ancestor::*[local-name()="Fallback" or local-name()="moveFrom"])]')
+            if text := "".join(run.text for run in runs).strip():
+                yield text
+        elif child.tag.endswith("}tbl"):
+            rows = (row.xpath("./w:tc | ./w:sdt/w:sdtContent/w:tc") for row in child.tr_lst)
+            yield "\n".join(" | ".join(" ".join(_blocks(cell)) for cell in row) for row in rows)
+        else:
+            yield from _blocks(child)
+
+
+JOBS: dict[str, Callable[..., Any]] = {
+    job.__name__: job for job in (grep, sql, query_json, markdown, pdf_text, docx_text)
+}
 
 
 def answer(job: str) -> str:

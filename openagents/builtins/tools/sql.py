@@ -10,7 +10,7 @@ from openagents.builtins.tools.confined import confined
 from openagents.builtins.tools.fence import Fence
 
 
-@tool(name="sql_query")
+@tool(name="sql_query", read_only=True)
 class SqlQuery:
     """Run one read-only SQLite statement. To learn the tables, run: SELECT sql FROM sqlite_master
 

@@ -1,0 +1,50 @@
+"""The text of PDF and DOCX files."""
+
+import base64
+import os
+from functools import lru_cache
+from itertools import accumulate
+from typing import NamedTuple
+
+from openagents import ConfigError, ToolError
+from openagents.builtins.extras import require
+from openagents.builtins.tools.confined import confined_blocking
+
+LIBRARIES = {"pdf": "pypdf", "docx": "docx"}
+MAX_SECONDS = 120
+
+
+class Document(NamedTuple):
+    """`page_lines` has the line on which each page of a PDF starts."""
+
+    text: str
+    page_lines: list[int]
+
+
+def document_format(path: str | os.PathLike[str]) -> str | None:
+    suffix = os.path.splitext(path)[1][1:].lower()
+    return suffix if suffix in LIBRARIES else None
+
+
+def read_document(format: str, content: bytes) -> Document:
+    """Raises `ToolError`, with a message that does not name the file."""
+    try:
+        require(LIBRARIES[format], "documents")
+    except ConfigError as error:
+        raise ToolError(f"To read a {format.upper()} file, {error}") from None
+    return _extracted(format, content)
+
+
+@lru_cache(maxsize=1)  # a long document is read by many calls, each for a part of it
+def _extracted(format: str, content: bytes) -> Document:
+    found = confined_blocking(f"{format}_text", MAX_SECONDS, content=base64.b64encode(content).decode())
+    if format == "docx":
+        return Document(_cleaned(found), [])
+    pages = [f"[page {number}]\n{_cleaned(text)}\n\n" for number, text in enumerate(found, 1)]
+    starts = accumulate((page.count("\n") for page in pages[:-1]), initial=1)
+    return Document("".join(pages).rstrip(), [*starts])
+
+
+def _cleaned(text: str) -> str:
+    """A PDF's fonts can map to NUL and to lone surrogates."""
+    return "\n".join(text.replace("\0", "").encode(errors="replace").decode().strip().splitlines())
