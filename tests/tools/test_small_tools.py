@@ -137,6 +137,6 @@ def test_every_faulty_skill_is_reported_at_load(root):
 def test_exactly_the_tools_that_change_nothing_are_idempotent():
     changing = {"write_file", "edit_file", "delete_file", "execute_command", "http", "http_request"}
     for entry in registry.list("tool"):
-        if entry.is_builtin and entry.name not in ("agent", "mcp"):
+        if entry.is_builtin and entry.name not in ("agent", "mcp", "openapi", "workspace"):
             declared = entry.options.get("idempotent", getattr(entry.target, "idempotent", False))
             assert declared == (entry.name not in changing), entry.name

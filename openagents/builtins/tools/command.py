@@ -1,42 +1,112 @@
-"""Runs a program. This is no sandbox: the program can do whatever this process's user can."""
+"""Runs a program. Without a sandbox, the program can do whatever this process's user can."""
 
+import math
 import os
 import signal
 import subprocess
 import sys
+from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 import anyio
 from anyio.abc import ByteReceiveStream, Process
 from pydantic import Field
 
-from openagents import ToolError, tool
+from openagents import ConfigError, Host, ToolError, tool
+from openagents.builtins.tools.fence import DENY
+from openagents.builtins.tools.sandbox import OWN_VARIABLES, Bubblewrap
 
 INHERITED = ("PATH", "HOME", "LANG", "LC_ALL", "TZ", "TMPDIR", "TEMP", "SYSTEMROOT", "PATHEXT")
+UNBUFFERED = {"PYTHONUNBUFFERED": "1"}  # what a killed program still holds in its buffer is lost
 
 
-@tool(name="execute_command")
-class ExecuteCommand:
+class Commands:
+    """Runs programs in one folder."""
+
+    approval = True
+    timeout_ms = 120_000
+
+    def __init__(self, cwd: Path, env: dict[str, str] | None, max_output_bytes: int) -> None:
+        self.cwd, self.env, self.max_output_bytes = cwd, env or {}, max_output_bytes
+        self._sandbox: Bubblewrap | None = None
+
+    def confine(
+        self,
+        host: Host | None,
+        sandbox: str | None,
+        network: bool | None,
+        readable: Sequence[Path],
+        deny: Sequence[str] = DENY,
+    ) -> None:
+        if sandbox and host:
+            self._sandbox, self.approval = Bubblewrap(host, self.cwd, deny, bool(network), readable), False
+        elif sandbox:
+            raise ConfigError('A sandbox must know the runtime\'s private files. Give the tool by "type" and "config".')
+        elif network is not None or readable:
+            raise ConfigError('"network" and "readable" do nothing without a sandbox. Add "sandbox": "bubblewrap".')
+
+    async def run(self, command: list[str]) -> dict[str, Any]:
+        if not self.cwd.is_dir():
+            raise ToolError(f'The folder "{self.cwd.name}" does not exist. The config\'s "cwd" must be corrected.')
+        env = {name: os.environ[name] for name in INHERITED if name in os.environ} | UNBUFFERED
+        if self._sandbox is None:
+            return await self._run(command, env | self.env)
+        async with self._sandbox.launch() as launch:
+            result = await self._run(launch.prefix + command, env | OWN_VARIABLES | self.env, launch.status.fileno())
+            if not launch.has_run():
+                raise ToolError(f"The sandbox could not run the command. {result['stderr'].strip():.2000}")
+        return result
+
+    async def _run(self, command: list[str], env: dict[str, str], *pass_fds: int) -> dict[str, Any]:
+        deadline = anyio.current_effective_deadline()
+        try:
+            with anyio.CancelScope(shield=True):  # once it has started, only the code below can end all of it
+                process = await anyio.open_process(
+                    command, stdin=subprocess.DEVNULL, cwd=self.cwd, env=env, start_new_session=True, pass_fds=pass_fds
+                )
+        except (OSError, ValueError) as error:
+            reason = getattr(error, "strerror", error)
+            raise ToolError(f'Cannot run "{command[0]:.200}": {reason}. Give each argument as its own item.') from error
+        stdout, stderr = Ends(self.max_output_bytes // 2), Ends(self.max_output_bytes // 2)
+        try:
+            await _finish(process, stdout, stderr)
+        except anyio.get_cancelled_exc_class():
+            if not -math.inf < deadline <= anyio.current_time():
+                raise
+            raise ToolError(
+                "The command timed out (timeout_ms) and was killed, so its work may be half done. What it had printed:"
+                f"\nstdout:\n{stdout.text()}\nstderr:\n{stderr.text()}"
+            ) from None
+        return {"exit_code": process.returncode, "stdout": stdout.text(), "stderr": stderr.text()}
+
+
+@tool(name="execute_command", sequential=True)
+class ExecuteCommand(Commands):
     """Run a program and get its exit code, stdout and stderr. There is no shell, so no pipes, globs or variables.
 
     Args:
         cwd: The folder that programs start in.
         env: Variables to add to the minimal environment.
         max_output_bytes: How much of stdout, and of stderr, is kept: half from the start and half from the end.
+        sandbox: Confines programs to `cwd`. They then need no approval.
+        network: Whether a sandboxed program may use the network.
+        readable: More folders that a sandboxed program may read, such as a toolchain's.
     """
-
-    approval = True
-    timeout_ms = 120_000
 
     def __init__(
         self,
         cwd: Path = Path("."),
         env: dict[str, str] | None = None,
         max_output_bytes: Annotated[int, Field(ge=2)] = 20_000,
+        sandbox: Literal["bubblewrap"] | None = None,
+        network: bool | None = None,
+        readable: tuple[Path, ...] = (),
+        host: Host | None = None,
     ) -> None:
-        self.cwd, self.env, self.max_output_bytes = cwd, env or {}, max_output_bytes
+        super().__init__(cwd, env, max_output_bytes)
+        self.confine(host, sandbox, network, readable)
 
     async def invoke(self, command: Annotated[list[str], Field(min_length=1)]) -> dict[str, Any]:
         """Run the program.
@@ -44,28 +114,7 @@ class ExecuteCommand:
         Args:
             command: The program and its arguments, one item each, such as ["git", "log", "-n", "3"].
         """
-        if not self.cwd.is_dir():
-            raise ToolError(f'The folder "{self.cwd.name}" does not exist. The config\'s "cwd" must be corrected.')
-        env = {name: os.environ[name] for name in INHERITED if name in os.environ} | self.env
-        try:
-            with anyio.CancelScope(shield=True):  # once it has started, only the code below can end all of it
-                process = await anyio.open_process(
-                    command, stdin=subprocess.DEVNULL, cwd=self.cwd, env=env, start_new_session=True
-                )
-        except (OSError, ValueError) as error:
-            reason = getattr(error, "strerror", error)
-            raise ToolError(f'Cannot run "{command[0]:.200}": {reason}. Give each argument as its own item.') from error
-        stdout, stderr = Ends(self.max_output_bytes // 2), Ends(self.max_output_bytes // 2)
-        async with process, anyio.create_task_group() as readers:
-            assert process.stdout and process.stderr
-            readers.start_soon(stdout.drain, process.stdout)
-            readers.start_soon(stderr.drain, process.stderr)
-            try:
-                await process.wait()
-            finally:
-                _kill_tree(process)
-            readers.cancel_scope.deadline = anyio.current_time() + 1  # a daemon may still hold the pipes
-        return {"exit_code": process.returncode, "stdout": stdout.text(), "stderr": stderr.text()}
+        return await self.run(command)
 
 
 class Ends:
@@ -73,17 +122,31 @@ class Ends:
 
     def __init__(self, size: int) -> None:
         self.size, self.kept, self.dropped = size, bytearray(), 0
+        self.reading = anyio.CancelScope(shield=True)  # a timeout must not lose what is still in the pipe
 
     async def drain(self, stream: ByteReceiveStream) -> None:
-        async for chunk in stream:
-            self.kept += chunk
-            if (excess := len(self.kept) - 2 * self.size) > 0:
-                del self.kept[self.size : self.size + excess]
-                self.dropped += excess
+        with self.reading:
+            async for chunk in stream:
+                self.kept += chunk
+                if (excess := len(self.kept) - 2 * self.size) > 0:
+                    del self.kept[self.size : self.size + excess]
+                    self.dropped += excess
 
     def text(self) -> str:
         gap = f"\n[truncated: {self.dropped} bytes are not shown]\n".encode() if self.dropped else b""
         return (self.kept[: self.size] + gap + self.kept[self.size :]).decode(errors="replace")
+
+
+async def _finish(process: Process, stdout: Ends, stderr: Ends) -> None:
+    async with process, anyio.create_task_group() as readers:
+        assert process.stdout and process.stderr
+        readers.start_soon(stdout.drain, process.stdout)
+        readers.start_soon(stderr.drain, process.stderr)
+        try:
+            await process.wait()
+        finally:
+            _kill_tree(process)
+            stdout.reading.deadline = stderr.reading.deadline = anyio.current_time() + 1  # a daemon may hold the pipes
 
 
 def _kill_tree(process: Process) -> None:

@@ -25,6 +25,7 @@ class Fence:
         private = [os.path.realpath(path) + end for path in host.private_paths.copy() for end in COMPANIONS]
         if self._denies(".env"):
             private.append(os.path.realpath(host.folder / ".env"))  # it may be a link to a file of any name
+        self.private_paths = private
         self._private = {path.lower() for path in private}
 
     def resolve(self, path: str) -> Path:
@@ -47,6 +48,28 @@ class Fence:
             return False
         return True
 
+    def hidden(self) -> Iterator[Path]:
+        """Every file and folder under the root that is refused, apart from links and what such a folder holds."""
+        waiting = [str(self.root)]
+        while waiting:
+            stop_if_cancelled()
+            folder = waiting.pop()
+            try:
+                entries = [entry for entry in os.scandir(folder) if not entry.is_symlink()]
+            except FileNotFoundError:
+                continue
+            except OSError:
+                yield Path(folder)  # it cannot be listed, so anything may be in it
+                continue
+            for entry in entries:
+                if self._hides(entry):
+                    yield Path(entry)
+                elif entry.is_dir():
+                    waiting.append(entry.path)
+
+    def _hides(self, entry: os.DirEntry[str]) -> bool:
+        return bool(self._denies(entry.name)) or entry.path.lower() in self._private
+
     def walk(self, folder: Path, enter: Callable[[os.DirEntry[str]], bool]) -> Iterator[os.DirEntry[str]]:
         """The allowed entries under a resolved folder. Links to folders are not entered, so no walk loops."""
         waiting = [str(folder)]
@@ -58,7 +81,7 @@ class Fence:
                 continue  # unreadable, or deleted since it was listed
             inner = []
             for entry in entries:
-                if self._denies(entry.name) or entry.path.lower() in self._private or not _is_unicode(entry.name):
+                if self._hides(entry) or not _is_unicode(entry.name):
                     continue
                 if entry.is_symlink() and not (os.path.exists(entry) and self.allows(entry.path)):
                     continue

@@ -1,0 +1,111 @@
+"""What a coding agent needs, on one folder."""
+
+import inspect
+import os
+import shutil
+from collections.abc import Sequence
+from functools import cache, partial
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+import anyio
+from pydantic import Field
+
+from openagents import ConfigError, Context, Host, Tool, registry, tool
+from openagents.builtins.tools.command import Commands
+from openagents.builtins.tools.fence import DENY
+from openagents.builtins.tools.files import DeleteFile, EditFile, GrepFiles, ListFiles, ReadFile, WriteFile
+from openagents.builtins.tools.selection import Selection
+
+
+class Shell(Commands):
+    """Run a shell command in the root folder, and get its exit code, stdout and stderr. Each call has a new shell."""
+
+    async def invoke(self, command: Annotated[str | list[str], Field(min_length=1)]) -> dict[str, Any]:
+        """Run the command.
+
+        Args:
+            command: A line for the shell, or a list of a program and its arguments.
+        """
+        if isinstance(command, str):
+            command = [shutil.which("bash", path=os.defpath) or "sh", "-c", command]
+        return await self.run(command)
+
+
+@tool(name="workspace")
+class Workspace:
+    """Offer read_file, list_files, grep_files, write_file, edit_file, delete_file and execute_command on one folder.
+
+    Args:
+        root: The folder that the file tools may not leave, and that commands start in.
+        sandbox: Confines commands to `root`. They then need no approval.
+        network: Whether a sandboxed command may use the network.
+        readable: More folders that a sandboxed command may read, such as a toolchain's.
+        env: Variables to add to a command's minimal environment.
+        exclude: Names or globs of tools to leave out.
+        approval: Names or globs of tools that need approval, besides a shell with no sandbox, or true for all.
+        prefix: Put before each tool's name, to tell two workspaces apart.
+        deny: Globs for the names of files and folders to keep from the model. Replaces the default.
+        max_bytes: The largest file that is read whole or written.
+        max_output_bytes: How much of a command's stdout, and of its stderr, is kept.
+    """
+
+    def __init__(
+        self,
+        host: Host,
+        root: Path = Path("."),
+        sandbox: Literal["bubblewrap"] | None = None,
+        network: bool | None = None,
+        readable: tuple[Path, ...] = (),
+        env: dict[str, str] | None = None,
+        exclude: Sequence[str] = (),
+        approval: list[str] | bool = False,
+        prefix: str = "",
+        deny: tuple[str, ...] = DENY,
+        max_bytes: Annotated[int, Field(gt=0)] = 10_000_000,
+        max_output_bytes: Annotated[int, Field(ge=2)] = 20_000,
+    ) -> None:
+        if not root.is_dir():
+            raise ConfigError(f"root: {root} is not a folder. Create it, or correct the path.")
+        shell = Shell(root, env, max_output_bytes)
+        shell.confine(host, sandbox, network, readable, deny)
+        parts = {
+            "read_file": ReadFile(host, root, deny, max_bytes),
+            "list_files": ListFiles(host, root, deny, max_bytes, gitignore=True),
+            "grep_files": GrepFiles(host, root, deny, max_bytes, gitignore=True),
+            "write_file": WriteFile(host, root, deny, max_bytes),
+            "edit_file": EditFile(host, root, deny, max_bytes),
+            "delete_file": DeleteFile(host, root, deny, max_bytes),
+            "execute_command": shell,
+        }
+        selection = Selection(None, exclude, approval)
+        selection.check(parts)
+        self._tools = [
+            _as_tool(prefix + name, part, selection.needs_approval(name))
+            for name, part in parts.items()
+            if selection.offers(name)
+        ]
+
+    async def tools(self) -> list[Tool]:
+        return self._tools
+
+
+@cache
+def _described(kind: type) -> registry.Entry:
+    return registry.Entry("tool", kind.__name__, kind)
+
+
+def _as_tool(name: str, part: Any, needs_approval: bool) -> Tool:
+    async def invoke(arguments: dict[str, Any], context: Context) -> Any:
+        if inspect.iscoroutinefunction(part.invoke):
+            return await part.invoke(**arguments)
+        return await anyio.to_thread.run_sync(partial(part.invoke, **arguments), abandon_on_cancel=True)
+
+    entry = _described(part.__class__)
+    assert entry.signature
+    options = {option: getattr(part, option) for option in ("approval", "timeout_ms") if hasattr(part, option)}
+    if needs_approval:
+        options["approval"] = True
+    reads = isinstance(part, ReadFile | ListFiles | GrepFiles)
+    options |= {"read_only": reads, "sequential": not reads}
+    return Tool(name, entry.description, entry.signature.schema, invoke, entry.signature.validate, **options)

@@ -1,0 +1,124 @@
+"""Real bubblewrap. The only files and the only server that a command is pointed at are the test's own."""
+
+import json
+import os
+import shutil
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+import psutil
+import pytest
+
+from openagents import ConfigError, Runtime
+from tests.tools.helpers import Bench, eventually, put
+from tests.tools.kit import Kit
+from tests.tools.test_workspace import WORKSPACE
+
+pytestmark = pytest.mark.anyio
+
+EXAMPLE = Path(__file__).parents[2] / "examples" / "coding_agent"
+
+
+def needs_bubblewrap(test):
+    return pytest.mark.real(pytest.mark.skipif(not shutil.which("bwrap"), reason="bubblewrap is not installed")(test))
+
+
+def shell(options=None, session=None, **config):
+    tools = Kit(WORKSPACE, options=options, session=session, root="repo", sandbox="bubblewrap", **config)
+    return lambda command: tools("execute_command", command=command)
+
+
+@needs_bubblewrap
+async def test_a_command_has_its_root_and_nothing_beside_it(root, monkeypatch):
+    monkeypatch.setenv("OPENAI_API_KEY", "sk-secret")
+    put(root, {"repo/in.txt": "inside", "beside.txt": "sk-secret", "kit/tool.txt": "lent", "kit2/a": "sk-secret"})
+    (root / "repo" / "link").symlink_to(root / "beside.txt")
+    run = shell(readable=["kit"])
+    assert await run("cat in.txt ../kit/tool.txt | awk 1; echo made > out.txt; exit 1") == {
+        "exit_code": 1,
+        "stdout": "insidelent\n",
+        "stderr": "",
+    }
+    assert (root / "repo" / "out.txt").read_text() == "made\n"
+    for command in ("cat ../beside.txt", f"cat '{root}/beside.txt'", "cat link", "cat ../kit2/a", "touch ../kit/new"):
+        result = await run(command)
+        assert result["exit_code"] and "sk-secret" not in result["stdout"], command
+    assert "sk-secret" not in (await run("env; echo changed > ../beside.txt"))["stdout"]
+    assert (root / "beside.txt").read_text() == "sk-secret"
+    alone = Bench("execute_command", cwd="repo", sandbox="bubblewrap")
+    result = await alone(command=["cat", "in.txt", "../beside.txt"])
+    assert result["stdout"] == "inside" and "No such file" in result["stderr"]
+    assert "no-such-program" in await alone.refusal(command=["no-such-program"])
+
+
+@needs_bubblewrap
+async def test_a_command_has_no_network_unless_it_is_allowed(root):
+    (root / "repo").mkdir()
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        server.setblocking(False)
+        command = f"echo hello > /dev/tcp/127.0.0.1/{server.getsockname()[1]}"
+        assert "refused" in (await shell()(command))["stderr"]
+        with pytest.raises(BlockingIOError):
+            server.accept()
+        assert (await shell(network=True)(command))["exit_code"] == 0
+        with server.accept()[0] as connection:
+            assert connection.recv(10) == b"hello\n"
+
+
+@needs_bubblewrap
+async def test_private_files_inside_the_root_stay_private(root):
+    secrets = dict.fromkeys([".env", "deep/.hidden/prod.env", ".openagents/notes"], "sk-secret")
+    put(root / "repo", secrets | {"a.txt": "old\n"})
+    script = "git init -q && git add a.txt && git remote add origin https://sk-secret@example.com/a.git"
+    subprocess.run(script, shell=True, cwd=root / "repo", check=True)
+    run = shell(session={"type": "sqlite", "config": {"path": "repo/data/kept.db"}})
+    result = await run("grep -r sk-secret .; cat data/*; echo new > a.txt; git diff")
+    assert "sk-secret" not in result["stdout"] and "SQLite" not in result["stdout"] and "+new" in result["stdout"]
+    for command in ("echo x > .env", "rm .env", "mv data moved", "touch .git/hooks/pre-commit"):
+        assert (await run(command))["exit_code"], command
+    assert (root / "repo" / ".env").read_text() == "sk-secret"
+
+
+@needs_bubblewrap
+async def test_the_config_is_hidden_in_a_readable_folder(root):
+    config = {"root": "repo", "sandbox": "bubblewrap", "readable": ["."]}
+    agent = {"llm": "mock", "tools": [{"impl": WORKSPACE, "config": config}]}
+    put(root, {"agent.json": json.dumps(agent), ".env": "KEY=sk-secret", "open.txt": "open", "repo/a": ""})
+    async with Runtime.from_config(root / "agent.json") as runtime:
+        printed = await runtime.run("/tool execute_command cat ../agent.json ../.env ../open.txt")
+    assert json.loads(printed)["stdout"] == "open"
+
+
+@needs_bubblewrap
+async def test_a_timeout_ends_all_that_the_command_started(root):
+    (root / "repo").mkdir()
+    run = Bench("execute_command", options={"timeout_ms": 1500}, cwd="repo", sandbox="bubblewrap")
+    nap = ["sleep", f"60.{os.getpid()}"]
+    assert "begun" in await run.refusal(command=["sh", "-c", f"(setsid {' '.join(nap)} &); echo begun; sleep 60"])
+    await eventually(lambda: nap not in [each.info["cmdline"] for each in psutil.process_iter(["cmdline"])])
+
+
+async def test_a_missing_or_refusing_sandbox_is_an_error(root, monkeypatch):
+    put(root, {"repo/a": "", "bin/bwrap": "#!/bin/sh\necho 'bwrap: No permissions to create a namespace' >&2; exit 1"})
+    monkeypatch.setenv("PATH", str(root / "bin"))
+    with pytest.raises(ConfigError, match="apt install bubblewrap"):
+        shell()
+    (root / "bin" / "bwrap").chmod(0o755)
+    run = Bench("execute_command", cwd="repo", sandbox="bubblewrap")
+    assert "No permissions" in await run.refusal(command=["/bin/sh", "-c", "echo > made"])
+    assert not (root / "repo" / "made").exists()
+
+
+@needs_bubblewrap
+def test_the_example_fixes_its_failing_test(tmp_path):
+    def run_tests(folder):
+        return subprocess.run([sys.executable, "-B", "-m", "unittest"], cwd=folder, capture_output=True).returncode
+
+    env = {name: value for name, value in os.environ.items() if not name.startswith("CODER_")}
+    command = [sys.executable, EXAMPLE / "run.py", tmp_path / "copy"]
+    printed = subprocess.run(command, env=env, capture_output=True, text=True, check=True).stdout
+    assert "scripted" in printed and "The tests pass" in printed
+    assert (run_tests(EXAMPLE / "repo"), run_tests(tmp_path / "copy")) == (1, 0)
+    assert (tmp_path / "copy/test_basket.py").read_text() == (EXAMPLE / "repo/test_basket.py").read_text()

@@ -1,0 +1,99 @@
+import subprocess
+
+import pytest
+
+from openagents import ApprovalRequired, ConfigError, registry
+from tests.tools.helpers import Bench, put
+from tests.tools.kit import Kit
+
+pytestmark = pytest.mark.anyio
+
+WORKSPACE = "openagents.builtins.tools.workspace:Workspace"
+
+
+def workspace(options=None, **config):
+    return Kit(WORKSPACE, options=options, root="repo", **config)
+
+
+async def test_the_file_tools_and_the_shell_share_one_root(root):
+    put(root, {"repo/a.py": "one\r\n二\r\nthree\r\n", "beside.txt": "no"})
+    tools = workspace({"approval": False})
+    assert await tools("read_file", path="a.py", numbered=True) == "1\tone\n2\t二\n3\tthree"
+    assert await tools("read_file", path="a.py", numbered=True, start_line=2, max_lines=1) == "2\t二"
+    await tools("edit_file", path="a.py", old_text="one", new_text="1")
+    await tools("write_file", path="b.py", content="b")
+    assert (await tools("execute_command", command="cat *.py | head -c 1"))["stdout"] == "1"
+    assert (await tools("execute_command", command=["echo", "*.py"]))["stdout"] == "*.py\n"
+    await tools("delete_file", path="a.py")
+    assert await tools("list_files") == ["b.py"]
+    assert "outside" in await tools.refusal("read_file", path="../beside.txt")
+    assert "Invalid arguments" in await tools.refusal("execute_command", command="")
+
+
+async def test_a_shell_with_no_sandbox_needs_approval_whatever_else_does(root):
+    put(root, {"repo/a": ""})
+    tools = workspace(approval=["ws_x*", "delete_*"], exclude=["write_file"], prefix="ws_")
+    for name, params in (("ws_execute_command", {"command": "rm a"}), ("ws_delete_file", {"path": "a"})):
+        with pytest.raises(ApprovalRequired):
+            await tools(name, **params)
+    assert await tools("ws_list_files") == ["a"]
+    assert "Unknown tool" in await tools.refusal("ws_write_file", path="b", content="")
+
+
+def test_a_mistaken_config_is_refused(root):
+    with pytest.raises(ConfigError, match="not a folder"):
+        workspace()
+    (root / "repo").mkdir()
+    with pytest.raises(ConfigError, match="delete_file"):
+        workspace(approval=["delet_file"])
+    with pytest.raises(ConfigError, match="without a sandbox"):
+        workspace(network=False)
+
+
+async def test_grep_shows_each_nearby_line_once(root):
+    put(
+        root,
+        {"repo/a": "1\n2\nhit\n4\nhit\n6\n7\n8\n9\nhit\n", "repo/wide": ("x" * 299 + "\n" + "y" * 299 + "\n") * 99},
+    )
+    found = await workspace()("grep_files", pattern="hit", context_lines=2)
+    assert [(each["before"], each["line"], each["after"]) for each in found["matches"]] == [
+        (["1", "2"], 3, ["4"]),
+        ([], 5, ["6", "7"]),
+        (["8", "9"], 10, []),
+    ]
+    assert (await workspace()("grep_files", pattern="x", context_lines=1))["truncated"]
+
+
+async def test_walks_leave_out_what_git_does(root):
+    names = (
+        "a.py a.log keep.log top.txt src/top.txt src/b.log src/gen.py gen.py build/keep.log src/build 数据/a doc/x/y.md"
+    )
+    rules = "\ufeff# made\r\n*.log\r\n!keep.log\r\n/top.txt\r\nbuild/\r\n数据/\r\ndoc/**/*.md\r\n!\r\n[z-a]\r\n"
+    put(root / "repo", dict.fromkeys(names.split(), "hit") | {".gitignore": rules, "src/.gitignore": "gen.py\n!b.log"})
+    script = "git init -q && git -c core.excludesFile= ls-files --others --exclude-standard"
+    by_git = subprocess.run(script, shell=True, cwd=root / "repo", capture_output=True, text=True).stdout.split()
+    tools = workspace()
+
+    async def grep(**params):
+        return sorted(each["file"] for each in (await tools("grep_files", pattern="hit", **params))["matches"])
+
+    assert await grep() == [name for name in by_git if ".gitignore" not in name] != []
+    assert await grep(path="src") == ["src/b.log", "src/build", "src/top.txt"]
+    assert await grep(path="build") == ["build/keep.log"]
+    assert [name for name in await tools("list_files", recursive=True) if name[-1] != "/"] == by_git
+    assert "a.log" in await tools("list_files")
+    assert len((await Bench("grep_files", root="repo")(pattern="hit"))["matches"]) == len(names.split())
+
+
+async def test_a_command_that_times_out_reports_what_it_printed(root):
+    run = Bench("execute_command", options={"approval": False, "timeout_ms": 500})
+    error = await run.refusal(command=["sh", "-c", "echo so far; echo careful >&2; sleep 60"])
+    assert "timed out" in error and error.endswith("stdout:\nso far\n\nstderr:\ncareful\n")
+
+
+def test_each_builtin_says_whether_it_changes_anything():
+    reading = "calc current_time date_diff grep_files json_query list_files random_int read_file search sql_query"
+    for name in [*reading.split(), "builtin_search", "url_parse", "uuid", "web_fetch"]:
+        assert registry.get("tool", name).options["read_only"], name
+    for name in ["delete_file", "edit_file", "execute_command", "http", "http_request", "write_file"]:
+        assert registry.get("tool", name).options["sequential"], name
