@@ -1,10 +1,12 @@
 """A guarded HTTP exchange. It uses httpx's transport alone, so no proxy, cookie or .netrc can come into it."""
 
 import base64
+import codecs
 import gzip
 import io
 import ssl
 import zlib
+from collections.abc import Iterable
 from contextlib import aclosing
 from functools import cached_property
 from typing import Annotated
@@ -42,18 +44,22 @@ class Downloader:
         """
         self.guard, self.max_bytes = Guard(allow_private), max_bytes
         try:
-            self._headers = {origin(_checked(url)): values for url, values in (headers or {}).items()}
+            self._headers = {origin(checked_url(url)): values for url, values in (headers or {}).items()}
         except ToolError as error:
             raise ConfigError(f"headers: each key is an origin. {error}") from error
         values = [value for each in self._headers.values() for value in each.values()]
         if not all(value.isascii() and value.isprintable() and value == value.strip() for value in values):
             raise ConfigError("headers: a value has a line break, outer spaces or non-ASCII text. Remove that.")
-        self._secrets = {
-            secret
+        self._secrets: set[str] = set()
+        self.keep_secret(
+            value.rpartition(" ")[2]
             for each in self._headers.values()
             for name, value in each.items()
-            if name.lower() not in PORTABLE_HEADERS and len(secret := value.rpartition(" ")[2]) >= MIN_SECRET_CHARS
-        }
+            if name.lower() not in PORTABLE_HEADERS
+        )
+
+    def keep_secret(self, values: Iterable[str]) -> None:
+        self._secrets.update(value for value in values if len(value) >= MIN_SECRET_CHARS)
 
     def redact(self, text: str) -> str:
         """Servers quote keys back, most of all when they reject one."""
@@ -70,14 +76,14 @@ class Downloader:
     ) -> tuple[httpx.URL, httpx.Response, bytes]:
         """The last URL, its response and its body. Each redirect is checked like the first request."""
         headers = {name.lower(): value for name, value in headers.items() if name.lower() not in RESERVED_HEADERS}
-        url, caution = _checked(address), ""
+        url, caution = checked_url(address), ""
         try:
             for _ in range(MAX_REDIRECTS + 1):
                 response, body = await self._exchange(method, url, headers, content)
                 if not response.has_redirect_location:
                     return url.copy_with(userinfo=b""), response, body
                 caution = caution or f" The {method} request itself was received, and redirected."
-                previous, url = url, _checked(response.headers["location"], url)
+                previous, url = url, checked_url(response.headers["location"], url)
                 if origin(url) != origin(previous):
                     headers = {name: value for name, value in headers.items() if name in PORTABLE_HEADERS}
                 status = response.status_code
@@ -152,13 +158,25 @@ def _reason(error: BaseException) -> str:
     return str(error) or (_reason(inner) if inner else type(error).__name__)
 
 
-def _checked(address: str, base: httpx.URL | None = None) -> httpx.URL:
+def checked_url(address: str, base: httpx.URL | None = None) -> httpx.URL:
     try:
         url = base.join(address) if base else httpx.URL(address.strip())
         if url.scheme in DEFAULT_PORTS and url.host and (url.port is None or 0 < url.port < 65536):
             return url
     except (httpx.InvalidURL, ValueError):
         pass
+    shown = address.partition("?")[0]  # a query may hold a key, which cutting it short would keep from being redacted
     raise ToolError(
-        f"Refused: {address!r:.200} is not a valid http or https URL. Write it like https://example.com/page."
+        f"Refused: {shown!r:.200} is not a valid http or https URL. Write it like https://example.com/page."
     )
+
+
+def body_text(response: httpx.Response, content: bytes) -> str | None:
+    """None if the body is binary."""
+    # The server picks the charset, and Python's codecs include some that are no charset and take quadratic time.
+    encoding = response.encoding or "utf-8"
+    try:
+        text = content.decode("utf-8" if codecs.lookup(encoding).name in ("punycode", "idna") else encoding, "replace")
+    except (LookupError, UnicodeError):
+        return None
+    return None if "\0" in text else text.removeprefix("\ufeff")

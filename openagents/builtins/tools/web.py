@@ -1,15 +1,13 @@
 """Tools that speak HTTP, to public addresses unless the config allows others."""
 
-import codecs
 import json
 from typing import Annotated, Any, Literal
 
-import httpx
 from pydantic import BeforeValidator, Field
 
 from openagents import Attachment, ToolError, tool
 from openagents.builtins.tools.confined import confined
-from openagents.builtins.tools.download import Downloader
+from openagents.builtins.tools.download import Downloader, body_text
 from openagents.builtins.tools.paging import IMAGE_TYPES, Offset, page
 
 Url = Annotated[str, Field(max_length=16_384, description="A full http or https URL.")]
@@ -18,8 +16,8 @@ Method = Annotated[
 ]
 
 
-@tool(name="http_request")
-@tool(name="http")
+@tool(name="http_request", sequential=True)
+@tool(name="http", sequential=True)
 class HttpRequest(Downloader):
     """Send an HTTP request, as to an API, and get the response's status, headers and body."""
 
@@ -38,7 +36,7 @@ class HttpRequest(Downloader):
         if isinstance(body, dict | list):
             body, headers = json.dumps(body), {"content-type": "application/json", **(headers or {})}
         final, response, content = await self.download(method, url, headers or {}, (body or "").encode())
-        text = _text(response, content)
+        text = body_text(response, content)
         return {
             "status": response.status_code,
             "url": self.redact(str(final)),
@@ -47,7 +45,7 @@ class HttpRequest(Downloader):
         }
 
 
-@tool(name="web_fetch")
+@tool(name="web_fetch", read_only=True)
 class WebFetch(Downloader):
     """Read a web page as Markdown, or look at an image on the web. Scripts on the page are not run."""
 
@@ -60,21 +58,10 @@ class WebFetch(Downloader):
         media_type = response.headers.get("content-type", "text/html").partition(";")[0].strip().lower()
         if media_type in IMAGE_TYPES:
             return Attachment.from_bytes(content, media_type)
-        text = _text(response, content)
+        text = body_text(response, content)
         if text is None or media_type == "application/pdf":
             raise ToolError(f"This is {media_type:.100}, and only pages, text and images can be read.")
         if media_type in ("text/html", "application/xhtml+xml"):
             html = content.decode("latin-1")
             text = await confined("markdown", html=html, charset=response.charset_encoding, url=str(final))
         return page(self.redact(text), offset)
-
-
-def _text(response: httpx.Response, content: bytes) -> str | None:
-    """None if the body is binary."""
-    # The server picks the charset, and Python's codecs include some that are no charset and take quadratic time.
-    encoding = response.encoding or "utf-8"
-    try:
-        text = content.decode("utf-8" if codecs.lookup(encoding).name in ("punycode", "idna") else encoding, "replace")
-    except (LookupError, UnicodeError):
-        return None
-    return None if "\0" in text else text.removeprefix("\ufeff")
