@@ -78,22 +78,22 @@ def _time_left() -> float:
 
 @cache
 def _bounded(kind: Any) -> Any:
-    """The same draft, with a look at the clock before each keyword, and no keyword that can take for ever."""
-    keywords = kind.VALIDATORS | {
+    """The same draft, with a look at the clock before each subschema, and no keyword that can take for ever."""
+    keywords = {
         "pattern": _pattern,
         "patternProperties": _pattern_properties,
         "additionalProperties": partial(_additional_properties, kind.VALIDATORS["additionalProperties"]),
         "uniqueItems": _unique_items,
     }
-    timed = {name: partial(_timed, keyword) for name, keyword in keywords.items()}
-    bounded = jsonschema.validators.extend(kind, timed)  # type: ignore[no-untyped-call]
-    bounded.evolve = attrs.evolve  # the library's own returns to the unbounded class wherever it meets "$schema"
+    bounded = jsonschema.validators.extend(kind, keywords)  # type: ignore[no-untyped-call]
+    bounded.evolve = _evolve
     return bounded
 
 
-def _timed(keyword: Callable[..., Any], *arguments: Any) -> Any:
+def _evolve(validator: Any, **changes: Any) -> Any:
+    """Called for each subschema. The library's own would return to the unbounded class on meeting "$schema"."""
     _time_left()
-    return keyword(*arguments)
+    return attrs.evolve(validator, **changes)
 
 
 def _pattern(validator: Any, pattern: str, value: Any, schema: Any) -> Iterator[ValidationError]:

@@ -13,6 +13,7 @@ from openagents.server.errors import HTTPError
 KEY_VARIABLE = "OPENAGENTS_API_KEY"
 MAX_BODY_BYTES = 8 * 1024 * 1024
 MAX_RUNS = 256
+WRITE_TIMEOUT_S = 20
 
 
 @dataclass

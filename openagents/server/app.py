@@ -13,6 +13,7 @@ from starlette.routing import Route
 from openagents import RunResult, Runtime, SessionInfo
 from openagents.server import chat, native
 from openagents.server.access import Access
+from openagents.server.attempts import Attempts, explain
 from openagents.server.chat_request import ChatRequest
 from openagents.server.errors import HTTPError
 from openagents.server.guard import Guard
@@ -49,7 +50,9 @@ def http_app(runtime: Runtime, access: Access) -> Starlette:
     async def openapi(request: Request) -> Response:
         return json_response(describe(request.scope.get("root_path", "")))
 
-    return guarded_app(runtime, access, OPERATIONS, Route("/openapi.json", openapi))
+    app = guarded_app(runtime, access, OPERATIONS, Route("/openapi.json", openapi))
+    app.state.attempts = Attempts(runtime)
+    return app
 
 
 def guarded_app(runtime: Runtime, access: Access, operations: Sequence[Operation], other: Route) -> Starlette:
@@ -65,7 +68,7 @@ def _route(runtime: Runtime, operation: Operation) -> Route:
             body = [parse(operation.body, await request.body())] if operation.body else []
             response: Response = await operation.handler(runtime, request, *body)
         except Exception as error:
-            return error_response(error)
+            return error_response(await explain(request, error))
         return response
 
     return Route(operation.path.replace("}", ":path}"), endpoint, methods=[operation.method])  # ids may hold slashes

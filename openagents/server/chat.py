@@ -8,9 +8,10 @@ from starlette.requests import Request
 from starlette.responses import Response
 
 from openagents import ApprovalRequired, Event, OutputError, RunResult, Runtime, Usage
+from openagents.server.attempts import begin_attempt
 from openagents.server.chat_request import ChatRequest
 from openagents.server.encoding import as_text
-from openagents.server.errors import public
+from openagents.server.errors import HTTPError
 from openagents.server.inputs import agent_id, header_id, run_ids
 from openagents.server.responses import RunStream, json_response, sse
 
@@ -35,10 +36,11 @@ async def completions(runtime: Runtime, request: Request, body: ChatRequest) -> 
     options |= {"agent_id": agent_id(runtime, body.model), "output_type": body.output_schema}
     [agent] = [agent for agent in runtime.config.agents if agent.id == body.model]
     completion = Completion(body, is_typed=bool(body.output_schema or agent.output_schema))
+    attempt = await begin_attempt(request, options)
     if body.stream:
-        return RunStream(runtime.stream(**options), completion)
+        return RunStream(attempt, completion)
     try:
-        result = _completed(await runtime.run_detailed(**options))
+        result = _completed(await attempt.result())
     except OutputError as error:
         if error.finish_reason not in CUT_SHORT:
             raise
@@ -77,10 +79,10 @@ class Completion:
     def result(self, result: RunResult[Any]) -> str:
         return self._ending(as_text(_completed(result).output), "stop", result.usage)
 
-    def error(self, error: Exception) -> str:
+    def error(self, error: Exception, shown: HTTPError) -> str:
         if isinstance(error, OutputError) and error.finish_reason in CUT_SHORT:
             return self._ending(error.text, CUT_SHORT[error.finish_reason], None)
-        return sse(public(error).body)
+        return sse(shown.body_in_stream)
 
     def _ending(self, text: str, finish_reason: str, usage: Usage | None) -> str:
         unsaid = self._delta({"content": text}) if self._speaking is None else ""

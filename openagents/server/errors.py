@@ -38,12 +38,25 @@ class HTTPError(Exception):
         super().__init__(message)
         self.status = status
         kind = kind or HTTPStatus(status).phrase.title().replace(" ", "")
-        self.body = {"error": {"message": message, "type": kind, **details}}
+        self.body: dict[str, Any] = {"error": {"message": message, "type": kind, **details}}
         self.headers: dict[str, str] = {"www-authenticate": "Bearer"} if status == 401 else {}
         if status == 429:
             self.headers["retry-after"] = "1"
         else:  # OpenAI's clients would send it again unasked, and repeat what its tools did
             self.headers["x-should-retry"] = "false"
+
+    @property
+    def body_in_stream(self) -> dict[str, Any]:
+        """The status is 200 by then, and the Vercel AI SDK takes the real one from `code`."""
+        return {"error": self.body["error"] | {"code": "424"}} if self.status == 424 else self.body
+
+
+def after_side_effects(error: HTTPError) -> HTTPError:
+    """Stock clients retry 408, 409, 429 and 5xx unasked, and some ignore x-should-retry."""
+    details = dict(error.body["error"])
+    message = f"{details.pop('message')} A tool had already started: check what it did before you send this again."
+    # LangChain JS retries even a 424, unless it has this code.
+    return HTTPError(424, message, details.pop("type"), **details | {"code": "ECONNABORTED"})
 
 
 def public(error: Exception) -> HTTPError:

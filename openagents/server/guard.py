@@ -1,24 +1,27 @@
 """The middleware in front of every route."""
 
+import math
+
 import anyio
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from openagents.server.access import Access
+from openagents.server.access import WRITE_TIMEOUT_S, Access
 from openagents.server.errors import HTTPError
 from openagents.server.responses import error_response
 
 PROBES = ("/health", "/ready")
 BODY_TIMEOUT_S = 120
 LINGER_S = 5
+PIECE_BYTES = 64 * 1024
 
 
 class Guard:
-    """Checks a request, reads its body, and cancels its handler if the client goes away."""
+    """Checks a request, reads its body, and cancels its handler if the client goes away or stops reading."""
 
     def __init__(self, app: ASGIApp, access: Access) -> None:
         self.app, self.access = app, access
-        self.runs = 0
+        self._runs: set[Exchange] = set()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
@@ -29,24 +32,34 @@ class Guard:
             self.access.check_names(headers, (scope.get("server") or [""])[0])
             if is_run or scope["path"].removeprefix(scope.get("root_path", "")) not in PROBES:
                 self.access.check_key(headers)
-            if is_run and self.runs >= self.access.max_runs:
+            if is_run and self._is_full():
                 raise HTTPError(429, f"The server is at its limit of {self.access.max_runs} runs. Try again later.")
-            self.runs += is_run
+            if is_run:
+                self._runs.add(exchange)
             try:
                 await exchange.read(headers.get("content-length", ""), self.access.max_body_bytes)
                 await exchange.serve(self.app, scope)
             finally:
-                self.runs -= is_run
+                self._runs.discard(exchange)
         except HTTPError as error:
             await exchange.refuse(error)
 
+    def _is_full(self) -> bool:
+        if len(self._runs) >= self.access.max_runs:
+            now = anyio.current_time()  # some servers shield a write, so one that has timed out may still be here
+            self._runs -= {exchange for exchange in self._runs if exchange.write_deadline < now}
+        return len(self._runs) >= self.access.max_runs
+
 
 class Exchange:
+    _serving: anyio.CancelScope
+
     def __init__(self, receive: Receive, send: Send) -> None:
         self._receive, self._send = receive, send
         self._body: bytes | None = None
         self._is_answered = self._is_gone = False
         self._all_read = anyio.Event()
+        self.write_deadline = math.inf
 
     async def read(self, declared: str, limit: int) -> None:
         body = bytearray()
@@ -69,6 +82,7 @@ class Exchange:
 
         if not self._is_gone:
             async with anyio.create_task_group() as tasks:
+                self._serving = tasks.cancel_scope
                 tasks.start_soon(cancel_when_gone)
                 await app(scope, self._replay, self._answer)
                 tasks.cancel_scope.cancel()
@@ -103,5 +117,19 @@ class Exchange:
         return {"type": "http.request", "body": body}
 
     async def _answer(self, message: Message) -> None:
+        """In pieces, so that the timeout catches a client that has stopped, and not one that is slow."""
+        body = message.get("body", b"")
+        *pieces, last = [body[start : start + PIECE_BYTES] for start in range(0, len(body) or 1, PIECE_BYTES)]
+        for piece in pieces:
+            await self._write({**message, "body": piece, "more_body": True})
         self._is_answered = message["type"] == "http.response.body" and not message.get("more_body")
-        await self._send(message)
+        await self._write({**message, "body": last} if pieces else message)
+
+    async def _write(self, message: Message) -> None:
+        self.write_deadline = anyio.current_time() + WRITE_TIMEOUT_S
+        with anyio.CancelScope(deadline=self.write_deadline) as timer:
+            await self._send(message)
+        self.write_deadline = math.inf
+        if timer.cancel_called:
+            self._serving.cancel()
+            await anyio.lowlevel.checkpoint()

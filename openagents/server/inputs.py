@@ -1,6 +1,7 @@
 """Checks of what clients send, shared by the routes."""
 
 import hashlib
+import json
 from collections.abc import Iterator, Mapping
 from functools import cache
 from itertools import islice
@@ -13,40 +14,50 @@ from openagents.server.errors import HTTPError
 
 M = TypeVar("M", bound=BaseModel)
 
-MAX_SCHEMA_PARTS = 5000
+MAX_SCHEMA_PARTS, MAX_SCHEMA_CHARS, MAX_LINK_STEPS = 5000, 1_000_000, 20_000
 LINKS = ("$ref", "$dynamicRef")
 Id = Annotated[str, Field(min_length=1, max_length=256, pattern=r"^[^\x00-\x1f\x7f]+$")]
 _ids = TypeAdapter[str](Id)
 
 
 def _usable_schema(schema: dict[str, Any]) -> dict[str, Any]:
+    """What only a client's schema is held to. The engine checks that it is JSON Schema, and times its use."""
+    parts = [*islice(_values(schema), MAX_SCHEMA_PARTS + 1)]
+    if len(parts) > MAX_SCHEMA_PARTS or len(json.dumps(schema, ensure_ascii=False)) > MAX_SCHEMA_CHARS:
+        raise ValueError(f"a schema may hold {MAX_SCHEMA_PARTS} values and {MAX_SCHEMA_CHARS} characters at most")
+    objects = [part for part in parts if isinstance(part, dict)]
+    if {"patternProperties", "unevaluatedProperties"} <= {key for part in objects for key in part}:
+        # There, the library matches the patterns with no timeout.
+        raise ValueError('"unevaluatedProperties" cannot go with "patternProperties". Use "additionalProperties"')
+    try:
+        _follow_links(schema, objects)
+    except Exception:
+        raise ValueError(
+            f'"$schema" must be a URL, and each "$ref" must lead to a valid part of this schema, '
+            f"in {MAX_LINK_STEPS} steps in all"
+        ) from None
+    return schema
+
+
+def _follow_links(schema: dict[str, Any], objects: list[dict[str, Any]]) -> None:
+    """A dangling or circular reference shows only when it is followed."""
+    import attrs
     import jsonschema
     import referencing
 
-    parts = [*islice(_values(schema), MAX_SCHEMA_PARTS + 1)]
-    if len(parts) > MAX_SCHEMA_PARTS:
-        raise ValueError(f"a schema may hold {MAX_SCHEMA_PARTS} values at most")
-    allowance = iter(range(MAX_SCHEMA_PARTS))
+    allowance = iter(range(MAX_LINK_STEPS))
 
-    def follow(*reference: Any) -> Any:
+    def step(validator: Any, **changes: Any) -> Any:
         next(allowance)  # a few references that each lead to several can take for ever to follow
-        return kind.VALIDATORS["$ref"](*reference)
+        return attrs.evolve(validator, **changes)
 
-    try:
-        kind = jsonschema.validators.validator_for(schema)
-        kind.check_schema(schema)
-        counting = jsonschema.validators.extend(kind, dict.fromkeys(LINKS, follow))  # type: ignore[no-untyped-call]
-        validator = counting(schema, registry=referencing.Registry())
-        for part in parts:  # a dangling or circular reference shows only when it is followed
-            if isinstance(part, dict) and (links := {k: part[k] for k in LINKS if isinstance(part.get(k), str)}):
-                list(validator.evolve(schema=links).iter_errors({}))
-    except jsonschema.SchemaError as error:
-        raise ValueError(f"this is not valid JSON Schema: {error.message:.200}") from None
-    except Exception:
-        raise ValueError(
-            f'each "$ref" must lead to a part of this schema, in {MAX_SCHEMA_PARTS} steps in all'
-        ) from None
-    return schema
+    kind = jsonschema.validators.validator_for(schema)
+    counting = jsonschema.validators.extend(kind)  # type: ignore[no-untyped-call]
+    counting.evolve = step
+    validator = counting(schema, registry=referencing.Registry())
+    for part in objects:
+        if links := {name: part[name] for name in LINKS if isinstance(part.get(name), str)}:
+            list(validator.evolve(schema=links).iter_errors({}))
 
 
 def _values(value: Any) -> Iterator[Any]:

@@ -2,8 +2,10 @@
 
 from collections.abc import Sequence
 from importlib.metadata import version
+from itertools import count
 from typing import Any
 
+import anyio
 from mcp import MCPError, types
 from mcp.server import Server
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
@@ -14,6 +16,9 @@ from openagents.server import mcp_tools
 from openagents.server.encoding import as_text, plain
 from openagents.server.errors import public
 from openagents.server.inputs import Id, invalid
+from openagents.server.withheld import without_drafts
+
+PROGRESS_S = 1
 
 
 class AgentArguments(BaseModel):
@@ -63,12 +68,19 @@ class Offer:
             raise MCPError(types.INTERNAL_ERROR, str(public(error))) from None
         return types.ListToolsResult(tools=[*tools.values()])
 
-    async def _call(self, _: object, params: types.CallToolRequestParams) -> types.CallToolResult:
+    async def _call(self, request: Any, params: types.CallToolRequestParams) -> types.CallToolResult:
         name, arguments = params.name, params.arguments or {}
         if name not in self._agents and name not in self._lenders:
             names = [tool.name for tool in (await self._list()).tools]
             if name not in names:
                 raise MCPError(types.INVALID_PARAMS, f"No tool {name!r:.200}. Choose from: {', '.join(names)}.")
+        async with anyio.create_task_group() as tasks:
+            tasks.start_soon(_report_progress, request.session, name)
+            result = await self._outcome(name, arguments)
+            tasks.cancel_scope.cancel()
+        return result
+
+    async def _outcome(self, name: str, arguments: dict[str, Any]) -> types.CallToolResult:
         try:
             if name in self._agents:
                 return _result(await self._ask(name, arguments))
@@ -88,7 +100,15 @@ class Offer:
             given = AgentArguments.model_validate(arguments)
         except ValidationError as error:
             raise invalid(error, "arguments") from None
-        return await self.runtime.run(given.input_text, agent_id=agent_id, session_id=given.session_id)
+        with without_drafts(self.runtime):
+            return await self.runtime.run(given.input_text, agent_id=agent_id, session_id=given.session_id)
+
+
+async def _report_progress(session: Any, name: str) -> None:
+    """By the clock, since a client's timeout starts afresh with each, and one model call can outlast it."""
+    for beat in count():
+        await session.report_progress(beat * PROGRESS_S, message=f"{name} is working")
+        await anyio.sleep(PROGRESS_S)
 
 
 def _result(output: Any, *images: types.ImageContent) -> types.CallToolResult:

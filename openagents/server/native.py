@@ -8,10 +8,12 @@ from starlette.requests import Request
 from starlette.responses import Response
 
 from openagents import Event, RunResult, Runtime, SessionInfo, Turn
+from openagents.server.attempts import begin_attempt
 from openagents.server.encoding import plain
-from openagents.server.errors import HTTPError, public
+from openagents.server.errors import HTTPError
 from openagents.server.inputs import Id, Schema, agent_id, checked_id, run_ids
 from openagents.server.responses import RunStream, json_response, sse
+from openagents.server.withheld import shown_records
 
 PAGE_POLICY = "default-src 'none'; style-src 'unsafe-inline'; img-src data:; frame-ancestors 'none'"
 
@@ -52,20 +54,20 @@ class NativeDialect:
     def result(self, result: RunResult[Any]) -> str:
         return sse(result, "result")
 
-    def error(self, error: Exception) -> str:
-        return sse(public(error).body, "error")
+    def error(self, error: Exception, shown: HTTPError) -> str:
+        return sse(shown.body_in_stream, "error")
 
 
 async def run(runtime: Runtime, request: Request, body: NewRun) -> Response:
     """Run one turn. Its status is "completed", or "paused" with the calls that await approval."""
     options = run_ids(request.headers, body.session_id) | {"agent_id": agent_id(runtime, body.agent_id)}
-    return await _answer(runtime, body, input_text=body.input_text, output_type=body.output_schema, **options)
+    return await _answer(request, body, input_text=body.input_text, output_type=body.output_schema, **options)
 
 
 async def resume(runtime: Runtime, request: Request, body: Resumption) -> Response:
     """Decide approvals, and continue the session's paused or unfinished run."""
     info = await _found(runtime, request)
-    return await _answer(runtime, body, session_id=info.session_id, decisions=body.decisions)
+    return await _answer(request, body, session_id=info.session_id, decisions=body.decisions)
 
 
 async def abandon(runtime: Runtime, request: Request) -> Response:
@@ -93,7 +95,7 @@ async def trace(runtime: Runtime, request: Request) -> Response:
     records = await runtime.records(info.session_id, checked_id(run_id, "run_id") if run_id else None)
     if not records:
         raise HTTPError(404, f"Session {info.session_id!r} has no run {run_id!r}.")
-    page = trace_page(records).encode(errors="replace")
+    page = trace_page(shown_records(runtime, records)).encode(errors="replace")
     return Response(page, headers={"content-security-policy": PAGE_POLICY}, media_type="text/html")
 
 
@@ -110,10 +112,9 @@ async def ready(runtime: Runtime, request: Request) -> Response:
     return json_response({"status": "ok"})
 
 
-async def _answer(runtime: Runtime, body: Body, **options: Any) -> Response:
-    if body.stream:
-        return RunStream(runtime.stream(**options), NativeDialect())
-    return json_response(await runtime.run_detailed(**options))
+async def _answer(request: Request, body: Body, **options: Any) -> Response:
+    attempt = await begin_attempt(request, options)
+    return RunStream(attempt, NativeDialect()) if body.stream else json_response(await attempt.result())
 
 
 async def _found(runtime: Runtime, request: Request) -> SessionInfo:

@@ -1,7 +1,6 @@
 """JSON responses, and a run as server-sent events."""
 
 from collections.abc import Mapping
-from contextlib import AbstractAsyncContextManager
 from typing import Any, Protocol
 
 import anyio
@@ -9,8 +8,9 @@ from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from openagents import Event, RunResult
+from openagents.server.attempts import Attempt
 from openagents.server.encoding import encode
-from openagents.server.errors import public
+from openagents.server.errors import HTTPError
 
 KEEP_ALIVE_S = 15
 STREAM_HEADERS = [
@@ -24,9 +24,8 @@ def json_response(value: Any, status: int = 200, headers: Mapping[str, str] | No
     return Response(encode(value), status, headers, "application/json")
 
 
-def error_response(error: Exception) -> Response:
-    shown = public(error)
-    return json_response(shown.body, shown.status, shown.headers)
+def error_response(error: HTTPError) -> Response:
+    return json_response(error.body, error.status, error.headers)
 
 
 def sse(data: Any, name: str = "") -> str:
@@ -38,33 +37,36 @@ class Dialect(Protocol):
 
     def event(self, event: Event) -> str: ...
     def result(self, result: RunResult[Any]) -> str: ...
-    def error(self, error: Exception) -> str: ...
+    def error(self, error: Exception, shown: HTTPError) -> str: ...
 
 
 class RunStream(Response):
     """Begins with the run's first event, so that a run that is turned away gets a status that says so."""
 
-    def __init__(self, run: AbstractAsyncContextManager[Any], dialect: Dialect) -> None:
+    def __init__(self, attempt: Attempt, dialect: Dialect) -> None:
         super().__init__()
-        self._run, self._dialect = run, dialect
+        self._attempt, self._dialect = attempt, dialect
         self._has_begun = False
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         try:
-            async with self._run as events:
+            async with self._attempt.stream() as events:
                 while (text := await self._next(events)) is not None:
                     await self._write(send, text)
             ending = self._dialect.result(events.result)
         except Exception as error:
+            shown = await self._attempt.explain(error)
             if not self._has_begun:
-                return await error_response(error)(scope, receive, send)
-            ending = self._dialect.error(error)
+                return await error_response(shown)(scope, receive, send)
+            ending = self._dialect.error(error, shown)
         await self._write(send, ending, more=False)
 
     async def _next(self, events: Any) -> str | None:
         with anyio.move_on_after(KEEP_ALIVE_S):
-            event = await anext(events, None)
-            return None if event is None else self._dialect.event(event)
+            if (event := await anext(events, None)) is None:
+                return None
+            self._attempt.see(event)
+            return self._dialect.event(event)
         return ": waiting\n\n"  # or a proxy would close the stream during a slow tool
 
     async def _write(self, send: Send, text: str, more: bool = True) -> None:

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 import anyio
 
 from openagents import ConfigError, Runtime
-from openagents.server.access import KEY_VARIABLE, Access, is_loopback
+from openagents.server.access import KEY_VARIABLE, WRITE_TIMEOUT_S, Access, is_loopback
 
 if TYPE_CHECKING:
     from openagents.server.mcp import Offer
@@ -28,9 +28,12 @@ def listen(host: str, port: int, access: Access) -> socket.socket:
             f"Set {KEY_VARIABLE} to a long random string, or leave --host out."
         )
     try:
-        return socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
+        listener = socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
     except (OSError, OverflowError, TypeError) as error:
         raise ConfigError(f"Cannot listen on {host}, port {port}: {error}. Choose another --host or --port.") from error
+    if hasattr(socket, "TCP_USER_TIMEOUT"):  # or a client that never reads would keep its socket after the timeout
+        listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, 3 * WRITE_TIMEOUT_S * 1000)
+    return listener
 
 
 def drain_on_signal(runtime: Runtime, grace_s: float) -> Callable[[], Coroutine[Any, Any, None]]:

@@ -1,5 +1,6 @@
 import json
 
+import anyio
 import pytest
 
 from openagents import ConfigError, Refused, load_config
@@ -67,3 +68,22 @@ async def test_hooks_guard_a_tool_that_is_called_directly(connect):
 def test_an_unknown_tool_is_refused_at_the_start(connect):
     with pytest.raises(ConfigError, match=r'no agent has a tool "clac".*calc'):
         connect(SHOP, "clac")
+
+
+async def test_an_agent_reports_progress_while_it_works(connect, monkeypatch):
+    monkeypatch.setattr("openagents.server.mcp.PROGRESS_S", 0.01, raising=False)
+    heard, enough = [], anyio.Event()
+
+    async def model(request):
+        await enough.wait()
+        return "Done."
+
+    async def hear(progress, total, message):
+        heard.append(progress)
+        if len(heard) == 3:
+            enough.set()
+
+    with anyio.fail_after(20):
+        async with connect({"llm": model}) as client:
+            result = await client.call_tool("assistant", {"input_text": "Go"}, progress_callback=hear)
+    assert result.content[0].text == "Done." and heard[0] < heard[1] < heard[2]

@@ -1,0 +1,155 @@
+"""Keeps a client's automatic retries from repeating what a run's tools did."""
+
+import hashlib
+import math
+import threading
+import time
+from collections import OrderedDict
+from collections.abc import AsyncIterator, Hashable
+from contextlib import asynccontextmanager
+from contextvars import ContextVar
+from typing import Any
+
+import anyio
+from starlette.requests import Request
+
+from openagents import ConfigError, Event, RunResult, Runtime
+from openagents.server.errors import HTTPError, after_side_effects, public
+from openagents.server.withheld import without_drafts
+
+RETRY_WINDOW_S = 60
+MAX_REMEMBERED = 10_000
+CATCH_UP_S = 1
+RETRY_COUNT = "x-stainless-retry-count"  # sent by OpenAI's clients
+SCOPE_KEY = "openagents.attempt"
+WATCHED = ("tool.started", "run.paused", "run.failed", "run.cancelled")
+
+_current: ContextVar["Attempt"] = ContextVar("attempt")
+
+
+class Attempts:
+    """An app's latest attempts that had side effects, by their request and by their run."""
+
+    def __init__(self, runtime: Runtime) -> None:
+        self.runtime = runtime
+        self._acted: OrderedDict[Hashable, Attempt] = OrderedDict()
+        self._lock = threading.Lock()
+        # Listening to the run itself would make its model stream, and a reply that breaks off then has no retry.
+        self._subscription = runtime.events.subscribe(WATCHED, _tell_its_attempt, lossless=True)
+
+    async def begin(self, request: Request, options: dict[str, Any]) -> "Attempt":
+        """`options` are those of `run_detailed`. Refuses a retry that no journal would make safe."""
+        fingerprint = None
+        if options.get("input_text") is not None and options.get("run_id") is None:
+            target = repr((request.scope["path"], options.get("session_id"))).encode()
+            fingerprint = hashlib.sha256(target + await request.body()).digest()
+            if earlier := self.recall(fingerprint):
+                earlier.refuse_repeat(is_marked=request.headers.get(RETRY_COUNT, "0") != "0")
+        attempt = request.scope[SCOPE_KEY] = Attempt(self, options, fingerprint)
+        return attempt
+
+    def recall(self, key: Hashable) -> "Attempt | None":
+        return self._acted.get(key)
+
+    def remember(self, key: Hashable, attempt: "Attempt") -> None:
+        with self._lock:
+            self._acted[key] = attempt
+            self._acted.move_to_end(key)
+            if len(self._acted) > MAX_REMEMBERED:
+                self._acted.popitem(last=False)
+
+    async def caught_up(self) -> bool:
+        """Wait until the events so far have reached their attempts. False if that takes too long."""
+        with anyio.move_on_after(CATCH_UP_S, shield=True) as timer:
+            while self._subscription._queue:
+                await anyio.sleep(0.001)
+        return not timer.cancelled_caught
+
+
+class Attempt:
+    """One request's go at a run. It has acted once that run has started a tool that is not idempotent."""
+
+    def __init__(self, attempts: Attempts, options: dict[str, Any], fingerprint: bytes | None) -> None:
+        self._attempts, self._runtime, self._options = attempts, attempts.runtime, options
+        self._fingerprint = fingerprint
+        self._has_schema = options.get("output_type") is not None
+        self._is_local = self._runtime.config.runner.type == "local"
+        self._has_begun = self._has_acted = self._has_failed = self._was_cut = False
+        self._ended = math.inf
+
+    def refuse_repeat(self, is_marked: bool) -> None:
+        """The same request has come again. After an answer it is a new one, unless it is marked as a retry."""
+        if time.monotonic() > self._ended + RETRY_WINDOW_S or not (is_marked or self._has_failed or self._was_cut):
+            return
+        self._was_cut = False  # a person may have stopped it on purpose, and now knows that a tool ran
+        message = (
+            "This repeats a request that just failed or was cut off, so it was not run. "
+            f"To run it anew, wait {RETRY_WINDOW_S} seconds or give it an Idempotency-Key."
+        )
+        raise after_side_effects(HTTPError(424, message))
+
+    async def result(self) -> RunResult[Any]:
+        if self._is_local:
+            async with self._watching() as options:
+                return await self._runtime.run_detailed(**options)
+        async with self.stream() as events:  # a worker's events reach only the caller's stream
+            async for event in events:
+                self.see(event)
+        result: RunResult[Any] = events.result
+        return result
+
+    @asynccontextmanager
+    async def stream(self) -> AsyncIterator[Any]:
+        """Pass each event to `see`."""
+        async with self._watching() as options, self._runtime.stream(**options) as events:
+            yield events
+
+    def see(self, event: Event) -> None:
+        self._has_begun = True
+        if event.name not in WATCHED:
+            return
+        run = event.session_id, event.run_id
+        is_side_effect = event.name == "tool.started" and not event.data.get("idempotent")
+        if is_side_effect or self._has_acted or self._attempts.recall(run):
+            self._has_acted = True
+            self._attempts.remember(run, self)
+            if self._fingerprint:
+                self._attempts.remember(self._fingerprint, self)
+
+    async def explain(self, error: Exception) -> HTTPError:
+        """What the client is told of this attempt's failure."""
+        self._has_failed = True
+        is_all_seen = await self._attempts.caught_up()
+        if isinstance(error, ConfigError) and self._has_schema and is_all_seen and not self._has_begun:
+            return HTTPError(400, f"The schema cannot be used: {error}")
+        shown = public(error)
+        return after_side_effects(shown) if self._has_acted or not is_all_seen else shown
+
+    @asynccontextmanager
+    async def _watching(self) -> AsyncIterator[dict[str, Any]]:
+        options, self._options = self._options, {}  # an attempt may be remembered for long, and they may be large
+        token = _current.set(self)
+        try:
+            with without_drafts(self._runtime):
+                yield options
+        except anyio.get_cancelled_exc_class():
+            self._was_cut = True
+            raise
+        finally:
+            self._ended = time.monotonic()
+            _current.reset(token)
+
+
+async def begin_attempt(request: Request, options: dict[str, Any]) -> Attempt:
+    attempts: Attempts = request.app.state.attempts
+    return await attempts.begin(request, options)
+
+
+async def explain(request: Request, error: Exception) -> HTTPError:
+    attempt: Attempt | None = request.scope.get(SCOPE_KEY)
+    return await attempt.explain(error) if attempt else public(error)
+
+
+def _tell_its_attempt(event: Event) -> None:
+    if attempt := _current.get(None):  # a handler has the context in which its event was emitted
+        attempt.see(event)
