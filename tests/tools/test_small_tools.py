@@ -130,7 +130,7 @@ def test_every_faulty_skill_is_reported_at_load(root):
     put(root / "skills", {f"{name}/SKILL.md": text for name, text in files.items()})
     with pytest.raises(ConfigError) as error:
         Bench("skills", paths=["skills", "typo"])
-    for problem, fault in zip(error.value.problems, ["also in", "must start", "line 3", "no skill in"], strict=True):
+    for problem, fault in zip(error.value.problems, ["also in", "must start", "no skill in"], strict=True):
         assert fault in problem
 
 

@@ -1,10 +1,12 @@
 """Skills: folders of instructions, named to the model up front and loaded when it asks."""
 
+import logging
 import os
 import re
+import textwrap
 from itertools import islice
 from pathlib import Path
-from typing import Annotated, NamedTuple
+from typing import Annotated, Any, NamedTuple
 
 from pydantic import Field
 
@@ -16,6 +18,8 @@ MAX_BYTES = 1_000_000
 MAX_FRONT_MATTER_CHARS = 20_000
 MAX_LISTED_FILES = 100
 FRONT_MATTER = re.compile(r"\s*---[ \t]*\n(.*?)^---[ \t]*$", re.DOTALL | re.MULTILINE)
+ENTRY = re.compile(r"^(name|description)[ \t]*[:：](.*(?:\n(?![\w-]+[ \t]*[:：]|#).*)*)", re.MULTILINE | re.IGNORECASE)
+COMMENT = re.compile(r"[ \t]#(?:[ \t].*)?$", re.MULTILINE)
 PURPOSE = "Load a skill: instructions for one kind of task. When a task fits a skill, load it first and follow it."
 
 
@@ -38,10 +42,11 @@ class Skills:
     def __init__(self, host: Host, paths: list[Path] = [Path("skills")]) -> None:  # noqa: B006
         self.host = host
         self.skills: dict[str, Skill] = {}
-        problems = []
+        problems, has_empty_path = [], False
         for path in paths:
             files = [*path.glob("SKILL.md")] or sorted(path.glob("*/SKILL.md"))
             if not files:
+                has_empty_path = True
                 problems.append(f"paths: there is no skill in {path}. Add NAME/SKILL.md there, or correct the path.")
             for file in files:
                 try:
@@ -51,8 +56,10 @@ class Skills:
                     continue
                 if (first := self.skills.setdefault(skill.name, skill)) != skill:
                     problems.append(f'{file}: the skill "{skill.name}" is also in {first.folder}. Rename one.')
-        if problems:
+        if has_empty_path or (problems and not self.skills):
             raise ConfigError(*problems)
+        for problem in problems:
+            logging.getLogger("openagents").warning("A skill was left out. %s", problem)
         self.description = "\n".join([PURPOSE, *(f"- {s.name}: {s.description}" for s in self.skills.values())])
 
     def invoke(self, name: str, file: Annotated[str, Field(max_length=4096)] = "SKILL.md", offset: Offset = 0) -> str:
@@ -91,17 +98,30 @@ def _read(file: Path) -> str:
 
 
 def _describe(file: Path) -> Skill:
+    front = FRONT_MATTER.match(_read(file)[:MAX_FRONT_MATTER_CHARS])
+    fields = _fields(textwrap.dedent(front[1])) if front else {}
+    if not (description := fields.get("description")):
+        raise ValueError('it must start with a "name:" and a "description:" line, between two "---" lines.')
+    return Skill(fields.get("name") or file.parent.name, description, file.parent)
+
+
+def _fields(front_matter: str) -> dict[str, str]:
+    """People write these lines as prose, with ": " or "#12" in them, which YAML would refuse or cut short."""
+    parsed = _yaml(front_matter)
+    fields = {key: value for key, value in parsed.items() if isinstance(value, str)}
+    for key, written in ENTRY.findall(front_matter):
+        key, prose = key.lower(), COMMENT.sub("", written).strip()
+        value = fields.get(key) or _yaml(f"value: {written}").get("value")
+        is_cut = isinstance(value, str) and prose.startswith(f"{value} #".lstrip())
+        fields[key] = value if isinstance(value, str) and not is_cut else prose
+    return {key: " ".join(value.split()) for key, value in fields.items()}
+
+
+def _yaml(text: str) -> dict[str, Any]:
     import yaml
 
-    front = FRONT_MATTER.match(_read(file)[:MAX_FRONT_MATTER_CHARS])
     try:
-        # BaseLoader keeps every value as text. The added line makes its line numbers the file's.
-        fields = yaml.load("\n" + front[1], yaml.BaseLoader) if front else None
-    except (yaml.YAMLError, RecursionError) as error:
-        mark = getattr(error, "problem_mark", None)
-        where = f" at line {mark.line + 1}" if mark else ""
-        raise ValueError(f'the front matter is not valid YAML{where}. Quote a value that contains ": ".') from error
-    match {"name": file.parent.name} | (fields if isinstance(fields, dict) else {}):
-        case {"name": str(name), "description": str(description)} if name and description.strip():
-            return Skill(name, " ".join(description.split()), file.parent)
-    raise ValueError('it must start with a "name:" and a "description:" line, between two "---" lines.')
+        parsed = yaml.load(text, yaml.BaseLoader)  # which keeps every value as text
+    except (yaml.YAMLError, RecursionError):
+        return {}
+    return parsed if isinstance(parsed, dict) else {}
