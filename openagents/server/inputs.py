@@ -2,9 +2,10 @@
 
 import hashlib
 import json
+import time
 from collections.abc import Iterator, Mapping
 from functools import cache
-from itertools import islice
+from itertools import count, islice
 from typing import Annotated, Any, Literal, TypeVar
 
 from pydantic import AfterValidator, BaseModel, Field, TypeAdapter, ValidationError
@@ -15,6 +16,7 @@ from openagents.server.errors import HTTPError
 M = TypeVar("M", bound=BaseModel)
 
 MAX_SCHEMA_PARTS, MAX_SCHEMA_CHARS, MAX_LINK_STEPS = 5000, 1_000_000, 20_000
+MAX_LINK_CPU_S = 1
 LINKS = ("$ref", "$dynamicRef")
 Id = Annotated[str, Field(min_length=1, max_length=256, pattern=r"^[^\x00-\x1f\x7f]+$")]
 _ids = TypeAdapter[str](Id)
@@ -45,10 +47,11 @@ def _follow_links(schema: dict[str, Any], objects: list[dict[str, Any]]) -> None
     import jsonschema
     import referencing
 
-    allowance = iter(range(MAX_LINK_STEPS))
+    steps, deadline = count(), time.thread_time() + MAX_LINK_CPU_S
 
     def step(validator: Any, **changes: Any) -> Any:
-        next(allowance)  # a few references that each lead to several can take for ever to follow
+        if next(steps) > MAX_LINK_STEPS or time.thread_time() > deadline:
+            raise TimeoutError  # a few references that each lead to several can take for ever to follow
         return attrs.evolve(validator, **changes)
 
     kind = jsonschema.validators.validator_for(schema)
