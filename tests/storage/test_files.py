@@ -86,8 +86,11 @@ def test_a_damaged_id_hides_no_other_session(name, store, path, caplog):
 
 
 def test_a_damaged_lease_has_lapsed(store, path):
-    sql(path, "INSERT INTO leases VALUES (CAST('s' AS BLOB), 'gone', 'no seat', 'never')")
-    assert store.acquire("s", "next")
+    rival = type(store)(path)
+    assert store.acquire("s", "owner")
+    sql(path, "UPDATE leases SET expires = 'never'")
+    assert rival.acquire("s", "rival")
+    rival.aclose()
 
 
 def test_flipped_bits_raise_nothing_but_store_errors(store, path):
