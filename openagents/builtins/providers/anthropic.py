@@ -13,7 +13,7 @@ from openagents.builtins.providers.llama_cpp import TypedThroughChat
 from openagents.builtins.providers.replies import count
 from openagents.builtins.providers.transport import parse_base, path_of
 from openagents.builtins.providers.vendors import ANTHROPIC
-from openagents.builtins.providers.wire import CONTINUE, Json
+from openagents.builtins.providers.wire import CONTINUE, Json, unbracketed
 
 ANSWER_TOKENS = 8192
 MAX_UNSTREAMED_TOKENS = 21_000
@@ -31,13 +31,13 @@ class Anthropic(TypedThroughChat):
     fixed_headers = {"anthropic-version": "2023-06-01"}  # noqa: RUF012
     path = "v1/messages"
     reader = MessagesReader
-    dispensable = ("cache_control",)
+    optional_fields = ("cache_control",)
 
     def base(self, api_base: str | None, env: Mapping[str, str]) -> str:
         url = parse_base(super().base(api_base, env))
         return str(url.copy_with(path=path_of(url).removesuffix("/v1") or "/"))
 
-    async def converse(self, request: Request) -> Reply:
+    async def respond(self, request: Request) -> Reply:
         """The server may pause a turn in which its own tools work: the parts make one reply."""
         if self._cannot_think(request):
             body = {**(request.options.get("body") or {}), "thinking": None}
@@ -45,7 +45,7 @@ class Anthropic(TypedThroughChat):
         whole: Reply | None = None
         for _ in range(MAX_PAUSES + 1):
             so_far = request if whole is None else replace(request, messages=[*request.messages, whole.as_message()])
-            reply, reader = await self.exchange(so_far)
+            reply, reader = await self.send(so_far)
             if whole is not None:
                 reply.usage.add(whole.usage)
                 reply.text, reply.reasoning = whole.text + reply.text, whole.reasoning + reply.reasoning
@@ -90,7 +90,7 @@ class Anthropic(TypedThroughChat):
             fields["stream"] = True  # networks drop a connection that is silent for so long
         if (system := "\n\n".join(message.text for message in _system(request.messages))).strip():
             fields["system"] = [{"type": "text", "text": system, **self._cache_mark(request, refused)}]
-        if strict := schema and schemas.closed(schema, all_required=False, keep_bounds=False):
+        if strict := schema and schemas.strict_form(schema, all_required=False, keep_bounds=False):
             fields["output_config"] = {"format": {"type": "json_schema", "schema": strict}}
         if not request.tools and not self.setting(request, "tools"):
             # Calls in the history are refused unless tools are declared.
@@ -110,10 +110,10 @@ class Anthropic(TypedThroughChat):
             items = self.write(messages, used_ids)
             if is_last and items[-1]["role"] == "user":
                 items[-1]["content"][-1] |= self._cache_mark(request, refused)
-            return self.encode(items)
+            return unbracketed(items)
 
         messages = request.messages[len(_system(request.messages)) :]
-        return self.conversations.json([CONTINUE, *messages] if messages[0].role == "assistant" else messages, encode)
+        return self.history_cache.json([CONTINUE, *messages] if messages[0].role == "assistant" else messages, encode)
 
     def items(self, messages: list[Message], ids: CallIds) -> list[Json]:
         items: list[Json] = []

@@ -62,7 +62,7 @@ class MessagesReader(ReplyReader):
                 self.stop_reason = delta.get("stop_reason") or self.stop_reason
                 self.container = delta.get("container") or self.container
             case "message_stop":
-                self.ended = self.whole = True
+                self.ended = self.is_complete = True
 
     def reply(self) -> Reply:
         for (index, name), pieces in self.pieces.items():

@@ -28,15 +28,15 @@ class Attempt:
         self.read_to_the_end = False
         self._clock = anyio.lowlevel.current_token().backend_class.current_time
         # Moving a deadline costs more than reading a delta, so it is moved in steps.
-        self._step = silence_s / 20
-        self._next_move = self._clock() + self._step
+        self._slack = silence_s / 20
+        self._next_extension = self._clock() + self._slack
         self._response: httpx.Response | None = None
         self._error_body: list[bytes] | None = None
 
     async def make(self, transport: httpx.AsyncBaseTransport, request: httpx.Request) -> None:
         broken: Exception | None = None
         try:
-            with anyio.CancelScope(deadline=self._next_move + self.silence_s) as scope:
+            with anyio.CancelScope(deadline=self._next_extension + self.silence_s) as scope:
                 self._response = response = await transport.handle_async_request(request)
                 self.status, self.reader.server = response.status_code, response.headers.get("server", "")
                 self._error_body = None if 200 <= self.status < 300 else []
@@ -45,7 +45,7 @@ class Attempt:
             broken = error
         if self._response is not None and self._error_body is not None:
             raise from_status(self._response.status_code, self._response.headers, b"".join(self._error_body))
-        if self.read_to_the_end or self.reader.whole or self.reader.ended:
+        if self.read_to_the_end or self.reader.is_complete or self.reader.ended:
             self.reader.close()
         elif broken:
             raise _network_failure(broken, had_response=self.status is not None) from broken
@@ -56,9 +56,9 @@ class Attempt:
             )
 
     def _extend_deadline(self, scope: anyio.CancelScope) -> None:
-        if (now := self._clock()) > self._next_move:
-            self._next_move = now + self._step
-            scope.deadline = self._next_move + self.silence_s
+        if (now := self._clock()) > self._next_extension:
+            self._next_extension = now + self._slack
+            scope.deadline = self._next_extension + self.silence_s
 
     async def _read(self, response: httpx.Response, scope: anyio.CancelScope, from_socket: bool) -> None:
         reader, error_body = self.reader, self._error_body
@@ -91,10 +91,10 @@ class Attempt:
             if self.read_to_the_end:
                 await response.aclose()
             else:
-                await _abandon(response, chunks, from_socket)
+                await _close_unfinished(response, chunks, from_socket)
 
 
-async def _abandon(response: httpx.Response, chunks: AsyncIterator[bytes], from_socket: bool) -> None:
+async def _close_unfinished(response: httpx.Response, chunks: AsyncIterator[bytes], from_socket: bool) -> None:
     with anyio.CancelScope(shield=True), suppress(Exception):
         await response.aclose()
         if from_socket:

@@ -26,7 +26,7 @@ UNSIGNED = {"google": {"thought_signature": "skip_thought_signature_validator"}}
 class ChatCompletions(WireProvider):
     path = "chat/completions"
     reader = ChatReader
-    dispensable = ("stream_options", "include_usage", "max_completion_tokens")
+    optional_fields = ("stream_options", "include_usage", "max_completion_tokens")
 
     def fields(self, request: Request, stream: bool, schema: Json | None, refused: frozenset[str]) -> Json:
         fields: Json = {}

@@ -40,7 +40,7 @@ class ChatReader(ReplyReader):
         self.usage: dict[str, Any] = {}
 
     def on_done(self) -> None:
-        self.ended = self.whole = True
+        self.ended = self.is_complete = True
 
     def on_document(self, document: Any) -> None:
         if not document.get("choices"):
@@ -77,7 +77,7 @@ class ChatReader(ReplyReader):
             self.finish = reason.partition(":")[0].lower()
         if self.finish in FAILURES:
             raise ProviderError(f'the reply ended with "{reason}".', retryable=True)
-        self.whole = self.whole or bool(reason)
+        self.is_complete = self.is_complete or bool(reason)
 
     def _delta(self, delta: dict[str, Any]) -> None:
         for name in ("reasoning_content", "reasoning"):

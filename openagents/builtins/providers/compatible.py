@@ -20,12 +20,12 @@ POINTS_TO_RESPONSES = re.compile(r"v1/responses|responses (api|endpoint)", re.IG
 class OpenAICompatible(ChatCompletions):
     """Any Chat Completions server, at `api_base`."""
 
-    async def converse(self, request: Request) -> Reply:
+    async def respond(self, request: Request) -> Reply:
         """Moves to the Responses API when the server says to, as OpenAI does for tools on its newer models."""
         if self.learned.needs_responses and self._settings(request) in self.learned.needs_responses:
             return await self._through_responses(request)
         try:
-            return await super().converse(request)
+            return await super().respond(request)
         except ProviderError as error:
             if error.status not in (400, 404) or error.retryable or not POINTS_TO_RESPONSES.search(str(error)):
                 raise
@@ -52,7 +52,7 @@ class OpenAICompatible(ChatCompletions):
 
     async def _through_responses(self, request: Request) -> Reply:
         options = {**request.options, "body": from_chat_fields(request.options.get("body") or {})}
-        return await self._responses.converse(replace(request, options=options))
+        return await self._responses.respond(replace(request, options=options))
 
 
 @provider(name="openai")

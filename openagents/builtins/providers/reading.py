@@ -20,10 +20,10 @@ class Unreadable(ProviderError):
 class Reader:
     """Is fed a body in pieces of any size. A subclass gives meaning to `on_event` and `on_document`.
 
-    `ended` says that the stream's last event has come, and `whole` that the reply could do without the rest.
+    `ended` says that the stream's last event has come, and `is_complete` that the reply could do without the rest.
     """
 
-    ended = whole = False
+    ended = is_complete = False
     document: Any = None
     server: str | None = None  # the response's Server header
 
@@ -89,12 +89,12 @@ class Reader:
         try:
             self.feed(b"\n\n")  # some servers end their last event with the connection
         except Unreadable:
-            if not self.whole:
+            if not self.is_complete:
                 raise
         if not self._had_event and self._start and not self._start.startswith((b":", b"data", b"event")):
             words = excerpt(self._start.decode(errors="replace"))
             raise ProviderError(f"it sent a page that is not a model's reply. Check api_base. The page says: {words}")
-        if not self.whole:
+        if not self.is_complete:
             raise cut_short()
 
     def _event(self, data: bytes, name: str) -> None:

@@ -54,7 +54,7 @@ class ResponsesReader(ReplyReader):
             self.response = event["response"]
             if self.response.get("status") not in ("incomplete", "failed"):
                 self.response["status"] = name.removeprefix("response.")
-            self.ended = self.whole = True
+            self.ended = self.is_complete = True
 
     def _ending(self) -> Ending:
         response, status = self.response, self.response.get("status")
@@ -102,10 +102,10 @@ class OpenAIResponses(TypedThroughChat):
     path = "responses"
     history_field = "input"
     reader = ResponsesReader
-    dispensable = ("include", "Encrypted content is not supported")
+    optional_fields = ("include", "Encrypted content is not supported")
 
-    async def converse(self, request: Request) -> Reply:
-        reply, reader = await self.exchange(request)
+    async def respond(self, request: Request) -> Reply:
+        reply, reader = await self.send(request)
         cap = self.output_cap(request)
         if reader.server == LLAMA_CPP and cap and reader.reached(cap):
             reply.finish_reason = "length"  # it calls every response completed
@@ -115,7 +115,7 @@ class OpenAIResponses(TypedThroughChat):
         return {
             "max_output_tokens": self.max_tokens,
             "store": False,
-            "include": ["reasoning.encrypted_content"] if refused.isdisjoint(self.dispensable) else None,
+            "include": ["reasoning.encrypted_content"] if refused.isdisjoint(self.optional_fields) else None,
             "text": None if schema is None else {"format": {"type": "json_schema", **schemas.openai_format(schema)}},
         }
 

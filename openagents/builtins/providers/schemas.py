@@ -11,18 +11,18 @@ SHAPE = {"type", "properties", "required", "items", "enum", "const", "descriptio
 SHAPE |= {"additionalProperties", "definitions"}
 
 
-class NotClosed(Exception):
+class NotStrict(Exception):
     """The schema allows values that a strict server could not produce."""
 
 
 def for_tool(schema: Schema, without: tuple[str, ...] = ()) -> Schema:
     """A plain object at the root, and `items` in every array."""
 
-    def mend(node: Schema) -> Schema:
+    def fix(node: Schema) -> Schema:
         node = {key: value for key, value in node.items() if key != "$schema" and key not in without}
         return {"items": {}} | node if _is(node, "array") else node
 
-    root = _resolved(_rewritten(schema, mend), schema)
+    root = _resolved(_rewritten(schema, fix), schema)
     properties, required = {**root.get("properties", {})}, [*root.get("required", ())]
     for combiner in COMBINERS:
         if branches := root.pop(combiner, None):
@@ -31,40 +31,40 @@ def for_tool(schema: Schema, without: tuple[str, ...] = ()) -> Schema:
                     known = properties.setdefault(name, part)
                     properties[name] = known if known == part or combiner == "allOf" else {"anyOf": [known, part]}
                 required += branch.get("required", ()) if combiner == "allOf" else ()
-            root = _noting(root, {combiner: branches})
+            root = _with_rules_in_words(root, {combiner: branches})
     root |= {"type": "object", "properties": properties}
     return root | {"required": [*dict.fromkeys(required)]} if required else root
 
 
 def openai_format(schema: Schema) -> Schema:
-    strict = closed(schema, all_required=True, keep_bounds=True)
+    strict = strict_form(schema, all_required=True, keep_bounds=True)
     return {"name": "answer", "schema": strict or schema, "strict": strict is not None}
 
 
-def closed(schema: Schema, *, all_required: bool, keep_bounds: bool) -> Schema | None:
+def strict_form(schema: Schema, *, all_required: bool, keep_bounds: bool) -> Schema | None:
     """The schema as strict servers want it, or None if that would forbid an answer's natural form."""
 
-    def close(node: Schema) -> Schema:
+    def tighten(node: Schema) -> Schema:
         if "$ref" in node:
             return {"$ref": node["$ref"]}
         node = {"anyOf" if key == "oneOf" else key: value for key, value in node.items()}
         if not node.keys() & {"type", "anyOf", "enum", "const"} or node.keys() & {"prefixItems", "allOf"}:
-            raise NotClosed
+            raise NotStrict
         if _is(node, "array") and "items" not in node:
-            raise NotClosed
+            raise NotStrict
         if _is(node, "object"):
             if "properties" not in node or node.get("additionalProperties") or "patternProperties" in node:
-                raise NotClosed
+                raise NotStrict
             if all_required and node["properties"].keys() - node.get("required", ()):
-                raise NotClosed
+                raise NotStrict
             node["additionalProperties"] = False
         node = {key: value for key, value in node.items() if key not in ("$schema", "discriminator")}
         bounds = {} if keep_bounds else {key: value for key, value in node.items() if key not in SHAPE}
-        return _noting({key: value for key, value in node.items() if key not in bounds}, bounds)
+        return _with_rules_in_words({key: value for key, value in node.items() if key not in bounds}, bounds)
 
     try:
-        return _rewritten(schema, close)
-    except NotClosed:
+        return _rewritten(schema, tighten)
+    except NotStrict:
         return None
 
 
@@ -89,7 +89,7 @@ def _resolved(node: Schema, root: Schema) -> Schema:
     return {key: value for key, value in (target | node).items() if key != "$ref"} if target else node
 
 
-def _noting(node: Schema, rules: Schema) -> Schema:
+def _with_rules_in_words(node: Schema, rules: Schema) -> Schema:
     """Tell the model in words of the rules that the server would refuse."""
     return node | {"description": f"{node.get('description', '')} {json_text(rules)}".lstrip()} if rules else node
 

@@ -1,17 +1,16 @@
 """The part of a provider that is the same in every protocol: its options, and the making of one request."""
 
 import re
-from collections.abc import Mapping, Sequence
-from copy import deepcopy
+from collections.abc import Mapping
 from dataclasses import replace
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar
 
 import httpx
 from pydantic import PositiveInt
 
 from openagents import ConfigError, Host, Message, ProviderError, Reply, Request, ToolSpec
-from openagents.builtins.providers.encoded import Conversations
 from openagents.builtins.providers.history import IMAGES, PDF, PORTABLE_ID, CallIds, can_send, portable_name
+from openagents.builtins.providers.history_cache import HistoryCache
 from openagents.builtins.providers.learned import fingerprint, learned_about, with_facts
 from openagents.builtins.providers.replies import ReplyReader, count
 from openagents.builtins.providers.think_tags import ThinkTags, move_to_reasoning
@@ -20,21 +19,21 @@ from openagents.builtins.providers.vendors import MISTRAL, Vendor
 from openagents.errors import suggest
 
 Json = dict[str, Any]
-MAX_REMEMBERED = 256
+MISTRAL_ID = re.compile(r"[A-Za-z0-9]{9}")
 CAP_FIELDS = ("max_tokens", "max_completion_tokens", "max_output_tokens")
 CONTINUE = Message("user", "Continue.")
 
 
-class Offer(NamedTuple):
-    """A list of tools: what it was made from, its JSON without brackets, and the ids behind its names."""
-
-    source: list[tuple[str, str, Json]]
-    json: bytes
-    ids: dict[str, str]
+def unbracketed(value: Json | list[Json]) -> bytes:
+    return json_bytes(value)[1:-1]
 
 
 class WireProvider:
-    """A subclass gives a protocol's `fields`, `items`, `tool`, `choice` and `reader`."""
+    """A subclass gives a protocol's `fields`, `items`, `tool`, `choice` and `reader`.
+
+    `complete` prepares a request and calls `respond`, which a protocol overrides if one reply can take several
+    requests. Each of those is a `send`.
+    """
 
     vendor: ClassVar[Vendor | None] = None
     key_header: ClassVar[str | None] = None
@@ -42,8 +41,8 @@ class WireProvider:
     path: ClassVar[str]
     history_field: ClassVar[str] = "messages"
     reader: ClassVar[type[ReplyReader]]
-    # What is sent unasked, and so is done without when a server's refusal names it.
-    dispensable: ClassVar[tuple[str, ...]] = ()
+    # Fields that the user did not ask for. If a server's refusal names one, the request is sent without it.
+    optional_fields: ClassVar[tuple[str, ...]] = ()
 
     def __init__(
         self,
@@ -90,13 +89,11 @@ class WireProvider:
         self.model, self.temperature, self.max_tokens = model, temperature, max_tokens
         self.stream, self.tool_choice, self.body = stream, tool_choice, body or {}
         self.think_tags = think_tags
-        self._attach(endpoint)
+        self._use(endpoint)
 
-    def _attach(self, endpoint: Endpoint) -> None:
+    def _use(self, endpoint: Endpoint) -> None:
         self.endpoint, self.origin = endpoint, f"{self.model}@{endpoint.address}"
-        self._id_form = re.compile(r"[A-Za-z0-9]{9}") if endpoint.vendor == MISTRAL else PORTABLE_ID
-        self.conversations = Conversations()
-        self._offers: dict[tuple[str, ...], Offer] = {}
+        self.history_cache = HistoryCache()
         self.vendor_name = endpoint.vendor.name if endpoint.vendor else ""
         self.learned = learned_about(self.origin, endpoint.url.params.get("api-version", ""), endpoint.transport)
 
@@ -104,7 +101,7 @@ class WireProvider:
         """A provider with the same server and options, for another of its protocols."""
         twin = object.__new__(protocol)
         vars(twin).update(vars(self))
-        twin._attach(self.endpoint.beside(self.path.removeprefix("v1/"), protocol.path))
+        twin._use(self.endpoint.beside(self.path.removeprefix("v1/"), protocol.path))
         return twin
 
     def extra_fields(self, request: Request) -> Json:
@@ -140,13 +137,12 @@ class WireProvider:
         raise NotImplementedError
 
     def history(self, request: Request, refused: frozenset[str]) -> bytes:
-        return self.conversations.json(request.messages, lambda part, used, _: self.encode(self.write(part, used)))
+        """The conversation as the items of a JSON list, without its brackets."""
+        return self.history_cache.json(request.messages, lambda part, used, _: unbracketed(self.write(part, used)))
 
     def write(self, messages: list[Message], used_ids: set[str]) -> list[Json]:
-        return self.items(messages, CallIds(self.origin, self._id_form, used_ids))
-
-    def encode(self, items: list[Json]) -> bytes:
-        return json_bytes(items)[1:-1]
+        id_form = MISTRAL_ID if self.endpoint.vendor == MISTRAL else PORTABLE_ID
+        return self.items(messages, CallIds(self.origin, id_form, used_ids))
 
     async def complete(self, request: Request) -> Reply:
         last = request.messages[-1] if request.messages else None
@@ -157,26 +153,26 @@ class WireProvider:
             kinds = ", ".join(x.media_type for x in last.attachments if not can_send(x))
             raise ConfigError(f"An attachment of type {kinds} cannot be sent. Use {', '.join(IMAGES)} or {PDF}.")
         if not self.think_tags:
-            return await self.converse(request)
+            return await self.respond(request)
         tags = request.on_delta and ThinkTags(request.on_delta)
-        reply = await self.converse(replace(request, on_delta=tags.feed) if tags else request)
+        reply = await self.respond(replace(request, on_delta=tags.feed) if tags else request)
         if tags:
             tags.finish()
         move_to_reasoning(reply)
         return reply
 
-    async def converse(self, request: Request) -> Reply:
-        return (await self.exchange(request))[0]
+    async def respond(self, request: Request) -> Reply:
+        return (await self.send(request))[0]
 
-    async def exchange(self, request: Request) -> tuple[Reply, ReplyReader]:
+    async def send(self, request: Request) -> tuple[Reply, ReplyReader]:
         """One reply. If the server refuses something that the user did not ask for, it is asked without."""
         # With tools on offer, a server's own output format can keep the model from calling them.
         schema = None if request.tools else request.output_schema
         schema_key = "" if schema is None else fingerprint(json_bytes(schema))
-        offer, refused, options = self._offer(request.tools), self.learned.refused, request.options
+        refused, options = self.learned.refused, request.options
         refusal, sent = None, b""
         while True:
-            body = self._body(request, offer, None if schema_key in refused else schema, refused)
+            body = self._body(request, None if schema_key in refused else schema, refused)
             if refusal and body == sent:
                 raise refusal
             reader, sent = self.reader(request.on_delta), body
@@ -187,7 +183,7 @@ class WireProvider:
                 if error.status not in (400, 422) or error.context_overflow:
                     raise
                 # A refusal that is worth retrying is about the model's words, and may quote them.
-                named = {word for word in self.dispensable if word in str(error) and not error.retryable}
+                named = {word for word in self.optional_fields if word in str(error) and not error.retryable}
                 # A complaint about the change itself says less than the one that led to it.
                 refusal = refusal if refusal and named & refused else error
                 refused |= named - refused or {schema_key}
@@ -198,29 +194,28 @@ class WireProvider:
         if reply.finish_reason == "tool_calls" and (cap := self.output_cap(request)) and reader.reached(cap):
             # Some servers close cut arguments into valid JSON, and do not say that they were cut.
             reply.finish_reason, reply.native = "length", None
+        names = {portable_name(tool.name): tool.name for tool in request.tools}
         for call in reply.tool_calls:
-            call.tool = offer.ids.get(call.tool, call.tool)
+            call.tool = names.get(call.tool, call.tool)
         return reply, reader
 
-    def _body(self, request: Request, offer: Offer, schema: Json | None, refused: frozenset[str]) -> bytes:
+    def _body(self, request: Request, schema: Json | None, refused: frozenset[str]) -> bytes:
         stream = request.on_delta is not None if self.stream is None else self.stream
         fields: Json = {"model": self.model, "temperature": self.temperature, "stream": stream or None}
         fields |= self.fields(request, stream, schema, refused)
         if request.tools:
             fields["tool_choice"] = self._choice(request)
-        extra_tools = fields.pop("tools", [])
+        tools = [self.tool(portable_name(tool.name), tool) for tool in request.tools] + fields.pop("tools", [])
         for extra in (self.body, request.options.get("body") or {}):
             for name, value in extra.items():
                 own = fields.get(name)
                 if isinstance(own, dict) and isinstance(value, dict) and "type" not in value:
                     value = own | value  # such as an effort beside the output format
                 fields[name] = value
-        extra_tools = [*extra_tools, *(fields.pop("tools", None) or ())]
-        parts = [json_bytes({name: value for name, value in fields.items() if value is not None})[1:-1]]
+        fields["tools"] = [*tools, *(fields.get("tools") or ())] or None  # the user's add to the agent's
+        parts = [unbracketed({name: value for name, value in fields.items() if value is not None})]
         if self.history_field not in fields:
             parts.append(b'"%s":[%s]' % (self.history_field.encode(), self.history(request, refused)))
-        if offer.json or extra_tools:
-            parts.append(b'"tools":[%s]' % b",".join(filter(None, [offer.json, *map(json_bytes, extra_tools)])))
         return b"{%s}" % b",".join(filter(None, parts))
 
     def _choice(self, request: Request) -> Any:
@@ -238,17 +233,6 @@ class WireProvider:
             hint = suggest(wanted, ["auto", "none", "required", *names])
             raise ConfigError(f'tool_choice "{wanted}" is not a tool on offer. {hint}')
         return self.choice("required", portable_name(wanted))
-
-    def _offer(self, tools: Sequence[ToolSpec]) -> Offer:
-        names = tuple([tool.name for tool in tools])
-        source = [(tool.name, tool.description, tool.parameters) for tool in tools]
-        offer = self._offers.get(names)
-        if offer is None or offer.source != source:
-            if len(self._offers) >= MAX_REMEMBERED:
-                self._offers.clear()
-            encoded = self.encode([self.tool(portable_name(tool.name), tool) for tool in tools])
-            offer = self._offers[names] = Offer(deepcopy(source), encoded, {portable_name(x): x for x in names})
-        return offer
 
     async def aclose(self) -> None:
         await self.endpoint.aclose()

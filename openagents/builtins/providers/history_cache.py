@@ -27,7 +27,7 @@ class Prefix:
     json: bytes = b""
 
 
-class Conversations:
+class HistoryCache:
     """A kept prefix is compared with the messages before each use, since a pattern may have edited them."""
 
     def __init__(self) -> None:
@@ -37,10 +37,18 @@ class Conversations:
 
     def json(self, messages: list[Message], encode: Encode) -> bytes:
         cut = _last_step(messages) if len(messages) >= MIN_MESSAGES else 0
-        if cut < 2:
+        # Never wait for the lock: in a forked child, the thread that held it no longer exists.
+        if cut < 2 or not self._lock.acquire(blocking=False):
             return encode(messages, set(), True)
+        try:
+            return self._with_prefix(messages, cut, encode)
+        finally:
+            self._lock.release()
+
+    def _with_prefix(self, messages: list[Message], cut: int, encode: Encode) -> bytes:
         key = id(messages[1])  # the system message is made anew for each request
-        prefix = self._take(key)
+        prefix = self._prefixes.pop(key, None) or Prefix()
+        self._bytes -= len(prefix.json)
         known = len(prefix.contents)
         if known > cut or [*map(_content, messages[:known])] != prefix.contents or not _starts_step(messages, known):
             prefix, known = Prefix(), 0
@@ -51,18 +59,12 @@ class Conversations:
         self._keep(key, prefix)
         return whole
 
-    def _take(self, key: int) -> Prefix:
-        with self._lock:
-            prefix = self._prefixes.pop(key, None) or Prefix()
-            self._bytes -= len(prefix.json)
-            return prefix
-
     def _keep(self, key: int, prefix: Prefix) -> None:
-        with self._lock:
-            if len(prefix.json) <= MAX_BYTES and self._prefixes.setdefault(key, prefix) is prefix:
-                self._bytes += len(prefix.json)
-            while self._bytes > MAX_BYTES or len(self._prefixes) > MAX_CONVERSATIONS:
-                self._bytes -= len(self._prefixes.pop(next(iter(self._prefixes))).json)
+        if len(prefix.json) <= MAX_BYTES:
+            self._prefixes[key] = prefix
+            self._bytes += len(prefix.json)
+        while self._bytes > MAX_BYTES or len(self._prefixes) > MAX_CONVERSATIONS:
+            self._bytes -= len(self._prefixes.pop(next(iter(self._prefixes))).json)
 
 
 def _starts_step(messages: list[Message], index: int) -> bool:
