@@ -24,6 +24,7 @@ OVERFLOWS = [
     "Invalid 'messages[3].content': string too long. Expected a string with maximum length 10485760",
     "input length and `max_tokens` exceed context limit: 199000 + 8192 > 200000",
     "This conversation does not fit in the window.",
+    "The messages and tools together exceed this model's context window.",
     "Context size has been exceeded.",
     "输入内容超过模型最大长度",
 ]

@@ -2,11 +2,13 @@
 
 import re
 
+MAX_CHARS = 2000  # what comes later is an echo of the request
 # Phrases that mean nothing else.
 CERTAIN = re.compile(
     r"context[_ ](length|window|size|limit)[_ ](is |was |has been )?exceeded|exceed_context_size|context.overflow"
     r"|(prompt|input)[_ ](is )?too[_ ]long|max(imum)?[_ ](context|prompt|model|sequence|input)[_ ](len|window|size)"
     r"|exceeds? (the )?(available )?context|exceeds the maximum number of tokens|context length of only"
+    r"|(exceed|longer than|larger than|fit in).{0,40}context (window|length|size|limit)"
     r"|reduce the length of the messages|request_too_large|tokens_limit_reached|range of input length"
     r"|`inputs` (tokens \+|must have less than)|\bn_ctx\b"
     r"|(上下文|输入|提示词|prompt|tokens?).{0,20}(超长|过长|超[出过].{0,12}(长度|上限|最大))|超[出过].{0,12}上下文",
@@ -38,6 +40,7 @@ THROTTLED = re.compile(
 
 
 def is_overflow(status: int | None, codes: str, message: str) -> bool:
+    message = message[:MAX_CHARS]
     words = f"{codes} {message}"
     if status == 429 or THROTTLED.search(words):
         return False
