@@ -67,7 +67,7 @@ def started(command, port=None, **options):
 
 
 @contextmanager
-def wire_http(log, port=0, forgotten=404):
-    env = {"LOG": str(log), "HTTP_PORT": str(port), "FORGOTTEN": str(forgotten)}
+def wire_http(log, port=0, forgotten=404, **more):
+    env = {"LOG": str(log), "HTTP_PORT": str(port), "FORGOTTEN": str(forgotten), **more}
     with started([sys.executable, "-S", WIRE_SERVER], env=env, stdout=subprocess.PIPE) as process:
         yield int(process.stdout.readline())

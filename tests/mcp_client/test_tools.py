@@ -66,6 +66,11 @@ async def test_results(log):
         ({"content": [text("Cold.")], "structuredContent": data}, ["Cold.", data]),
         ({"content": [text("5")], "structuredContent": {"result": 5}}, "5"),
         ({"content": [text("Counted.")], "structuredContent": {"result": 5}}, ["Counted.", {"result": 5}]),
+        ({"content": [text("Found 1.")], "structuredContent": {"result": [data]}}, ["Found 1.", {"result": [data]}]),
+        ({"content": [text("None.")], "structuredContent": {"result": []}}, ["None.", {"result": []}]),
+        ({"content": [text("a"), text("2")], "structuredContent": {"result": ["a", 2]}}, "a\n2"),
+        ({"content": [text("a")], "structuredContent": {"content": [text("a")]}}, "a"),
+        ({"content": [text("Cold."), text(json.dumps(data))], "structuredContent": data}, ["Cold.", data]),
         ({"content": [link, note]}, "[Link to notes: file:///notes]\na note"),
     ]
     async with agent_with(wire(log)) as agent:

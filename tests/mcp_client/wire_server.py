@@ -44,6 +44,14 @@ def handle(request, notify):
         ]
         reply = {"result": {"tools": tools} | ({"nextCursor": str(start + 3)} if TOOLS[start + 3 :] else {})}
     elif method == "tools/call":
+        if token := params.get("_meta", {}).get("progressToken"):
+            for step in params.get("arguments", {}).get("steps", ()):
+                notify(
+                    {"jsonrpc": "2.0", "method": "notifications/progress", "params": step | {"progressToken": token}}
+                )
+        if params.get("arguments", {}).get("unanswered"):
+            return None
+        time.sleep(params.get("arguments", {}).get("delay", 0))
         reply = call(params["name"], params.get("arguments", {}), notify)
     else:
         reply = {"error": {"code": -32601, "message": "Method not found"}}
@@ -89,6 +97,12 @@ def serve_http(port):
             self.wfile.write(body.encode())
 
     server = ThreadingHTTPServer(("127.0.0.1", port), Handler)
+    if certificate := os.environ.get("CERTIFICATE"):
+        import ssl
+
+        context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+        context.load_cert_chain(certificate)
+        server.socket = context.wrap_socket(server.socket, server_side=True)
     print(server.server_port, flush=True)
     server.serve_forever()
 

@@ -1,11 +1,13 @@
 """The tools of an MCP server. The SDK is slow to import, so what needs it is in the modules beside this one."""
 
 import json
+import logging
+import os
 import re
 import shutil
 import sys
-import threading
-from collections.abc import Sequence
+import time
+from collections.abc import Callable, Sequence
 from difflib import get_close_matches
 from fnmatch import fnmatchcase
 from functools import partial
@@ -17,7 +19,7 @@ import anyio
 import httpx
 from pydantic import BeforeValidator, PositiveInt
 
-from openagents import ConfigError, Context, Host, Tool, tool
+from openagents import ConfigError, Context, Host, PluginError, Tool, tool
 from openagents.builtins.extras import require
 
 if TYPE_CHECKING:
@@ -26,6 +28,9 @@ if TYPE_CHECKING:
 # Pasted blocks often hold a bare port or flag where a process takes text.
 Text = Annotated[str, BeforeValidator(lambda value: json.dumps(value) if isinstance(value, int | float) else value)]
 Transport = Literal["stdio", "http", "streamable-http", "streamable_http", "streamableHttp", "sse"]
+SLOW_FAILURE_S, REST_S = 5, 60
+
+log = logging.getLogger("openagents")
 
 
 @tool(name="mcp")
@@ -51,6 +56,7 @@ class MCPTools:
         timeout: Ignored likewise, since its unit varies. Set `timeout_ms` on the tool entry.
         autoApprove: Ignored likewise. Use `approval`.
         alwaysAllow: Ignored likewise. Use `approval`.
+        optional: If the server cannot be reached, log a warning and run without its tools.
     """
 
     def __init__(
@@ -74,6 +80,7 @@ class MCPTools:
         timeout: float | None = None,
         autoApprove: list[str] | None = None,
         alwaysAllow: list[str] | None = None,
+        optional: bool = False,
     ) -> None:
         self._host, self._prefix, self._disabled = host, prefix, disabled
         self._patterns = {
@@ -82,8 +89,9 @@ class MCPTools:
             "approval": approval if isinstance(approval, list) else ["*"] * approval,
         }
         self._timeout_s = connect_timeout_ms / 1000
-        self._link: Link | None = None
-        self._lock = threading.Lock()
+        self._is_optional, self._rests_until = optional, 0.0
+        # By process id. A forked child must neither use its parent's connection nor let it be collected and closed.
+        self._links: dict[int, Link] = {}
         if disabled:
             return
         require("mcp", "mcp")
@@ -104,20 +112,25 @@ class MCPTools:
             )
 
     async def tools(self) -> list[Tool]:
-        if self._disabled:
+        if self._disabled or time.monotonic() < self._rests_until:
             return []
-        if self._link is None:
-            module = await anyio.to_thread.run_sync(import_module, "openagents.builtins.tools.mcp_link")
-            with self._lock:
-                self._link = self._link or module.Link(self._host, self._label, self._address, self._timeout_s)
-        listed = await self._host.in_background(self._link.tools)
+        link, started = await self._link(), time.monotonic()
+        try:
+            listed = await self._ask(link, link.tools)
+        except PluginError as error:
+            if not self._is_optional:
+                raise
+            log.warning("%s It is optional, so this run goes on without its tools.", error)
+            if time.monotonic() - started > SLOW_FAILURE_S:  # or every run would wait as long
+                self._rests_until = time.monotonic() + REST_S
+            return []
         self._check_names([each.name for each in listed])
         return [
             Tool(
                 self._prefix + each.name,
                 each.description or each.title or "",
                 {"properties": {}, **each.input_schema},  # some providers refuse an object without them
-                partial(self._invoke, self._link, each.name),
+                partial(self._invoke, each.name),
                 approval=self._matches("approval", each.name),
             )
             for each in listed
@@ -125,11 +138,25 @@ class MCPTools:
         ]
 
     async def aclose(self) -> None:
-        if self._link:
-            await self._host.in_background(self._link.aclose)
+        if link := self._links.get(os.getpid()):
+            await self._host.in_background(link.aclose)
 
-    async def _invoke(self, link: "Link", name: str, params: dict[str, Any], context: Context) -> Any:
-        return await self._host.in_background(link.call, name, params)
+    async def _link(self) -> "Link":
+        if (pid := os.getpid()) not in self._links:
+            module = await anyio.to_thread.run_sync(import_module, "openagents.builtins.tools.mcp_link")
+            self._links.setdefault(pid, module.Link(self._host, self._label, self._address, self._timeout_s))
+        return self._links[pid]
+
+    async def _invoke(self, name: str, params: dict[str, Any], context: Context) -> Any:
+        link = await self._link()
+        return await self._ask(link, link.call, name, params)
+
+    async def _ask(self, link: "Link", method: Callable[..., Any], *arguments: Any) -> Any:
+        try:
+            return await self._host.in_background(method, *arguments)
+        except anyio.get_cancelled_exc_class():
+            link.doubt()  # here, since the next call may reach the background loop before this cancellation does
+            raise
 
     def _matches(self, option: str, name: str) -> bool:
         return any(fnmatchcase(name, pattern) for pattern in self._patterns[option])

@@ -1,8 +1,9 @@
 """One connection to an MCP server, from its start to its end."""
 
 import math
+import ssl
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 from typing import Any
 
 import anyio
@@ -12,8 +13,11 @@ from mcp.client.sse import sse_client
 from mcp.client.streamable_http import streamable_http_client
 from mcp.types.version import HANDSHAKE_PROTOCOL_VERSIONS
 
+from openagents.builtins.providers.routes import Route
+
 MAX_EVENT_BYTES = 32 * 1024 * 1024
 MAX_PAGES = 1000
+PROBE_S, CLOSE_S = 2, 10
 
 
 class Connection:
@@ -21,12 +25,13 @@ class Connection:
 
     _client: Client
 
-    def __init__(self, address: dict[str, Any], timeout_s: float) -> None:
-        self._address = address
+    def __init__(self, address: dict[str, Any], route: Route | None, timeout_s: float) -> None:
+        self._address, self._route = address, route
         self._scope = anyio.CancelScope(deadline=anyio.current_time() + timeout_s)
         self._listed: list[types.Tool] | None = None
         self._changes = self._calls = 0
-        self.is_retired = False
+        self.is_retired = self.is_doubted = self.has_listed = self._was_spared = False
+        self._probing = anyio.Lock()
         self._refusal: int | None = None
         self.fault: str | None = "it did not answer in time (connect_timeout_ms)"
         self.settled, self.closed, self._ending = anyio.Event(), anyio.Event(), anyio.Event()
@@ -40,6 +45,7 @@ class Connection:
                     self._scope.deadline, self.fault = math.inf, None
                     self.settled.set()
                     await self._ending.wait()
+                    self._scope.deadline = anyio.current_time() + CLOSE_S  # a hung server never says goodbye
         except Exception as error:
             self.fault = self.fault and self.explain(error)
         finally:
@@ -57,10 +63,28 @@ class Connection:
         self.is_retired = True
         self._scope.cancel()
 
+    async def retire_if_hung(self) -> None:
+        """A server that was only slow is kept, since it may hold state. One that answers no call gets one chance."""
+        if self.fault or not self.is_doubted:
+            return
+        async with self._probing:
+            if self.is_retired or not self.is_doubted:
+                return
+            if self._was_spared or not await self._answers():
+                self.retire()
+            self.is_doubted, self._was_spared = False, True
+
+    async def _answers(self) -> bool:
+        with anyio.move_on_after(PROBE_S) as timer, suppress(Exception):  # a refusal is an answer too
+            await self._client.session.list_tools()  # the newer protocol has no ping
+        return not timer.cancelled_caught
+
     async def call(self, name: str, params: dict[str, Any]) -> types.CallToolResult:
         self._calls += 1
         try:
-            return await self._client.call_tool(name, params)
+            result = await self._client.call_tool(name, params)
+            self._was_spared = False
+            return result
         finally:
             self._calls -= 1
             if self.is_retired:
@@ -80,6 +104,7 @@ class Connection:
                 break
         else:
             raise MCPError(types.INTERNAL_ERROR, f"its list of tools has over {MAX_PAGES} pages")
+        self.has_listed = True
         # Older servers announce changes. Newer ones say how long a list keeps, and the SDK caches by that.
         if self._client.protocol_version in HANDSHAKE_PROTOCOL_VERSIONS and changes == self._changes:
             self._listed = [*listed.values()]
@@ -89,11 +114,17 @@ class Connection:
         """What went wrong, without the text of a library's exception, which may quote a URL or a header."""
         while isinstance(error, BaseExceptionGroup):
             error = error.exceptions[0]
+        via = f" (through the proxy {self._route.proxy_address})" if self._route and self._route.proxy else ""
         if self._refusal:
-            return f"it answered HTTP {self._refusal}"
+            return f"it answered HTTP {self._refusal}{via}"
+        if distrust := _certificate_error(error):
+            return (
+                f"its TLS certificate was not accepted ({distrust.verify_message}). "
+                "If a private authority signed it, set SSL_CERT_FILE to that authority's certificate"
+            )
         if isinstance(error, MCPError):
             return error.message
-        return getattr(error, "strerror", None) or type(error).__name__
+        return (getattr(error, "strerror", None) or type(error).__name__) + via
 
     async def _on_message(self, message: object) -> None:
         if isinstance(message, types.ToolListChangedNotification):
@@ -109,7 +140,14 @@ class Connection:
     def _http(self, **_: Any) -> httpx2.AsyncClient:
         timeout = httpx2.Timeout(30, read=None, pool=None)  # the tool's own timeout bounds a call
         hooks = {"response": [self._on_response]}
-        return httpx2.AsyncClient(headers=self._address["headers"], timeout=timeout, event_hooks=hooks)
+        assert self._route
+        trust, proxy = _trust(self._route), None
+        if address := self._route.proxy:
+            proxy = httpx2.Proxy(address, ssl_context=trust if address.startswith("https:") else None)
+        transport = httpx2.AsyncHTTPTransport(verify=trust, proxy=proxy)
+        return httpx2.AsyncClient(
+            headers=self._address["headers"], timeout=timeout, event_hooks=hooks, transport=transport
+        )
 
     @asynccontextmanager
     async def _transport(self) -> AsyncIterator[Any]:
@@ -147,3 +185,18 @@ class Connection:
                 tasks.start_soon(relay, incoming)
                 yield source, outgoing
                 tasks.cancel_scope.cancel()
+
+
+def _trust(route: Route) -> ssl.SSLContext:
+    if not (route.ca_file or route.ca_folder):
+        return httpx2.create_ssl_context(trust_env=False)
+    try:
+        return ssl.create_default_context(cafile=route.ca_file or None, capath=route.ca_folder or None)
+    except OSError as error:
+        raise OSError(error.errno, f"SSL_CERT_FILE must name a file of PEM certificates ({error.strerror})") from None
+
+
+def _certificate_error(error: BaseException | None) -> ssl.SSLCertVerificationError | None:
+    while error is not None and not isinstance(error, ssl.SSLCertVerificationError):
+        error = error.__cause__ or error.__context__
+    return error

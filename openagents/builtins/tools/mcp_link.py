@@ -1,13 +1,15 @@
-"""An MCP server across its deaths. Everything here runs on the background loop."""
+"""An MCP server across its deaths and hangs. Everything here but `doubt` runs on the background loop."""
 
 from typing import Any
 
 import anyio
+import httpx
 import httpx2
 from mcp import MCPError, types
 from mcp.shared.exceptions import SessionNotFoundError
 
 from openagents import Host, PluginError, ToolError
+from openagents.builtins.providers.routes import Route, is_loopback
 from openagents.builtins.tools.mcp_connection import Connection
 from openagents.builtins.tools.mcp_results import tool_result
 
@@ -15,12 +17,18 @@ REFUSALS = (types.INVALID_PARAMS, types.METHOD_NOT_FOUND)
 
 
 class Link:
-    """Connects on first use, and again on the first use after a connection ends."""
+    """Connects on first use, and again on the first use after a connection ends or is found to hang."""
 
     def __init__(self, host: Host, label: str, address: dict[str, Any], timeout_s: float) -> None:
         self._host, self._address, self._timeout_s = host, address, timeout_s
+        self._route = _route(httpx.URL(address["url"]), host) if "url" in address else None
         self._server = f"The MCP server {label}"
         self._connections: list[Connection] = []
+
+    def doubt(self) -> None:
+        """A caller gave up waiting, so the server must show that it lives before it is used again."""
+        for connection in self._connections[-1:]:
+            connection.is_doubted = True
 
     async def tools(self, again: bool = True) -> list[types.Tool]:
         connection = await self._connected()
@@ -28,7 +36,9 @@ class Link:
             with anyio.fail_after(self._timeout_s):
                 return await connection.tools()
         except TimeoutError:
-            raise PluginError(f"{self._server} did not list its tools in time. Raise connect_timeout_ms.") from None
+            if not (again and connection.has_listed):  # one that did list them before has hung since
+                connection.retire()
+                raise PluginError(f"{self._server} did not list its tools in time. Raise connect_timeout_ms.") from None
         except Exception as error:
             is_lost = _never_ran(error) or (isinstance(error, MCPError) and error.code == types.CONNECTION_CLOSED)
             if not (again and is_lost):
@@ -65,9 +75,11 @@ class Link:
             await connection.closed.wait()
 
     async def _connected(self) -> Connection:
+        if self._connections:
+            await self._connections[-1].retire_if_hung()
         if not self._connections or self._connections[-1].is_retired:
             self._connections = [each for each in self._connections if not each.closed.is_set()]
-            self._connections.append(Connection(self._address, self._timeout_s))
+            self._connections.append(Connection(self._address, self._route, self._timeout_s))
             with anyio.CancelScope(shield=True):  # a portal takes tasks only from other threads
                 await anyio.to_thread.run_sync(self._host.portal.start_task_soon, self._connections[-1].own)
         connection = self._connections[-1]
@@ -76,6 +88,11 @@ class Link:
             check = '"url" and "headers"' if "url" in self._address else '"command", "args", "cwd" and its stderr'
             raise PluginError(f"{self._server} could not be reached: {connection.fault}. Check {check}.")
         return connection
+
+
+def _route(url: httpx.URL, host: Host) -> Route:
+    route = Route.to(url, host.env, host.folder)
+    return route._replace(proxy=None) if is_loopback(url.host) else route
 
 
 def _never_ran(error: Exception) -> bool:

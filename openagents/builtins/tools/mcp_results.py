@@ -11,24 +11,37 @@ from openagents import Attachment, ToolError
 def tool_result(result: types.CallToolResult) -> Any:
     """Text, structured content or both, followed by any attachments."""
     parts = [_part(block) for block in result.content]
-    text = "\n".join(part for part in parts if isinstance(part, str))
     attachments = [part for part in parts if isinstance(part, Attachment)]
-    data = result.structured_content
+    values = _without_repeats([part for part in parts if isinstance(part, str)], result)
     if result.is_error:
-        raise ToolError(text or (json.dumps(data, ensure_ascii=False) if data else ""))
-    values: list[Any] = [text] if text else []
-    if data is not None and not (parts and _only_wraps(data, text)):
-        values = [data] if _parsed(text) == data else [*values, data]
+        raise ToolError("\n".join(v if isinstance(v, str) else json.dumps(v, ensure_ascii=False) for v in values))
     values += attachments
     return values[0] if len(values) == 1 else values or ""
 
 
-def _only_wraps(data: Any, text: str) -> bool:
-    """The official SDKs and servers repeat plain content under one of these keys."""
+def _without_repeats(texts: list[str], result: types.CallToolResult) -> list[Any]:
+    """Servers repeat structured content as text, and text as structured content."""
+    data = result.structured_content
+    if data is not None and result.content and _only_wraps(data, texts, result.content):
+        data = None
+    if data is not None:
+        texts = [] if _parsed("\n".join(texts)) == data else [text for text in texts if _parsed(text) != data]
+    return [value for value in ("\n".join(texts) or None, data) if value is not None]
+
+
+def _only_wraps(data: Any, texts: list[str], blocks: list[types.ContentBlock]) -> bool:
+    """The official SDKs and servers repeat the content under one of these keys: whole, or a list's item a block."""
     if not (isinstance(data, dict) and data.keys() in ({"result"}, {"content"})):
         return False
     [inner] = data.values()
-    return isinstance(inner, list) or inner in (text, _parsed(text))
+    said = {_canonical(form) for text in (*texts, "\n".join(texts)) for form in (text, _parsed(text))}
+    said |= {_canonical(block.model_dump(mode="json", by_alias=True, exclude_none=True)) for block in blocks}
+    items = inner if isinstance(inner, list) and inner else [inner]
+    return _canonical(inner) in said or (len(items) <= len(blocks) and said.issuperset(map(_canonical, items)))
+
+
+def _canonical(value: Any) -> str:
+    return json.dumps(value, sort_keys=True)
 
 
 def _parsed(text: str) -> Any:
