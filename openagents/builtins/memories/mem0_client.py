@@ -2,6 +2,7 @@
 
 import os
 import threading
+import warnings
 from collections.abc import Callable, Iterable
 from datetime import UTC, datetime
 from importlib import import_module
@@ -31,7 +32,8 @@ class Client:
         self._is_embedded = getattr(self.memory.vector_store, "is_local", False)
         if self._is_embedded:
             self.memory.vector_store.client = OneAtATime(self.memory.vector_store.client)
-            _ = self.memory.entity_store  # made now, so that its files are among those below
+            with warnings.catch_warnings(action="ignore"):  # it asks for indexes that only a Qdrant server has
+                _ = self.memory.entity_store  # made now, so that its files are among those below
         for new in new_folders:
             for path in sorted(new.rglob("*")):  # a folder before what it holds
                 restrict(path)
