@@ -85,6 +85,19 @@ async def test_walks_leave_out_what_git_does(root):
     assert len((await Bench("grep_files", root="repo")(pattern="hit"))["matches"]) == len(names.split())
 
 
+@pytest.mark.parametrize(
+    ("rules", "kept"),
+    [
+        ("*\n!*/\n!*.py", ["a.py", "s/b.py"]),
+        ("s/**\n!s/c.txt\n.*", ["a.py", "s/c.txt"]),
+        ("/*\n!/s/", ["s/b.py", "s/c.txt"]),
+    ],
+)
+async def test_gitignore_rules_that_take_files_back(root, rules, kept):
+    put(root / "repo", {".gitignore": rules, "a.py": "", "s/b.py": "", "s/c.txt": ""})
+    assert [name for name in await workspace()("list_files", recursive=True) if name != "s/"] == kept
+
+
 async def test_a_command_that_times_out_reports_what_it_printed(root):
     run = Bench("execute_command", options={"approval": False, "timeout_ms": 500})
     error = await run.refusal(command=["sh", "-c", "echo so far; echo careful >&2; sleep 60"])

@@ -6,7 +6,7 @@ import re
 import secrets
 import shutil
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from fnmatch import fnmatch
 from itertools import islice
@@ -20,6 +20,7 @@ from openagents import Attachment, ConfigError, Host, ToolError, tool
 from openagents.builtins.tools.confined import confined
 from openagents.builtins.tools.documents import document_format, read_document
 from openagents.builtins.tools.fence import DENY, Fence, is_content, stop_if_cancelled
+from openagents.builtins.tools.ignoring import Ignored
 from openagents.builtins.tools.paging import IMAGE_TYPES, Offset, page
 
 MAX_ENTRIES = 1000
@@ -233,20 +234,12 @@ class WalkingTool(FileTool):
         """Entries with their names from the root. A glob with no slash is matched against the last part alone."""
         root_length, folder_length = (len(os.path.join(each, "")) for each in (fence.root, folder))
         globs = {glob.removeprefix("./"), glob.removeprefix("./").replace("**/", "")}
-        is_ignored = _ignoring(fence.root, folder) if self.gitignore and recursive else lambda _: False
+        is_ignored = Ignored(fence.root) if self.gitignore and recursive else lambda _: False
         for entry in fence.walk(folder, lambda inner: recursive and is_content(inner) and not is_ignored(inner)):
             name = entry.path[root_length:].replace(os.sep, "/")
             forms = (name, entry.path[folder_length:]) if "/" in glob else (entry.name,)
             if any(fnmatch(form, each) for form in forms for each in globs) and not is_ignored(entry):
                 yield name, entry
-
-
-def _ignoring(root: Path, start: Path) -> Callable[[os.DirEntry[str]], bool]:
-    from openagents.builtins.tools.ignoring import Ignored
-
-    ignored = Ignored(root)
-    # Whoever asks for an ignored folder by name wants what is in it.
-    return Ignored(start) if ignored.covers(str(start), is_folder=True) else ignored
 
 
 @tool(name="list_files", read_only=True)
