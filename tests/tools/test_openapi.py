@@ -107,6 +107,13 @@ async def test_names_are_valid_and_distinct(root):
     assert len(tools) == 6 and all(name.isascii() and len(name) <= 64 for name in tools)
 
 
+async def test_a_parameter_named_in_chinese_keeps_its_meaning(root, sent):
+    tools = api(root, {"/a": {"get": {"parameters": [{"name": "城市", "in": "query"}]}}})
+    assert (await offered(spec="api.json"))["get_a"].parameters["properties"] == {"query": {"description": "城市."}}
+    await tools("get_a", query="x")
+    assert sent[0].url.params["城市"] == "x"
+
+
 async def test_each_argument_goes_to_its_place(sent):
     tools = pets()
     await tools("get_pets_id", id="a?b#c %2e 猫", id_query="&x=1", id_header="h", id_cookie="c;d")

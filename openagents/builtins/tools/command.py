@@ -50,6 +50,8 @@ class Commands:
     async def run(self, command: list[str]) -> dict[str, Any]:
         if not self.cwd.is_dir():
             raise ToolError(f'The folder "{self.cwd.name}" does not exist. The config\'s "cwd" must be corrected.')
+        if any("\0" in word for word in command):
+            raise ToolError("A command cannot contain a NUL character.")
         env = {name: os.environ[name] for name in INHERITED if name in os.environ} | UNBUFFERED
         if self._sandbox is None:
             return await self._run(command, env | self.env)

@@ -89,7 +89,8 @@ def _parsed(content: bytes) -> Any:
         raise Unusable(f"it is not valid JSON, which has no comments or trailing commas. {error}.") from None
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else 1
-        raise Unusable(f"it is not valid YAML. Line {line}: {error.problem}.") from None
+        hint = "Look there and just above for a slip, a tab, a no-break space or a Markdown fence."
+        raise Unusable(f"it is not valid YAML. Line {line}: {error.problem}. {hint}") from None
     except (yaml.YAMLError, ValueError, TypeError, LookupError, AttributeError) as error:  # as from `!!bool maybe`
         raise Unusable(f"it is not valid JSON or YAML: {error!s:.200}.") from None
     except RecursionError:

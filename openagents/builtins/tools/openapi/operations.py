@@ -139,6 +139,8 @@ def inputs(document: Document, operation: Operation, configured: Collection[tupl
         holder = expect(next(iter(media.values()), declared), dict, "a parameter's content")
         parameters[argument] = _parameter(declared["name"], place, declared, any(map(is_json, media)))
         schemas[argument] = _described(document.resolved(holder.get("schema") or {}, "a schema"), declared)
+        if not declared["name"].isascii():  # an argument's name cannot keep such letters, and they hold the meaning
+            schemas[argument]["description"] = f"{declared['name']}. {schemas[argument].get('description', '')}".strip()
         if place == "path" or expect(declared.get("required"), bool, f'"required" of {declared["name"]}'):
             required.append(argument)
     body = None
