@@ -1,11 +1,13 @@
-"""What a pattern may tell the engine to do."""
+"""What a pattern may tell the engine to do, and how it is asked."""
 
-from collections.abc import Mapping
+import inspect
+from collections.abc import AsyncGenerator, Awaitable, Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from openagents.errors import suggest
+from openagents.errors import InvalidAction, suggest
 from openagents.messages import ToolCall
+from openagents.signatures import unwrap
 
 KEYS = {"final": {"content"}, "continue": set(), "tool_call": {"tool", "params", "id"}}
 
@@ -22,10 +24,50 @@ class Continue:
     """Take another step."""
 
 
-def parse_action(value: object) -> Final | Continue | ToolCall | list[ToolCall]:
+Action = Final | Continue | ToolCall | list[ToolCall]
+
+
+class Steps:
+    """A pattern of either form, as one action after another. `call` runs a `react` that is no generator."""
+
+    def __init__(self, name: str, react: Any, context: object, call: Callable[..., Awaitable[Any]]) -> None:
+        async def repeated() -> AsyncGenerator[Any, Any]:
+            while True:
+                yield await call(react, context)
+
+        is_generator = any(map(inspect.isasyncgenfunction, (react, unwrap(react), type(react).__call__)))
+        self._name = name
+        self._generator: AsyncGenerator[Any, Any] = react(context) if is_generator else repeated()
+
+    async def next(self, reply: Any, check: Callable[[], None] = lambda: None) -> Action:
+        """Send or throw in the reply to the last action. `check` raises what the pattern may have swallowed."""
+        advance: Callable[[Any], Any] = (
+            self._generator.athrow if isinstance(reply, BaseException) else self._generator.asend
+        )
+        try:
+            given = await advance(reply)
+        except StopAsyncIteration:
+            check()
+            raise InvalidAction(f'The pattern "{self._name}" ended without an answer. Yield Final(...) last.') from None
+        check()
+        try:
+            if inspect.isgenerator(given) or inspect.isasyncgen(given):
+                raise ValueError("to yield actions, the pattern itself must be an `async def` generator")
+            return _parse(given)
+        except ValueError as fault:
+            raise InvalidAction(f'The pattern "{self._name}" gave an invalid action: {fault}.') from None
+
+    async def aclose(self) -> None:
+        try:
+            await self._generator.aclose()
+        except* GeneratorExit:  # as a task group of the pattern's own wraps it
+            pass
+
+
+def _parse(value: object) -> Action:
     """Return the typed twin of an action, or raise `ValueError` with its fault."""
     if isinstance(value, (list, tuple)):
-        actions = [parse_action(item) for item in value]
+        actions = [_parse(item) for item in value]
         calls = [action for action in actions if isinstance(action, ToolCall)]
         if len(calls) != len(actions):
             raise ValueError("a list may hold only tool calls")

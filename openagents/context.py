@@ -1,21 +1,31 @@
 """What a pattern, memory, tool or hook sees of its run."""
 
-from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
-from typing import Any, Protocol, TypedDict, overload
+from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping, Sequence
+from contextvars import ContextVar
+from typing import Any, Generic, NamedTuple, Protocol, TypeVar, cast, overload
 
+from openagents.errors import ConfigError, Outcome
 from openagents.messages import Message, Reply, ToolSpec, Turn
 from openagents.signatures import Injected
 
-SHARED = ("state", "scratch", "memory_view", "messages", "tool_results")
+T = TypeVar("T")
+
+# Inside `once`, a context's effects belong to that once: they are not asked for again when it is served.
+redirected: ContextVar[tuple[Any, Any] | None] = ContextVar("redirected", default=None)
 
 
-class ToolResult(TypedDict):
-    """The outcome of a call. `error` is None if it succeeded."""
+def as_messages(values: Iterable[Message | Mapping[str, Any]]) -> list[Message]:
+    try:
+        return [value if type(value) is Message else Message.parse(value) for value in values]
+    except ValueError as fault:
+        raise ConfigError(str(fault)) from None
 
-    tool_id: str
-    params: dict[str, Any]
-    result: Any
-    error: str | None
+
+class ToolResult(dict[str, Any]):
+    """How a call ended, under the keys `tool_id`, `params`, `result` and `error`."""
+
+    call_id: str
+    outcome: Outcome
 
 
 class TurnSource(Protocol):
@@ -52,11 +62,28 @@ class History(Sequence[Turn]):
         return await self._source.turns(self._all[start:stop])
 
 
-class Engine(Protocol):
-    async def ask(self, context: "Context", arguments: dict[str, Any]) -> Reply: ...
-    async def call_tool(self, context: "Context", tool: str, params: dict[str, Any]) -> Any: ...
-    async def once(self, context: "Context", name: str, function: Callable[[], Any]) -> Any: ...
-    async def run_agent(self, context: "Context", agent: Any, input_text: str) -> Any: ...
+class Engine(NamedTuple):
+    """What a context can ask for. Each function takes the context first."""
+
+    ask: Callable[..., Awaitable[Reply]]
+    call_tool: Callable[..., Awaitable[Any]]
+    once: Callable[..., Awaitable[Any]]
+    run_agent: Callable[..., Awaitable[Any]]
+
+
+class Shared(Generic[T]):
+    """A list or dict that all of a run's contexts share, so that assigning to it in a tool is not lost."""
+
+    def __set_name__(self, owner: type, name: str) -> None:
+        self._name = name
+
+    def __get__(self, context: "Context", owner: type) -> T:
+        return cast(T, self if context is None else context._shared[self._name].value)
+
+    def __set__(self, context: "Context", value: T) -> None:
+        holder = context._shared[self._name]
+        if value is not holder.value:
+            holder.value = type(holder.value)(value)
 
 
 class Context(Injected):
@@ -71,30 +98,32 @@ class Context(Injected):
     run_id: str
     input_text: str
     deps: Any
-    state: dict[str, Any]
-    scratch: dict[str, Any]
+    state = Shared[dict[str, Any]]()
+    scratch = Shared[dict[str, Any]]()
     history: History
-    memory_view: dict[str, Any]
-    messages: list[Message]
+    memory_view = Shared[dict[str, Any]]()
+    messages = Shared[list[Message]]()
     tools: Mapping[str, ToolSpec]
-    tool_results: list[ToolResult]
+    tool_results = Shared[list[ToolResult]]()
     output: Any = None
     idempotency_key: str | None = None
+    _shared: dict[str, Any]
     _engine: Engine
+    _run: Any
     _scope: Any
+    _progress: Callable[[Any], None] | None = None
 
     def __init__(self, fields: dict[str, Any]) -> None:
-        object.__setattr__(self, "__dict__", fields)
+        self.__dict__ = fields
 
-    def __setattr__(self, name: str, value: Any) -> None:
-        # Each tool has a context of its own, so rebinding a shared container would lose the change.
-        if name not in SHARED:
-            self.__dict__[name] = value
-        elif isinstance(shared := self.__dict__[name], list):
-            shared[:] = value
-        elif shared is not value:
-            shared.clear()
-            shared.update(value)
+    def _current_scope(self) -> Any:
+        redirection = redirected.get()
+        return redirection[1] if redirection and redirection[0] is self._scope else self._scope
+
+    def progress(self, data: Any) -> None:
+        """In a tool, tell observers how far it has come, as the event `tool.progress`. Any thread may call it."""
+        if self._progress:
+            self._progress(data)
 
     async def ask(
         self,

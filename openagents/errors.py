@@ -2,14 +2,17 @@
 
 from collections.abc import Iterable, Sequence
 from difflib import get_close_matches
-from typing import TYPE_CHECKING, Any
+from typing import Any, Literal
 
-if TYPE_CHECKING:
-    from openagents.messages import ToolCall, Usage
+from openagents.messages import ToolCall, Usage
+
+Outcome = Literal["succeeded", "failed", "denied", "withheld", "unknown"]
 
 
 class OpenAgentsError(Exception):
-    """The root of the tree."""
+    """The root of the tree. If it ended a run, `usage` is what that run had spent."""
+
+    usage: Usage | None = None
 
     def __reduce__(self) -> tuple[Any, ...]:
         # Subclasses have constructors of their own, which pickle and copy would call wrongly.
@@ -35,6 +38,12 @@ class InvalidAction(OpenAgentsError):
 
 class ToolError(OpenAgentsError):
     """A tool call failed. Raised in a tool, its message goes to the model as written, with no retry."""
+
+    outcome: Outcome = "failed"
+
+    def __init__(self, *args: object, outcome: Outcome = "failed") -> None:
+        super().__init__(*args)
+        self.outcome = outcome
 
 
 class Refused(OpenAgentsError):
@@ -72,7 +81,7 @@ class OutputError(OpenAgentsError):
 class LimitExceeded(OpenAgentsError):
     """The setting named by `limit` was passed. `usage` is the run's so far, if it had started."""
 
-    def __init__(self, message: str, *, limit: str, usage: "Usage | None" = None) -> None:
+    def __init__(self, message: str, *, limit: str, usage: Usage | None = None) -> None:
         super().__init__(message)
         self.limit = limit
         self.usage = usage
@@ -81,7 +90,7 @@ class LimitExceeded(OpenAgentsError):
 class ApprovalRequired(OpenAgentsError):
     """The run is paused until `calls` are decided."""
 
-    def __init__(self, session_id: str, run_id: str, calls: "Sequence[ToolCall]") -> None:
+    def __init__(self, session_id: str, run_id: str, calls: Sequence[ToolCall]) -> None:
         super().__init__(
             f"Session {session_id!r} is paused for approval of {list_calls(calls)}. "
             "Continue with resume(session_id=..., decisions={call_id: True or False})."
@@ -98,7 +107,7 @@ class SessionError(OpenAgentsError):
 class SessionPaused(SessionError):
     """A new message was refused, and not stored, because `calls` await a decision."""
 
-    def __init__(self, session_id: str, calls: "Sequence[ToolCall]") -> None:
+    def __init__(self, session_id: str, calls: Sequence[ToolCall]) -> None:
         super().__init__(
             f"Session {session_id!r} takes no new message while {list_calls(calls)} awaits approval. "
             "Decide with resume(), or close the run with abandon()."
@@ -110,7 +119,7 @@ class SessionPaused(SessionError):
 class RunClosed(SessionError):
     """The run was closed before it finished. `calls` are those of its tool calls that did finish."""
 
-    def __init__(self, run_id: str, calls: "Sequence[ToolCall]") -> None:
+    def __init__(self, run_id: str, calls: Sequence[ToolCall]) -> None:
         super().__init__(
             f"Run {run_id!r} was closed before it finished; start a new run. "
             f"Its finished tool calls: {list_calls(calls) or 'none'}."
@@ -135,7 +144,11 @@ class RuntimeClosed(OpenAgentsError):
     """The runtime was closed before the run could start or finish."""
 
 
-def list_calls(calls: "Sequence[ToolCall]") -> str:
+class Pause(BaseException):
+    """Unwinds a run that awaits a decision. It is no `Exception`, so that a pattern does not catch it."""
+
+
+def list_calls(calls: Sequence[ToolCall]) -> str:
     return ", ".join(f"{call.tool} (id {call.id})" for call in calls)
 
 
@@ -149,7 +162,14 @@ def suggest(word: object, valid: Iterable[str]) -> str:
     return f"Choose from: {', '.join(choices)}." if choices else "There are none to choose from."
 
 
+def sole(error: BaseException) -> BaseException:
+    """The exception that matters in a group: a failure comes before a pause or an interrupt."""
+    if not isinstance(error, BaseExceptionGroup):
+        return error
+    leaves = [sole(inner) for inner in error.exceptions]
+    return min(leaves, key=lambda leaf: (not isinstance(leaf, Exception), not isinstance(leaf, Pause)))
+
+
 def describe(error: BaseException) -> str:
-    while isinstance(error, BaseExceptionGroup):
-        error = error.exceptions[0]
+    error = sole(error)
     return f"{type(error).__name__}: {error}".removesuffix(": ")

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Any, Literal, TypedDict
 
+from openagents.errors import Outcome
 from openagents.messages import Message, ToolCall, Usage
 
 EventName = Literal[
@@ -10,7 +11,7 @@ EventName = Literal[
     "step.started", "step.completed",
     "model.started", "model.delta", "model.reasoning_delta", "model.tool_call_delta",
     "model.retry", "model.fallback", "model.trimmed", "model.completed", "model.failed",
-    "tool.started", "tool.retry", "tool.completed", "tool.failed",
+    "tool.started", "tool.progress", "tool.retry", "tool.completed", "tool.failed",
     "memory.injected", "memory.written", "memory.failed",
     "approval.requested", "approval.decided",
     "shutdown.started", "shutdown.completed", "events.dropped",
@@ -26,6 +27,7 @@ class EventData(TypedDict, total=False):
     step: int
     provider: str
     model: str
+    vendor: str
     messages: list[Message]
     text: str
     tool_calls: list[ToolCall]
@@ -36,7 +38,10 @@ class EventData(TypedDict, total=False):
     call_id: str
     tool: str
     params: dict[str, Any]
+    idempotent: bool
+    progress: Any
     result: Any
+    outcome: Outcome
     approved: bool
     reason: str
     calls: list[ToolCall]

@@ -6,9 +6,11 @@ from typing import Any
 
 from anyio.from_thread import BlockingPortal
 
-from openagents.concurrency.background import Background, Signal, unboxed
+from openagents.concurrency.background import Background, unboxed
+from openagents.concurrency.threads import Signal
 from openagents.config import RuntimeConfig
 from openagents.config.source import import_path
+from openagents.outputs import OutputType, output_type
 from openagents.protocols import SessionStore
 from openagents.signatures import Injected
 
@@ -32,6 +34,10 @@ class Host(Injected):
     def import_object(self, path: str) -> Any:
         """The object at "module:name", looking in the config's folder first."""
         return import_path(path, self.folder)
+
+    def output_type(self, wanted: Any) -> OutputType | None:
+        """For a runner: a job's `output_type` as its `declared` JSON Schema and its `parse`; None for text."""
+        return output_type(wanted)
 
     @property
     def portal(self) -> BlockingPortal:

@@ -3,11 +3,9 @@
 import base64
 import mimetypes
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Literal
-
-from openagents.errors import ConfigError
 
 NO_RESULT = "This call was interrupted before it ran."
 
@@ -80,7 +78,7 @@ class Message:
                 return message
         except TypeError:
             pass
-        raise ConfigError(f'{value!r:.200} is not a message. Give {{"role": "user", "content": "text"}}.')
+        raise ValueError(f'{value!r:.200} is not a message. Give {{"role": "user", "content": "text"}}.')
 
 
 @dataclass(slots=True)
@@ -110,6 +108,13 @@ class Usage:
         self.model_calls += other.model_calls
         self.tool_calls += other.tool_calls
         self.cost += other.cost
+
+    def __add__(self, other: "Usage") -> "Usage":
+        (total := replace(self)).add(other)
+        return total
+
+    def __radd__(self, other: int) -> "Usage":
+        return replace(self) if other == 0 else NotImplemented  # `sum` starts from 0
 
 
 @dataclass(slots=True)

@@ -1,7 +1,8 @@
 """The entry points, and the life of the plugins behind them."""
 
 import logging
-import threading
+import sys
+import warnings
 import weakref
 from collections.abc import Mapping, Sequence
 from contextlib import AbstractAsyncContextManager
@@ -15,17 +16,22 @@ from openagents import registry
 from openagents.concurrency.background import Background, unboxed
 from openagents.concurrency.bus import EventBus
 from openagents.concurrency.queueing import Admission
+from openagents.concurrency.stream import EventStream, open_stream
 from openagents.concurrency.threads import call, call_store
 from openagents.config import RuntimeConfig, load_config
 from openagents.config.build import Builder, BuiltAgent
 from openagents.config.loader import ConfigSource
 from openagents.config.models import Recipe
-from openagents.engine.recorded import RecordedRun, Turns
-from openagents.engine.sessions import Session
-from openagents.engine.stream import EventStream, open_stream
-from openagents.errors import ApprovalRequired, ConfigError, SessionError, suggest
+from openagents.context import as_messages
+from openagents.engine.loop import live
+from openagents.engine.run import Run, blame
+from openagents.engine.session import close_unfinished, open_run
+from openagents.errors import ApprovalRequired, ConfigError, Pause, SessionError, StoreError, suggest
 from openagents.events import Event, EventName
 from openagents.host import Host
+from openagents.journal.reader import RunLog
+from openagents.journal.records import Begin, End
+from openagents.journal.writer import Journal
 from openagents.messages import Attachment, Message, Turn
 from openagents.protocols import Decisions, Job
 from openagents.records import Record, RunResult, SessionInfo
@@ -33,6 +39,7 @@ from openagents.records import Record, RunResult, SessionInfo
 __all__ = ["Runtime"]
 
 T = TypeVar("T")
+log = logging.getLogger("openagents")
 
 
 class RunOptions(TypedDict, total=False):
@@ -51,8 +58,7 @@ class Runtime:
     def __init__(self, config: ConfigSource | RuntimeConfig) -> None:
         self.config = config = config if isinstance(config, RuntimeConfig) else load_config(config)
         self._host = Host(config)
-        self._admission, self._released = Admission(), False
-        self._closing = threading.Lock()
+        self._admission = Admission()
         self.events = EventBus(max(agent.runtime.event_queue_size for agent in config.agents))
         builder = Builder(self._host)
         default_store = Recipe(registry.get("session_store", "in_memory"), {}, "")
@@ -70,6 +76,8 @@ class Runtime:
         for _, instance, methods in subscribers:
             lossless = getattr(instance, "lossless", False)
             self.events.subscribe(getattr(instance, "events", "*"), methods["handle"], lossless=lossless)
+            if callable(around := getattr(instance, "around", None)):
+                self.events.surrounders.append(around)
         self._agents, self._plugins = builder.agents, [*builder.instances.values()]
         # A script that never closes its runtime still gets its last events delivered.
         self._finalizer = weakref.finalize(self, _release, self.events, self._host._background)
@@ -90,7 +98,7 @@ class Runtime:
     async def run(self, input_text: str, *, output_type: Any = None, **options: Unpack[RunOptions]) -> Any: ...
     async def run(self, input_text: str, *, output_type: Any = None, **options: Unpack[RunOptions]) -> Any:
         """Run one turn and return its output. Raises `ApprovalRequired` if it pauses."""
-        return await self._output(self._job(input_text, output_type, options, needs_input=True))
+        return _output(await self._submit(self._job(input_text, output_type, options, needs_input=True)))
 
     @overload
     def run_sync(self, input_text: str, *, output_type: type[T], **options: Unpack[RunOptions]) -> T: ...
@@ -102,9 +110,9 @@ class Runtime:
         self._admission.check_open()
         if self._host._background.is_current or self._admission.is_held_by_this_thread(job.session_id):
             raise SessionError("run_sync would block the event loop that it must wait for. Use `await run(...)`.")
-        future = self._host._background.submit(self._output, job)
+        future = self._host._background.submit(self._submit, job)
         try:
-            return unboxed(future)
+            return _output(unboxed(future))
         finally:
             future.cancel()
 
@@ -135,24 +143,32 @@ class Runtime:
     ) -> Any:  # fmt: skip
         """Continue the session's last run and return its output. A decision is a bool or a reason to deny."""
         options = RunOptions(agent_id=agent_id, session_id=session_id, run_id=run_id, deps=deps, decisions=decisions)
-        return await self._output(self._job(None, output_type, options))
+        return _output(await self._submit(self._job(None, output_type, options)))
 
     async def abandon(self, session_id: str) -> bool:
         """Close the session's unfinished run, keeping what its finished tools did. False if it has none."""
-        async with self._admit(session_id), Session(self._store, session_id, self.events) as session:
-            return await session.close_unfinished(even_if_paused=True)
+        async with self._admit(session_id), Journal(self._store, session_id) as journal:
+            return await close_unfinished(journal, even_if_paused=True)
 
     async def delete_session(self, session_id: str) -> None:
-        """Remove a session, once the runs ahead in its queue are done."""
-        async with self._admit(session_id), Session(self._store, session_id, self.events) as session:
-            await session.journal.delete()
+        """Remove a session and what memories keep of it, once the runs ahead in its queue are done."""
+        async with self._admit(session_id), Journal(self._store, session_id) as journal:
+            run_ids = [record.run_id for record in await journal.read(kind=Begin.kind)]
+            await self._forget(session_id, run_ids)  # first, so that a failure can be put right by deleting again
+            await journal.delete()
 
     async def sessions(self, *, unfinished: bool = False) -> list[SessionInfo]:
         """The stored sessions, latest first; with `unfinished`, those whose last run is paused or has no end."""
 
         def read() -> list[SessionInfo]:
-            runs = ((name, self._last_run(name, unfinished)) for name in self._store.sessions())
-            return sorted((run.info(name) for name, run in runs if run), key=lambda info: -info.updated)
+            infos = []
+            for name in self._store.sessions():
+                try:
+                    if run := self._last_run(name, unfinished):
+                        infos.append(run.info(name))
+                except StoreError as error:
+                    log.warning("Session %r cannot be read, so it is left out: %s", name, error)
+            return sorted(infos, key=lambda info: -info.updated)
 
         return await call_store(self._store, read)
 
@@ -166,17 +182,13 @@ class Runtime:
         run = await call_store(self._store, partial(self._last_run, session_id))
         if run is None:
             return []
-        turns = await Turns(self._store, session_id).turns(range(run.turn + bool(run.end)))
-        if not run.end:
-            info, text = run.info(session_id), run.begin["message"].get("text", "")
-            turns.append(Turn(text, None, run.salvage(), run.run_id, info.agent_id, info.status))
-        return turns
+        return [*await Journal(self._store, session_id).turns(range(run.turn)), run.as_turn()]
 
     async def records(self, session_id: str, run_id: str | None = None) -> list[Record]:
         """The journal of one run, by default the session's last."""
         if run_id is not None:
             records = await call_store(self._store, partial(self._store.read, session_id, run_id=run_id))
-            return RecordedRun(records).records if records else []
+            return RunLog(records).records if records else []
         run = await call_store(self._store, partial(self._last_run, session_id))
         return run.records if run else []
 
@@ -184,24 +196,10 @@ class Runtime:
         """Refuse new runs, give accepted ones `grace_s` to finish, flush subscribers and close plugins."""
         if not self.closed:
             self._announce("shutdown.started")
-        try:
-            await self._admission.drain(grace_s)
-        except anyio.get_cancelled_exc_class():
-            with anyio.CancelScope(shield=True):
-                await self._admission.drain(0)
-            raise
-        finally:
-            if self._closing.acquire(blocking=False):
-                self._finalizer.detach()
-                with anyio.CancelScope(shield=True):
-                    try:
-                        await self._close_plugins(max(grace_s, 1))
-                    finally:
-                        self._released = True
-        while not self._released:  # another call is doing it
-            await anyio.sleep(0.01)
+        await self._admission.close(grace_s, partial(self._close_plugins, max(grace_s, 1)))
 
     async def _close_plugins(self, grace_s: float) -> None:
+        self._finalizer.detach()
         self._announce("shutdown.completed")
         if self.events.subscriptions:
             await call(self.events.close, grace_s)
@@ -210,7 +208,7 @@ class Runtime:
                 try:
                     await call(close)
                 except Exception:
-                    logging.getLogger("openagents").exception("Closing %r failed", plugin)
+                    log.exception("Closing %r failed", plugin)
         if self._host._background.is_running:
             await call(self._host._background.stop)
 
@@ -223,12 +221,12 @@ class Runtime:
     def _announce(self, name: EventName) -> None:
         self.events.publish(Event(name, None, "", {}, **self.events.stamp()))
 
-    def _last_run(self, session_id: str, only_unfinished: bool = False) -> RecordedRun | None:
+    def _last_run(self, session_id: str, only_unfinished: bool = False) -> RunLog | None:
         last = self._store.last(session_id)
-        if last is None or (only_unfinished and last.kind == "end"):
+        if last is None or (only_unfinished and last.kind == End.kind):
             return None
         records = self._store.read(session_id, turns=range(last.turn, last.turn + 1))
-        return RecordedRun(records) if records else None
+        return RunLog(records) if records else None
 
     def _agent(self, agent_id: str | None) -> BuiltAgent:
         if agent_id is None and len(self._agents) == 1:
@@ -251,9 +249,12 @@ class Runtime:
             raise ConfigError("Give input_text to start a run or decisions to resume one, not both.")
         if input_text is not None or job.agent_id is not None:
             job.agent_id = self._agent(job.agent_id).config.id
+        if job.run_id is not None and job.session_id is None:
+            warning = "A run_id makes a retry safe only with a session_id. Without one, nothing is remembered."
+            warnings.warn(warning, stacklevel=3)
         if not isinstance(job.decisions, Mapping | None):
             raise ConfigError("decisions must map call ids to decisions, as in {call.id: True}.")
-        job.attachments, job.history = job.attachments or (), [Message.parse(message) for message in job.history or ()]
+        job.attachments, job.history = job.attachments or (), as_messages(job.history or ())
         if not all(isinstance(attachment, Attachment) for attachment in job.attachments):
             raise ConfigError("attachments must be Attachment objects, as Attachment.from_file(path) gives.")
         return job
@@ -262,26 +263,39 @@ class Runtime:
         agent = self._agents[agent_id].config if agent_id else self.config.agents[0]
         return self._admission.admit(session_id, agent.runtime.session_queue_size)
 
-    async def _output(self, job: Job) -> Any:
-        result = await self._submit(job)
-        if result.status == "paused":
-            raise ApprovalRequired(result.session_id or "", result.run_id, result.calls)
-        return result.output
+    async def _forget(self, session_id: str, run_ids: list[str]) -> None:
+        for plugin in self._plugins:
+            if isinstance(sub_agents := getattr(plugin, "runtime", None), Runtime):
+                await sub_agents._forget(session_id, run_ids)
+            elif run_ids and callable(forget := getattr(plugin, "forget_turns", None)):
+                with blame("memory, in forget_turns,"):
+                    await call(forget, session_id, run_ids)
 
     async def _submit(self, job: Job) -> RunResult[Any]:
         try:
             async with self._admit(job.session_id, job.agent_id):
                 await anyio.lowlevel.checkpoint()  # runs that never wait would starve the loop, and pile up its timers
                 result: RunResult[Any] = await self._runner["run"](job, self._execute)
-        except Exception:
-            await self.events.catch_up()
-            raise
-        await self.events.catch_up()
-        return result
+                return result
+        finally:
+            if self.events.subscriptions and isinstance(sys.exception(), Exception | None):
+                await self.events.catch_up()
 
     async def _execute(self, job: Job) -> RunResult[Any]:
-        async with Session(self._store, job.session_id, self.events) as session:
-            return await session.execute(job, self._agents)
+        async with Journal(self._store, job.session_id) as journal:
+            run = await open_run(journal, job, self._agents, self.events)
+            if not isinstance(run, Run):
+                return run
+            try:
+                return run.result("completed", await live(run))
+            except Pause:
+                return run.result("paused", None)
+
+
+def _output(result: RunResult[Any]) -> Any:
+    if result.status == "paused":
+        raise ApprovalRequired(result.session_id or "", result.run_id, result.calls)
+    return result.output
 
 
 def _release(events: EventBus, background: Background) -> None:

@@ -1,9 +1,8 @@
-"""An event loop on a thread of its own, and wake-ups from one thread's loop to another's."""
+"""An event loop on a thread of its own."""
 
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future
-from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -75,25 +74,3 @@ def unboxed(future: Future[Boxed]) -> Any:
     if error:
         raise error
     return result
-
-
-def loop_caller() -> Callable[[Callable[[], object]], bool]:
-    """A way for any thread to schedule a call on the current loop. It returns false if the loop has ended."""
-    token: Any = anyio.lowlevel.current_token().native_token
-    return partial(_schedule, getattr(token, "call_soon_threadsafe", None) or token.run_sync_soon)
-
-
-def _schedule(call_soon: Callable[..., object], function: Callable[[], object]) -> bool:
-    with suppress(RuntimeError):
-        call_soon(function)
-        return True
-    return False
-
-
-class Signal:
-    """An event that one loop waits for and any thread may set."""
-
-    def __init__(self) -> None:
-        event = anyio.Event()
-        self.wait = event.wait
-        self.set = partial(loop_caller(), event.set)

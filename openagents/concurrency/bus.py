@@ -5,8 +5,8 @@ import logging
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from contextvars import Context, copy_context
 from fnmatch import fnmatchcase
 from itertools import count
@@ -98,6 +98,7 @@ class EventBus:
     def __init__(self, queue_size: int) -> None:
         self.queue_size = queue_size
         self.subscriptions: tuple[Subscription, ...] = ()
+        self.surrounders: list[Callable[[Event], AbstractContextManager[Any]]] = []
         self.next_sequence = count().__next__
 
     def stamp(self) -> dict[str, Any]:
@@ -118,6 +119,18 @@ class EventBus:
         subscription = Subscription(self, names, handler, lossless)
         self.subscriptions += (subscription,)
         return subscription
+
+    @contextmanager
+    def around(self, event: Event) -> Iterator[None]:
+        """Let subscribers enclose the tool or request that this event announces, as a span must."""
+        with ExitStack() as entered:
+            for surround in self.surrounders:
+                try:
+                    (manager := surround(event)).__enter__()
+                    entered.callback(manager.__exit__, None, None, None)  # an observer may not swallow an error
+                except Exception:
+                    log.exception("The subscriber %r failed on %s", surround, event.name)
+            yield
 
     def wants(self, name: EventName) -> bool:
         return any(name in subscription._names for subscription in self.subscriptions)

@@ -4,13 +4,14 @@ import sys
 import threading
 import time
 from collections import deque
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager
 from contextvars import ContextVar
+from typing import Literal
 
 import anyio
 
-from openagents.concurrency.background import Signal, loop_caller
+from openagents.concurrency.threads import Signal, loop_caller
 from openagents.errors import LimitExceeded, RuntimeClosed, SessionError
 
 _enclosing: ContextVar[tuple["Ticket", ...]] = ContextVar("enclosing_runs", default=())
@@ -28,11 +29,15 @@ class Admission:
     """Safe across threads and event loops."""
 
     def __init__(self) -> None:
-        self.closed = False
+        self.phase: Literal["open", "draining", "releasing", "closed"] = "open"
         self._lock = threading.RLock()
         self._tickets: set[Ticket] = set()
         self._lines: dict[str, deque[Ticket]] = {}
         self._drained: list[Signal] = []
+
+    @property
+    def closed(self) -> bool:
+        return self.phase != "open"
 
     def check_open(self) -> None:
         if self.closed:
@@ -101,10 +106,29 @@ class Admission:
             while self._drained and not self._tickets:
                 self._drained.pop().set()
 
-    async def drain(self, grace_s: float) -> None:
-        """Refuse new runs, wait for the accepted ones, and cancel those that outlast the grace."""
-        self.closed = True
-        await self._emptied(grace_s)
+    async def close(self, grace_s: float, release: Callable[[], Awaitable[None]]) -> None:
+        """Refuse new runs, drain the accepted ones, and then `release`: once, however many callers close."""
+        self._advance("open", "draining")
+        try:
+            await self._emptied(grace_s)
+        finally:
+            with anyio.CancelScope(shield=True):
+                await self._cancel_runs()
+                if self._advance("draining", "releasing"):
+                    try:
+                        await release()
+                    finally:
+                        self.phase = "closed"
+        while self.phase != "closed":  # another caller is releasing
+            await anyio.sleep(0.01)
+
+    def _advance(self, current: str, following: Literal["draining", "releasing"]) -> bool:
+        with self._lock:
+            if is_due := self.phase == current:
+                self.phase = following
+            return is_due
+
+    async def _cancel_runs(self) -> None:
         with self._lock:
             self._tickets = {ticket for ticket in self._tickets if ticket.call_soon(ticket.scope.cancel)}
         await self._emptied(5)  # time to record their state; a run that shields itself is not waited for

@@ -1,7 +1,8 @@
-"""Keeps blocking code off the event loop."""
+"""Crosses between threads: takes blocking code off an event loop, and wakes a loop from elsewhere."""
 
 import inspect
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 from typing import Any, TypeVar
 
@@ -40,3 +41,25 @@ async def call_store(store: object, function: Callable[[], T]) -> T:
     with anyio.CancelScope(shield=True):
         result = await anyio.to_thread.run_sync(function, limiter=_limiter(STORE_THREADS))
     return result
+
+
+def loop_caller() -> Callable[[Callable[[], object]], bool]:
+    """A way for any thread to schedule a call on the current loop. It returns false if the loop has ended."""
+    token: Any = anyio.lowlevel.current_token().native_token
+    return partial(_schedule, getattr(token, "call_soon_threadsafe", None) or token.run_sync_soon)
+
+
+def _schedule(call_soon: Callable[..., object], function: Callable[[], object]) -> bool:
+    with suppress(RuntimeError):
+        call_soon(function)
+        return True
+    return False
+
+
+class Signal:
+    """An event that one loop waits for and any thread may set."""
+
+    def __init__(self) -> None:
+        event = anyio.Event()
+        self.wait = event.wait
+        self.set = partial(loop_caller(), event.set)

@@ -22,10 +22,13 @@ def validator(tool: Tool) -> Callable[[dict[str, Any]], dict[str, Any]]:
     """NaN compares false with everything, so it would pass any limit that a predicate or the tool sets."""
 
     def validate(params: dict[str, Any]) -> dict[str, Any]:
-        _refuse(params, _is_endless)
+        # A parameter with no type takes any JSON. If a predicate guards it, such a value pauses the call.
+        properties = tool.parameters.get("properties", {})
+        typed = [name for name in params if not (tool.validate and name in properties and is_untyped(properties[name]))]
+        _refuse({name: params[name] for name in typed}, _is_endless)
         if tool.validate:
             arguments: dict[str, Any] = _repairing(tool.validate, params, tool.parameters)
-            _refuse({name: arguments[name] for name in params if name in arguments}, _is_endless)  # a default may be
+            _refuse({name: arguments[name] for name in typed if name in arguments}, _is_endless)  # a default may be
             return arguments
         if spells_endless(params):  # which is a fault only where text is not wanted
             for error in misfits(params, tool.parameters):
@@ -44,9 +47,13 @@ def misfits(params: dict[str, Any], schema: dict[str, Any]) -> list[Any]:
     return [*jsonschema.validators.validator_for(schema)(schema, registry=referencing.Registry()).iter_errors(params)]
 
 
+def is_untyped(schema: Any) -> bool:
+    return not isinstance(schema, dict) or schema.keys().isdisjoint(("type", "anyOf", "$ref"))
+
+
 def spells_endless(value: Any) -> bool:
-    """Whether it holds text, such as "NaN" or "1e999", that would be read as a number that is not finite."""
-    return any(_is_endless_text(leaf) for _, leaf in _leaves(value, ()))
+    """Whether it holds a number that is not finite, or text such as "NaN" or "1e999" that would be read as one."""
+    return any(_is_endless(leaf) or _is_endless_text(leaf) for _, leaf in _leaves(value, ()))
 
 
 def _is_endless(value: Any) -> bool:

@@ -166,10 +166,10 @@ class Loader:
                 entry = registry.get("provider", llm.provider)
             else:
                 entry = self._implementation("provider", llm.provider)
-            if entry.is_builtin and entry.name == "openai_compatible" and llm.api_base is None:
-                self.report(
-                    (*at, "api_base"), 'this is required: the server\'s URL, such as "http://localhost:8080/v1".'
-                )
+            # A subclass may have defaults for these, so the declaration is not inherited.
+            for key, meaning in getattr(entry.target, "__dict__", {}).get("required_settings", {}).items():
+                if getattr(llm, key, None) is None:
+                    self.report((*at, key), f"this is required: {meaning}.")
             # Any provider may be given the common settings, and is passed those that it takes.
             constructor = entry.constructor
             takes_all = entry.takes_whole_config or (constructor and constructor.is_open)

@@ -35,6 +35,9 @@ class Recipe(NamedTuple):
     arguments: dict[str, Any]
     where: str
 
+    def __repr__(self) -> str:
+        return f"Recipe({self.entry.name!r})"  # the arguments may hold a key
+
 
 class Resolvable(Section):
     _recipe: Recipe = PrivateAttr()

@@ -9,7 +9,7 @@ from types import CodeType
 from typing import Any, Literal
 
 from openagents.concurrency.threads import call
-from openagents.config.arguments import misfits, spells_endless
+from openagents.config.arguments import is_untyped, misfits, spells_endless
 from openagents.errors import ConfigError, suggest
 from openagents.protocols import Tool
 from openagents.signatures import Injected, injected, is_dict, resolve, unwrap
@@ -71,7 +71,7 @@ def gate(
     `names` are arguments beyond the schema's. `sibling_keys` are those of the other tools that a predicate serves.
     """
 
-    async def needs_approval(context: Injected, **arguments: Any) -> bool:
+    async def needs_approval(context: Injected, /, **arguments: Any) -> bool:
         try:
             for predicate in predicates:
                 if await _ask(predicate, Arguments(arguments, tool, names, sibling_keys), context):
@@ -149,7 +149,7 @@ class Arguments(dict[str, Any]):
         if not self.tool.validate and misfits(self.given, self.tool.parameters):
             raise ValueError("the arguments do not fit the tool's schema")
         for name, value in self.given.items():
-            if self.properties.get(name, {}).keys().isdisjoint(("type", "anyOf", "$ref")) and spells_endless(value):
+            if is_untyped(self.properties.get(name)) and spells_endless(value):
                 raise ValueError(f'"{name}" has no type, and may be read as a number that is not finite')
 
     def check_keys(self) -> None:

@@ -1,13 +1,15 @@
 """Agents and registry entries as HTML, for notebooks."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from openagents import Tool
 from openagents.config.models import AgentConfig
 from openagents.display.markup import badge, card, escape, facts, header
 from openagents.display.text import fields, signature
-from openagents.registry import Entry
+
+if TYPE_CHECKING:
+    from openagents.registry import Entry
 
 
 def agent_facts(agent: AgentConfig) -> dict[str, str]:
@@ -38,12 +40,12 @@ def agent_html(agent: AgentConfig, tools: Sequence[Tool]) -> str:
     )
 
 
-def entry_flags(entry: Entry) -> list[str]:
+def entry_flags(entry: "Entry") -> list[str]:
     options = (entry.options.get(name, getattr(entry.target, name, None)) for name in ("approval", "idempotent"))
     return _flags(*options) if entry.kind == "tool" else []
 
 
-def entry_html(entry: Entry) -> str:
+def entry_html(entry: "Entry") -> str:
     about = {"Description": entry.description} if entry.description else {}
     return card(
         header(entry.kind, entry.name, *entry_flags(entry), aside=entry.module),

@@ -1,17 +1,16 @@
 """A run's records as a tree of spans, for every view of a trace."""
 
-import json
-import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import groupby, pairwise
 from typing import Any
 
-from openagents import Record, Usage
+from openagents import Attachment, Record, Usage
 from openagents.display.text import arguments, count, duration
+from openagents.journal import records as kinds
+from openagents.journal.reader import RunLog, parent_keys
 
-# An effect's label reads 'a model call', 'the tool "calc"' or 'once("clock")'.
-LABEL = re.compile(r'(?:a |the )?(\w*)[^"]*(?:"(.*)")?', re.DOTALL)
+WITHHELD = "(not shown, since a hook reviews it)"
 
 
 @dataclass(slots=True)
@@ -50,148 +49,132 @@ class Trace:
 
 def traces(records: Sequence[Record]) -> list[Trace]:
     """One for each run among the records."""
-    return [_Builder([*run]).trace for _, run in groupby(records, lambda record: record.turn)]
+    return [_Builder(RunLog([*run])).trace for _, run in groupby(records, lambda record: record.turn)]
 
 
 class _Builder:
-    def __init__(self, records: list[Record]) -> None:
-        entries = [(record.kind, json.loads(record.data)) for record in records if record.kind != "state"]
-        begin = entries[0][1]
-        self.root = Span("run", begin["agent_id"], 0, 0, details=_given(begin["message"]))
-        self.trace = Trace(records[0].run_id, begin["pattern"], begin["at"], self.root)
+    def __init__(self, log: RunLog) -> None:
+        begin, entries = log.begin, [entry for entry in log.entries if not isinstance(entry, kinds.Snapshot)]
+        given = {"Input": begin.message.text, **_attached(begin.message.attachments)}
+        self.root = Span("run", begin.agent_id, 0, 0, details=given)
+        self.trace = Trace(log.run_id, begin.pattern, begin.at, self.root)
         self.by_key: dict[str, Span] = {}
         self.gated: dict[str, tuple[Span, float]] = {}
         self.placed: list[tuple[str, Span]] = []
         self.partial = ""
-        for (earlier_kind, earlier), (kind, data) in pairwise(entries):
-            took = data.get("ms", 0)
-            if earlier_kind == "stop" or self._resumes(kind, data):
-                self.trace.idle_ms += max((data["at"] - earlier["at"]) * 1000 - took, 0)
-            self.root.end = now = max((data["at"] - begin["at"]) * 1000 - self.trace.idle_ms, self.root.end)
-            if "key" in data:
-                self._effect(kind, data, max(now - took, 0), now)
+        for earlier, entry in pairwise(entries):
+            took = getattr(entry, "ms", 0)
+            if isinstance(earlier, kinds.Stop) or self._resumes(entry):
+                self.trace.idle_ms += max((entry.at - earlier.at) * 1000 - took, 0)
+            self.root.end = now = max((entry.at - begin.at) * 1000 - self.trace.idle_ms, self.root.end)
+            if isinstance(entry, kinds.Part):
+                self._effect(entry, max(now - took, 0), now)
             else:
-                self._milestone(kind, data, now)
+                self._milestone(entry, max(now - took, 0), now)
         for key, span in self.placed:  # only now, as an effect may be recorded after those inside it
-            self._parent(key).children.append(span)
+            parent = next((self.by_key[above] for above in parent_keys(key) if above in self.by_key), self.root)
+            parent.children.append(span)
         _sum_up(self.root)
-        if entries[-1][0] == "stop" and self.root.status == "unfinished":
+        if isinstance(entries[-1], kinds.Stop) and self.root.status == "unfinished":
             self.root.details["Error"] = self.root.children[-1].summary
 
-    def _resumes(self, kind: str, data: dict[str, Any]) -> bool:
+    def _resumes(self, entry: kinds.Entry) -> bool:
         """Whether this record shows that the run stood still since the one before."""
-        if kind in ("start", "result") and (span := self.by_key.get(data["key"])) and span.status == "unfinished":
-            return kind == "start" or "finished" not in data  # a call that was cut off is taken up again
-        return kind == "decision" or (kind == "end" and data["status"] == "closed")
+        is_restart = (
+            isinstance(entry, kinds.Start) and getattr(self.by_key.get(entry.key), "status", "") == "unfinished"
+        )
+        is_closing = isinstance(entry, kinds.End) and entry.status == "closed"
+        return entry.resumed or is_restart or is_closing or isinstance(entry, kinds.Decision)
 
-    def _parent(self, key: str) -> Span:
-        while key := key.rpartition("/")[0]:
-            if key in self.by_key:
-                return self.by_key[key]
-        return self.root
-
-    def _effect(self, kind: str, data: dict[str, Any], start: float, end: float) -> None:
-        key = data["key"]
-        if kind == "void":
-            if data.get("start"):  # the tool never ran after all
-                self.by_key[key].usage.tool_calls = 0
-            elif (voided := self.by_key.pop(key, None)) and voided.status == "completed":
-                voided.status = "discarded"
-            return
-        if (span := self.by_key.get(key)) is None:
-            what, name = LABEL.findall(data["label"])[0]
-            span = self.by_key[key] = Span(what, name, start, end)
-            self.placed.append((key, span))
+    def _effect(self, part: kinds.Part, start: float, end: float) -> None:
+        if (span := self.by_key.get(part.key)) is None:
+            span = self.by_key[part.key] = Span(*part.subject, start, end)
+            self.placed.append((part.key, span))
         span.start = start if span.status in ("paused", "approved", "denied") else min(span.start, start)
-        span.end, was_denied = end, span.status == "denied"
-        span.status = "unfinished" if kind in ("start", "agent") else "completed"
-        match kind:
-            case "ask":
-                _describe_ask(span, data)
-            case "pending" | "start" | "result":
-                _describe_call(span, data)
-                if kind == "pending":
-                    span.status, self.gated[data["call"]["id"]] = "paused", (span, data["at"])
-                elif kind == "start":
-                    span.usage.tool_calls = 1
-                elif data["error"] is not None:
-                    span.status = "denied" if was_denied else "failed"
-            case "inject":
-                _describe_memory(span, data)
-            case "once":
-                span.summary = span.details["Value"] = data["value"]
-            case "agent":
-                span.summary = span.details["Input"] = data["input"]
-            case "answer":
-                span.details["Output"] = data["output"]
-            case "failure":
+        span.end, span.status = end, "completed" if isinstance(part, kinds.Finish) else "unfinished"
+        if isinstance(part, kinds.Pending | kinds.Start | kinds.Result):
+            call = part.call
+            span.name, span.summary = call.tool, f"({arguments(call.params)})"
+            span.details |= {"Call id": call.id, "Arguments": call.params if call.malformed is None else call.malformed}
+        match part:
+            case kinds.Ask():
+                _describe_ask(span, part)
+            case kinds.Pending():
+                span.status, self.gated[part.call.id] = "paused", (span, part.at)
+            case kinds.Start():
+                span.usage.tool_calls = 1
+            case kinds.Result(error=None):
+                span.details |= {"Result": part.result, **_attached(part.attachments)}
+            case kinds.Result():
+                span.status, span.details["Error"] = "denied" if part.outcome == "denied" else "failed", part.error
+            case kinds.Inject():
+                _describe_memory(span, part)
+            case kinds.Once():
+                span.summary = span.details["Value"] = part.value
+            case kinds.SubAgent():
+                span.summary = span.details["Input"] = part.input
+            case kinds.Answer():
+                span.details["Output"] = WITHHELD if part.private else part.output
+            case kinds.Failure():
                 span.status = "failed"
-                span.summary = span.details["Error"] = data["message"]
-            case "cancelled":
+                span.summary = span.details["Error"] = part.message
+            case kinds.Cancelled():
                 span.status = "cancelled"
 
-    def _milestone(self, kind: str, data: dict[str, Any], now: float) -> None:
-        match kind:
-            case "decision":
-                span, asked = self.gated[data["call_id"]]
-                span.status = "approved" if data["approved"] else "denied"
-                span.details["Decision"] = f"{span.status} after {duration((data['at'] - asked) * 1000)}"
-                span.note = "approved" if data["approved"] else ""
-            case "partial":
-                self.partial = data["text"]
-            case "stop":
-                cancelled = data["error"] == "cancelled"
-                error = "The run was cancelled." if cancelled else f"{data['error_type']}: {data['error']}"
+    def _milestone(self, entry: kinds.Entry, start: float, now: float) -> None:
+        match entry:
+            case kinds.Void(start=True):  # the tool never ran after all
+                self.by_key[entry.key].usage.tool_calls = 0
+            case kinds.Void():
+                if (voided := self.by_key.pop(entry.key, None)) and voided.status == "completed":
+                    voided.status = "discarded"
+            case kinds.Spent():
+                name = entry.model or entry.provider
+                self.placed.append((entry.ask_key, Span("model", name, start, now, "discarded", usage=entry.usage)))
+            case kinds.Decision():
+                span, asked = self.gated[entry.call_id]
+                span.status = "approved" if entry.approved else "denied"
+                span.details["Decision"] = f"{span.status} after {duration((entry.at - asked) * 1000)}"
+                span.note = "approved" if entry.approved else ""
+            case kinds.Partial():
+                self.partial = entry.text
+            case kinds.Stop():
+                error = "The run was cancelled." if entry.cancelled else f"{entry.error_type}: {entry.error}"
                 details = {"Error": error} | ({"Streamed so far": self.partial} if self.partial else {})
-                stop = Span("stop", "", now, now, "cancelled" if cancelled else "failed", "", error, details)
+                stop = Span("stop", "", now, now, "cancelled" if entry.cancelled else "failed", "", error, details)
                 self.placed.append(("", stop))
                 self.partial = ""
-            case "end":
-                self.root.status = data["status"]
-                if data["status"] == "completed":
-                    self.root.details["Output"] = data["output"]
+            case kinds.End():
+                self.root.status = entry.status
+                if entry.status == "completed":
+                    self.root.details["Output"] = entry.output
 
 
-def _given(message: dict[str, Any]) -> dict[str, Any]:
-    return {"Input": message.get("text", ""), **_attached(message)}
+def _attached(attachments: Sequence[Attachment]) -> dict[str, str]:
+    names = [f"{item.name or item.url} ({item.media_type})".strip() for item in attachments]
+    return {"Attachments": "\n".join(names)} if names else {}
 
 
-def _attached(data: dict[str, Any]) -> dict[str, str]:
-    names = [
-        f"{item.get('name') or item.get('url', '')} ({item['media_type']})" for item in data.get("attachments", ())
-    ]
-    return {"Attachments": "\n".join(map(str.strip, names))} if names else {}
-
-
-def _describe_ask(span: Span, data: dict[str, Any]) -> None:
-    reply = data["reply"]
-    calls = reply.get("tool_calls", ())
-    span.name, span.usage = data["model"] or data["provider"], Usage(**reply.get("usage", {}))
-    span.summary = reply.get("text") or ("calls " + ", ".join(call["tool"] for call in calls) if calls else "")
-    span.note = {"length": "cut short", "refusal": "refused"}.get(reply.get("finish_reason"), "")
+def _describe_ask(span: Span, ask: kinds.Ask) -> None:
+    reply, calls = ask.reply, ask.reply.tool_calls
+    text, reasoning = (reply.text and WITHHELD, "") if ask.private else (reply.text, reply.reasoning)
+    span.name, span.usage = ask.model or ask.provider, Usage() + (ask.own_usage or reply.usage)
+    span.summary = text or ("calls " + ", ".join(call.tool for call in calls) if calls else "")
+    span.note = {"length": "cut short", "refusal": "refused"}.get(reply.finish_reason, "")
     details = {
-        "Prompt": "\n".join(message.get("text", "") for message in data.get("prompt", ())),
-        "Reasoning": reply.get("reasoning"),
-        "Reply": reply.get("text"),
-        "Calls": "\n".join(f"{call['tool']}({arguments(call.get('params', {}))})" for call in calls),
-        "Provider": data["provider"],
+        "Prompt": "" if ask.private else "\n".join(message.text for message in ask.prompt),
+        "Reasoning": reasoning,
+        "Reply": text,
+        "Calls": "\n".join(f"{call.tool}({arguments(call.params)})" for call in calls),
+        "Provider": ask.provider,
     }
     span.details = {label: text for label, text in details.items() if text}
 
 
-def _describe_call(span: Span, data: dict[str, Any]) -> None:
-    call = data["call"]
-    span.name, span.summary = call["tool"], f"({arguments(call.get('params', {}))})"
-    span.details |= {"Call id": call["id"], "Arguments": call.get("malformed", call.get("params", {}))}
-    if "result" in data:
-        label = "Result" if data["error"] is None else "Error"
-        span.details |= {label: data[label.lower()], **_attached(data)}
-
-
-def _describe_memory(span: Span, data: dict[str, Any]) -> None:
-    notes = {name: note for name, note in data["view"].items() if name != "history" or "history" not in data}
+def _describe_memory(span: Span, inject: kinds.Inject) -> None:
+    notes = {name: note for name, note in inject.view.items() if name != "history" or inject.history is None}
     # Stored turns are journaled as ranges, and anything else as itself.
-    parts = data.get("history", ())
+    parts = inject.history or ()
     turns = sum(part[2] - part[1] if len(part) == 3 else part[0] != "message" for part in parts)
     messages = sum(part[0] == "message" for part in parts)
     shown = [count(turns, "earlier turn"), *([count(messages, "message")] if messages else []), *notes]

@@ -1,106 +1,55 @@
-"""Typed output: the schema that a model is shown, and the check of what it answers."""
+"""Turns a pattern's answer into the run's output: checked, passed through hooks, and last of the messages."""
 
-import json
-import re
-from collections.abc import Callable
-from contextlib import suppress
-from functools import lru_cache
 from typing import Any
 
-from pydantic import PydanticUserError, ValidationError
-
-from openagents.errors import ConfigError
-from openagents.records import as_text, encode
-from openagents.signatures import Untitled, adapter, explain
-
-WRAPPING = re.compile(r"(?s)\s*(?:<think>.*?</think>\s*)?(?:```(?:json)?)?")
+from openagents.context import as_messages
+from openagents.engine.run import Run
+from openagents.errors import OutputError
+from openagents.journal.records import Void, as_text, through_json
+from openagents.messages import Message
 
 
-class OutputType:
-    """`schema` always describes an object, since providers demand one: other values go under "value"."""
-
-    def __init__(
-        self, declared: dict[str, Any], validate: Callable[[str], Any], adopt: Callable[[Any], Any] | None = None
-    ) -> None:
-        self.declared, self.schema, self._validate, self._adopt = declared, declared, validate, adopt
-        root = declared.get("$defs", {}).get(declared.get("$ref", "").rpartition("/")[2])
-        if isinstance(root, dict):
-            self.schema = {**root, "$defs": declared["$defs"]}  # a recursive model
-        self._wrapped = self.schema.get("type", "object" if "properties" in self.schema else None) != "object"
-        if self._wrapped:
-            inner = {key: value for key, value in declared.items() if key not in ("$defs", "definitions")}
-            shape = {"properties": {"value": inner}, "required": ["value"], "additionalProperties": False}
-            self.schema = {"type": "object", **shape, **{k: v for k, v in declared.items() if k not in inner}}
-        self.instruction = f"Give your final answer as JSON alone, matching this schema:\n{as_text(self.schema)}"
-
-    def _load(self, value: Any) -> Any:
-        """Validate a value. Raises `ValueError`, worded for the model."""
-        try:
-            return self._validate(encode(value))
-        except ValidationError as error:
-            raise ValueError(explain(error)) from error
-
-    def parse(self, content: Any) -> Any:
-        """Validate an answer, which as text may be fenced, wrapped or a bare word."""
-        if not isinstance(content, str):
-            with suppress(ValidationError):  # an instance is taken as it is, and not validated twice
-                if self._adopt:
-                    return self._adopt(content)
-            return self._load(content)
-        text = WRAPPING.sub("", content, count=1).rstrip().removesuffix("```").strip()
-        try:
-            value = json.loads(text)
-        except (ValueError, RecursionError) as error:
-            try:
-                return self._load(text)
-            except ValueError as fault:
-                raise ValueError(f"It is not valid JSON ({error}). {fault}") from error
-        is_wrapped = self._wrapped and isinstance(value, dict) and value.keys() == {"value"}
-        return self._load(value["value"] if is_wrapped else value)
-
-
-def output_type(wanted: Any) -> OutputType | None:
-    """For a type or a JSON Schema; None for plain text."""
-    if wanted is None or wanted is str:
-        return None
-    if isinstance(wanted, dict):
-        return _for_schema(encode(wanted))
+async def settle_answer(run: Run, content: Any) -> Any:
+    _refuse_incomplete(run, content)
     try:
-        hash(wanted)
-    except TypeError:
-        return _for_type.__wrapped__(wanted)
-    return _for_type(wanted)
+        checked = run.output.parse(content) if run.output else content
+        text = draft = as_text(through_json(content))
+        output = checked
+        if "on_output" in run.agent.hooks:
+            before = through_json(checked)  # a hook may edit it in place
+            output = await run.hook("on_output", checked, run.context)
+            text = draft if (after := through_json(output)) == before else as_text(after)
+    except (ValueError, RecursionError) as fault:
+        raise OutputError(f'The answer of the pattern "{run.agent.pattern.name}" is invalid: {fault}') from fault
+    messages = as_messages(run.context.messages)
+    if text != draft:  # earlier drafts may hold what the hook took out
+        messages = [message for message in messages if not _is_answer(message)]
+    if not (messages and _is_answer(messages[-1])):
+        messages.append(Message("assistant", text))
+    elif messages[-1].text != text:
+        messages[-1] = Message("assistant", text)
+    run.context.messages[:] = messages
+    run.final_text = "" if run.key else _unsaid(text, run.streamed)
+    return output
 
 
-@lru_cache(256, typed=True)
-def _for_type(wanted: Any) -> OutputType:
-    try:
-        typed = adapter(wanted)
-        return OutputType(typed.json_schema(schema_generator=Untitled), typed.validate_json, typed.validate_python)
-    except (PydanticUserError, NameError) as error:
-        raise ConfigError(f"output_type {wanted!r} has no JSON form. Use plain data or a model.") from error
+def _refuse_incomplete(run: Run, content: Any) -> None:
+    if run.last_ask is None or (reply := run.last_ask.reply).complete:
+        return
+    if content is None or (isinstance(content, str) and content.strip() == reply.text.strip()):
+        run.journal.add(Void(key=run.last_ask.key))  # so that resuming asks again
+        cut = "cut at the token limit. Raise llm.max_tokens if it is set, or else shorten the input,"
+        why = cut if reply.finish_reason == "length" else "a refusal. Rephrase"
+        text = "" if run.last_ask.private else reply.text
+        raise OutputError(f"The model's reply was {why} and try again.", text=text, finish_reason=reply.finish_reason)
 
 
-@lru_cache(256)
-def _for_schema(text: str) -> OutputType:
-    import jsonschema
-    import referencing
+def _is_answer(message: Message) -> bool:
+    return message.role == "assistant" and not message.tool_calls
 
-    schema = json.loads(text)
-    kind = jsonschema.validators.validator_for(schema)
-    try:
-        kind.check_schema(schema)
-    except jsonschema.SchemaError as error:
-        raise ConfigError(
-            f"output_type is not valid JSON Schema, at {error.json_path}: {error.message:.300}."
-        ) from error
-    # With a registry of its own, a "$ref" is never fetched from the network.
-    validator = kind(schema, registry=referencing.Registry())
 
-    def validate(answer: str) -> Any:
-        value = json.loads(answer)
-        if fault := jsonschema.exceptions.best_match(validator.iter_errors(value)):
-            raise ValueError(f"{fault.json_path}: {fault.message:.500}")
-        return value
-
-    return OutputType(schema, validate)
+def _unsaid(answer: str, streamed: str) -> str:
+    """What a listener still needs, in order to end with the answer."""
+    if not answer or answer.strip() == streamed.strip():
+        return ""
+    return answer.removeprefix(streamed) if answer.startswith(streamed) else f"\n\n{answer}"

@@ -9,11 +9,11 @@ from itertools import count
 from typing import Any
 
 from openagents import Reply, Request, ToolCall
+from openagents.testing.player import Player
 from openagents.testing.scenario import Move, Scenario
 from openagents.testing.search import Broken, attempt
-from openagents.testing.stage import Stage
 from openagents.testing.strategies import FAILURES, TEXTS, TROUBLES, mistaken_calls
-from openagents.testing.take import Take
+from openagents.testing.trial import Trial
 from openagents.testing.values import Schema, variants
 from openagents.testing.world import valid_call
 
@@ -23,8 +23,8 @@ MAX_POSITIONS, MAX_WORDS = 5, 16
 
 
 class Explorer:
-    def __init__(self, stage: Stage, backends: list[Any]) -> None:
-        self.stage, self.backends = stage, backends
+    def __init__(self, player: Player, backends: list[Any]) -> None:
+        self.player, self.backends = player, backends
         self.schemas: list[Schema] = []
 
     def explore(self, budget: int) -> Broken | None:
@@ -33,32 +33,32 @@ class Explorer:
         while queue and (budget := budget - 1) >= 0:
             cost, _, scenario = heapq.heappop(queue)
             try:
-                take = self.stage.check(scenario, thoroughly=False)
+                trial = self.player.check(scenario, thoroughly=False)
             except Broken as broken:
                 broken.case = scenario
                 return broken
-            for request in take.run.requests:
+            for request in trial.run.requests:
                 if request.output_schema and request.output_schema not in self.schemas:
                     self.schemas.append(request.output_schema)
-            if not scenario.endless and (shape := (*take.shape, scenario.follow_up)) not in shapes:
+            if not scenario.endless and (shape := (*trial.shape, scenario.follow_up)) not in shapes:
                 shapes.add(shape)
-                for price, change in self._changes(take, is_first=len(shapes) == 1):
+                for price, change in self._changes(trial, is_first=len(shapes) == 1):
                     # Trio comes last, and code that works only on asyncio is the commoner mistake.
                     backend = self.backends[0 if price == OPENING and cost else -1]
                     heapq.heappush(queue, (cost + price, next(order), replace(scenario, **change, backend=backend)))
         return None
 
-    def _changes(self, take: Take, is_first: bool) -> Iterator[tuple[int, dict[str, Any]]]:
+    def _changes(self, trial: Trial, is_first: bool) -> Iterator[tuple[int, dict[str, Any]]]:
         """Only what follows the scenario's last change is changed, so that nothing is tried twice."""
-        scenario, cast = take.run.scenario, self.stage.cast
+        scenario, cast = trial.run.scenario, self.player.cast
         words = cast.words[:MAX_WORDS]
-        for index, tool in [*enumerate(take.tools_called)][len(scenario.outcomes) : MAX_POSITIONS]:
+        for index, tool in [*enumerate(trial.tools_called)][len(scenario.outcomes) : MAX_POSITIONS]:
             before = [*scenario.outcomes, *["ok"] * (index - len(scenario.outcomes))]
             yield from ((OPENING, {"outcomes": [*before, trouble]}) for trouble in TROUBLES)
             yield UNUSUAL, {"outcomes": [*before, *["fail"] * 4]}
             for result in range(1, min(len(cast.possible_results(tool)), MAX_WORDS)):
                 yield (COMMON if result < 4 else UNUSUAL), {"outcomes": [*before, result]}
-        for index, request in [*enumerate(take.run.requests)][len(scenario.replies) :][:MAX_POSITIONS]:
+        for index, request in [*enumerate(trial.run.requests)][len(scenario.replies) :][:MAX_POSITIONS]:
             before_it = [*scenario.replies, *[None] * (index - len(scenario.replies))]
             for price, moves in _moves(request, words):
                 yield price, {"replies": [*before_it, *moves]}
@@ -68,7 +68,7 @@ class Explorer:
                 for move in ["", *map(valid_call, request.tools[:1])]:
                     yield (UNUSUAL if index == 0 else RARE), {"replies": [*before_it, move], "endless": True}
         if scenario.slow is None:
-            yield from ((COMMON, {"slow": index}) for index in range(min(len(take.run.requests), MAX_POSITIONS)))
+            yield from ((COMMON, {"slow": index}) for index in range(min(len(trial.run.requests), MAX_POSITIONS)))
         if is_first:
             yield OPENING, {"follow_up": True}
             yield from ((COMMON, {"input": text}) for text in TEXTS[:5])
@@ -76,7 +76,7 @@ class Explorer:
 
 
 def _several_rounds(before: list[Move], request: Request) -> Iterator[tuple[int, dict[str, Any]]]:
-    """Trouble late in a run, which single changes would take long to reach."""
+    """Trouble late in a run, which single changes would trial long to reach."""
     calls = [valid_call(tool, f"text {n}") for n, tool in enumerate([*request.tools[:2]] * 5)][:5]
     if calls:
         yield from ((COMMON, {"replies": [*before, *calls], "outcomes": [kind] * 5}) for kind in TROUBLES)
@@ -109,17 +109,17 @@ def _moves(request: Request, words: list[str]) -> Iterator[tuple[int, Sequence[M
     yield UNUSUAL, [FAILURES[0]] * 5
 
 
-def simplified(broken: Broken, stage: Stage, backend: Any) -> Broken:
+def simplified(broken: Broken, player: Player, backend: Any) -> Broken:
     """Drop from the scenario all that the failure does not need."""
     if broken.stuck:
         return broken
-    quick = partial(stage.check, thoroughly=False)
-    check = quick if attempt(quick, broken.case) else stage.check
+    quick = partial(player.check, thoroughly=False)
+    check = quick if attempt(quick, broken.case) else player.check
     while not broken.stuck:
         tries = (attempt(check, simpler) for simpler in _simpler(broken.case, backend))
         smaller = next((each for each in tries if each and (each.law == broken.law or each.stuck)), None)
         if smaller is None:  # told as the snippet will tell it
-            return attempt(stage.check, broken.case) or broken
+            return attempt(player.check, broken.case) or broken
         broken = smaller
     return broken
 

@@ -9,11 +9,11 @@ from typing import Any, Literal
 from openagents import ConfigError, Request
 from openagents.errors import suggest
 from openagents.testing.explore import Explorer, simplified
+from openagents.testing.player import Player
 from openagents.testing.plugins import built, parts_of, peers_of, tools_of
 from openagents.testing.reading import result_schema, scratch_keys, words_in
 from openagents.testing.scenario import CheckedRun, Move, Scenario, source
 from openagents.testing.search import attempt, examples, quietly, search
-from openagents.testing.stage import Stage
 from openagents.testing.strategies import scenarios
 from openagents.testing.world import Cast
 
@@ -77,20 +77,20 @@ def check_pattern(
     )  # fmt: skip
     for name in cast.results.keys() - cast.tools.keys():
         raise ConfigError(f'results: there is no tool "{name}". {suggest(name, cast.tools)}')
-    stage = Stage(pattern, cast, invariants, instructions, {"deps": deps, "output_type": output_type})
+    player = Player(pattern, cast, invariants, instructions, {"deps": deps, "output_type": output_type})
     loops, chance = sorted(backends), random.getstate()
     try:
         with quietly():
             if scenario is not None:
-                broken = attempt(stage.check, scenario)
+                broken = attempt(player.check, scenario)
             else:
-                explorer = Explorer(stage, loops)
+                explorer = Explorer(player, loops)
                 broken = explorer.explore(budget)
                 if broken is None:
                     cases = scenarios([*cast.tools.values()], explorer.schemas, words)
                     cases = cases if len(loops) > 1 else cases.map(lambda case: replace(case, backend=loops[0]))
-                    broken = search(cases, partial(stage.check, thoroughly=False), max_examples, seed)
-                broken = broken and simplified(broken, stage, loops[0])
+                    broken = search(cases, partial(player.check, thoroughly=False), max_examples, seed)
+                broken = broken and simplified(broken, player, loops[0])
     finally:
         random.setstate(chance)
     if broken:

@@ -1,6 +1,5 @@
 """`replay`: a recorded run against today's pattern, with every effect served from the recording."""
 
-import json
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial, wraps
@@ -20,10 +19,27 @@ from openagents import (
     SessionStore,
     Tool,
     ToolCall,
+    Usage,
 )
-from openagents.actions import parse_action
+from openagents.actions import Action
 from openagents.errors import describe
-from openagents.records import encode, through_json
+from openagents.journal.reader import RunLog
+from openagents.journal.records import (
+    FORMAT,
+    Ask,
+    Begin,
+    End,
+    Entry,
+    Inject,
+    Part,
+    Pending,
+    Result,
+    Snapshot,
+    Start,
+    Void,
+    through_json,
+)
+from openagents.journal.writer import encode
 from openagents.testing.clock import FAR_S, Clock, Stuck
 from openagents.testing.plugins import Toolset, new_store, parts_of, rewind, store_of
 from openagents.testing.relay import Observed, Relay, called
@@ -65,20 +81,20 @@ def replay(
     if isinstance(recorded, RunResult):
         session_id, run_id = recorded.session_id, recorded.run_id
     earlier, run = _split(_records(recorded, agent, session_id), run_id)
-    entries = [(record.kind, json.loads(record.data)) for record in run]
-    begin, end = entries[0][1], entries[-1][1] if run[-1].kind == "end" else {}
+    log = RunLog(run)
+    begin, entries = log.begin, log.entries
     store, session_id = new_store(), session_id or "replayed"
-    kept = [record for record in run if record.kind not in ("state", "end")]
+    kept = [record for record in run if record.kind not in (Snapshot.kind, End.kind)]
     rewind(store, session_id, (earlier or _blank_turns(run[0].turn, begin)) + kept)
 
-    parts, clock, today = parts_of(agent, begin["agent_id"]), Clock(), list[str]()
+    parts, clock, today = parts_of(agent, begin.agent_id), Clock(), list[str]()
     # A toolset is not asked what it offers, since that may take a connection.
-    offered = [data["call"]["tool"] for _, data in entries if "call" in data and parts.toolsets]
+    offered = [x.call.tool for x in entries if isinstance(x, Pending | Start | Result) and parts.toolsets]
     tools = {name: Tool(name, "", {}, unrecorded) for name in offered}
     tools |= {name: replace(tool, invoke=unrecorded) for name, tool in parts.tools.items()}
     stand_in = Agent(
-        id=begin["agent_id"], llm=unrecorded, tools=[Toolset(tools.values())], memory=[], session=store,
-        pattern=Relay(begin["pattern"], lambda context: Noted(context, parts, clock, today)),
+        id=begin.agent_id, llm=unrecorded, tools=[Toolset(tools.values())], memory=[], session=store,
+        pattern=Relay(begin.pattern, lambda context: Noted(context, parts, clock, today)),
         hooks=[_output_hook(method, clock) for _, method, _ in parts.hooks.get("on_output", ())],
         runtime=parts.config.runtime.model_dump() | {"step_timeout_ms": 2 * FAR_S * 1000, "max_cost": None},
     )  # fmt: skip
@@ -88,7 +104,7 @@ def replay(
         result = clock.run(resume, "asyncio")
     except (OpenAgentsError, Unrecorded, Stuck) as caught:
         error = caught
-    if found := _difference(entries[: len(kept)], today, end, result, error):
+    if found := _difference(entries[: len(kept)], today, log.end, result, error):
         note = "\nThe session's earlier turns were not in the recording." if run[0].turn and not earlier else ""
         cause = None if isinstance(error, Unrecorded) else error
         raise AssertionError(f"Run {run[0].run_id!r} differs from its recording {found}{note}") from cause
@@ -112,18 +128,19 @@ def _records(recorded: Any, agent: Agent | Runtime, session_id: str | None) -> l
 
 def _split(records: list[Record], run_id: str | None) -> tuple[list[Record], list[Record]]:
     """The turns before the run, and the run."""
-    begins = [record for record in records if record.kind == "begin" and run_id in (None, record.run_id)]
+    begins = [record for record in records if record.kind == Begin.kind and run_id in (None, record.run_id)]
     if not begins:
         raise ConfigError(f"The recording has no run{f' {run_id!r}' if run_id else ''}. Check the ids and the store.")
     turn = begins[-1].turn
     return [r for r in records if r.turn < turn], [r for r in records if r.turn == turn]
 
 
-def _blank_turns(count: int, begin: dict[str, Any]) -> list[Record]:
-    if begin["state_turn"] is not None:
+def _blank_turns(count: int, begin: Begin) -> list[Record]:
+    if begin.state_turn is not None:
         raise ConfigError("This run starts from state that an earlier turn stored. Give replay the whole session.")
-    end = encode({"input": "", "output": "", "messages": [], "agent_id": begin["agent_id"], "status": "completed"})
-    return [Record(turn, turn, f"blank-{turn}", "end", end) for turn in range(count)]
+    blank: dict[str, Any] = {"input": "", "output": "", "messages": [], "usage": Usage(), "state_turn": None}
+    end = encode(End(format=FORMAT, status="completed", agent_id=begin.agent_id, at=begin.at, **blank))
+    return [Record(turn, turn, f"blank-{turn}", End.kind, end) for turn in range(count)]
 
 
 def _output_hook(method: Callable[..., Any], clock: Clock) -> SimpleNamespace:
@@ -169,46 +186,42 @@ class Noted(Observed):
         self._effects.append(f'asks for the agent "{agent.name if parts else agent}"')
         return await super().run_agent(agent, input_text)
 
-    def _acts(self, given: Any) -> None:
-        try:
-            action = parse_action(given)
-        except ValueError:  # the engine says why
-            return
+    def _acts(self, action: Action) -> None:
         calls = action if isinstance(action, list) else [action]
         self._effects += [_calls(call.tool, call.params) for call in calls if isinstance(call, ToolCall)]
 
 
-def _effects(entries: list[tuple[str, dict[str, Any]]]) -> list[str]:
+def _effects(entries: list[Entry]) -> list[str]:
     """Those of the pattern itself, in the order of their first records."""
     effects: dict[str, str] = {}
-    for kind, data in entries:
-        if data.get("key", "").count("/") != 1 or kind == "inject":
+    for entry in entries:
+        if isinstance(entry, Void):
+            effects.pop(entry.key, None)
+        elif not isinstance(entry, Part) or isinstance(entry, Inject) or entry.key.count("/") != 1:
             continue
-        if kind == "void":
-            effects.pop(data["key"], None)
-        elif "call" in data:
-            params = data.get("given", data["call"].get("params", {}))
-            effects.setdefault(data["key"], _calls(data["call"]["tool"], params))
-        elif data["label"] == "a model call":
-            effects[data["key"]] = _asks(data.get("prompt", [{}])[0].get("text"))
+        elif isinstance(entry, Pending | Start | Result):
+            params = entry.given if isinstance(entry, Pending) else entry.call.params
+            effects.setdefault(entry.key, _calls(entry.call.tool, params))
+        elif entry.subject[0] == "model":
+            effects[entry.key] = _asks(entry.prompt[0].text if isinstance(entry, Ask) and entry.prompt else None)
         else:
-            effects.setdefault(data["key"], f"asks for {data['label']}")
+            effects.setdefault(entry.key, f"asks for {entry.label}")
     return list(effects.values())
 
 
 def _difference(
-    entries: list[tuple[str, dict[str, Any]]], today: list[str], end: dict[str, Any], result: RunResult[Any] | None,
+    entries: list[Entry], today: list[str], end: End | None, result: RunResult[Any] | None,
     error: BaseException | None,
 ) -> str | None:  # fmt: skip
     """The engine decides whether the run kept to its path. The lists only say where it left it."""
-    is_complete = end.get("status") == "completed"
+    is_complete, output = end and end.status == "completed", end and end.output
     if not is_complete and (result or isinstance(error, Unrecorded)):
         return None
-    answered = f"answers {end['output']!r}" if is_complete else "stops"
+    answered = f"answers {output!r}" if is_complete else "stops"
     # A new call of an unknown tool is answered by the engine itself, so it stops nothing.
     added = result.records[len(entries) :] if result else []
-    if result and result.status == "completed" and all(record.kind != "result" for record in added):
-        if through_json(result.output) == end["output"]:
+    if result and result.status == "completed" and all(record.kind != Result.kind for record in added):
+        if through_json(result.output) == output:
             return None
         return _contrast("at its end", answered, f"answers {through_json(result.output)!r}")
     missed, same = _effects(entries), 0

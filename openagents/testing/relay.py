@@ -3,11 +3,13 @@
 import inspect
 import threading
 from collections.abc import AsyncGenerator, Callable
+from functools import partial
 from typing import Any
 
 import anyio
 
 from openagents import Context
+from openagents.actions import Action, Steps
 from openagents.errors import describe
 from openagents.testing.clock import Clock
 
@@ -35,18 +37,14 @@ class Observed(Context):
         super().__init__(vars(context).copy())
         self._react, self._clock = react, clock
 
-    def _acts(self, given: Any) -> None:
-        """The pattern gave this, which may not be an action."""
+    def _acts(self, action: Action) -> None:
+        """The pattern gave this action."""
 
     def _stopped_by(self, error: BaseException) -> None:
         """The pattern is about to get this exception."""
 
     def _went_on(self, how: str) -> None:
         """The pattern handed control back, other than by a cancellation or a pause."""
-
-    async def _stepwise(self) -> AsyncGenerator[Any, Any]:
-        while True:
-            yield await called(self._clock, self._react, self)
 
 
 class Relay:
@@ -55,26 +53,21 @@ class Relay:
 
     async def react(self, context: Context) -> AsyncGenerator[Any, Any]:
         seen = self._observe(context)
-        steps = seen._react(seen) if inspect.isasyncgenfunction(seen._react) else seen._stepwise()
-        advance: Callable[[Any], Any] = steps.asend
-        value: Any = None
+        steps = Steps(self.name, seen._react, seen, partial(called, seen._clock))
+        reply: Any = None
         try:
             while True:
                 try:
-                    action = await advance(value)
-                except StopAsyncIteration:
-                    seen._went_on("returned")
-                    return
+                    action = await steps.next(reply)
                 except Exception as error:
                     seen._went_on(f"raised {describe(error)}")
                     raise
                 seen._acts(action)
                 seen._went_on("went on")
                 try:
-                    advance, value = steps.asend, (yield action)
+                    reply = yield action
                 except anyio.get_cancelled_exc_class() as cancellation:
-                    seen._stopped_by(cancellation)
-                    advance, value = steps.athrow, cancellation
+                    seen._stopped_by(reply := cancellation)
         finally:
             try:
                 await steps.aclose()

@@ -20,7 +20,7 @@ from openagents.testing.reading import result_schema
 from openagents.testing.scenario import source
 from openagents.testing.search import Broken, brief, first_broken, quietly, search
 from openagents.testing.strategies import TEXTS, values
-from openagents.testing.take import spelled
+from openagents.testing.trial import spelled
 from openagents.testing.values import Schema, validator, variants
 
 SCHEMA = "the parameters are a JSON Schema of an object"

@@ -126,7 +126,8 @@ async def test_the_approval_shows_and_binds_what_a_hook_rewrote(paid):
     with pytest.raises(ReplayError, match="shown for approval"):
         await agent.resume("s", {gated.id: True})
     cap[0] = 10
-    assert await agent.resume("s") == "done" and paid == [10]
+    assert (await agent.run_detailed(session_id="s")).calls == [gated] and paid == []
+    assert await agent.resume("s", {gated.id: True}) == "done" and paid == [10]
 
 
 async def test_abandoning_keeps_what_was_done(paid):

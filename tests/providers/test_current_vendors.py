@@ -110,7 +110,7 @@ async def test_a_delay_in_the_body_is_honoured():
 async def test_thinking_that_is_only_in_the_total_is_priced_as_output(written):
     usage = {"prompt_tokens": 1000, "completion_tokens": written, "total_tokens": 6000}
     reply = await ask(llm("chat", Fake(completion(content="ok", usage=usage)), prices={"input": 1, "output": 10}))
-    assert (reply.usage.output_tokens, reply.usage.reasoning_tokens) == (5000, 5000 - written)
+    assert (reply.usage.output_tokens, reply.usage.reasoning_tokens) == (written, 5000 - written)
     assert reply.usage.cost == pytest.approx(0.051)
 
 

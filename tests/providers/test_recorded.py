@@ -30,8 +30,6 @@ async def check(case, config):
         assert caught.value.status == case["status"], case["id"]
         return
     reply = await ask(config)
-    if case["vendor"] == "gemini":  # its own count of output leaves out the thinking that it bills as output
-        expected = expected | {"output_tokens": expected["output_tokens"] + reply.usage.reasoning_tokens}
     assert {
         "text": reply.text,
         "tool_calls": [{"name": call.tool, "arguments": call.params} for call in reply.tool_calls],

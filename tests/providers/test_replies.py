@@ -251,7 +251,7 @@ USAGES = [
     (
         "chat",
         completion(usage={"prompt_tokens": 10, "completion_tokens": 5, "total_tokens": 40}),
-        Usage(10, 30, 0, 0, 25, 40),
+        Usage(10, 5, 0, 0, 25, 40),
     ),
     (
         "chat",

@@ -23,7 +23,9 @@ class Remote:
 
     def __init__(self, host: Host, api_base: str, model: str | None, api_key_env: str | None) -> None:
         self.model = model or "text-embedding-3-small"
-        self.endpoint = Endpoint(host.env, api_base, "embeddings", api_key_env=api_key_env, timeout_ms=TIMEOUT_MS)
+        self.endpoint = Endpoint(
+            host.env, api_base, "embeddings", api_key_env=api_key_env, timeout_ms=TIMEOUT_MS, folder=host.folder
+        )
 
     async def embed(self, texts: list[str]) -> tuple[str, Vectors]:
         answer = await self._post({"model": self.model, "input": texts})

@@ -10,6 +10,7 @@ T = TypeVar("T")
 
 # Starts each message that a pattern writes, so that a model can tell it from the user's.
 GUIDANCE = "[Guidance] "
+MAY_HAVE_ACTED = ("succeeded", "withheld", "unknown")
 
 
 async def ask_aside(context: Context, question: str, kind: type[T]) -> T | None:
@@ -52,12 +53,13 @@ class Repeats:
         self._earlier: dict[str, str] = {}
 
     def new_pass(self) -> None:
-        calls = {call.id: call for message in self.context.messages for call in message.tool_calls}
+        messages = self.context.messages
+        calls = {call.id: call for message in messages for call in message.tool_calls}
+        told = {message.call_id: message.text for message in messages if message.role == "tool"}
         self._earlier = {
-            _identity(calls[message.call_id]): message.text
-            for message in self.context.messages
-            if message.role == "tool" and (not message.is_error or "outcome is unknown" in message.text)
-            if not message.text.startswith(GUIDANCE)
+            _identity(calls[result.call_id]): told[result.call_id]
+            for result in self.context.tool_results
+            if result.outcome in MAY_HAVE_ACTED and result.call_id in told
         }
 
     def without(self, calls: list[ToolCall]) -> list[ToolCall]:

@@ -20,6 +20,8 @@ POINTS_TO_RESPONSES = re.compile(r"v1/responses|responses (api|endpoint)", re.IG
 class OpenAICompatible(ChatCompletions):
     """Any Chat Completions server, at `api_base`."""
 
+    required_settings = {"api_base": 'the server\'s URL, such as "http://localhost:8080/v1"'}  # noqa: RUF012
+
     async def respond(self, request: Request) -> Reply:
         """Moves to the Responses API when the server says to, as OpenAI does for tools on its newer models."""
         if self.learned.needs_responses and self._settings(request) in self.learned.needs_responses:

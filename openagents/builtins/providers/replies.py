@@ -78,4 +78,4 @@ def usage_of(usage: dict[str, Any], inward: str, outward: str) -> Usage:
     unlisted = total - read - written if read and usage.get(outward) is not None else 0
     reasoning = count(usage.get(f"{outward}_details"), "reasoning_tokens") or unlisted
     cost = usage["cost"] if isinstance(usage.get("cost"), float) else 0.0
-    return Usage(read, written + unlisted, cached, count(details, "cache_write_tokens"), reasoning, total, cost=cost)
+    return Usage(read, written, cached, count(details, "cache_write_tokens"), reasoning, total, cost=cost)

@@ -16,7 +16,6 @@ from openagents import ConfigError, Host, Job, OutputError, RunResult, Runtime, 
 from openagents.builtins.extras import require
 from openagents.builtins.runners.temporal import wire
 from openagents.builtins.runners.temporal.journal import RunJournal
-from openagents.engine.output import output_type
 
 if TYPE_CHECKING:
     from openagents.builtins.runners.temporal.client import Sessions
@@ -73,7 +72,7 @@ class TemporalRunner:
             return await execute(job)
         if job.deps is not None:
             raise ConfigError('deps cannot be sent to a worker. Name a factory in the runner\'s config, as "deps".')
-        output = output_type(job.output_type)
+        output = self.host.output_type(job.output_type)
         # With these ids, a second attempt continues the run that the first began.
         name = os.urandom(12).hex()
         sent = replace(job, session_id=f"temporary-{name}") if job.session_id is None else replace(job)
@@ -122,10 +121,10 @@ def _check_store(host: Host, address: str) -> None:
         )
 
 
-def known_type(schema: Any, namesake: Any) -> Any:
+def known_type(host: Host, schema: Any, namesake: Any) -> Any:
     """A worker prefers its own copy of the caller's type, whose validators can send the model back to try again."""
     with suppress(ConfigError):
-        if isinstance(namesake, type) and (own := output_type(namesake)) and own.declared == schema:
+        if isinstance(namesake, type) and (own := host.output_type(namesake)) and own.declared == schema:
             return namesake
     return schema
 

@@ -120,7 +120,7 @@ def as_error(data: dict[str, Any]) -> OpenAgentsError:
     error: Any = Exception.__new__(next(loaded[name] for name in data["types"] if name in loaded))
     error.args = (data["message"],)
     vars(error).update(data["attributes"])
-    if isinstance(error, LimitExceeded) and data["attributes"].get("usage"):
+    if data["attributes"].get("usage"):
         error.usage = Usage(**data["attributes"]["usage"])
     if isinstance(error, ApprovalRequired | SessionPaused | RunClosed):
         error.calls = [ToolCall(**call) for call in data["attributes"].get("calls", ())]

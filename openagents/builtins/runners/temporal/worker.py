@@ -75,7 +75,7 @@ class Activities:
 
     async def _job(self, request: bytes) -> Job:
         job, namesake = wire.unpack_job(request)
-        job.output_type = known_type(job.output_type, namesake)
+        job.output_type = known_type(self._runner.host, job.output_type, namesake)
         if factory := self._runner.deps:
             try:
                 make = partial(factory, job) if inspect.signature(factory).parameters else factory

@@ -1,6 +1,5 @@
 """One run of a pattern in a world, and the stand-ins through which the engine reaches that world."""
 
-import json
 from collections import Counter
 from collections.abc import Callable
 from contextvars import ContextVar
@@ -12,6 +11,7 @@ import anyio
 from anyio.lowlevel import checkpoint
 
 from openagents import Context, ProviderError, Reply, Request, Tool, ToolCall, ToolError
+from openagents.journal.reader import RunLog
 from openagents.testing import laws
 from openagents.testing.clock import Clock
 from openagents.testing.plugins import Toolset
@@ -19,12 +19,12 @@ from openagents.testing.scenario import CheckedRun, Scenario
 from openagents.testing.search import Broken, brief
 from openagents.testing.world import PERSISTENT, SLOW_S, Cast, World, latency
 
-current: ContextVar["Take"] = ContextVar("take")
+current: ContextVar["Trial"] = ContextVar("trial")
 # Names the effect under way as the journal does: by its parent, its arguments and how often they have occurred.
 effect_key: ContextVar[str] = ContextVar("effect_key", default="")
 
 
-class Take:
+class Trial:
     """`cancel_at` is the index of the effect during which the run is cancelled, or as a float, the time."""
 
     clock: Clock
@@ -45,12 +45,8 @@ class Take:
         self._tries: Counter[str] = Counter()
 
     @cached_property
-    def entries(self) -> list[tuple[str, dict[str, Any]]]:
-        return [(record.kind, json.loads(record.data)) for record in self.run.records]
-
-    @cached_property
-    def denied(self) -> set[str]:
-        return {data["call_id"] for kind, data in self.entries if kind == "decision" and not data["approved"]}
+    def log(self) -> RunLog:
+        return RunLog(self.run.records)
 
     @property
     def is_steered(self) -> bool:
@@ -129,7 +125,7 @@ def spelled(call: ToolCall) -> str:
 
 
 class StandIns(Toolset):
-    """The agent's provider, toolset and hook. Each call goes to the take that it belongs to."""
+    """The agent's provider, toolset and hook. Each call goes to the trial that it belongs to."""
 
     def __init__(self, cast: Cast) -> None:
         super().__init__(

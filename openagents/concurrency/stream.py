@@ -7,7 +7,7 @@ from typing import Any
 
 import anyio
 
-from openagents.engine.failures import sole
+from openagents.errors import sole
 from openagents.events import Event
 from openagents.records import RunResult
 

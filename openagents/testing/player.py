@@ -12,15 +12,17 @@ import anyio
 
 from openagents import Agent, Record, Reply
 from openagents.errors import describe
-from openagents.testing import laws
+from openagents.journal.reader import RunLog
+from openagents.journal.records import Start
+from openagents.testing import judging, laws
 from openagents.testing.clock import FAR_S, Clock, Stuck
 from openagents.testing.plugins import new_store, parts_of, rewind
 from openagents.testing.relay import Relay
 from openagents.testing.scenario import CheckedRun, Scenario
 from openagents.testing.search import Broken, brief
 from openagents.testing.strategies import TEXTS
-from openagents.testing.take import StandIns, Take, current
-from openagents.testing.watch import Watched
+from openagents.testing.trial import StandIns, Trial, current
+from openagents.testing.watched import Watched
 from openagents.testing.world import MARK, Cast, World, latency, valid_call
 
 T = TypeVar("T")
@@ -31,7 +33,7 @@ MAX_POINTS, MAX_PAUSES, MAX_STORY_LINES = 24, 50, 24
 STORED_ALONE = ("inject", "ask", "once", "start", "result", "pending", "decision")
 
 
-class Stage:
+class Player:
     def __init__(
         self, pattern: Any, cast: Cast, invariants: Sequence[Callable[[CheckedRun], object]], instructions: str,
         options: dict[str, Any],
@@ -55,28 +57,28 @@ class Stage:
         react: Callable[..., Any] = self._fresh_plugin().methods["react"]
         return react
 
-    def check(self, scenario: Scenario, *, thoroughly: bool = True) -> Take:
+    def check(self, scenario: Scenario, *, thoroughly: bool = True) -> Trial:
         """Raises `Broken`. Unless `thoroughly`, a run that does nothing new gets only the last crash."""
         if self._is_new:  # what a pattern keeps in a global from its very first run would pass for a constant
             self._is_new, stranger = False, Scenario(Scenario.input + MARK, backend=scenario.backend)
-            with _told(opening := Take(World(self.cast, stranger, MARK), stranger, self._fresh())):
+            with _told(opening := Trial(World(self.cast, stranger, MARK), stranger, self._fresh())):
                 self._play(opening, [], session_id=OTHER, run_id="other-run")
         earlier = self._earlier_turn(scenario)
-        first = Take(World(self.cast, scenario), scenario, self._fresh())
+        first = Trial(World(self.cast, scenario), scenario, self._fresh())
         first.story += ["(after an earlier turn)"] if earlier else []
         first.tell("user", brief(scenario.input))
 
         @cache
-        def untroubled() -> Take:
+        def untroubled() -> Trial:
             calm = replace(scenario, outcomes=())
             return (
-                self._play(Take(World(self.cast, calm), calm, self._fresh()), earlier) if scenario.outcomes else first
+                self._play(Trial(World(self.cast, calm), calm, self._fresh()), earlier) if scenario.outcomes else first
             )
 
         with _told(first):
-            laws.judge_privacy(self._play(first, earlier))
-            (laws.judge_answer if self._is_cooperative(scenario) else laws.judge)(first)
-            laws.judge_repeats(first, untroubled)
+            judging.judge_privacy(self._play(first, earlier))
+            (judging.judge_answer if self._is_cooperative(scenario) else judging.judge)(first)
+            judging.judge_repeats(first, untroubled)
             for invariant in self.invariants:
                 laws.hold(invariant, first.run)
         if scenario.endless:
@@ -95,14 +97,14 @@ class Stage:
             self._crash(first, crashes[-1], untroubled)
         return first
 
-    def _traits(self, take: Take) -> set[object]:
+    def _traits(self, trial: Trial) -> set[object]:
         """What the pattern did, two steps at a time, and each kind of trouble that it met."""
-        scenario = take.run.scenario
+        scenario = trial.run.scenario
         traits: set[object] = {
-            *pairwise(take.shape),
+            *pairwise(trial.shape),
             scenario.backend,
             scenario.follow_up,
-            ("waits", bool(take.clock.waits)),
+            ("waits", bool(trial.clock.waits)),
         }
         traits |= {outcome for outcome in scenario.outcomes if isinstance(outcome, str)}
         traits |= {move for move in (scenario.input, *scenario.replies) if move in (*TEXTS, *self.cast.words)}
@@ -119,15 +121,15 @@ class Stage:
             return []
         calls = [valid_call(tool, "earlier") for tool in self.cast.tools.values()]
         opening = Scenario("An earlier message", calls[:1], backend=scenario.backend)
-        take = Take(World(self.cast, opening), opening, self._fresh())
-        with _told(take):
-            self._play(take, [], run_id="earlier")
-        return take.run.records if take.run.error is None else []
+        trial = Trial(World(self.cast, opening), opening, self._fresh())
+        with _told(trial):
+            self._play(trial, [], run_id="earlier")
+        return trial.run.records if trial.run.error is None else []
 
-    def _again(self, first: Take, react: Callable[..., Any], cancel_at: float | None = None) -> Take:
-        return Take(first.world.again(), first.run.scenario, react, cancel_at)
+    def _again(self, first: Trial, react: Callable[..., Any], cancel_at: float | None = None) -> Trial:
+        return Trial(first.world.again(), first.run.scenario, react, cancel_at)
 
-    def _among_others(self, first: Take, begun: list[Record]) -> None:
+    def _among_others(self, first: Trial, begun: list[Record]) -> None:
         """What differs when the run is alone is chance or the clock; what differs only in company is a leak."""
         scenario, shared = first.run.scenario, self._fresh()
         theirs = replace(scenario, input=scenario.input + MARK, slow=None)
@@ -137,54 +139,54 @@ class Stage:
             (after, "Again, on an instance that has served another session:", NEVER),
             (last, "Again, on an instance that has served sessions, one of them cancelled:", first.effects - 1),
         ]
-        for take, title, cancel_at in company:
-            other = Take(World(self.cast, theirs, MARK), theirs, take.react, cancel_at)
-            with _told(first, title, take):
-                laws.judge_privacy(self._play(take, begun, other=other))
+        for trial, title, cancel_at in company:
+            other = Trial(World(self.cast, theirs, MARK), theirs, trial.react, cancel_at)
+            with _told(first, title, trial):
+                judging.judge_privacy(self._play(trial, begun, other=other))
         alone = self._again(first, self._fresh())
         with _told(first, "Again from the start, as after a crash:", alone):
-            laws.judge(self._play(alone, begun, later=True))
-            if found := laws.difference(first, alone):
-                raise Broken(laws.RESUMES, f"{found} {laws.USE_ONCE}")
-        for take, title, _ in company:
-            with _told(first, title, take):
-                if found := laws.difference(first, take):
+            judging.judge(self._play(alone, begun, later=True))
+            if found := judging.difference(first, alone):
+                raise Broken(laws.RESUMES, f"{found} {judging.USE_ONCE}")
+        for trial, title, _ in company:
+            with _told(first, title, trial):
+                if found := judging.difference(first, trial):
                     raise Broken(laws.SESSIONS, f"{found} Keep per-run data on the context.")
 
-    def _crash(self, first: Take, stored: list[Record], untroubled: Callable[[], Take]) -> None:
-        take = self._again(first, self._fresh())
-        with _told(first, f"Again, resumed in a new process after a crash {_moment(stored)}:", take):
-            self._resume(first, take, stored, untroubled)
+    def _crash(self, first: Trial, stored: list[Record], untroubled: Callable[[], Trial]) -> None:
+        trial = self._again(first, self._fresh())
+        with _told(first, f"Again, resumed in a new process after a crash {_moment(stored)}:", trial):
+            self._resume(first, trial, stored, untroubled)
 
-    def _cancel(self, first: Take, begun: list[Record], effect: float, untroubled: Callable[[], Take]) -> None:
-        take = self._again(first, react := self._fresh(), effect)
-        with _told(take):
-            take.tell("user", brief(first.run.scenario.input))
-            laws.judge(self._play(take, begun))
+    def _cancel(self, first: Trial, begun: list[Record], effect: float, untroubled: Callable[[], Trial]) -> None:
+        trial = self._again(first, react := self._fresh(), effect)
+        with _told(trial):
+            trial.tell("user", brief(first.run.scenario.input))
+            judging.judge(self._play(trial, begun))
         # What a pattern does to clean up is not on the path that a resumed run takes.
-        if take.cancelled and not take.cleaned_up and take.run.records[-1].kind != "end":
+        if trial.cancelled and not trial.cleaned_up and trial.run.records[-1].kind != "end":
             resumed = self._again(first, react)
-            with _told(take, "Resumed on the same instance:", resumed):
-                self._resume(first, resumed, begun[:-1] + take.run.records, untroubled)
+            with _told(trial, "Resumed on the same instance:", resumed):
+                self._resume(first, resumed, begun[:-1] + trial.run.records, untroubled)
 
-    def _resume(self, first: Take, take: Take, stored: list[Record], untroubled: Callable[[], Take]) -> None:
-        laws.judge(self._play(take, stored, later=True))
-        laws.judge_repeats(take, untroubled)
+    def _resume(self, first: Trial, trial: Trial, stored: list[Record], untroubled: Callable[[], Trial]) -> None:
+        judging.judge(self._play(trial, stored, later=True))
+        judging.judge_repeats(trial, untroubled)
         # An unknown outcome is news to the pattern, and a replay is quicker than the timeouts and races of its own.
-        before = take.entries[: sum(record.turn == stored[-1].turn for record in stored)]
-        running = {data["key"]: data for kind, data in before if kind in ("start", "result")}.values()
-        unknown = any("result" not in data and not self.cast.tools[data["call"]["tool"]].idempotent for data in running)
-        raced = first.cancelled_itself and take.effects
+        before = RunLog([record for record in stored if record.turn == stored[-1].turn])
+        running = [start for x in before.effects.values() if (start := x.get(Start)) and not x.outcome]
+        unknown = any(not self.cast.tools[start.call.tool].idempotent for start in running)
+        raced = first.cancelled_itself and trial.effects
         # The engine drops old turns for a model that asks it to, and forgets that it did.
         trimmed = any(getattr(move, "context_overflow", False) for move in first.run.scenario.replies)
-        if not (unknown or raced or trimmed) and (found := laws.difference(first, take)):
-            raise Broken(laws.RESUMES, f"{found} {laws.USE_ONCE}")
+        if not (unknown or raced or trimmed) and (found := judging.difference(first, trial)):
+            raise Broken(laws.RESUMES, f"{found} {judging.USE_ONCE}")
 
     def _play(
-        self, take: Take, stored: list[Record], *, later: bool = False, other: Take | None = None,
+        self, trial: Trial, stored: list[Record], *, later: bool = False, other: Trial | None = None,
         session_id: str = SESSION, run_id: str = "run",
-    ) -> Take:  # fmt: skip
-        """Run the take on a session that holds `stored`. `other` overlaps it, or with a `cancel_at` goes first."""
+    ) -> Trial:  # fmt: skip
+        """Run the trial on a session that holds `stored`. `other` overlaps it, or with a `cancel_at` goes first."""
 
         async def both() -> None:
             async with anyio.create_task_group() as tasks:
@@ -192,41 +194,41 @@ class Stage:
                     await self._perform(other, OTHER, "other-run", clock)
                 elif other:
                     tasks.start_soon(self._perform, other, OTHER, "other-run", clock, latency(0) / 2)
-                elif isinstance(take.cancel_at, float):
-                    tasks.start_soon(take.cancel_in_wait, take.cancel_at)
-                await self._perform(take, session_id, run_id, clock)
+                elif isinstance(trial.cancel_at, float):
+                    tasks.start_soon(trial.cancel_in_wait, trial.cancel_at)
+                await self._perform(trial, session_id, run_id, clock)
 
         rewind(self.store, SESSION, stored)
         rewind(self.store, OTHER, [])
         clock = Clock()
-        random.seed(f"{take.run.scenario!r:.500} {len(stored)} {take.cancel_at} {later} {other and other.cancel_at}")
+        random.seed(f"{trial.run.scenario!r:.500} {len(stored)} {trial.cancel_at} {later} {other and other.cancel_at}")
         try:
-            clock.run(both, take.run.scenario.backend, LATER_S if later else 0)
+            clock.run(both, trial.run.scenario.backend, LATER_S if later else 0)
         except Stuck as stuck:
-            broken = take.fault or (other and other.fault) or Broken(laws.ENDS, str(stuck))
-            broken.stuck, take.story = True, take.story or (other.story if other else [])
+            broken = trial.fault or (other and other.fault) or Broken(laws.ENDS, str(stuck))
+            broken.stuck, trial.story = True, trial.story or (other.story if other else [])
             raise broken from None
-        take.run.records = self.store.read(SESSION, run_id=run_id)
-        return take
+        trial.run.records = self.store.read(SESSION, run_id=run_id)
+        return trial
 
-    async def _perform(self, take: Take, session_id: str, run_id: str, clock: Clock, delay: float = 0) -> None:
+    async def _perform(self, trial: Trial, session_id: str, run_id: str, clock: Clock, delay: float = 0) -> None:
         await clock.sleep(delay)
-        current.set(take)
-        take.clock, take.scope = clock, anyio.CancelScope()
+        current.set(trial)
+        trial.clock, trial.scope = clock, anyio.CancelScope()
         submit = partial(self.agent.run_detailed, session_id=session_id, run_id=run_id, **self.options)
-        with take.scope:
+        with trial.scope:
             try:
-                result = await submit(take.run.scenario.input)
+                result = await submit(trial.run.scenario.input)
                 for _ in range(MAX_PAUSES):
                     if result.status == "paused":
-                        take.interruption = None
-                        result = await submit(decisions={call.id: take.decide(call) for call in result.calls})
-                take.run.output = result.output
+                        trial.interruption = None
+                        result = await submit(decisions={call.id: trial.decide(call) for call in result.calls})
+                trial.run.output = result.output
             except BaseException as error:
-                if take.cancelled and isinstance(error, anyio.get_cancelled_exc_class()):
+                if trial.cancelled and isinstance(error, anyio.get_cancelled_exc_class()):
                     raise
-                take.run.error = error
-                take.tell("run", f"raises {describe(error.__cause__ or error):.100}")
+                trial.run.error = error
+                trial.tell("run", f"raises {describe(error.__cause__ or error):.100}")
 
 
 def _spread(points: Sequence[T]) -> Sequence[T]:
@@ -244,7 +246,7 @@ def _moment(stored: list[Record]) -> str:
 
 
 @contextmanager
-def _told(first: Take, title: str = "", second: Take | None = None) -> Iterator[None]:
+def _told(first: Trial, title: str = "", second: Trial | None = None) -> Iterator[None]:
     """Give a broken law its transcript."""
     try:
         yield

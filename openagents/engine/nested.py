@@ -1,0 +1,64 @@
+"""Effects that hold others: `once`, and a sub-agent."""
+
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import replace
+from typing import Any
+
+from openagents.concurrency.threads import call
+from openagents.context import Context, Engine, redirected
+from openagents.engine.ask import ask
+from openagents.engine.loop import live
+from openagents.engine.replay import Scope
+from openagents.engine.run import Run
+from openagents.engine.tools import call_tool
+from openagents.errors import ConfigError, LimitExceeded, Pause, suggest
+from openagents.journal.records import LABELS, Answer, Once, SubAgent, through_json
+from openagents.messages import Message
+
+MAX_AGENT_DEPTH = 16
+
+
+async def once(context: Context, name: str, function: Callable[[], Any]) -> Any:
+    scope: Scope = context._current_scope()
+    [effect] = await scope.effects((LABELS["once"].format(name), None))
+
+    async def evaluate() -> Once:
+        token = redirected.set((context._scope, Scope(scope.replay, effect.key, "tool", scope.span, can_pause=False)))
+        try:
+            return Once(value=through_json(await call(function)))
+        finally:
+            redirected.reset(token)
+
+    return (await scope.perform(effect, Once, evaluate)).value
+
+
+async def run_agent(context: Context, agent: Any, input_text: str) -> Any:
+    run: Run = context._run
+    scope: Scope = context._current_scope()
+    if isinstance(agent, str) and agent not in run.agent.peers:
+        raise ConfigError(f'There is no agent "{agent}". {suggest(agent, run.agent.peers)}')
+    built = run.agent.peers[agent] if isinstance(agent, str) else agent._built
+    if len(run.lineage) > MAX_AGENT_DEPTH:
+        raise LimitExceeded(f"Agents may nest {MAX_AGENT_DEPTH} deep at most.", limit="depth")
+    [effect] = await scope.effects((LABELS["agent"].format(built.config.id), [input_text, built.pattern.name]))
+    begin = replace(
+        run.begin, message=Message("user", input_text), history=(), output_schema=built.config.output_schema
+    )
+    child, is_new = Run(built, run.job, begin, run.replay, run.bus, ENGINE, effect, (run, scope)), not effect.outcome
+
+    async def delegate() -> Answer:
+        if not effect.get(SubAgent):
+            run.replay.add(effect, SubAgent(agent_id=built.config.id, input=input_text))
+        return Answer(output=through_json(await live(child)), private=child.is_private_to_parents)
+
+    with suppress(Pause):
+        answer = await scope.perform(effect, Answer, delegate, reenter=True)
+        if is_new:
+            shown = None if answer.private else answer.output
+            child.emit("run.completed", {"output": shown, "usage": child.usage, "duration_ms": answer.ms})
+        return answer.output
+    await scope.pause()
+
+
+ENGINE = Engine(ask, call_tool, once, run_agent)

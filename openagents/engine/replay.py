@@ -1,0 +1,344 @@
+"""Every effect goes through `Scope.perform`: served from the journal if it is there, or else done and recorded."""
+
+import json
+import math
+import time
+from binascii import b2a_base64
+from collections import deque
+from collections.abc import Awaitable, Callable
+from hashlib import blake2b
+from typing import Any, Literal, NoReturn, TypeVar, cast
+
+import anyio
+from anyio.lowlevel import checkpoint, checkpoint_if_cancelled
+
+from openagents.engine.failures import as_error, as_failure
+from openagents.errors import OpenAgentsError, Pause, ReplayError, StoreError, sole
+from openagents.journal.reader import RunLog, parent_keys
+from openagents.journal.records import (
+    Ask,
+    Cancelled,
+    Decision,
+    Effect,
+    Failure,
+    Finish,
+    Part,
+    Void,
+    canonical,
+    through_json,
+)
+from openagents.journal.writer import Journal
+from openagents.messages import ToolCall
+
+F = TypeVar("F", bound=Finish)
+# How long a replay waits, without progress, for a pattern's other tasks to reach their recorded effects.
+PATIENCE_S = 5.0
+strict = json.JSONEncoder(separators=(",", ":"), allow_nan=False).encode
+ALPHANUMERIC = bytes.maketrans(b"+/", b"xy")
+
+
+def digest(text: str, length: int) -> str:
+    """Letters and digits only, since Mistral takes nothing else in a call's id."""
+    hashed = blake2b(text.encode(errors="surrogatepass"), digest_size=24).digest()
+    return b2a_base64(hashed)[:length].translate(ALPHANUMERIC).decode()
+
+
+def since(started: float) -> float:
+    return round((time.perf_counter() - started) * 1000, 3)
+
+
+class State:
+    """A session's `state`. Its changes are recorded with each effect's outcome, and applied again in a replay."""
+
+    """A session's `state`. Its changes are recorded with each effect's outcome, and applied again in a replay."""
+
+    def __init__(self, opening: dict[str, Any]) -> None:
+        self.value = opening
+        self.changed = False
+        self.fault: StoreError | None = None
+        self._recorded = {key: strict(value) for key, value in opening.items()}
+
+    @property
+    def snapshot(self) -> dict[str, Any] | None:
+        """What the end of the turn must store."""
+        return self.value if self.changed else None
+
+    def commit(self) -> dict[str, Any] | None:
+        """The top-level keys set and removed since the last commit. One that is not JSON becomes `fault`."""
+        change: dict[str, Any] = {}
+        for key, value in self.value.copy().items():  # a sibling tool may be changing it on its thread
+            try:
+                if not isinstance(key, str):
+                    raise TypeError("keys must be strings")
+                if self._recorded.get(key) != (text := strict(value)):
+                    change.setdefault("set", {})[key] = through_json(json.loads(text))
+                    self._recorded[key] = text
+            except (TypeError, ValueError, RecursionError) as error:
+                self.fault = StoreError(
+                    f"context.state[{key!r}] is not JSON ({error}), so it was not stored. "
+                    "Convert it, or keep it in context.scratch."
+                )
+        for key in self._recorded.keys() - self.value.keys():
+            del self._recorded[key]
+            change.setdefault("removed", []).append(key)
+        self.changed |= bool(change)
+        return change or None
+
+    def mark(self) -> None:
+        """Have the next commit include what the pattern has changed, even if a tool changes it back."""
+        fault, change = self.fault, self.commit() or {}
+        self._recorded |= dict.fromkeys([*change.get("set", ()), *change.get("removed", ())], "")
+        self.fault = fault
+
+    def apply(self, change: dict[str, Any]) -> None:
+        self.changed = True
+        for key, value in change.get("set", {}).items():
+            text = self._recorded[key] = strict(value)
+            # In place where possible, since the pattern may hold the object.
+            held = self.value.get(key, ...)
+            if held == value and type(held) is type(value):
+                continue
+            if type(held) is type(value) is list:
+                held[:] = json.loads(text)
+            elif type(held) is type(value) is dict:
+                held.clear()
+                held.update(json.loads(text))
+            else:
+                self.value[key] = json.loads(text)
+        for key in change.get("removed", ()):
+            self.value.pop(key, None)
+            self._recorded.pop(key, None)
+
+
+class Replay:
+    """How far an attempt has come through what earlier attempts recorded. A new run has nothing to replay.
+
+    Attributes:
+        expected: Recorded effects that have not been asked for again. Nothing new starts until it is empty.
+        halted: An error that stops the run even if a plugin catches it.
+        caught: The failures that were journaled because the pattern went on after them.
+        waiting: The calls that await a decision, by their order in the run.
+        new_decisions: Those given for this attempt. They are stored once no call is `unchecked`.
+        preparing: How many toolsets are being listed, which may take longer than a replay's patience.
+    """
+
+    def __init__(self, journal: Journal, state: State, log: RunLog | None) -> None:
+        self.journal, self.state, self.log = journal, state, log
+        self.recorded = log.effects if log else {}
+        self.decisions = log.decisions.copy() if log else {}
+        self.new_decisions: list[Decision] = []
+        self.unchecked: set[str] = set()
+        self.waiting: dict[int, ToolCall] = {}
+        self.halted: OpenAgentsError | None = None
+        self.caught: dict[str, BaseException] = {}
+        self.preparing = self.count = 0
+        self._changes = deque(each for each in (log.of(Finish) if log else ()) if each.state)
+        self._progress: anyio.Event | None = None
+        self._in_order = True
+        # What a finished effect did inside is never asked for again.
+        finished = {key for key, effect in self.recorded.items() if effect.outcome}
+        self.expected = {
+            key: effect
+            for key, effect in self.recorded.items()
+            if log and key not in log.optional and finished.isdisjoint(parent_keys(key))
+        }
+        outcomes = sorted((x.outcome.position, key) for key, x in self.expected.items() if x.outcome)
+        self._unserved = {key: position for position, key in outcomes}
+
+    @property
+    def pending_calls(self) -> list[ToolCall]:
+        return [call for _, call in sorted(self.waiting.items())]
+
+    def halt(self, error: OpenAgentsError) -> NoReturn:
+        self.halted = self.halted or error
+        self.advance()
+        raise self.halted
+
+    def diverge(self, what: str, recorded: Effect) -> NoReturn:
+        self.halt(ReplayError(
+            f"Run {self.journal.run_id!r} left its recorded path: it {what} before it asked again for "
+            f"{recorded.label}. Restore the pattern (wrap clocks, random numbers and I/O "
+            "in context.once) and resume, or abandon the run."
+        ))  # fmt: skip
+
+    def add(self, effect: Effect, part: Part) -> None:
+        part.key, part.label, part.forked = effect.key, effect.label, effect.forked
+        effect.add(part)
+        self.journal.add(part)
+
+    async def flush(self) -> None:
+        try:
+            await self.journal.flush()
+        except StoreError as error:
+            self.halt(error)
+
+    def advance(self) -> None:
+        if self._progress:
+            self._progress.set()
+            self._progress = None
+
+    async def wait_while(self, is_behind: Callable[[], object]) -> bool:
+        """False if the replay stops making progress first."""
+        while is_behind():
+            progress = self._progress = self._progress or anyio.Event()
+            with anyio.move_on_after(PATIENCE_S):
+                await progress.wait()
+            if not progress.is_set() and not self.preparing:
+                return False
+        return True
+
+    def _is_before(self, position: float) -> bool:
+        """Whether something that was recorded before that position has yet to happen again."""
+        unasked = next((effect.position for effect in self.expected.values()), math.inf)
+        return min(unasked, next(iter(self._unserved.values()), math.inf)) < position
+
+    def inside(self, effect: Effect) -> list[str]:
+        return [key for key in self.expected if key.startswith(effect.key + "/")]
+
+    def skip_inside(self, effect: Effect) -> None:
+        for key in self.inside(effect):
+            del self.expected[key]
+            self._unserved.pop(key, None)
+            self.advance()
+
+    def apply_changes(self, until: float = math.inf) -> None:
+        while self._changes and self._changes[0].position <= until:
+            self.state.apply(self._changes.popleft().state or {})
+
+    async def serve(self, outcome: Finish) -> None:
+        """Concurrent tasks get their outcomes, and the state its changes, in the order of the first time."""
+        try:
+            with anyio.CancelScope(shield=True):  # a recorded outcome was delivered, whatever was cancelled
+                self._in_order = self._in_order and await self.wait_while(lambda: self._is_before(outcome.position))
+            self.apply_changes(until=outcome.position)
+        finally:
+            self._unserved.pop(outcome.key, None)
+            self.advance()
+
+    async def catch_up(self, effect: Effect) -> None:
+        """Hold a new effect until all the recorded ones have been asked for again."""
+        if not await self.wait_while(lambda: self._is_before(math.inf)) and self.expected:
+            self.diverge(f"asked for {effect.label}", next(iter(self.expected.values())))
+        self.apply_changes()
+
+    def void_failure(self, error: BaseException) -> None:
+        """A failure that ends the run was not survived after all, so resuming should try its effect again."""
+        for key, failure in self.caught.items():
+            if failure in (sole(error), error.__cause__):
+                self.journal.add(Void(key=key))
+
+
+class Scope:
+    """Whoever asks for effects: a pattern, a memory or a tool call. Their keys are paths below `key`.
+
+    `span` is the parent of their events. `can_pause` is false inside a tool that must not be entered twice.
+    """
+
+    def __init__(
+        self, replay: Replay, key: str, role: Literal["pattern", "memory", "tool"], span: str, can_pause: bool
+    ) -> None:
+        self.replay, self.key, self.role, self.span, self.can_pause = replay, key, role, span, can_pause
+        self.paused = False
+        self.counts: dict[str, int] = {}
+        self._task = anyio.get_current_task().id
+        self._failures: list[tuple[BaseException, Effect, Part]] = []
+        self._active = 0
+        self._idle: anyio.Event | None = None
+
+    def check(self) -> None:
+        if self.replay.halted:
+            raise self.replay.halted
+        if self.paused:
+            raise Pause
+
+    def record_failures(self) -> None:
+        """Going on after a failure shows that it was survived, so only now is it journaled."""
+        self.check()
+        while self._failures:
+            error, effect, part = self._failures.pop()
+            self.replay.add(effect, part)
+            self.replay.caught[effect.key] = error
+
+    async def effects(self, *wanted: tuple[str, Any]) -> list[Effect]:
+        """Key each (label, arguments) by its parent, its hash and how often that has occurred."""
+        self.record_failures()
+        replay, effects = self.replay, []
+        forked = anyio.get_current_task().id != self._task
+        for label, arguments in wanted:
+            name = digest(label if arguments is None else canonical([label, arguments]), 12)
+            self.counts[name] = self.counts.get(name, -1) + 1
+            key = f"{self.key}/{name}.{self.counts[name]}"
+            effects.append(effect := replay.recorded.get(key) or Effect(key, label, forked))
+            effect.forked, effect.order = forked, replay.count + 1
+            replay.count += 1
+            if replay.expected.pop(key, None):
+                replay.advance()
+        if replay.expected and not forked and (new := next((each for each in effects if not each.parts), None)):
+            # This task cannot reach its own recorded effects while it waits, so there is no need to.
+            self.expect_nothing(f"asked for {new.label}", from_forks=False)
+        return effects
+
+    def expect_nothing(self, what: str, *, from_forks: bool) -> None:
+        for key, effect in self.replay.expected.items():
+            if key.rpartition("/")[0] == self.key and (from_forks or not effect.forked):
+                self.replay.diverge(what, effect)
+
+    async def perform(
+        self, effect: Effect, kind: type[F], live: Callable[[], Awaitable[F]], reenter: bool = False
+    ) -> F:
+        """The effect's outcome. With `reenter`, an unfinished one replays the effects inside it."""
+        replay = self.replay
+        if effect.outcome:
+            await replay.serve(effect.outcome)
+            if isinstance(effect.outcome, Failure):
+                raise replay.caught.setdefault(effect.key, as_error(effect.outcome))
+            return cast(F, effect.outcome)
+        await checkpoint_if_cancelled()
+        cancelled = effect.get(Cancelled)
+        if cancelled or not reenter:
+            replay.skip_inside(effect)
+        if cancelled:  # by the pattern itself, which should do so again
+            await anyio.sleep(cancelled.ms / 1000 + PATIENCE_S)
+        self._active += 1
+        started = anyio.current_time()
+        try:
+            replays_inside = replay.inside(effect)
+            if replay.recorded and not replays_inside:
+                await replay.catch_up(effect)
+            if replay.halted:
+                raise replay.halted
+            if kind is not Ask:  # which runs no code that may change the state
+                replay.state.mark()
+            outcome = await live()
+            if replays_inside:
+                replay.skip_inside(effect)
+                await replay.catch_up(effect)
+        except Exception as error:
+            replay.caught = {key: old for key, old in replay.caught.items() if old is not error}  # raised anew
+            self._failures.append((error, effect, as_failure(error)))
+            raise
+        except anyio.get_cancelled_exc_class() as error:
+            self._failures.append((error, effect, Cancelled(ms=(anyio.current_time() - started) * 1000)))
+            raise
+        else:
+            outcome.state = None if kind is Ask else replay.state.commit()
+            outcome.ms = outcome.ms or round((anyio.current_time() - started) * 1000, 3)
+            replay.add(effect, outcome)
+            await replay.flush()
+            if replay.state.fault:
+                replay.halt(replay.state.fault)
+            return outcome
+        finally:
+            self._active -= 1
+            if self._idle and not self._active:
+                self._idle.set()
+
+    async def pause(self) -> NoReturn:
+        """Unwind for a decision, once whatever else this scope has under way is done."""
+        await checkpoint()
+        while self._active:
+            if self._idle is None or self._idle.is_set():
+                self._idle = anyio.Event()
+            await self._idle.wait()
+        self.paused = True
+        raise Pause

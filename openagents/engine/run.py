@@ -1,0 +1,237 @@
+"""One agent at work: what it uses, what it has spent, and how it calls hooks and tells observers."""
+
+import time
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import dataclass, field, replace
+from functools import partial
+from types import SimpleNamespace
+from typing import Any, Literal, NoReturn
+
+import anyio
+
+from openagents.concurrency.bus import EventBus
+from openagents.concurrency.threads import call
+from openagents.config.build import HOOK_ARGUMENTS, BuiltAgent, Model
+from openagents.config.models import Limits
+from openagents.context import Context, Engine, History
+from openagents.engine.replay import Replay, Scope, digest
+from openagents.errors import ConfigError, LimitExceeded, OpenAgentsError, PluginError, describe, sole
+from openagents.events import Event, EventData, EventName
+from openagents.journal.records import Ask, Begin, Effect, Entry
+from openagents.messages import ToolCall, Usage
+from openagents.outputs import output_type
+from openagents.protocols import Job, Tool
+from openagents.records import RunResult
+
+
+@dataclass(slots=True)
+class Setup:
+    """What a run uses, made at its start."""
+
+    agent_id: str
+    instructions: str
+    models: list[Model]
+    limits: Limits
+    tools: dict[str, Tool] = field(default_factory=dict)
+
+
+class Unoffered(str):
+    """A tool's name, from a model that was not offered it. The mark goes wherever a pattern passes the name on."""
+
+    offered: list[str]
+
+
+class Run:
+    """A sub-agent has a `Run` of its own, with a `parent`, and shares its journal and its replay.
+
+    Attributes:
+        key: That of the sub-agent's effect; empty for the run itself.
+        lineage: The runs from the outermost to this one. What this one spends, they all do.
+        open_calls: The model's calls that are in the messages, and that the pattern has not yet passed on.
+        stray_calls: The model's calls of tools that were not on offer.
+        streamed: What listeners have been given of the answer; `final_text` is the rest of it.
+    """
+
+    def __init__(
+        self, agent: BuiltAgent, job: Job, begin: Begin, replay: Replay, bus: EventBus, engine: Engine,
+        effect: Effect | None = None, parent: "tuple[Run, Scope] | None" = None,
+    ) -> None:  # fmt: skip
+        key, wanted = effect.key if effect else "", (None if effect else job.output_type) or begin.output_schema
+        self.output = None if wanted is None else output_type(wanted)
+        self.is_resumed = bool(effect.parts if effect else replay.log)
+        self.agent, self.job, self.begin, self.replay, self.bus, self.key = agent, job, begin, replay, bus, key
+        self.journal = journal = replay.journal
+        self.setup = Setup(agent.config.id, agent.config.instructions, agent.models, agent.config.runtime)
+        self.lineage: list[Run] = [*(parent[0].lineage if parent else ()), self]
+        self.parent_span = parent[1].span if parent else None
+        self.usage = replay.log.usage(below=key) if replay.log else Usage()
+        self.open_calls: list[ToolCall] = []
+        self.stray_calls: list[ToolCall] = []
+        self.last_ask: Ask | None = None
+        self.streamed = self.final_text = ""
+        self.asks = self.dropped_turns = 0
+        self.scope = Scope(replay, key, "pattern", key, parent[1].can_pause if parent else True)
+        own = {"scratch": {}, "memory_view": {}, "messages": [begin.message], "tool_results": []}
+        shared = {"state": replay.state, **{name: SimpleNamespace(value=value) for name, value in own.items()}}
+        self.context = Context({
+            "agent_id": agent.config.id, "run_id": journal.run_id, "input_text": begin.message.text, "deps": job.deps,
+            "session_id": None if begin.sessionless else journal.session_id,  # a pause may have made one since
+            "history": History(journal, 0 if parent else journal.turn), "tools": self.setup.tools,
+            "_shared": shared, "_engine": engine, "_run": self,
+            "_scope": self.scope,
+        })  # fmt: skip
+
+    async def list_tools(self) -> None:
+        """Toolsets say what they offer at the start of each attempt."""
+        tools = self.setup.tools
+        tools.update(self.agent.tools)
+        for offer in self.agent.toolsets:
+            self.replay.preparing += 1
+            try:
+                with blame("toolset"):
+                    offered = await offer()
+            finally:
+                self.replay.preparing -= 1
+            for tool in offered:
+                if tools.setdefault(tool.name, tool) is not tool:
+                    raise ConfigError(
+                        f'Two tools of agent "{self.setup.agent_id}" are named "{tool.name}". Rename one.'
+                    )
+
+    @property
+    def is_private(self) -> bool:
+        """Whether a hook may yet withhold what the model says: this agent's answer, or its result as a tool."""
+        return "on_output" in self.agent.hooks or self.is_private_to_parents
+
+    @property
+    def is_private_to_parents(self) -> bool:
+        return any("on_output" in run.agent.hooks or "after_tool" in run.agent.hooks for run in self.lineage[:-1])
+
+    def note_strays(self, ask: Ask) -> list[ToolCall]:
+        """The reply's calls, with those marked that its request did not offer."""
+        calls = [replace(each) for each in ask.reply.tool_calls]
+        for each in calls:
+            if ask.offered is not None and each.tool not in ask.offered:
+                each.tool = name = Unoffered(each.tool)
+                name.offered = ask.offered
+                self.stray_calls.append(replace(each))
+            elif self.stray_calls:  # the same call is now the model's to make
+                self.stray_calls = [x for x in self.stray_calls if (x.tool, x.params) != (each.tool, each.params)]
+        return calls
+
+    def name_if_stray(self, call: ToolCall, open_call: ToolCall | None) -> str:
+        """The call's tool, marked if the call is a copy of a stray one, which then counts as passed on."""
+        ids = call.id, open_call and open_call.id
+        for stray in self.stray_calls:
+            if stray.tool == call.tool and (stray.id in ids or (not open_call and stray.params == call.params)):
+                self.stray_calls.remove(stray)
+                return stray.tool
+        return call.tool
+
+    def mint(self, key: str, length: int = 9) -> str:
+        return digest(self.begin.nonce + key, length)
+
+    def context_for(self, scope: Scope, **fields: Any) -> Context:
+        return Context(vars(self.context) | {"_scope": scope, "idempotency_key": self.mint(scope.key, 32), **fields})
+
+    def emit(
+        self, name: EventName, data: EventData, span: str | None = None, parent: str | None = None
+    ) -> Event | None:
+        """Spans are effect keys; by default the event belongs to this run's own."""
+        if not (self.job.listener or self.bus.subscriptions):
+            return None
+        if span is None:
+            span, parent = self.key, self.parent_span
+        nonce = self.begin.nonce
+        event = Event(
+            name, self.journal.session_id, self.journal.run_id, data, self.bus.next_sequence(), time.time(),
+            self.setup.agent_id, nonce + span, None if parent is None else nonce + parent,
+        )  # fmt: skip
+        self.bus.publish(event)
+        if self.job.listener:
+            self.job.listener(event)
+        return event
+
+    def announce(self, entry: Entry, span: str | None = None, parent: str | None = None) -> Event | None:
+        """Emit the event that a reader of the journal would make of this record."""
+        told = (self.job.listener or self.bus.subscriptions) and entry.event()
+        return self.emit(*told, span, parent) if told else None
+
+    def around(self, event: Event | None) -> AbstractContextManager[None]:
+        return self.bus.around(event) if event and self.bus.surrounders else nullcontext()
+
+    async def hook(self, point: str, *values: Any) -> Any:
+        """Pass the first value through the hooks at this point."""
+        arguments = dict(zip(HOOK_ARGUMENTS[point], values, strict=True))
+        subject = HOOK_ARGUMENTS[point][0]
+        for name, method, wanted in self.agent.hooks.get(point, ()):
+            with blame(f'hook "{name}"'):
+                replacement = await self.call_in_time(partial(method, **{key: arguments[key] for key in wanted}))
+                if subject in ("request", "reply", "call") and not isinstance(replacement, type(values[0]) | None):
+                    raise TypeError(f"{point} must return a {type(values[0]).__name__} or None")
+            if replacement is not None:
+                arguments[subject] = replacement
+        return arguments[subject]
+
+    async def call_in_time(self, function: Callable[..., Any], *args: Any) -> Any:
+        with anyio.move_on_after(self.setup.limits.step_timeout_ms / 1000):
+            return await call(function, *args)
+        raise self.exceeded("step_timeout_ms")
+
+    def result(self, status: Literal["completed", "paused"], output: Any) -> RunResult[Any]:
+        journal, calls = self.journal, self.replay.pending_calls if status == "paused" else []
+        ids = journal.run_id, journal.session_id
+        return RunResult(output, status, self.usage, self.context.messages, *ids, calls, journal.records)
+
+    def exceeded(self, limit: str) -> LimitExceeded:
+        return LimitExceeded(
+            f'Agent "{self.setup.agent_id}" went over {limit} ({getattr(self.setup.limits, limit)}). '
+            f"Raise runtime.{limit} and resume the run, or start a new one.",
+            limit=limit,
+            usage=self.usage,
+        )
+
+    def spend(self, usage: Usage) -> None:
+        for run in self.lineage:
+            run.usage.add(usage)
+
+    def check_budgets(self, more_tool_calls: int = 0) -> None:
+        for run in self.lineage:
+            usage, limits = run.usage, run.setup.limits
+            if limits.max_total_tokens is not None and usage.total_tokens > limits.max_total_tokens:
+                run.stop_at("max_total_tokens")
+            if limits.max_cost is not None and usage.cost > limits.max_cost:
+                run.stop_at("max_cost")
+            if limits.max_tool_calls is not None and usage.tool_calls + more_tool_calls > limits.max_tool_calls:
+                run.stop_at("max_tool_calls")
+
+    def count_ask(self) -> None:
+        for run in self.lineage:
+            run.asks += 1
+            if run.asks > run.setup.limits.max_model_calls:
+                run.stop_at("max_model_calls")
+
+    def stop_at(self, limit: str) -> NoReturn:
+        if not self.key:  # or a tool or sub-agent would report it as one failed call
+            self.replay.halt(self.exceeded(limit))
+        raise self.exceeded(limit)
+
+
+@contextmanager
+def blame(plugin: str) -> Iterator[None]:
+    """Turn what a plugin raises into one plain exception under `OpenAgentsError`."""
+    try:
+        yield
+    except (Exception, BaseExceptionGroup) as caught:
+        error = sole(caught)
+        if isinstance(error, Exception) and not isinstance(error, OpenAgentsError):
+            raise PluginError(f"The {plugin} raised {describe(error)}") from error
+        if error is caught:
+            raise
+        raise error from error.__cause__
+
+
+def failure(error: BaseException) -> EventData:
+    error = sole(error)
+    return {"error": str(error) if isinstance(error, Exception) else "cancelled", "error_type": type(error).__name__}

@@ -1,0 +1,123 @@
+"""What a job means in its session: a new run, one that continues, or one that has already ended."""
+
+import os
+from functools import partial
+from typing import Any
+
+from openagents.concurrency.bus import EventBus
+from openagents.config.build import BuiltAgent
+from openagents.engine.approval import new_decisions
+from openagents.engine.nested import ENGINE
+from openagents.engine.replay import Replay, State
+from openagents.engine.run import Run
+from openagents.errors import ReplayError, RunClosed, SessionError, SessionPaused, StoreError
+from openagents.events import Event
+from openagents.journal.reader import RunLog, parse
+from openagents.journal.records import FORMAT, Begin, End, Pending, Snapshot, as_text, through_json
+from openagents.journal.writer import Journal
+from openagents.messages import Message
+from openagents.outputs import output_type, stored_output
+from openagents.protocols import Job
+from openagents.records import RunResult
+
+
+async def open_run(journal: Journal, job: Job, agents: dict[str, BuiltAgent], bus: EventBus) -> Run | RunResult[Any]:
+    """The run, ready to live; or its result, if it has one already."""
+    log = await _find(journal, job)
+    if log is None:
+        return await _new_run(journal, job, agents[job.agent_id or ""], bus)
+    begin, decisions = log.begin, new_decisions(job, log)
+    if log.end:
+        return _ended(job, log, log.end, bus)
+    agent = agents.get(job.agent_id or begin.agent_id)
+    if agent is None or (agent.config.id, agent.pattern.name) != (begin.agent_id, begin.pattern):
+        raise ReplayError(
+            f'Run {log.run_id!r} belongs to the agent "{begin.agent_id}" with the pattern '
+            f'"{begin.pattern}". Resume it with those, or abandon it.'
+        )
+    journal.continue_turn(log, resumed=True)
+    replay = Replay(journal, await _opening_state(journal, begin), log)
+    replay.new_decisions = decisions
+    replay.decisions |= {decision.call_id: decision for decision in decisions}
+    replay.unchecked = {each.call_id for each in decisions if log.gated[each.call_id].key in replay.expected}
+    return Run(agent, job, begin, replay, bus, ENGINE)
+
+
+async def _find(journal: Journal, job: Job) -> RunLog | None:
+    """The recorded run that the job means; None if it asks for a new one."""
+    records = await journal.read(run_id=job.run_id) if job.run_id is not None and journal.last else []
+    log = RunLog(records) if records else None
+    if job.input_text is not None:
+        if log and not _is_retry(job, log):
+            raise SessionError(f"Run {job.run_id!r} had a different input or agent. Use a new run_id.")
+        return log
+    if journal.last is None or (job.run_id is not None and log is None):
+        run = "run" if job.run_id is None else f"run {job.run_id!r}"
+        raise SessionError(f"Session {job.session_id!r} has no {run} to resume. Check the id and the store.")
+    log = log or RunLog(await journal.read(journal.last.turn))
+    if job.run_id is None and job.decisions and log.gated.keys().isdisjoint(job.decisions):
+        for record in await journal.read(kind=Pending.kind):  # a late repeat, for an earlier run
+            if parse(record, Pending).call.id in job.decisions:
+                return RunLog(await journal.read(record.turn))
+    return log
+
+
+def _message(job: Job) -> Message:
+    return Message("user", job.input_text or "", attachments=job.attachments)
+
+
+def _is_retry(job: Job, log: RunLog) -> bool:
+    if log.end and log.begin.agent_id != job.agent_id:  # for an unfinished run, that is a ReplayError
+        return False
+    return bool(through_json([log.begin.message, *log.begin.history]) == through_json([_message(job), *job.history]))
+
+
+async def _new_run(journal: Journal, job: Job, agent: BuiltAgent, bus: EventBus) -> Run:
+    wanted = job.output_type or agent.config.output_schema
+    output = None if wanted is None else output_type(wanted)
+    await close_unfinished(journal, even_if_paused=False)
+    begin = Begin(
+        format=FORMAT, agent_id=agent.config.id, pattern=agent.pattern.name, nonce=os.urandom(12).hex(),
+        message=_message(job), history=job.history or (), output_schema=output.declared if output else None,
+        result_chars=agent.config.runtime.max_tool_result_chars, sessionless=job.session_id is None,
+        state_turn=parse(journal.last, End).state_turn if journal.last else None,
+    )  # fmt: skip
+    replay = Replay(journal, await _opening_state(journal, begin), None)
+    journal.begin_turn(begin.nonce if job.run_id is None else job.run_id)
+    journal.add(begin)
+    await journal.flush()
+    return Run(agent, job, begin, replay, bus, ENGINE)
+
+
+async def _opening_state(journal: Journal, begin: Begin) -> State:
+    """The snapshot of the last turn that changed the state."""
+    if begin.state_turn is None:
+        return State({})
+    for record in await journal.read(begin.state_turn, kind=Snapshot.kind):
+        return State(parse(record, Snapshot).snapshot)
+    raise StoreError(f"Session {journal.session_id!r} lacks the record of its state. Restore a backup.")
+
+
+async def close_unfinished(journal: Journal, *, even_if_paused: bool) -> bool:
+    """Close the last run if it is open, keeping what its finished tools did."""
+    if journal.last is None or journal.last.kind == End.kind:
+        return False
+    log = RunLog(await journal.read(journal.last.turn))
+    if log.undecided and not even_if_paused:
+        raise SessionPaused(journal.session_id or "", log.undecided)
+    journal.continue_turn(log, resumed=False)
+    replay = Replay(journal, await _opening_state(journal, log.begin), log)
+    replay.apply_changes()
+    await journal.end_turn(log.begin, "closed", None, log.messages_so_far(), log.usage(), replay.state.snapshot)
+    return True
+
+
+def _ended(job: Job, log: RunLog, end: End, bus: EventBus) -> RunResult[Any]:
+    if end.status != "completed":
+        raise RunClosed(log.run_id, log.finished_calls)
+    output = stored_output(end, job.output_type)
+    if job.listener:  # observers were told when it happened; only this caller needs the answer again
+        told = partial(Event, session_id=job.session_id, run_id=log.run_id, agent_id=end.agent_id)
+        job.listener(told("model.delta", data={"text": as_text(end.output)}, **bus.stamp()))
+        job.listener(told("run.completed", data={"output": output, "usage": end.usage}, **bus.stamp()))
+    return RunResult(output, "completed", end.usage, end.messages, log.run_id, job.session_id, [], log.records)

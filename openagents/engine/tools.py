@@ -1,0 +1,304 @@
+"""Tool calls. A call's start is on disk before its tool runs, and its result is recorded after.
+
+So a call with a `Start` and no `Result` may have run, and `Call._admit` runs it again only if it is idempotent.
+"""
+
+import logging
+import math
+import threading
+import time
+from collections.abc import Callable
+from copy import deepcopy
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import anyio
+from anyio.lowlevel import checkpoint_if_cancelled
+from pydantic import ValidationError
+
+from openagents.concurrency.threads import loop_caller
+from openagents.context import Context, ToolResult
+from openagents.engine.approval import approved_arguments, store_decisions
+from openagents.engine.models import backoff
+from openagents.engine.replay import Scope, since
+from openagents.engine.run import Run, Unoffered, failure
+from openagents.errors import OpenAgentsError, Pause, Refused, ToolError, describe, sole, suggest
+from openagents.events import Event, EventData, EventName
+from openagents.journal.reader import UNKNOWN, RunLog
+from openagents.journal.records import LABELS, Effect, Pending, Result, Start, Void, through_json
+from openagents.messages import Attachment, Message, ToolCall, Usage
+from openagents.protocols import Tool
+from openagents.signatures import explain
+
+
+async def call_tool(context: Context, tool: str, params: dict[str, Any]) -> Any:
+    [result] = await call_tools(context._run, context._current_scope(), [ToolCall(tool, params)])
+    if result["error"] is not None:
+        raise ToolError(result["error"], outcome=result.outcome)
+    return result["result"]
+
+
+async def call_tools(run: Run, scope: Scope, wanted: list[ToolCall]) -> list[ToolResult]:
+    """Run the calls side by side, apart from sequential ones. One call's failure or pause cancels no other."""
+    wanted = [replace(call, params=through_json(call.params)) for call in wanted]
+    effects = await scope.effects(*[(LABELS["tool"].format(x.tool), [x.params, x.malformed]) for x in wanted])
+    _identify(run, scope, wanted, effects)
+    calls = [Call(run, scope, effect, call) for effect, call in zip(effects, wanted, strict=True)]
+    try:
+        if len(calls) == 1:
+            await calls[0].settle()
+        else:
+            _put_in_order(calls)
+            async with anyio.create_task_group() as tasks:
+                for call in calls:
+                    tasks.start_soon(call.settle)
+    finally:
+        results = [_for_pattern(call.result) for call in calls if call.result]
+        if scope.role == "pattern":
+            run.context.tool_results.extend(results)
+            run.context.messages.extend(filter(None, (call.message() for call in calls)))
+    for call in calls:
+        if isinstance(call.stopped, Exception):
+            raise call.stopped
+    if any(call.stopped for call in calls):
+        await scope.pause()
+    return results
+
+
+def _for_pattern(result: Result) -> ToolResult:
+    given = ToolResult(
+        tool_id=str(result.call.tool), params=result.call.params, result=result.result, error=result.error
+    )
+    given.call_id, given.outcome = result.call.id, result.outcome
+    return given
+
+
+def _identify(run: Run, scope: Scope, calls: list[ToolCall], effects: list[Effect]) -> None:
+    """Match calls to the model's open ones. The pattern's own get an id, and a message that makes them."""
+    open_calls, own = run.open_calls if scope.role == "pattern" else [], []
+    by_id = {call.id: call for call in open_calls}
+    for call, effect in zip(calls, effects, strict=True):
+        alike = (other for other in by_id.values() if (other.tool, other.params) == (call.tool, call.params))
+        match = by_id.get(call.id) or next(alike, None)
+        if run.stray_calls:
+            call.tool = run.name_if_stray(call, match)
+        if match:
+            call.id = by_id.pop(match.id).id
+        else:
+            call.id, call.provider_id = run.mint(effect.key), ""
+            own.append(call)
+    open_calls[:] = by_id.values()
+    if own and scope.role == "pattern":
+        run.context.messages.append(Message("assistant", tool_calls=own))
+
+
+def _put_in_order(calls: list["Call"]) -> None:
+    """A sequential call waits for those before it, and those after it wait for it."""
+    barrier: list[Call] = []
+    since_barrier: list[Call] = []
+    for call in calls:
+        call.ended = anyio.Event()
+        if call.tool and call.tool.sequential:
+            call.waits_for, barrier, since_barrier = [*barrier, *since_barrier], [call], []
+        else:
+            call.waits_for = barrier
+            since_barrier.append(call)
+
+
+class Call:
+    """One call on its way to a `result`, unless it is `stopped` by a pause or by an error that ends the run."""
+
+    def __init__(self, run: Run, scope: Scope, effect: Effect, call: ToolCall) -> None:
+        self.run, self.scope, self.effect, self.call = run, scope, effect, call
+        started = effect.get(Start)  # a hook may have chosen another tool
+        self.tool = run.setup.tools.get(started.call.tool if started else call.tool)
+        self.result: Result | None = None
+        self.stopped: Exception | Pause | None = None
+        self.waits_for: list[Call] = []
+        self.ended: anyio.Event | None = None  # only a call in a list of several has a task of its own
+        self._began = time.perf_counter()
+        self._announced = self._finished = False
+
+    def message(self) -> Message | None:
+        if self.result:
+            return self.result.message(self.run.setup.limits.max_tool_result_chars)
+        return Message("tool", UNKNOWN, call_id=self.call.id, is_error=True) if self.effect.get(Start) else None
+
+    async def settle(self) -> None:
+        effect, is_new = self.effect, self.effect.outcome is None
+        try:
+            self.result = await self.scope.perform(effect, Result, self._live, bool(self.tool and self.tool.idempotent))
+            if is_new:
+                self.run.announce(self.result, effect.key, self.scope.span)
+        except BaseException as error:
+            if self._announced and not isinstance(error, Pause):
+                self._emit("tool.failed", {**failure(error), "outcome": "unknown", "duration_ms": since(self._began)})
+            if not isinstance(error, Exception | Pause):
+                raise
+            self.stopped = error
+        if self.ended:
+            if await self._is_held_up():
+                self.stopped = self.stopped or Pause()
+            self.ended.set()
+
+    def _emit(self, name: EventName, data: EventData) -> None:
+        data = {"call_id": self.call.id, "tool": self.call.tool, **data}
+        self.run.emit(name, data, self.effect.key, self.scope.span)
+
+    def _progress_reporter(self) -> Callable[[Any], None]:
+        """Events are emitted on the run's loop, and a tool may be on a thread."""
+        call_soon, thread = loop_caller(), threading.get_ident()
+
+        def emit(progress: Any) -> None:
+            if not self.effect.outcome:
+                self._emit("tool.progress", {"progress": progress})
+
+        def report(data: Any) -> None:
+            if threading.get_ident() == thread:
+                emit(through_json(data))
+            else:
+                call_soon(partial(emit, through_json(data)))
+
+        return report
+
+    async def _is_held_up(self) -> bool:
+        """Wait for the calls that come first. True if one of them did not end."""
+        for earlier in self.waits_for:
+            assert earlier.ended
+            await earlier.ended.wait()
+        return any(earlier.stopped for earlier in self.waits_for)
+
+    async def _live(self) -> Result:
+        inner = Scope(self.scope.replay, self.effect.key, "tool", self.effect.key, can_pause=False)
+        context = self.run.context_for(inner, _progress=self._progress_reporter())
+        try:
+            tool, arguments = await self._admit_in_turn(context)
+            inner.can_pause = self.scope.can_pause and tool.idempotent
+            with self.run.around(await self._record_start(tool)):
+                value = await self._attempts(tool, arguments, context)
+            if inner.paused:  # the tool swallowed it
+                raise Pause
+            result = await self._shown(value, context)
+        except (ToolError, Refused) as error:
+            cause = sole(error.__cause__ or error) if self._announced else error
+            outcome, text = (
+                error.outcome if isinstance(error, ToolError) else "denied",
+                str(error) or "The call failed.",
+            )
+            result = Result(call=self.call, result=None, error=text, outcome=outcome, error_type=type(cause).__name__)
+        result.finished, result.ms = self._finished, since(self._began)
+        return result
+
+    async def _admit_in_turn(self, context: Context) -> tuple[Tool, dict[str, Any]]:
+        """A held-up call is still admitted, so that all the gated calls of a list are put up in one pause."""
+        is_held_up = not self.effect.parts and await self._is_held_up()
+        self._began = time.perf_counter()
+        try:
+            admitted: tuple[Tool, dict[str, Any]] | Exception = await self._admit(context)
+        except (ToolError, Refused) as error:
+            admitted = error
+        if self.call.id in self.scope.replay.decisions:
+            await store_decisions(self.run, checked=self.call.id)
+        if is_held_up:
+            raise Pause
+        if isinstance(admitted, Exception):
+            raise admitted
+        if not self.effect.get(Start) and await self._is_held_up():
+            raise Pause
+        return admitted
+
+    async def _admit(self, context: Context) -> tuple[Tool, dict[str, Any]]:
+        """The tool and its arguments, once hooks, validation and approval have had their say."""
+        run, name = self.run, self.call.tool
+        if self.effect.get(Start) and not (self.tool and self.tool.idempotent):
+            raise ToolError(UNKNOWN, outcome="unknown")
+        if self.call.malformed is not None:
+            raise ToolError(f"The arguments must be a JSON object, not {self.call.malformed!r:.500}. Try again.")
+        if "before_tool" in run.agent.hooks:
+            changed = await run.hook("before_tool", deepcopy(self.call), context)
+            self.call = replace(self.call, tool=changed.tool, params=through_json(changed.params))
+        call, allowed = self.call, name.offered if isinstance(name, Unoffered) else run.setup.tools
+        if call.tool not in allowed or (tool := run.setup.tools.get(call.tool)) is None:
+            raise ToolError(f'Unknown tool "{call.tool:.200}". {suggest(call.tool, allowed)}')
+        try:
+            arguments = tool.validate(call.params) if tool.validate else deepcopy(call.params)
+        except Exception as error:
+            names = tool.parameters.get("properties", ())
+            fault = explain(error, names) if isinstance(error, ValidationError) else describe(error)
+            raise ToolError(f'Invalid arguments for "{tool.name}". {fault}') from error
+        approval = tool.approval
+        if self.effect.get(Pending) or (await approval(context, **arguments) if callable(approval) else approval):  # type: ignore[misc]
+            arguments = await approved_arguments(run, self.scope, self.effect, tool, call, arguments)
+        return tool, arguments
+
+    async def _record_start(self, tool: Tool) -> Event | None:
+        replay, is_first = self.scope.replay, self.effect.get(Start) is None
+        if is_first:
+            self.run.check_budgets(more_tool_calls=1)
+            self.run.spend(Usage(tool_calls=1))
+        replay.add(self.effect, start := Start(call=self.call, idempotent=tool.idempotent, read_only=tool.read_only))
+        try:
+            await replay.flush()
+            await checkpoint_if_cancelled()
+        except BaseException:
+            if is_first:  # it is known not to have run, so it still may
+                del self.effect.parts[Start]
+                self.run.spend(Usage(tool_calls=-1))
+                self.run.journal.add(Void(key=self.effect.key, start=True))
+            raise
+        self._announced = True
+        return self.run.announce(start, self.effect.key, self.scope.span)
+
+    async def _attempts(self, tool: Tool, arguments: dict[str, Any], context: Context) -> Any:
+        attempt, replay = 0, self.scope.replay
+        cause: BaseException | None
+        while True:
+            self._finished = True
+            try:
+                with anyio.move_on_after((tool.timeout_ms or math.inf) / 1000):
+                    return await tool.invoke(arguments, context)
+                self._finished, cause = False, None
+                fault = f"The tool timed out after {tool.timeout_ms} ms (timeout_ms): its outcome is unknown."
+            except (Exception, BaseExceptionGroup, SystemExit) as caught:
+                cause = error = sole(caught)
+                if (
+                    cause is replay.halted
+                    or isinstance(cause, ToolError)
+                    or not isinstance(cause, Exception | SystemExit)
+                ):
+                    raise error from error.__cause__
+                fault = describe(cause)
+            except anyio.get_cancelled_exc_class() as caught:
+                if not self.ended or anyio.current_effective_deadline() == -math.inf:
+                    raise
+                # On asyncio, something that the tool awaited was cancelled.
+                raise ToolError(UNKNOWN, outcome="unknown") from caught
+            may_have_called = context._scope.counts or replay.recorded
+            made = RunLog(self.run.journal.records).calls_inside(self.effect.key) if may_have_called else ""
+            if made or attempt >= tool.retries or not tool.idempotent:  # another attempt would repeat its calls
+                raise ToolError(fault + made, outcome="failed" if self._finished else "unknown") from cause
+            delay, attempt = backoff(attempt) / 5, attempt + 1
+            self._emit("tool.retry", {"error": fault, "attempt": attempt, "delay_ms": delay * 1000})
+            await anyio.sleep(delay)
+
+    async def _shown(self, value: Any, context: Context) -> Result:
+        """What hooks let through, as JSON and attachments."""
+        if "after_tool" in self.run.agent.hooks:
+            try:
+                value = await self.run.hook("after_tool", value, self.call, context)
+            except OpenAgentsError as error:
+                if not isinstance(error, Refused):  # its message may quote the result
+                    logging.getLogger("openagents").exception("An after_tool hook failed, so it withheld the result")
+                why = error if isinstance(error, Refused) else "A hook failed."
+                raise ToolError(f"The tool ran, but its result was withheld. {why}", outcome="withheld") from error
+        parts = value if isinstance(value, list | tuple) else [value]
+        if attachments := [part for part in parts if isinstance(part, Attachment)]:
+            rest = [part for part in parts if not isinstance(part, Attachment)]
+            value = rest[0] if len(rest) == 1 else rest or "The result is attached."
+        try:
+            return Result(call=self.call, result=through_json(value), error=None, attachments=attachments or ())
+        except Exception as error:
+            raise ToolError(
+                f"The tool ran, but its result is not JSON. {describe(error)}", outcome="withheld"
+            ) from error

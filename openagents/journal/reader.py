@@ -1,0 +1,242 @@
+"""The one reader: turns records into a run's messages, usage, status, call outcomes and events."""
+
+import json
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import MISSING, fields, is_dataclass
+from functools import cache
+from types import UnionType
+from typing import Any, Literal, TypeVar, cast, get_args, get_origin
+
+from openagents.errors import Outcome, StoreError
+from openagents.events import Event
+from openagents.journal import records as kinds
+from openagents.journal.records import (
+    FORMAT,
+    Announcement,
+    Answer,
+    Ask,
+    Begin,
+    Cancelled,
+    Decision,
+    Effect,
+    End,
+    Entry,
+    Failure,
+    Finish,
+    Part,
+    Partial,
+    Pending,
+    Result,
+    Spent,
+    Start,
+    Stop,
+    SubAgent,
+    Void,
+    as_text,
+)
+from openagents.messages import Message, ToolCall, Turn, Usage, well_formed
+from openagents.records import Record, SessionInfo
+
+E = TypeVar("E", bound=Entry)
+KINDS: dict[str, Any] = {kind.kind: kind for kind in vars(kinds).values() if hasattr(kind, "kind")}
+UNKNOWN = "This call was interrupted after it started: its outcome is unknown. Check before you repeat it."
+INTERRUPTED = "[This turn was interrupted before it finished.]"
+
+
+def parse(record: Record, expected: type[E]) -> E:
+    """A record as its type. Raises `StoreError` if it is damaged, or of a later release."""
+    try:
+        # An integer too long for Python to read stays text, as `through_json` leaves it.
+        data = json.loads(record.data, parse_int=lambda digits: digits if len(digits) > 4300 else int(digits))
+        if data.get("format", FORMAT) > FORMAT:
+            raise StoreError(f"This session has the newer format {data['format']}. Upgrade openagents to open it.")
+        entry = _decoder(KINDS[record.kind])(data)
+        if not (isinstance(entry, expected) and entry.at and getattr(entry, "key", True)):
+            raise ValueError("it is out of place, or lacks its time or key")
+    except (ValueError, TypeError, KeyError, AttributeError, RecursionError) as error:
+        raise StoreError(f"Record {record.position} of this session is corrupt. Restore a backup.") from error
+    entry.position = record.position
+    return entry
+
+
+@cache
+def _decoder(kind: Any) -> Callable[[Any], Any]:
+    """Lenient about values, since plugins supplied them, and about unknown keys, which later releases may add."""
+    if isinstance(kind, UnionType):
+        inner = _decoder(get_args(kind)[0])
+        return lambda value: None if value is None else inner(value)
+    if get_origin(kind) in (list, Sequence):
+        item = _decoder(get_args(kind)[0])
+        return lambda values: [*map(item, values)]
+    if isinstance(kind, type) and is_dataclass(kind):
+        decoders = {each.name: _decoder(cast(Any, each.type)) for each in fields(kind)}
+        required = {each.name for each in fields(kind) if each.default is each.default_factory is MISSING}
+        return lambda data: kind(
+            **{
+                key: decoders[key](x)
+                for key, x in data.items()
+                if key in required or (key in decoders and x is not None)
+            }
+        )
+    return as_text if kind is str else (lambda number: number + 0) if kind in (int, float) else lambda value: value
+
+
+def parent_keys(key: str) -> Iterator[str]:
+    """The keys above this one, nearest first."""
+    while key := key.rpartition("/")[0]:
+        yield key
+
+
+def read_turn(record: Record) -> Turn:
+    end = parse(record, End)
+    return Turn(end.input, end.output, end.messages, record.run_id, end.agent_id, end.status)
+
+
+class RunLog:
+    """What one run's records say.
+
+    `effects` are by key. Those in `optional` came after something that was voided, so a resume may not reach them.
+    """
+
+    def __init__(self, records: Sequence[Record]) -> None:
+        self.records, self.turn, self.run_id = list(records), records[0].turn, records[0].run_id
+        self.begin = parse(records[0], Begin)
+        self.entries = [self.begin, *(parse(record, Entry) for record in records[1:])]
+        self.end = last if isinstance(last := self.entries[-1], End) else None
+        self.decisions = {decision.call_id: decision for decision in self.of(Decision)}
+        self.gated = {each.call.id: each for each in sorted(self.of(Pending), key=lambda pending: pending.order)}
+        self.effects: dict[str, Effect] = {}
+        self.optional: set[str] = set()
+        for entry in self.entries:
+            if isinstance(entry, Void):
+                self._void(entry)
+            elif isinstance(entry, Stop):
+                entry.cancelled |= entry.error_type in ("Cancelled", "CancelledError")  # the first release has no flag
+            elif isinstance(entry, Part):
+                effect = self.effects.setdefault(entry.key, Effect(entry.key, entry.label, entry.forked))
+                effect.add(entry)
+                if isinstance(entry, Result) and entry.error is not None and entry.outcome == "succeeded":
+                    entry.outcome = self._unstated_outcome(effect, entry)
+
+    def _void(self, void: Void) -> None:
+        if effect := self.effects.get(void.key):
+            for kind in effect.parts.keys() & ({Start} if void.start else {Ask, Failure, Cancelled}):
+                voided = effect.parts.pop(kind)
+                effect.outcome = None if effect.outcome is voided else effect.outcome
+                if not void.start:
+                    later = (each for each in self.effects.values() if each.parts and each.position > voided.position)
+                    self.optional.update(each.key for each in later)
+            if not effect.parts:
+                del self.effects[void.key]
+
+    def _unstated_outcome(self, effect: Effect, result: Result) -> Outcome:
+        """For the first release's records, which have only the error."""
+        if (decision := self.decisions.get(result.call.id)) and not decision.approved:
+            return "denied"
+        return "unknown" if effect.get(Start) and not result.finished else "failed"
+
+    def of(self, kind: type[E]) -> Iterator[E]:
+        return (entry for entry in self.entries if isinstance(entry, kind))
+
+    @property
+    def undecided(self) -> list[ToolCall]:
+        waiting = (each for each in self.gated.values() if not self.end and each.call.id not in self.decisions)
+        return [each.call for each in waiting if not self.effects[each.key].outcome]
+
+    @property
+    def finished_calls(self) -> list[ToolCall]:
+        return [result.call for result in self.of(Result) if result.finished]
+
+    @property
+    def status(self) -> Literal["completed", "closed", "paused", "unfinished"]:
+        return self.end.status if self.end else "paused" if self.undecided else "unfinished"
+
+    def info(self, session_id: str) -> SessionInfo:
+        agent_id, updated = self.begin.agent_id, self.entries[-1].at
+        return SessionInfo(session_id, self.turn + 1, self.status, self.run_id, agent_id, updated, self.undecided)
+
+    def usage(self, below: str = "") -> Usage:
+        """What the run has spent, or the sub-agent whose key is `below`."""
+        inside = f"{below}/"
+        usage = Usage(tool_calls=sum(key.startswith(inside) and Start in x.parts for key, x in self.effects.items()))
+        for entry in self.entries:
+            if isinstance(entry, Ask) and entry.key.startswith(inside):
+                usage.add(entry.own_usage or entry.reply.usage)
+            elif isinstance(entry, Spent) and entry.ask_key.startswith(inside):
+                usage.add(entry.usage)
+        return usage
+
+    def as_turn(self) -> Turn:
+        output, messages = (self.end.output, self.end.messages) if self.end else (None, self.messages_so_far())
+        return Turn(self.begin.message.text, output, messages, self.run_id, self.begin.agent_id, self.status)
+
+    def messages_so_far(self) -> list[Message]:
+        """An unfinished run's messages, well formed, without running its pattern."""
+        messages, announced, partial = [self.begin.message], set[str](), ""
+        for entry in self.entries:
+            if isinstance(entry, Partial):
+                partial = entry.text + "\n"
+            if not (isinstance(entry, Part) and entry.key.count("/") == 1 and (effect := self.effects.get(entry.key))):
+                continue
+            if isinstance(entry, Ask) and entry.kept and effect.outcome is entry:
+                is_shown = entry.reply.tool_calls or not entry.private
+                messages += [*entry.prompt, entry.reply.as_message()] if is_shown else []
+                announced.update(call.id for call in entry.reply.tool_calls)
+                partial = ""
+            elif isinstance(entry, Pending | Start | Result):
+                if entry.call.id not in announced:
+                    announced.add(entry.call.id)
+                    messages.append(Message("assistant", tool_calls=[entry.call]))
+                if isinstance(entry, Result):
+                    messages.append(entry.message(self.begin.result_chars))
+                elif effect.get(Start) is entry and not effect.get(Result):
+                    text = UNKNOWN + self.calls_inside(entry.key)
+                    messages.append(Message("tool", text, call_id=entry.call.id, is_error=True))
+        if [stop.error_type for stop in self.of(Stop)][-1:] == ["Refused"]:
+            # What a guardrail refused must not reach the model later, as history.
+            acts = [message for message in messages[1:] if message.tool_calls or message.role == "tool"]
+            messages, partial = [messages[0], *acts] if acts else [], ""
+        elif messages[-1].role == "assistant" and not messages[-1].tool_calls:
+            partial = f"{messages.pop().text}\n{partial}"
+        return well_formed([*messages, Message("assistant", partial + INTERRUPTED)]) if messages else []
+
+    def calls_inside(self, key: str) -> str:
+        """A sentence on the calls that an unfinished tool or sub-agent made, lest the model repeat them."""
+        calls = [start.call for start in self.of(Start) if start.key.startswith(f"{key}/")]
+        listing = ", ".join(f"{call.tool}({as_text(call.params):.300})" for call in calls)
+        return listing and f" It had already made these calls, whose effects stand: {listing}"
+
+    def events(self, session_id: str | None) -> Iterator[tuple[int, Event]]:
+        """The events that the journal holds, each with the position of its record."""
+        agents, spans = {"": self.begin.agent_id}, {""}
+        for entry in self.entries:
+            key = entry.ask_key if isinstance(entry, Spent) else getattr(entry, "key", "")
+            if isinstance(entry, SubAgent):
+                agents[key] = entry.agent_id
+            if isinstance(entry, SubAgent | Start):
+                spans.add(key)
+            for span, (name, data) in self._announcements(entry, key):
+                above = [*parent_keys(span), ""]
+                agent_id = next(agents[each] for each in (span, *above) if each in agents)
+                parent = self.begin.nonce + next(each for each in above if each in spans) if span else None
+                ids = session_id, self.run_id
+                yield entry.position, Event(name, *ids, data, 0, entry.at, agent_id, self.begin.nonce + span, parent)
+
+    def _announcements(self, entry: Entry, key: str) -> Iterator[tuple[str, Announcement]]:
+        if entry is self.begin or entry.resumed:
+            yield "", ("run.started", {"input": self.begin.message.text, "resumed": entry.resumed})
+        if own := entry.event():
+            yield key, own
+        ms = entry.ms if isinstance(entry, Finish) else (entry.at - self.begin.at) * 1000
+        match entry:
+            case SubAgent():
+                yield key, ("run.started", {"input": entry.input, "resumed": False})
+            case Answer():
+                output = None if entry.private else entry.output
+                yield key, ("run.completed", {"output": output, "usage": self.usage(key), "duration_ms": ms})
+            case End(status="completed"):
+                yield "", ("run.completed", {"output": entry.output, "usage": entry.usage, "duration_ms": ms})
+            case Stop():
+                usage = RunLog(self.records[: entry.position - self.begin.position]).usage()
+                why: Any = {"error": entry.error, "error_type": entry.error_type, "usage": usage, "duration_ms": ms}
+                yield "", ("run.cancelled" if entry.cancelled else "run.failed", why)

@@ -1,0 +1,362 @@
+"""A type for each kind of record, and the JSON values that records hold. docs/sessions.md gives the format."""
+
+import json
+from collections.abc import Sequence
+from dataclasses import dataclass, field, fields
+from decimal import Decimal
+from typing import Any, ClassVar, Literal, TypeVar
+
+from pydantic_core import to_jsonable_python
+
+from openagents.errors import Outcome
+from openagents.events import EventData, EventName
+from openagents.messages import Attachment, Message, Reply, ToolCall, Turn, Usage
+
+FORMAT = 1
+MAX_DEPTH = 200
+MAX_INT_BITS = 14_000  # Python reads no longer integer back from JSON
+# Stored keys hash an effect's label, so these must never change.
+LABELS = {
+    "model": "a model call", "memory": "the memory", "tool": 'the tool "{}"', "agent": 'the agent "{}"',
+    "once": 'once("{}")',
+}  # fmt: skip
+KEPT_EMPTY = ("tool", "malformed", "media_type")
+
+Announcement = tuple[EventName, EventData]
+
+
+def through_json(value: Any, depth: int = 0) -> Any:
+    """The value as it will be read back from a journal. What JSON has no form for becomes its `str`."""
+    if value is None or type(value) in (str, float, bool):
+        return value
+    if isinstance(value, int):
+        return int(value) if value.bit_length() < MAX_INT_BITS else str(Decimal(value))
+    if depth > MAX_DEPTH:
+        raise ValueError(f"it nests more than {MAX_DEPTH} levels, or contains itself")
+    if isinstance(value, dict):
+        return {_key(key): through_json(item, depth + 1) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [through_json(item, depth + 1) for item in value]
+    if isinstance(value, str | float):
+        return json.loads(json.dumps(value))
+    return through_json(plain(value), depth + 1)
+
+
+def _key(key: Any) -> str:
+    if type(key) is str:
+        return key
+    is_scalar = key is None or isinstance(key, str | int | float)
+    return str(*(json.loads(json.dumps({key: 0})) if is_scalar else plain({key: 0})))
+
+
+def plain(value: Any) -> Any:
+    """One step towards JSON. Effect keys hash this form of messages, so it must never change."""
+    if type(value) in (Message, ToolCall, Attachment, Reply, Usage, Turn):
+        items = {each.name: getattr(value, each.name) for each in fields(value) if each.compare}
+        return {name: x for name, x in items.items() if x or (x == "" and name in KEPT_EMPTY) or type(value) is Turn}
+    # The str of an array leaves out its middle.
+    return to_jsonable_python(value, fallback=lambda odd: odd.tolist() if hasattr(odd, "tolist") else str(odd))
+
+
+canonical = json.JSONEncoder(separators=(",", ":"), default=plain, sort_keys=True).encode
+
+
+def as_text(value: Any) -> str:
+    """A JSON value as a model should read it."""
+    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, default=plain)
+
+
+@dataclass(kw_only=True)
+class Entry:
+    """What a `Record` holds. `resumed` marks the first one of each attempt after the first."""
+
+    kind: ClassVar[str]
+    durable: ClassVar[bool] = False  # something follows that cannot be taken back, so it must survive a power cut
+    at: float = 0
+    position: int = 0
+    resumed: bool = False
+
+    def event(self) -> Announcement | None:
+        """What observers are told of it, whether they watch the run or read its journal."""
+        return None
+
+
+@dataclass(kw_only=True)
+class Begin(Entry):
+    """`nonce` makes call ids and idempotency keys unique, even if a run id is used again elsewhere."""
+
+    kind = "begin"
+    format: int
+    agent_id: str
+    pattern: str
+    nonce: str
+    message: Message
+    result_chars: int
+    state_turn: int | None
+    sessionless: bool = False
+    history: Sequence[Message] = ()
+    output_schema: dict[str, Any] | None = None
+
+
+@dataclass(kw_only=True)
+class End(Entry):
+    """All that later turns need, so they never read the rest of the run."""
+
+    kind, durable = "end", True
+    format: int
+    status: Literal["completed", "closed"]
+    agent_id: str
+    input: str
+    output: Any
+    messages: list[Message]
+    usage: Usage
+    state_turn: int | None
+
+
+@dataclass(kw_only=True)
+class Snapshot(Entry):
+    kind = "state"
+    snapshot: dict[str, Any]
+
+
+@dataclass(kw_only=True)
+class Stop(Entry):
+    """Why an attempt ended early. A crash leaves none."""
+
+    kind = "stop"
+    error: str
+    error_type: str
+    cancelled: bool = False
+
+
+@dataclass(kw_only=True)
+class Partial(Entry):
+    """Text that was streamed before its ask was interrupted."""
+
+    kind = "partial"
+    text: str
+
+
+@dataclass(kw_only=True)
+class Void(Entry):
+    """Takes back an effect's failure or cut reply, or a start that did not happen, so that a resume tries again."""
+
+    kind = "void"
+    key: str
+    start: bool = False
+
+
+@dataclass(kw_only=True)
+class Decision(Entry):
+    kind, durable = "decision", True
+    call_id: str
+    tool: str
+    approved: bool
+    reason: str
+
+    def event(self) -> Announcement:
+        data: EventData = {"call_id": self.call_id, "tool": self.tool, "approved": self.approved, "reason": self.reason}
+        return "approval.decided", data
+
+
+@dataclass(kw_only=True)
+class Spent(Entry):
+    """A reply that was paid for, but is not the outcome of the ask `ask_key`: an invalid answer, say."""
+
+    kind = "spent"
+    ask_key: str
+    provider: str
+    model: str | None
+    usage: Usage
+    finish_reason: str
+    ms: float
+    vendor: str = ""
+
+    def event(self) -> Announcement:
+        return _completed(self, Reply(), self.usage, self.finish_reason)
+
+
+@dataclass(kw_only=True)
+class Part(Entry):
+    """A record of an effect. `key` is a path below its parent's; `forked` says that another task asked for it."""
+
+    key: str = ""
+    label: str = ""
+    forked: bool = False
+
+    @property
+    def subject(self) -> tuple[str, str]:
+        """The kind of effect, as a key of `LABELS`, and its name."""
+        for kind, form in LABELS.items():
+            before, _, after = form.partition("{}")
+            if self.label.startswith(before):
+                return kind, self.label.removeprefix(before).removesuffix(after)
+        return "effect", self.label
+
+
+@dataclass(kw_only=True)
+class Pending(Part):
+    """`call` is what the approver sees, and `given` its arguments before validation."""
+
+    kind, durable = "pending", True
+    call: ToolCall
+    given: dict[str, Any]
+    order: int
+
+    def event(self) -> Announcement:
+        return "approval.requested", {"call_id": self.call.id, "tool": self.call.tool, "params": self.call.params}
+
+
+@dataclass(kw_only=True)
+class Start(Part):
+    kind, durable = "start", True
+    call: ToolCall
+    idempotent: bool = False
+    read_only: bool = False
+
+    def event(self) -> Announcement:
+        names: EventData = {"call_id": self.call.id, "tool": self.call.tool}
+        return "tool.started", {**names, "params": self.call.params, "idempotent": self.idempotent}
+
+
+@dataclass(kw_only=True)
+class SubAgent(Part):
+    kind = "agent"
+    agent_id: str
+    input: str
+
+
+@dataclass(kw_only=True)
+class Cancelled(Part):
+    """The pattern cancelled the effect after `ms`, and went on."""
+
+    kind = "cancelled"
+    ms: float
+
+
+@dataclass(kw_only=True)
+class Finish(Part):
+    """The outcome of an effect, which a replay serves. `state` has the keys that were set and removed."""
+
+    ms: float = 0
+    state: dict[str, Any] | None = None
+
+
+@dataclass(kw_only=True)
+class Inject(Finish):
+    """In `history`, stored turns are ranges, so that a journal grows linearly."""
+
+    kind = "inject"
+    view: dict[str, Any]
+    history: list[Any] | None = None
+
+
+@dataclass(kw_only=True)
+class Ask(Finish):
+    """A model's reply, whose usage includes that of the ask's `Spent` replies; `own_usage` then does not.
+
+    `offered` names the request's tools, if the model called another. `private` keeps the text from
+    observers, since a hook has yet to see it. `spoken` says that it was streamed as the answer.
+    """
+
+    kind = "ask"
+    reply: Reply
+    provider: str
+    model: str | None
+    vendor: str = ""
+    kept: bool = False
+    prompt: Sequence[Message] = ()
+    own_usage: Usage | None = None
+    offered: list[str] | None = None
+    private: bool = False
+    spoken: bool = False
+
+    def event(self) -> Announcement:
+        shown = Reply(tool_calls=self.reply.tool_calls) if self.private else self.reply
+        return _completed(self, shown, self.own_usage or self.reply.usage, self.reply.finish_reason)
+
+
+def _completed(entry: Ask | Spent, shown: Reply, usage: Usage, finish_reason: str) -> Announcement:
+    return "model.completed", {
+        "provider": entry.provider, "model": entry.model or "", "vendor": entry.vendor, "text": shown.text,
+        "tool_calls": shown.tool_calls, "usage": usage, "finish_reason": finish_reason, "duration_ms": entry.ms,
+    }  # fmt: skip
+
+
+@dataclass(kw_only=True)
+class Result(Finish):
+    """How a call ended. `finished` says that the tool itself returned or raised."""
+
+    kind = "result"
+    call: ToolCall
+    result: Any
+    error: str | None
+    outcome: Outcome = "succeeded"
+    error_type: str = "ToolError"
+    attachments: Sequence[Attachment] = ()
+    finished: bool = False
+
+    def message(self, max_chars: int) -> Message:
+        text = as_text(self.result) if self.error is None else self.error
+        if len(text) > max_chars:
+            text = f"{text[:max_chars]}\n[truncated: {len(text) - max_chars} of {len(text)} characters are not shown]"
+        return Message("tool", text, (), [*self.attachments], self.call.id, self.error is not None)
+
+    def event(self) -> Announcement:
+        data: EventData = {"call_id": self.call.id, "tool": self.call.tool, "duration_ms": self.ms}
+        if self.error is None:
+            return "tool.completed", data | {"result": self.result}
+        return "tool.failed", data | {"error": self.error, "error_type": self.error_type, "outcome": self.outcome}
+
+
+@dataclass(kw_only=True)
+class Once(Finish):
+    kind = "once"
+    value: Any
+
+
+@dataclass(kw_only=True)
+class Answer(Finish):
+    """A sub-agent's output. `private` is as in `Ask`."""
+
+    kind = "answer"
+    output: Any
+    private: bool = False
+
+
+@dataclass(kw_only=True)
+class Failure(Finish):
+    """An exception that the pattern survived: its classes from the nearest up, its arguments and its attributes."""
+
+    kind = "failure"
+    types: list[str]
+    args: list[Any]
+    fields: dict[str, Any]
+    message: str
+
+
+P = TypeVar("P", bound=Part)
+
+
+@dataclass(slots=True)
+class Effect:
+    """An ask, a tool call, a sub-agent, a `once` or the memory's choice, with its records so far."""
+
+    key: str
+    label: str
+    forked: bool
+    order: int = 0
+    parts: dict[type[Part], Any] = field(default_factory=dict)
+    outcome: Finish | None = None
+
+    def get(self, kind: type[P]) -> P | None:
+        return self.parts.get(kind)
+
+    def add(self, part: Part) -> None:
+        self.parts[type(part)] = part
+        if isinstance(part, Finish):
+            self.outcome = part
+
+    @property
+    def position(self) -> int:
+        return int(next(iter(self.parts.values())).position)

@@ -1,0 +1,168 @@
+"""One session's journal: read at any time, and written under the session's lease."""
+
+import json
+import logging
+import os
+import threading
+import time
+from dataclasses import MISSING, fields
+from functools import cache
+from typing import Any, Literal, Self
+
+import anyio
+from pydantic import ConfigDict, TypeAdapter
+
+from openagents.concurrency.threads import call_store
+from openagents.errors import StoreError
+from openagents.journal.reader import KINDS, RunLog, read_turn
+from openagents.journal.records import FORMAT, Begin, End, Entry, Snapshot, plain
+from openagents.messages import Message, Turn, Usage
+from openagents.protocols import SessionStore
+from openagents.records import Record
+
+
+@cache
+def _adapter(kind: Any) -> TypeAdapter[Any]:
+    return TypeAdapter(kind | None, config=ConfigDict(ser_json_inf_nan="constants"))  # only a union takes a config
+
+
+def encode(entry: Entry) -> str:
+    """ASCII escapes carry any string through any database."""
+    try:
+        to_json = _adapter(KINDS[entry.kind]).serializer.to_json
+        return to_json(entry, exclude_defaults=True, ensure_ascii=True, warnings=False).decode()
+    except ValueError:  # pydantic refuses a lone surrogate
+        given = [x.name for x in fields(entry) if x.default is MISSING or x.default != getattr(entry, x.name)]
+        return json.dumps({name: getattr(entry, name) for name in given}, separators=(",", ":"), default=plain)
+
+
+class Journal:
+    """`async with` holds the lease. Without a session id, records stay in `records` alone.
+
+    `add` fixes a record's place at once and `flush` stores it, so no cancellation can split the two.
+    `records` are those of the run being written, `last` is the session's newest, and `loaded` its turns read so far.
+    """
+
+    def __init__(self, store: SessionStore, session_id: str | None) -> None:
+        self.store, self.session_id = store, session_id
+        self.records: list[Record] = []
+        self.last: Record | None = None
+        self.loaded: dict[int, Turn] = {}
+        self.turn, self.run_id = 0, ""
+        self._owner = os.urandom(12).hex()
+        self._unstored: list[Record] = []
+        self._lock = threading.Lock()
+        self._closed = self._resumed = False
+        self._in_order: anyio.Lock | None = None
+
+    async def __aenter__(self) -> Self:
+        try:
+            await self.acquire()
+        except BaseException:
+            await self.__aexit__()
+            raise
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        if self.session_id is not None:
+            try:
+                await call_store(self.store, self._close)
+            except BaseException:  # asyncio's own cancellation passes through shields
+                threading.Thread(target=self._close).start()
+                raise
+
+    async def acquire(self) -> None:
+        """Wait for the lease."""
+
+        def try_once() -> bool:
+            with self._lock:
+                if is_held := not self._closed and self.store.acquire(self.session_id or "", self._owner):
+                    self.last = self.store.last(self.session_id or "") or self.last
+                return is_held
+
+        delay = 0.002
+        while self.session_id is not None and not await call_store(self.store, try_once):
+            await anyio.sleep(delay := min(delay * 1.5, 0.05))
+
+    def _close(self) -> None:
+        for step in (self._store, self._release):
+            try:
+                step()
+            except StoreError as error:  # the caller is already getting the run's own outcome
+                logging.getLogger("openagents").info("Closing session %r: %s", self.session_id, error)
+
+    def _release(self) -> None:
+        with self._lock:
+            self._closed = True
+            self.store.release(self.session_id or "", self._owner)
+
+    def begin_turn(self, run_id: str) -> None:
+        self.turn, self.run_id, self.records = self.last.turn + 1 if self.last else 0, run_id, []
+
+    def continue_turn(self, log: RunLog, *, resumed: bool) -> None:
+        self.turn, self.run_id, self.records, self._resumed = log.turn, log.run_id, log.records[:], resumed
+
+    def add(self, entry: Entry) -> None:
+        if self.records and self.records[-1].kind == End.kind:
+            return  # from a task that outlived its pattern
+        entry.at, entry.resumed, self._resumed = round(time.time(), 4), self._resumed, False
+        position = self.last.position + 1 if self.last else 0
+        self.last = Record(position, self.turn, self.run_id, entry.kind, encode(entry))
+        entry.position = position
+        self.records.append(self.last)
+        self._unstored.append(self.last)
+
+    async def flush(self) -> None:
+        """Callers return in the order of their records, which is the order in which a replay serves them."""
+        if self.session_id is None or not getattr(self.store, "blocking", True):
+            return self._store()
+        self._in_order = self._in_order or anyio.Lock(fast_acquire=True)
+        with anyio.CancelScope(shield=True):
+            async with self._in_order:
+                if self._unstored:
+                    await call_store(self.store, self._store)
+
+    def _store(self) -> None:
+        with self._lock:
+            if self.session_id is not None and (batch := self._unstored[:]):
+                self.store.append(self.session_id, self._owner, batch, any(KINDS[x.kind].durable for x in batch))
+                del self._unstored[: len(batch)]
+
+    async def end_turn(
+        self, begin: Begin, status: Literal["completed", "closed"], output: Any, messages: list[Message], usage: Usage,
+        snapshot: dict[str, Any] | None,
+    ) -> None:  # fmt: skip
+        if snapshot is not None:
+            self.add(Snapshot(snapshot=snapshot))
+        self.add(End(
+            format=FORMAT, status=status, agent_id=begin.agent_id, input=begin.message.text, output=output,
+            messages=messages, usage=usage, state_turn=begin.state_turn if snapshot is None else self.turn,
+        ))  # fmt: skip
+        await self.flush()
+
+    async def keep_as(self, session_id: str) -> None:
+        """Store the run so far: in a new session of this id, if it has none."""
+        if self.session_id is None:
+            self.session_id = session_id
+            await self.acquire()
+        await self.flush()
+
+    async def delete(self) -> None:
+        await call_store(self.store, lambda: self.store.delete(self.session_id or "", self._owner))
+
+    async def read(self, turn: int | None = None, **filters: Any) -> list[Record]:
+        filters |= {} if turn is None else {"turns": range(turn, turn + 1)}
+        return await call_store(self.store, lambda: self.store.read(self.session_id or "", **filters))
+
+    def turns_now(self, wanted: range) -> list[Turn]:
+        """Ended turns. Each is read once, from its `end` record."""
+        if missing := [turn for turn in wanted if turn not in self.loaded]:
+            span = range(min(missing), max(missing) + 1)
+            for record in self.store.read(self.session_id or "", turns=span, kind=End.kind):
+                self.loaded.setdefault(record.turn, read_turn(record))
+            if not all(turn in self.loaded for turn in missing):
+                raise StoreError(f"Session {self.session_id!r} lacks some of its turns. Restore a backup.")
+        return [self.loaded[turn] for turn in wanted]
+
+    async def turns(self, wanted: range) -> list[Turn]:
+        return await call_store(self.store, lambda: self.turns_now(wanted)) if wanted else []
