@@ -2,8 +2,10 @@
 
 import json
 import os
+import sqlite3
 import subprocess
 import sys
+from contextlib import closing
 from functools import partial
 
 import anyio
@@ -139,6 +141,22 @@ async def test_a_long_turn_is_stored_in_parts_that_an_embedder_takes(filler, ser
         await agent.run("a dog named what?", session_id="s")
     assert llm.recalled == ["Has a dog named Rex"]
     assert max(len(text.encode()) for request in server.requests for text in request.get("input", ())) < 8192
+
+
+@pytest.mark.parametrize("infer", [True, False])
+async def test_a_deleted_session_is_forgotten_and_others_are_not(infer, server, tmp_path):
+    async with Agent(llm=(llm := Listener()), memory=mem0(infer=infer, window_size=0)) as agent:
+        for session_id in ("a b&c", "other"):
+            await agent.run("my dog is called Rex", session_id=session_id)
+        await agent.runtime.delete_session("a b&c")
+        server.requests.clear()
+        await agent.run("my dog is what?", session_id="a b&c")
+        assert llm.recalled == [] and "Rex" not in json.dumps(server.requests)
+        await agent.run("my dog is what?", session_id="other")
+        assert "Rex" in llm.recalled[0]
+        await agent.runtime.delete_session("other")
+    with closing(sqlite3.connect(tmp_path / ".openagents/mem0/history.db")) as history:
+        assert "Rex" not in "".join(history.iterdump())
 
 
 @pytest.mark.parametrize("names_its_runs", [True, False])

@@ -269,6 +269,18 @@ def test_what_is_missing_is_named_at_load(kind, config, missing, fault, monkeypa
         Runtime.from_config({"memory": {"type": kind, "config": config}})
 
 
+async def test_a_deleted_session_is_forgotten_and_others_are_not(vector, llm, path):
+    async with Agent(llm=llm, memory=vector()) as agent:
+        await tell(agent, "my dog is called Rex", session_id="other")
+        await tell(agent, "my dog is called Secret", "dog called")
+        await agent.runtime.delete_session("s")
+        assert b"Secret" not in path.read_bytes()
+        await tell(agent, "dog called")
+        assert llm.recalled == []
+        await tell(agent, "dog called", session_id="other")
+        assert llm.recalled == [DOG]
+
+
 async def test_a_users_memories_outlast_the_session(vector, llm):
     async with Agent(llm=llm, memory=vector(user_id="s")) as agent:
         await tell(agent, "my dog is called Rex")
