@@ -121,3 +121,10 @@ async def test_a_proxy_is_used_except_for_loopback(log, tmp_path, plain_network,
         monkeypatch.setenv("HTTP_PROXY", f"http://127.0.0.1:{free_port()}")
         async with from_folder(tmp_path, f"http://127.0.0.1:{port}/mcp") as runtime:
             assert (await use(runtime, "add", a=1, b=2)).text == "3"
+
+
+async def test_a_servers_progress_is_an_event(log):
+    steps = [{"progress": 1, "total": 2, "message": "Half"}]
+    params = json.dumps({"a": 1, "b": 2, "steps": steps, "delay": 0.1})
+    async with agent_with(wire(log)) as agent, agent.stream(f"/tool add {params}") as events:
+        assert [event.data["progress"] async for event in events if event.name == "tool.progress"] == steps

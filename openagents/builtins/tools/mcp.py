@@ -148,8 +148,11 @@ class MCPTools:
         return self._links[pid]
 
     async def _invoke(self, name: str, params: dict[str, Any], context: Context) -> Any:
+        async def report(progress: float, total: float | None, message: str | None) -> None:
+            context.progress({"progress": progress, "total": total, "message": message})
+
         link = await self._link()
-        return await self._ask(link, link.call, name, params)
+        return await self._ask(link, link.call, name, params, report)
 
     async def _ask(self, link: "Link", method: Callable[..., Any], *arguments: Any) -> Any:
         try:

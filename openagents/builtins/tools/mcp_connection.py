@@ -11,6 +11,7 @@ import httpx2
 from mcp import Client, MCPError, StdioServerParameters, stdio_client, types
 from mcp.client.sse import sse_client
 from mcp.client.streamable_http import streamable_http_client
+from mcp.shared.dispatcher import ProgressFnT
 from mcp.types.version import HANDSHAKE_PROTOCOL_VERSIONS
 
 from openagents.builtins.providers.routes import Route
@@ -79,10 +80,10 @@ class Connection:
             await self._client.session.list_tools()  # the newer protocol has no ping
         return not timer.cancelled_caught
 
-    async def call(self, name: str, params: dict[str, Any]) -> types.CallToolResult:
+    async def call(self, name: str, params: dict[str, Any], report: ProgressFnT) -> types.CallToolResult:
         self._calls += 1
         try:
-            result = await self._client.call_tool(name, params)
+            result = await self._client.call_tool(name, params, progress_callback=report)
             self._was_spared = False
             return result
         finally:

@@ -6,6 +6,7 @@ import anyio
 import httpx
 import httpx2
 from mcp import MCPError, types
+from mcp.shared.dispatcher import ProgressFnT
 from mcp.shared.exceptions import SessionNotFoundError
 
 from openagents import Host, PluginError, ToolError
@@ -46,13 +47,13 @@ class Link:
         connection.retire()
         return await self.tools(again=False)
 
-    async def call(self, name: str, params: dict[str, Any], again: bool = True) -> Any:
+    async def call(self, name: str, params: dict[str, Any], report: ProgressFnT, again: bool = True) -> Any:
         try:
             connection = await self._connected()
         except PluginError as error:
             raise ToolError(f"This call did not run. {error}") from None
         try:
-            result = await connection.call(name, params)
+            result = await connection.call(name, params, report)
         except Exception as error:
             fault = connection.explain(error)
             if not _never_ran(error):
@@ -65,7 +66,7 @@ class Link:
             if not again:
                 raise ToolError(f"This call did not run. {self._server} did not take it: {fault}.") from None
             connection.retire()
-            return await self.call(name, params, again=False)
+            return await self.call(name, params, report, again=False)
         return tool_result(result)
 
     async def aclose(self) -> None:
