@@ -26,6 +26,8 @@ INDEX: dict[str, dict[str, str]] = {
         "uuid": "tools.chance",
         "skills": "tools.skills",
         "sql_query": "tools.sql",
+        "openapi": "tools.openapi",
+        "workspace": "tools.workspace",
     },
     "memory": {
         "buffer": "memories.buffer",

@@ -8,7 +8,7 @@ class Kit:
     """Calls the tools of one toolset through the engine."""
 
     def __init__(self, name, *, options=None, session=None, **config):
-        self.agent = Agent(pattern=_call, session=session, tools=[{"impl": name, "config": config, **(options or {})}])
+        self.agent = Agent(pattern=_call, session=session, tools=[{"type": name, "config": config, **(options or {})}])
 
     async def __call__(self, tool, /, **params):
         outcome = await self.agent.run("go", deps=ToolCall(tool, params))

@@ -16,7 +16,6 @@ from tests.tools.test_web import names, reply, wire  # noqa: F401
 
 pytestmark = pytest.mark.anyio
 
-OPENAPI = "openagents.builtins.tools.openapi:OpenAPI"
 PETS = Path(__file__).with_name("pets.yaml")
 KEY = "sk/live+0123456789"
 
@@ -27,7 +26,7 @@ def sent(wire):  # noqa: F811
 
 
 def pets(**config):
-    return Kit(OPENAPI, spec=str(PETS), headers={"x-api-key": KEY}, **config)
+    return Kit("openapi", spec=str(PETS), headers={"x-api-key": KEY}, **config)
 
 
 def document(paths, server="https://site.test", **more):
@@ -36,25 +35,25 @@ def document(paths, server="https://site.test", **more):
 
 def api(root, paths, **config):
     put(root, {"api.json": document(paths)})
-    return Kit(OPENAPI, spec="api.json", **config)
+    return Kit("openapi", spec="api.json", **config)
 
 
 async def offered(**config):
     llm = scripted("done")
-    await Agent(llm=llm, tools=[{"impl": OPENAPI, "config": config}]).run("go")
+    await Agent(llm=llm, tools=[{"type": "openapi", "config": config}]).run("go")
     return {each.name: each for each in llm.requests[0].tools}
 
 
 async def test_it_drives_the_products_own_server():
     async with listening(create_app(Agent(llm="mock"), api_key=KEY)) as port:
         config = {"spec": f"http://127.0.0.1:{port}/openapi.json", "allow_private": [f"127.0.0.1:{port}"]}
-        server = Kit(OPENAPI, headers={"Authorization": f"Bearer {KEY}"}, **config)
+        server = Kit("openapi", headers={"Authorization": f"Bearer {KEY}"}, **config)
         answer = await server("run", body={"input_text": "你好", "session_id": "a b"})
         assert answer["body"]["output"].startswith("Echo: 你好")
         assert len((await server("session", session_id="a b"))["body"]["transcript"]) == 1
         assert "404" in await server.refusal("session", session_id="nobody")
         with pytest.raises(ConfigError, match="allow_private"):
-            await Kit(OPENAPI, spec=config["spec"])("health")
+            await Kit("openapi", spec=config["spec"])("health")
 
 
 @pytest.mark.real
@@ -76,7 +75,7 @@ async def test_it_drives_a_fastapi_app():
         return {x_user: [shelves[each].parts[0].name for each in shelf]}
 
     async with listening(app) as port:
-        shop = Kit(OPENAPI, spec=f"http://127.0.0.1:{port}/openapi.json", allow_private=[f"127.0.0.1:{port}"])
+        shop = Kit("openapi", spec=f"http://127.0.0.1:{port}/openapi.json", allow_private=[f"127.0.0.1:{port}"])
         for shelf, name in enumerate(["轮", "bell"]):
             part = {"name": "bike", "parts": [{"name": name, "price": None}]}
             assert await shop("store", shelf=shelf, body=part) == {"status": 201, "body": None}
@@ -203,7 +202,7 @@ async def test_keys_reach_the_api_alone(root, sent, monkeypatch):
         return reply(quoted.encode(), 401, content_type="application/json")
 
     sent.answer = echo
-    async with Runtime.from_config({"llm": llm, "tools": [{"impl": OPENAPI, "config": config}]}) as runtime:
+    async with Runtime.from_config({"llm": llm, "tools": [{"type": "openapi", "config": config}]}) as runtime:
         await runtime.run("go", session_id="s")
         assert "0123456789" not in repr([await runtime.records("s"), llm.requests[-1].messages])
     keys = [(each.headers["host"], each.headers.get("x-key"), each.url.params.get("key")) for each in sent]
@@ -215,12 +214,12 @@ async def test_a_fetched_document_cannot_choose_where_keys_go(sent):
     config = {"spec": f"https://site.test/docs/api.json?token={KEY}", "headers": {"x-key": KEY}}
     sent.answer = lambda _: reply(document({"/a": {"get": {}}}, "https://other.test").encode())
     with pytest.raises(ConfigError, match="base_url") as refused:
-        await Kit(OPENAPI, **config)("get_a")
+        await Kit("openapi", **config)("get_a")
     assert KEY not in str(refused.value)
-    await Kit(OPENAPI, base_url="https://other.test/v2", **config)("get_a")
+    await Kit("openapi", base_url="https://other.test/v2", **config)("get_a")
     assert [each.headers.get("x-key") for each in sent] == [None, None, KEY]
     sent.answer = lambda _: reply(document({"/a": {"get": {}}}, "../v3").encode())
-    await Kit(OPENAPI, **config)("get_a")
+    await Kit("openapi", **config)("get_a")
     assert sent[-1].url.raw_path == b"/v3/a"
 
 
@@ -255,8 +254,8 @@ def test_an_unusable_operation_is_named_and_can_be_left_out(root, operation, fau
     paths = {"/a": {"get": {}, "post": {"operationId": "addThing", **operation}}}
     put(root, {"api.json": document(paths, loop={"$ref": "#/loop"})})
     with pytest.raises(ConfigError, match=rf'api.json: the operation "addThing" \(POST /a\): .*{fault}'):
-        Kit(OPENAPI, spec="api.json")
-    Kit(OPENAPI, spec="api.json", exclude=["addThing"])
+        Kit("openapi", spec="api.json")
+    Kit("openapi", spec="api.json", exclude=["addThing"])
 
 
 BOMB = "a0: &a0 [x, x]\n" + "".join(f"a{n + 1}: &a{n + 1} [*a{n}, *a{n}]\n" for n in range(40))
@@ -277,7 +276,7 @@ FAULTS = {
 def test_an_unusable_document_is_explained(root, fault):
     put(root, {"api.yaml": FAULTS[fault]})
     with pytest.raises(ConfigError, match=f"api.yaml: .*{fault}"):
-        Kit(OPENAPI, spec="api.yaml")
+        Kit("openapi", spec="api.yaml")
 
 
 async def test_a_document_saved_on_windows_reads_the_same(root):

@@ -14,7 +14,6 @@ import pytest
 from openagents import ConfigError, Runtime
 from tests.tools.helpers import Bench, eventually, put
 from tests.tools.kit import Kit
-from tests.tools.test_workspace import WORKSPACE
 
 pytestmark = pytest.mark.anyio
 
@@ -26,7 +25,7 @@ def needs_bubblewrap(test):
 
 
 def shell(options=None, session=None, **config):
-    tools = Kit(WORKSPACE, options=options, session=session, root="repo", sandbox="bubblewrap", **config)
+    tools = Kit("workspace", options=options, session=session, root="repo", sandbox="bubblewrap", **config)
     return lambda command: tools("execute_command", command=command)
 
 
@@ -84,7 +83,7 @@ async def test_private_files_inside_the_root_stay_private(root):
 @needs_bubblewrap
 async def test_the_config_is_hidden_in_a_readable_folder(root):
     config = {"root": "repo", "sandbox": "bubblewrap", "readable": ["."]}
-    agent = {"llm": "mock", "tools": [{"impl": WORKSPACE, "config": config}]}
+    agent = {"llm": "mock", "tools": [{"type": "workspace", "config": config}]}
     put(root, {"agent.json": json.dumps(agent), ".env": "KEY=sk-secret", "open.txt": "open", "repo/a": ""})
     async with Runtime.from_config(root / "agent.json") as runtime:
         printed = await runtime.run("/tool execute_command cat ../agent.json ../.env ../open.txt")

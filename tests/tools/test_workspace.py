@@ -2,17 +2,16 @@ import subprocess
 
 import pytest
 
-from openagents import ApprovalRequired, ConfigError, registry
+from openagents import Agent, ApprovalRequired, ConfigError, registry
+from openagents.testing import call, scripted
 from tests.tools.helpers import Bench, put
 from tests.tools.kit import Kit
 
 pytestmark = pytest.mark.anyio
 
-WORKSPACE = "openagents.builtins.tools.workspace:Workspace"
-
 
 def workspace(options=None, **config):
-    return Kit(WORKSPACE, options=options, root="repo", **config)
+    return Kit("workspace", options=options, root="repo", **config)
 
 
 async def test_the_file_tools_and_the_shell_share_one_root(root):
@@ -110,3 +109,12 @@ def test_each_builtin_says_whether_it_changes_anything():
         assert registry.get("tool", name).options["read_only"], name
     for name in ["delete_file", "edit_file", "execute_command", "http", "http_request", "write_file"]:
         assert registry.get("tool", name).options["sequential"], name
+
+
+@pytest.mark.parametrize("tools", [["edit_file", "read_file"], ["workspace"]], ids=["alone", "workspace"])
+async def test_a_read_after_an_edit_in_one_reply_gives_the_new_text(root, tools):
+    put(root, {"a": "0"})
+    edits = (call("edit_file", path="a", old_text=str(count), new_text=str(count + 1)) for count in range(50))
+    replies = [each for edit in edits for each in ([edit, call("read_file", path="a")], lambda r: r.messages[-1].text)]
+    agent = Agent(llm=scripted(*replies), tools=tools)
+    assert [await agent.run("go") for _ in range(50)] == [str(count + 1) for count in range(50)]
