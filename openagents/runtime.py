@@ -29,7 +29,7 @@ from openagents.engine.session import close_unfinished, open_run
 from openagents.errors import ApprovalRequired, ConfigError, Pause, SessionError, StoreError, suggest
 from openagents.events import Event, EventName
 from openagents.host import Host
-from openagents.journal.reader import RunLog
+from openagents.journal.reader import RunLog, as_turn, parse
 from openagents.journal.records import Begin, End
 from openagents.journal.writer import Journal
 from openagents.messages import Attachment, Message, Turn
@@ -182,7 +182,10 @@ class Runtime:
         run = await call_store(self._store, partial(self._last_run, session_id))
         if run is None:
             return []
-        return [*await Journal(self._store, session_id).turns(range(run.turn)), run.as_turn()]
+        ends = await Journal(self._store, session_id).read(turns=range(run.turn), kind=End.kind)
+        if len(ends) != run.turn:
+            raise StoreError(f"Session {session_id!r} lacks some of its turns. Restore a backup.")
+        return [*(as_turn(record.run_id, parse(record, End)) for record in ends), run.as_turn()]
 
     async def records(self, session_id: str, run_id: str | None = None) -> list[Record]:
         """The journal of one run, by default the session's last."""
@@ -267,7 +270,7 @@ class Runtime:
         for plugin in self._plugins:
             if isinstance(sub_agents := getattr(plugin, "runtime", None), Runtime):
                 await sub_agents._forget(session_id, run_ids)
-            elif run_ids and callable(forget := getattr(plugin, "forget_turns", None)):
+            elif callable(forget := getattr(plugin, "forget_turns", None)):
                 with blame("memory, in forget_turns,"):
                     await call(forget, session_id, run_ids)
 

@@ -22,6 +22,7 @@ INDEX: dict[str, dict[str, str]] = {
         "json_query": "tools.data",
         "url_parse": "tools.data",
         "mcp": "tools.mcp",
+        "read_result": "tools.results",
         "random_int": "tools.chance",
         "uuid": "tools.chance",
         "skills": "tools.skills",

@@ -10,6 +10,7 @@ from openagents import registry
 from openagents.concurrency.threads import call
 from openagents.config import tools
 from openagents.config.models import AgentConfig, LLMConfig, Recipe, ToolConfig
+from openagents.config.prices import IS_INSTALLED, Listing
 from openagents.errors import ConfigError, describe
 from openagents.host import Host
 from openagents.protocols import Tool
@@ -36,10 +37,15 @@ class Plugin(NamedTuple):
     methods: dict[str, Callable[..., Any]]
 
 
-class Model(NamedTuple):
-    provider: str
-    complete: Callable[..., Any]
-    config: LLMConfig
+class Model:
+    """`origin` is "model@server", with no server for a provider that names none."""
+
+    def __init__(self, provider: Plugin, config: LLMConfig) -> None:
+        self.provider, self.complete, self.config = provider.name, provider.methods["complete"], config
+        self.origin = str(getattr(provider.instance, "origin", "") or f"{provider.name}:{config.model}@")
+        self.vendor = str(getattr(provider.instance, "vendor_name", ""))
+        self.listing: Listing | None = None
+        self.needs_listing = bool(IS_INSTALLED and config.model and not (config.prices and config.context_window))
 
 
 @dataclass(slots=True)
@@ -101,7 +107,7 @@ class Builder:
 
     def _models(self, llm: LLMConfig) -> list[Model]:
         provider = self.plugin(llm._recipe)
-        first = [Model(provider.name, complete, llm) for complete in provider.methods.values()]
+        first = [Model(provider, llm)] if provider.methods else []
         return first + [model for fallback in llm.fallbacks for model in self._models(fallback)]
 
     def _stand_in(self, agent_id: str) -> Model:
@@ -113,7 +119,9 @@ class Builder:
                 warnings.warn(notice.pop(), stacklevel=1)
             return await call(mock, request)
 
-        return Model("mock", complete, LLMConfig(model="mock-react-v1"))
+        model = Model(Plugin("mock", None, {"complete": complete}), LLMConfig(model="mock-react-v1"))
+        model.needs_listing = False
+        return model
 
     def _tool(self, agent: BuiltAgent, config: ToolConfig) -> None:
         entry, plugin = config._recipe.entry, self.plugin(config._recipe)

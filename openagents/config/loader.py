@@ -13,6 +13,7 @@ from openagents import registry
 from openagents.config.adapters import adapted
 from openagents.config.forms import SHARED_KEYS, spell_out
 from openagents.config.models import AgentConfig, Limits, LLMConfig, Recipe, Reference, Resolvable, RuntimeConfig
+from openagents.config.prices import NEEDS_PRICES, listing
 from openagents.config.source import import_path, read_config, read_env
 from openagents.config.variables import expand
 from openagents.errors import ConfigError, suggest
@@ -153,8 +154,8 @@ class Loader:
             server["env"] = read_env(self.folder / path) | own
 
     def _llm(self, llm: LLMConfig, at: Location, priced: bool) -> None:
-        if priced and llm.prices is None:
-            self.report(at, 'runtime.max_cost needs "prices": {"input": ..., "output": ...}, for a million tokens.')
+        if priced and llm.prices is None and not listing(llm.model, llm.provider if type(llm.provider) is str else ""):
+            self.report(at, NEEDS_PRICES)
         for index, fallback in enumerate(llm.fallbacks):
             self._llm(fallback, (*at, "fallbacks", index), priced)
         with self.checking((*at, "provider")):

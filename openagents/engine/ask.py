@@ -1,20 +1,34 @@
 """`context.ask`: one journaled effect, however many requests it takes to get a usable reply."""
 
+import logging
 from copy import deepcopy
 from dataclasses import replace
+from functools import partial
 from typing import Any, cast
 
 from openagents.context import Context, as_messages
 from openagents.engine import memory
-from openagents.engine.models import Exchange
+from openagents.engine.models import Exchange, written_call
+from openagents.engine.repair import Fitting, is_refusal
 from openagents.engine.replay import Scope
+from openagents.engine.reshaping import reshaped
 from openagents.engine.run import Run
+from openagents.engine.window import bytes_in, size_of_tools
 from openagents.errors import ConfigError, OutputError, ProviderError, suggest
 from openagents.journal.records import LABELS, Ask, Partial, through_json
 from openagents.messages import Message, Reply, Request, ToolCall, ToolSpec, well_formed
 from openagents.outputs import output_type
 
 PROVIDER_OPTIONS = ("tool_choice", "headers", "query", "body")
+NOT_A_CALL = 'That was only text, so "{}" did not run. Make a real tool call, or else answer in plain words.'
+EMPTY = "The reply was empty."
+CHECK_TEMPLATE = "Check that the server's chat template supports tools."
+SUMMARIZE = (
+    "Do not go on with the task, and call no tool. The conversation above is about to be replaced by your summary "
+    "of it. Keep names, numbers, ids, decisions, what the tools found and did, and what is still to do. "
+    "Include any earlier summary. Reply with the summary alone, in at most 400 words."
+)
+log = logging.getLogger("openagents")
 
 
 async def ask(context: Context, arguments: dict[str, Any]) -> Reply:
@@ -86,13 +100,22 @@ class Question:
         live = () if not is_raw else ("reasoning", "tool_call") if self.output else ("text", "reasoning", "tool_call")
         exchange = Exchange(run, key, self.scope.span, live)
         extra, tools, retries_left = self.prompt[:], self.tools, run.setup.limits.output_retries
+        was_corrected = False
         try:
             while True:
-                request, reply = await self._within_window(exchange, extra, tools)
+                request, reply = await self._send(exchange, extra, tools)
                 offered = [tool.name for tool in request.tools]
                 has_strayed = any(call.tool not in offered for call in reply.tool_calls)
                 reply = await self._reviewed(reply)
-                if not (fault := self._fault(reply)):
+                fault = self._fault(reply)
+                if (fault or not self.output) and (tool := written_call(reply, offered)):
+                    if not (was_corrected or exchange.said):
+                        was_corrected = True
+                        await exchange.discard()
+                        extra += [reply.as_message(), Message("user", NOT_A_CALL.format(tool))]
+                        continue
+                    log.warning('The model wrote a call of "%s" as text, so it did not run. %s', tool, CHECK_TEMPLATE)
+                if not fault:
                     break
                 if not retries_left:
                     raise OutputError(
@@ -103,10 +126,12 @@ class Question:
                 await exchange.discard()
                 retries_left -= 1
                 extra += [reply.as_message(), Message("user", f"That answer is invalid. {fault} Give it again.")]
-                tools = []  # without tools, a server can be made to follow the schema
+                if run.usage.tool_calls or not retries_left:  # until then, it may need one to find the answer
+                    tools = []  # without tools, a server can be made to follow the schema
             calls = reply.tool_calls if reply.complete else ()
             reply.tool_calls = [self._with_id(call, f"{key}#{index}") for index, call in enumerate(calls)]
-        except BaseException:
+        except BaseException as error:
+            exchange.fail(error)
             await exchange.discard()
             if exchange.said:
                 run.journal.add(Partial(text="".join(exchange.said)))
@@ -114,37 +139,115 @@ class Question:
         self.was_streamed = bool(exchange.said)
         record = exchange.accept(reply)
         record.kept, record.prompt, record.offered = self.keep, self.prompt or (), offered if has_strayed else None
-        record.private, record.spoken = run.is_private, spoken
+        record.private, record.spoken, record.sample = run.is_private, spoken, run.sample
         return record
 
-    async def _within_window(
-        self, exchange: Exchange, extra: list[Message], tools: list[ToolSpec]
-    ) -> tuple[Request, Reply]:
-        """A reply, after dropping as many of the oldest turns as the model's context needs."""
-        while True:
-            self.run.check_budgets()
-            earlier = memory.earlier_turns(self.run) if self.instead is None else []
-            request = await self._request(earlier, extra, tools)
+    async def _send(self, exchange: Exchange, extra: list[Message], tools: list[ToolSpec]) -> tuple[Request, Reply]:
+        """The first model's reply, or else a fallback's."""
+        models, request = self.run.setup.models, None
+        for model, fallback in zip(models, [*models[1:], None], strict=True):
+            await exchange.turn_to(model, has_fallback=fallback is not None)
             try:
-                return request, await exchange.send(request, can_trim=bool(earlier))
+                request, reply = await self._send_to(exchange, extra, tools)
+                if not (fallback and self._is_empty(reply)):
+                    break
+                await exchange.discard()
+                exchange.fall_back(fallback, EMPTY)
             except ProviderError as error:
-                if not (error.context_overflow and earlier) or exchange.was_heard:
+                if fallback is None or exchange.was_heard:
                     raise
-                self.run.dropped_turns += (count := max(len(earlier) // 2, 1))
-                exchange.emit("model.trimmed", {"count": count})
+                exchange.fall_back(fallback, str(error))
+        assert request
+        return request, reply
 
-    async def _request(self, earlier: list[list[Message]], extra: list[Message], tools: list[ToolSpec]) -> Request:
-        """Notes join the system message, since many servers allow only one, and first."""
-        system, messages = [self.run.setup.instructions], self.instead
-        if messages is None:
+    async def _send_to(self, exchange: Exchange, extra: list[Message], tools: list[ToolSpec]) -> tuple[Request, Reply]:
+        """One model's reply, to a request that is made to fit it."""
+        run, model, empty_replies = self.run, exchange.model, 0
+        system, turns = self._conversation(extra)
+
+        def fit() -> Fitting:
+            wants_summary = run.setup.limits.compaction == "summarize" and self.instead is None
+            summarize = partial(self._summarize, exchange, system, tools) if wants_summary else None
+            return Fitting(exchange, turns, bytes_in(system) + size_of_tools(tools), summarize)
+
+        fitting = fit() if run.trim or run.window_of(model) else None
+        try:
+            while True:
+                run.check_budgets()
+                if fitting:
+                    await fitting.make_room()
+                    request = await self._request(system, fitting.trim.summary, fitting.messages(), tools)
+                else:
+                    request = await self._request(system, "", memory.as_sent(turns), tools)
+                try:
+                    reply = await exchange.send(reshaped(request, fitting.repairs) if fitting else request)
+                except ProviderError as error:
+                    if exchange.was_heard or not is_refusal(error):
+                        raise
+                    exchange.fail(error)
+                    if not await (fitting := fitting or fit()).repair(request, error):
+                        raise
+                    continue
+                if fitting:
+                    await fitting.accept(request, reply)
+                if self._is_empty(reply) and empty_replies < model.config.max_retries:
+                    await exchange.discard()
+                    exchange.announce_retry(ProviderError(EMPTY), empty_replies := empty_replies + 1, 0)
+                    continue
+                is_cut = reply.finish_reason == "length" and not exchange.said
+                if not (is_cut and await (fitting := fitting or fit()).repair_cut(reply)):
+                    return request, reply
+                await exchange.discard()
+        except ProviderError as error:
+            if fitting:
+                await fitting.give_up(error)
+            raise
+
+    def _is_empty(self, reply: Reply) -> bool:
+        """Silence is a fair answer once something has been said or done."""
+        if reply.tool_calls or reply.text.strip() or not reply.complete or self.scope.role != "pattern":
+            return False
+        return not self.run.usage.tool_calls and all(message.role == "user" for message in self.context.messages)
+
+    async def _summarize(
+        self, exchange: Exchange, system: str, tools: list[ToolSpec], going: list[Message], earlier: str
+    ) -> str:
+        """An ask that begins as the last one did, so that the server's cache covers it. Empty if it fails."""
+        messages = [Message("system", _with_summary(system, earlier)), *going, Message("user", SUMMARIZE)]
+        question = Question(self.context, {"messages": messages, **self._options(apart_from="tool_choice")})
+        aside = Exchange(self.run, exchange.key, exchange.parent_span, ())
+        self.run.count_ask()
+        try:
+            reply = await question._reviewed((await question._send(aside, [], tools))[1])
+            return reply.text.strip() if reply.complete and not reply.tool_calls else ""
+        except ProviderError as error:
+            aside.fail(error)
+            log.warning("The conversation could not be summarized, so it is cleared instead: %s", error)
+            return ""
+        finally:
+            await aside.discard()
+
+    def _conversation(self, extra: list[Message]) -> tuple[str, list[memory.Shown]]:
+        """The system message and the turns. Notes join the system message, since many servers allow only one."""
+        system, given = [self.run.setup.instructions], self.instead
+        if given is None:
             system += memory.notes(self.run)
-            messages = [*(message for turn in earlier for message in turn), *as_messages(self.context.messages)]
-        elif messages and messages[0].role == "system":
-            system, messages = [messages[0].text], messages[1:]
-        text = "\n\n".join(filter(None, [*system, self.output.instruction if self.output else ""]))
-        messages = well_formed([*([Message("system", text)] if text else ()), *messages, *extra])
-        options = {name: self.arguments[name] for name in PROVIDER_OPTIONS if name in self.arguments}
-        request = Request(messages, tools, self.output.schema if self.output else None, options)
+            turns = memory.conversation(self.run, extra)
+        else:
+            if given and given[0].role == "system":
+                system, given = [given[0].text], given[1:]
+            turns = memory.aside([*given, *extra])
+        return "\n\n".join(filter(None, [*system, self.output.instruction if self.output else ""])), turns
+
+    def _options(self, apart_from: str = "") -> dict[str, Any]:
+        return {
+            name: self.arguments[name] for name in PROVIDER_OPTIONS if name in self.arguments and name != apart_from
+        }
+
+    async def _request(self, system: str, summary: str, messages: list[Message], tools: list[ToolSpec]) -> Request:
+        system = _with_summary(system, summary if self.instead is None else "")
+        messages = well_formed([Message("system", system), *messages] if system else messages)
+        request = Request(messages, tools, self.output.schema if self.output else None, self._options())
         if "before_model" in self.run.agent.hooks:
             request.messages = [replace(message) for message in messages]  # it may edit them in place
             request.tools = [ToolSpec(tool.name, tool.description, deepcopy(tool.parameters)) for tool in tools]
@@ -176,3 +279,7 @@ class Question:
         except (TypeError, ValueError):
             own.malformed = call.params if isinstance(call.params, str) else "(not a JSON object that can be read)"
         return own
+
+
+def _with_summary(system: str, summary: str) -> str:
+    return f"{system}\n\n[Summary of the earlier conversation]\n{summary}".lstrip() if summary else system

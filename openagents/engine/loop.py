@@ -61,7 +61,9 @@ async def live(run: Run) -> Any:
         why, cancelled = failure(error), not isinstance(error, Exception)
         if is_outermost and not replay.new_decisions:  # a resume whose decisions were not taken changes nothing
             replay.void_failure(error)
-            journal.add(Stop(error=why["error"], error_type=why["error_type"], cancelled=cancelled))
+            journal.add(
+                Stop(error=why["error"], error_type=why["error_type"], cancelled=cancelled, input_fault=run.input_fault)
+            )
         if isinstance(error, OpenAgentsError):
             with suppress(AttributeError):  # a user's subclass may be frozen
                 error.usage = run.usage

@@ -2,16 +2,24 @@
 
 import logging
 import time
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Mapping, Sequence
-from typing import Any
+from dataclasses import replace
+from itertools import groupby
+from typing import Any, NamedTuple
+from zlib import crc32
 
-from openagents.context import Context, History, as_messages
+from openagents.context import History, as_messages
 from openagents.engine.replay import Scope, since
 from openagents.engine.run import Run, blame, failure
 from openagents.errors import ConfigError, LimitExceeded, OpenAgentsError, PluginError, StoreError
 from openagents.journal.records import LABELS, Inject, as_text, through_json
 from openagents.messages import Message, Turn
+
+WITH_INPUT = ("recalled", "with_input")
+END_OF_NOTES = "\n[End of notes]\n\n"
+EMPTY: tuple[Any, ...] = (None, "", [], {})
+ASIDE = "aside"
 
 
 async def inject(run: Run) -> None:
@@ -23,35 +31,99 @@ async def inject(run: Run) -> None:
         view, history = context.memory_view, _history(context.memory_view)
         view.update({key: through_json(note) for key, note in view.items() if key != "history" or history is None})
         if history is None:
-            return Inject(view=view)
-        return Inject(view={**view, "history": None}, history=_by_reference(history, run.journal.loaded))
+            return Inject(view=view, note=_input_note(view))
+        is_kept = run.trimmed_turns and [*map(id, history)] == [id(x) for _, x in sorted(run.trimmed_turns.items())]
+        parts = (
+            [["kept", min(run.trimmed_turns), len(context.history)]]
+            if is_kept
+            else _by_reference(history, run.journal.loaded)
+        )
+        return Inject(view={**view, "history": None}, history=parts, note=_input_note(view))
 
     is_recorded = effect.outcome is not None
     record = await run.scope.perform(effect, Inject, choose, reenter=True)
     if is_recorded:
         context.memory_view.update(record.view)
         if record.history is not None:
-            context.memory_view["history"] = [x for part in record.history for x in await _resolved(context, *part)]
+            context.memory_view["history"] = [x for part in record.history for x in await _resolved(run, *part)]
 
 
 async def writeback(run: Run, output: Any) -> None:
     await _each(run, "writeback", f"{run.key}/writeback", output=output)
 
 
-def earlier_turns(run: Run) -> list[list[Message]]:
-    """The messages of each turn that the memories chose, and then of the caller's own history."""
-    given = [message for message in run.begin.history if message.role != "system"]
-    return _whole_turns([*(_history(run.context.memory_view) or ()), *given])[run.dropped_turns :]
+class Shown(NamedTuple):
+    """A turn on its way to the model. `name` is the same in every request, and `note` goes with its input."""
+
+    name: str
+    messages: list[Message]
+    note: str = ""
+    stored: Turn | None = None
+    number: int = 0
+
+    @property
+    def is_closed(self) -> bool:
+        return self.stored is not None and self.stored.status == "closed"
+
+
+def conversation(run: Run, extra: list[Message]) -> list[Shown]:
+    """The turns that the memories chose, the caller's own history, and last the run's own messages."""
+    context, turns = run.context, []
+    if items := [*(_history(context.memory_view) or ()), *(x for x in run.begin.history if x.role != "system")]:
+        stored = {
+            id(turn): number for turns in (run.journal.loaded, run.trimmed_turns) for number, turn in turns.items()
+        }
+        turns = _named(items, "", stored, run.journal.notes)[run.dropped_turns :]
+    own = Shown(f"/{len(context.history)}", as_messages([*context.messages, *extra]), _input_note(context.memory_view))
+    return [*turns, own]
+
+
+def aside(messages: list[Message]) -> list[Shown]:
+    """The turns of an ask that brings its own messages. Cuts to them leave the conversation alone."""
+    return _named(messages, ASIDE, {}, {}) or [Shown(f"{ASIDE}/", [])]
+
+
+def _named(items: Sequence[Any], space: str, stored: dict[int, int], notes: dict[int, str]) -> list[Shown]:
+    """A stored turn goes by its number, and any other by how it starts."""
+    turns, seen = [], Counter[int]()
+    for item, messages in _whole_turns(items):
+        if (number := stored.get(id(item))) is not None:
+            turns.append(Shown(f"/{number}", messages, notes.get(number, ""), item, number))
+        elif messages:
+            seen[start := crc32(messages[0].text[:1000].encode(errors="replace"))] += 1
+            turns.append(Shown(f"{space}/{start:x}-{seen[start]}", messages))
+    return turns
+
+
+def as_sent(turns: list[Shown]) -> list[Message]:
+    messages = []
+    for turn in turns:
+        messages += (
+            [with_note(turn.messages[0], turn.note), *turn.messages[1:]]
+            if turn.note and turn.messages
+            else turn.messages
+        )
+    return messages
+
+
+def with_note(message: Message, note: str) -> Message:
+    return replace(message, text=f"{note}{END_OF_NOTES}{message.text}") if note else message
 
 
 def notes(run: Run) -> list[str]:
     """What joins the system message."""
     view = run.context.memory_view
-    return [message.text for message in run.begin.history if message.role == "system"] + [
-        f"[Note from memory: {key}]\n{as_text(note)}"
-        for key, note in view.items()
-        if note not in (None, "", [], {}) and (key != "history" or _history(view) is None)
-    ]
+    keys = [key for key in view if key not in WITH_INPUT and (key != "history" or _history(view) is None)]
+    return [message.text for message in run.begin.history if message.role == "system"] + _labelled(view, keys)
+
+
+def _input_note(view: Mapping[str, Any]) -> str:
+    """What changes every turn would spoil the server's cache in the system message."""
+    return "\n\n".join(_labelled(view, WITH_INPUT))
+
+
+def _labelled(view: Mapping[str, Any], keys: Sequence[str]) -> list[str]:
+    return [f"[Note from memory: {key}]\n{as_text(view[key])}" for key in keys if view.get(key) not in EMPTY]
 
 
 def _history(view: Mapping[str, Any]) -> Sequence[Any] | None:
@@ -59,21 +131,33 @@ def _history(view: Mapping[str, Any]) -> Sequence[Any] | None:
     return history if isinstance(history, (list, tuple, deque, History)) else None
 
 
-def _whole_turns(items: Sequence[Any]) -> list[list[Message]]:
-    """Turns, `{"input", "output"}` mappings and loose messages, as the messages of each turn."""
-    turns: list[list[Message]] = []
+def _whole_turns(items: Sequence[Any]) -> list[tuple[Any, list[Message]]]:
+    """Turns, `{"input", "output"}` mappings and loose messages, as each turn's first item and its messages."""
+    turns: list[tuple[Any, list[Message]]] = []
     for item in items:
         if isinstance(item, Turn):
-            turns.append(item.messages[:])
+            turns.append((item, item.messages[:]))
         elif isinstance(item, Mapping) and "input" in item:
-            turns.append([Message("user", as_text(item["input"]))])
-            if item.get("output") is not None:
-                turns[-1].append(Message("assistant", as_text(item["output"])))
+            answer = [] if item.get("output") is None else [Message("assistant", as_text(item["output"]))]
+            turns.append((item, [Message("user", as_text(item["input"])), *answer]))
         elif (message := as_messages([item])[0]).role == "user" or not turns:
-            turns.append([message])
+            turns.append((item, [message]))
         else:
-            turns[-1].append(message)
+            turns[-1][1].append(message)
     return turns
+
+
+async def _kept_turns(run: Run) -> list[Turn]:
+    """The whole history as the latest compaction left it. What that dropped or cut is not read."""
+    history, trim = run.context.history, run.opening_trim
+    if trim is None or run.setup.limits.compaction == "off":
+        return await history.read()
+    turns = run.trimmed_turns = {kept.number: kept.turn for kept in trim.turns}
+    for is_cut, group in groupby(range(trim.first_turn, len(history)), turns.__contains__):
+        if not is_cut and (numbers := [*group]):
+            turns.update(zip(numbers, await history.read(numbers[0], numbers[-1] + 1), strict=True))
+    run.journal.notes |= {kept.number: kept.note for kept in trim.turns}
+    return [turns[number] for number in range(trim.first_turn, len(history))]
 
 
 async def _each(run: Run, method: str, key: str, **fields: Any) -> None:
@@ -86,7 +170,7 @@ async def _each(run: Run, method: str, key: str, **fields: Any) -> None:
             with blame(f'memory "{memory.name}", in {method},'):
                 returned = await run.call_in_time(memory.methods[method], context)
                 if method == "inject":
-                    await _accept(context, returned)
+                    await _accept(run, returned)
         except OpenAgentsError as error:
             if isinstance(error, PluginError | LimitExceeded):  # it stopped at a point that it did not choose
                 context.memory_view = before
@@ -99,14 +183,14 @@ async def _each(run: Run, method: str, key: str, **fields: Any) -> None:
             run.emit("memory.injected" if method == "inject" else "memory.written", data)
 
 
-async def _accept(context: Context, returned: object) -> None:
-    view = context.memory_view
+async def _accept(run: Run, returned: object) -> None:
+    view = run.context.memory_view
     if isinstance(returned, Mapping):
         view.update(returned)
     elif isinstance(returned, str | list):
         raise TypeError("what it returned would be lost. Put it in context.memory_view")
-    if isinstance(view.get("history"), History):
-        view["history"] = await view["history"].read()
+    if view.get("history") is run.context.history:
+        view["history"] = await _kept_turns(run)
     try:
         _whole_turns(_history(view) or ())
     except ConfigError as error:
@@ -137,9 +221,11 @@ def _by_reference(history: Sequence[Any], loaded: dict[int, Turn]) -> list[list[
     return parts
 
 
-async def _resolved(context: Context, form: str, value: Any, stop: int = 0) -> Sequence[Any]:
+async def _resolved(run: Run, form: str, value: Any, stop: int = 0) -> Sequence[Any]:
+    if form == "kept":
+        return await _kept_turns(run)
     if form in ("turns", "messages"):
-        turns = await context.history.read(value, stop)
+        turns = await run.context.history.read(value, stop)
         return turns if form == "turns" else [message for turn in turns for message in turn.messages]
     if form == "turn":
         return [Turn(**{**value, "messages": as_messages(value["messages"])})]

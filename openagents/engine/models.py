@@ -1,7 +1,10 @@
-"""One request to the models: retries, then fallbacks, never repeating text that a listener has seen."""
+"""One ask's traffic with the models: requests, retries and what they cost, never repeating what was heard."""
 
+import json
 import random
+import re
 import time
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
@@ -10,6 +13,7 @@ import anyio
 from openagents.concurrency.threads import call
 from openagents.config.build import Model
 from openagents.config.models import Prices
+from openagents.config.prices import listing
 from openagents.engine.replay import since
 from openagents.engine.run import Run, failure
 from openagents.errors import OpenAgentsError, ProviderError, describe, sole
@@ -21,6 +25,10 @@ MAX_RETRY_AFTER_S = 120
 DELTAS: dict[str, EventName] = {
     "text": "model.delta", "reasoning": "model.reasoning_delta", "tool_call": "model.tool_call_delta",
 }  # fmt: skip
+# How a tool call looks when a model writes it as text, and how many characters it takes to tell.
+CALL_WRAPPING = re.compile(r"^\s*(```\w*|<\|?\w+\|?>|\[TOOL_CALLS\])|(```|</\w+>)\s*$")
+ARGUMENT_KEYS = ("arguments", "parameters", "args", "input", "params")
+CALL_OPENING, OPENING_CHARS = re.compile(r'"(name|tool|function)"\s*:'), 60
 
 
 def backoff(attempt: int) -> float:
@@ -38,6 +46,9 @@ class Exchange:
         self.said: list[str] = []
         self.was_heard = False
         self.model = run.setup.models[0]
+        self._has_fallback = False
+        self._held: str | None = None  # text that may turn out to be a tool call
+        self._started: tuple[Event | None, float] | None = None  # of the request under way, which fallbacks share
         self._latest: Spent | None = None
         self._discarded: list[Usage] = []
 
@@ -45,51 +56,69 @@ class Exchange:
         return self.run.emit(name, data, self.key, self.parent_span)
 
     def _on_delta(self, kind: str, text: str) -> None:
+        if kind == "text" and self._held is not None:
+            self._held = text = self._held + text
+            opening = text[: 2 * OPENING_CHARS].lstrip()
+            if opening[:1] in "{[<`" and (len(text) < OPENING_CHARS or CALL_OPENING.search(opening)):
+                return
+            self._held = None
         if text and kind in self.live:
             self.was_heard = True
             if kind == "text":
                 self.said.append(text)
             self.emit(DELTAS[kind], {"text": text})
 
-    def _names(self) -> EventData:
-        vendor = _attribute(self.model, "vendor_name")
-        return {"provider": self.model.provider, "model": self.model.config.model or "", "vendor": vendor}
+    @staticmethod
+    def _names(model: Model) -> EventData:
+        return {"provider": model.provider, "model": model.config.model or "", "vendor": model.vendor}
 
-    async def send(self, request: Request, can_trim: bool) -> Reply:
-        """With `can_trim`, a context overflow is raised at once, for the caller to shorten the request."""
-        run, models, started = self.run, self.run.setup.models, time.perf_counter()
-        self.model, self.was_heard = models[0], False
-        shown = [m for m in request.messages if m.role != "assistant"] if run.is_private else request.messages
-        event = self.emit("model.started", {**self._names(), "messages": shown})
+    async def turn_to(self, model: Model, *, has_fallback: bool) -> None:
+        self.model, self._has_fallback = model, has_fallback
+        if model.needs_listing:
+            model.listing, model.needs_listing = await call(listing, model.config.model, model.vendor), False
+
+    def fall_back(self, model: Model, why: str) -> None:
+        self.emit("model.fallback", self._names(model) | {"error": why})
+
+    def announce_retry(self, error: ProviderError, attempt: int, delay: float) -> None:
+        self.emit(
+            "model.retry", self._names(self.model) | failure(error) | {"attempt": attempt, "delay_ms": delay * 1000}
+        )
+
+    def fail(self, error: BaseException) -> None:
+        if self._started:
+            self.emit(
+                "model.failed", self._names(self.model) | failure(error) | {"duration_ms": since(self._started[1])}
+            )
+            self._started = None
+
+    async def send(self, request: Request) -> Reply:
+        run, model = self.run, self.model
+        if self._started is None:
+            shown = [x for x in request.messages if x.role != "assistant"] if run.is_private else request.messages
+            self._started = self.emit("model.started", self._names(model) | {"messages": shown}), time.perf_counter()
+        event, started = self._started
         request.on_delta = self._on_delta if event and (run.job.listener or run.bus.wants("model.delta")) else None
-        try:
-            with run.around(event):
-                for fallback in [*models[1:], None]:
-                    try:
-                        reply = await self._retrying(_meant_for(self.model, request, models[0]), fallback)
-                        break
-                    except ProviderError as error:
-                        if fallback is None or self.was_heard or (can_trim and error.context_overflow):
-                            raise
-                        self.model = fallback
-                        self.emit("model.fallback", {**self._names(), "error": str(error)})
-        except BaseException as error:
-            self.emit("model.failed", {**self._names(), **failure(error), "duration_ms": since(started)})
-            raise
+        with run.around(event):
+            reply = await self._retrying(_meant_for(model, request, run.setup.models[0]))
         usage = replace(reply.usage, model_calls=1)  # a provider may hand out the same objects again
-        if self.model.config.prices:
-            usage.cost = _cost(usage, self.model.config.prices)
+        if model.config.prices:
+            usage.cost = _cost(usage, model.config.prices)
+        elif model.listing and not usage.cost:
+            usage.cost = model.listing.cost(usage, generated(usage))
         run.spend(usage)
-        self._latest = Spent(
-            ask_key=self.key, provider=self.model.provider, model=self.model.config.model, usage=usage,
-            vendor=_attribute(self.model, "vendor_name"), finish_reason=reply.finish_reason, ms=since(started),
+        self._started, self._latest = None, Spent(
+            ask_key=self.key, provider=model.provider, model=model.config.model, vendor=model.vendor, usage=usage,
+            finish_reason=reply.finish_reason, ms=since(started),
         )  # fmt: skip
-        return replace(reply, text=reply.text or "", usage=replace(usage), output=None)
+        is_capped = reply.tool_calls and usage.output_tokens == model.config.max_tokens  # so its last call may be cut
+        finish_reason = "length" if is_capped else reply.finish_reason
+        return replace(reply, text=reply.text or "", finish_reason=finish_reason, usage=replace(usage), output=None)
 
-    async def _retrying(self, request: Request, fallback: Model | None) -> Reply:
+    async def _retrying(self, request: Request) -> Reply:
         attempt = 0
         while True:
-            started = anyio.current_time()
+            started, self.was_heard, self._held = anyio.current_time(), bool(self.said), "" if request.tools else None
             try:
                 return await _complete(self.model, request)
             except ProviderError as error:
@@ -97,12 +126,10 @@ class Exchange:
                 hopeless = not error.retryable or error.context_overflow or delay > MAX_RETRY_AFTER_S
                 # Another attempt as slow as this one must leave the fallback as much time again.
                 now = anyio.current_time()
-                too_late = fallback and now + delay + 2 * (now - started) > anyio.current_effective_deadline()
+                too_late = self._has_fallback and now + delay + 2 * (now - started) > anyio.current_effective_deadline()
                 if hopeless or too_late or self.was_heard or attempt >= self.model.config.max_retries:
                     raise
-                attempt += 1
-                timing: EventData = {"attempt": attempt, "delay_ms": delay * 1000}
-                self.emit("model.retry", self._names() | failure(error) | timing)
+                self.announce_retry(error, attempt := attempt + 1, delay)
             await anyio.sleep(delay)
 
     async def discard(self) -> None:
@@ -124,15 +151,24 @@ class Exchange:
         return Ask(reply=reply, own_usage=own_usage, ms=spent.ms, **names)
 
 
-def _attribute(model: Model, name: str) -> str:
-    return str(getattr(getattr(model.complete, "__self__", None), name, ""))
+def written_call(reply: Reply, offered: list[str]) -> str | None:
+    """The offered tool that the reply calls, if the whole of it is a call written as text."""
+    if offered and reply.complete and not reply.tool_calls and CALL_OPENING.search(reply.text[: 2 * OPENING_CHARS]):
+        with suppress(ValueError, RecursionError, LookupError, AttributeError):
+            value = json.loads(CALL_WRAPPING.sub("", reply.text))
+            written = value[0] if isinstance(value, list) else value
+            written = written["function"] if isinstance(written.get("function"), dict) else written
+            name = written.get("name") or written.get("tool") or written.get("function")
+            if name in offered and written.keys() <= {"name", "tool", "function", "type", "id", *ARGUMENT_KEYS}:
+                return str(name)
+    return None
 
 
 def _meant_for(model: Model, request: Request, first: Model) -> Request:
     """An ask's headers, query and body may hold a key or a model's name, so only their own server gets them."""
     if model is first or not request.options:
         return request
-    server, first_server = (_attribute(each, "origin").rpartition("@")[2] for each in (model, first))
+    server, first_server = (each.origin.rpartition("@")[2] for each in (model, first))
     options = {**request.options}
     if not server or server != first_server:
         options = {name: value for name, value in options.items() if name == "tool_choice"}

@@ -18,8 +18,8 @@ from openagents.context import Context, Engine, History
 from openagents.engine.replay import Replay, Scope, digest
 from openagents.errors import ConfigError, LimitExceeded, OpenAgentsError, PluginError, describe, sole
 from openagents.events import Event, EventData, EventName
-from openagents.journal.records import Ask, Begin, Effect, Entry
-from openagents.messages import ToolCall, Usage
+from openagents.journal.records import Ask, Begin, Effect, Entry, Trim
+from openagents.messages import ToolCall, Turn, Usage
 from openagents.outputs import output_type
 from openagents.protocols import Job, Tool
 from openagents.records import RunResult
@@ -50,6 +50,8 @@ class Run:
         lineage: The runs from the outermost to this one. What this one spends, they all do.
         open_calls: The model's calls that are in the messages, and that the pattern has not yet passed on.
         stray_calls: The model's calls of tools that were not on offer.
+        trim: How its conversation is cut for the model; `opening_trim` is how the earlier turns left it.
+        sample: The server's count of the latest request.
         streamed: What listeners have been given of the answer; `final_text` is the rest of it.
     """
 
@@ -71,6 +73,12 @@ class Run:
         self.last_ask: Ask | None = None
         self.streamed = self.final_text = ""
         self.asks = self.dropped_turns = 0
+        self.windows = agent.hosts[0]._windows
+        self.opening_trim: Trim | None = None
+        self.trim, self.sample = replay.log.fitting(key) if replay.log else (None, None)
+        self.sample = self.sample or (None if effect else begin.sample)
+        self.trimmed_turns: dict[int, Turn] = {}
+        self.input_fault = ""
         self.scope = Scope(replay, key, "pattern", key, parent[1].can_pause if parent else True)
         own = {"scratch": {}, "memory_view": {}, "messages": [begin.message], "tool_results": []}
         shared = {"state": replay.state, **{name: SimpleNamespace(value=value) for name, value in own.items()}}
@@ -128,6 +136,12 @@ class Run:
                 self.stray_calls.remove(stray)
                 return stray.tool
         return call.tool
+
+    def window_of(self, model: Model) -> int | None:
+        """In tokens. What a server has stated outranks a list, which may not know how it is set up."""
+        listed = model.listing.context_window if model.listing else None
+        configured, stated = model.config.context_window, self.windows.get(model.origin)
+        return min(configured, stated) if configured and stated else configured or stated or listed
 
     def mint(self, key: str, length: int = 9) -> str:
         return digest(self.begin.nonce + key, length)

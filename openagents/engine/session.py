@@ -13,7 +13,7 @@ from openagents.engine.run import Run
 from openagents.errors import ReplayError, RunClosed, SessionError, SessionPaused, StoreError
 from openagents.events import Event
 from openagents.journal.reader import RunLog, parse
-from openagents.journal.records import FORMAT, Begin, End, Pending, Snapshot, as_text, through_json
+from openagents.journal.records import FORMAT, Begin, Boundary, End, Pending, Snapshot, Trim, as_text, through_json
 from openagents.journal.writer import Journal
 from openagents.messages import Message
 from openagents.outputs import output_type, stored_output
@@ -40,7 +40,7 @@ async def open_run(journal: Journal, job: Job, agents: dict[str, BuiltAgent], bu
     replay.new_decisions = decisions
     replay.decisions |= {decision.call_id: decision for decision in decisions}
     replay.unchecked = {each.call_id for each in decisions if log.gated[each.call_id].key in replay.expected}
-    return Run(agent, job, begin, replay, bus, ENGINE)
+    return await _with_trim(Run(agent, job, begin, replay, bus, ENGINE))
 
 
 async def _find(journal: Journal, job: Job) -> RunLog | None:
@@ -76,17 +76,27 @@ async def _new_run(journal: Journal, job: Job, agent: BuiltAgent, bus: EventBus)
     wanted = job.output_type or agent.config.output_schema
     output = None if wanted is None else output_type(wanted)
     await close_unfinished(journal, even_if_paused=False)
+    before = parse(journal.last, Boundary) if journal.last else Boundary(format=FORMAT, state_turn=None)
     begin = Begin(
-        format=FORMAT, agent_id=agent.config.id, pattern=agent.pattern.name, nonce=os.urandom(12).hex(),
-        message=_message(job), history=job.history or (), output_schema=output.declared if output else None,
+        agent_id=agent.config.id, pattern=agent.pattern.name, nonce=os.urandom(12).hex(), message=_message(job),
+        history=job.history or (), output_schema=output.declared if output else None,
         result_chars=agent.config.runtime.max_tool_result_chars, sessionless=job.session_id is None,
-        state_turn=parse(journal.last, End).state_turn if journal.last else None,
+        **before.handed_on(),
     )  # fmt: skip
     replay = Replay(journal, await _opening_state(journal, begin), None)
     journal.begin_turn(begin.nonce if job.run_id is None else job.run_id)
     journal.add(begin)
     await journal.flush()
-    return Run(agent, job, begin, replay, bus, ENGINE)
+    return await _with_trim(Run(agent, job, begin, replay, bus, ENGINE))
+
+
+async def _with_trim(run: Run) -> Run:
+    """A run starts from the session's latest compaction, unless it has made one of its own."""
+    if run.begin.trim_turn is not None:
+        records = await run.journal.read(run.begin.trim_turn, kind=Trim.kind)
+        run.opening_trim = next((trim for x in reversed(records) if not (trim := parse(x, Trim)).owner), None)
+        run.trim = run.trim or run.opening_trim
+    return run
 
 
 async def _opening_state(journal: Journal, begin: Begin) -> State:

@@ -12,6 +12,7 @@ from openagents.events import Event
 from openagents.journal import records as kinds
 from openagents.journal.records import (
     FORMAT,
+    NEWEST_FORMAT,
     Announcement,
     Answer,
     Ask,
@@ -27,10 +28,12 @@ from openagents.journal.records import (
     Partial,
     Pending,
     Result,
+    Sample,
     Spent,
     Start,
     Stop,
     SubAgent,
+    Trim,
     Void,
     as_text,
 )
@@ -48,7 +51,7 @@ def parse(record: Record, expected: type[E]) -> E:
     try:
         # An integer too long for Python to read stays text, as `through_json` leaves it.
         data = json.loads(record.data, parse_int=lambda digits: digits if len(digits) > 4300 else int(digits))
-        if data.get("format", FORMAT) > FORMAT:
+        if data.get("format", FORMAT) > NEWEST_FORMAT:
             raise StoreError(f"This session has the newer format {data['format']}. Upgrade openagents to open it.")
         entry = _decoder(KINDS[record.kind])(data)
         if not (isinstance(entry, expected) and entry.at and getattr(entry, "key", True)):
@@ -87,9 +90,19 @@ def parent_keys(key: str) -> Iterator[str]:
         yield key
 
 
-def read_turn(record: Record) -> Turn:
-    end = parse(record, End)
-    return Turn(end.input, end.output, end.messages, record.run_id, end.agent_id, end.status)
+def as_turn(run_id: str, end: End) -> Turn:
+    return Turn(end.input, end.output, end.messages, run_id, end.agent_id, end.status)
+
+
+def as_history(run_id: str, end: End) -> Turn:
+    """The turn for later ones to see: an input that a server would not take is left out."""
+    turn = as_turn(run_id, end)
+    if end.input_fault and turn.messages:
+        if end.input_fault == "size":
+            turn.input = f"[A message of {len(end.input)} characters is left out: it was too large.] {end.input[:100]}"
+        why = "\n[Its attachments are left out: the model's server refused them, so they cannot be shown.]"
+        turn.messages = [Message("user", turn.input + why * bool(turn.messages[0].attachments)), *turn.messages[1:]]
+    return turn
 
 
 class RunLog:
@@ -165,6 +178,12 @@ class RunLog:
             elif isinstance(entry, Spent) and entry.ask_key.startswith(inside):
                 usage.add(entry.usage)
         return usage
+
+    def fitting(self, owner: str) -> tuple[Trim | None, Sample | None]:
+        """The latest of each, for the run or for the sub-agent whose key is `owner`."""
+        trims = [trim for trim in self.of(Trim) if trim.owner == owner]
+        samples = [ask.sample for ask in self.of(Ask) if ask.key.rpartition("/")[0] == owner]
+        return trims[-1] if trims else None, samples[-1] if samples else None
 
     def as_turn(self) -> Turn:
         output, messages = (self.end.output, self.end.messages) if self.end else (None, self.messages_so_far())

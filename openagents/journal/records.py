@@ -12,7 +12,8 @@ from openagents.errors import Outcome
 from openagents.events import EventData, EventName
 from openagents.messages import Attachment, Message, Reply, ToolCall, Turn, Usage
 
-FORMAT = 1
+# A session stays in the first format, which the first release reads, until it needs a newer kind of record.
+FORMAT, NEWEST_FORMAT = 1, 2
 MAX_DEPTH = 200
 MAX_INT_BITS = 14_000  # Python reads no longer integer back from JSON
 # Stored keys hash an effect's label, so these must never change.
@@ -66,6 +67,23 @@ def as_text(value: Any) -> str:
     return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, default=plain)
 
 
+@dataclass
+class Sample:
+    """The size of a request in bytes, and the tokens that its server counted in it."""
+
+    size: int
+    tokens: int
+
+
+@dataclass
+class Kept:
+    """A stored turn as a compaction left it."""
+
+    number: int
+    turn: Turn
+    note: str = ""
+
+
 @dataclass(kw_only=True)
 class Entry:
     """What a `Record` holds. `resumed` marks the first one of each attempt after the first."""
@@ -76,41 +94,83 @@ class Entry:
     position: int = 0
     resumed: bool = False
 
+    @property
+    def is_outermost(self) -> bool:
+        """False for what happens inside a tool, a memory or a sub-agent."""
+        return not getattr(self, "owner", "") and getattr(self, "key", "").count("/") < 2
+
     def event(self) -> Announcement | None:
         """What observers are told of it, whether they watch the run or read its journal."""
         return None
 
 
 @dataclass(kw_only=True)
-class Begin(Entry):
+class Boundary(Entry):
+    """Hands on from turn to turn what the session needs. `state_turn` and `trim_turn` say where the latest are."""
+
+    format: int
+    state_turn: int | None
+    trim_turn: int | None = None
+    sample: Sample | None = None
+
+    def handed_on(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in Boundary.__annotations__}
+
+
+@dataclass(kw_only=True)
+class Begin(Boundary):
     """`nonce` makes call ids and idempotency keys unique, even if a run id is used again elsewhere."""
 
     kind = "begin"
-    format: int
     agent_id: str
     pattern: str
     nonce: str
     message: Message
     result_chars: int
-    state_turn: int | None
     sessionless: bool = False
     history: Sequence[Message] = ()
     output_schema: dict[str, Any] | None = None
 
 
 @dataclass(kw_only=True)
-class End(Entry):
-    """All that later turns need, so they never read the rest of the run."""
+class End(Boundary):
+    """All that later turns need, so they never read the rest of the run.
+
+    `note` went with the input to the model, and `input_fault` says why a server would not take the input.
+    """
 
     kind, durable = "end", True
-    format: int
     status: Literal["completed", "closed"]
     agent_id: str
     input: str
     output: Any
     messages: list[Message]
     usage: Usage
-    state_turn: int | None
+    note: str = ""
+    input_fault: str = ""
+
+
+@dataclass(kw_only=True)
+class Trim(Entry):
+    """How the conversation is changed for the model from here on. It replaces the one before.
+
+    Attributes:
+        owner: The key of the sub-agent whose conversation it is.
+        cuts: By a message's key or a turn's name, how many characters are left: 0 is a stub, and -1 is gone.
+        first_turn: The stored turns before it are gone, and need not be read; nor need those in `turns`.
+        windows: By model, the token limit that this session has met.
+        repairs: By model, what its server needed changed.
+    """
+
+    kind = "trim"
+    format: int
+    owner: str = ""
+    cuts: dict[str, int] = field(default_factory=dict)
+    first_turn: int = 0
+    turns: Sequence[Kept] = ()
+    summary: str = ""
+    windows: dict[str, int] = field(default_factory=dict)
+    repairs: dict[str, list[str]] = field(default_factory=dict)
 
 
 @dataclass(kw_only=True)
@@ -127,6 +187,7 @@ class Stop(Entry):
     error: str
     error_type: str
     cancelled: bool = False
+    input_fault: str = ""
 
 
 @dataclass(kw_only=True)
@@ -249,6 +310,7 @@ class Inject(Finish):
     kind = "inject"
     view: dict[str, Any]
     history: list[Any] | None = None
+    note: str = ""
 
 
 @dataclass(kw_only=True)
@@ -270,6 +332,7 @@ class Ask(Finish):
     offered: list[str] | None = None
     private: bool = False
     spoken: bool = False
+    sample: Sample | None = None
 
     def event(self) -> Announcement:
         shown = Reply(tool_calls=self.reply.tool_calls) if self.private else self.reply

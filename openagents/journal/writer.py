@@ -5,7 +5,7 @@ import logging
 import os
 import threading
 import time
-from dataclasses import MISSING, fields
+from dataclasses import fields
 from functools import cache
 from typing import Any, Literal, Self
 
@@ -14,8 +14,19 @@ from pydantic import ConfigDict, TypeAdapter
 
 from openagents.concurrency.threads import call_store
 from openagents.errors import StoreError
-from openagents.journal.reader import KINDS, RunLog, read_turn
-from openagents.journal.records import FORMAT, Begin, End, Entry, Snapshot, plain
+from openagents.journal.reader import KINDS, RunLog, as_history, parse
+from openagents.journal.records import (
+    NEWEST_FORMAT,
+    Ask,
+    Begin,
+    End,
+    Entry,
+    Inject,
+    Snapshot,
+    Stop,
+    Trim,
+    plain,
+)
 from openagents.messages import Message, Turn, Usage
 from openagents.protocols import SessionStore
 from openagents.records import Record
@@ -32,7 +43,7 @@ def encode(entry: Entry) -> str:
         to_json = _adapter(KINDS[entry.kind]).serializer.to_json
         return to_json(entry, exclude_defaults=True, ensure_ascii=True, warnings=False).decode()
     except ValueError:  # pydantic refuses a lone surrogate
-        given = [x.name for x in fields(entry) if x.default is MISSING or x.default != getattr(entry, x.name)]
+        given = [x.name for x in fields(entry) if x.default != getattr(entry, x.name)]
         return json.dumps({name: getattr(entry, name) for name in given}, separators=(",", ":"), default=plain)
 
 
@@ -48,6 +59,8 @@ class Journal:
         self.records: list[Record] = []
         self.last: Record | None = None
         self.loaded: dict[int, Turn] = {}
+        self.notes: dict[int, str] = {}
+        self._latest: dict[type[Entry], Any] = {}  # of each kind, among the run's own records
         self.turn, self.run_id = 0, ""
         self._owner = os.urandom(12).hex()
         self._unstored: list[Record] = []
@@ -98,9 +111,11 @@ class Journal:
 
     def begin_turn(self, run_id: str) -> None:
         self.turn, self.run_id, self.records = self.last.turn + 1 if self.last else 0, run_id, []
+        self._latest = {}
 
     def continue_turn(self, log: RunLog, *, resumed: bool) -> None:
         self.turn, self.run_id, self.records, self._resumed = log.turn, log.run_id, log.records[:], resumed
+        self._latest = {type(entry): entry for entry in log.entries if entry.is_outermost}
 
     def add(self, entry: Entry) -> None:
         if self.records and self.records[-1].kind == End.kind:
@@ -110,6 +125,8 @@ class Journal:
         self.last = Record(position, self.turn, self.run_id, entry.kind, encode(entry))
         entry.position = position
         self.records.append(self.last)
+        if entry.is_outermost:
+            self._latest[type(entry)] = entry
         self._unstored.append(self.last)
 
     async def flush(self) -> None:
@@ -134,10 +151,22 @@ class Journal:
     ) -> None:  # fmt: skip
         if snapshot is not None:
             self.add(Snapshot(snapshot=snapshot))
-        self.add(End(
-            format=FORMAT, status=status, agent_id=begin.agent_id, input=begin.message.text, output=output,
-            messages=messages, usage=usage, state_turn=begin.state_turn if snapshot is None else self.turn,
-        ))  # fmt: skip
+        end = End(
+            status=status, agent_id=begin.agent_id, input=begin.message.text, output=output, messages=messages,
+            usage=usage, **begin.handed_on(),
+        )  # fmt: skip
+        end.state_turn = begin.state_turn if snapshot is None else self.turn
+        for entry in self._latest.values():
+            match entry:
+                case Trim():
+                    end.format, end.trim_turn = NEWEST_FORMAT, self.turn
+                case Ask():
+                    end.sample = entry.sample
+                case Inject():
+                    end.note = entry.note
+                case Stop() if status == "closed":
+                    end.input_fault = entry.input_fault
+        self.add(end)
         await self.flush()
 
     async def keep_as(self, session_id: str) -> None:
@@ -159,7 +188,9 @@ class Journal:
         if missing := [turn for turn in wanted if turn not in self.loaded]:
             span = range(min(missing), max(missing) + 1)
             for record in self.store.read(self.session_id or "", turns=span, kind=End.kind):
-                self.loaded.setdefault(record.turn, read_turn(record))
+                if record.turn not in self.loaded:
+                    end = parse(record, End)
+                    self.loaded[record.turn], self.notes[record.turn] = as_history(record.run_id, end), end.note
             if not all(turn in self.loaded for turn in missing):
                 raise StoreError(f"Session {self.session_id!r} lacks some of its turns. Restore a backup.")
         return [self.loaded[turn] for turn in wanted]

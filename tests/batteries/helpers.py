@@ -69,11 +69,11 @@ class Listener:
 
     @property
     def inputs(self):
-        return [message.text for message in self.messages if message.role == "user"]
+        return [m.text.rpartition("[End of notes]\n\n")[2] for m in self.messages if m.role == "user"]
 
     @property
     def recalled(self):
-        note = self.notes.partition("[Note from memory: recalled]\n")[2]
+        note = self.messages[-1].text.partition("[Note from memory: recalled]\n")[2]
         return json.JSONDecoder().raw_decode(note)[0] if note else []
 
 

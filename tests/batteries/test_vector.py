@@ -304,3 +304,11 @@ async def test_some_turns_are_forgotten_and_then_the_rest(names_its_runs, vector
     assert sql(path, "SELECT text FROM memories") == [(DOG,)]
     await memories[0].forget_turns("s", ["dog"])
     assert sql(path, "SELECT text FROM memories UNION ALL SELECT run FROM sources") == []
+
+
+async def test_deleting_also_forgets_what_outlived_an_earlier_journal(vector, llm):
+    await tell(Agent(llm=llm, memory=vector()), "my dog is called Rex")
+    async with Agent(llm=llm, memory=vector()) as restarted:
+        await restarted.runtime.delete_session("s")
+        await tell(restarted, "dog called")
+    assert llm.recalled == []

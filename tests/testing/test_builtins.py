@@ -5,6 +5,7 @@ import sqlite3
 import ssl
 import sys
 from contextlib import closing
+from pathlib import Path
 
 import httpx
 import pytest
@@ -63,6 +64,7 @@ def test_a_builtin_tool_passes(name, folder, no_network):
     config = {
         "agent": {"agent_id": "expert"},
         "mcp": {"command": sys.executable, "args": ["-c", SERVER]},
+        "openapi": {"spec": Path(__file__).parents[1] / "tools/pets.yaml", "exclude": ["post_pets"]},
         "sql_query": {"path": "shop.db"},
     }
     narrowed = {
@@ -71,6 +73,8 @@ def test_a_builtin_tool_passes(name, folder, no_network):
         "url": URLS if name != "url_parse" else URLS | strategies.texts(),
     }
     takes = (registry.get("tool", name).parameters or {}).get("properties", ())
+    if name == "workspace":
+        takes = ("command", "path")
     arguments = {key: value for key, value in narrowed.items() if key in takes}
     assert name != "execute_command" or "command" in arguments
     check_tool({"type": name, "config": config.get(name, {})}, arguments=arguments, max_examples=15)

@@ -11,8 +11,8 @@ BYTES_PER_TOKEN, TOKENS_PER_MESSAGE, TOKENS_PER_ATTACHMENT = 3, 4, 1000
 
 @memory
 async def buffer(context: Context) -> None:
-    """Show the model every earlier turn."""
-    context.memory_view["history"] = await context.history.read()
+    """Show the model every earlier turn that its window has room for."""
+    context.memory_view["history"] = context.history
 
 
 @memory(name="window_buffer")

@@ -6,6 +6,7 @@ from typing import Any
 from openagents import Reply, Request, ToolCall, provider
 from openagents.builtins.patterns.rounds import GUIDANCE
 
+END_OF_NOTES = "\n[End of notes]\n\n"
 EXAMPLES: dict[str, Any] = {"date": "2000-01-01", "date-time": "2000-01-01T00:00:00Z", "time": "00:00:00"}
 EXAMPLES |= {"uuid": "00000000-0000-4000-8000-000000000000", "uri": "https://example.com/"}
 
@@ -15,7 +16,7 @@ async def mock(request: Request) -> Reply:
     """Echo the message. `/tool ID TEXT` or `/tool ID {json}` calls that tool and answers with its result."""
     # What a builtin pattern says to the model is passed over, so that the answer is the same under each.
     users = [at for at, m in enumerate(request.messages) if m.role == "user" and not m.text.startswith(GUIDANCE)]
-    said = request.messages[users[-1]].text if users else ""
+    said = request.messages[users[-1]].text.rpartition(END_OF_NOTES)[2] if users else ""
     results = [message for message in request.messages[users[-1] if users else 0 :] if message.role == "tool"]
     words = said.split(maxsplit=2)
     if results:

@@ -29,7 +29,7 @@ class Skill(NamedTuple):
     folder: Path
 
 
-@tool(name="skills")
+@tool(name="skills", read_only=True)
 class Skills:
     """Load a skill's instructions. The description that the model gets lists each skill and what it is for.
 
