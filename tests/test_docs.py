@@ -3,7 +3,13 @@
 import ast
 import asyncio
 import inspect
+import json
+import os
 import re
+import subprocess
+import sys
+import threading
+from http.server import BaseHTTPRequestHandler, HTTPServer
 from pathlib import Path
 from typing import get_args, get_type_hints
 
@@ -44,6 +50,58 @@ def test_json_blocks_load(page, tmp_path, monkeypatch):
             load_config(tmp_path / "agent.json")
         except ConfigError as error:
             pytest.fail(f"{code}\n{error}")
+
+
+class OrderModel(BaseHTTPRequestHandler):
+    """A Chat Completions server whose model looks up order 7, and answers with what the tool said."""
+
+    def do_POST(self):
+        last = json.loads(self.rfile.read(int(self.headers["Content-Length"])))["messages"][-1]
+        call = {"id": "1", "type": "function", "function": {"name": "order_status", "arguments": '{"order_id": 7}'}}
+        message = {"content": last["content"]} if last["role"] == "tool" else {"tool_calls": [call]}
+        self.send_response(200)
+        self.send_header("Content-Type", "application/json")
+        self.end_headers()
+        self.wfile.write(json.dumps({"choices": [{"message": message, "finish_reason": "stop"}]}).encode())
+
+
+@pytest.fixture
+def model_url():
+    with HTTPServer(("127.0.0.1", 0), OrderModel) as server:
+        threading.Thread(target=server.serve_forever, args=[0.01]).start()
+        yield f"http://127.0.0.1:{server.server_port}"
+        server.shutdown()
+
+
+def test_the_tutorial_can_be_followed(tmp_path, model_url):
+    env = {
+        "PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.defpath}",
+        "PYTHONPATH": str(ROOT),
+        "OLLAMA_HOST": model_url,
+        "OPENAI_BASE_URL": f"{model_url}/v1",
+    }
+    printed = ""
+    for block in blocks(ROOT / "docs/tutorial.md", "py", "json5", "console"):
+        if not block.startswith("$ "):
+            name = block.split()[1]
+            (tmp_path / name).write_text(block, encoding="utf-8")
+            continue
+        for step in re.split(r"^\$ ", block, flags=re.M)[1:]:
+            command, _, shown = step.partition("\n")
+            done = subprocess.run(command, shell=True, cwd=tmp_path, env=env, capture_output=True, text=True)
+            assert done.returncode == 0, f"{command}\n{done.stdout}{done.stderr}"
+            expected = ".*".join(map(re.escape, shown.split("...")))
+            printed = done.stdout
+            assert re.fullmatch(expected, printed, re.S), f"{command}\n{printed}"
+    assert "passed" in printed, "The tutorial ends with its test."
+
+
+def test_the_developer_guide_matches_the_source():
+    guide = (ROOT / "docs/development.md").read_text(encoding="utf-8")
+    [quoted] = [code for _, language, code in BLOCK.findall(guide) if language == "python"]
+    assert quoted in (ROOT / "openagents/builtins/patterns/react.py").read_text(encoding="utf-8")
+    paths = re.findall(r"`([\w/]+\.py)`", guide)
+    assert [path for path in paths if not ((ROOT / path).exists() or (ROOT / "openagents" / path).exists())] == []
 
 
 @each_page

@@ -30,7 +30,7 @@ def word_count(text: str) -> int:
     return len(text.split())
 '''
 ENV = """# Copy this file to .env to use a real model in place of the mock.
-AGENT_LLM=openai:gpt-4o-mini
+AGENT_LLM=openai:gpt-6-luna
 OPENAI_API_KEY=
 """
 
