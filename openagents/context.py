@@ -5,7 +5,7 @@ from contextvars import ContextVar
 from typing import Any, Generic, NamedTuple, Protocol, TypeVar, cast, overload
 
 from openagents.errors import ConfigError, Outcome
-from openagents.messages import Message, Reply, ToolSpec, Turn
+from openagents.messages import Message, Reply, ToolCall, ToolSpec, Turn
 from openagents.signatures import Injected
 
 T = TypeVar("T")
@@ -69,6 +69,7 @@ class Engine(NamedTuple):
     call_tool: Callable[..., Awaitable[Any]]
     once: Callable[..., Awaitable[Any]]
     run_agent: Callable[..., Awaitable[Any]]
+    answer_with: Callable[..., ToolCall]
 
 
 class Shared(Generic[T]):
@@ -161,3 +162,11 @@ class Context(Injected):
     async def run_agent(self, agent: Any, input_text: str) -> Any:
         """Run an `Agent`, or one of this runtime's by id, as part of this run, and return its output."""
         return await self._engine.run_agent(self, agent, input_text)
+
+    def answer_with(self, call: ToolCall, steps: Callable[["Context"], Any]) -> ToolCall:
+        """An action that answers the model's call with `steps`, a pattern whose `Final` is the call's result.
+
+        What it does nests under the call, and stays out of `messages`. Every resume runs it again, with its
+        effects served from the journal. If it had finished, that result stands and nothing new starts.
+        """
+        return self._engine.answer_with(self, call, steps)

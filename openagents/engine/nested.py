@@ -7,6 +7,7 @@ from typing import Any
 
 from openagents.concurrency.threads import call
 from openagents.context import Context, Engine, redirected
+from openagents.engine.answered import answer_with
 from openagents.engine.ask import ask
 from openagents.engine.loop import live
 from openagents.engine.replay import Scope
@@ -61,4 +62,4 @@ async def run_agent(context: Context, agent: Any, input_text: str) -> Any:
     await scope.pause()
 
 
-ENGINE = Engine(ask, call_tool, once, run_agent)
+ENGINE = Engine(ask, call_tool, once, run_agent, answer_with)

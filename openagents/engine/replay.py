@@ -2,15 +2,16 @@
 
 import json
 import math
+import sys
 import time
 from binascii import b2a_base64
 from collections import deque
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Sequence
 from hashlib import blake2b
 from typing import Any, Literal, NoReturn, TypeVar, cast
 
 import anyio
-from anyio.lowlevel import checkpoint, checkpoint_if_cancelled
+from anyio.lowlevel import cancel_shielded_checkpoint, checkpoint, checkpoint_if_cancelled
 
 from openagents.engine.failures import as_error, as_failure
 from openagents.errors import OpenAgentsError, Pause, ReplayError, StoreError, sole
@@ -23,6 +24,7 @@ from openagents.journal.records import (
     Failure,
     Finish,
     Part,
+    Start,
     Void,
     canonical,
     through_json,
@@ -47,9 +49,15 @@ def since(started: float) -> float:
     return round((time.perf_counter() - started) * 1000, 3)
 
 
-class State:
-    """A session's `state`. Its changes are recorded with each effect's outcome, and applied again in a replay."""
+def spawn_order() -> int | None:
+    """On trio, which runs new tasks in a random order, a number that rises with each task spawned."""
+    try:
+        return cast(int, sys.modules["trio"].lowlevel.current_task()._counter)
+    except (KeyError, RuntimeError, AttributeError):
+        return None
 
+
+class State:
     """A session's `state`. Its changes are recorded with each effect's outcome, and applied again in a replay."""
 
     def __init__(self, opening: dict[str, Any]) -> None:
@@ -135,8 +143,9 @@ class Replay:
         self._changes = deque(each for each in (log.of(Finish) if log else ()) if each.state)
         self._progress: anyio.Event | None = None
         self._in_order = True
-        # What a finished effect did inside is never asked for again.
+        # What a finished effect did inside is never asked for again, unless its code runs again.
         finished = {key for key, effect in self.recorded.items() if effect.outcome}
+        finished -= {start.key for start in (log.of(Start) if log else ()) if start.reruns}
         self.expected = {
             key: effect
             for key, effect in self.recorded.items()
@@ -232,6 +241,7 @@ class Scope:
     """Whoever asks for effects: a pattern, a memory or a tool call. Their keys are paths below `key`.
 
     `span` is the parent of their events. `can_pause` is false inside a tool that must not be entered twice.
+    `streaks` are those of its last list of calls.
     """
 
     def __init__(
@@ -240,6 +250,10 @@ class Scope:
         self.replay, self.key, self.role, self.span, self.can_pause = replay, key, role, span, can_pause
         self.paused = False
         self.counts: dict[str, int] = {}
+        self.streaks: list[Any] = []
+        self._forks: set[int] = set()
+        self._arrived: dict[int, Sequence[tuple[str, Any]]] = {}
+        self._keyed: dict[int, list[Effect]] = {}
         self._task = anyio.get_current_task().id
         self._failures: list[tuple[BaseException, Effect, Part]] = []
         self._active = 0
@@ -262,8 +276,19 @@ class Scope:
     async def effects(self, *wanted: tuple[str, Any]) -> list[Effect]:
         """Key each (label, arguments) by its parent, its hash and how often that has occurred."""
         self.record_failures()
-        replay, effects = self.replay, []
         forked = anyio.get_current_task().id != self._task
+        if not forked or (order := spawn_order()) is None or order in self._forks:
+            return self._key(wanted, forked)
+        # Tasks that start together are keyed in the order of their spawning, by the first of them to wake.
+        self._forks.add(order)
+        self._arrived[order] = wanted
+        await cancel_shielded_checkpoint()
+        for each in sorted(self._arrived):
+            self._keyed[each] = self._key(self._arrived.pop(each), forked)
+        return self._keyed.pop(order)
+
+    def _key(self, wanted: Sequence[tuple[str, Any]], forked: bool) -> list[Effect]:
+        replay, effects = self.replay, []
         for label, arguments in wanted:
             name = digest(label if arguments is None else canonical([label, arguments]), 12)
             self.counts[name] = self.counts.get(name, -1) + 1

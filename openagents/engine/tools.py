@@ -9,8 +9,9 @@ import threading
 import time
 from collections.abc import Callable
 from copy import deepcopy
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
+from itertools import groupby, pairwise
 from typing import Any
 
 import anyio
@@ -22,14 +23,17 @@ from openagents.context import Context, ToolResult
 from openagents.engine.approval import approved_arguments, store_decisions
 from openagents.engine.models import backoff
 from openagents.engine.replay import Scope, since
+from openagents.engine.results import as_result
 from openagents.engine.run import Run, Unoffered, failure
 from openagents.errors import OpenAgentsError, Pause, Refused, ToolError, describe, sole, suggest
 from openagents.events import Event, EventData, EventName
 from openagents.journal.reader import UNKNOWN, RunLog
 from openagents.journal.records import LABELS, Effect, Pending, Result, Start, Void, through_json
-from openagents.messages import Attachment, Message, ToolCall, Usage
+from openagents.messages import Message, ToolCall, Usage
 from openagents.protocols import Tool
 from openagents.signatures import explain
+
+TELL_OF_REPEATS = 5  # identical calls in a row, with the same result
 
 
 async def call_tool(context: Context, tool: str, params: dict[str, Any]) -> Any:
@@ -41,10 +45,12 @@ async def call_tool(context: Context, tool: str, params: dict[str, Any]) -> Any:
 
 async def call_tools(run: Run, scope: Scope, wanted: list[ToolCall]) -> list[ToolResult]:
     """Run the calls side by side, apart from sequential ones. One call's failure or pause cancels no other."""
-    wanted = [replace(call, params=through_json(call.params)) for call in wanted]
+    kinds = [getattr(call, "settled_by", Call) for call in wanted]
+    wanted = [ToolCall(x.tool, through_json(x.params), x.id, x.provider_id, x.malformed) for x in wanted]
     effects = await scope.effects(*[(LABELS["tool"].format(x.tool), [x.params, x.malformed]) for x in wanted])
     _identify(run, scope, wanted, effects)
-    calls = [Call(run, scope, effect, call) for effect, call in zip(effects, wanted, strict=True)]
+    calls = [kind(run, scope, effect, call) for kind, effect, call in zip(kinds, effects, wanted, strict=True)]
+    _continue_streaks(scope, calls)
     try:
         if len(calls) == 1:
             await calls[0].settle()
@@ -104,10 +110,40 @@ def _put_in_order(calls: list["Call"]) -> None:
         else:
             call.waits_for = barrier
             since_barrier.append(call)
+    for earlier, call in pairwise(calls):
+        if call.streak is earlier.streak and call.run.setup.limits.max_repeats:  # which needs the earlier result
+            call.waits_for = [*call.waits_for, earlier]
+
+
+@dataclass(slots=True)
+class Streak:
+    """How many times in a row a call has ended in the same way. `name` stands for its tool and arguments."""
+
+    name: str
+    ending: object = None
+    count: int = 0
+
+    def add(self, result: Result) -> None:
+        ending = result.text, result.outcome, [*result.attachments]
+        self.ending, self.count = ending, self.count + 1 if ending == self.ending else 1
+
+
+def _continue_streaks(scope: Scope, calls: list["Call"]) -> None:
+    """A call continues the streak of the one before it, or of its place in the last list if this list is the same."""
+    groups = [(name, [*alike]) for name, alike in groupby(calls, lambda call: call.effect.key.rpartition(".")[0])]
+    if [name for name, _ in groups] != [streak.name for streak in scope.streaks]:
+        carried = [last for last in scope.streaks[-1:] if groups and last.name == groups[0][0]]
+        scope.streaks = carried + [Streak(name) for name, _ in groups[len(carried) :]]
+    for streak, (_, alike) in zip(scope.streaks, groups, strict=True):
+        for call in alike:
+            call.streak = streak
 
 
 class Call:
     """One call on its way to a `result`, unless it is `stopped` by a pause or by an error that ends the run."""
+
+    streak: Streak
+    reruns = False
 
     def __init__(self, run: Run, scope: Scope, effect: Effect, call: ToolCall) -> None:
         self.run, self.scope, self.effect, self.call = run, scope, effect, call
@@ -131,6 +167,8 @@ class Call:
             self.result = await self.scope.perform(effect, Result, self._live, bool(self.tool and self.tool.idempotent))
             if is_new:
                 self.run.announce(self.result, effect.key, self.scope.span)
+            else:
+                self.streak.add(self.result)
         except BaseException as error:
             if self._announced and not isinstance(error, Pause):
                 self._emit("tool.failed", {**failure(error), "outcome": "unknown", "duration_ms": since(self._began)})
@@ -188,11 +226,17 @@ class Call:
             )
             result = Result(call=self.call, result=None, error=text, outcome=outcome, error_type=type(cause).__name__)
         result.finished, result.ms = self._finished, since(self._began)
+        self.streak.add(result)
+        result.repeats = self.streak.count if self.streak.count >= TELL_OF_REPEATS else 0
         return result
 
     async def _admit_in_turn(self, context: Context) -> tuple[Tool, dict[str, Any]]:
         """A held-up call is still admitted, so that all the gated calls of a list are put up in one pause."""
         is_held_up = not self.effect.parts and await self._is_held_up()
+        if not (is_held_up or self.effect.parts) and self.streak.count >= (
+            self.run.setup.limits.max_repeats or math.inf
+        ):
+            self.run.stop_at("max_repeats")
         self._began = time.perf_counter()
         try:
             admitted: tuple[Tool, dict[str, Any]] | Exception = await self._admit(context)
@@ -237,7 +281,8 @@ class Call:
         if is_first:
             self.run.check_budgets(more_tool_calls=1)
             self.run.spend(Usage(tool_calls=1))
-        replay.add(self.effect, start := Start(call=self.call, idempotent=tool.idempotent, read_only=tool.read_only))
+        start = Start(call=self.call, idempotent=tool.idempotent, read_only=tool.read_only, reruns=self.reruns)
+        replay.add(self.effect, start)
         try:
             await replay.flush()
             await checkpoint_if_cancelled()
@@ -292,12 +337,13 @@ class Call:
                     logging.getLogger("openagents").exception("An after_tool hook failed, so it withheld the result")
                 why = error if isinstance(error, Refused) else "A hook failed."
                 raise ToolError(f"The tool ran, but its result was withheld. {why}", outcome="withheld") from error
-        parts = value if isinstance(value, list | tuple) else [value]
-        if attachments := [part for part in parts if isinstance(part, Attachment)]:
-            rest = [part for part in parts if not isinstance(part, Attachment)]
-            value = rest[0] if len(rest) == 1 else rest or "The result is attached."
+        return self._as_result(value)
+
+    def _as_result(self, value: Any) -> Result:
         try:
-            return Result(call=self.call, result=through_json(value), error=None, attachments=attachments or ())
+            if value is None or isinstance(value, str | int | float):
+                return Result(call=self.call, result=through_json(value), error=None)
+            return as_result(self.call, value)
         except Exception as error:
             raise ToolError(
                 f"The tool ran, but its result is not JSON. {describe(error)}", outcome="withheld"

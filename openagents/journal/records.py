@@ -274,6 +274,7 @@ class Start(Part):
     call: ToolCall
     idempotent: bool = False
     read_only: bool = False
+    reruns: bool = False  # the pattern's own code answers it, and runs again in every replay
 
     def event(self) -> Announcement:
         names: EventData = {"call_id": self.call.id, "tool": self.call.tool}
@@ -348,7 +349,11 @@ def _completed(entry: Ask | Spent, shown: Reply, usage: Usage, finish_reason: st
 
 @dataclass(kw_only=True)
 class Result(Finish):
-    """How a call ended. `finished` says that the tool itself returned or raised."""
+    """How a call ended. `finished` says that the tool itself returned or raised.
+
+    `shown` is what the model reads, if that is not `result`. `repeats` is how many times in a row the call
+    has ended so, once that is often enough to tell the model.
+    """
 
     kind = "result"
     call: ToolCall
@@ -358,11 +363,19 @@ class Result(Finish):
     error_type: str = "ToolError"
     attachments: Sequence[Attachment] = ()
     finished: bool = False
+    shown: str | None = None
+    repeats: int = 0
+
+    @property
+    def text(self) -> str:
+        return self.error if self.error is not None else self.shown or as_text(self.result)
 
     def message(self, max_chars: int) -> Message:
-        text = as_text(self.result) if self.error is None else self.error
+        text = self.text
         if len(text) > max_chars:
             text = f"{text[:max_chars]}\n[truncated: {len(text) - max_chars} of {len(text)} characters are not shown]"
+        if self.repeats:
+            text += f"\n[You have made this same call {self.repeats} times in a row, with the same result each time.]"
         return Message("tool", text, (), [*self.attachments], self.call.id, self.error is not None)
 
     def event(self) -> Announcement:

@@ -1,0 +1,113 @@
+"""`context.answer_with`: a call that the pattern's own code answers, and that every replay enters again."""
+
+import math
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+import anyio
+from anyio.lowlevel import checkpoint
+
+from openagents.actions import Continue, Final, Steps
+from openagents.concurrency import threads
+from openagents.context import Context
+from openagents.engine.replay import Scope
+from openagents.engine.run import Run, Unoffered
+from openagents.engine.tools import Call, call_tools
+from openagents.errors import Pause, ToolError, sole, suggest
+from openagents.journal.records import Effect, Result, Start
+from openagents.messages import ToolCall
+from openagents.protocols import Tool
+
+
+@dataclass(slots=True)
+class AnsweredAction(ToolCall):
+    settled_by: Callable[..., Call] = field(default=Call, repr=False, compare=False)
+
+
+def answer_with(context: Context, call: ToolCall, steps: Callable[[Context], Any]) -> ToolCall:
+    return AnsweredAction(call.tool, call.params, call.id, call.provider_id, call.malformed, partial(Answered, steps))
+
+
+class Sealed(Scope):
+    """The inside of a call that has ended. Code that asks for more than the journal holds is unwound."""
+
+    async def effects(self, *wanted: tuple[str, Any]) -> list[Effect]:
+        effects = await super().effects(*wanted)
+        self.paused = not all(effect.outcome for effect in effects)
+        self.check()
+        return effects
+
+    def expect_nothing(self, what: str, *, from_forks: bool) -> None:
+        """The recorded result stands, whichever way the code goes."""
+
+
+class Answered(Call):
+    """Hooks and approval apply to the calls made inside it, and not to it."""
+
+    reruns = True
+
+    def __init__(self, steps: Callable[[Context], Any], run: Run, scope: Scope, effect: Effect, call: ToolCall) -> None:
+        super().__init__(run, scope, effect, call)
+        self.steps = steps
+        self.tool: Tool = Tool(call.tool, "", {}, self._take_steps, idempotent=True, timeout_ms=None, sequential=True)
+
+    async def settle(self) -> None:
+        if self.effect.outcome and self.effect.get(Start):
+            await self._is_held_up()
+            sealed = Sealed(self.scope.replay, self.effect.key, "tool", self.effect.key, can_pause=False)
+            with suppress(Exception, Pause):
+                await self._take_steps({}, self.run.context_for(sealed))
+            self.scope.replay.skip_inside(self.effect)
+        await super().settle()
+
+    async def _admit(self, context: Context) -> tuple[Tool, dict[str, Any]]:
+        if isinstance(name := self.call.tool, Unoffered):
+            raise ToolError(f'Unknown tool "{name:.200}". {suggest(name, name.offered)}')
+        if self.call.malformed is not None:
+            return await super()._admit(context)  # which refuses it
+        return self.tool, {}
+
+    async def _shown(self, value: Any, context: Context) -> Result:
+        return self._as_result(value)
+
+    async def _take_steps(self, arguments: dict[str, Any], context: Context) -> Any:
+        scope: Scope = context._scope
+        try:
+            content = await self._until_final(scope, Steps(self.call.tool, self.steps, context, threads.call))
+        except (Exception, BaseExceptionGroup) as caught:
+            if isinstance(error := sole(caught), Exception):
+                # Told of a failure, the model would repeat the recorded calls that were not reached.
+                scope.expect_nothing(f'failed in "{self.call.tool}"', from_forks=True)
+            raise error from error.__cause__
+        scope.expect_nothing(f'answered "{self.call.tool}"', from_forks=True)
+        return content
+
+    async def _until_final(self, scope: Scope, actions: Steps) -> Any:
+        timeout = self.run.setup.limits.step_timeout_ms / 1000
+        reply: Any = None
+        with anyio.CancelScope() as timer:
+            try:
+                while True:
+                    timer.deadline = anyio.current_time() + timeout
+                    action = await actions.next(reply, scope.check)
+                    timer.deadline = math.inf
+                    try:
+                        match action:
+                            case Final():
+                                scope.record_failures()
+                                return action.content
+                            case Continue():
+                                reply = None
+                                await checkpoint()
+                            case ToolCall():
+                                [reply] = await call_tools(self.run, scope, [action])
+                            case _:
+                                reply = await call_tools(self.run, scope, action)
+                    except anyio.get_cancelled_exc_class() as cancellation:
+                        reply = cancellation
+            finally:
+                await actions.aclose()
+        raise ToolError(str(self.run.exceeded("step_timeout_ms")), outcome="unknown")

@@ -1,0 +1,157 @@
+"""What a model is shown of a result that is more than JSON: tables with their labels, and images.
+
+Values are known by the methods that notebooks use, so none of their libraries is imported.
+"""
+
+import csv
+import io
+from base64 import b64decode
+from collections.abc import Iterable
+from dataclasses import fields, is_dataclass
+from typing import Any
+
+from pydantic import BaseModel
+
+from openagents.journal.records import MAX_DEPTH, Result, as_text, through_json
+from openagents.messages import Attachment, ToolCall
+
+MAX_ROWS, MAX_COLUMNS, MAX_CELL_CHARS, MAX_TABLE_CHARS = 100, 50, 200, 20_000
+MAX_IMAGES, MAX_IMAGE_BYTES = 20, 5_000_000
+SIGNATURES = {b"\x89PNG\r\n\x1a\n": "image/png", b"\xff\xd8\xff": "image/jpeg"}
+
+
+def as_result(call: ToolCall, value: Any) -> Result:
+    """Raises `ValueError` only if the value nests without end."""
+    parts = value if isinstance(value, list | tuple) else [value]
+    if attachments := [part for part in parts if isinstance(part, Attachment)]:
+        rest = [part for part in parts if not isinstance(part, Attachment)]
+        value = rest[0] if len(rest) == 1 else rest or "The result is attached."
+    result, shown = _forms(value, attachments, 0)
+    text = None if shown is result else as_text(shown)
+    return Result(call=call, result=result, error=None, attachments=attachments or (), shown=text)
+
+
+def _forms(value: Any, attachments: list[Attachment], depth: int) -> tuple[Any, Any]:
+    """The value as JSON for the pattern, and for the model. They are one object if they do not differ."""
+    result: Any
+    shown: Any
+    if value is None or isinstance(value, str | int | float):
+        return (result := through_json(value)), result
+    if depth > MAX_DEPTH:
+        raise ValueError(f"it nests more than {MAX_DEPTH} levels, or contains itself")
+    if isinstance(value, dict | list | tuple):
+        items = value.values() if isinstance(value, dict) else value
+        pairs = [_forms(item, attachments, depth + 1) for item in items]
+        result, shown = [pair[0] for pair in pairs], [pair[1] for pair in pairs]
+        if isinstance(value, dict):
+            keys = [key if type(key) is str else _key(key) for key in value]
+            result, shown = dict(zip(keys, result, strict=True)), dict(zip(keys, shown, strict=True))
+        return result, result if all(pair[0] is pair[1] for pair in pairs) else shown
+    try:
+        shown = _view(value, attachments)
+    except Exception:  # it only looked like a table or an image
+        shown = None
+    try:
+        result = through_json(value, depth)
+    except Exception:
+        if shown is None and (inside := _fields(value)) is not None:
+            return _forms(inside, attachments, depth + 1)
+        result = shown or _stand_in(value)
+    else:
+        if shown is None and isinstance(result, dict) and (inside := _fields(value)):
+            # Only those that it serialises, since it may keep others to itself.
+            odd = {key: _forms(inside[key], attachments, depth + 1) for key in result if key in inside}
+            views = {key: view for key, (own, view) in odd.items() if view is not own and own == result[key]}
+            shown = result | views if views else None
+    return result, result if shown is None else shown
+
+
+def _key(key: Any) -> str:
+    try:
+        return str(*through_json({key: 0}))
+    except Exception:
+        return repr(key)
+
+
+def _fields(value: Any) -> dict[str, Any] | None:
+    if isinstance(value, BaseModel):
+        return {name: getattr(value, name) for name, each in type(value).model_fields.items() if not each.exclude}
+    if is_dataclass(value) and not isinstance(value, type):
+        return {each.name: getattr(value, each.name) for each in fields(value)}
+    return None
+
+
+def _stand_in(value: Any) -> str:
+    if isinstance(value, bytes | bytearray):
+        return f"[{len(value)} bytes, in hex: {value[:64].hex()}{'...' if len(value) > 64 else ''}]"
+    return f"[a {type(value).__name__} that cannot be shown]"
+
+
+def _view(value: Any, attachments: list[Attachment]) -> Any:
+    """The text that stands for a table or an image, and None for anything else."""
+    kind = type(value)  # a table's own attributes include its columns
+    if hasattr(kind, "to_frame") and hasattr(kind, "dtype"):
+        return _table(value.to_frame())
+    if hasattr(kind, "columns") and (hasattr(kind, "iloc") or hasattr(kind, "iter_rows")):
+        return _table(value)
+    if not isinstance(value, Attachment):
+        content = _image(value)
+        media_type = next((name for start, name in SIGNATURES.items() if content.startswith(start)), None)
+        if media_type is None:
+            return None
+        if len(content) > MAX_IMAGE_BYTES:
+            return f"[an image of {len(content)} bytes, left out: the limit is {MAX_IMAGE_BYTES}]"
+        value = Attachment.from_bytes(content, media_type)
+    if len(attachments) >= MAX_IMAGES:
+        return f"[left out: a result may have {MAX_IMAGES} attachments]"
+    attachments.append(value)
+    return f"[attachment {len(attachments)}: {value.name or value.media_type}]"
+
+
+def _image(value: Any) -> bytes:
+    if isinstance(value, bytes | bytearray):
+        return bytes(value)
+    figure = value if hasattr(value, "savefig") else getattr(value, "figure", None)
+    if figure is not None and hasattr(figure, "savefig"):
+        figure.savefig(file := io.BytesIO(), format="png", bbox_inches="tight")
+        return file.getvalue()
+    for method in ("_repr_png_", "_repr_jpeg_"):
+        drawn = getattr(value, method)() if hasattr(value, method) else None
+        if content := drawn[0] if isinstance(drawn, tuple) else drawn:  # metadata may come second
+            return b64decode(content) if isinstance(content, str) else bytes(content)
+    return b""
+
+
+def _table(table: Any) -> str:
+    """CSV, under a line that gives the table's size and what is left out."""
+    height, width = table.shape
+    if hasattr(type(table), "iloc"):
+        part = table.iloc[:MAX_ROWS, :MAX_COLUMNS]
+        header = [*(name or "" for name in part.index.names), *part.columns]
+        labels = (label if part.index.nlevels > 1 else [label] for label in part.index)
+        rows = [[*label, *row[1:]] for label, row in zip(labels, part.itertuples(name=None), strict=True)]
+    else:
+        header = table.columns[:MAX_COLUMNS]
+        rows = [row[:MAX_COLUMNS] for row in table.head(MAX_ROWS).iter_rows()]
+    lines, size = [_line(header)], 0
+    for line in map(_line, rows):
+        if (size := size + len(line)) > MAX_TABLE_CHARS:
+            break
+        lines.append(line)
+    note = f"A table of {height} rows and {width} columns."
+    if hidden := height - len(lines) + 1:
+        note += f" The last {hidden} rows are left out."
+    if width > MAX_COLUMNS:
+        note += f" The last {width - MAX_COLUMNS} columns are left out: {_cell(_line(table.columns[MAX_COLUMNS:]))}"
+    return "\n".join([note, *lines])
+
+
+def _line(cells: Iterable[Any]) -> str:
+    csv.writer(text := io.StringIO()).writerow(map(_cell, cells))
+    return text.getvalue().removesuffix("\r\n")
+
+
+def _cell(value: Any) -> str:
+    text = "" if value is None else str(value)
+    left_out = len(text) - MAX_CELL_CHARS
+    return f"{text[:MAX_CELL_CHARS]}[{left_out} more characters]" if left_out > 0 else text
