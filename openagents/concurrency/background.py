@@ -9,14 +9,19 @@ from typing import Any
 import anyio
 from anyio.from_thread import BlockingPortal
 
+from openagents.concurrency.forks import PerProcess
+
 Boxed = tuple[Any, BaseException | None]
 
 
-class Background:
-    """Starts on first use, and again if its thread is gone, as it is after a fork."""
+class Background(PerProcess):
+    """Starts on first use, and again if its thread is gone."""
 
     def __init__(self, backend: str = "asyncio") -> None:
+        super().__init__()
         self.backend = backend
+
+    def _start_afresh(self) -> None:
         self._lock = threading.Lock()
         self._running: tuple[threading.Thread, BlockingPortal] | None = None
 

@@ -16,6 +16,7 @@ import anyio
 import sniffio
 
 from openagents.concurrency.background import Background, unboxed
+from openagents.concurrency.forks import PerProcess
 from openagents.errors import ConfigError, suggest
 from openagents.events import Event, EventName
 
@@ -24,18 +25,21 @@ BATCH_S, CATCH_UP_S = 0.01, 0.05
 log = logging.getLogger("openagents")
 
 
-class Subscription:
+class Subscription(PerProcess):
     """`dropped` counts the events that did not fit in the queue."""
 
     def __init__(self, bus: "EventBus", names: set[str], handle: Callable[[Event], Any], lossless: bool) -> None:
-        self.dropped = 0
+        super().__init__()
+        self.dropped = self._reported = 0
         self._bus, self._names, self._handle, self._lossless = bus, names, handle, lossless
+        self._ending = False
+        self._loop = Background()  # for an async handler
+
+    def _start_afresh(self) -> None:
         self._queue: deque[tuple[Event, Context]] = deque()
         self._changed, self._hurry = threading.Condition(), threading.Event()
         self._thread: threading.Thread | None = None
-        self._ending = self._lagging = False
-        self._reported = 0
-        self._loop = Background()  # for an async handler
+        self._lagging = False
 
     def unsubscribe(self) -> None:
         """Take no more events. Those already queued are still delivered."""
@@ -51,7 +55,7 @@ class Subscription:
                 self.dropped += event.name != "events.dropped"  # or notices would breed
                 return
             self._queue.append((event, copy_context()))  # so that tracing sees the caller's span
-            if self._thread is None or not self._thread.is_alive():  # as after a fork
+            if self._thread is None or not self._thread.is_alive():
                 with suppress(sniffio.AsyncLibraryNotFoundError):
                     self._loop.backend = sniffio.current_async_library()
                 self._thread = threading.Thread(target=self._deliver, name="openagents-events", daemon=True)

@@ -11,6 +11,7 @@ from typing import Literal
 
 import anyio
 
+from openagents.concurrency.forks import PerProcess
 from openagents.concurrency.threads import Signal, loop_caller
 from openagents.errors import LimitExceeded, RuntimeClosed, SessionError
 
@@ -25,11 +26,14 @@ class Ticket:
         self.turn: Signal | None = None
 
 
-class Admission:
+class Admission(PerProcess):
     """Safe across threads and event loops."""
 
     def __init__(self) -> None:
+        super().__init__()
         self.phase: Literal["open", "draining", "releasing", "closed"] = "open"
+
+    def _start_afresh(self) -> None:
         self._lock = threading.RLock()
         self._tickets: set[Ticket] = set()
         self._lines: dict[str, deque[Ticket]] = {}

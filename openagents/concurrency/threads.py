@@ -1,36 +1,73 @@
 """Crosses between threads: takes blocking code off an event loop, and wakes a loop from elsewhere."""
 
 import inspect
+import threading
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 from typing import Any, TypeVar
+from weakref import WeakValueDictionary
 
 import anyio
 from anyio.lowlevel import RunVar
 
+from openagents.concurrency.forks import PerProcess
+from openagents.errors import LimitExceeded
+
 T = TypeVar("T")
 
-# Two pools, so that busy tools cannot hold up the journal.
-PLUGIN_THREADS, STORE_THREADS = 256, 16
-_limiters = {size: RunVar[anyio.CapacityLimiter](f"threads_{size}") for size in (PLUGIN_THREADS, STORE_THREADS)}
+# Each function has threads of its own, as do the stores, so that a busy or stuck one holds up no other.
+PLUGIN_THREADS, STORE_THREADS, MAX_ABANDONED = 256, 16, 128
+_limiters = RunVar[WeakValueDictionary[object, anyio.CapacityLimiter]]("thread_limiters")
 
 
-def _limiter(size: int) -> anyio.CapacityLimiter:
-    limiter = _limiters[size].get(None)
-    if limiter is None:
-        _limiters[size].set(limiter := anyio.CapacityLimiter(size))
+def _limiter(owner: object, size: int) -> anyio.CapacityLimiter:
+    if (limiters := _limiters.get(None)) is None:
+        _limiters.set(limiters := WeakValueDictionary())
+    if (limiter := limiters.get(owner)) is None:
+        limiter = limiters[owner] = anyio.CapacityLimiter(size)
     return limiter
+
+
+class _Workers(PerProcess):
+    """A thread cannot be stopped, so a function that has left too many behind gets no more."""
+
+    def _start_afresh(self) -> None:
+        self._busy: dict[threading.Event, object] = {}
+
+    def check(self, owner: object) -> None:
+        if sum(other == owner and left.is_set() for left, other in self._busy.copy().items()) >= MAX_ABANDONED:
+            raise LimitExceeded(
+                f"This call did not run: {MAX_ABANDONED} earlier calls of the same function timed out or were "
+                "cancelled, and are still running. Give what it waits for a timeout, or make it async.",
+                limit="abandoned_threads",
+            )
+
+    def run(self, function: Callable[[], T], owner: object, abandoned: threading.Event) -> list[T]:
+        self.check(owner)  # again, since the call may have waited for its thread
+        (busy := self._busy)[abandoned] = owner
+        try:
+            return [function()]  # boxed, since trio refuses a coroutine from a thread, and a wrapper may return one
+        finally:
+            del busy[abandoned]
+
+
+_workers = _Workers()
 
 
 async def call(function: Callable[..., Any], *args: Any) -> Any:
     """Call a plugin. A synchronous one runs in a thread, which a cancellation abandons."""
-    code = getattr(function.func if type(function) is partial else function, "__code__", None)
+    inner = function.func if type(function) is partial else function
+    code = getattr(inner, "__code__", None)
     if code and code.co_flags & inspect.CO_COROUTINE:
         return await function(*args)
-    limiter = _limiter(PLUGIN_THREADS)
-    # Boxed, since trio refuses a coroutine from a thread, and a lambda or a wrapper may return one.
-    [result] = await anyio.to_thread.run_sync(lambda: [function(*args)], abandon_on_cancel=True, limiter=limiter)
+    owner = inner if inspect.isroutine(inner) else id(inner)  # a callable object need not be hashable
+    _workers.check(owner)
+    work = partial(_workers.run, partial(function, *args), owner, abandoned := threading.Event())
+    try:
+        [result] = await anyio.to_thread.run_sync(work, abandon_on_cancel=True, limiter=_limiter(owner, PLUGIN_THREADS))
+    finally:
+        abandoned.set()
     return await result if inspect.isawaitable(result) else result
 
 
@@ -39,7 +76,7 @@ async def call_store(store: object, function: Callable[[], T]) -> T:
     if not getattr(store, "blocking", True):
         return function()
     with anyio.CancelScope(shield=True):
-        result = await anyio.to_thread.run_sync(function, limiter=_limiter(STORE_THREADS))
+        result = await anyio.to_thread.run_sync(function, limiter=_limiter("stores", STORE_THREADS))
     return result
 
 
