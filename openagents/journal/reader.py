@@ -2,13 +2,13 @@
 
 import json
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import MISSING, fields, is_dataclass
+from dataclasses import MISSING, fields, is_dataclass, replace
 from functools import cache
 from types import UnionType
 from typing import Any, Literal, TypeVar, cast, get_args, get_origin
 
 from openagents.errors import Outcome, StoreError
-from openagents.events import Event
+from openagents.events import Event, EventData
 from openagents.journal import records as kinds
 from openagents.journal.records import (
     FORMAT,
@@ -24,11 +24,13 @@ from openagents.journal.records import (
     Entry,
     Failure,
     Finish,
+    Inject,
     Part,
     Partial,
     Pending,
     Result,
     Sample,
+    Snapshot,
     Spent,
     Start,
     Stop,
@@ -42,6 +44,7 @@ from openagents.records import Record, SessionInfo
 
 E = TypeVar("E", bound=Entry)
 KINDS: dict[str, Any] = {kind.kind: kind for kind in vars(kinds).values() if hasattr(kind, "kind")}
+MAX_TIME = 1e11  # as a Unix time, the year 5138
 UNKNOWN = "This call was interrupted after it started: its outcome is unknown. Check before you repeat it."
 INTERRUPTED = "[This turn was interrupted before it finished.]"
 
@@ -54,12 +57,52 @@ def parse(record: Record, expected: type[E]) -> E:
         if data.get("format", FORMAT) > NEWEST_FORMAT:
             raise StoreError(f"This session has the newer format {data['format']}. Upgrade openagents to open it.")
         entry = _decoder(KINDS[record.kind])(data)
-        if not (isinstance(entry, expected) and entry.at and getattr(entry, "key", True)):
-            raise ValueError("it is out of place, or lacks its time or key")
-    except (ValueError, TypeError, KeyError, AttributeError, RecursionError) as error:
-        raise StoreError(f"Record {record.position} of this session is corrupt. Restore a backup.") from error
+        if not (isinstance(entry, expected) and _is_sound(entry)):
+            raise ValueError("it is out of place, or holds what no release has written")
+    except (ValueError, TypeError, LookupError, AttributeError, RecursionError) as error:
+        raise _corrupt(record.position) from error
     entry.position = record.position
     return entry
+
+
+def _corrupt(position: int) -> StoreError:
+    return StoreError(f"Record {position} of this session is corrupt. Restore a backup.")
+
+
+def _is_sound(entry: Entry) -> bool:
+    """Checks what the engine itself put in a record, and so relies on. It may raise instead."""
+    if not (0 < entry.at < MAX_TIME and 0 <= getattr(entry, "ms", 0) < MAX_TIME and getattr(entry, "key", True)):
+        return False
+    if isinstance(entry, Finish) and (state := entry.state):
+        json.dumps({**state.get("set", {})}, allow_nan=False)
+        set(state.get("removed", ()))
+    match entry:
+        case Begin():
+            return isinstance(entry.result_chars, int) and isinstance(entry.state_turn, int | None)
+        case End():
+            return entry.status in ("completed", "closed") and isinstance(entry.state_turn, int | None)
+        case Snapshot():
+            return bool(json.dumps({**entry.snapshot}, allow_nan=False))
+        case Pending():
+            return isinstance(entry.given, dict)
+        case Failure():
+            return isinstance(entry.fields, dict) and "builtins:Exception" in entry.types
+        case Inject():
+            return isinstance(entry.view, dict) and all(map(_is_history_part, entry.history or ()))
+    return True
+
+
+def _is_history_part(part: Any) -> bool:
+    match part:
+        case ["turns" | "messages", int(start), int(stop)]:
+            return 0 <= start <= stop
+        case ["turn", turn]:
+            return bool(Turn(**{**turn, "messages": [*map(Message.parse, turn["messages"])]}))
+        case ["message", message]:
+            return bool(Message.parse(message))
+        case ["value", _]:
+            return True
+    return False
 
 
 @cache
@@ -74,14 +117,23 @@ def _decoder(kind: Any) -> Callable[[Any], Any]:
     if isinstance(kind, type) and is_dataclass(kind):
         decoders = {each.name: _decoder(cast(Any, each.type)) for each in fields(kind)}
         required = {each.name for each in fields(kind) if each.default is each.default_factory is MISSING}
-        return lambda data: kind(
+        build = _tool_call if kind is ToolCall else kind
+        return lambda data: build(
             **{
                 key: decoders[key](x)
                 for key, x in data.items()
                 if key in required or (key in decoders and x is not None)
             }
         )
-    return as_text if kind is str else (lambda number: number + 0) if kind in (int, float) else lambda value: value
+    if kind is str or get_origin(kind) is Literal:
+        return as_text
+    return (lambda number: number + 0) if kind in (int, float) else lambda value: value
+
+
+def _tool_call(**given: Any) -> ToolCall:
+    """The first release stored whatever a provider gave as arguments."""
+    call = ToolCall(**given)
+    return call if isinstance(call.params, dict) else replace(call, params={}, malformed=as_text(call.params))
 
 
 def parent_keys(key: str) -> Iterator[str]:
@@ -120,8 +172,13 @@ class RunLog:
         self.gated = {each.call.id: each for each in sorted(self.of(Pending), key=lambda pending: pending.order)}
         self.effects: dict[str, Effect] = {}
         self.optional: set[str] = set()
+        keys = {part.key for part in self.of(Part)}
         for entry in self.entries:
+            if isinstance(entry, Decision) and entry.call_id not in self.gated:
+                raise _corrupt(entry.position)
             if isinstance(entry, Void):
+                if entry.key not in keys:
+                    raise _corrupt(entry.position)
                 self._void(entry)
             elif isinstance(entry, Stop):
                 entry.cancelled |= entry.error_type in ("Cancelled", "CancelledError")  # the first release has no flag
@@ -226,36 +283,104 @@ class RunLog:
         return listing and f" It had already made these calls, whose effects stand: {listing}"
 
     def events(self, session_id: str | None) -> Iterator[tuple[int, Event]]:
-        """The events that the journal holds, each with the position of its record."""
-        agents, spans = {"": self.begin.agent_id}, {""}
+        """The events that the journal holds, each with the position of its record.
+
+        More records only add to them, except that a `run.paused` at the very end may move on.
+        """
+        narrator = _Narrator(self.begin, session_id, self.run_id)
         for entry in self.entries:
-            key = entry.ask_key if isinstance(entry, Spent) else getattr(entry, "key", "")
-            if isinstance(entry, SubAgent):
-                agents[key] = entry.agent_id
-            if isinstance(entry, SubAgent | Start):
-                spans.add(key)
-            for span, (name, data) in self._announcements(entry, key):
-                above = [*parent_keys(span), ""]
-                agent_id = next(agents[each] for each in (span, *above) if each in agents)
-                parent = self.begin.nonce + next(each for each in above if each in spans) if span else None
-                ids = session_id, self.run_id
-                yield entry.position, Event(name, *ids, data, 0, entry.at, agent_id, self.begin.nonce + span, parent)
+            yield from narrator.read(entry)
+        yield from narrator.pause()
+
+
+def unsaid(answer: str, streamed: str) -> str:
+    """What a listener still needs, in order to end with the answer."""
+    if not answer or answer.strip() == streamed.strip():
+        return ""
+    return answer.removeprefix(streamed) if answer.startswith(streamed) else f"\n\n{answer}"
+
+
+class _Narrator:
+    """Makes events of entries in one pass, and never looks ahead. `agents` and `usage` are by an agent's key."""
+
+    def __init__(self, begin: Begin, session_id: str | None, run_id: str) -> None:
+        self.begin, self.ids = begin, (session_id, run_id)
+        self.latest: Entry = begin
+        self.agents, self.usage = {"": begin.agent_id}, {"": Usage()}
+        self.started: set[str] = set()
+        self.waiting: dict[str, Pending] = {}
+        self.streamed = ""
+
+    def read(self, entry: Entry) -> Iterator[tuple[int, Event]]:
+        if entry.resumed or (isinstance(entry, End) and entry.status == "closed"):
+            yield from self.pause()
+            self.streamed = ""
+        self.latest = entry
+        key = entry.ask_key if isinstance(entry, Spent) else getattr(entry, "key", "")
+        self._note(entry, key)
+        for span, announcement in self._announcements(entry, key):
+            yield self._event(span, announcement)
+
+    def pause(self) -> Iterator[tuple[int, Event]]:
+        """A pause has no record: it is an attempt that ends with calls undecided, and with no other ending."""
+        if self.waiting and not isinstance(self.latest, Stop | End):
+            calls = [each.call for each in sorted(self.waiting.values(), key=lambda pending: pending.order)]
+            yield self._event("", ("run.paused", {"calls": calls, **self._totals("")}))
+
+    def _note(self, entry: Entry, key: str) -> None:
+        match entry:
+            case SubAgent():
+                self.agents[key] = entry.agent_id
+                self.usage.setdefault(key, Usage())
+            case Ask():
+                self._spend(key, entry.own_usage or entry.reply.usage)
+            case Spent():
+                self._spend(key, entry.usage)
+            case Start() if key not in self.started:
+                self.started.add(key)
+                self._spend(key, Usage(tool_calls=1))
+            case Void(start=True) if key in self.started:
+                self.started.remove(key)
+                self._spend(key, Usage(tool_calls=-1))
+            case Pending():
+                self.waiting[entry.call.id] = entry
+            case Decision():
+                self.waiting.pop(entry.call_id, None)
+            case Result():
+                self.waiting.pop(entry.call.id, None)
+
+    def _spend(self, key: str, usage: Usage) -> None:
+        for above in self.usage.keys() & {*parent_keys(key), ""}:
+            self.usage[above].add(usage)
+
+    def _totals(self, key: str) -> EventData:
+        ms = self.latest.ms if key and isinstance(self.latest, Finish) else (self.latest.at - self.begin.at) * 1000
+        return {"usage": replace(self.usage.get(key, Usage())), "duration_ms": ms}
 
     def _announcements(self, entry: Entry, key: str) -> Iterator[tuple[str, Announcement]]:
         if entry is self.begin or entry.resumed:
             yield "", ("run.started", {"input": self.begin.message.text, "resumed": entry.resumed})
         if own := entry.event():
             yield key, own
-        ms = entry.ms if isinstance(entry, Finish) else (entry.at - self.begin.at) * 1000
         match entry:
+            case Ask(spoken=True):
+                self.streamed = "" if entry.reply.tool_calls else entry.reply.text
+                if entry.reply.text:
+                    yield key, ("model.delta", {"text": entry.reply.text})
             case SubAgent():
                 yield key, ("run.started", {"input": entry.input, "resumed": False})
             case Answer():
-                output = None if entry.private else entry.output
-                yield key, ("run.completed", {"output": output, "usage": self.usage(key), "duration_ms": ms})
+                yield key, ("run.completed", {"output": None if entry.private else entry.output, **self._totals(key)})
             case End(status="completed"):
-                yield "", ("run.completed", {"output": entry.output, "usage": entry.usage, "duration_ms": ms})
+                if entry.messages and (rest := unsaid(entry.messages[-1].text, self.streamed)):
+                    yield "", ("model.delta", {"text": rest})
+                yield "", ("run.completed", {"output": entry.output, **self._totals(""), "usage": entry.usage})
             case Stop():
-                usage = RunLog(self.records[: entry.position - self.begin.position]).usage()
-                why: Any = {"error": entry.error, "error_type": entry.error_type, "usage": usage, "duration_ms": ms}
+                why: EventData = {"error": entry.error, "error_type": entry.error_type, **self._totals("")}
                 yield "", ("run.cancelled" if entry.cancelled else "run.failed", why)
+
+    def _event(self, span: str, announcement: Announcement) -> tuple[int, Event]:
+        (name, data), nonce, above = announcement, self.begin.nonce, [*parent_keys(span), ""]
+        agent_id = next(self.agents[each] for each in (span, *above) if each in self.agents)
+        parent = nonce + next(each for each in above if each in self.agents or each in self.started) if span else None
+        return self.latest.position, Event(name, *self.ids, data, 0, self.latest.at, agent_id, nonce + span, parent)

@@ -16,7 +16,7 @@ from openagents.journal.reader import RunLog
 from openagents.journal.records import End, Pending
 
 POLL_S = 0.1
-ENDINGS = ("run.completed", "run.failed", "run.cancelled")
+ENDINGS = ("run.completed", "run.paused", "run.failed", "run.cancelled")
 _sequence = count()
 
 
@@ -105,7 +105,7 @@ class RunJournal:
         if result.status == "paused":
             self._end("run.paused", {"calls": result.calls})
             return
-        if text := result.messages[-1].text:
+        if not self._started and (text := result.messages[-1].text):  # it had ended before, so nothing was told
             self._end("model.delta", {"text": text})
         self._end("run.completed", {"output": result.output})
 

@@ -1,0 +1,107 @@
+"""The journal's reader tells the same story as the live run did."""
+
+from contextlib import suppress
+from dataclasses import replace
+
+import anyio
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from openagents import Agent, Final, OpenAgentsError, ProviderError, Reply, Usage, tool
+from openagents.journal.reader import RunLog
+from openagents.testing import call, scripted
+
+JOURNALED = ("run.", "model.completed", "model.delta", "approval.", "tool.started", "tool.completed", "tool.failed")
+CALLS = st.lists(st.sampled_from(["add", "broken", "pay", "helper", "missing"]), min_size=1, max_size=3)
+ROUNDS = st.lists(CALLS | st.just("outage"), max_size=4)
+
+
+async def add():
+    return {"sum": 3}
+
+
+async def broken():
+    raise ValueError("no")
+
+
+async def rewording(context):
+    while (reply := await context.ask()).tool_calls:
+        yield reply.tool_calls
+    yield Final(reply.text + "0")
+
+
+def build(rounds, helper_tool, typed, pattern):
+    @tool(approval=True)
+    async def pay():
+        return "paid"
+
+    def line(names):
+        if names == "outage":
+            return ProviderError("down")
+        calls = [call(name, task="help") if name == "helper" else call(name) for name in names]
+        return Reply("Working.", calls, usage=Usage(5, 2))
+
+    class Helper:
+        async def complete(self, request):
+            calls = [] if request.messages[-1].role == "tool" else [call(helper_tool)]
+            return Reply("helped", calls, usage=Usage(3, 1))
+
+    answers = [Reply(text, usage=Usage(7, 1)) for text in ["seven"] * typed + ["7"]]
+    helper = Agent(id="helper", llm=Helper(), tools=[add, broken, pay])
+    return Agent(llm=scripted(*map(line, rounds), *answers), tools=[add, broken, pay, helper], pattern=pattern)
+
+
+def story(events):
+    """In order within each span. A sub-agent's pauses and resumes have no records."""
+    spans = {}
+    for event in events:
+        is_inner_pause = event.parent_span_id and (event.name == "run.paused" or event.data.get("resumed"))
+        if event.name.startswith(JOURNALED) and not is_inner_pause:
+            data = {key: value for key, value in event.data.items() if key != "duration_ms"}
+            spans.setdefault((event.span_id, event.parent_span_id, event.agent_id), []).append((event.name, data))
+    return spans
+
+
+def listed(messages):
+    """A message's sequences may be tuples or lists."""
+    return [replace(each, tool_calls=[*each.tool_calls], attachments=[*each.attachments]) for each in messages]
+
+
+def outline(events):
+    """What the outermost agent and its model said, in order."""
+    names = ("run.", "model.completed", "model.delta")
+    return [event.name for event in events if event.agent_id != "helper" and event.name.startswith(names)]
+
+
+@pytest.mark.parametrize("backend", ["asyncio", "trio"])
+@settings(max_examples=30)
+@given(
+    ROUNDS, st.sampled_from(["add", "broken", "pay"]), st.booleans(), st.sampled_from(["react", rewording]), st.data()
+)
+def test_the_reader_gives_the_messages_usage_and_events_of_the_live_run(backend, rounds, inner, typed, pattern, data):
+    async def check():
+        agent, live, options = build(rounds, inner, typed, pattern), [], {"input_text": "go"}
+        while True:
+            async with agent.stream(session_id="s", output_type=int if typed else None, **options) as stream:
+                with suppress(OpenAgentsError):
+                    async for event in stream:
+                        live.append(event)
+            log = RunLog(await agent.runtime.records("s"))
+            read = [event for _, event in log.events("s")]
+            assert story(read) == story(live)
+            assert outline(read) == outline(live)
+            assert log.usage() == live[-1].data["usage"]
+            if (result := stream.result) and result.status == "completed":
+                break
+            calls = result.calls[: data.draw(st.integers(1, 3))] if result else []
+            options = {"decisions": {each.id: data.draw(st.booleans()) for each in calls}}
+        assert log.as_turn().output == result.output
+        assert listed(log.as_turn().messages) == listed(result.messages)
+        whole = list(log.events("s"))
+        for length in range(1, len(log.records)):
+            part = list(RunLog(log.records[:length]).events("s"))
+            part = part[:-1] if part[-1][1].name == "run.paused" else part
+            assert part == whole[: len(part)]
+
+    anyio.run(check, backend=backend)
