@@ -1,0 +1,41 @@
+"""The user gets the real answer, from whichever model is there to give it."""
+
+import json
+import socket
+import subprocess
+import sys
+
+import trio
+import trio.testing
+
+from openagents import Agent
+
+PATTERN = """
+from openagents import Final
+
+async def revise(context):
+    await context.ask()
+    yield Final("The answer.")
+"""
+
+
+def test_a_silent_server_leaves_time_for_the_fallback_with_the_default_limits():
+    with socket.create_server(("127.0.0.1", 0)) as silent:
+        url = f"http://127.0.0.1:{silent.getsockname()[1]}/v1"
+        llm = {"provider": "openai_compatible", "model": "m", "api_base": url, "fallbacks": [{"provider": "mock"}]}
+
+        async def run():
+            async with Agent(llm=llm) as agent:
+                return await agent.run("hi"), trio.current_time()
+
+        answer, seconds = trio.run(run, clock=trio.testing.MockClock(autojump_threshold=0.1))
+    assert answer.startswith("Echo: hi")
+    assert seconds >= 300
+
+
+def test_the_command_prints_the_answer_and_not_only_the_draft(tmp_path):
+    (tmp_path / "revising.py").write_text(PATTERN)
+    agent = {"id": "a", "llm": {"provider": "mock"}, "pattern": {"impl": "revising:revise"}}
+    (config := tmp_path / "agent.json").write_text(json.dumps({"agents": [agent]}))
+    done = subprocess.run([sys.executable, "-m", "openagents", "run", config, "hi"], capture_output=True, text=True)
+    assert done.stdout.rstrip().endswith("The answer."), done.stderr

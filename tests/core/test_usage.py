@@ -1,0 +1,72 @@
+"""What a run spent is counted once, however the run goes."""
+
+from contextlib import suppress
+
+import pytest
+
+from openagents import Agent, Final, OpenAgentsError, OutputError, ProviderError, Reply, ToolCall, Usage, tool
+from openagents.testing import call, scripted
+
+
+def paid(text="", *calls, **fields):
+    return Reply(text, [*calls], usage=Usage(90, 10), **fields)
+
+
+def test_usage_adds_up_and_leaves_its_terms_alone():
+    one, two = Usage(1, 2, cost=0.5), Usage(10, 20, tool_calls=1)
+    assert one + two == sum([one, two]) == Usage(11, 22, tool_calls=1, cost=0.5)
+    assert (one, two) == (Usage(1, 2, cost=0.5), Usage(10, 20, tool_calls=1))
+    assert sum([one]) is not one
+
+
+@pytest.mark.anyio
+@pytest.mark.parametrize(("work", "tokens"), [("caught", 300), ("retried", 200), ("sub-agents", 2000)])
+async def test_usage_is_the_same_after_a_resume(work, tokens):
+    @tool(approval=True)
+    async def sign():
+        return "signed"
+
+    helper = Agent(id="helper", llm=scripted(*[paid("ok")] * 20), runtime={"max_total_tokens": 150})
+
+    async def pattern(context):
+        if work == "sub-agents":
+            for _ in range(20):
+                await context.run_agent(helper, "help")
+        else:
+            with suppress(OutputError):
+                await context.ask("How many?", output_type=int)
+        yield ToolCall("sign")
+        yield Final("done")
+
+    lines = [paid("many")] * 3 if work == "caught" else [paid("many"), paid("7")]
+    agent = Agent(llm=scripted(*lines), tools=[sign], pattern=pattern)
+    paused = await agent.run_detailed("go", session_id="s")
+    done = await agent.run_detailed(session_id="s", decisions={paused.calls[0].id: True})
+    assert paused.usage.total_tokens == done.usage.total_tokens == tokens
+    assert paused.usage.model_calls == done.usage.model_calls == tokens // 100
+
+
+@pytest.mark.anyio
+@pytest.mark.parametrize("cause", ["provider", "cut", "limit", "pattern", "action", "hook", "state"])
+async def test_an_error_that_ends_a_run_says_what_was_spent(cause):
+    async def work(context):
+        context.state["kept"] = object() if cause == "state" else 1
+
+    class Hook:
+        async def on_output(self, output):
+            raise ValueError("no")
+
+    async def pattern(context):
+        yield (await context.ask()).tool_calls
+        if cause == "pattern":
+            raise KeyError("no")
+        yield 7 if cause == "action" else Final((await context.ask()).text)
+
+    last = {"provider": ProviderError("down"), "cut": Reply("Do", finish_reason="length")}.get(cause, "Done.")
+    limits = {"max_total_tokens": 50} if cause == "limit" else {}
+    agent = Agent(
+        llm=scripted(paid("", call("work")), last), tools=[work], pattern=pattern, hooks=[Hook()], runtime=limits
+    )
+    with pytest.raises(OpenAgentsError) as caught:
+        await agent.run("go")
+    assert caught.value.usage.total_tokens == 100
