@@ -24,11 +24,22 @@ def test_a_silent_server_leaves_time_for_the_fallback_with_the_default_limits():
         url = f"http://127.0.0.1:{silent.getsockname()[1]}/v1"
         llm = {"provider": "openai_compatible", "model": "m", "api_base": url, "fallbacks": [{"provider": "mock"}]}
 
-        async def run():
-            async with Agent(llm=llm) as agent:
-                return await agent.run("hi"), trio.current_time()
+        clock = trio.testing.MockClock()
 
-        answer, seconds = trio.run(run, clock=trio.testing.MockClock(autojump_threshold=0.1))
+        async def keep_silent():
+            connection, _ = await trio.to_thread.run_sync(silent.accept, abandon_on_cancel=True)
+            with connection:
+                clock.autojump_threshold = 0.1  # only now, or it would leap over the start-up's threads
+                await trio.sleep_forever()
+
+        async def run():
+            async with Agent(llm=llm) as agent, trio.open_nursery() as tasks:
+                tasks.start_soon(keep_silent)
+                answer = await agent.run("hi")
+                tasks.cancel_scope.cancel()
+            return answer, trio.current_time()
+
+        answer, seconds = trio.run(run, clock=clock)
     assert answer.startswith("Echo: hi")
     assert seconds >= 300
 

@@ -70,3 +70,20 @@ async def test_an_error_that_ends_a_run_says_what_was_spent(cause):
     with pytest.raises(OpenAgentsError) as caught:
         await agent.run("go")
     assert caught.value.usage.total_tokens == 100
+
+
+@pytest.mark.anyio
+async def test_equal_sub_agents_that_resume_are_each_charged_only_their_own():
+    @tool(approval=True)
+    async def sign():
+        return "signed"
+
+    async def signer(request):
+        return paid("ok") if request.messages[-1].role == "tool" else paid("", call("sign"))
+
+    helper = Agent(id="helper", llm=signer, tools=[sign], runtime={"max_total_tokens": 250})
+    agent = Agent(llm=scripted([call("helper", task="sign")] * 20, "done"), tools=[helper])
+    paused = await agent.run_detailed("go", session_id="s")
+    done = await agent.run_detailed(session_id="s", decisions={each.id: True for each in paused.calls})
+    assert [message.text[:2] for message in done.messages if message.role == "tool"] == ["ok"] * 20
+    assert done.usage.total_tokens == 4000

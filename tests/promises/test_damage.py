@@ -1,8 +1,10 @@
 """Nothing is written that cannot be read, and what is damaged later is a StoreError."""
 
 import json
+import re
 from contextlib import suppress
 from functools import reduce
+from random import Random
 
 import anyio
 import pytest
@@ -84,7 +86,7 @@ def build(store, *lines):
 
     async def pattern(context):
         await context.once("clock", lambda: 1)
-        with suppress(ProviderError):
+        with suppress(OpenAgentsError):
             await context.ask("aside")
         with anyio.move_on_after(0.002):
             await context.once("slow", anyio.sleep_forever)
@@ -121,7 +123,8 @@ def journal():
     with registry.isolated():
         records = anyio.run(every_kind_of_record)
     assert {record.kind for record in records} == {*KINDS.split(), "failure"}
-    return records
+    # With fixed times, a seed always damages the same place.
+    return [each._replace(data=re.sub(r'"(at|ms)":[-+.e\d]+', r'"\1":2.5', each.data)) for each in records]
 
 
 def places(value):
@@ -159,8 +162,9 @@ async def use(records):
 
 @pytest.mark.parametrize("backend", ["asyncio", "trio"])
 @settings(max_examples=25)
-@given(random=st.randoms(use_true_random=True))
-def test_a_damaged_record_is_a_store_error_or_does_no_harm(journal, backend, random):
+@given(seed=st.integers())
+def test_a_damaged_record_is_a_store_error_or_does_no_harm(journal, backend, seed):
+    random = Random(seed)
     records, at = journal[:], random.randrange(len(journal))
     records[at] = records[at]._replace(data=damaged(records[at].data, random))
     anyio.run(use, records, backend=backend)
