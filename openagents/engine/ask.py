@@ -9,7 +9,8 @@ from typing import Any, cast
 from openagents.context import Context, as_messages
 from openagents.engine import memory
 from openagents.engine.models import Exchange, written_call
-from openagents.engine.repair import Fitting, is_refusal
+from openagents.engine.refusals import is_refusal
+from openagents.engine.repair import Repairing
 from openagents.engine.replay import Scope
 from openagents.engine.reshaping import reshaped
 from openagents.engine.run import Run
@@ -165,10 +166,10 @@ class Question:
         run, model, empty_replies = self.run, exchange.model, 0
         system, turns = self._conversation(extra)
 
-        def fit() -> Fitting:
+        def fit() -> Repairing:
             wants_summary = run.setup.limits.compaction == "summarize" and self.instead is None
             summarize = partial(self._summarize, exchange, system, tools) if wants_summary else None
-            return Fitting(exchange, turns, bytes_in(system) + size_of_tools(tools), summarize)
+            return Repairing(exchange, turns, bytes_in(system) + size_of_tools(tools), summarize)
 
         fitting = fit() if run.trim or run.window_of(model) else None
         try:
@@ -194,9 +195,9 @@ class Question:
                     await exchange.discard()
                     exchange.announce_retry(ProviderError(EMPTY), empty_replies := empty_replies + 1, 0)
                     continue
-                is_cut = reply.finish_reason == "length" and not exchange.said
-                if not (is_cut and await (fitting := fitting or fit()).repair_cut(reply)):
-                    return request, reply
+                is_cut = reply.finish_reason == "length"
+                if not (is_cut and await (fitting := fitting or fit()).repair_cut(request, reply)) or exchange.said:
+                    return request, reply  # what was heard is not said again, but a resume will have room
                 await exchange.discard()
         except ProviderError as error:
             if fitting:

@@ -80,7 +80,8 @@ def conversation(run: Run, extra: list[Message]) -> list[Shown]:
 
 def aside(messages: list[Message]) -> list[Shown]:
     """The turns of an ask that brings its own messages. Cuts to them leave the conversation alone."""
-    return _named(messages, ASIDE, {}, {}) or [Shown(f"{ASIDE}/", [])]
+    *earlier, last = _named(messages, ASIDE, {}, {}) or [Shown(f"{ASIDE}/", [])]
+    return [*earlier, last._replace(name=f"{last.name}-last")]  # it may be gone from a longer list, but not from this
 
 
 def _named(items: Sequence[Any], space: str, stored: dict[int, int], notes: dict[int, str]) -> list[Shown]:

@@ -16,6 +16,7 @@ DISPENSABLE = {
     "format", "pattern", "patternProperties", "propertyNames", "title", "uniqueItems",
 }  # fmt: skip
 NAMED_SCHEMAS = ("properties", "$defs", "definitions")
+VALUES = ("const", "default", "enum", "examples")
 
 
 def reshaped(request: Request, repairs: Collection[str]) -> Request:
@@ -66,7 +67,7 @@ def _schema(schema: Any, names: dict[str, str], dropped: Collection[str]) -> Any
         elif keyword == "required" and isinstance(value, list):
             result[keyword] = [names.get(key, key) for key in value]
         elif keyword not in dropped:
-            result[keyword] = value if keyword == "enum" else _schema(value, names, dropped)
+            result[keyword] = value if keyword in VALUES else _schema(value, names, dropped)
     return result
 
 

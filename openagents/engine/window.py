@@ -4,17 +4,18 @@ A `Trim` names each cut by a message's key. So it means the same in every later 
 themselves are never changed. Sizes are in bytes of UTF-8, which the server's own counts turn into tokens.
 """
 
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
+from zlib import crc32
 
 from openagents.engine.memory import Shown, with_note
-from openagents.journal.records import Sample, Trim, as_text
+from openagents.journal.records import Kept, Sample, Trim, as_text
 from openagents.messages import Message, ToolSpec
 
 MESSAGE_BYTES, ATTACHMENT_BYTES, BYTES_PER_TOKEN = 16, 6000, 4
 PRIOR_BYTES = 4000  # so that the fixed overhead of a small request is not taken for dense text
-MIN_CHARS = 200
+MIN_CHARS, NAMING_CHARS = 200, 60  # a cut leaves the characters that name a message
 STUB, GONE = 0, -1
 NO_ATTACHMENTS, NO_REASONING = "attachments:", "reasoning:"
 
@@ -28,17 +29,22 @@ class Line(NamedTuple):
     note: str = ""
 
 
-def lines_of(turns: Sequence[Shown], trim: Trim) -> list[Line]:
-    """The messages that are not gone. A call's id names it and its result, wherever a pattern moves them."""
+def lines_of(turns: Sequence[Shown], cuts: Mapping[str, int]) -> list[Line]:
+    """The messages that are not gone."""
     lines = []
     for turn in turns:
-        space = turn.name.rpartition("/")[0]
-        for index, message in enumerate(turn.messages if trim.cuts.get(turn.name) != GONE else ()):
-            made = message.tool_calls and f"calls.{message.tool_calls[0].id}"
-            key = f"{space}/{made or message.call_id}" if made or message.call_id else f"{turn.name}.{index}"
-            if trim.cuts.get(key) != GONE:
+        for index, message in enumerate(turn.messages if cuts.get(turn.name) != GONE else ()):
+            if cuts.get(key := f"{turn.name}.{_name(index, message)}") != GONE:
                 lines.append(Line(key, turn.name, message, "" if index else turn.note))
     return lines
+
+
+def _name(index: int, message: Message) -> str:
+    """A pattern may move a turn's messages, and a cut must not then fall on another."""
+    if message.tool_calls and message.tool_calls[0].id:
+        return f"calls.{message.tool_calls[0].id}"
+    start = message.text[:NAMING_CHARS].encode(errors="replace")
+    return message.call_id or (f"{index}.{crc32(start):x}" if index else "0")
 
 
 def shown(line: Line, cut: int | None, repairs: Collection[str] = ()) -> Message:
@@ -126,6 +132,10 @@ class Plan:
             self._share(room * 0.6)
         spare = max(room - self.total(self.unseen), 0)
         before = self.total(self.older)
+        for line in self.older:  # one huge message must not take every turn before it along
+            if self.sizes[line.key] > max(spare * (keep if clear else 1), 10 * MIN_CHARS):
+                is_stub = clear and line.message.role == "tool"
+                self._shorten(line, STUB if is_stub else max(int(spare * keep / 8), 5 * MIN_CHARS))
         if clear:
             self._clear(spare * keep)
         # Clearing that comes near enough spares the turns themselves.
@@ -156,8 +166,12 @@ class Plan:
             if total <= budget or untouched <= budget / 2:
                 return
             untouched -= self.sizes[line.key]
-            chars = 2 * MIN_CHARS if line.message.tool_calls else max(5 * MIN_CHARS, int(budget / 8))
-            total -= self._shorten(line, STUB if line.message.role == "tool" else chars)
+            if line.message.role == "tool":
+                total -= self._shorten(line, STUB)
+            elif line.message.tool_calls:
+                total -= self._shorten(line, 2 * MIN_CHARS)
+            elif line.message.attachments:
+                total -= self._shorten(line, max(len(line.message.text), MIN_CHARS))
 
     def _drop(self, budget: float) -> None:
         total = self.total(self.older)
@@ -169,10 +183,11 @@ class Plan:
             self.cuts |= dict.fromkeys([x.key for x in unit] if unit[0].turn == self.own else [unit[0].turn], GONE)
 
     def _units(self) -> Iterator[list[Line]]:
-        """What goes together: an earlier turn, or in the run's own a reply with the results of its calls."""
+        """What goes together: an earlier turn, or in the run's own a message with the results of its calls."""
         unit: list[Line] = []
+        prompts = [line for line in self.older if line.turn == self.own and line.message.role == "user"]
         for line in self.older:
-            if line.turn == self.own and line.message.role == "user":
+            if prompts and line is prompts[-1]:  # the model may still be working on it
                 continue
             if unit and (line.turn != unit[0].turn or (line.turn == self.own and line.message.role != "tool")):
                 yield unit
@@ -180,3 +195,36 @@ class Plan:
             unit.append(line)
         if unit:
             yield unit
+
+
+def pruned(trim: Trim, turns: Sequence[Shown]) -> Trim:
+    """Without what is no longer in the conversation, and with what later turns need to read little."""
+    space = turns[-1].name.rpartition("/")[0] + "/"
+    kept = [turn for turn in turns if trim.cuts.get(turn.name) != GONE]
+    keys = {turn.name for turn in turns} | {line.key for line in lines_of(kept, {})}
+
+    def is_live(key: str) -> bool:
+        return key in keys or not key.startswith(space)
+
+    cuts = {key: cut for key, cut in trim.cuts.items() if is_live(key)}
+    repairs = {origin: [x for x in made if is_live(x.partition(":")[2])] for origin, made in trim.repairs.items()}
+    trim = replace(trim, cuts=cuts, repairs=repairs)
+    if stored := [turn for turn in turns if turn.stored]:
+        trim.first_turn = min((turn.number for turn in kept if turn.stored), default=stored[-1].number + 1)
+        trim.turns = [each for turn in kept if (each := _as_kept(turn, cuts))]
+    return trim
+
+
+def _as_kept(turn: Shown, cuts: Mapping[str, int]) -> Kept | None:
+    """A stored turn that has been cut, so that its bulk is never read again."""
+    lines = lines_of([turn], {})
+    if turn.stored is None or not any(line.key in cuts for line in lines):
+        return None
+    messages = [
+        line.message
+        if (cut := cuts.get(line.key)) is None
+        else shortened(line.message, MIN_CHARS if cut == GONE else cut)
+        for line in lines
+    ]
+    short = replace(turn.stored, messages=messages, input=messages[0].text)
+    return Kept(turn.number, short, "" if lines[0].key in cuts else turn.note)

@@ -51,7 +51,9 @@ class Summary:
         """Runs of turns that fit one request, as their count and their text. A longer turn stands alone."""
         count, transcript = 0, ""
         for turn in turns:
-            text = "".join(map(_line, turn.messages))
+            # A turn that never finished may hold an input that no model could take.
+            most = None if turn.status == "completed" else self._piece_chars // 2
+            text = "".join(_line(message, most) for message in turn.messages)
             if count and len(transcript) + len(text) > self._piece_chars:
                 yield count, transcript
                 count, transcript = 0, ""
@@ -72,7 +74,7 @@ class Summary:
         return reply.text.strip()[: self._summary_chars]
 
 
-def _line(message: Message) -> str:
-    text = message.text[:MAX_RESULT_CHARS] if message.role == "tool" else message.text
+def _line(message: Message, most: int | None) -> str:
+    text = message.text[: MAX_RESULT_CHARS if message.role == "tool" else most]
     calls = "".join(f" [called {call.tool} with {call.params!r:.{MAX_RESULT_CHARS}}]" for call in message.tool_calls)
     return f"{message.role}: {text}{calls}\n"

@@ -1,15 +1,16 @@
 """Lets a model read again what was cut or cleared from its conversation."""
 
+import sys
 from collections.abc import Sequence
-from functools import partial
 
-from anyio.to_thread import run_sync
+from pydantic import PositiveInt
 
-from openagents import Attachment, Context, Host, Message, ToolError, tool
+from openagents import Attachment, Context, Message, Record, ToolError, tool
 from openagents.builtins.tools.paging import Offset
 from openagents.journal.reader import parse
-from openagents.journal.records import Result, as_text
+from openagents.journal.records import Result
 
+NOTE_CHARS = 100
 TURNS_AT_A_TIME = 20
 
 
@@ -21,50 +22,52 @@ class ReadResult:
         page_chars: The most characters in one page.
     """
 
-    def __init__(self, host: Host, page_chars: int = 8000) -> None:
-        self._host, self.page_chars = host, max(page_chars, 1)
+    def __init__(self, page_chars: PositiveInt = 8000) -> None:
+        self.page_chars = page_chars
 
     async def invoke(self, context: Context, call_id: str = "", offset: Offset = 0) -> str | list[str | Attachment]:
         """
         Args:
             call_id: The id that stands in place of the result. By default, the latest result that needs paging.
         """
-        text, attachments = await self._find(context, call_id)
+        # A page is a result too, and must not be cut in its turn.
+        size = max(min(self.page_chars, context._run.setup.limits.max_tool_result_chars - NOTE_CHARS), 1)
+        text, attachments = await _find(context, call_id, size + NOTE_CHARS)
         if offset > len(text):
             raise ToolError(f"offset {offset} is past the end: there are {len(text)} characters.")
-        end = offset + self.page_chars
+        end = offset + size
         note = f"\n[{len(text) - end} more characters. Go on with offset={end}.]" if end < len(text) else ""
         page = text[offset:end] + note
         return [page, *attachments] if attachments and not offset else page
 
-    async def _find(self, context: Context, call_id: str) -> tuple[str, Sequence[Attachment]]:
-        """Only results that are in the conversation are served, and as hooks left them."""
-        if message := self._among(context.messages, call_id):
-            for outcome in context.tool_results:
-                if outcome.call_id == message.call_id and _is_cut(message, whole := as_text(outcome["result"])):
-                    return whole, message.attachments
-            return message.text, message.attachments
-        for stop in range(len(context.history), 0, -TURNS_AT_A_TIME):
-            for turn in reversed(await context.history.read(max(stop - TURNS_AT_A_TIME, 0), stop)):
-                if message := self._among(turn.messages, call_id):
-                    return await self._whole(context.session_id or "", turn.run_id, message), message.attachments
-        raise ToolError(f"This conversation has no result {call_id or 'that needs paging'}. Use an id that it shows.")
 
-    def _among(self, messages: Sequence[Message], call_id: str) -> Message | None:
-        ids = {call.id for message in messages for call in message.tool_calls if call.provider_id == call_id}
-        for message in reversed(messages):
-            is_wanted = message.call_id in (call_id, *ids) if call_id else len(message.text) > self.page_chars + 100
-            if message.role == "tool" and is_wanted:
-                return message
-        return None
+async def _find(context: Context, call_id: str, long: int) -> tuple[str, Sequence[Attachment]]:
+    """Only results that are in the conversation are served, and as hooks left them."""
+    journal = context._run.journal
+    if message := _among(context.messages, call_id, long):
+        return _whole(message, journal.records), message.attachments
+    for stop in range(len(context.history), 0, -TURNS_AT_A_TIME):
+        for turn in reversed(await context.history.read(max(stop - TURNS_AT_A_TIME, 0), stop)):
+            if message := _among(turn.messages, call_id, long):
+                return _whole(message, await journal.read(run_id=turn.run_id, kind=Result.kind)), message.attachments
+    raise ToolError(f"This conversation has no result {call_id or 'that needs paging'}. Use an id that it shows.")
 
-    async def _whole(self, session_id: str, run_id: str, message: Message) -> str:
-        for record in await run_sync(partial(self._host.store.read, session_id, run_id=run_id, kind=Result.kind)):
-            result = parse(record, Result)
-            if result.call.id == message.call_id and _is_cut(message, whole := as_text(result.result)):
+
+def _among(messages: Sequence[Message], call_id: str, long: int) -> Message | None:
+    """The latest result with this id, which may be the server's own; with no id, the latest long one."""
+    ids = {call_id, *(call.id for message in messages for call in message.tool_calls if call.provider_id == call_id)}
+    results = (message for message in reversed(messages) if message.role == "tool")
+    return next((x for x in results if (x.call_id in ids if call_id else len(x.text) > long)), None)
+
+
+def _whole(message: Message, records: Sequence[Record]) -> str:
+    """The recorded text, if the message is a cut of it. What a pattern wrote in its place is served as it is."""
+    for record in records:
+        if record.kind == Result.kind and (result := parse(record, Result)).call.id == message.call_id:
+            whole = result.message(sys.maxsize).text
+            pairs = enumerate(zip(whole, message.text, strict=False))
+            shared = next((index for index, (one, other) in pairs if one != other), 0)
+            # The note of a cut may begin as the rest of the text does.
+            if any(result.message(chars).text == message.text for chars in range(shared, max(shared - 20, 0), -1)):
                 return whole
-        return message.text
-
-
-def _is_cut(message: Message, whole: str) -> bool:
-    return not message.is_error and len(whole) > len(message.text) and message.text[:20] == whole[:20]
+    return message.text
