@@ -23,13 +23,13 @@ SETTINGS = r"temperature|top_[pk]|tool_choice|max_\w*tokens|api.key|credit|billi
 # A chat template refuses with a 500, a router that has no model for images with a 404, and a moderator with a 403.
 UNDER_ANY_STATUS = r"must alternate|\broles?\b.{0,40}(alternate|not supported)|image input|multi-?modal"
 MODERATED = r"flagged|moderation"
-NUMBER = r"(\d[\d,]*\d)(k\b)?(?![\d,]*\d| ?(?:bytes|char|[kmg]i?b))"
+NUMBER = r"(\d(?:[\d,]*\d)?)(k\b)?(?![\d,]*\d| ?(?:bytes|char|[kmg]i?b))"
 WINDOW_FORMS = (
     r"(?:\d|tokens) > ?" + NUMBER,
     r"(?:<=|at most|cannot exceed|less than) " + NUMBER,
     r"(?:context[ _](?:length|window|size)|n_ctx|max_model_len|maximum|limit)"
     r"(?:(?!exceeded|\bby\b|\bid\b|code|request|sent|given)\D){0,45}?" + NUMBER,
-    r"(?<![\d,])" + NUMBER + r"[ -]tokens? (?:limit|max|context|window)",
+    r"(?<![\d,])" + NUMBER + r"[ -](?:tokens? (?:limit|max|context|window)|maximum context)",
 )
 
 

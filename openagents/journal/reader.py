@@ -94,7 +94,7 @@ def _is_sound(entry: Entry) -> bool:
 
 def _is_history_part(part: Any) -> bool:
     match part:
-        case ["turns" | "messages", int(start), int(stop)]:
+        case ["turns" | "messages" | "kept", int(start), int(stop)]:
             return 0 <= start <= stop
         case ["turn", turn]:
             return bool(Turn(**{**turn, "messages": [*map(Message.parse, turn["messages"])]}))
