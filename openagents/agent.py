@@ -1,13 +1,14 @@
 """One agent, built in Python."""
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from importlib import import_module
 from pathlib import Path
 from typing import Any, Self
 
 from openagents.config.loader import Loader
 from openagents.context import Context
+from openagents.protocols import Job
 from openagents.runtime import Runtime
 
 
@@ -24,7 +25,7 @@ class Agent:
         self,
         *,
         llm: Any = None,
-        instructions: str = "",
+        instructions: str | Callable[[Context], Any] = "",
         tools: Sequence[Any] = (),
         pattern: Any = None,
         memory: Any = None,
@@ -36,12 +37,15 @@ class Agent:
         runtime: Mapping[str, Any] | None = None,
         session: Any = None,
         subscribers: Sequence[Any] = (),
+        handoffs: Sequence["str | Agent"] = (),
+        prepare: Callable[[Job], Any] | str | None = None,
         **other_fields: Any,
     ) -> None:
         fields = {
             "llm": llm, "instructions": instructions, "tools": tools, "pattern": pattern, "memory": memory,
             "hooks": hooks, "id": id or name, "name": name, "description": description, "runtime": runtime,
-            "output_schema": output_schema, "session": session, "subscribers": subscribers, **other_fields,
+            "output_schema": output_schema, "session": session, "subscribers": subscribers,
+            "handoffs": handoffs, "prepare": prepare, **other_fields,
         }  # fmt: skip
         config = Loader("", Path.cwd(), dict(os.environ)).load({k: v for k, v in fields.items() if v is not None})
         self.runtime = owned = Runtime(config)

@@ -99,6 +99,7 @@ class Context(Injected):
     run_id: str
     input_text: str
     deps: Any
+    metadata: Mapping[str, str]
     state = Shared[dict[str, Any]]()
     scratch = Shared[dict[str, Any]]()
     history: History
@@ -138,6 +139,9 @@ class Context(Injected):
         headers: Mapping[str, str] | None = None,
         query: Mapping[str, str] | None = None,
         body: Mapping[str, Any] | None = None,
+        llm: Any = None,
+        temperature: float | None = None,
+        max_tokens: int | None = None,
     ) -> Reply:
         """Ask the model, showing it the instructions, the memory's view and this run's messages.
 
@@ -147,7 +151,8 @@ class Context(Injected):
         """
         given = {
             "messages": messages, "tools": tools, "output_type": output_type, "keep": keep, "stream": stream,
-            "tool_choice": tool_choice, "headers": headers, "query": query, "body": body,
+            "tool_choice": tool_choice, "headers": headers, "query": query, "body": body, "llm": llm,
+            "temperature": temperature, "max_tokens": max_tokens,
         }  # fmt: skip
         return await self._engine.ask(self, {key: value for key, value in given.items() if value is not None})
 

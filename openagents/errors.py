@@ -94,6 +94,8 @@ class ApprovalRequired(OpenAgentsError):
         super().__init__(
             f"Session {session_id!r} is paused for approval of {list_calls(calls)}. "
             "Continue with resume(session_id=..., decisions={call_id: True or False})."
+            + ' An external call takes {"result": ...} in place of True.'
+            * any(call.external for call in calls)
         )
         self.session_id = session_id
         self.run_id = run_id
@@ -148,6 +150,10 @@ class Pause(BaseException):
     """Unwinds a run that awaits a decision. It is no `Exception`, so that a pattern does not catch it."""
 
 
+class HandedOff(BaseException):
+    """Unwinds a pattern whose agent has handed the run to another."""
+
+
 def list_calls(calls: Sequence[ToolCall]) -> str:
     return ", ".join(f"{call.tool} (id {call.id})" for call in calls)
 
@@ -167,7 +173,7 @@ def sole(error: BaseException) -> BaseException:
     if not isinstance(error, BaseExceptionGroup):
         return error
     leaves = [sole(inner) for inner in error.exceptions]
-    return min(leaves, key=lambda leaf: (not isinstance(leaf, Exception), not isinstance(leaf, Pause)))
+    return min(leaves, key=lambda leaf: (not isinstance(leaf, Exception), not isinstance(leaf, Pause | HandedOff)))
 
 
 def describe(error: BaseException) -> str:

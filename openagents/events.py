@@ -1,13 +1,14 @@
 """What observers are told while a run goes on."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from typing import Any, Literal, TypedDict
 
 from openagents.errors import Outcome
 from openagents.messages import Message, ToolCall, Usage
 
 EventName = Literal[
-    "run.started", "run.completed", "run.paused", "run.failed", "run.cancelled",
+    "run.started", "run.completed", "run.paused", "run.failed", "run.cancelled", "run.handed_off",
     "step.started", "step.completed",
     "model.started", "model.delta", "model.reasoning_delta", "model.tool_call_delta",
     "model.retry", "model.fallback", "model.trimmed", "model.completed", "model.failed",
@@ -44,6 +45,10 @@ class EventData(TypedDict, total=False):
     outcome: Outcome
     approved: bool
     reason: str
+    by: str
+    external: bool
+    from_agent: str
+    to_agent: str
     calls: list[ToolCall]
     memory: str
     count: int
@@ -65,3 +70,4 @@ class Event:
     agent_id: str = ""
     span_id: str = ""
     parent_span_id: str | None = None
+    metadata: Mapping[str, str] = field(default_factory=dict, compare=False)

@@ -35,6 +35,7 @@ class ToolCall:
 
     The engine mints `id`; `provider_id` is what the model's server called it. `malformed` holds
     arguments that were not a JSON object: such a call never runs, and the model is told why.
+    A call that awaits a decision says whose it is, and whether it is `external`: one that needs a result.
     """
 
     tool: str
@@ -42,6 +43,8 @@ class ToolCall:
     id: str = ""
     provider_id: str = field(default="", repr=False)
     malformed: str | None = field(default=None, repr=False)
+    agent_id: str = field(default="", repr=False, compare=False, metadata={"exclude": True})
+    external: bool = field(default=False, repr=False, compare=False, metadata={"exclude": True})
 
 
 @dataclass(slots=True)
@@ -153,7 +156,8 @@ class Request:
     """What a provider is asked.
 
     `on_delta` is set when someone is listening: call it with "text", "reasoning" or "tool_call" and
-    each piece as it arrives. `options` holds one ask's `tool_choice`, `headers`, `query` and `body`.
+    each piece as it arrives. `options` holds one ask's `tool_choice`, `headers`, `query`, `body`,
+    `temperature` and `max_tokens`.
     """
 
     messages: list[Message]

@@ -8,7 +8,7 @@ from openagents.events import Event
 from openagents.messages import Attachment, Message, Reply, Request, ToolCall, ToolSpec
 from openagents.records import Record, RunResult
 
-Decisions = Mapping[str, bool | str]
+Decisions = Mapping[str, bool | str | Mapping[str, Any]]
 
 
 class Provider(Protocol):
@@ -27,6 +27,7 @@ class Hook(Protocol):
     async def after_model(self, reply: Reply, context: Any) -> Reply | None: ...
     async def before_tool(self, call: ToolCall, context: Any) -> ToolCall | None: ...
     async def after_tool(self, result: Any, call: ToolCall, context: Any) -> Any: ...
+    async def on_tool_error(self, error: str, call: ToolCall, context: Any) -> str | None: ...
     async def on_output(self, output: Any, context: Any) -> Any: ...
 
 
@@ -90,6 +91,10 @@ class Job:
     attachments: Sequence[Attachment] = ()
     history: Sequence[Message] = ()
     listener: Callable[[Event], None] | None = None
+    llm: Any = field(default=None, repr=False, compare=False)  # it may hold a key
+    limits: Mapping[str, Any] | None = field(default=None, compare=False)
+    metadata: Mapping[str, str] = field(default_factory=dict, compare=False)
+    tools: Sequence[ToolSpec] = field(default=(), compare=False)
 
 
 class Runner(Protocol):
@@ -113,6 +118,8 @@ class Tool(ToolSpec):
     retries: int = 0
     read_only: bool = field(default=False, compare=False)
     sequential: bool = field(default=False, compare=False)
+    enabled: bool | Callable[[Any], bool | Awaitable[bool]] = field(default=True, compare=False)
+    external: bool = field(default=False, compare=False)
 
     def __post_init__(self) -> None:
         self.idempotent = self.idempotent or self.read_only

@@ -31,6 +31,7 @@ class RunResult(Generic[T]):
     session_id: str | None = None
     calls: list[ToolCall] = field(default_factory=list)
     records: list[Record] = field(default_factory=list, repr=False)
+    agent_id: str = field(default="", compare=False)
 
     def _repr_html_(self) -> str:
         return str(import_module("openagents.display").result_html(self))

@@ -24,13 +24,13 @@ METHODS = {
     "memory": ("inject", "writeback"),
     "pattern": ("react",),
     "provider": ("complete",),
-    "hook": ("before_model", "after_model", "before_tool", "after_tool", "on_output"),
+    "hook": ("before_model", "after_model", "before_tool", "after_tool", "on_tool_error", "on_output"),
     "subscriber": ("handle",),
     "session_store": ("acquire", "release", "append", "read", "last", "sessions", "delete"),
     "runner": ("run",),
 }
 TOOL_ATTRIBUTES = ("approval", "idempotent", "timeout_ms", "retries")  # options that a class may also set
-TOOL_OPTIONS = (*TOOL_ATTRIBUTES, "read_only", "sequential")
+TOOL_OPTIONS = (*TOOL_ATTRIBUTES, "read_only", "sequential", "enabled", "external")
 
 
 class Options(TypedDict, total=False):
@@ -43,6 +43,8 @@ class Options(TypedDict, total=False):
     retries: int
     read_only: bool
     sequential: bool
+    enabled: bool | Callable[[Any], bool | Awaitable[bool]]
+    external: bool
 
 
 @dataclass(eq=False)

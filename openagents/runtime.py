@@ -17,22 +17,23 @@ from openagents.concurrency.background import Background, unboxed
 from openagents.concurrency.bus import EventBus
 from openagents.concurrency.queueing import Admission
 from openagents.concurrency.stream import EventStream, open_stream
-from openagents.concurrency.threads import call, call_store
+from openagents.concurrency.threads import blame, call, call_store
 from openagents.config import RuntimeConfig, load_config
 from openagents.config.build import Builder, BuiltAgent
 from openagents.config.loader import ConfigSource
 from openagents.config.models import Recipe
 from openagents.context import as_messages
+from openagents.engine import shaping
 from openagents.engine.loop import live
-from openagents.engine.run import Run, blame
-from openagents.engine.session import close_unfinished, open_run
+from openagents.engine.run import Run
+from openagents.engine.session import abandon, open_run
 from openagents.errors import ApprovalRequired, ConfigError, Pause, SessionError, StoreError, suggest
 from openagents.events import Event, EventName
 from openagents.host import Host
 from openagents.journal.reader import RunLog, as_turn, parse
 from openagents.journal.records import Begin, End
 from openagents.journal.writer import Journal
-from openagents.messages import Attachment, Message, Turn
+from openagents.messages import Attachment, Message, ToolSpec, Turn
 from openagents.protocols import Decisions, Job
 from openagents.records import Record, RunResult, SessionInfo
 
@@ -50,6 +51,10 @@ class RunOptions(TypedDict, total=False):
     decisions: Decisions | None
     attachments: Sequence[Attachment]
     history: Sequence[Message | Mapping[str, Any]]
+    llm: Any
+    limits: Mapping[str, Any] | None
+    metadata: Mapping[str, str] | None
+    tools: Sequence[ToolSpec] | None
 
 
 class Runtime:
@@ -68,6 +73,7 @@ class Runtime:
         subscribers = [builder.plugin(reference._recipe) for reference in config.subscribers]
         for agent in config.agents:
             builder.agent(agent)
+        builder.link_handoffs()
         if builder.problems:
             raise ConfigError(*builder.problems)
         hosts = {host for agent in builder.agents.values() for host in agent.hosts}
@@ -139,16 +145,18 @@ class Runtime:
 
     async def resume(
         self, session_id: str, decisions: Decisions | None = None, *, agent_id: str | None = None,
-        run_id: str | None = None, deps: Any = None, output_type: Any = None,
+        run_id: str | None = None, deps: Any = None, output_type: Any = None, llm: Any = None,
+        limits: Mapping[str, Any] | None = None, metadata: Mapping[str, str] | None = None,
     ) -> Any:  # fmt: skip
-        """Continue the session's last run and return its output. A decision is a bool or a reason to deny."""
+        """Continue the session's last run and return its output. docs/decisions.md has the forms of a decision."""
         options = RunOptions(agent_id=agent_id, session_id=session_id, run_id=run_id, deps=deps, decisions=decisions)
+        options |= {"llm": llm, "limits": limits, "metadata": metadata}
         return _output(await self._submit(self._job(None, output_type, options)))
 
     async def abandon(self, session_id: str) -> bool:
         """Close the session's unfinished run, keeping what its finished tools did. False if it has none."""
         async with self._admit(session_id), Journal(self._store, session_id) as journal:
-            return await close_unfinished(journal, even_if_paused=True)
+            return await abandon(journal)
 
     async def delete_session(self, session_id: str) -> None:
         """Remove a session and what memories keep of it, once the runs ahead in its queue are done."""
@@ -260,6 +268,10 @@ class Runtime:
         job.attachments, job.history = job.attachments or (), as_messages(job.history or ())
         if not all(isinstance(attachment, Attachment) for attachment in job.attachments):
             raise ConfigError("attachments must be Attachment objects, as Attachment.from_file(path) gives.")
+        if not isinstance(job.limits, Mapping | None):
+            raise ConfigError('limits must map keys of runtime to values, as in {"max_steps": 10}.')
+        job.metadata = shaping.checked_metadata(job.metadata) if job.metadata else {}
+        job.tools = shaping.checked_tools(job.tools) if job.tools else ()
         return job
 
     def _admit(self, session_id: str | None, agent_id: str | None = None) -> AbstractAsyncContextManager[None]:
@@ -286,18 +298,23 @@ class Runtime:
 
     async def _execute(self, job: Job) -> RunResult[Any]:
         async with Journal(self._store, job.session_id) as journal:
-            run = await open_run(journal, job, self._agents, self.events)
+            run = await open_run(journal, job, self._host, self._agents, self.events)
             if not isinstance(run, Run):
                 return run
             try:
                 return run.result("completed", await live(run))
             except Pause:
                 return run.result("paused", None)
+            finally:
+                if run.setup.given_models:
+                    await shaping.release(run.setup.given_models)
 
 
 def _output(result: RunResult[Any]) -> Any:
     if result.status == "paused":
-        raise ApprovalRequired(result.session_id or "", result.run_id, result.calls)
+        pause = ApprovalRequired(result.session_id or "", result.run_id, result.calls)
+        pause.usage = result.usage
+        raise pause
     return result.output
 
 

@@ -4,6 +4,7 @@
 INDEX: dict[str, dict[str, str]] = {
     "tool": {
         "agent": "tools.agent",
+        "ask_user": "tools.questions",
         "builtin_search": "tools.search",
         "search": "tools.search",
         "calc": "tools.calc",

@@ -2,8 +2,8 @@
 
 import inspect
 import threading
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from functools import partial
 from typing import Any, TypeVar
 from weakref import WeakValueDictionary
@@ -12,7 +12,7 @@ import anyio
 from anyio.lowlevel import RunVar
 
 from openagents.concurrency.forks import PerProcess
-from openagents.errors import LimitExceeded
+from openagents.errors import LimitExceeded, OpenAgentsError, PluginError, describe, sole
 
 T = TypeVar("T")
 
@@ -69,6 +69,20 @@ async def call(function: Callable[..., Any], *args: Any) -> Any:
     finally:
         abandoned.set()
     return await result if inspect.isawaitable(result) else result
+
+
+@contextmanager
+def blame(plugin: str) -> Iterator[None]:
+    """Turn what a plugin raises into one plain exception under `OpenAgentsError`."""
+    try:
+        yield
+    except (Exception, BaseExceptionGroup) as caught:
+        error = sole(caught)
+        if isinstance(error, Exception) and not isinstance(error, OpenAgentsError):
+            raise PluginError(f"The {plugin} raised {describe(error)}") from error
+        if error is caught:
+            raise
+        raise error from error.__cause__
 
 
 async def call_store(store: object, function: Callable[[], T]) -> T:

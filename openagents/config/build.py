@@ -3,14 +3,16 @@
 import inspect
 import warnings
 from collections.abc import Awaitable, Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any, NamedTuple
 
 from openagents import registry
 from openagents.concurrency.threads import call
 from openagents.config import tools
 from openagents.config.models import AgentConfig, LLMConfig, Recipe, ToolConfig
-from openagents.config.prices import IS_INSTALLED, Listing
+from openagents.config.prices import Listing, listing
+from openagents.config.transfers import transfer_tool
 from openagents.errors import ConfigError, describe
 from openagents.host import Host
 from openagents.protocols import Tool
@@ -27,6 +29,7 @@ HOOK_ARGUMENTS = {
     "after_model": ("reply", "context"),
     "before_tool": ("call", "context"),
     "after_tool": ("result", "call", "context"),
+    "on_tool_error": ("error", "call", "context"),
     "on_output": ("output", "context"),
 }
 
@@ -42,10 +45,14 @@ class Model:
 
     def __init__(self, provider: Plugin, config: LLMConfig) -> None:
         self.provider, self.complete, self.config = provider.name, provider.methods["complete"], config
+        self.instance = provider.instance
         self.origin = str(getattr(provider.instance, "origin", "") or f"{provider.name}:{config.model}@")
         self.vendor = str(getattr(provider.instance, "vendor_name", ""))
-        self.listing: Listing | None = None
-        self.needs_listing = bool(IS_INSTALLED and config.model and not (config.prices and config.context_window))
+
+    @cached_property
+    def listing(self) -> Listing | None:
+        is_needed = self.config.model and not (self.config.prices and self.config.context_window)
+        return listing(self.config.model, self.vendor) if is_needed else None
 
 
 @dataclass(slots=True)
@@ -59,6 +66,7 @@ class BuiltAgent:
     hooks: dict[str, list[tuple[str, Callable[..., Any], list[str]]]]
     peers: dict[str, "BuiltAgent"]
     hosts: list[Host]  # its own, and those of the `Agent` objects that it delegates to
+    handoffs: dict[str, "BuiltAgent"] = field(default_factory=dict)  # by the name of the tool that transfers
 
 
 class Builder:
@@ -88,7 +96,13 @@ class Builder:
         return Plugin(entry.name, instance, entry.methods(instance))
 
     def agent(self, config: AgentConfig) -> None:
-        models = self._models(config.llm) if config.llm else [self._stand_in(config.id)]
+        models = (
+            [self._stand_in(config.id)]
+            if config.llm is None
+            else []
+            if config.llm.inherits
+            else self.models(config.llm)
+        )
         memories = [(self.plugin(memory._recipe), str(memory.on_error)) for memory in config.memory]
         agent = BuiltAgent(
             config, models, self.plugin(config.pattern._recipe), memories, {}, [], {}, self.agents, [self.host]
@@ -105,10 +119,25 @@ class Builder:
                 agent.hooks.setdefault(point, []).append((hook.name, method, names))
         self.agents[config.id] = agent
 
-    def _models(self, llm: LLMConfig) -> list[Model]:
+    def link_handoffs(self) -> None:
+        """Once all the agents are built, since they may hand back and forth."""
+        for agent in self.agents.values():
+            for given in agent.config.handoffs:
+                target = self.agents[given] if isinstance(given, str) else given._built
+                if not isinstance(given, str):
+                    self.instances[id(given)] = given
+                    agent.hosts += target.hosts
+                tool = transfer_tool(target.config)
+                if tool.name in agent.tools or target.config.id == agent.config.id:
+                    self.problems.append(
+                        f'handoffs of "{agent.config.id}": "{target.config.id}" is not unique. Change an id.'
+                    )
+                agent.tools[tool.name], agent.handoffs[tool.name] = tool, target
+
+    def models(self, llm: LLMConfig) -> list[Model]:
         provider = self.plugin(llm._recipe)
         first = [Model(provider, llm)] if provider.methods else []
-        return first + [model for fallback in llm.fallbacks for model in self._models(fallback)]
+        return first + [model for fallback in llm.fallbacks for model in self.models(fallback)]
 
     def _stand_in(self, agent_id: str) -> Model:
         mock = self.plugin(Recipe(registry.get("provider", "mock"), {}, "")).methods["complete"]
@@ -120,12 +149,12 @@ class Builder:
             return await call(mock, request)
 
         model = Model(Plugin("mock", None, {"complete": complete}), LLMConfig(model="mock-react-v1"))
-        model.needs_listing = False
+        model.listing = None
         return model
 
     def _tool(self, agent: BuiltAgent, config: ToolConfig) -> None:
         entry, plugin = config._recipe.entry, self.plugin(config._recipe)
-        if child := getattr(plugin.instance, "_built", None):
+        if isinstance(child := getattr(plugin.instance, "_built", None), BuiltAgent):
             agent.hosts += child.hosts
         try:
             if "tools" in plugin.methods:

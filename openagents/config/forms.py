@@ -35,7 +35,7 @@ def _agent(agent: dict[str, Any], servers: dict[str, Any], at: Location, added: 
     if servers and isinstance(agent.setdefault("tools", []), list):
         agent["tools"] += [{"id": name, "type": "mcp", "config": server} for name, server in servers.items()]
     if agent.get("llm") is not None:
-        agent["llm"] = _llm(agent["llm"])
+        agent["llm"] = spell_out_llm(agent["llm"])
     return agent
 
 
@@ -58,14 +58,14 @@ def _take_servers(section: dict[str, Any]) -> dict[str, Any]:
     }
 
 
-def _llm(value: Any) -> dict[str, Any]:
+def spell_out_llm(value: Any) -> dict[str, Any]:
     if isinstance(value, str):
         name, _, model = value.partition(":")
         return {"provider": name, "model": model or None}
     if not isinstance(value, dict):
         return {"provider": value}
     if isinstance(value.get("fallbacks"), list | tuple):
-        return {**value, "fallbacks": [_llm(fallback) for fallback in value["fallbacks"]]}
+        return {**value, "fallbacks": [spell_out_llm(fallback) for fallback in value["fallbacks"]]}
     return {**value}
 
 

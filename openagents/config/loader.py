@@ -1,5 +1,6 @@
 """Checks a config's shape, names and plugin options, and gathers every problem into one error."""
 
+import inspect
 import os
 import re
 from collections.abc import Iterator, Mapping
@@ -11,7 +12,7 @@ from pydantic import BaseModel, ValidationError
 
 from openagents import registry
 from openagents.config.adapters import adapted
-from openagents.config.forms import SHARED_KEYS, spell_out
+from openagents.config.forms import SHARED_KEYS, spell_out, spell_out_llm
 from openagents.config.models import AgentConfig, Limits, LLMConfig, Recipe, Reference, Resolvable, RuntimeConfig
 from openagents.config.prices import NEEDS_PRICES, listing
 from openagents.config.source import import_path, read_config, read_env
@@ -82,12 +83,48 @@ class Loader:
             self._reference("subscriber", reference, ("subscribers", index))
         for index, agent in enumerate(config.agents):
             self._agent(agent, ("agents", index))
+            self._handoffs(agent, [other.id for other in config.agents], ("agents", index, "handoffs"))
+        if config.prepare is not None:
+            config.prepare = self._function(config.prepare, "job", ("prepare",))
         self._unique([agent.id for agent in config.agents], ("agents",))
         if not config.agents:
             self.report(("agents",), "list at least one agent.")
         if self.problems:
             raise ConfigError(*self.problems)
         return config
+
+    def load_llm(self, value: Any) -> LLMConfig:
+        """The `llm` of one run or ask."""
+        try:
+            llm = LLMConfig.model_validate(spell_out_llm({**value} if isinstance(value, Mapping) else value))
+        except ValidationError as error:
+            found = faults(error, lambda place: ())
+            raise ConfigError(*(f"{path_text(('llm', *at))}: {fault}" for at, fault in found)) from None
+        self._llm(llm, ("llm",), priced=False)
+        if self.problems:
+            raise ConfigError(*self.problems)
+        return llm
+
+    def _function(self, given: Any, argument: str, at: Location) -> Any:
+        """A function of one argument, from itself, its import path, or {"impl": either}."""
+        with self.checking(at):
+            given = given.get("impl") if isinstance(given, dict) else given
+            function = import_path(given, self.folder) if isinstance(given, str) else given
+            try:
+                inspect.signature(function).bind(None)
+            except (TypeError, ValueError):
+                raise ConfigError(f'give a function of one argument, the {argument}, or "module:function".') from None
+            return function
+
+    def _handoffs(self, agent: AgentConfig, ids: list[str], at: Location) -> None:
+        others = [name for name in ids if name != agent.id]
+        for index, target in enumerate(agent.handoffs):
+            if isinstance(target, str) and target not in others:
+                self.report(
+                    (*at, index), f'there is no other agent "{target}" in this config. {suggest(target, others)}'
+                )
+            elif not (isinstance(target, str) or hasattr(target, "_built")):
+                self.report((*at, index), "give the id of an agent in this config, or an Agent.")
 
     def _shape(self, raw: dict[str, Any]) -> RuntimeConfig:
         """Report and remove what does not fit, so that the names in the rest can be checked too."""
@@ -132,13 +169,17 @@ class Loader:
                     self._add_env_file(tool.config)
             entry = self._reference("tool", tool, (*at, "tools", index)) if tool.enabled else None
             tool.id = tool.id or tool.type or (entry.name if entry else None)
+            if not isinstance(tool.enabled, bool):
+                tool.enabled = self._function(tool.enabled, "context", (*at, "tools", index, "enabled"))
             with self.checking((*at, "tools", index, "approval")):
                 if isinstance(tool.approval, str):
                     tool.approval = import_path(tool.approval, self.folder)
                 if not (tool.approval is None or isinstance(tool.approval, bool) or callable(tool.approval)):
                     raise ConfigError('give true, false, or the path of a predicate such as "rules:is_large".')
         self._unique([tool.id for tool in agent.tools], (*at, "tools"))
-        if agent.llm:
+        if not isinstance(agent.instructions, str):
+            agent.instructions = self._function(agent.instructions, "context", (*at, "instructions"))
+        if agent.llm and not agent.llm.inherits:
             self._llm(agent.llm, (*at, "llm"), priced=agent.runtime.max_cost is not None)
         if agent.output_schema is not None:
             import jsonschema

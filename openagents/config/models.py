@@ -2,9 +2,17 @@
 
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Annotated, Any, Literal, NamedTuple
+from typing import TYPE_CHECKING, Annotated, Any, Literal, NamedTuple
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PrivateAttr
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    PrivateAttr,
+    ValidatorFunctionWrapHandler,
+    WrapValidator,
+)
 
 from openagents.config.variables import Expanded
 from openagents.registry import Entry
@@ -22,6 +30,23 @@ Positive = Annotated[int, Field(gt=0, strict=True), BeforeValidator(_number_from
 Count = Annotated[int, Field(ge=0, strict=True), BeforeValidator(_number_from_variable)]
 Price = Annotated[float, Field(ge=0)]
 Name = Annotated[str, Field(min_length=1)]
+
+
+def _or_function(value: object, handler: ValidatorFunctionWrapHandler) -> object:
+    """A function of the context is given as itself, or as {"impl": "module:function"}, which the loader imports."""
+    return value if callable(value) or (isinstance(value, dict) and value.keys() == {"impl"}) else handler(value)
+
+
+def _or_path(value: object, handler: ValidatorFunctionWrapHandler) -> object:
+    return _or_function({"impl": value} if isinstance(value, str) and ":" in value else value, handler)
+
+
+if TYPE_CHECKING:
+    Text = Any
+    Switch = Any
+else:
+    Text = Annotated[str, WrapValidator(_or_function)]
+    Switch = Annotated[bool, WrapValidator(_or_path)]
 
 
 class Section(BaseModel):
@@ -63,11 +88,12 @@ class ToolOptions(Section):
     retries: Count | None = None
     read_only: bool | None = None
     sequential: bool | None = None
+    enabled: Switch = True
+    external: bool | None = None
 
 
 class ToolConfig(ToolOptions, Reference):
     id: Name | None = None
-    enabled: bool = True
 
 
 class MemoryConfig(Reference):
@@ -97,10 +123,15 @@ class LLMConfig(Resolvable):
     model: Name | None = None
     api_base: Name | None = None
     api_key_env: Name | None = None
+    api_key: str | None = Field(default=None, exclude=True)
     temperature: Annotated[float, Field(ge=0)] | None = None
     max_tokens: Positive | None = None
     timeout_ms: Positive | None = None
     stream: bool | None = None
+
+    @property
+    def inherits(self) -> bool:
+        return isinstance(self.provider, str) and self.provider == "inherit"
 
     def __repr_args__(self) -> Any:
         return [("provider", self.provider), ("model", self.model)]  # the rest may hold a key
@@ -125,12 +156,13 @@ class AgentConfig(Section):
     id: Name = "assistant"
     name: str | None = None
     description: str | None = None
-    instructions: str = ""
+    instructions: Text = ""
     llm: LLMConfig | None = None
     pattern: Reference = Field(default_factory=lambda: Reference(type="react"))
     memory: list[MemoryConfig] = Field(default_factory=lambda: [MemoryConfig(type="buffer")])
     tools: list[ToolConfig] = []
     hooks: list[Reference] = []
+    handoffs: list[Any] = []
     output_schema: dict[str, Any] | None = None
     runtime: Limits = Field(default_factory=Limits)
 
@@ -143,6 +175,7 @@ class RuntimeConfig(Section):
     session: Reference | None = None
     subscribers: list[Reference] = []
     runner: Reference = Field(default_factory=lambda: Reference(type="local"))
+    prepare: Any = None
     agents: list[AgentConfig] = []
 
     _file: Path | None = None

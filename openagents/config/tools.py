@@ -31,7 +31,7 @@ def single(entry: registry.Entry, instance: Any, config: ToolConfig, host: Host)
 def lister(entry: registry.Entry, instance: Any, config: ToolConfig, host: Host) -> Callable[[], Awaitable[list[Tool]]]:
     """The function that asks a toolset what it offers now."""
     options = _options(entry, instance, config)
-    shared_approval = options.pop("approval", False)
+    shared_approval, shared_switch = options.pop("approval", False), options.pop("enabled")
 
     def make(item: Any) -> Tool:
         its = registry.entry_for("tool", adapted(item))
@@ -50,7 +50,10 @@ def lister(entry: registry.Entry, instance: Any, config: ToolConfig, host: Host)
         # A tool keeps its own approval beside the toolset's, unless the config turns approval off.
         return [
             _guarded(
-                replace(tool, **options), [] if config.approval is False else [tool.approval, shared_approval], (), keys
+                replace(tool, enabled=_both(tool.enabled, shared_switch), **options),
+                [] if config.approval is False else [tool.approval, shared_approval],
+                (),
+                keys,
             )
             for tool in tools
         ]
@@ -58,11 +61,22 @@ def lister(entry: registry.Entry, instance: Any, config: ToolConfig, host: Host)
     return offer
 
 
+def _both(first: Any, second: Any) -> Any:
+    async def both(context: object) -> bool:
+        return bool(await call(first, context) and await call(second, context))
+
+    if callable(first) and callable(second):
+        return both
+    return first if second is True else first and second
+
+
 def _options(entry: registry.Entry, instance: Any, config: ToolConfig) -> dict[str, Any]:
     """The config outranks the decorator, and the decorator outranks the class."""
     options = {name: getattr(instance, name) for name in registry.TOOL_ATTRIBUTES if hasattr(instance, name)}
     options |= {name: entry.options[name] for name in registry.TOOL_OPTIONS if name in entry.options}
     options |= {name: value for name in registry.TOOL_OPTIONS if (value := getattr(config, name)) is not None}
+    if config.enabled is True:  # the default, which must not undo the decorator's
+        options["enabled"] = entry.options.get("enabled", True)
     if config.idempotent is False and not config.read_only:
         options["read_only"] = False  # which would imply it again
     try:

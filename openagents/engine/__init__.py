@@ -1,1 +1,1 @@
-"""The loop, its effects and the journal that they are written to."""
+"""Runs agents: the loop, and the effects that it performs, journals and replays."""

@@ -8,14 +8,14 @@ from functools import partial
 from typing import Any
 
 import anyio
-from anyio.lowlevel import checkpoint
 
-from openagents.actions import Continue, Final, Steps
+from openagents.actions import Final, Steps
 from openagents.concurrency import threads
 from openagents.context import Context
 from openagents.engine.replay import Scope
-from openagents.engine.run import Run, Unoffered
-from openagents.engine.tools import Call, call_tools
+from openagents.engine.run import Run
+from openagents.engine.strays import Unoffered
+from openagents.engine.tools import Call, act
 from openagents.errors import Pause, ToolError, sole, suggest
 from openagents.journal.records import Effect, Result, Start
 from openagents.messages import ToolCall
@@ -28,7 +28,9 @@ class AnsweredAction(ToolCall):
 
 
 def answer_with(context: Context, call: ToolCall, steps: Callable[[Context], Any]) -> ToolCall:
-    return AnsweredAction(call.tool, call.params, call.id, call.provider_id, call.malformed, partial(Answered, steps))
+    return AnsweredAction(
+        call.tool, call.params, call.id, call.provider_id, call.malformed, settled_by=partial(Answered, steps)
+    )
 
 
 class Sealed(Scope):
@@ -94,20 +96,10 @@ class Answered(Call):
                     timer.deadline = anyio.current_time() + timeout
                     action = await actions.next(reply, scope.check)
                     timer.deadline = math.inf
-                    try:
-                        match action:
-                            case Final():
-                                scope.record_failures()
-                                return action.content
-                            case Continue():
-                                reply = None
-                                await checkpoint()
-                            case ToolCall():
-                                [reply] = await call_tools(self.run, scope, [action])
-                            case _:
-                                reply = await call_tools(self.run, scope, action)
-                    except anyio.get_cancelled_exc_class() as cancellation:
-                        reply = cancellation
+                    if isinstance(action, Final):
+                        scope.record_failures()
+                        return action.content
+                    reply = await act(self.run, scope, action)
             finally:
                 await actions.aclose()
         raise ToolError(str(self.run.exceeded("step_timeout_ms")), outcome="unknown")

@@ -14,13 +14,15 @@ from openagents.engine.repair import Repairing
 from openagents.engine.replay import Scope
 from openagents.engine.reshaping import reshaped
 from openagents.engine.run import Run
+from openagents.engine.shaping import models_for, release
+from openagents.engine.strays import note_strays
 from openagents.engine.window import bytes_in, size_of_tools
-from openagents.errors import ConfigError, OutputError, ProviderError, suggest
+from openagents.errors import ConfigError, HandedOff, OutputError, ProviderError, suggest
 from openagents.journal.records import LABELS, Ask, Partial, through_json
 from openagents.messages import Message, Reply, Request, ToolCall, ToolSpec, well_formed
 from openagents.outputs import output_type
 
-PROVIDER_OPTIONS = ("tool_choice", "headers", "query", "body")
+PROVIDER_OPTIONS = ("tool_choice", "headers", "query", "body", "temperature", "max_tokens")
 NOT_A_CALL = 'That was only text, so "{}" did not run. Make a real tool call, or else answer in plain words.'
 EMPTY = "The reply was empty."
 CHECK_TEMPLATE = "Check that the server's chat template supports tools."
@@ -35,6 +37,8 @@ log = logging.getLogger("openagents")
 async def ask(context: Context, arguments: dict[str, Any]) -> Reply:
     question = Question(context, arguments)
     run, scope = question.run, question.scope
+    if run.next_agent and scope.role == "pattern":
+        raise HandedOff
     if scope.role != "memory":
         run.count_ask()
     [effect] = await scope.effects((LABELS["model"], question.identity()))
@@ -46,7 +50,10 @@ async def ask(context: Context, arguments: dict[str, Any]) -> Reply:
         if is_new and record.reply.text and not question.was_streamed:
             run.emit("model.delta", {"text": record.reply.text}, effect.key, scope.span)
         run.streamed = record.reply.text if is_new and not record.reply.tool_calls else ""
-    reply: Reply = replace(record.reply, tool_calls=run.note_strays(record))
+    has_strays = record.offered is not None or run.stray_calls
+    reply: Reply = replace(
+        record.reply, tool_calls=note_strays(run, record) if has_strays else record.reply.tool_calls[:]
+    )
     if question.output and reply.complete and not reply.tool_calls:
         try:
             reply.output = question.output.parse(reply.text)
@@ -75,7 +82,10 @@ class Question:
         self.keep: bool = is_pattern and arguments.get("keep", given is None and own_type is None)
         self.stream = is_pattern and not self.run.key and arguments.get("stream", self.keep and own_type is None)
         self.output = output_type(own_type) if own_type is not None else self.run.output if self.keep else None
-        self.tools = [*map(self._tool, arguments.get("tools", context.tools.values() if is_pattern else ()))]
+        wanted = arguments.get("tools", context.tools.values() if is_pattern else ())
+        self.tool_names = [tool if isinstance(tool, str) else tool.name for tool in wanted]
+        self.tools = [self._tool(tool) for tool in wanted if getattr(tool, "name", tool) not in self.run.setup.disabled]
+        self.models = self.run.setup.models
         self.was_streamed = False
 
     def _tool(self, tool: str | ToolSpec) -> ToolSpec:
@@ -87,7 +97,7 @@ class Question:
         """What tells this ask from others in a replay."""
         identity = [
             self.instead or self.prompt,
-            [tool.name for tool in self.tools] if "tools" in self.arguments else None,
+            self.tool_names if "tools" in self.arguments else None,
             self.output.schema if self.output and "output_type" in self.arguments else None,
             self.arguments.get("tool_choice"),
         ]
@@ -102,6 +112,9 @@ class Question:
         exchange = Exchange(run, key, self.scope.span, live)
         extra, tools, retries_left = self.prompt[:], self.tools, run.setup.limits.output_retries
         was_corrected = False
+        if "llm" in self.arguments:
+            self.models = models_for(self.arguments["llm"], run.agent.hosts[0])
+            run.check_prices(self.models)
         try:
             while True:
                 request, reply = await self._send(exchange, extra, tools)
@@ -137,6 +150,9 @@ class Question:
             if exchange.said:
                 run.journal.add(Partial(text="".join(exchange.said)))
             raise
+        finally:
+            if "llm" in self.arguments:
+                await release(self.models)
         self.was_streamed = bool(exchange.said)
         record = exchange.accept(reply)
         record.kept, record.prompt, record.offered = self.keep, self.prompt or (), offered if has_strayed else None
@@ -145,9 +161,9 @@ class Question:
 
     async def _send(self, exchange: Exchange, extra: list[Message], tools: list[ToolSpec]) -> tuple[Request, Reply]:
         """The first model's reply, or else a fallback's."""
-        models, request = self.run.setup.models, None
+        models, request = self.models, None
         for model, fallback in zip(models, [*models[1:], None], strict=True):
-            await exchange.turn_to(model, has_fallback=fallback is not None)
+            exchange.turn_to(model, models[0], has_fallback=fallback is not None)
             try:
                 request, reply = await self._send_to(exchange, extra, tools)
                 if not (fallback and self._is_empty(reply)):
@@ -215,7 +231,10 @@ class Question:
     ) -> str:
         """An ask that begins as the last one did, so that the server's cache covers it. Empty if it fails."""
         messages = [Message("system", _with_summary(system, earlier)), *going, Message("user", SUMMARIZE)]
-        question = Question(self.context, {"messages": messages, **self._options(apart_from="tool_choice")})
+        question = Question(
+            self.context, {"messages": messages, **self._options(apart_from=("tool_choice", "max_tokens"))}
+        )
+        question.models = self.models
         aside = Exchange(self.run, exchange.key, exchange.parent_span, ())
         self.run.count_ask()
         try:
@@ -240,9 +259,9 @@ class Question:
             turns = memory.aside([*given, *extra])
         return "\n\n".join(filter(None, [*system, self.output.instruction if self.output else ""])), turns
 
-    def _options(self, apart_from: str = "") -> dict[str, Any]:
+    def _options(self, apart_from: tuple[str, ...] = ()) -> dict[str, Any]:
         return {
-            name: self.arguments[name] for name in PROVIDER_OPTIONS if name in self.arguments and name != apart_from
+            name: self.arguments[name] for name in PROVIDER_OPTIONS if name in self.arguments and name not in apart_from
         }
 
     async def _request(self, system: str, summary: str, messages: list[Message], tools: list[ToolSpec]) -> Request:

@@ -6,19 +6,20 @@ from contextlib import suppress
 from typing import Any
 
 import anyio
-from anyio.lowlevel import checkpoint, checkpoint_if_cancelled
+from anyio.lowlevel import checkpoint_if_cancelled
 
-from openagents.actions import Continue, Final, Steps
-from openagents.concurrency.threads import call
+from openagents.actions import Final, Steps
+from openagents.concurrency.threads import blame, call
 from openagents.engine import memory
 from openagents.engine.approval import store_decisions
+from openagents.engine.handoff import hand_off
 from openagents.engine.output import settle_answer
 from openagents.engine.replay import since
-from openagents.engine.run import Run, blame, failure
-from openagents.engine.tools import call_tools
-from openagents.errors import OpenAgentsError, Pause, SessionError
+from openagents.engine.run import Run, failure
+from openagents.engine.tools import act
+from openagents.errors import HandedOff, OpenAgentsError, Pause, SessionError
 from openagents.journal.records import Stop, through_json
-from openagents.messages import ToolCall, well_formed
+from openagents.messages import well_formed
 
 
 async def live(run: Run) -> Any:
@@ -29,10 +30,14 @@ async def live(run: Run) -> Any:
     try:
         if replay.new_decisions and not replay.unchecked:
             await store_decisions(run)
-        await run.list_tools()
-        await memory.inject(run)
-        with blame(f'pattern "{run.agent.pattern.name}"'):
-            content = await steps(run)
+        while True:
+            await run.finish_setup()
+            await memory.inject(run)
+            with suppress(HandedOff), blame(f'pattern "{run.agent.pattern.name}"'):
+                content = await steps(run)
+            if run.next_agent is None:
+                break
+            await hand_off(run, run.next_agent)
         await checkpoint_if_cancelled()  # a pattern that swallowed a cancellation has not succeeded
         run.scope.record_failures()
         run.scope.expect_nothing("gave its answer", from_forks=True)
@@ -49,7 +54,13 @@ async def live(run: Run) -> Any:
                 raise replay.state.fault
             context.messages = well_formed(context.messages)
             await journal.end_turn(
-                run.begin, "completed", through_json(output), context.messages, run.usage, replay.state.snapshot
+                run.begin,
+                "completed",
+                through_json(output),
+                context.messages,
+                run.usage,
+                replay.state.snapshot,
+                run.job.metadata,
             )
     except Pause:
         if is_outermost:
@@ -86,7 +97,8 @@ async def steps(run: Run) -> Any:
     reply: Any = None  # to the pattern's last action: its results, or the cancellation that cut it off
     with anyio.CancelScope() as timer:
         try:
-            for step in range(1, run.setup.limits.max_steps + 1):
+            while run.steps < run.setup.limits.max_steps and not run.next_agent:
+                run.steps = step = run.steps + 1
                 run.emit("step.started", {"step": step})
                 started, timer.deadline = time.perf_counter(), anyio.current_time() + timeout
                 action = await actions.next(reply, run.scope.check)
@@ -94,22 +106,14 @@ async def steps(run: Run) -> Any:
                     raise run.exceeded("step_timeout_ms")
                 timer.deadline = math.inf
                 run.emit("step.completed", {"step": step, "duration_ms": since(started)})
-                try:
-                    match action:
-                        case Final():
-                            return action.content
-                        case Continue():
-                            reply = None
-                            await checkpoint()
-                        case ToolCall():
-                            [reply] = await call_tools(run, run.scope, [action])
-                        case _:
-                            reply = await call_tools(run, run.scope, action)
-                except anyio.get_cancelled_exc_class() as cancellation:
-                    reply = cancellation
+                if run.next_agent:  # the pattern made the transfer itself, within this step
+                    break
+                if isinstance(action, Final):
+                    return action.content
+                reply = await act(run, run.scope, action)
             if isinstance(reply, BaseException):
                 await actions.next(reply, run.scope.check)
-            raise run.exceeded("max_steps")
+            raise HandedOff if run.next_agent else run.exceeded("max_steps")
         finally:
             timer.deadline = anyio.current_time() + timeout
             await actions.aclose()

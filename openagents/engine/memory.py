@@ -9,9 +9,10 @@ from itertools import groupby
 from typing import Any, NamedTuple
 from zlib import crc32
 
+from openagents.concurrency.threads import blame
 from openagents.context import History, as_messages
 from openagents.engine.replay import Scope, since
-from openagents.engine.run import Run, blame, failure
+from openagents.engine.run import Run, failure
 from openagents.errors import ConfigError, LimitExceeded, OpenAgentsError, PluginError, StoreError
 from openagents.journal.records import LABELS, Inject, as_text, through_json
 from openagents.messages import Message, Turn

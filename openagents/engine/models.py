@@ -13,7 +13,6 @@ import anyio
 from openagents.concurrency.threads import call
 from openagents.config.build import Model
 from openagents.config.models import Prices
-from openagents.config.prices import listing
 from openagents.engine.replay import since
 from openagents.engine.run import Run, failure
 from openagents.errors import OpenAgentsError, ProviderError, describe, sole
@@ -45,7 +44,7 @@ class Exchange:
         self.run, self.key, self.parent_span, self.live = run, key, parent_span, live
         self.said: list[str] = []
         self.was_heard = False
-        self.model = run.setup.models[0]
+        self.model = self._first = run.setup.models[0]
         self._has_fallback = False
         self._held: str | None = None  # text that may turn out to be a tool call
         self._started: tuple[Event | None, float] | None = None  # of the request under way, which fallbacks share
@@ -72,10 +71,8 @@ class Exchange:
     def _names(model: Model) -> EventData:
         return {"provider": model.provider, "model": model.config.model or "", "vendor": model.vendor}
 
-    async def turn_to(self, model: Model, *, has_fallback: bool) -> None:
-        self.model, self._has_fallback = model, has_fallback
-        if model.needs_listing:
-            model.listing, model.needs_listing = await call(listing, model.config.model, model.vendor), False
+    def turn_to(self, model: Model, first: Model, *, has_fallback: bool) -> None:
+        self.model, self._first, self._has_fallback = model, first, has_fallback
 
     def fall_back(self, model: Model, why: str) -> None:
         self.emit("model.fallback", self._names(model) | {"error": why})
@@ -100,7 +97,7 @@ class Exchange:
         event, started = self._started
         request.on_delta = self._on_delta if event and (run.job.listener or run.bus.wants("model.delta")) else None
         with run.around(event):
-            reply = await self._retrying(_meant_for(model, request, run.setup.models[0]))
+            reply = await self._retrying(_meant_for(model, request, self._first))
         usage = replace(reply.usage, model_calls=1)  # a provider may hand out the same objects again
         if model.config.prices:
             usage.cost = _cost(usage, model.config.prices)
@@ -111,7 +108,9 @@ class Exchange:
             ask_key=self.key, provider=model.provider, model=model.config.model, vendor=model.vendor, usage=usage,
             finish_reason=reply.finish_reason, ms=since(started),
         )  # fmt: skip
-        is_capped = reply.tool_calls and usage.output_tokens == model.config.max_tokens  # so its last call may be cut
+        is_capped = reply.tool_calls and usage.output_tokens == request.options.get(
+            "max_tokens", model.config.max_tokens
+        )  # so its last call may be cut
         finish_reason = "length" if is_capped else reply.finish_reason
         return replace(reply, text=reply.text or "", finish_reason=finish_reason, usage=replace(usage), output=None)
 
@@ -171,7 +170,7 @@ def _meant_for(model: Model, request: Request, first: Model) -> Request:
     server, first_server = (each.origin.rpartition("@")[2] for each in (model, first))
     options = {**request.options}
     if not server or server != first_server:
-        options = {name: value for name, value in options.items() if name == "tool_choice"}
+        options = {name: value for name, value in options.items() if name not in ("headers", "query", "body")}
     elif "body" in options:
         options["body"] = {name: value for name, value in options["body"].items() if name != "model"}
     return replace(request, options=options)
@@ -180,9 +179,14 @@ def _meant_for(model: Model, request: Request, first: Model) -> Request:
 async def _complete(model: Model, request: Request) -> Reply:
     try:
         reply = await call(model.complete, request)
-    except OpenAgentsError:
-        raise
     except Exception as error:
+        if (key := model.config.api_key) and key in str(error):  # servers quote the keys that they refuse
+            own = error if isinstance(error, ProviderError) else ProviderError(describe(error))
+            hidden = ProviderError(str(own).replace(key, "***"))
+            vars(hidden).update({name: getattr(own, name) for name in vars(hidden)})
+            raise hidden from None
+        if isinstance(error, OpenAgentsError):
+            raise
         raise ProviderError(f'The provider "{model.provider}" raised {describe(error)}') from sole(error)
     if not isinstance(reply, Reply | str):
         raise ProviderError(f'The provider "{model.provider}" must return a Reply or a string.')

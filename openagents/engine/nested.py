@@ -46,7 +46,11 @@ async def run_agent(context: Context, agent: Any, input_text: str) -> Any:
     begin = replace(
         run.begin, message=Message("user", input_text), history=(), output_schema=built.config.output_schema
     )
-    child, is_new = Run(built, run.job, begin, run.replay, run.bus, ENGINE, effect, (run, scope)), not effect.outcome
+    setup = run.setup.for_agent(built, built.config.runtime)
+    child, is_new = (
+        Run(built, setup, run.job, begin, run.replay, run.bus, ENGINE, effect, (run, scope)),
+        not effect.outcome,
+    )
 
     async def delegate() -> Answer:
         if not effect.get(SubAgent):

@@ -5,6 +5,7 @@ from typing import Any
 from openagents.context import as_messages
 from openagents.engine.run import Run
 from openagents.errors import OutputError
+from openagents.journal.reader import unsaid
 from openagents.journal.records import Void, as_text, through_json
 from openagents.messages import Message
 
@@ -29,7 +30,7 @@ async def settle_answer(run: Run, content: Any) -> Any:
     elif messages[-1].text != text:
         messages[-1] = Message("assistant", text)
     run.context.messages[:] = messages
-    run.final_text = "" if run.key else _unsaid(text, run.streamed)
+    run.final_text = "" if run.key else unsaid(text, run.streamed)
     return output
 
 
@@ -46,10 +47,3 @@ def _refuse_incomplete(run: Run, content: Any) -> None:
 
 def _is_answer(message: Message) -> bool:
     return message.role == "assistant" and not message.tool_calls
-
-
-def _unsaid(answer: str, streamed: str) -> str:
-    """What a listener still needs, in order to end with the answer."""
-    if not answer or answer.strip() == streamed.strip():
-        return ""
-    return answer.removeprefix(streamed) if answer.startswith(streamed) else f"\n\n{answer}"

@@ -1,22 +1,23 @@
 """One agent at work: what it uses, what it has spent, and how it calls hooks and tells observers."""
 
 import time
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass, field
 from functools import partial
-from types import SimpleNamespace
+from types import MappingProxyType, SimpleNamespace
 from typing import Any, Literal, NoReturn
 
 import anyio
 
 from openagents.concurrency.bus import EventBus
-from openagents.concurrency.threads import call
+from openagents.concurrency.threads import blame, call
 from openagents.config.build import HOOK_ARGUMENTS, BuiltAgent, Model
 from openagents.config.models import Limits
 from openagents.context import Context, Engine, History
+from openagents.engine import shaping
 from openagents.engine.replay import Replay, Scope, digest
-from openagents.errors import ConfigError, LimitExceeded, OpenAgentsError, PluginError, describe, sole
+from openagents.errors import ConfigError, LimitExceeded, sole
 from openagents.events import Event, EventData, EventName
 from openagents.journal.records import Ask, Begin, Effect, Entry, Trim
 from openagents.messages import ToolCall, Turn, Usage
@@ -27,19 +28,20 @@ from openagents.records import RunResult
 
 @dataclass(slots=True)
 class Setup:
-    """What a run uses, made at its start."""
+    """What a run uses, made at its start. `given_models` and `given_tools` are its caller's."""
 
     agent_id: str
-    instructions: str
     models: list[Model]
     limits: Limits
+    given_models: list[Model] = field(default_factory=list)
+    given_tools: list[Tool] = field(default_factory=list)
+    instructions: str = ""
     tools: dict[str, Tool] = field(default_factory=dict)
+    disabled: set[str] = field(default_factory=set)
 
-
-class Unoffered(str):
-    """A tool's name, from a model that was not offered it. The mark goes wherever a pattern passes the name on."""
-
-    offered: list[str]
+    def for_agent(self, agent: BuiltAgent, limits: Limits) -> "Setup":
+        """For an agent that this run reaches. One with no models of its own inherits them."""
+        return Setup(agent.config.id, agent.models or self.given_models or self.models, limits, self.given_models)
 
 
 class Run:
@@ -48,6 +50,7 @@ class Run:
     Attributes:
         key: That of the sub-agent's effect; empty for the run itself.
         lineage: The runs from the outermost to this one. What this one spends, they all do.
+        next_agent: The one that a transfer has chosen, until the run is handed to it.
         open_calls: The model's calls that are in the messages, and that the pattern has not yet passed on.
         stray_calls: The model's calls of tools that were not on offer.
         trim: How its conversation is cut for the model; `opening_trim` is how the earlier turns left it.
@@ -56,7 +59,7 @@ class Run:
     """
 
     def __init__(
-        self, agent: BuiltAgent, job: Job, begin: Begin, replay: Replay, bus: EventBus, engine: Engine,
+        self, agent: BuiltAgent, setup: Setup, job: Job, begin: Begin, replay: Replay, bus: EventBus, engine: Engine,
         effect: Effect | None = None, parent: "tuple[Run, Scope] | None" = None,
     ) -> None:  # fmt: skip
         key, wanted = effect.key if effect else "", (None if effect else job.output_type) or begin.output_schema
@@ -64,7 +67,8 @@ class Run:
         self.is_resumed = bool(effect.parts if effect else replay.log)
         self.agent, self.job, self.begin, self.replay, self.bus, self.key = agent, job, begin, replay, bus, key
         self.journal = journal = replay.journal
-        self.setup = Setup(agent.config.id, agent.config.instructions, agent.models, agent.config.runtime)
+        self.setup = setup
+        self.next_agent: BuiltAgent | None = None
         self.lineage: list[Run] = [*(parent[0].lineage if parent else ()), self]
         self.parent_span = parent[1].span if parent else None
         self.usage = replay.log.usage(below=key) if replay.log else Usage()
@@ -72,7 +76,7 @@ class Run:
         self.stray_calls: list[ToolCall] = []
         self.last_ask: Ask | None = None
         self.streamed = self.final_text = ""
-        self.asks = self.dropped_turns = 0
+        self.steps = self.asks = self.dropped_turns = 0
         self.windows = agent.hosts[0]._windows
         self.opening_trim: Trim | None = None
         self.trim, self.sample = replay.log.fitting(key) if replay.log else (None, None)
@@ -85,27 +89,37 @@ class Run:
         self.context = Context({
             "agent_id": agent.config.id, "run_id": journal.run_id, "input_text": begin.message.text, "deps": job.deps,
             "session_id": None if begin.sessionless else journal.session_id,  # a pause may have made one since
-            "history": History(journal, 0 if parent else journal.turn), "tools": self.setup.tools,
-            "_shared": shared, "_engine": engine, "_run": self,
+            "history": History(journal, 0 if parent else journal.turn), "tools": setup.tools,
+            "metadata": MappingProxyType(job.metadata), "_shared": shared, "_engine": engine, "_run": self,
             "_scope": self.scope,
         })  # fmt: skip
 
-    async def list_tools(self) -> None:
-        """Toolsets say what they offer at the start of each attempt."""
-        tools = self.setup.tools
-        tools.update(self.agent.tools)
-        for offer in self.agent.toolsets:
+    async def finish_setup(self) -> None:
+        """The tools and instructions, which are asked for anew in each attempt."""
+        setup, agent = self.setup, self.agent
+        offered = [*agent.tools.values(), *setup.given_tools]
+        for offer in agent.toolsets:
             self.replay.preparing += 1
             try:
                 with blame("toolset"):
-                    offered = await offer()
+                    offered += await offer()
             finally:
                 self.replay.preparing -= 1
-            for tool in offered:
-                if tools.setdefault(tool.name, tool) is not tool:
-                    raise ConfigError(
-                        f'Two tools of agent "{self.setup.agent_id}" are named "{tool.name}". Rename one.'
-                    )
+        for tool in offered:
+            if tool.name in setup.tools or tool.name in setup.disabled:
+                raise ConfigError(f'Two tools of agent "{setup.agent_id}" are named "{tool.name}". Rename one.')
+            if await shaping.is_enabled(tool, self.context) if callable(tool.enabled) else tool.enabled:
+                setup.tools[tool.name] = tool
+            else:
+                setup.disabled.add(tool.name)
+        written = agent.config.instructions
+        setup.instructions = (
+            written if isinstance(written, str) else await shaping.instructions_for(written, self.context)
+        )
+
+    def check_prices(self, models: list[Model]) -> None:
+        if any(run.setup.limits.max_cost is not None for run in self.lineage):
+            shaping.check_prices(models)
 
     @property
     def is_private(self) -> bool:
@@ -115,27 +129,6 @@ class Run:
     @property
     def is_private_to_parents(self) -> bool:
         return any("on_output" in run.agent.hooks or "after_tool" in run.agent.hooks for run in self.lineage[:-1])
-
-    def note_strays(self, ask: Ask) -> list[ToolCall]:
-        """The reply's calls, with those marked that its request did not offer."""
-        calls = [replace(each) for each in ask.reply.tool_calls]
-        for each in calls:
-            if ask.offered is not None and each.tool not in ask.offered:
-                each.tool = name = Unoffered(each.tool)
-                name.offered = ask.offered
-                self.stray_calls.append(replace(each))
-            elif self.stray_calls:  # the same call is now the model's to make
-                self.stray_calls = [x for x in self.stray_calls if (x.tool, x.params) != (each.tool, each.params)]
-        return calls
-
-    def name_if_stray(self, call: ToolCall, open_call: ToolCall | None) -> str:
-        """The call's tool, marked if the call is a copy of a stray one, which then counts as passed on."""
-        ids = call.id, open_call and open_call.id
-        for stray in self.stray_calls:
-            if stray.tool == call.tool and (stray.id in ids or (not open_call and stray.params == call.params)):
-                self.stray_calls.remove(stray)
-                return stray.tool
-        return call.tool
 
     def window_of(self, model: Model) -> int | None:
         """In tokens. What a server has stated outranks a list, which may not know how it is set up."""
@@ -160,7 +153,7 @@ class Run:
         nonce = self.begin.nonce
         event = Event(
             name, self.journal.session_id, self.journal.run_id, data, self.bus.next_sequence(), time.time(),
-            self.setup.agent_id, nonce + span, None if parent is None else nonce + parent,
+            self.setup.agent_id, nonce + span, None if parent is None else nonce + parent, self.job.metadata,
         )  # fmt: skip
         self.bus.publish(event)
         if self.job.listener:
@@ -196,7 +189,9 @@ class Run:
     def result(self, status: Literal["completed", "paused"], output: Any) -> RunResult[Any]:
         journal, calls = self.journal, self.replay.pending_calls if status == "paused" else []
         ids = journal.run_id, journal.session_id
-        return RunResult(output, status, self.usage, self.context.messages, *ids, calls, journal.records)
+        return RunResult(
+            output, status, self.usage, self.context.messages, *ids, calls, journal.records, self.setup.agent_id
+        )
 
     def exceeded(self, limit: str) -> LimitExceeded:
         return LimitExceeded(
@@ -230,20 +225,6 @@ class Run:
         if not self.key:  # or a tool or sub-agent would report it as one failed call
             self.replay.halt(self.exceeded(limit))
         raise self.exceeded(limit)
-
-
-@contextmanager
-def blame(plugin: str) -> Iterator[None]:
-    """Turn what a plugin raises into one plain exception under `OpenAgentsError`."""
-    try:
-        yield
-    except (Exception, BaseExceptionGroup) as caught:
-        error = sole(caught)
-        if isinstance(error, Exception) and not isinstance(error, OpenAgentsError):
-            raise PluginError(f"The {plugin} raised {describe(error)}") from error
-        if error is caught:
-            raise
-        raise error from error.__cause__
 
 
 def failure(error: BaseException) -> EventData:

@@ -1,17 +1,22 @@
 """What a job means in its session: a new run, one that continues, or one that has already ended."""
 
+import logging
 import os
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
 from openagents.concurrency.bus import EventBus
 from openagents.config.build import BuiltAgent
+from openagents.engine import shaping
 from openagents.engine.approval import new_decisions
+from openagents.engine.handoff import reachable
 from openagents.engine.nested import ENGINE
 from openagents.engine.replay import Replay, State
-from openagents.engine.run import Run
-from openagents.errors import ReplayError, RunClosed, SessionError, SessionPaused, StoreError
+from openagents.engine.run import Run, Setup
+from openagents.errors import ConfigError, ReplayError, RunClosed, SessionError, SessionPaused, StoreError
 from openagents.events import Event
+from openagents.host import Host
 from openagents.journal.reader import RunLog, parse
 from openagents.journal.records import FORMAT, Begin, Boundary, End, Pending, Snapshot, Trim, as_text, through_json
 from openagents.journal.writer import Journal
@@ -21,26 +26,62 @@ from openagents.protocols import Job
 from openagents.records import RunResult
 
 
-async def open_run(journal: Journal, job: Job, agents: dict[str, BuiltAgent], bus: EventBus) -> Run | RunResult[Any]:
-    """The run, ready to live; or its result, if it has one already."""
+async def open_run(
+    journal: Journal, job: Job, host: Host, agents: dict[str, BuiltAgent], bus: EventBus
+) -> Run | RunResult[Any]:
+    """The run, ready to live; or its result, if it has one already. What cannot work fails before any write."""
     log = await _find(journal, job)
     if log is None:
-        return await _new_run(journal, job, agents[job.agent_id or ""], bus)
+        return await _new_run(journal, job, host, agents[job.agent_id or ""], bus)
     begin, decisions = log.begin, new_decisions(job, log)
     if log.end:
         return _ended(job, log, log.end, bus)
-    agent = agents.get(job.agent_id or begin.agent_id)
-    if agent is None or (agent.config.id, agent.pattern.name) != (begin.agent_id, begin.pattern):
+    addressed = agents.get(begin.addressed or begin.agent_id)
+    agent = reachable(addressed).get(begin.agent_id) if addressed else agents.get(begin.agent_id)
+    is_theirs = job.agent_id in (None, begin.addressed, begin.agent_id, log.agent_id)
+    if agent is None or agent.pattern.name != begin.pattern or not is_theirs:
         raise ReplayError(
             f'Run {log.run_id!r} belongs to the agent "{begin.agent_id}" with the pattern '
             f'"{begin.pattern}". Resume it with those, or abandon it.'
         )
+    limits = {**(begin.limits or {}), **(job.limits or {})}
+    job = replace(job, agent_id=begin.addressed or begin.agent_id, run_id=log.run_id, limits=limits, tools=begin.tools)
+    job = await _prepared(job, begin, host)
+    if begin.with_llm and job.llm is None:
+        raise ConfigError(
+            f"Run {log.run_id!r} began with an llm, which is never stored. Give it again, or set it in prepare."
+        )
+    if begin.with_deps and job.deps is None:
+        warning = "Run %r began with deps, and is resumed without. Pass deps= to resume, or set job.deps in prepare."
+        logging.getLogger("openagents").warning(warning, log.run_id)
+    setup = _set_up(job, addressed or agent, agent, host)
     journal.continue_turn(log, resumed=True)
     replay = Replay(journal, await _opening_state(journal, begin), log)
     replay.new_decisions = decisions
     replay.decisions |= {decision.call_id: decision for decision in decisions}
     replay.unchecked = {each.call_id for each in decisions if log.gated[each.call_id].key in replay.expected}
-    return await _with_trim(Run(agent, job, begin, replay, bus, ENGINE))
+    return await _with_trim(Run(agent, setup, job, begin, replay, bus, ENGINE))
+
+
+async def _prepared(job: Job, before: Boundary, host: Host) -> Job:
+    """With the session's metadata, and with what `prepare` sets."""
+    if before.metadata:
+        job = replace(job, metadata=shaping.checked_metadata({**before.metadata, **job.metadata}))
+    return await shaping.prepared(job, host.config.prepare) if host.config.prepare else job
+
+
+def _set_up(job: Job, addressed: BuiltAgent, agent: BuiltAgent, host: Host) -> Setup:
+    """`agent` is the one addressed, or the one that an earlier run handed the session to."""
+    given = [] if job.llm is None else shaping.models_for(job.llm, host)
+    models = (given or agent.models) if agent is addressed else (agent.models or given or addressed.models)
+    if not models:
+        raise ConfigError(
+            f'The llm of agent "{agent.config.id}" is "inherit". Give the run an llm, or set it in prepare.'
+        )
+    limits = shaping.limits_for(agent, job.limits) if job.limits else agent.config.runtime
+    if limits.max_cost is not None:
+        shaping.check_prices(models)
+    return Setup(agent.config.id, models, limits, given, shaping.external_tools(job.tools, agent) if job.tools else [])
 
 
 async def _find(journal: Journal, job: Job) -> RunLog | None:
@@ -67,27 +108,40 @@ def _message(job: Job) -> Message:
 
 
 def _is_retry(job: Job, log: RunLog) -> bool:
-    if log.end and log.begin.agent_id != job.agent_id:  # for an unfinished run, that is a ReplayError
+    if (
+        log.end and (log.begin.addressed or log.begin.agent_id) != job.agent_id
+    ):  # for an unfinished run, that is a ReplayError
         return False
     return bool(through_json([log.begin.message, *log.begin.history]) == through_json([_message(job), *job.history]))
 
 
-async def _new_run(journal: Journal, job: Job, agent: BuiltAgent, bus: EventBus) -> Run:
-    wanted = job.output_type or agent.config.output_schema
+async def _new_run(journal: Journal, asked: Job, host: Host, addressed: BuiltAgent, bus: EventBus) -> Run:
+    unfinished = await _unfinished(journal)
+    if unfinished and unfinished.undecided:
+        raise SessionPaused(journal.session_id or "", unfinished.undecided)
+    before = Boundary(format=FORMAT, state_turn=None)
+    if journal.last:
+        before = unfinished.boundary() if unfinished else parse(journal.last, Boundary)
+    is_handed_on = addressed.config.id in before.handed_on_by
+    agent = reachable(addressed).get(before.holder, addressed) if is_handed_on else addressed
+    job = await _prepared(asked, before, host)
+    setup, wanted = _set_up(job, addressed, agent, host), job.output_type or addressed.config.output_schema
     output = None if wanted is None else output_type(wanted)
-    await close_unfinished(journal, even_if_paused=False)
-    before = parse(journal.last, Boundary) if journal.last else Boundary(format=FORMAT, state_turn=None)
+    if unfinished:
+        before = await close(journal, unfinished)
     begin = Begin(
         agent_id=agent.config.id, pattern=agent.pattern.name, nonce=os.urandom(12).hex(), message=_message(job),
         history=job.history or (), output_schema=output.declared if output else None,
-        result_chars=agent.config.runtime.max_tool_result_chars, sessionless=job.session_id is None,
-        **before.handed_on(),
+        result_chars=setup.limits.max_tool_result_chars, sessionless=job.session_id is None,
+        addressed="" if agent is addressed else addressed.config.id, limits=dict(asked.limits or {}) or None,
+        tools=job.tools or (), with_deps=job.deps is not None, with_llm=job.llm is not None, **before.handed_on(),
     )  # fmt: skip
+    begin.metadata = dict(job.metadata) or None
     replay = Replay(journal, await _opening_state(journal, begin), None)
     journal.begin_turn(begin.nonce if job.run_id is None else job.run_id)
     journal.add(begin)
     await journal.flush()
-    return await _with_trim(Run(agent, job, begin, replay, bus, ENGINE))
+    return await _with_trim(Run(agent, setup, job, begin, replay, bus, ENGINE))
 
 
 async def _with_trim(run: Run) -> Run:
@@ -108,18 +162,25 @@ async def _opening_state(journal: Journal, begin: Begin) -> State:
     raise StoreError(f"Session {journal.session_id!r} lacks the record of its state. Restore a backup.")
 
 
-async def close_unfinished(journal: Journal, *, even_if_paused: bool) -> bool:
-    """Close the last run if it is open, keeping what its finished tools did."""
+async def _unfinished(journal: Journal) -> RunLog | None:
     if journal.last is None or journal.last.kind == End.kind:
-        return False
-    log = RunLog(await journal.read(journal.last.turn))
-    if log.undecided and not even_if_paused:
-        raise SessionPaused(journal.session_id or "", log.undecided)
+        return None
+    return RunLog(await journal.read(journal.last.turn))
+
+
+async def abandon(journal: Journal) -> bool:
+    """False if the session has no unfinished run."""
+    log = await _unfinished(journal)
+    return bool(log and await close(journal, log))
+
+
+async def close(journal: Journal, log: RunLog) -> End:
+    """End an unfinished run, keeping what its finished tools did."""
     journal.continue_turn(log, resumed=False)
     replay = Replay(journal, await _opening_state(journal, log.begin), log)
     replay.apply_changes()
-    await journal.end_turn(log.begin, "closed", None, log.messages_so_far(), log.usage(), replay.state.snapshot)
-    return True
+    messages, snapshot = log.messages_so_far(), replay.state.snapshot
+    return await journal.end_turn(log.begin, "closed", None, messages, log.usage(), snapshot, log.begin.metadata)
 
 
 def _ended(job: Job, log: RunLog, end: End, bus: EventBus) -> RunResult[Any]:
@@ -127,7 +188,11 @@ def _ended(job: Job, log: RunLog, end: End, bus: EventBus) -> RunResult[Any]:
         raise RunClosed(log.run_id, log.finished_calls)
     output = stored_output(end, job.output_type)
     if job.listener:  # observers were told when it happened; only this caller needs the answer again
-        told = partial(Event, session_id=job.session_id, run_id=log.run_id, agent_id=end.agent_id)
+        told = partial(
+            Event, session_id=job.session_id, run_id=log.run_id, agent_id=end.agent_id, metadata=end.metadata or {}
+        )
         job.listener(told("model.delta", data={"text": as_text(end.output)}, **bus.stamp()))
         job.listener(told("run.completed", data={"output": output, "usage": end.usage}, **bus.stamp()))
-    return RunResult(output, "completed", end.usage, end.messages, log.run_id, job.session_id, [], log.records)
+    return RunResult(
+        output, "completed", end.usage, end.messages, log.run_id, job.session_id, [], log.records, end.agent_id
+    )

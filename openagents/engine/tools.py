@@ -7,7 +7,7 @@ import logging
 import math
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from copy import deepcopy
 from dataclasses import dataclass, replace
 from functools import partial
@@ -15,20 +15,22 @@ from itertools import groupby, pairwise
 from typing import Any
 
 import anyio
-from anyio.lowlevel import checkpoint_if_cancelled
+from anyio.lowlevel import checkpoint, checkpoint_if_cancelled
 from pydantic import ValidationError
 
+from openagents.actions import Continue
 from openagents.concurrency.threads import loop_caller
 from openagents.context import Context, ToolResult
-from openagents.engine.approval import approved_arguments, store_decisions
+from openagents.engine.approval import approved_arguments, refuse_edit, store_decisions
 from openagents.engine.models import backoff
 from openagents.engine.replay import Scope, since
 from openagents.engine.results import as_result
-from openagents.engine.run import Run, Unoffered, failure
+from openagents.engine.run import Run, failure
+from openagents.engine.strays import Unoffered, name_if_stray
 from openagents.errors import OpenAgentsError, Pause, Refused, ToolError, describe, sole, suggest
 from openagents.events import Event, EventData, EventName
 from openagents.journal.reader import UNKNOWN, RunLog
-from openagents.journal.records import LABELS, Effect, Pending, Result, Start, Void, through_json
+from openagents.journal.records import LABELS, Decision, Effect, Pending, Result, Start, Void, through_json
 from openagents.messages import Message, ToolCall, Usage
 from openagents.protocols import Tool
 from openagents.signatures import explain
@@ -41,6 +43,18 @@ async def call_tool(context: Context, tool: str, params: dict[str, Any]) -> Any:
     if result["error"] is not None:
         raise ToolError(result["error"], outcome=result.outcome)
     return result["result"]
+
+
+async def act(run: Run, scope: Scope, action: Continue | ToolCall | list[ToolCall]) -> Any:
+    """Do what a pattern yielded. Returns what it is sent back: the results, or the cancellation that cut them off."""
+    try:
+        if isinstance(action, Continue):
+            return await checkpoint()
+        if isinstance(action, ToolCall):
+            return (await call_tools(run, scope, [action]))[0]
+        return await call_tools(run, scope, action)
+    except anyio.get_cancelled_exc_class() as cancellation:
+        return cancellation
 
 
 async def call_tools(run: Run, scope: Scope, wanted: list[ToolCall]) -> list[ToolResult]:
@@ -88,7 +102,7 @@ def _identify(run: Run, scope: Scope, calls: list[ToolCall], effects: list[Effec
         alike = (other for other in by_id.values() if (other.tool, other.params) == (call.tool, call.params))
         match = by_id.get(call.id) or next(alike, None)
         if run.stray_calls:
-            call.tool = run.name_if_stray(call, match)
+            call.tool = name_if_stray(run, call, match)
         if match:
             call.id = by_id.pop(match.id).id
         else:
@@ -169,6 +183,8 @@ class Call:
                 self.run.announce(self.result, effect.key, self.scope.span)
             else:
                 self.streak.add(self.result)
+            if self.result.error is None and self.run.next_agent is None:
+                self.run.next_agent = self.run.agent.handoffs.get(self.result.call.tool)
         except BaseException as error:
             if self._announced and not isinstance(error, Pause):
                 self._emit("tool.failed", {**failure(error), "outcome": "unknown", "duration_ms": since(self._began)})
@@ -210,32 +226,55 @@ class Call:
     async def _live(self) -> Result:
         inner = Scope(self.scope.replay, self.effect.key, "tool", self.effect.key, can_pause=False)
         context = self.run.context_for(inner, _progress=self._progress_reporter())
+        decision = self.scope.replay.decisions.get(self.call.id)
         try:
-            tool, arguments = await self._admit_in_turn(context)
-            inner.can_pause = self.scope.can_pause and tool.idempotent
-            with self.run.around(await self._record_start(tool)):
-                value = await self._attempts(tool, arguments, context)
+            if decision and (decision.answer or not decision.approved):
+                value = await self._as_decided(decision)
+            else:
+                tool, arguments = await self._admit_in_turn(context)
+                inner.can_pause = self.scope.can_pause and tool.idempotent
+                with self.run.around(await self._record_start(tool)):
+                    value = await self._attempts(tool, arguments, context)
             if inner.paused:  # the tool swallowed it
                 raise Pause
             result = await self._shown(value, context)
         except (ToolError, Refused) as error:
-            cause = sole(error.__cause__ or error) if self._announced else error
-            outcome, text = (
-                error.outcome if isinstance(error, ToolError) else "denied",
-                str(error) or "The call failed.",
-            )
-            result = Result(call=self.call, result=None, error=text, outcome=outcome, error_type=type(cause).__name__)
+            result = await self._failed(error, context)
+        result.edited = bool(decision and decision.params is not None)
         result.finished, result.ms = self._finished, since(self._began)
         self.streak.add(result)
         result.repeats = self.streak.count if self.streak.count >= TELL_OF_REPEATS else 0
         return result
 
+    async def _as_decided(self, decision: Decision) -> Any:
+        """The result that a decision gives in place of running the tool."""
+        await store_decisions(self.run, checked=self.call.id)
+        if pending := self.effect.get(Pending):
+            self.call = replace(self.call, tool=pending.call.tool, params=pending.given)
+        if not decision.answer:
+            raise ToolError(
+                f"The user denied this call, so it did not run. {decision.reason}".strip(), outcome="denied"
+            )
+        self._find_tool(self.run.setup.tools)
+        if "error" in decision.answer:
+            raise ToolError(decision.answer["error"])
+        return decision.answer["result"]
+
+    async def _failed(self, error: ToolError | Refused, context: Context) -> Result:
+        cause = sole(error.__cause__ or error) if self._announced else error
+        outcome, text = error.outcome if isinstance(error, ToolError) else "denied", str(error) or "The call failed."
+        if outcome != "denied" and "on_tool_error" in self.run.agent.hooks:
+            try:
+                text = str(await self.run.hook("on_tool_error", text, self.call, context))
+            except OpenAgentsError as fault:
+                text = f"The call failed, and its error was withheld. {_why_withheld(fault)}"
+        return Result(call=self.call, result=None, error=text, outcome=outcome, error_type=type(cause).__name__)
+
     async def _admit_in_turn(self, context: Context) -> tuple[Tool, dict[str, Any]]:
         """A held-up call is still admitted, so that all the gated calls of a list are put up in one pause."""
         is_held_up = not self.effect.parts and await self._is_held_up()
-        if not (is_held_up or self.effect.parts) and self.streak.count >= (
-            self.run.setup.limits.max_repeats or math.inf
-        ):
+        max_repeats = self.run.setup.limits.max_repeats or math.inf
+        if not (is_held_up or self.effect.parts) and self.streak.count >= max_repeats:
             self.run.stop_at("max_repeats")
         self._began = time.perf_counter()
         try:
@@ -254,27 +293,44 @@ class Call:
 
     async def _admit(self, context: Context) -> tuple[Tool, dict[str, Any]]:
         """The tool and its arguments, once hooks, validation and approval have had their say."""
-        run, name = self.run, self.call.tool
         if self.effect.get(Start) and not (self.tool and self.tool.idempotent):
             raise ToolError(UNKNOWN, outcome="unknown")
         if self.call.malformed is not None:
             raise ToolError(f"The arguments must be a JSON object, not {self.call.malformed!r:.500}. Try again.")
-        if "before_tool" in run.agent.hooks:
-            changed = await run.hook("before_tool", deepcopy(self.call), context)
+        decision, pending = self.scope.replay.decisions.get(self.call.id), self.effect.get(Pending)
+        if pending and decision and decision.params is not None:
+            self.call = edited = replace(self.call, tool=pending.call.tool, params=decision.params)
+            self._find_tool(self.run.setup.tools)
+            try:
+                tool, arguments = await self._checked(context)
+                if self.call != edited:
+                    raise Refused("A before_tool hook changes these arguments.")
+            except (ToolError, Refused) as error:
+                refuse_edit(self.run, decision, error)
+        else:
+            tool, arguments = await self._checked(context)
+        gate: Any = tool.approval
+        if pending or tool.external or (await gate(context, **arguments) if callable(gate) else gate):
+            arguments = await approved_arguments(self.run, self.scope, self.effect, tool, self.call, arguments)
+        return tool, arguments
+
+    async def _checked(self, context: Context) -> tuple[Tool, dict[str, Any]]:
+        name = self.call.tool
+        if "before_tool" in self.run.agent.hooks:
+            changed = await self.run.hook("before_tool", deepcopy(self.call), context)
             self.call = replace(self.call, tool=changed.tool, params=through_json(changed.params))
-        call, allowed = self.call, name.offered if isinstance(name, Unoffered) else run.setup.tools
-        if call.tool not in allowed or (tool := run.setup.tools.get(call.tool)) is None:
-            raise ToolError(f'Unknown tool "{call.tool:.200}". {suggest(call.tool, allowed)}')
+        tool = self._find_tool(name.offered if isinstance(name, Unoffered) else self.run.setup.tools)
         try:
-            arguments = tool.validate(call.params) if tool.validate else deepcopy(call.params)
+            return tool, tool.validate(self.call.params) if tool.validate else deepcopy(self.call.params)
         except Exception as error:
             names = tool.parameters.get("properties", ())
             fault = explain(error, names) if isinstance(error, ValidationError) else describe(error)
             raise ToolError(f'Invalid arguments for "{tool.name}". {fault}') from error
-        approval = tool.approval
-        if self.effect.get(Pending) or (await approval(context, **arguments) if callable(approval) else approval):  # type: ignore[misc]
-            arguments = await approved_arguments(run, self.scope, self.effect, tool, call, arguments)
-        return tool, arguments
+
+    def _find_tool(self, allowed: Collection[str]) -> Tool:
+        if self.call.tool not in allowed or self.call.tool not in self.run.setup.tools:
+            raise ToolError(f'Unknown tool "{self.call.tool:.200}". {suggest(self.call.tool, allowed)}')
+        return self.run.setup.tools[self.call.tool]
 
     async def _record_start(self, tool: Tool) -> Event | None:
         replay, is_first = self.scope.replay, self.effect.get(Start) is None
@@ -324,6 +380,7 @@ class Call:
             if made or attempt >= tool.retries or not tool.idempotent:  # another attempt would repeat its calls
                 raise ToolError(fault + made, outcome="failed" if self._finished else "unknown") from cause
             delay, attempt = backoff(attempt) / 5, attempt + 1
+            fault = "withheld" if "on_tool_error" in self.run.agent.hooks else fault
             self._emit("tool.retry", {"error": fault, "attempt": attempt, "delay_ms": delay * 1000})
             await anyio.sleep(delay)
 
@@ -333,9 +390,7 @@ class Call:
             try:
                 value = await self.run.hook("after_tool", value, self.call, context)
             except OpenAgentsError as error:
-                if not isinstance(error, Refused):  # its message may quote the result
-                    logging.getLogger("openagents").exception("An after_tool hook failed, so it withheld the result")
-                why = error if isinstance(error, Refused) else "A hook failed."
+                why = _why_withheld(error)
                 raise ToolError(f"The tool ran, but its result was withheld. {why}", outcome="withheld") from error
         return self._as_result(value)
 
@@ -348,3 +403,11 @@ class Call:
             raise ToolError(
                 f"The tool ran, but its result is not JSON. {describe(error)}", outcome="withheld"
             ) from error
+
+
+def _why_withheld(error: OpenAgentsError) -> str:
+    """A hook's own failure may quote what it was to hide, so only the log gets it."""
+    if isinstance(error, Refused):
+        return str(error)
+    logging.getLogger("openagents").error("A hook failed, so what it was given is withheld", exc_info=error)
+    return "A hook failed."

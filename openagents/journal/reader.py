@@ -17,6 +17,7 @@ from openagents.journal.records import (
     Answer,
     Ask,
     Begin,
+    Boundary,
     Cancelled,
     Decision,
     Effect,
@@ -24,6 +25,7 @@ from openagents.journal.records import (
     Entry,
     Failure,
     Finish,
+    Handoff,
     Inject,
     Part,
     Partial,
@@ -183,6 +185,9 @@ class RunLog:
             elif isinstance(entry, Stop):
                 entry.cancelled |= entry.error_type in ("Cancelled", "CancelledError")  # the first release has no flag
             elif isinstance(entry, Part):
+                if isinstance(entry, Pending) and not entry.agent_id:  # the first release does not say
+                    above = (self.effects[key].get(SubAgent) for key in parent_keys(entry.key) if key in self.effects)
+                    entry.agent_id = next((each.agent_id for each in above if each), self.begin.agent_id)
                 effect = self.effects.setdefault(entry.key, Effect(entry.key, entry.label, entry.forked))
                 effect.add(entry)
                 if isinstance(entry, Result) and entry.error is not None and entry.outcome == "succeeded":
@@ -211,7 +216,20 @@ class RunLog:
     @property
     def undecided(self) -> list[ToolCall]:
         waiting = (each for each in self.gated.values() if not self.end and each.call.id not in self.decisions)
-        return [each.call for each in waiting if not self.effects[each.key].outcome]
+        return [each.shown() for each in waiting if not self.effects[each.key].outcome]
+
+    @property
+    def agent_id(self) -> str:
+        """The agent that has the run now."""
+        return [self.begin.agent_id, *(handoff.agent_id for handoff in self.of(Handoff) if not handoff.owner)][-1]
+
+    def boundary(self) -> Boundary:
+        """The session's metadata and holder, as this run has left them so far."""
+        boundary = Boundary(**self.begin.handed_on())
+        for handoff in self.of(Handoff):
+            if not handoff.owner:
+                boundary.hand_to(handoff)
+        return boundary
 
     @property
     def finished_calls(self) -> list[ToolCall]:
@@ -222,7 +240,7 @@ class RunLog:
         return self.end.status if self.end else "paused" if self.undecided else "unfinished"
 
     def info(self, session_id: str) -> SessionInfo:
-        agent_id, updated = self.begin.agent_id, self.entries[-1].at
+        agent_id, updated = self.agent_id, self.entries[-1].at
         return SessionInfo(session_id, self.turn + 1, self.status, self.run_id, agent_id, updated, self.undecided)
 
     def usage(self, below: str = "") -> Usage:
@@ -244,7 +262,7 @@ class RunLog:
 
     def as_turn(self) -> Turn:
         output, messages = (self.end.output, self.end.messages) if self.end else (None, self.messages_so_far())
-        return Turn(self.begin.message.text, output, messages, self.run_id, self.begin.agent_id, self.status)
+        return Turn(self.begin.message.text, output, messages, self.run_id, self.agent_id, self.status)
 
     def messages_so_far(self) -> list[Message]:
         """An unfinished run's messages, well formed, without running its pattern."""
@@ -320,11 +338,13 @@ class _Narrator:
         self._note(entry, key)
         for span, announcement in self._announcements(entry, key):
             yield self._event(span, announcement)
+        if isinstance(entry, Handoff):
+            self.agents[entry.owner], self.streamed = entry.agent_id, self.streamed if entry.owner else ""
 
     def pause(self) -> Iterator[tuple[int, Event]]:
         """A pause has no record: it is an attempt that ends with calls undecided, and with no other ending."""
         if self.waiting and not isinstance(self.latest, Stop | End):
-            calls = [each.call for each in sorted(self.waiting.values(), key=lambda pending: pending.order)]
+            calls = [each.shown() for each in sorted(self.waiting.values(), key=lambda pending: pending.order)]
             yield self._event("", ("run.paused", {"calls": calls, **self._totals("")}))
 
     def _note(self, entry: Entry, key: str) -> None:
@@ -361,7 +381,7 @@ class _Narrator:
         if entry is self.begin or entry.resumed:
             yield "", ("run.started", {"input": self.begin.message.text, "resumed": entry.resumed})
         if own := entry.event():
-            yield key, own
+            yield entry.owner if isinstance(entry, Handoff) else key, own
         match entry:
             case Ask(spoken=True):
                 self.streamed = "" if entry.reply.tool_calls else entry.reply.text
@@ -383,4 +403,6 @@ class _Narrator:
         (name, data), nonce, above = announcement, self.begin.nonce, [*parent_keys(span), ""]
         agent_id = next(self.agents[each] for each in (span, *above) if each in self.agents)
         parent = nonce + next(each for each in above if each in self.agents or each in self.started) if span else None
-        return self.latest.position, Event(name, *self.ids, data, 0, self.latest.at, agent_id, nonce + span, parent)
+        return self.latest.position, Event(
+            name, *self.ids, data, 0, self.latest.at, agent_id, nonce + span, parent, self.begin.metadata or {}
+        )

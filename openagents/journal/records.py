@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Sequence
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field, fields, replace
 from decimal import Decimal
 from typing import Any, ClassVar, Literal, TypeVar
 
@@ -10,7 +10,7 @@ from pydantic_core import to_jsonable_python
 
 from openagents.errors import Outcome
 from openagents.events import EventData, EventName
-from openagents.messages import Attachment, Message, Reply, ToolCall, Turn, Usage
+from openagents.messages import Attachment, Message, Reply, ToolCall, ToolSpec, Turn, Usage
 
 # A session stays in the first format, which the first release reads, until it needs a newer kind of record.
 FORMAT, NEWEST_FORMAT = 1, 2
@@ -19,7 +19,7 @@ MAX_INT_BITS = 14_000  # Python reads no longer integer back from JSON
 # Stored keys hash an effect's label, so these must never change.
 LABELS = {
     "model": "a model call", "memory": "the memory", "tool": 'the tool "{}"', "agent": 'the agent "{}"',
-    "once": 'once("{}")',
+    "once": 'once("{}")', "handoff": 'the handoff to "{}"',
 }  # fmt: skip
 KEPT_EMPTY = ("tool", "malformed", "media_type")
 
@@ -106,12 +106,22 @@ class Entry:
 
 @dataclass(kw_only=True)
 class Boundary(Entry):
-    """Hands on from turn to turn what the session needs. `state_turn` and `trim_turn` say where the latest are."""
+    """Hands on from turn to turn what the session needs. `state_turn` and `trim_turn` say where the latest are.
+
+    A run that is addressed to an agent in `handed_on_by` goes to `holder`.
+    """
 
     format: int
     state_turn: int | None
     trim_turn: int | None = None
     sample: Sample | None = None
+    metadata: dict[str, str] | None = None
+    holder: str = ""
+    handed_on_by: Sequence[str] = ()
+
+    def hand_to(self, handoff: "Handoff") -> None:
+        self.format, self.holder = NEWEST_FORMAT, handoff.agent_id
+        self.handed_on_by = sorted({*self.handed_on_by, handoff.from_agent})
 
     def handed_on(self) -> dict[str, Any]:
         return {name: getattr(self, name) for name in Boundary.__annotations__}
@@ -119,7 +129,10 @@ class Boundary(Entry):
 
 @dataclass(kw_only=True)
 class Begin(Boundary):
-    """`nonce` makes call ids and idempotency keys unique, even if a run id is used again elsewhere."""
+    """`nonce` makes call ids and idempotency keys unique, even if a run id is used again elsewhere.
+
+    `addressed` is the agent that the caller named, if the session had been handed to another.
+    """
 
     kind = "begin"
     agent_id: str
@@ -130,6 +143,11 @@ class Begin(Boundary):
     sessionless: bool = False
     history: Sequence[Message] = ()
     output_schema: dict[str, Any] | None = None
+    addressed: str = ""
+    limits: dict[str, Any] | None = None
+    tools: Sequence[ToolSpec] = ()
+    with_deps: bool = False
+    with_llm: bool = False
 
 
 @dataclass(kw_only=True)
@@ -209,14 +227,30 @@ class Void(Entry):
 
 @dataclass(kw_only=True)
 class Decision(Entry):
+    """`params` replace the model's. `answer` has the `result` or the `error` that the call ends with, unrun."""
+
     kind, durable = "decision", True
     call_id: str
     tool: str
     approved: bool
     reason: str
+    by: str = ""
+    params: dict[str, Any] | None = None
+    answer: dict[str, Any] | None = None
+    format: int = FORMAT
+
+    @property
+    def verdict(self) -> str:
+        if self.answer:
+            return "answered"
+        return "denied" if not self.approved else "approved" if self.params is None else "approved with changes"
 
     def event(self) -> Announcement:
         data: EventData = {"call_id": self.call_id, "tool": self.tool, "approved": self.approved, "reason": self.reason}
+        if self.by:
+            data["by"] = self.by
+        if self.params is not None:
+            data["params"] = self.params
         return "approval.decided", data
 
 
@@ -263,9 +297,16 @@ class Pending(Part):
     call: ToolCall
     given: dict[str, Any]
     order: int
+    agent_id: str = ""
+    external: bool = False
+    format: int = FORMAT
+
+    def shown(self) -> ToolCall:
+        return replace(self.call, agent_id=self.agent_id, external=self.external)
 
     def event(self) -> Announcement:
-        return "approval.requested", {"call_id": self.call.id, "tool": self.call.tool, "params": self.call.params}
+        data: EventData = {"call_id": self.call.id, "tool": self.call.tool, "params": self.call.params}
+        return "approval.requested", data | {"external": True} if self.external else data
 
 
 @dataclass(kw_only=True)
@@ -365,6 +406,7 @@ class Result(Finish):
     finished: bool = False
     shown: str | None = None
     repeats: int = 0
+    edited: bool = False
 
     @property
     def text(self) -> str:
@@ -374,6 +416,8 @@ class Result(Finish):
         text = self.text
         if len(text) > max_chars:
             text = f"{text[:max_chars]}\n[truncated: {len(text) - max_chars} of {len(text)} characters are not shown]"
+        if self.edited:
+            text = f"[The approver changed the arguments to {as_text(self.call.params)}.]\n{text}"
         if self.repeats:
             text += f"\n[You have made this same call {self.repeats} times in a row, with the same result each time.]"
         return Message("tool", text, (), [*self.attachments], self.call.id, self.error is not None)
@@ -383,6 +427,20 @@ class Result(Finish):
         if self.error is None:
             return "tool.completed", data | {"result": self.result}
         return "tool.failed", data | {"error": self.error, "error_type": self.error_type, "outcome": self.outcome}
+
+
+@dataclass(kw_only=True)
+class Handoff(Finish):
+    """`owner` is the key of the sub-agent that was handed on, if it was not the run itself."""
+
+    kind = "handoff"
+    format: int
+    from_agent: str
+    agent_id: str
+    owner: str = ""
+
+    def event(self) -> Announcement:
+        return "run.handed_off", {"from_agent": self.from_agent, "to_agent": self.agent_id}
 
 
 @dataclass(kw_only=True)

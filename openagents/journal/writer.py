@@ -5,6 +5,7 @@ import logging
 import os
 import threading
 import time
+from collections.abc import Mapping
 from dataclasses import fields
 from functools import cache
 from typing import Any, Literal, Self
@@ -16,11 +17,12 @@ from openagents.concurrency.threads import call_store
 from openagents.errors import StoreError
 from openagents.journal.reader import KINDS, RunLog, as_history, parse
 from openagents.journal.records import (
-    NEWEST_FORMAT,
+    FORMAT,
     Ask,
     Begin,
     End,
     Entry,
+    Handoff,
     Inject,
     Snapshot,
     Stop,
@@ -60,7 +62,7 @@ class Journal:
         self.last: Record | None = None
         self.loaded: dict[int, Turn] = {}
         self.notes: dict[int, str] = {}
-        self._latest: dict[type[Entry], Any] = {}  # of each kind, among the run's own records
+        self._entries: list[Entry] = []
         self.turn, self.run_id = 0, ""
         self._owner = os.urandom(12).hex()
         self._unstored: list[Record] = []
@@ -111,11 +113,11 @@ class Journal:
 
     def begin_turn(self, run_id: str) -> None:
         self.turn, self.run_id, self.records = self.last.turn + 1 if self.last else 0, run_id, []
-        self._latest = {}
+        self._entries = []
 
     def continue_turn(self, log: RunLog, *, resumed: bool) -> None:
         self.turn, self.run_id, self.records, self._resumed = log.turn, log.run_id, log.records[:], resumed
-        self._latest = {type(entry): entry for entry in log.entries if entry.is_outermost}
+        self._entries = log.entries[:]
 
     def add(self, entry: Entry) -> None:
         if self.records and self.records[-1].kind == End.kind:
@@ -125,8 +127,7 @@ class Journal:
         self.last = Record(position, self.turn, self.run_id, entry.kind, encode(entry))
         entry.position = position
         self.records.append(self.last)
-        if entry.is_outermost:
-            self._latest[type(entry)] = entry
+        self._entries.append(entry)
         self._unstored.append(self.last)
 
     async def flush(self) -> None:
@@ -147,8 +148,8 @@ class Journal:
 
     async def end_turn(
         self, begin: Begin, status: Literal["completed", "closed"], output: Any, messages: list[Message], usage: Usage,
-        snapshot: dict[str, Any] | None,
-    ) -> None:  # fmt: skip
+        snapshot: dict[str, Any] | None, metadata: Mapping[str, str] | None,
+    ) -> End:  # fmt: skip
         if snapshot is not None:
             self.add(Snapshot(snapshot=snapshot))
         end = End(
@@ -156,10 +157,17 @@ class Journal:
             usage=usage, **begin.handed_on(),
         )  # fmt: skip
         end.state_turn = begin.state_turn if snapshot is None else self.turn
-        for entry in self._latest.values():
+        end.metadata = dict(metadata or {}) or None
+        for entry in self._entries:
+            end.format = max(end.format, getattr(entry, "format", FORMAT))
             match entry:
+                case _ if not entry.is_outermost:
+                    pass
+                case Handoff():
+                    end.hand_to(entry)
+                    end.agent_id = entry.agent_id
                 case Trim():
-                    end.format, end.trim_turn = NEWEST_FORMAT, self.turn
+                    end.trim_turn = self.turn
                 case Ask():
                     end.sample = entry.sample
                 case Inject():
@@ -168,6 +176,7 @@ class Journal:
                     end.input_fault = entry.input_fault
         self.add(end)
         await self.flush()
+        return end
 
     async def keep_as(self, session_id: str) -> None:
         """Store the run so far: in a new session of this id, if it has none."""

@@ -31,11 +31,11 @@ class ChatCompletions(WireProvider):
     def fields(self, request: Request, stream: bool, schema: Json | None, refused: frozenset[str]) -> Json:
         fields: Json = {}
         vendor = self.endpoint.vendor
-        if self.max_tokens:
+        if max_tokens := self.option(request, "max_tokens"):
             # OpenAI wants the newer name, which other servers refuse or ignore. A refusal means the other one.
             newer = vendor in (OPENAI, AZURE) or bool(REASONING_MODEL.match(self.model))
             newer ^= "max_completion_tokens" in refused
-            fields["max_completion_tokens" if newer else "max_tokens"] = self.max_tokens
+            fields["max_completion_tokens" if newer else "max_tokens"] = max_tokens
         if stream and vendor != MISTRAL and refused.isdisjoint(("stream_options", "include_usage")):
             fields["stream_options"] = {"include_usage": True}
         if schema is not None:

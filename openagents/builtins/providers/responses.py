@@ -113,7 +113,7 @@ class OpenAIResponses(TypedThroughChat):
 
     def fields(self, request: Request, stream: bool, schema: Json | None, refused: frozenset[str]) -> Json:
         return {
-            "max_output_tokens": self.max_tokens,
+            "max_output_tokens": self.option(request, "max_tokens"),
             "store": False,
             "include": ["reasoning.encrypted_content"] if refused.isdisjoint(self.optional_fields) else None,
             "text": None if schema is None else {"format": {"type": "json_schema", **schemas.openai_format(schema)}},

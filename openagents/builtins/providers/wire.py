@@ -111,11 +111,15 @@ class WireProvider:
     def setting(self, request: Request, name: str, default: Any = None) -> Any:
         return self.extra_fields(request).get(name, default)
 
+    def option(self, request: Request, name: str) -> Any:
+        """`temperature` or `max_tokens`: the ask's, or else the agent's."""
+        return request.options.get(name, getattr(self, name))
+
     def output_cap(self, request: Request) -> int:
         """The most tokens that the reply may have, or 0 if that is left to the server."""
         extra = self.extra_fields(request)
         given = [count(extra, name) for name in CAP_FIELDS if name in extra]
-        return max(given) if given else self.max_tokens or 0
+        return max(given) if given else self.option(request, "max_tokens") or 0
 
     def base(self, api_base: str | None, env: Mapping[str, str]) -> str:
         if api_base := api_base or (self.vendor and self.vendor.base(env)):
@@ -201,7 +205,11 @@ class WireProvider:
 
     def _body(self, request: Request, schema: Json | None, refused: frozenset[str]) -> bytes:
         stream = request.on_delta is not None if self.stream is None else self.stream
-        fields: Json = {"model": self.model, "temperature": self.temperature, "stream": stream or None}
+        fields: Json = {
+            "model": self.model,
+            "temperature": self.option(request, "temperature"),
+            "stream": stream or None,
+        }
         fields |= self.fields(request, stream, schema, refused)
         if request.tools:
             fields["tool_choice"] = self._choice(request)
