@@ -1,0 +1,1 @@
+from tests.providers.conftest import plain_environment, serve  # noqa: F401

@@ -1,0 +1,61 @@
+"""The extra `prices` knows what a model costs and how large its window is. Configured values win."""
+
+import subprocess
+import sys
+
+import pytest
+
+from openagents import Agent, ConfigError, LimitExceeded
+from tests.providers.helpers import Fake, completion, llm, message
+from tests.window.vendor import Vendor, trims
+
+pytest.importorskip("genai_prices")
+pytestmark = pytest.mark.anyio
+OPENAI = {"prompt_tokens": 1000, "completion_tokens": 100, "prompt_tokens_details": {"cached_tokens": 600}}
+GEMINI = {"prompt_tokens": 1000, "completion_tokens": 100, "total_tokens": 1400}
+CLAUDE = {"input_tokens": 100, "output_tokens": 100, "cache_read_input_tokens": 600, "cache_creation_input_tokens": 300}
+
+
+def priced(model, **options):
+    if model.startswith("claude"):
+        return llm("messages", Fake(message("ok", **CLAUDE)), model=model, **options)
+    usage = GEMINI if model.startswith("gemini") else OPENAI
+    return llm("chat", Fake(completion(usage=usage, content="ok")), model=model, **options)
+
+
+@pytest.mark.parametrize(
+    ("model", "options", "millionths"),
+    [
+        ("gpt-4o-mini", {}, 400 * 0.15 + 600 * 0.075 + 100 * 0.6),
+        ("claude-haiku-4-5", {}, 100 * 1 + 600 * 0.1 + 300 * 1.25 + 100 * 5),
+        ("gemini-2.5-flash", {}, 1000 * 0.3 + 400 * 2.5),
+        ("gpt-4o-mini", {"prices": {"input": 1, "output": 2}}, 1000 + 200),
+        ("a-model-of-my-own", {}, 0),
+    ],
+)
+async def test_cost(model, options, millionths):
+    async with Agent(llm=priced(model, **options)) as agent:
+        assert (await agent.run_detailed("hi")).usage.cost == pytest.approx(millionths / 1e6)
+
+
+async def test_max_cost_needs_a_table_only_for_an_unknown_model():
+    with pytest.raises(LimitExceeded, match="max_cost"):
+        await Agent(llm=priced("gpt-4o-mini"), runtime={"max_cost": 0.0001}).run("hi")
+    with pytest.raises(ConfigError, match="prices"):
+        Agent(llm=priced("a-model-of-my-own"), runtime={"max_cost": 1})
+
+
+@pytest.mark.parametrize(("options", "compacts"), [({}, True), ({"context_window": 100_000}, False)])
+async def test_the_window_of_a_known_model(options, compacts):
+    vendor = Vendor(orders=[20_000] * 5)
+    async with vendor.agent(llm={"model": "gpt-3.5-turbo", **options}) as agent:
+        await agent.run("go", session_id="s")
+        assert bool(await trims(agent)) == compacts
+
+
+def test_the_list_is_not_loaded_until_a_model_needs_it():
+    code = (
+        "import sys, openagents; openagents.Agent(llm='ollama:m'); openagents.Agent(llm='mock').run_sync('hi');"
+        "assert 'genai_prices' not in sys.modules"
+    )
+    subprocess.run([sys.executable, "-c", code], check=True)
