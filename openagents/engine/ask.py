@@ -1,36 +1,24 @@
 """`context.ask`: one journaled effect, however many requests it takes to get a usable reply."""
 
 import logging
-from copy import deepcopy
 from dataclasses import replace
-from functools import partial
-from typing import Any, cast
+from typing import Any
 
 from openagents.context import Context, as_messages
-from openagents.engine import memory
 from openagents.engine.models import Exchange, written_call
-from openagents.engine.refusals import is_refusal
-from openagents.engine.repair import Repairing
 from openagents.engine.replay import Scope
-from openagents.engine.reshaping import reshaped
 from openagents.engine.run import Run
+from openagents.engine.sending import Sender, reviewed
 from openagents.engine.shaping import models_for, release
 from openagents.engine.strays import note_strays
-from openagents.engine.window import bytes_in, size_of_tools
-from openagents.errors import ConfigError, HandedOff, OutputError, ProviderError, suggest
+from openagents.errors import ConfigError, HandedOff, OutputError, suggest
 from openagents.journal.records import LABELS, Ask, Partial, through_json
-from openagents.messages import Message, Reply, Request, ToolCall, ToolSpec, well_formed
+from openagents.messages import Message, Reply, ToolCall, ToolSpec
 from openagents.outputs import output_type
 
 PROVIDER_OPTIONS = ("tool_choice", "headers", "query", "body", "temperature", "max_tokens")
 NOT_A_CALL = 'That was only text, so "{}" did not run. Make a real tool call, or else answer in plain words.'
-EMPTY = "The reply was empty."
 CHECK_TEMPLATE = "Check that the server's chat template supports tools."
-SUMMARIZE = (
-    "Do not go on with the task, and call no tool. The conversation above is about to be replaced by your summary "
-    "of it. Keep names, numbers, ids, decisions, what the tools found and did, and what is still to do. "
-    "Include any earlier summary. Reply with the summary alone, in at most 400 words."
-)
 log = logging.getLogger("openagents")
 
 
@@ -111,16 +99,18 @@ class Question:
         live = () if not is_raw else ("reasoning", "tool_call") if self.output else ("text", "reasoning", "tool_call")
         exchange = Exchange(run, key, self.scope.span, live)
         extra, tools, retries_left = self.prompt[:], self.tools, run.setup.limits.output_retries
+        options = {name: self.arguments[name] for name in PROVIDER_OPTIONS if name in self.arguments}
+        sender = Sender(self.context, self.models, self.instead, self.output, options, self.scope.role == "pattern")
         was_corrected = False
         if "llm" in self.arguments:
             self.models = models_for(self.arguments["llm"], run.agent.hosts[0])
             run.check_prices(self.models)
         try:
             while True:
-                request, reply = await self._send(exchange, extra, tools)
+                request, reply = await sender.send(exchange, extra, tools)
                 offered = [tool.name for tool in request.tools]
                 has_strayed = any(call.tool not in offered for call in reply.tool_calls)
-                reply = await self._reviewed(reply)
+                reply = await reviewed(self.context, reply)
                 fault = self._fault(reply)
                 if (fault or not self.output) and (tool := written_call(reply, offered)):
                     if not (was_corrected or exchange.said):
@@ -159,131 +149,6 @@ class Question:
         record.private, record.spoken, record.sample = run.is_private, spoken, run.sample
         return record
 
-    async def _send(self, exchange: Exchange, extra: list[Message], tools: list[ToolSpec]) -> tuple[Request, Reply]:
-        """The first model's reply, or else a fallback's."""
-        models, request = self.models, None
-        for model, fallback in zip(models, [*models[1:], None], strict=True):
-            exchange.turn_to(model, models[0], has_fallback=fallback is not None)
-            try:
-                request, reply = await self._send_to(exchange, extra, tools)
-                if not (fallback and self._is_empty(reply)):
-                    break
-                await exchange.discard()
-                exchange.fall_back(fallback, EMPTY)
-            except ProviderError as error:
-                if fallback is None or exchange.was_heard:
-                    raise
-                exchange.fall_back(fallback, str(error))
-        assert request
-        return request, reply
-
-    async def _send_to(self, exchange: Exchange, extra: list[Message], tools: list[ToolSpec]) -> tuple[Request, Reply]:
-        """One model's reply, to a request that is made to fit it."""
-        run, model, empty_replies = self.run, exchange.model, 0
-        system, turns = self._conversation(extra)
-
-        def fit() -> Repairing:
-            wants_summary = run.setup.limits.compaction == "summarize" and self.instead is None
-            summarize = partial(self._summarize, exchange, system, tools) if wants_summary else None
-            return Repairing(exchange, turns, bytes_in(system) + size_of_tools(tools), summarize)
-
-        fitting = fit() if run.trim or run.window_of(model) else None
-        try:
-            while True:
-                run.check_budgets()
-                if fitting:
-                    await fitting.make_room()
-                    request = await self._request(system, fitting.trim.summary, fitting.messages(), tools)
-                else:
-                    request = await self._request(system, "", memory.as_sent(turns), tools)
-                try:
-                    reply = await exchange.send(reshaped(request, fitting.repairs) if fitting else request)
-                except ProviderError as error:
-                    if exchange.was_heard or not is_refusal(error):
-                        raise
-                    exchange.fail(error)
-                    if not await (fitting := fitting or fit()).repair(request, error):
-                        raise
-                    continue
-                if fitting:
-                    await fitting.accept(request, reply)
-                if self._is_empty(reply) and empty_replies < model.config.max_retries:
-                    await exchange.discard()
-                    exchange.announce_retry(ProviderError(EMPTY), empty_replies := empty_replies + 1, 0)
-                    continue
-                is_cut = reply.finish_reason == "length"
-                if not (is_cut and await (fitting := fitting or fit()).repair_cut(request, reply)) or exchange.said:
-                    return request, reply  # what was heard is not said again, but a resume will have room
-                await exchange.discard()
-        except ProviderError as error:
-            if fitting:
-                await fitting.give_up(error)
-            raise
-
-    def _is_empty(self, reply: Reply) -> bool:
-        """Silence is a fair answer once something has been said or done."""
-        if reply.tool_calls or reply.text.strip() or not reply.complete or self.scope.role != "pattern":
-            return False
-        return not self.run.usage.tool_calls and all(message.role == "user" for message in self.context.messages)
-
-    async def _summarize(
-        self, exchange: Exchange, system: str, tools: list[ToolSpec], going: list[Message], earlier: str
-    ) -> str:
-        """An ask that begins as the last one did, so that the server's cache covers it. Empty if it fails."""
-        messages = [Message("system", _with_summary(system, earlier)), *going, Message("user", SUMMARIZE)]
-        question = Question(
-            self.context, {"messages": messages, **self._options(apart_from=("tool_choice", "max_tokens"))}
-        )
-        question.models = self.models
-        aside = Exchange(self.run, exchange.key, exchange.parent_span, ())
-        self.run.count_ask()
-        try:
-            reply = await question._reviewed((await question._send(aside, [], tools))[1])
-            return reply.text.strip() if reply.complete and not reply.tool_calls else ""
-        except ProviderError as error:
-            aside.fail(error)
-            log.warning("The conversation could not be summarized, so it is cleared instead: %s", error)
-            return ""
-        finally:
-            await aside.discard()
-
-    def _conversation(self, extra: list[Message]) -> tuple[str, list[memory.Shown]]:
-        """The system message and the turns. Notes join the system message, since many servers allow only one."""
-        system, given = [self.run.setup.instructions], self.instead
-        if given is None:
-            system += memory.notes(self.run)
-            turns = memory.conversation(self.run, extra)
-        else:
-            if given and given[0].role == "system":
-                system, given = [given[0].text], given[1:]
-            turns = memory.aside([*given, *extra])
-        return "\n\n".join(filter(None, [*system, self.output.instruction if self.output else ""])), turns
-
-    def _options(self, apart_from: tuple[str, ...] = ()) -> dict[str, Any]:
-        return {
-            name: self.arguments[name] for name in PROVIDER_OPTIONS if name in self.arguments and name not in apart_from
-        }
-
-    async def _request(self, system: str, summary: str, messages: list[Message], tools: list[ToolSpec]) -> Request:
-        system = _with_summary(system, summary if self.instead is None else "")
-        messages = well_formed([Message("system", system), *messages] if system else messages)
-        request = Request(messages, tools, self.output.schema if self.output else None, self._options())
-        if "before_model" in self.run.agent.hooks:
-            request.messages = [replace(message) for message in messages]  # it may edit them in place
-            request.tools = [ToolSpec(tool.name, tool.description, deepcopy(tool.parameters)) for tool in tools]
-            request = await self.run.hook("before_model", request, self.context)
-            request.messages = well_formed(as_messages(request.messages))
-        return request
-
-    async def _reviewed(self, reply: Reply) -> Reply:
-        if "after_model" not in self.run.agent.hooks:
-            return reply
-        text, reasoning = reply.text, reply.reasoning
-        reply = replace(cast(Reply, await self.run.hook("after_model", reply, self.context)), output=None)
-        if (reply.text, reply.reasoning) != (text, reasoning):  # these may hold what the hook took out
-            reply.native, reply.reasoning = None, "" if reply.reasoning == reasoning else reply.reasoning
-        return reply
-
     def _fault(self, reply: Reply) -> str | None:
         if self.output and reply.complete and not reply.tool_calls:
             try:
@@ -299,7 +164,3 @@ class Question:
         except (TypeError, ValueError):
             own.malformed = call.params if isinstance(call.params, str) else "(not a JSON object that can be read)"
         return own
-
-
-def _with_summary(system: str, summary: str) -> str:
-    return f"{system}\n\n[Summary of the earlier conversation]\n{summary}".lstrip() if summary else system

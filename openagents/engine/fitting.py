@@ -18,11 +18,15 @@ MAX_REPLY_ROOM, MIN_SUMMARY_CHARS = 8192, 400
 
 
 class Fitting:
-    """`trim` is what the next request is made with. `fixed` is the size of its system message and tools."""
+    """`trim` is what the next request is made with. `fixed` is the size of its system message and tools,
+    and `cap` the most tokens that the reply may have.
+    """
 
-    def __init__(self, exchange: Exchange, turns: list[Shown], fixed: int, summarize: Summarizer | None):
+    def __init__(
+        self, exchange: Exchange, turns: list[Shown], fixed: int, cap: int | None, summarize: Summarizer | None
+    ):
         self.exchange, self.run, self.model = exchange, exchange.run, exchange.model
-        self.turns, self.fixed, self.summarize = turns, fixed, summarize
+        self.turns, self.fixed, self.cap, self.summarize = turns, fixed, cap, summarize
         self.is_aside = turns[-1].name.startswith(ASIDE)
         self.may_compact = self.run.setup.limits.compaction != "off"
         trim = self.run.trim
@@ -60,8 +64,7 @@ class Fitting:
 
     def room(self, tokens: int) -> float:
         """The bytes that a request may take, and leave room for the reply."""
-        cap = self.model.config.max_tokens
-        for_reply = min(cap, tokens / 2) if cap else min(MAX_REPLY_ROOM, tokens / 8)
+        for_reply = min(self.cap, tokens / 2) if self.cap else min(MAX_REPLY_ROOM, tokens / 8)
         return window.size_for(tokens - for_reply, self.run.sample)
 
     def is_hopeless(self, tokens: int) -> bool:

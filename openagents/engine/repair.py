@@ -179,7 +179,7 @@ class Repairing(Fitting):
         """Servers do not say which limit cut a reply. But caps and windows are both round numbers."""
         written, total, config = generated(reply.usage), reply.usage.total_tokens, self.model.config
         bodies = getattr(config, "body", None) or {}, request.options.get("body") or {}
-        if not total or any(written in body.values() for body in bodies) or written >= (config.max_tokens or total):
+        if not total or any(written in body.values() for body in bodies) or written >= (self.cap or total):
             return False
         if total % 512 in (0, 511) or total == config.context_window:
             return written < total / 2

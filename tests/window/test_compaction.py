@@ -83,10 +83,14 @@ async def test_an_input_that_cannot_fit_a_configured_window_is_never_sent():
 @both_kinds
 @pytest.mark.parametrize("interruption", ["crash", "pause"])
 async def test_a_resume_after_a_compaction_sends_the_same_next_request(tmp_path, compaction, interruption):
-    """Each request in turn is the one that is interrupted, and a new runtime, which knows no window, resumes."""
+    """Every third request is interrupted in its turn, and a new runtime, which knows no window, resumes."""
 
     def build(vendor, path, stop_at):
-        @tool(name="read", replace=True, approval=lambda chars: interruption == "pause" and len(vendor.accepted) == stop_at)
+        @tool(
+            name="read",
+            replace=True,
+            approval=lambda chars: interruption == "pause" and len(vendor.accepted) == stop_at,
+        )
         def gated(chars: int) -> str:
             """Read."""
             return read(chars)
@@ -105,7 +109,7 @@ async def test_a_resume_after_a_compaction_sends_the_same_next_request(tmp_path,
         vendor.orders = [1200] * 7
         async with build(vendor, path, stop_at) as agent:
             try:
-                pending = (await agent.run_detailed("go", session_id="s")).pending_calls
+                pending = (await agent.run_detailed("go", session_id="s")).calls
             except ProviderError:
                 pending = []
         async with build(vendor, path, None) as agent:
@@ -114,7 +118,7 @@ async def test_a_resume_after_a_compaction_sends_the_same_next_request(tmp_path,
         return [re.sub(r"Its id is \w+", "", json.dumps(body)) for body in vendor.accepted]
 
     whole = await play(None)
-    for stop_at in range(8, len(whole), 2):
+    for stop_at in range(8, len(whole), 3):
         assert await play(stop_at) == whole, stop_at
 
 

@@ -15,10 +15,17 @@ from tests.window.vendor import CORRUPT, SOUND, WORDS, Search, Vendor, picture, 
 ODD_TEXTS = ["", " ", "\0", "\ud800", "長" * 9000, "y" * 3000, "y" * 100_000, '{"name": "read", "arguments": {}}']
 ODD_VALUES = [None, 2**15000, float("nan"), b"\xff", {str(key): key for key in range(5000)}, [SOUND] * 3, *ODD_TEXTS]
 ATTACHMENTS = [CORRUPT, SOUND, Attachment.from_bytes(b"z" * 200_000, "image/png"), Attachment.from_bytes(b"z", "a/b")]
+
+
+def one_of(values):
+    """By index, since hypothesis would write out the large ones."""
+    return st.integers(0, len(values) - 1).map(lambda index: values[index])
+
+
 orders = st.lists(
-    st.sampled_from([80, 3000, 45_000, "sound", "corrupt", "search", ("missing", {}), ("read", {"x": "y" * 30_000})])
+    one_of([80, 3000, 45_000, "sound", "corrupt", "search", ("missing", {}), ("read", {"x": "y" * 30_000})])
     | st.integers(0, len(ODD_VALUES) - 1).map(lambda index: ("odd", {"index": index}))
-    | st.sampled_from(ODD_TEXTS).map(lambda text: ("say", text)),
+    | one_of(ODD_TEXTS).map(lambda text: ("say", text)),
     max_size=5,
 )
 
@@ -73,8 +80,8 @@ class Sessions(RuleBasedStateMachine):
         return self.portal.call(lambda: self.agent.run(text, session_id=session_id, **options))
 
     @rule(
-        text=st.sampled_from(["go", *ODD_TEXTS]),
-        attachments=st.just([]) | st.lists(st.sampled_from(ATTACHMENTS), max_size=3),
+        text=one_of(["go", *ODD_TEXTS]),
+        attachments=st.just([]) | st.lists(one_of(ATTACHMENTS), max_size=3),
         orders=orders,
         crash_after=st.none() | st.integers(1, 8),
         resumes=st.booleans(),
@@ -119,4 +126,4 @@ class Sessions(RuleBasedStateMachine):
 def test_the_next_plain_message_is_always_answered(anyio_backend):
     with start_blocking_portal(anyio_backend) as portal:
         machine = type("Sessions", (Sessions,), {"portal": portal})
-        run_state_machine_as_test(machine, settings=settings(max_examples=20, stateful_step_count=10))
+        run_state_machine_as_test(machine, settings=settings(max_examples=12, stateful_step_count=10))

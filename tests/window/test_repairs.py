@@ -95,7 +95,11 @@ async def test_bound_thinking_is_dropped_when_what_precedes_it_changes(settings)
 @either_words
 async def test_bound_thinking_survives_typed_retries_and_edited_instructions(serve, tmp_path, words):
     vendor = Vendor("messages", words, rules=("thinking",), orders=[80])
-    config = {"llm": vendor.llm(serve), "tools": [read], "session": {"type": "sqlite", "config": {"path": str(tmp_path / "s.db")}}}
+    config = {
+        "llm": vendor.llm(serve),
+        "tools": [read],
+        "session": {"type": "sqlite", "config": {"path": str(tmp_path / "s.db")}},
+    }
     async with Agent(instructions="One.", **config) as agent:
         assert await agent.run("go", session_id="s", output_type=Number) == Number(value=7)
     async with Agent(instructions="Two.", **config) as agent:

@@ -60,7 +60,9 @@ class Search:
         async def invoke(arguments, context):
             return f"found {arguments['page[size]']}"
 
-        return [Tool("search", "Search.", {"type": "object", "properties": {"page[size]": {"type": "integer"}}}, invoke)]
+        return [
+            Tool("search", "Search.", {"type": "object", "properties": {"page[size]": {"type": "integer"}}}, invoke)
+        ]
 
 
 def unmarked(value):

@@ -1,0 +1,169 @@
+"""Makes an ask's request from its conversation, and gets one reply to it: from the first model, or a fallback."""
+
+import logging
+from copy import deepcopy
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any, cast
+
+from openagents.config.build import Model
+from openagents.context import Context, as_messages
+from openagents.engine import memory
+from openagents.engine.models import Exchange
+from openagents.engine.refusals import is_refusal
+from openagents.engine.repair import Repairing
+from openagents.engine.reshaping import reshaped
+from openagents.engine.run import Run
+from openagents.engine.window import bytes_in, size_of_tools
+from openagents.errors import ProviderError
+from openagents.messages import Message, Reply, Request, ToolSpec, well_formed
+from openagents.outputs import OutputType
+
+EMPTY = "The reply was empty."
+SUMMARIZE = (
+    "Do not go on with the task, and call no tool. The conversation above is about to be replaced by your summary "
+    "of it. Keep names, numbers, ids, decisions, what the tools found and did, and what is still to do. "
+    "Include any earlier summary. Reply with the summary alone, in at most 400 words."
+)
+log = logging.getLogger("openagents")
+
+
+@dataclass
+class Sender:
+    """`instead` replaces the conversation. With `expects_words`, an empty reply may be a passing failure."""
+
+    context: Context
+    models: list[Model]
+    instead: list[Message] | None
+    output: OutputType | None
+    options: dict[str, Any]
+    expects_words: bool
+    is_summary: bool = False
+
+    def __post_init__(self) -> None:
+        self.run: Run = self.context._run
+
+    async def send(self, exchange: Exchange, extra: list[Message], tools: list[ToolSpec]) -> tuple[Request, Reply]:
+        """The first model's reply, or else a fallback's."""
+        models, request = self.models, None
+        for model, fallback in zip(models, [*models[1:], None], strict=True):
+            exchange.turn_to(model, models[0], has_fallback=fallback is not None)
+            try:
+                request, reply = await self._send_to(exchange, extra, tools)
+                if not (fallback and self._is_empty(reply)):
+                    break
+                await exchange.discard()
+                exchange.fall_back(fallback, EMPTY)
+            except ProviderError as error:
+                if fallback is None or exchange.was_heard:
+                    raise
+                exchange.fall_back(fallback, str(error))
+        assert request
+        return request, reply
+
+    async def _send_to(self, exchange: Exchange, extra: list[Message], tools: list[ToolSpec]) -> tuple[Request, Reply]:
+        """One model's reply, to a request that is made to fit it."""
+        run, model, empty_replies = self.run, exchange.model, 0
+        system, turns = self._conversation(extra)
+
+        def fit() -> Repairing:
+            wants_summary = run.setup.limits.compaction == "summarize" and self.instead is None
+            summarize = partial(self._summarize, exchange, system, tools) if wants_summary else None
+            cap = self.options.get("max_tokens") or model.config.max_tokens
+            return Repairing(exchange, turns, bytes_in(system) + size_of_tools(tools), cap, summarize)
+
+        fitting = fit() if run.trim or run.window_of(model) else None
+        try:
+            while True:
+                run.check_budgets()
+                if fitting:
+                    if not self.is_summary:  # it is the start of a request that fitted, and must stay so
+                        await fitting.make_room()
+                    request = await self._request(system, fitting.trim.summary, fitting.messages(), tools)
+                else:
+                    request = await self._request(system, "", memory.as_sent(turns), tools)
+                try:
+                    reply = await exchange.send(reshaped(request, fitting.repairs) if fitting else request)
+                except ProviderError as error:
+                    if exchange.was_heard or not is_refusal(error):
+                        raise
+                    exchange.fail(error)
+                    if not await (fitting := fitting or fit()).repair(request, error):
+                        raise
+                    continue
+                if fitting:
+                    await fitting.accept(request, reply)
+                if self._is_empty(reply) and empty_replies < model.config.max_retries:
+                    await exchange.discard()
+                    exchange.announce_retry(ProviderError(EMPTY), empty_replies := empty_replies + 1, 0)
+                    continue
+                is_cut = reply.finish_reason == "length"
+                if not (is_cut and await (fitting := fitting or fit()).repair_cut(request, reply)) or exchange.said:
+                    return request, reply  # what was heard is not said again, but a resume will have room
+                await exchange.discard()
+        except ProviderError as error:
+            if fitting:
+                await fitting.give_up(error)
+            raise
+
+    def _is_empty(self, reply: Reply) -> bool:
+        """Silence is a fair answer once something has been said or done."""
+        if reply.tool_calls or reply.text.strip() or not reply.complete or not self.expects_words:
+            return False
+        return not self.run.usage.tool_calls and all(message.role == "user" for message in self.context.messages)
+
+    async def _summarize(
+        self, exchange: Exchange, system: str, tools: list[ToolSpec], going: list[Message], earlier: str
+    ) -> str:
+        """An ask that begins as the last one did, so that the server's cache covers it. Empty if it fails."""
+        messages = [Message("system", _with_summary(system, earlier)), *going, Message("user", SUMMARIZE)]
+        options = {name: value for name, value in self.options.items() if name not in ("tool_choice", "max_tokens")}
+        sender = Sender(self.context, self.models, messages, None, options, expects_words=False, is_summary=True)
+        aside = Exchange(self.run, exchange.key, exchange.parent_span, ())
+        self.run.count_ask()
+        try:
+            reply = await reviewed(self.context, (await sender.send(aside, [], tools))[1])
+            return reply.text.strip() if reply.complete and not reply.tool_calls else ""
+        except ProviderError as error:
+            aside.fail(error)
+            log.warning("The conversation could not be summarized, so it is cleared instead: %s", error)
+            return ""
+        finally:
+            await aside.discard()
+
+    def _conversation(self, extra: list[Message]) -> tuple[str, list[memory.Shown]]:
+        """The system message and the turns. Notes join the system message, since many servers allow only one."""
+        system, given = [self.run.setup.instructions], self.instead
+        if given is None:
+            system += memory.notes(self.run)
+            turns = memory.conversation(self.run, extra)
+        else:
+            if given and given[0].role == "system":
+                system, given = [given[0].text], given[1:]
+            turns = memory.aside([*given, *extra])
+        return "\n\n".join(filter(None, [*system, self.output.instruction if self.output else ""])), turns
+
+    async def _request(self, system: str, summary: str, messages: list[Message], tools: list[ToolSpec]) -> Request:
+        system = _with_summary(system, summary if self.instead is None else "")
+        messages = well_formed([Message("system", system), *messages] if system else messages)
+        request = Request(messages, tools, self.output.schema if self.output else None, {**self.options})
+        if "before_model" in self.run.agent.hooks:
+            request.messages = [replace(message) for message in messages]  # it may edit them in place
+            request.tools = [ToolSpec(tool.name, tool.description, deepcopy(tool.parameters)) for tool in tools]
+            request = await self.run.hook("before_model", request, self.context)
+            request.messages = well_formed(as_messages(request.messages))
+        return request
+
+
+async def reviewed(context: Context, reply: Reply) -> Reply:
+    if "after_model" not in context._run.agent.hooks:
+        return reply
+    text, reasoning = reply.text, reply.reasoning
+    reply = replace(cast(Reply, await context._run.hook("after_model", reply, context)), output=None)
+    if (reply.text, reply.reasoning) != (text, reasoning):  # these may hold what the hook took out
+        reply.native, reply.reasoning = None, "" if reply.reasoning == reasoning else reply.reasoning
+    return reply
+
+
+def _with_summary(system: str, summary: str) -> str:
+    return f"{system}\n\n[Summary of the earlier conversation]\n{summary}".lstrip() if summary else system
