@@ -2,7 +2,7 @@
 
 from second_opinion import second_opinion
 
-from openagents import Agent
+from openagents import Agent, Reply
 from openagents.testing import call, check_pattern, scripted
 
 
@@ -25,3 +25,8 @@ def test_it_takes_advice():
     )
     assert Agent(llm=llm, pattern=second_opinion, tools=["calc"]).run_sync("What is 6 times 7?") == "It is 42."
     assert llm.requests[3].messages[-1].text == "Revise your answer: Use a sentence."
+
+
+def test_the_answer_stands_if_the_review_is_cut_short():
+    llm = scripted("42", Reply('{"good": fal', finish_reason="length"))
+    assert Agent(llm=llm, pattern=second_opinion).run_sync("What is 6 times 7?") == "42"

@@ -4,7 +4,7 @@ from collections.abc import AsyncIterator
 
 from pydantic import BaseModel, NonNegativeInt, PositiveInt
 
-from openagents import Context, Continue, Final, ToolCall, pattern
+from openagents import Context, Continue, Final, Message, ToolCall, pattern
 from openagents.builtins.patterns.rounds import GUIDANCE, Repeats, ask_aside, ask_for_answer, decline, tidy
 
 PLAN = "Do not answer yet. Plan how to meet the user's request above, in as few steps as it needs."
@@ -17,7 +17,7 @@ STEP = (
     "If you cannot, start your report with FAILED and say why."
 )
 ANSWER = "Now answer the user's request from the work above. Be plain about anything that failed or was not done."
-TOOLS_NOTE = "tools that the steps may use"
+TOOLS = "Tools that the steps may use"
 
 
 class Plan(BaseModel):
@@ -73,10 +73,12 @@ class PlanExecute:
 
 
 async def _plan(context: Context, guidance: str, most: int) -> list[str]:
-    # The tools are a note, not part of the question, so that a paused run survives a change to them.
-    context.memory_view[TOOLS_NOTE] = {tool.name: tool.description for tool in context.tools.values()}
+    # The tools come just before the question and are no part of it, so that a paused run survives a change to them.
+    tools, before = [f"{tool.name}: {tool.description}" for tool in context.tools.values()], len(context.messages)
+    if tools:
+        context.messages.append(Message("user", GUIDANCE + _listed(TOOLS, tools).lstrip()))
     plan = await ask_aside(context, f"{guidance}\nUse at most {most} steps.", Plan)
-    del context.memory_view[TOOLS_NOTE]
+    del context.messages[before:]
     return [step for step in plan.steps if step.strip()] if plan else ["Do what the user's request still needs."]
 
 
