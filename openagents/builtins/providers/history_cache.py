@@ -1,4 +1,4 @@
-"""Keeps the JSON of long conversations, so that each request of a run encodes only what is new."""
+"""Keeps the JSON of long conversations, so that each request encodes only what is new."""
 
 import threading
 from collections.abc import Callable
@@ -31,7 +31,7 @@ class HistoryCache:
     """A kept prefix is compared with the messages before each use, since a pattern may have edited them."""
 
     def __init__(self) -> None:
-        self._prefixes: dict[int, Prefix] = {}
+        self._prefixes: dict[str, Prefix] = {}
         self._bytes = 0
         self._lock = threading.Lock()
 
@@ -46,7 +46,8 @@ class HistoryCache:
             self._lock.release()
 
     def _with_prefix(self, messages: list[Message], cut: int, encode: Encode) -> bytes:
-        key = id(messages[1])  # the system message is made anew for each request
+        # A call's id names the conversation in every turn, though each turn reads its messages anew.
+        key = next(message.tool_calls[0].id for message in messages if message.tool_calls)
         prefix = self._prefixes.pop(key, None) or Prefix()
         self._bytes -= len(prefix.json)
         known = len(prefix.contents)
@@ -59,7 +60,7 @@ class HistoryCache:
         self._keep(key, prefix)
         return whole
 
-    def _keep(self, key: int, prefix: Prefix) -> None:
+    def _keep(self, key: str, prefix: Prefix) -> None:
         if len(prefix.json) <= MAX_BYTES:
             self._prefixes[key] = prefix
             self._bytes += len(prefix.json)
