@@ -8,9 +8,18 @@ from tests.benchmarks import bill, bill_server
 from tests.benchmarks.bill_server import WORKLOADS
 
 
-@pytest.mark.parametrize(("name", "times_floor"), [("chat", 1.8), ("recall", 5), ("run", 1.5)])
-def test_long_work_stays_near_the_floor(name, times_floor):
-    workload = WORKLOADS[name]
+@pytest.mark.parametrize(
+    ("name", "turns", "times_floor"),
+    [
+        ("chat", 100, 1.8),  # twice the window, for less than half the time
+        ("recall", 100, 5),
+        ("run", 1, 1.5),
+        pytest.param("chat", 200, 1.8, marks=pytest.mark.real),
+        pytest.param("recall", 200, 5, marks=pytest.mark.real),
+    ],
+)
+def test_long_work_stays_near_the_floor(name, turns, times_floor):
+    workload = WORKLOADS[name]._replace(turns=turns)
     spent = asyncio.run(bill.measure(bill.openagents, workload))
     assert spent.failure is None
     assert spent.results_seen == workload.turns * workload.calls_per_turn
