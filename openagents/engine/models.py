@@ -3,14 +3,17 @@
 import json
 import random
 import re
+import threading
 import time
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import anyio
 
-from openagents.concurrency.threads import call
+from openagents.concurrency.threads import call, loop_caller
 from openagents.config.build import Model
 from openagents.config.models import Prices
 from openagents.engine.replay import since
@@ -54,6 +57,18 @@ class Exchange:
     def emit(self, name: EventName, data: EventData) -> Event | None:
         return self.run.emit(name, data, self.key, self.parent_span)
 
+    def _delta_receiver(self) -> Callable[[str, str], None]:
+        """Events are emitted on the run's loop, and a sync provider is on a thread."""
+        call_soon, thread = loop_caller(), threading.get_ident()
+
+        def receive(kind: str, text: str) -> None:
+            if threading.get_ident() == thread:
+                self._on_delta(kind, text)
+            else:
+                call_soon(partial(self._on_delta, kind, text))
+
+        return receive
+
     def _on_delta(self, kind: str, text: str) -> None:
         if kind == "text" and self._held is not None:
             self._held = text = self._held + text
@@ -95,7 +110,8 @@ class Exchange:
             shown = [x for x in request.messages if x.role != "assistant"] if run.is_private else request.messages
             self._started = self.emit("model.started", self._names(model) | {"messages": shown}), time.perf_counter()
         event, started = self._started
-        request.on_delta = self._on_delta if event and (run.job.listener or run.bus.wants("model.delta")) else None
+        is_heard = event and (run.job.listener or run.bus.wants("model.delta"))
+        request.on_delta = self._delta_receiver() if is_heard else None
         with run.around(event):
             reply = await self._retrying(_meant_for(model, request, self._first))
         usage = replace(reply.usage, model_calls=1)  # a provider may hand out the same objects again
