@@ -5,6 +5,7 @@ import re
 import pytest
 
 from openagents import Agent, Final, Refused, ToolCall, ToolError, tool
+from openagents.testing import call, scripted
 from tests.window.vendor import Vendor, read
 
 pytestmark = pytest.mark.anyio
@@ -79,3 +80,19 @@ async def test_a_model_reads_a_cleared_result_by_the_id_in_its_stub():
         vendor.orders = [("read_result", {"call_id": re.search(r"Its id is (\w+)", vendor.last)[1]})]
         await agent.run("again", session_id="s")
     assert vendor.accepted[-1]["messages"][-1]["content"] == LONG
+
+
+async def test_it_serves_a_table_as_the_model_was_shown_it():
+    pandas = pytest.importorskip("pandas")
+
+    @tool
+    def table():
+        """A table."""
+        return pandas.DataFrame({"port": [f"harbour {index}" for index in range(90)]})
+
+    whole = await Agent(llm=scripted(call("table"), "done"), tools=[table]).run_detailed("go")
+    async with Agent(
+        llm="mock", pattern=reader, tools=[table, "read_result"], runtime={"max_tool_result_chars": 500}
+    ) as agent:
+        assert await agent.run("table") == whole.messages[2].text
+    assert len(whole.messages[2].text) > 500

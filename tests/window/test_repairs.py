@@ -1,5 +1,6 @@
 """A request that a server refuses for something it holds is repaired, and the session remembers how."""
 
+import json
 from contextlib import nullcontext
 
 import pytest
@@ -240,3 +241,23 @@ async def test_a_limit_that_is_an_echo_of_the_request_reaches_no_other_session()
             await agent.run(words, session_id="other")
         await chat(agent, 5, size=1000)
     assert has_all(vendor, 5)
+
+
+@pytest.mark.parametrize(
+    ("refused", "status", "words"),
+    [
+        ('"role": "system"', 500, "System role not supported"),
+        ('"role": "tool"', 500, "Conversation roles must alternate user/assistant/user/assistant/..."),
+        ('"additionalProperties"', 400, "Unknown name at 'tools[0].function_declarations[0].parameters'"),
+        ('"role": "system"', 400, "Bad request."),
+    ],
+)
+async def test_a_role_or_keyword_that_a_server_lacks(refused, status, words):
+    vendor = Vendor(orders=[80])
+    fake = Fake(lambda seen: refuses(words, status) if refused in json.dumps(seen.body) else vendor(seen))
+    async with vendor.agent(lambda _: fake, instructions="Be brief.") as agent:
+        if words == "Bad request.":  # so drastic a guess waits until the refusal has outlasted a turn
+            with pytest.raises(ProviderError):
+                await agent.run("first", session_id="s")
+        assert await agent.run("go", session_id="s") == "ok"
+    assert len(fake.requests) > len(vendor.accepted) and "Be brief." in vendor.last and read(80) in vendor.last
