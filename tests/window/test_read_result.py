@@ -82,6 +82,7 @@ async def test_a_model_reads_a_cleared_result_by_the_id_in_its_stub():
     assert vendor.accepted[-1]["messages"][-1]["content"] == LONG
 
 
+@pytest.mark.real
 async def test_it_serves_a_table_as_the_model_was_shown_it():
     pandas = pytest.importorskip("pandas")
 
