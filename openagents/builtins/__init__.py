@@ -39,6 +39,7 @@ INDEX: dict[str, dict[str, str]] = {
         "vector": "memories.vector",
     },
     "pattern": {
+        "code_act": "patterns.code_act",
         "plan_execute": "patterns.plan_execute",
         "react": "patterns.react",
         "reflexion": "patterns.reflexion",

@@ -1,14 +1,16 @@
 """What the HTML views share. Every value reaches a page through `escape`."""
 
 import html
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from functools import cache
 from pathlib import Path
 from typing import Any
 
+from openagents import Attachment
 from openagents.display.text import as_text, visible
 
 MAX_CHARS = 100_000
+IMAGE_TYPES = ("image/png", "image/jpeg", "image/gif", "image/webp")
 
 
 def escape(value: Any) -> str:
@@ -37,6 +39,16 @@ def facts(labelled: Mapping[str, Any]) -> str:
         for label, value in labelled.items()
     )
     return rows and f'<div class="oa-facts">{rows}</div>'
+
+
+def images(attachments: Sequence[Attachment]) -> str:
+    """Only those that the journal holds, so that opening a trace fetches nothing."""
+    return "".join(
+        f'<img class="oa-image" alt="{escape(item.name or "An image from the tool")}" '
+        f'src="data:{item.media_type};base64,{html.escape(item.data)}">'
+        for item in attachments
+        if item.data and item.media_type in IMAGE_TYPES
+    )
 
 
 @cache

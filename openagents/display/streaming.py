@@ -44,6 +44,8 @@ def _note(event: Event) -> str:
     match event.name:
         case "tool.started":
             return f"→ {brief(data['tool'])}({brief(arguments(data['params']))})"
+        case "tool.progress":
+            return f"… {brief(data['tool'])}: {brief(data['progress'])}"
         case "tool.completed":
             return f"← {brief(data['tool'])} ({duration(data['duration_ms'])}): {brief(data['result'], 80)}"
         case "tool.failed":

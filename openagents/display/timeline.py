@@ -5,7 +5,7 @@ from datetime import datetime
 from typing import Any
 
 from openagents import Record, RunResult
-from openagents.display.markup import badge, card, escape, facts, header
+from openagents.display.markup import badge, card, escape, facts, header, images
 from openagents.display.text import arguments, brief, count, duration, exact, tokens
 from openagents.display.tree import Span, Trace, traces
 
@@ -13,7 +13,7 @@ PAGE = """<!doctype html>
 <html lang="en">
 <head>
 <meta charset="utf-8">
-<meta http-equiv="Content-Security-Policy" content="default-src 'none'; style-src 'unsafe-inline'">
+<meta http-equiv="Content-Security-Policy" content="default-src 'none'; img-src data:; style-src 'unsafe-inline'">
 <meta name="viewport" content="width=device-width, initial-scale=1">
 <meta name="color-scheme" content="light dark">
 <title>{title}</title>
@@ -77,5 +77,5 @@ def _row(span: Span, depth: int, total_ms: float) -> str:
         f'<span class="oa-dim">{tokens(span.usage).partition(", cost")[0]}</span>'
         f'<span class="oa-dim">{duration(span.end - span.start)}</span>'
         f'<span class="oa-track"><span data-word="{status}" style="{bar}"></span></span>'
-        f"</summary>{facts(span.details)}</details>"
+        f"</summary>{facts(span.details)}</details>{images(span.attachments)}"
     )

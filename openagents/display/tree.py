@@ -26,6 +26,7 @@ class Span:
     summary: Any = ""
     details: dict[str, Any] = field(default_factory=dict)
     usage: Usage = field(default_factory=Usage)
+    attachments: Sequence[Attachment] = ()
     children: list["Span"] = field(default_factory=list)
 
     def walk(self, guide: str = "", indent: str = "") -> Iterator[tuple[str, "Span"]]:
@@ -104,7 +105,8 @@ class _Builder:
             case kinds.Start():
                 span.usage.tool_calls = 1
             case kinds.Result(error=None):
-                span.details |= {"Result": part.result, **_attached(part.attachments)}
+                span.details |= {"Result": part.shown or part.result, **_attached(part.attachments)}
+                span.attachments = part.attachments
             case kinds.Result():
                 span.status, span.details["Error"] = "denied" if part.outcome == "denied" else "failed", part.error
             case kinds.Inject():

@@ -1,0 +1,56 @@
+"""The model acts by writing Python, in which the agent's tools are functions."""
+
+from collections.abc import AsyncGenerator
+from functools import partial
+from typing import Any
+
+from pydantic import NonNegativeFloat, PositiveFloat, PositiveInt
+
+from openagents import Context, Final, ToolCall, pattern
+from openagents.builtins.extras import require
+from openagents.builtins.patterns.code_act.functions import RUN_CODE, functions_of, run_code_spec
+from openagents.builtins.patterns.code_act.interpreter import Interpreter, Limits
+from openagents.builtins.patterns.code_act.script import run_script
+
+
+@pattern(name="code_act")
+class CodeAct:
+    """Let the model call the tools from Python scripts, which run in a sandbox and survive pauses and crashes.
+
+    Args:
+        max_seconds: How long one script may compute. Waiting for tools does not count.
+        max_memory_mb: How much memory the run's variables may take.
+        max_calls: How often one script may call a tool, read the clock or sleep.
+        max_sleep_seconds: How long one script may sleep in all.
+    """
+
+    def __init__(
+        self,
+        max_seconds: PositiveFloat = 10,
+        max_memory_mb: PositiveInt = 256,
+        max_calls: PositiveInt = 10_000,
+        max_sleep_seconds: NonNegativeFloat = 60,
+    ) -> None:
+        require("pydantic_monty", "code")
+        self.limits = Limits(max_seconds, max_memory_mb, max_calls, max_sleep_seconds)
+
+    async def react(self, context: Context) -> AsyncGenerator[Final | ToolCall, Any]:
+        async def list_functions() -> Any:
+            return functions_of(context.tools.values())
+
+        interpreter = Interpreter(self.limits)
+        try:
+            while True:
+                # Journaled, so that a script means the same after a resume, whatever tools there are by then.
+                functions = await context.once("functions", list_functions)
+                reply = await context.ask(tools=[run_code_spec(functions, self.limits, context.tools.values())])
+                if not reply.tool_calls:
+                    break
+                for call in reply.tool_calls:
+                    script = partial(run_script, interpreter, functions, call.params.get("code"))
+                    result = yield context.answer_with(call, script) if call.tool == RUN_CODE else call
+                    if result.outcome == "unknown":  # it was cut off, even if it ran to its end in this replay
+                        interpreter.close()
+        finally:
+            interpreter.close()
+        yield Final(reply.text)

@@ -1,0 +1,217 @@
+"""Drives one script. All that it learns from outside comes through the journal, so a replay takes the same path.
+
+Whenever every task of the script is waiting, the calls that they wait for run as one list, and are answered
+together. So the order in which they end cannot change what the script does next.
+"""
+
+import json
+import time
+from collections.abc import AsyncGenerator
+from datetime import UTC, datetime
+from typing import Any, NoReturn
+
+import anyio
+from pydantic_core import to_jsonable_python
+
+from openagents import Context, Final, ToolCall, ToolError
+from openagents.builtins.patterns.code_act.functions import Function, bind
+from openagents.builtins.patterns.code_act.interpreter import Interpreter
+
+MAX_CODE_CHARS, MAX_PRINTED_CHARS = 200_000, 20_000
+MAX_VALUES, MAX_VALUE_CHARS, MAX_DEPTH = 500_000, 10_000_000, 100
+LISTED_CALLS = 20
+CLOCKS = ("time.time", "datetime.now", "date.today")
+LATER = {"future": ...}
+
+
+async def run_script(
+    interpreter: Interpreter, functions: dict[str, Function], code: object, context: Context
+) -> AsyncGenerator[Final | list[ToolCall], Any]:
+    if not isinstance(code, str) or len(code) > MAX_CODE_CHARS:
+        raise ToolError(f'Give the script as a string in "code", of {MAX_CODE_CHARS} characters at most.')
+    await interpreter.open(seed=str(context.idempotency_key))  # which is the same in every replay
+    script, monty, has_ended = Script(interpreter, functions, context), interpreter.monty, False
+    try:
+        snapshot = await interpreter.start(code, script.on_print)
+        while not isinstance(snapshot, monty.MontyComplete):
+            if isinstance(snapshot, monty.FutureSnapshot):
+                waited_for = sorted(snapshot.pending_call_ids)
+                if calls := {key: script.calls.pop(key) for key in waited_for if key in script.calls}:
+                    answers = dict(zip(calls, script.answers((yield [*calls.values()])), strict=True))
+                else:
+                    answers = await script.wake(waited_for)
+                snapshot = await interpreter.advance(snapshot.resume, answers)
+            elif isinstance(snapshot, monty.NameLookupSnapshot):
+                snapshot = await interpreter.advance(snapshot.resume, **script.look_up(snapshot.variable_name))
+            elif isinstance(answer := await script.handle(snapshot), ToolCall):
+                snapshot = await interpreter.advance(snapshot.resume, *script.answers((yield [answer])))
+            elif answer:
+                snapshot = await interpreter.advance(snapshot.resume, answer)
+            else:
+                snapshot = await interpreter.advance(snapshot.resume_not_handled)
+        has_ended = True
+    except (monty.MontyRuntimeError, monty.MontySyntaxError) as error:
+        if isinstance(error.exception(), TimeoutError | MemoryError):
+            script.cut_off(error.display())
+        has_ended = True
+        raise ToolError(script.report(error.display())) from None
+    except monty.MontyError as error:
+        script.cut_off(f"The interpreter stopped, as it does when a script takes too much time or memory: {error}")
+    finally:
+        if not has_ended:
+            interpreter.close()
+    yield Final(script.result(snapshot.output))
+
+
+class Script:
+    """`calls` and `sleeps` are those that the script has made and not yet been answered, by the sandbox's ids."""
+
+    def __init__(self, interpreter: Interpreter, functions: dict[str, Function], context: Context) -> None:
+        self.interpreter, self.functions, self.context = interpreter, functions, context
+        self.calls: dict[int, ToolCall] = {}
+        self.sleeps: dict[int, float] = {}
+        self._made: list[Any] = []
+        self._printed = ""
+        self._printed_chars = self._requests = 0
+        self._slept = 0.0
+        self._now: float | None = None  # the clock moves only while the script waits, which saves records
+
+    def on_print(self, stream: str, text: str) -> None:
+        self._printed += text[: MAX_PRINTED_CHARS - len(self._printed)]
+        self._printed_chars += len(text)
+
+    def look_up(self, name: str) -> dict[str, Any]:
+        """For a function that is named and not called. The sandbox calls it back by its `__name__`."""
+
+        def function() -> None: ...
+
+        self._count_request()
+        function.__name__ = name
+        return {"value": function} if name in self.functions else {}
+
+    def _count_request(self) -> None:
+        self._requests += 1
+        if self._requests > self.interpreter.limits.calls:
+            self.cut_off(f"The script went over its limit of {self.interpreter.limits.calls} calls (max_calls).")
+
+    async def handle(self, request: Any) -> ToolCall | dict[str, Any] | None:
+        """The answer to a call in the script, or a tool call that must run now, or None to refuse it."""
+        self._count_request()
+        name = request.function_name
+        if request.is_os_function:
+            return await self._from_system(name, request)
+        if name not in self.functions:
+            return {"exception": NameError(f"name {name!r} is not defined")}
+        try:
+            call = bind(name, self.functions[name], *self._as_json([request.args, request.kwargs]))
+        except (TypeError, ValueError) as fault:
+            return {"exception": TypeError(str(fault))}
+        if not self.interpreter.awaits.get(request.position.filename, True):
+            return call  # models often leave out every `await`
+        self.calls[request.call_id] = call
+        return LATER
+
+    async def _from_system(self, name: str, request: Any) -> dict[str, Any] | None:
+        if name == "asyncio.sleep":
+            self.sleeps[request.call_id] = request.args[0]
+            return LATER
+        if name == "time.sleep":
+            await self._sleep(request.args[0])
+            return {"return_value": None}
+        if name not in CLOCKS:
+            return None
+        self._now = self._now or await self.context.once("clock", time.time)
+        moment = datetime.fromtimestamp(self._now, UTC)
+        if name == "datetime.now":
+            zone = request.args[0] if request.args else None
+            return {"return_value": moment.astimezone(zone) if zone else moment.replace(tzinfo=None)}
+        return {"return_value": self._now if name == "time.time" else moment.date()}
+
+    async def wake(self, waited_for: list[int]) -> dict[int, Any]:
+        """Sleep until the first of the sleeping tasks is due."""
+        sleeps = {key: self.sleeps[key] for key in waited_for if key in self.sleeps}
+        if not sleeps:
+            self.cut_off("The script awaited something that cannot finish, such as a call from an earlier script.")
+        await self._sleep(shortest := min(sleeps.values()))
+        self.sleeps = {key: seconds - shortest for key, seconds in sleeps.items() if seconds > shortest}
+        return {key: {"return_value": None} for key in sleeps if key not in self.sleeps}
+
+    async def _sleep(self, seconds: float) -> None:
+        async def sleep() -> None:
+            await anyio.sleep(seconds)
+
+        if seconds > 0:
+            self._slept, self._now = self._slept + seconds, None
+            if self._slept > (limit := self.interpreter.limits.sleep_seconds):
+                self.cut_off(f"The script would sleep for more than {limit:g} s in all (max_sleep_seconds).")
+            await self.context.once("sleep", sleep)
+
+    def answers(self, results: list[Any]) -> list[dict[str, Any]]:
+        self._now = None
+        self._made += [result for result in results if result.outcome in ("succeeded", "withheld")]
+        if unknown := [f"{_brief(each)}: {each['error']}" for each in results if each.outcome == "unknown"]:
+            self.cut_off("\n".join(unknown))  # as an exception, it could be caught and the call repeated
+        return [
+            {"return_value": each["result"]} if each["error"] is None else {"exception": RuntimeError(each["error"])}
+            for each in results
+        ]
+
+    def cut_off(self, why: str) -> NoReturn:
+        raise ToolError(self.report(f"{why}\nThe script was ended, and all variables are lost."), outcome="unknown")
+
+    def report(self, fault: str) -> str:
+        """A failure, with what the model must know so as not to do the same things twice."""
+        lines = [fault]
+        if made := self._made:
+            which = f"The last {LISTED_CALLS}" if len(made) > LISTED_CALLS else "They were"
+            listing = ", ".join(map(_brief, made[-LISTED_CALLS:]))
+            lines.append(f"Calls that had finished, and whose effects stand: {len(made)}. {which}: {listing}")
+        if self._printed:
+            lines.append(f"It had printed:\n{self._output()}")
+        return "\n".join(lines)
+
+    def _output(self) -> str:
+        left_out = self._printed_chars - len(self._printed)
+        return self._printed.removesuffix("\n") + (f"\n[{left_out} more characters were printed]" if left_out else "")
+
+    def result(self, output: Any) -> Any:
+        """The last expression as JSON, or as text if there is more to say."""
+        try:
+            value = self._as_json(output)
+        except ValueError as fault:
+            raise ToolError(self.report(f"The script ran, but its last expression is not shown: {fault}")) from None
+        lines = [self._output()] if self._printed else []
+        if self.calls:
+            names = ", ".join(dict.fromkeys(call.tool for call in self.calls.values()))
+            lines.append(f"[Calls that were never awaited, and so did not run: {len(self.calls)}, of {names}]")
+        if lines and value is not None:
+            lines.append(value if isinstance(value, str) else json.dumps(value, ensure_ascii=False))
+        return "\n".join(lines) if lines else value
+
+    def _as_json(self, whole: Any) -> Any:
+        """Counts as it goes, since a small value that shares its parts can stand for a huge one."""
+        values = chars = 0
+
+        def convert(value: Any, depth: int) -> Any:
+            nonlocal values, chars
+            values, chars = values + 1, chars + (len(value) if isinstance(value, str | bytes) else 0)
+            if values > MAX_VALUES or chars > MAX_VALUE_CHARS or depth > MAX_DEPTH:
+                raise ValueError(f"it is over {MAX_VALUES} values, {MAX_VALUE_CHARS} characters or {MAX_DEPTH} levels")
+            if value is None or isinstance(value, str | int | float):
+                return value
+            if isinstance(value, self.interpreter.monty.MontyClassProxy):
+                value = value.attributes
+            if isinstance(value, dict):
+                return {str(convert(key, depth + 1)): convert(item, depth + 1) for key, item in value.items()}
+            if isinstance(value, list | tuple):
+                return [convert(item, depth + 1) for item in value]
+            if isinstance(value, set | frozenset):  # whose order here differs from one process to the next
+                items = [convert(item, depth + 1) for item in value]
+                return sorted(items, key=lambda item: (0, item) if isinstance(item, int | float) else (1, repr(item)))
+            return to_jsonable_python(value, fallback=str)
+
+        return convert(whole, 0)
+
+
+def _brief(result: Any) -> str:
+    return f"{result['tool_id']}({json.dumps(result['params'], ensure_ascii=False):.200})"
