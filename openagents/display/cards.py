@@ -4,30 +4,50 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from openagents import Tool
-from openagents.config.models import AgentConfig
+from openagents.config.models import AgentConfig, LLMConfig
 from openagents.display.markup import badge, card, escape, facts, header
 from openagents.display.text import fields, signature
 
 if TYPE_CHECKING:
     from openagents.registry import Entry
 
+FLAGS = ("approval", "idempotent", "external", "enabled")
+
 
 def agent_facts(agent: AgentConfig) -> dict[str, str]:
     """What an agent is made of, by name. Options are left out, since they may hold keys."""
-    models = [agent.llm, *agent.llm.fallbacks] if agent.llm else []
+    optional = {
+        "Hooks": ", ".join(hook.entry.name for hook in agent.hooks),
+        "Handoffs": ", ".join(each if isinstance(each, str) else each.name for each in agent.handoffs),
+    }
     return {
-        "Model": ", then ".join(llm.entry.name + (f":{llm.model}" if llm.model else "") for llm in models)
-        or "none is set, so the mock answers",
+        "Model": _models(agent.llm),
         "Pattern": agent.pattern.entry.name,
         "Memory": ", ".join(memory.entry.name for memory in agent.memory) or "none",
         "Tools": ", ".join(str(tool.id) for tool in agent.tools if tool.enabled) or "none",
-    } | ({"Hooks": ", ".join(hook.entry.name for hook in agent.hooks)} if agent.hooks else {})
+    } | {label: text for label, text in optional.items() if text}
+
+
+def _models(llm: LLMConfig | None) -> str:
+    if llm is None:
+        return "none is set, so the mock answers"
+    if llm.inherits:
+        return "inherited from the run"
+    return ", then ".join(each.entry.name + (f":{each.model}" if each.model else "") for each in (llm, *llm.fallbacks))
+
+
+def function_name(function: object) -> str:
+    """Not its repr, which for a partial or a bound method shows what it holds."""
+    return str(getattr(function, "__name__", type(function).__name__))
 
 
 def agent_html(agent: AgentConfig, tools: Sequence[Tool]) -> str:
-    written = {"Description": agent.description, "Instructions": agent.instructions}
+    instructions = agent.instructions
+    if callable(instructions):
+        instructions = f"written for each run by {function_name(instructions)}"
+    written = {"Description": agent.description, "Instructions": instructions}
     rows = [
-        (tool.name, f"({signature(tool.parameters)})", tool.description, _flags(tool.approval, tool.idempotent))
+        (tool.name, f"({signature(tool.parameters)})", tool.description, _flags(*(getattr(tool, n) for n in FLAGS)))
         for tool in tools
     ]
     about = {label: text for label, text in written.items() if text} | agent_facts(agent)
@@ -41,7 +61,7 @@ def agent_html(agent: AgentConfig, tools: Sequence[Tool]) -> str:
 
 
 def entry_flags(entry: "Entry") -> list[str]:
-    options = (entry.options.get(name, getattr(entry.target, name, None)) for name in ("approval", "idempotent"))
+    options = (entry.options.get(name, getattr(entry.target, name, None)) for name in FLAGS)
     return _flags(*options) if entry.kind == "tool" else []
 
 
@@ -55,9 +75,10 @@ def entry_html(entry: "Entry") -> str:
     )
 
 
-def _flags(approval: object, idempotent: object) -> list[str]:
+def _flags(approval: object, idempotent: object, external: object, enabled: object) -> list[str]:
     gate = "may need approval" if callable(approval) else "needs approval"
-    return [word for word, is_set in ((gate, approval), ("idempotent", idempotent)) if is_set]
+    flags = {gate: approval, "idempotent": idempotent, "external": external, "for some runs": callable(enabled)}
+    return [word for word, is_set in flags.items() if is_set]
 
 
 def _schema(title: str, schema: Mapping[str, Any] | None) -> str:

@@ -48,6 +48,8 @@ def _note(event: Event) -> str:
             return f"… {brief(data['tool'])}: {brief(data['progress'])}"
         case "tool.completed":
             return f"← {brief(data['tool'])} ({duration(data['duration_ms'])}): {brief(data['result'], 80)}"
+        case "run.handed_off":
+            return f"⇒ {brief(data['from_agent'])} handed over to {brief(data['to_agent'])}"
         case "tool.failed":
             return f"✗ {brief(data['tool'])}: {brief(data['error'], 300)}"
         case "tool.retry" | "model.retry":

@@ -7,10 +7,10 @@ from rich.console import Console
 from rich.text import Text
 
 from openagents import Record
-from openagents.display.text import brief, duration, exact, tokens
+from openagents.display.text import arguments, brief, duration, exact, tokens
 from openagents.display.tree import Span, traces
 
-KIND_STYLES = {"model": "blue", "tool": "cyan", "agent": "magenta", "run": "magenta"}
+KIND_STYLES = {"model": "blue", "tool": "cyan", "agent": "magenta", "handoff": "magenta", "run": "magenta"}
 STATUS_STYLES = {"completed": "green", "failed": "red", "denied": "red"}
 
 
@@ -43,7 +43,8 @@ def _heading(span: Span) -> Text:
 
 def _summary(span: Span) -> str:
     if span.kind == "tool" and (label := next((key for key in ("Result", "Error") if key in span.details), None)):
-        return f"{brief(span.summary, 80)} → {brief(span.details[label], 80)}"
+        was = f" in place of ({brief(arguments(span.details['Proposed']), 80)})" if "Proposed" in span.details else ""
+        return f"{brief(span.summary, 80)}{was} → {brief(span.details[label], 80)}"
     return brief(span.summary)
 
 

@@ -5,7 +5,7 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from openagents import Usage
+from openagents import ToolCall, Usage
 
 # Lone surrogates are here because UTF-8 cannot carry them.
 CONTROLS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202d\u202e\ud800-\udfff]")
@@ -41,6 +41,14 @@ def arguments(params: Mapping[str, Any]) -> str:
         f"{name if name.isidentifier() else json.dumps(name)}={json.dumps(value, ensure_ascii=False, default=str)}"
         for name, value in params.items()
     )
+
+
+def question(call: ToolCall) -> tuple[str, list[str]] | None:
+    """The text and the choices of a pending call of `ask_user`; None for any other."""
+    text, choices = call.params.get("question"), call.params.get("choices")
+    if not (call.external and call.tool == "ask_user" and isinstance(text, str)):
+        return None
+    return text, [*map(as_text, choices)] if isinstance(choices, list) else []
 
 
 def duration(ms: float) -> str:

@@ -6,7 +6,7 @@ from itertools import groupby, pairwise
 from typing import Any
 
 from openagents import Attachment, Record, Usage
-from openagents.display.text import arguments, count, duration
+from openagents.display.text import arguments, brief, count, duration
 from openagents.journal import records as kinds
 from openagents.journal.reader import RunLog, parent_keys
 
@@ -111,6 +111,11 @@ class _Builder:
                 span.status, span.details["Error"] = "denied" if part.outcome == "denied" else "failed", part.error
             case kinds.Inject():
                 _describe_memory(span, part)
+            case kinds.Handoff():
+                span.summary = f"from {part.from_agent}"
+                span.details = {"From": part.from_agent, "To": part.agent_id}
+                if not part.owner:
+                    self.root.details["Handed to"] = part.agent_id
             case kinds.Once():
                 span.summary = span.details["Value"] = part.value
             case kinds.SubAgent():
@@ -134,10 +139,9 @@ class _Builder:
                 name = entry.model or entry.provider
                 self.placed.append((entry.ask_key, Span("model", name, start, now, "discarded", usage=entry.usage)))
             case kinds.Decision():
-                span, asked = self.gated[entry.call_id]
-                span.status = "approved" if entry.approved else "denied"
-                span.details["Decision"] = f"{span.status} after {duration((entry.at - asked) * 1000)}"
-                span.note = "approved" if entry.approved else ""
+                _describe_decision(*self.gated[entry.call_id], entry)
+            case kinds.Trim():
+                self.placed.append((f"{entry.owner}/trim", _trim_span(entry, now)))
             case kinds.Partial():
                 self.partial = entry.text
             case kinds.Stop():
@@ -171,6 +175,31 @@ def _describe_ask(span: Span, ask: kinds.Ask) -> None:
         "Provider": ask.provider,
     }
     span.details = {label: text for label, text in details.items() if text}
+
+
+def _describe_decision(span: Span, asked: float, decision: kinds.Decision) -> None:
+    """A given result is shown from the call's own record, where it has passed `after_tool`."""
+    by = decision.by and f" by {brief(decision.by, 60)}"
+    span.status = "approved" if decision.approved else "denied"
+    span.details["Decision"] = f"{decision.verdict}{by} after {duration((decision.at - asked) * 1000)}"
+    span.note = decision.verdict + by if decision.approved or decision.answer else by and f"decided{by}"
+    if decision.params is not None:
+        span.details |= {"Proposed": span.details["Arguments"], "Arguments": decision.params}
+
+
+def _trim_span(trim: kinds.Trim, now: float) -> Span:
+    """How the model is shown the conversation from here on. A summary's text is left out: no hook has seen it."""
+    cuts = [*trim.cuts.values()]
+    repairs = sorted({repair for each in trim.repairs.values() for repair in each})
+    changes = [
+        trim.first_turn and f"{count(trim.first_turn, 'earlier turn')} left out",
+        trim.turns and f"{count(len(trim.turns), 'earlier turn')} shortened",
+        cuts and f"{count(len(cuts), 'part')} cut or left out",
+        trim.summary and f"a summary of {count(len(trim.summary), 'character')}",
+    ]
+    kind = "repair" if repairs and not any(changes) else "compaction"
+    summary = ", ".join(str(change) for change in (*changes, *repairs) if change) or "the model's limit was learned"
+    return Span(kind, "", now, now, "completed", summary=summary, details={"Changes": summary})
 
 
 def _describe_memory(span: Span, inject: kinds.Inject) -> None:

@@ -42,7 +42,9 @@ class AuditLog:
         host.private_paths.add(path)
 
     def handle(self, event: Event) -> None:
-        line = {field.name: getattr(event, field.name) for field in fields(event)}
+        line = {field.name: getattr(event, field.name) for field in fields(event) if field.name != "metadata"}
+        if event.metadata:
+            line["metadata"] = self._redactor.clean(dict(event.metadata))
         # Each request repeats the whole conversation, which would make the log grow quadratically.
         line["data"] = self._redactor.clean({key: value for key, value in event.data.items() if key != "messages"})
         text = json.dumps({"version": VERSION, **line}, ensure_ascii=False)

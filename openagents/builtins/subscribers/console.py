@@ -3,8 +3,12 @@
 import sys
 
 from openagents import Event, subscriber
+from openagents.builtins.subscribers.redaction import Redactor
 
-SHOWN = ("input", "model", "tool", "params", "memory", "approved", "attempt", "count", "result", "output", "error")
+SHOWN = (
+    "input", "from_agent", "to_agent", "model", "tool", "params", "memory", "approved", "by", "attempt", "count",
+    "progress", "result", "output", "error",
+)  # fmt: skip
 
 
 @subscriber(name="console")
@@ -26,4 +30,6 @@ class Console:
             parts.append(f"tokens={usage.total_tokens}")
         if "duration_ms" in event.data:
             parts.append(f"{event.data['duration_ms']:.0f}ms")
+        if event.metadata and event.name == "run.started":
+            parts.append(f"metadata={Redactor((), ()).clean(dict(event.metadata))!r:.160}")
         print(f"[{event.session_id!r}] {event.name}", *parts, file=sys.stderr)

@@ -12,8 +12,10 @@ from pydantic_core import to_jsonable_python
 from openagents import Event, Message, subscriber
 from openagents.builtins.extras import load, require
 from openagents.builtins.forks import reset_after_fork
+from openagents.builtins.subscribers.redaction import Redactor
 
 ENDINGS = ("completed", "failed", "paused", "cancelled")
+NOTED = ("attempt", "model", "tool", "approved", "by", "external", "from_agent", "to_agent")
 PROVIDER_NAMES = {"openai_compatible": "openai", "openai_responses": "openai"}
 
 
@@ -88,7 +90,10 @@ class OpenTelemetry:
             span.end(at)
         elif verb != "started":
             data: dict[str, Any] = dict(event.data)
-            span.add_event(event.name, {k: data[k] for k in ("attempt", "model", "tool", "approved") if k in data}, at)
+            noted = {key: data[key] for key in NOTED if key in data}
+            if self._capture and "progress" in data:
+                noted["progress"] = json.dumps(data["progress"])
+            span.add_event(event.name, noted, at)
 
 
 def _opening(subject: str, event: Event) -> tuple[str, dict[str, Any]]:
@@ -103,6 +108,9 @@ def _opening(subject: str, event: Event) -> tuple[str, dict[str, Any]]:
         attributes = {"gen_ai.tool.name": target, "gen_ai.tool.call.id": data["call_id"]}
     attributes |= {"gen_ai.operation.name": operation, "gen_ai.agent.id": event.agent_id}
     attributes |= {"gen_ai.conversation.id": event.session_id} if event.session_id else {}
+    if event.metadata:
+        shown = Redactor((), ()).clean(dict(event.metadata))
+        attributes |= {f"openagents.metadata.{key}": value for key, value in shown.items()}
     return f"{operation} {target}".strip(), attributes
 
 
