@@ -1,6 +1,6 @@
 """The commands and their arguments. Each names the function that runs it, which is imported on use."""
 
-from argparse import Action, ArgumentParser, Namespace
+from argparse import Action, ArgumentParser, ArgumentTypeError, Namespace
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +14,13 @@ class Version(Action):
 
         print("openagents", version("openagents-sdk"))
         parser.exit()
+
+
+def _pair(text: str) -> tuple[str, str]:
+    key, equals, value = text.partition("=")
+    if not (key and equals):
+        raise ArgumentTypeError("give KEY=VALUE, such as tenant=acme")
+    return key, value
 
 
 def build_parser() -> ArgumentParser:
@@ -36,7 +43,7 @@ def build_parser() -> ArgumentParser:
     run.add_argument("text", metavar="TEXT", help="the message, or - to read it from standard input")
     run.add_argument("--session", metavar="ID", help="the conversation to continue; without one, nothing is kept")
 
-    chat = command("chat", "running:chat", "talk to an agent, approving its calls as they come")
+    chat = command("chat", "running:chat", "talk to an agent, approving its calls and answering its questions")
     chat.add_argument("--session", metavar="ID", help="the conversation to continue; default: a new one")
 
     sessions = command("sessions", "stored:sessions", "list the stored sessions, and the calls that await approval")
@@ -48,6 +55,16 @@ def build_parser() -> ArgumentParser:
         meaning = f"{decision} these calls; with no id, all that await a decision"
         resume.add_argument(f"--{decision}", metavar="CALL_ID", nargs="*", action="extend", help=meaning)
     resume.add_argument("--reason", metavar="TEXT", help="what the model is told of the denied calls")
+    for option, value, meaning in (
+        ("edit", "JSON", "approve the call, with this object in place of all its arguments"),
+        ("result", "TEXT", "do not run the call, and give this as its result: the answer to a question, say"),
+        ("result-json", "JSON", "as --result, for a result that is not text"),
+        ("error", "TEXT", "do not run the call, and have it fail with this text"),
+    ):
+        resume.add_argument(
+            f"--{option}", metavar=("CALL_ID", value), nargs=2, action="append", default=[], help=meaning
+        )
+    resume.add_argument("--by", metavar="NAME", help="who decided, for the journal")
     resume.add_argument("--abandon", action="store_true", help="close the run, keeping what its finished tools did")
 
     trace = command("trace", "stored:trace", "show a stored run as a tree, with durations and tokens")
@@ -68,6 +85,9 @@ def build_parser() -> ArgumentParser:
 
     for each in (run, chat):
         each.add_argument("--agent", metavar="ID", help="needed if the config has several")
+    for each in (run, chat, resume):
+        meaning = "add to the session's metadata; may be repeated"
+        each.add_argument("--metadata", metavar="KEY=VALUE", type=_pair, action="append", default=[], help=meaning)
     for each in (listing, schema):
         each.add_argument("config", metavar="CONFIG", nargs="?", help="include this config's own plugins")
     for each in (run, resume, sessions, listing):

@@ -60,7 +60,7 @@ def print_json(value: Any) -> None:
 
 def _plain(value: Any) -> Any:
     if isinstance(value, ToolCall):
-        return {"id": value.id, "tool": value.tool, "params": value.params}
+        return {name: getattr(value, name) for name in ("id", "tool", "params", "agent_id", "external")}
     return to_jsonable_python(value, fallback=str)
 
 
@@ -75,8 +75,11 @@ def command_line(command: str, config: str, session_id: str) -> str:
 
 
 def explain_pause(config: str, session_id: str, calls: Sequence[ToolCall]) -> None:
-    note(f'Session "{exact(session_id)}" is paused for approval of:')
+    gated = " ".join(call.id for call in calls if not call.external)
+    external = [call.id for call in calls if call.external]
+    note(f'Session "{exact(session_id)}" is paused for {"a decision on" if external else "approval of"}:')
     for call in calls:
         note(f"  {call.id}  {call_line(call)}")
-    resume, ids = command_line("resume", config, session_id), " ".join(call.id for call in calls)
-    note(f"Decide with:\n  {resume} --approve {ids}\n  {resume} --deny {ids} --reason TEXT")
+    options = [f"--approve {gated}", f"--deny {gated} --reason TEXT"] if gated else []
+    options += [f"--result {call_id} TEXT" for call_id in external]
+    note("Decide with:" + "".join(f"\n  {command_line('resume', config, session_id)} {each}" for each in options))

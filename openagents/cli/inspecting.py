@@ -11,7 +11,7 @@ import anyio
 from openagents import ConfigError, Runtime, registry
 from openagents.cli.common import load, print_json
 from openagents.config import RuntimeConfig
-from openagents.display.cards import agent_facts, entry_flags
+from openagents.display.cards import agent_facts, entry_flags, function_name
 from openagents.display.text import signature, visible
 
 
@@ -19,6 +19,8 @@ def check(args: Namespace) -> None:
     config = load(args.config)
     anyio.run(Runtime(config).aclose)
     print(visible(f"{args.config} is valid."))
+    if config.prepare:
+        print(visible(f"prepare {function_name(config.prepare)}"))
     for agent in config.agents:
         facts = "".join(f"\n  {label.lower():8} {text}" for label, text in agent_facts(agent).items())
         print(visible(f"agent {agent.id}{facts}"))
@@ -53,7 +55,7 @@ def _used(config: RuntimeConfig) -> list[registry.Entry]:
     """With those named by `impl`, which need not be in the registry."""
     used = [reference.entry for reference in (config.session, config.runner, *config.subscribers) if reference]
     for agent in config.agents:
-        models = [agent.llm, *agent.llm.fallbacks] if agent.llm else []
+        models = [agent.llm, *agent.llm.fallbacks] if agent.llm and not agent.llm.inherits else []
         tools = [tool for tool in agent.tools if tool.enabled]
         used += [part.entry for part in (*models, agent.pattern, *agent.memory, *agent.hooks, *tools)]
     return used

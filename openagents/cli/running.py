@@ -3,18 +3,20 @@
 import os
 import sys
 from argparse import Namespace
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable
 from contextlib import redirect_stdout, suppress
 from typing import Any
 
 import anyio
 
-from openagents import ConfigError, OpenAgentsError, RunResult, Runtime, SessionPaused, ToolCall
-from openagents.cli.common import call_line, command_line, existing, explain_pause, load, note, print_json, report
+from openagents import ConfigError, OpenAgentsError, RunResult, Runtime, SessionPaused
+from openagents.cli import deciding
+from openagents.cli.common import command_line, existing, explain_pause, load, note, print_json, report
 from openagents.cli.signals import Drain
 from openagents.display.streaming import relay
 from openagents.display.text import exact
 from openagents.errors import suggest
+from openagents.journal.reader import RunLog
 
 PAUSED = 3
 MAX_INPUT_CHARS = 16_000_000
@@ -33,23 +35,15 @@ def run(args: Namespace) -> int:
 
 
 def resume(args: Namespace) -> int:
-    if args.abandon and (args.approve is not None or args.deny is not None):
-        raise ConfigError("--abandon closes the run without deciding. Leave out --approve and --deny.")
-    if args.reason is not None and args.deny is None:
-        raise ConfigError("--reason explains a denial. Give --deny too.")
-    if args.approve == args.deny == [] or {*(args.approve or ())} & {*(args.deny or ())}:
-        raise ConfigError("A call cannot be both approved and denied. Give each call id to one of the two.")
+    deciding.check_options(args)
     runtime = Runtime(load(args.config, store_only=args.abandon))
 
     async def work(_: Drain) -> int:
         info = await existing(runtime, args.session)
         if args.abandon:
             return await _abandon(runtime, args)
-        decisions: dict[str, bool | str] = {}
-        named = {*(args.approve or ()), *(args.deny or ())}
-        for ids, decision in ((args.approve, True), (args.deny, args.reason or False)):
-            rest = [call.id for call in info.calls if call.id not in named] if ids == [] else []
-            decisions |= dict.fromkeys(ids or rest, decision)
+        gated = RunLog(await runtime.records(args.session)).gated
+        decisions = deciding.from_options(args, info.calls, {key for key, each in gated.items() if each.external})
         if info.status == "completed" and not decisions:
             note("That run has already finished, so nothing was done. Its answer was:")
         return await _turn(runtime, args, decisions=decisions)
@@ -83,12 +77,12 @@ def chat(args: Namespace) -> int:
         while True:
             info = await runtime.session(args.session)
             if info and info.calls:
-                if (decisions := _ask_about(info.calls, drain)) is None:
+                if (decisions := deciding.from_person(info.calls, drain)) is None:
                     explain_pause(args.config, args.session, info.calls)
                     return drain.status or PAUSED
-                stream = runtime.stream(session_id=args.session, decisions=decisions)
+                stream = runtime.stream(session_id=args.session, decisions=decisions, metadata=dict(args.metadata))
             elif (text := _message(drain)) is not None:
-                stream = runtime.stream(text, agent_id=agent_id, session_id=args.session)
+                stream = runtime.stream(text, agent_id=agent_id, session_id=args.session, metadata=dict(args.metadata))
             else:
                 break
             try:
@@ -106,23 +100,7 @@ def _message(drain: Drain) -> str | None:
         pass
     if text is None and sys.stdin.isatty():
         note("")
-    return None if text is None or text.strip() in ("/exit", "/quit") else text
-
-
-def _ask_about(calls: Sequence[ToolCall], drain: Drain) -> dict[str, bool | str] | None:
-    """A decision on each call, or None if the user leaves first. Only a yes approves."""
-    decisions: dict[str, bool | str] = {}
-    for call in calls:
-        note(f"Approve {call_line(call)}?")
-        answer = drain.prompt("[y]es, [N]o, or a reason to deny: ")
-        if answer is None or not sys.stdin.isatty():
-            print(flush=True)
-        if answer is None or answer.strip() in ("/exit", "/quit"):
-            return None
-        decisions[call.id] = {"y": True, "yes": True, "n": False, "no": False, "": False}.get(
-            answer.strip().lower(), answer.strip()
-        )
-    return decisions
+    return None if text is None or text.strip() in deciding.LEAVING else text
 
 
 def _agent_id(runtime: Runtime, wanted: str | None) -> str:
@@ -135,6 +113,7 @@ def _agent_id(runtime: Runtime, wanted: str | None) -> str:
 
 
 async def _turn(runtime: Runtime, args: Namespace, **request: Any) -> int:
+    request["metadata"] = dict(args.metadata)
     answer = None if args.json else sys.stdout
     try:
         with redirect_stdout(sys.stderr):  # what a tool prints is no part of the answer
@@ -144,7 +123,7 @@ async def _turn(runtime: Runtime, args: Namespace, **request: Any) -> int:
         explain_pause(args.config, error.session_id, error.calls)
         return 1
     if args.json:
-        names = ("output", "status", "session_id", "run_id", "usage", "calls")
+        names = ("output", "status", "session_id", "run_id", "usage", "calls", "agent_id")
         print_json({name: getattr(result, name) for name in names})
     if result.status == "paused":
         explain_pause(args.config, result.session_id or "", result.calls)

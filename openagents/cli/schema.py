@@ -11,6 +11,8 @@ from openagents.config.forms import EDITOR_KEYS
 Schema = dict[str, Any]
 NULL: Schema = {"type": "null"}
 NAME: Schema = {"type": "string", "minLength": 1}
+PATH: Schema = {"type": "string", "minLength": 1, "description": 'A function, as "module:function".'}
+FUNCTION: Schema = {"type": "object", "properties": {"impl": PATH}, "required": ["impl"], "additionalProperties": False}
 REFERENCE_MODELS = {"tool": "ToolConfig", "memory": "MemoryConfig"}
 
 
@@ -24,6 +26,8 @@ def config_schema() -> Schema:
     definitions: Schema = {"variable": {"type": "string", "pattern": r"\$\{[A-Za-z_]"}}
     root = _adopt(RuntimeConfig.model_json_schema(), "", definitions)
     definitions["ToolConfig"]["properties"]["approval"] = {"type": ["boolean", "string", "null"]}
+    switch = definitions["ToolConfig"]["properties"]["enabled"]
+    switch["anyOf"] += [PATH | {"pattern": ":"}, FUNCTION]
     for kind in [kind for kind in registry.METHODS if kind != "provider"]:
         definitions[kind] = _reference(kind, definitions[REFERENCE_MODELS.get(kind, "Reference")], definitions)
     definitions["llm"] = _llm(definitions["LLMConfig"], definitions)
@@ -41,12 +45,15 @@ def config_schema() -> Schema:
         "memory": _either(_ref("memory"), _many("memory")),
         "tools": _many("tool"),
         "hooks": _many("hook"),
+        "instructions": _either({"type": "string"}, FUNCTION),
+        "handoffs": {"type": "array", "items": NAME, "description": "The ids of other agents in this config."},
         **pasted,
     }
     shared = root["properties"] | {
         "$schema": {"type": "string"},
         "session": _either(_ref("session_store"), NULL),
         "runner": _either(_ref("runner"), NULL),
+        "prepare": _either(PATH, FUNCTION, NULL),
         "subscribers": _many("subscriber"),
         **pasted,
     }
@@ -111,7 +118,8 @@ def _llm(model: Schema, definitions: Schema) -> Schema:
         config |= {"properties": dict.fromkeys(common, True) | own}
         cases.append(_when("provider", entry.name, config))
     return {
-        **_name("provider"),
+        **NAME,
+        "examples": [*_name("provider")["examples"], "inherit"],
         "type": ["string", "object"],
         "properties": common,
         "required": ["provider"],
