@@ -11,7 +11,7 @@ from starlette.responses import Response
 from starlette.routing import Route
 
 from openagents import RunResult, Runtime, SessionInfo
-from openagents.server import chat, native
+from openagents.server import bodies, chat, native
 from openagents.server.access import Access
 from openagents.server.attempts import Attempts, explain
 from openagents.server.chat_request import ChatRequest
@@ -33,8 +33,8 @@ OPERATIONS = [
         body=ChatRequest,
         options={**RETRY, chat.SESSION_HEADER: "header"},
     ),
-    Operation("POST", "/v1/runs", native.run, RunResult, native.NewRun, RETRY),
-    Operation("POST", "/v1/sessions/{session_id}/resume", native.resume, RunResult, native.Resumption),
+    Operation("POST", "/v1/runs", native.run, RunResult, bodies.NewRun, RETRY),
+    Operation("POST", "/v1/sessions/{session_id}/resume", native.resume, RunResult, bodies.Resumption),
     Operation("POST", "/v1/sessions/{session_id}/abandon", native.abandon, SessionInfo),
     Operation("GET", "/v1/sessions/{session_id}", native.session, native.Session),
     Operation("GET", "/v1/approvals", native.approvals, list[SessionInfo]),

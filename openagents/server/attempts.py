@@ -73,6 +73,7 @@ class Attempt:
         self._attempts, self._runtime, self._options = attempts, attempts.runtime, options
         self._fingerprint = fingerprint
         self._has_schema = options.get("output_type") is not None
+        self._tool_names = {tool.name for tool in options.get("tools", ())}
         self._is_local = self._runtime.config.runner.type == "local"
         self._has_begun = self._has_acted = self._has_failed = self._was_cut = False
         self._ended = math.inf
@@ -120,6 +121,8 @@ class Attempt:
         """What the client is told of this attempt's failure."""
         self._has_failed = True
         is_all_seen = await self._attempts.caught_up()
+        if isinstance(error, ConfigError) and (taken := self._tool_names & _tool_names(self._runtime)):
+            return HTTPError(400, f"tools: the agent already has {', '.join(sorted(taken))}. Rename yours.")
         if isinstance(error, ConfigError) and self._has_schema and is_all_seen and not self._has_begun:
             return HTTPError(400, f"The schema cannot be used: {error}")
         shown = public(error)
@@ -148,6 +151,13 @@ async def begin_attempt(request: Request, options: dict[str, Any]) -> Attempt:
 async def explain(request: Request, error: Exception) -> HTTPError:
     attempt: Attempt | None = request.scope.get(SCOPE_KEY)
     return await attempt.explain(error) if attempt else public(error)
+
+
+def _tool_names(runtime: Runtime) -> set[str]:
+    """Of every agent, since any of them may hold the session."""
+    agents = runtime.config.agents
+    targets = [each if isinstance(each, str) else each.name for agent in agents for each in agent.handoffs]
+    return {str(tool.id) for agent in agents for tool in agent.tools} | {f"transfer_to_{name}" for name in targets}
 
 
 def _tell_its_attempt(event: Event) -> None:

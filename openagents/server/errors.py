@@ -1,6 +1,7 @@
 """What a client is told of a failure."""
 
 import logging
+from collections.abc import Sequence
 from http import HTTPStatus
 from typing import Any
 
@@ -17,8 +18,10 @@ from openagents import (
     SessionError,
     SessionPaused,
     StoreError,
+    ToolCall,
     ToolError,
 )
+from openagents.display.text import question
 
 log = logging.getLogger("openagents")
 
@@ -59,6 +62,18 @@ def after_side_effects(error: HTTPError) -> HTTPError:
     return HTTPError(424, message, details.pop("type"), **details | {"code": "ECONNABORTED"})
 
 
+def _awaited(calls: Sequence[ToolCall]) -> str:
+    gated = ", ".join(f"{call.tool} (id {call.id})" for call in calls if not call.external)
+    awaited = [f"approves or denies {gated}"] if gated else []
+    for call in calls:
+        if asked := question(call):
+            choices = f"; choices: {', '.join(asked[1])}" if asked[1] else ""
+            awaited.append(f'answers "{asked[0]}" (id {call.id}{choices})')
+        elif call.external:
+            awaited.append(f"gives the result of {call.tool} (id {call.id})")
+    return ", and ".join(awaited)
+
+
 def public(error: Exception) -> HTTPError:
     """The server's own faults are logged and not shown, since their text is not written for clients."""
     if isinstance(error, HTTPError):
@@ -66,8 +81,7 @@ def public(error: Exception) -> HTTPError:
     kind = type(error).__name__ if isinstance(error, OpenAgentsError) else ""
     status = next((STATUSES[base] for base in type(error).__mro__ if base in STATUSES), 500)
     if isinstance(error, ApprovalRequired | SessionPaused):
-        calls = ", ".join(f"{call.tool} (id {call.id})" for call in error.calls)
-        message = f"Session {error.session_id!r} is paused until someone approves or denies {calls}."
+        message = f"Session {error.session_id!r} is paused until someone {_awaited(error.calls)}."
         return HTTPError(status, message, kind, session_id=error.session_id, calls=error.calls)
     if isinstance(error, LimitExceeded) and error.limit == "session_queue_size":
         return HTTPError(429, str(error), kind)

@@ -22,7 +22,7 @@ Id = Annotated[str, Field(min_length=1, max_length=256, pattern=r"^[^\x00-\x1f\x
 _ids = TypeAdapter[str](Id)
 
 
-def _usable_schema(schema: dict[str, Any]) -> dict[str, Any]:
+def usable_schema(schema: dict[str, Any]) -> dict[str, Any]:
     """What only a client's schema is held to. The engine checks that it is JSON Schema, and times its use."""
     parts = [*islice(_values(schema), MAX_SCHEMA_PARTS + 1)]
     if len(parts) > MAX_SCHEMA_PARTS or len(json.dumps(schema, ensure_ascii=False)) > MAX_SCHEMA_CHARS:
@@ -70,7 +70,7 @@ def _values(value: Any) -> Iterator[Any]:
             yield from _values(item)
 
 
-Schema = Annotated[dict[str, Any], AfterValidator(_usable_schema)]
+Schema = Annotated[dict[str, Any], AfterValidator(usable_schema)]
 
 
 def parse(model: type[M], body: bytes) -> M:

@@ -2,16 +2,20 @@
 
 import json
 from collections.abc import AsyncGenerator, Sequence
+from contextvars import ContextVar
 from typing import Any
 
 from openagents import ConfigError, Context, Final, RunResult, Runtime, ToolCall, ToolError, ToolSpec, load_config
 from openagents.config import RuntimeConfig
 
+# Not `deps`, which `prepare` may replace, nor the output, which a hook may.
+_listed: ContextVar[list[ToolSpec]] = ContextVar("listed_tools")
+
 
 async def direct_call(context: Context) -> AsyncGenerator[Any, Any]:
-    """Make the call that the input describes; with no input, list the tools into `deps`."""
+    """Make the call that the input describes; with no input, list the tools into `_listed`."""
     if not context.input_text:
-        context.deps.extend(context.tools.values())
+        _listed.get().extend(context.tools.values())
         yield Final("")
     outcome = yield ToolCall(**json.loads(context.input_text))
     if outcome["error"] is not None:
@@ -28,7 +32,9 @@ def with_stand_ins(config: RuntimeConfig, tool_ids: Sequence[str]) -> RuntimeCon
     for agent in config.agents:
         if tools := [tool for tool in agent.tools if tool.enabled and tool.id in wanted]:
             wanted -= {tool.id for tool in tools}
-            agents.append(agent.model_copy(update={**bare, "id": f"{agent.id}:tools", "tools": tools}))
+            llm = None if agent.llm and agent.llm.inherits else agent.llm
+            own = {"id": f"{agent.id}:tools", "tools": tools, "llm": llm, "handoffs": [], "instructions": ""}
+            agents.append(agent.model_copy(update=bare | own))
     known = sorted({str(tool.id) for agent in config.agents for tool in agent.tools if tool.enabled})
     if wanted:
         choices = ", ".join(known) or "none"
@@ -38,7 +44,11 @@ def with_stand_ins(config: RuntimeConfig, tool_ids: Sequence[str]) -> RuntimeCon
 
 async def list_tools(runtime: Runtime, stand_in: str) -> list[ToolSpec]:
     specs: list[ToolSpec] = []
-    await runtime.run("", agent_id=stand_in, deps=specs)
+    token = _listed.set(specs)
+    try:
+        await runtime.run("", agent_id=stand_in)
+    finally:
+        _listed.reset(token)
     return specs
 
 
@@ -46,5 +56,6 @@ async def call_tool(runtime: Runtime, stand_in: str, name: str, params: dict[str
     result = await runtime.run_detailed(json.dumps({"tool": name, "params": params}), agent_id=stand_in)
     if result.status == "paused":
         await runtime.delete_session(result.session_id or "")  # no other process has the stand-in to resume it with
-        raise ToolError(f'This call of "{name}" needs approval, which an MCP client cannot give. It did not run.')
+        needed = "a result from outside" if any(call.external for call in result.calls) else "approval"
+        raise ToolError(f'This call of "{name}" needs {needed}, which an MCP client cannot give. It did not run.')
     return result

@@ -3,38 +3,19 @@
 from dataclasses import dataclass, replace
 from typing import Any
 
-from pydantic import BaseModel, ConfigDict, Field
 from starlette.requests import Request
 from starlette.responses import Response
 
-from openagents import Event, RunResult, Runtime, SessionInfo, Turn
+from openagents import Event, RunResult, Runtime, SessionInfo, ToolSpec, Turn
 from openagents.server.attempts import begin_attempt
+from openagents.server.bodies import NewRun, Resumption
 from openagents.server.encoding import plain
 from openagents.server.errors import HTTPError
-from openagents.server.inputs import Id, Schema, agent_id, checked_id, run_ids
+from openagents.server.inputs import agent_id, checked_id, run_ids
 from openagents.server.responses import RunStream, json_response, sse
 from openagents.server.withheld import shown_records
 
 PAGE_POLICY = "default-src 'none'; style-src 'unsafe-inline'; img-src data:; frame-ancestors 'none'"
-
-
-class Body(BaseModel):
-    model_config = ConfigDict(extra="forbid", strict=True)
-
-    stream: bool = Field(False, description='Answer with server-sent events, the last being "result" or "error".')
-
-
-class NewRun(Body):
-    input_text: str
-    agent_id: str | None = Field(None, description="May be left out when there is one agent.")
-    session_id: Id | None = None
-    output_schema: Schema | None = None
-
-
-class Resumption(Body):
-    decisions: dict[str, bool | str] = Field(
-        {}, fail_fast=True, description="By call id: true, false, or a reason to deny."
-    )
 
 
 @dataclass
@@ -59,13 +40,14 @@ class NativeDialect:
 
 
 async def run(runtime: Runtime, request: Request, body: NewRun) -> Response:
-    """Run one turn. Its status is "completed", or "paused" with the calls that await approval."""
+    """Run one turn. Its status is "completed", or "paused" with the calls that await a decision."""
     options = run_ids(request.headers, body.session_id) | {"agent_id": agent_id(runtime, body.agent_id)}
+    options["tools"] = [ToolSpec(tool.name, tool.description, tool.parameters) for tool in body.tools]
     return await _answer(request, body, input_text=body.input_text, output_type=body.output_schema, **options)
 
 
 async def resume(runtime: Runtime, request: Request, body: Resumption) -> Response:
-    """Decide approvals, and continue the session's paused or unfinished run."""
+    """Decide pending calls, and continue the session's paused or unfinished run."""
     info = await _found(runtime, request)
     return await _answer(request, body, session_id=info.session_id, decisions=body.decisions)
 
@@ -83,7 +65,7 @@ async def session(runtime: Runtime, request: Request) -> Response:
 
 
 async def approvals(runtime: Runtime, request: Request) -> Response:
-    """List the sessions that have calls awaiting approval."""
+    """List the sessions that have calls awaiting a decision."""
     return json_response([info for info in await runtime.sessions(unfinished=True) if info.calls])
 
 
@@ -112,8 +94,8 @@ async def ready(runtime: Runtime, request: Request) -> Response:
     return json_response({"status": "ok"})
 
 
-async def _answer(request: Request, body: Body, **options: Any) -> Response:
-    attempt = await begin_attempt(request, options)
+async def _answer(request: Request, body: NewRun | Resumption, **options: Any) -> Response:
+    attempt = await begin_attempt(request, options | {"metadata": body.metadata})
     return RunStream(attempt, NativeDialect()) if body.stream else json_response(await attempt.result())
 
 

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from pydantic import BaseModel, TypeAdapter
 
-from openagents.server.encoding import SHOWN
+from openagents.server.encoding import PENDING_DEFAULTS, SHOWN
 from openagents.server.guard import PROBES
 from openagents.server.inputs import Id
 
@@ -45,6 +45,10 @@ def document(operations: Sequence[Operation], agent_ids: list[str], root: str, n
         if schema := components.get(kind.__name__):
             schema["properties"] = {name: schema["properties"][name] for name in names}
             schema["required"] = names
+    components["ToolCall"]["properties"] |= {
+        name: TypeAdapter(type(default)).json_schema() | {"default": default}
+        for name, default in PENDING_DEFAULTS.items()
+    }
     components.pop("Record", None)  # only a field that is not shown refers to it
     components["ChatRequest"]["properties"]["model"]["enum"] = agent_ids
     components["NewRun"]["properties"]["agent_id"]["enum"] = [*agent_ids, None]

@@ -1,53 +1,56 @@
-"""Keeps from clients the drafts that a hook would mask. Journals and errors hold them, for the operator."""
+"""Keeps from clients what may quote text that a hook would mask: errors, and the first release's drafts."""
 
-import json
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any
+from dataclasses import replace
 
-from openagents import OutputError, Record, Runtime
+from openagents import Agent, OutputError, Record, Runtime
+from openagents.config import RuntimeConfig
+from openagents.journal.reader import parse
+from openagents.journal.records import Ask, Entry, Failure, Partial, Stop
+from openagents.journal.writer import encode
 
 WITHHELD = "[withheld, since hooks check this agent's text]"
-ERROR_FIELDS = {"stop": "error", "failure": "message"}
 
 
 @contextmanager
 def without_drafts(runtime: Runtime) -> Iterator[None]:
-    """An `OutputError` quotes an answer that never reached `on_output`."""
+    """The message of an `OutputError` may quote the part of an answer that did not fit."""
     try:
         yield
     except OutputError as error:
-        if not (points := _masking_points(runtime)):
+        if not _masking_points(runtime.config):
             raise
-        raise OutputError(
-            "The model's answer was refused, cut short, or not of the output type.",
-            text="" if "on_output" in points else error.text,
-            finish_reason=error.finish_reason,
-        ) from error
+        message = "The model's answer was refused, cut short, or not of the output type."
+        raise OutputError(message, text=error.text, finish_reason=error.finish_reason) from error
 
 
 def shown_records(runtime: Runtime, records: Sequence[Record]) -> list[Record]:
     """A run's records, for its trace."""
-    if not (points := _masking_points(runtime)):
+    if not (points := _masking_points(runtime.config)):
         return [*records]
-    shown = []
-    for record in records:
-        data = json.loads(record.data)
-        if record.kind == "partial":
-            data["text"] = WITHHELD
-        elif record.kind == "ask" and "on_output" in points:  # a recorded reply has passed only `after_model`
-            for message in (data["reply"], *data.get("prompt", ())):
-                _blank(message, "text", "reasoning")
-        elif record.kind in ERROR_FIELDS and data.get("error") != "cancelled":
-            _blank(data, ERROR_FIELDS[record.kind])
-        shown.append(record._replace(data=json.dumps(data)))
-    return shown
+    masked = (_masked(parse(record, Entry), points) for record in records)
+    return [record._replace(data=encode(x)) if x else record for record, x in zip(records, masked, strict=True)]
 
 
-def _blank(data: dict[str, Any], *names: str) -> None:
-    data |= {name: WITHHELD for name in names if data.get(name)}
+def _masked(entry: Entry, points: set[str]) -> Entry | None:
+    match entry:
+        case Stop():
+            return replace(entry, error=WITHHELD)
+        case Failure():
+            return replace(entry, message=WITHHELD)
+        case Partial():
+            return replace(entry, text=WITHHELD)
+        case Ask(private=False) if "hook.on_output" in points:  # the first release did not mark them
+            return replace(entry, private=True)
+    return None
 
 
-def _masking_points(runtime: Runtime) -> set[str]:
-    """Of any agent, since one may call another."""
-    return {point for agent in runtime._agents.values() for point in agent.hooks} & {"after_model", "on_output"}
+def _masking_points(config: RuntimeConfig) -> set[str]:
+    """Of any agent, since one may call another or hand over to it."""
+    points: set[str] = set()
+    for agent in config.agents:
+        points.update(*(hook.entry.capabilities for hook in agent.hooks))
+        for other in (*agent.handoffs, *(tool.impl for tool in agent.tools)):
+            points |= _masking_points(other.runtime.config) if isinstance(other, Agent) else set()
+    return points & {"hook.after_model", "hook.on_output"}

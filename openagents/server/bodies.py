@@ -1,0 +1,103 @@
+"""What the native routes take. No body sets a run's `llm` or `limits`: those are for `prepare`."""
+
+import time
+from typing import Annotated, Any, NotRequired
+
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    ConfigDict,
+    Field,
+    ValidationError,
+    ValidatorFunctionWrapHandler,
+    WrapValidator,
+)
+from typing_extensions import TypedDict  # before Python 3.12, pydantic takes no other
+
+from openagents.server.inputs import MAX_LINK_CPU_S, Id, Schema, usable_schema
+
+MAX_TOOLS = 128
+STRICT = ConfigDict(extra="forbid", strict=True)
+Short = Annotated[str, Field(max_length=1024)]
+Metadata = Annotated[dict[Short, Short], Field(max_length=32, fail_fast=True, description="Merged into the session's.")]
+
+
+class Signed(TypedDict):
+    by: NotRequired[Short]
+
+
+class Verdict(Signed):
+    """An approval, whose `params` replace all the model's arguments, or a denial with its `reason`."""
+
+    approved: bool
+    params: NotRequired[dict[str, Any]]
+    reason: NotRequired[str]
+
+
+class GivenResult(Signed):
+    """The call does not run, and has this result."""
+
+    result: Any
+
+
+class GivenError(Signed):
+    """The call does not run, and fails with this text."""
+
+    error: str
+
+
+def _one_fault(value: Any, handler: ValidatorFunctionWrapHandler) -> Any:
+    """Or the client would be told why it is none of the five forms, one by one."""
+    try:
+        return handler(value)
+    except ValidationError:
+        raise ValueError(
+            'give true, false, a reason to deny, {"approved": true, "params": {...}}, '
+            '{"approved": false, "reason": "..."}, {"result": ...} or {"error": "..."}. An object may also have "by"'
+        ) from None
+
+
+class ClientTool(BaseModel):
+    """A tool that the client runs. A call of it pauses the run until a decision gives its result."""
+
+    model_config = STRICT
+
+    name: Annotated[str, Field(pattern=r"^[A-Za-z0-9_-]{1,64}$")]
+    description: str = ""
+    parameters: dict[str, Any] = {"type": "object", "properties": {}}
+
+
+def _usable(tools: list[ClientTool]) -> list[ClientTool]:
+    if len({tool.name for tool in tools}) < len(tools):
+        raise ValueError("two tools have the same name. Rename one")
+    deadline = time.thread_time() + MAX_LINK_CPU_S  # for all of them, or each could take that long
+    for tool in tools:
+        if time.thread_time() > deadline:
+            raise ValueError("their schemas take too long to check. Send fewer, or simpler ones")
+        try:
+            usable_schema(tool.parameters)
+        except ValueError as fault:
+            raise ValueError(f'the parameters of "{tool.name}": {fault}') from None
+    return tools
+
+
+class Body(BaseModel):
+    model_config = STRICT
+
+    stream: bool = Field(False, description='Answer with server-sent events, the last being "result" or "error".')
+
+
+class NewRun(Body):
+    input_text: str
+    agent_id: str | None = Field(None, description="May be left out when there is one agent.")
+    session_id: Id | None = None
+    output_schema: Schema | None = None
+    metadata: Metadata = {}
+    tools: Annotated[list[ClientTool], Field(max_length=MAX_TOOLS, fail_fast=True), AfterValidator(_usable)] = []
+
+
+class Resumption(Body):
+    decisions: dict[str, Annotated[bool | str | Verdict | GivenResult | GivenError, WrapValidator(_one_fault)]] = Field(
+        {}, fail_fast=True, description="By call id: true, false, a reason to deny, or an object."
+    )
+    metadata: Metadata = {}
