@@ -72,6 +72,8 @@ class TemporalRunner:
             return await execute(job)
         if job.deps is not None:
             raise ConfigError('deps cannot be sent to a worker. Name a factory in the runner\'s config, as "deps".')
+        if job.llm is not None:
+            raise ConfigError("llm cannot be sent to a worker, as Temporal would keep its key. Set job.llm in prepare.")
         output = self.host.output_type(job.output_type)
         # With these ids, a second attempt continues the run that the first began.
         name = os.urandom(12).hex()

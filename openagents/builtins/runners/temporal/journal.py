@@ -88,12 +88,14 @@ class RunJournal:
                 "Callers and workers must share one store, and each config needs its own task_queue."
             )
         if paused := outcome.get("paused"):
-            calls = [log.gated[call_id].call for call_id in paused["calls"]]
+            calls = [log.gated[call_id].shown() for call_id in paused["calls"]]
             usage, messages = Usage(**paused["usage"]), [*map(Message.parse, paused["messages"])]
-            return RunResult(None, "paused", usage, messages, log.run_id, self.session_id, calls, log.records)
+            ids: tuple[str, str | None] = log.run_id, self.session_id
+            return RunResult(None, "paused", usage, messages, *ids, calls, log.records, log.agent_id)
         await self._forget(outcome)
         turn, session_id = log.as_turn(), None if self.is_temporary else self.session_id
-        return RunResult(turn.output, "completed", log.usage(), turn.messages, log.run_id, session_id, [], log.records)
+        ids = log.run_id, session_id
+        return RunResult(turn.output, "completed", log.usage(), turn.messages, *ids, [], log.records, log.agent_id)
 
     async def _forget(self, outcome: dict[str, Any]) -> None:
         if self.is_temporary and outcome["attempt"] == 1:  # or an earlier one may yet wake up, and need the journal
@@ -114,11 +116,12 @@ class RunJournal:
             began, now = log.begin.at, log.entries[-1].at
             data |= {} if name == "model.delta" else {"usage": log.usage(), "duration_ms": (now - began) * 1000}
             session_id = None if self.is_temporary and name != "run.paused" else self.session_id
-            self._tell(Event(name, session_id, log.run_id, data, 0, now, log.begin.agent_id, log.begin.nonce))
+            metadata = log.begin.metadata or {}
+            self._tell(Event(name, session_id, log.run_id, data, 0, now, log.agent_id, log.begin.nonce, None, metadata))
 
     def _tell(self, event: Event) -> None:
         if self._job.listener:
-            event.sequence = next(_sequence)
+            event.sequence, event.metadata = next(_sequence), {**event.metadata, **self._job.metadata}
             self._job.listener(event)
 
 

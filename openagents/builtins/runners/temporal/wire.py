@@ -3,9 +3,9 @@
 import json
 import sys
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
-from dataclasses import asdict
+from dataclasses import asdict, fields
 from typing import Any
 
 from pydantic_core import to_jsonable_python
@@ -21,10 +21,13 @@ from openagents import (
     RunClosed,
     SessionPaused,
     ToolCall,
+    ToolSpec,
     Usage,
 )
+from openagents.journal.records import through_json
 
-FORMAT = 1
+# A job has the newer format only if it uses what a worker of the first release would ignore: that worker refuses it.
+FORMAT, NEWEST_FORMAT = 1, 2
 MAX_BYTES = 2_000_000  # Temporal refuses a payload above 2 MiB
 PLAIN_FIELDS = ("agent_id", "session_id", "input_text", "run_id")
 
@@ -37,21 +40,26 @@ def _pack(data: dict[str, Any], convert: Any) -> bytes:
 
 def unpack(payload: bytes) -> dict[str, Any]:
     data: dict[str, Any] = json.loads(zlib.decompress(payload))
-    if data["format"] > FORMAT:
+    if data["format"] > NEWEST_FORMAT:
         raise ConfigError("Callers and workers run different releases of openagents. Upgrade the older ones.")
     return data
 
 
 def pack_job(job: Job, schema: dict[str, Any] | None) -> bytes:
     kind = job.output_type
-    data = {name: getattr(job, name) for name in PLAIN_FIELDS} | {
+    data: dict[str, Any] = {name: getattr(job, name) for name in PLAIN_FIELDS} | {
         "decisions": dict(job.decisions or {}), "attachments": [*job.attachments], "history": job.history,
         "schema": schema, "type": [kind.__module__, kind.__name__] if isinstance(kind, type) else None,
     }  # fmt: skip
+    shaping = {"limits": {**(job.limits or {})}, "metadata": {**job.metadata}, "tools": [*map(asdict, job.tools)]}
+    mappings = {call_id: each for call_id, each in data["decisions"].items() if isinstance(each, Mapping)}
+    if mappings or any(shaping.values()):
+        data |= {"format": NEWEST_FORMAT, **shaping}
     try:
-        payload = _pack(data, asdict)
+        data["decisions"] |= {call_id: through_json({**each}) for call_id, each in mappings.items()}
+        payload = _pack(data, _fields)
     except (TypeError, ValueError) as error:
-        raise ConfigError("A run's decisions, history and attachments must be plain data to reach a worker.") from error
+        raise ConfigError("A run's decisions, limits, history and attachments must be plain data.") from error
     if len(payload) > MAX_BYTES:
         raise LimitExceeded(
             f"This run's input, history and attachments take {len(payload):,} bytes compressed, and Temporal "
@@ -68,7 +76,8 @@ def unpack_job(payload: bytes) -> tuple[Job, Any]:
     job = Job(
         **{name: data[name] for name in PLAIN_FIELDS}, decisions=data["decisions"], output_type=data["schema"],
         attachments=[Attachment(**item) for item in data["attachments"]],
-        history=[*map(Message.parse, data["history"])],
+        history=[*map(Message.parse, data["history"])], limits=data.get("limits"),
+        metadata=data.get("metadata", {}), tools=[ToolSpec(**spec) for spec in data.get("tools", ())],
     )  # fmt: skip
     return job, getattr(sys.modules.get(module), "__dict__", {}).get(name)
 
@@ -82,9 +91,14 @@ def pack_outcome(outcome: dict[str, Any]) -> bytes:
     return payload
 
 
+def _fields(value: Any) -> dict[str, Any]:
+    """Without those added since the first release, whose callers and workers would fail on them."""
+    return {each.name: getattr(value, each.name) for each in fields(value) if each.compare}
+
+
 def _plain(value: Any) -> Any:
     if isinstance(value, Message | ToolCall | Attachment | Usage):
-        return asdict(value)
+        return _fields(value)
     return to_jsonable_python(value, fallback=repr, bytes_mode="base64")
 
 
@@ -111,7 +125,9 @@ def from_error(error: OpenAgentsError) -> dict[str, Any]:
     for name, value in vars(error).items():
         with suppress(TypeError, ValueError):  # a user's subclass may hold anything
             attributes[name] = json.loads(json.dumps(value, default=_plain))
-    return {"types": [*map(_name, type(error).__mro__)], "message": str(error), "attributes": attributes}
+    data = {"types": [*map(_name, type(error).__mro__)], "message": str(error), "attributes": attributes}
+    calls = error.calls if isinstance(error, ApprovalRequired | SessionPaused) else ()
+    return data | {"pending": {call.id: {"agent_id": call.agent_id, "external": call.external} for call in calls}}
 
 
 def as_error(data: dict[str, Any]) -> OpenAgentsError:
@@ -123,6 +139,7 @@ def as_error(data: dict[str, Any]) -> OpenAgentsError:
     if data["attributes"].get("usage"):
         error.usage = Usage(**data["attributes"]["usage"])
     if isinstance(error, ApprovalRequired | SessionPaused | RunClosed):
-        error.calls = [ToolCall(**call) for call in data["attributes"].get("calls", ())]
+        calls, pending = data["attributes"].get("calls", ()), data.get("pending", {})
+        error.calls = [ToolCall(**call | pending.get(call["id"], {})) for call in calls]
     assert isinstance(error, OpenAgentsError)
     return error

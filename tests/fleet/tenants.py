@@ -1,0 +1,21 @@
+"""What a worker imports to shape its runs."""
+
+from openagents import Reply
+from tests.fleet import plugins
+
+KEY = "sk-only-the-worker-knows"
+
+
+class Keyed:
+    def __init__(self, api_key: str):
+        self.api_key = api_key
+
+    async def complete(self, request):
+        if request.messages[-1].text == "Have you the key?":
+            return Reply(str(self.api_key == KEY))
+        return await plugins.model(request)
+
+
+def prepare(job):
+    job.llm = {"provider": Keyed, "api_key": KEY}
+    job.deps = [job.deps, job.metadata.get("tenant")]
