@@ -6,7 +6,7 @@ from dataclasses import replace
 from functools import partial
 from typing import Any, Literal
 
-from openagents import ConfigError, Request
+from openagents import ConfigError, Request, Tool
 from openagents.errors import suggest
 from openagents.testing.explore import Explorer, simplified
 from openagents.testing.player import Player
@@ -71,7 +71,7 @@ def check_pattern(
         plugin, offered = parts_of(runtime).pattern, tools_of(runtime)
     words = words_in(plugin.instance)
     cast = Cast(
-        {tool.name: tool for tool, _ in offered}, tools is not None, words,
+        {tool.name: _playable(tool) for tool, _ in offered}, tools is not None, words,
         {tool.name: result_schema(target, words) or {"type": "string"} for tool, target in offered},
         {tool.name: scratch_keys(target) for tool, target in offered}, results or {}, answer,
     )  # fmt: skip
@@ -100,6 +100,11 @@ def check_pattern(
         }  # fmt: skip
         broken.story[:0] = ["(on trio)"] if broken.case.backend == "trio" else []
         raise broken.report(f'The pattern "{plugin.name}"', _snippet(pattern, given, broken.case))
+
+
+def _playable(tool: Tool) -> Tool:
+    """To a pattern, an external call is a pause and then a result, as an approved one is. Any tool may be enabled."""
+    return replace(tool, external=False, approval=tool.external or tool.approval, enabled=bool(tool.enabled))
 
 
 def _snippet(pattern: Any, given: dict[str, Any], scenario: Scenario) -> str:

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 import anyio
@@ -61,6 +62,20 @@ def parts_of(source: Agent | Runtime, agent_id: str = CHECKED) -> "BuiltAgent":
     """An agent's config and its plugins. `agent_id` matters only if there are several."""
     runtime = source.runtime if isinstance(source, Agent) else source
     return runtime._agent(agent_id if len(runtime.config.agents) > 1 else None)
+
+
+def agents_for(source: Agent | Runtime, agent_id: str) -> list["BuiltAgent"]:
+    """The agents that a run of `agent_id` may pass through. An only agent is taken for it, whatever its id is today."""
+    runtime = source.runtime if isinstance(source, Agent) else source
+    found, unseen = dict[str, "BuiltAgent"](), [*runtime._agents.values()]
+    for parts in unseen:
+        if parts.config.id not in found:
+            found[parts.config.id] = parts
+            unseen += parts.handoffs.values()
+    if agent_id not in found:
+        only = parts_of(runtime, agent_id)
+        found[only.config.id] = replace(only, config=only.config.model_copy(update={"id": agent_id}))
+    return [*found.values()]
 
 
 def tools_of(runtime: Runtime) -> list[tuple[Tool, Any]]:

@@ -30,6 +30,7 @@ from openagents.journal.records import (
     Begin,
     End,
     Entry,
+    Handoff,
     Inject,
     Part,
     Pending,
@@ -41,11 +42,13 @@ from openagents.journal.records import (
 )
 from openagents.journal.writer import encode
 from openagents.testing.clock import FAR_S, Clock, Stuck
-from openagents.testing.plugins import Toolset, new_store, parts_of, rewind, store_of
+from openagents.testing.plugins import Toolset, agents_for, new_store, parts_of, rewind, store_of
 from openagents.testing.relay import Observed, Relay, called
 
 if TYPE_CHECKING:
     from openagents.config.build import BuiltAgent
+
+UNLIMITED = {"step_timeout_ms": 2 * FAR_S * 1000, "max_cost": None}
 
 
 class Unrecorded(BaseException):
@@ -87,20 +90,15 @@ def replay(
     kept = [record for record in run if record.kind not in (Snapshot.kind, End.kind)]
     rewind(store, session_id, (earlier or _blank_turns(run[0].turn, begin)) + kept)
 
-    parts, clock, today = parts_of(agent, begin.agent_id), Clock(), list[str]()
-    # A toolset is not asked what it offers, since that may take a connection.
-    offered = [x.call.tool for x in entries if isinstance(x, Pending | Start | Result) and parts.toolsets]
-    tools = {name: Tool(name, "", {}, unrecorded) for name in offered}
-    tools |= {name: replace(tool, invoke=unrecorded) for name, tool in parts.tools.items()}
-    stand_in = Agent(
-        id=begin.agent_id, llm=unrecorded, tools=[Toolset(tools.values())], memory=[], session=store,
-        pattern=Relay(begin.pattern, lambda context: Noted(context, parts, clock, today)),
-        hooks=[_output_hook(method, clock) for _, method, _ in parts.hooks.get("on_output", ())],
-        runtime=parts.config.runtime.model_dump() | {"step_timeout_ms": 2 * FAR_S * 1000, "max_cost": None},
-    )  # fmt: skip
+    clock, today = Clock(), list[str]()
+    agents = [_stand_in(parts, log, clock, today) for parts in agents_for(agent, begin.agent_id)]
+    stand_in = Runtime.from_config({"session": store, "agents": agents})
     result, error = None, None
     try:
-        resume = partial(stand_in.run_detailed, session_id=session_id, deps=deps, output_type=output_type)
+        resume = partial(
+            stand_in.run_detailed, session_id=session_id, deps=deps, output_type=output_type, limits=UNLIMITED,
+            llm=unrecorded if begin.with_llm else None, metadata=(log.end or begin).metadata,
+        )  # fmt: skip
         result = clock.run(resume, "asyncio")
     except (OpenAgentsError, Unrecorded, Stuck) as caught:
         error = caught
@@ -109,6 +107,25 @@ def replay(
         cause = None if isinstance(error, Unrecorded) else error
         raise AssertionError(f"Run {run[0].run_id!r} differs from its recording {found}{note}") from cause
     return result
+
+
+def _stand_in(parts: "BuiltAgent", log: RunLog, clock: Clock, today: list[str]) -> dict[str, Any]:
+    """The config of an agent that has today's pattern, and nothing else that can act."""
+    # A toolset is not asked what it offers, since that may take a connection.
+    offered = [x.call.tool for x in log.entries if isinstance(x, Pending | Start | Result) and parts.toolsets]
+    tools = {name: Tool(name, "", {}, unrecorded) for name in {*offered} - {spec.name for spec in log.begin.tools}}
+    for name, tool in parts.tools.items():
+        enabled = partial(called, clock, tool.enabled) if callable(tool.enabled) else tool.enabled
+        tools[name] = replace(tool, invoke=unrecorded, enabled=enabled)
+    pattern = log.begin.pattern if parts.config.id == log.begin.agent_id else parts.pattern.name
+    return {
+        "id": parts.config.id, "llm": unrecorded, "memory": [],
+        "tools": [Toolset(tool for name, tool in tools.items() if name not in parts.handoffs)],
+        "handoffs": [target.config.id for target in parts.handoffs.values()],
+        "pattern": Relay(pattern, lambda context: Noted(context, parts, clock, today)),
+        "hooks": [_output_hook(method, clock) for _, method, _ in parts.hooks.get("on_output", ())],
+        "runtime": parts.config.runtime.model_dump() | UNLIMITED,
+    }  # fmt: skip
 
 
 def _records(recorded: Any, agent: Agent | Runtime, session_id: str | None) -> list[Record]:
@@ -197,7 +214,7 @@ def _effects(entries: list[Entry]) -> list[str]:
     for entry in entries:
         if isinstance(entry, Void):
             effects.pop(entry.key, None)
-        elif not isinstance(entry, Part) or isinstance(entry, Inject) or entry.key.count("/") != 1:
+        elif not isinstance(entry, Part) or isinstance(entry, Inject | Handoff) or entry.key.count("/") != 1:
             continue
         elif isinstance(entry, Pending | Start | Result):
             params = entry.given if isinstance(entry, Pending) else entry.call.params

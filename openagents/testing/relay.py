@@ -8,7 +8,7 @@ from typing import Any
 
 import anyio
 
-from openagents import Context
+from openagents import Context, Reply
 from openagents.actions import Action, Steps
 from openagents.errors import describe
 from openagents.testing.clock import Clock
@@ -36,6 +36,10 @@ class Observed(Context):
     def __init__(self, context: Context, react: Callable[..., Any], clock: Clock) -> None:
         super().__init__(vars(context).copy())
         self._react, self._clock = react, clock
+
+    async def ask(self, messages: Any = None, **options: Any) -> Reply:
+        """A model that the pattern names is a real one, so the agent's stand-in is asked in its place."""
+        return await super().ask(messages, **options | {"llm": None})
 
     def _acts(self, action: Action) -> None:
         """The pattern gave this action."""
