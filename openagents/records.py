@@ -48,3 +48,6 @@ class SessionInfo:
     agent_id: str
     updated: float
     calls: list[ToolCall]
+    metadata: dict[str, str] = field(default_factory=dict, compare=False)
+    detail: Literal["running", "crashed", "shutdown", "cancelled", "failed"] | None = field(default=None, compare=False)
+    usage: Usage = field(default_factory=Usage, compare=False)

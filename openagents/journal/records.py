@@ -148,6 +148,7 @@ class Begin(Boundary):
     tools: Sequence[ToolSpec] = ()
     with_deps: bool = False
     with_llm: bool = False
+    started: bool = False
 
 
 @dataclass(kw_only=True)
@@ -192,6 +193,18 @@ class Trim(Entry):
 
 
 @dataclass(kw_only=True)
+class Rewind(Entry):
+    """Drops the latest turns. It has a `Record.turn` of its own, and says what the session is now."""
+
+    kind, durable = "rewind", True
+    format: int
+    turns: int
+    status: Literal["completed", "closed"]
+    run_id: str
+    agent_id: str
+
+
+@dataclass(kw_only=True)
 class Snapshot(Entry):
     kind = "state"
     snapshot: dict[str, Any]
@@ -206,6 +219,7 @@ class Stop(Entry):
     error_type: str
     cancelled: bool = False
     input_fault: str = ""
+    shutdown: bool = False
 
 
 @dataclass(kw_only=True)
