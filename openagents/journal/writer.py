@@ -5,15 +5,18 @@ import logging
 import os
 import threading
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import Future
+from contextlib import contextmanager
 from dataclasses import fields
 from functools import cache
 from typing import Any, Literal, Self
 
 import anyio
+from anyio.lowlevel import RunVar
 from pydantic import ConfigDict, TypeAdapter
 
-from openagents.concurrency.threads import call_store
+from openagents.concurrency.threads import call_store, loop_caller
 from openagents.errors import StoreError
 from openagents.journal.reader import KINDS, RunLog, as_history, parse
 from openagents.journal.records import (
@@ -49,6 +52,23 @@ def encode(entry: Entry) -> str:
         return json.dumps({name: getattr(entry, name) for name in given}, separators=(",", ":"), default=plain)
 
 
+_loop_callers = RunVar[Callable[[Callable[[], object]], bool]]("loop_caller")
+
+
+def _is_durable(batch: Sequence[Record]) -> bool:
+    return any(KINDS[record.kind].durable for record in batch)
+
+
+def _submitter(store: SessionStore) -> Callable[..., Future[Any]] | None:
+    """The store's `submit`, unless it would go round a wrapper, or round a method that a subclass has replaced."""
+    submit = getattr(store, "submit", None)
+    if getattr(submit, "__self__", None) is not store:
+        return None
+    home = next((vars(kind) for kind in type(store).__mro__ if "submit" in vars(kind)), dict[str, Any]())
+    methods = ("acquire", "release", "append")
+    return submit if all(getattr(getattr(store, name), "__func__", 0) is home.get(name) for name in methods) else None
+
+
 class Journal:
     """`async with` holds the lease. Without a session id, records stay in `records` alone.
 
@@ -69,6 +89,8 @@ class Journal:
         self._lock = threading.Lock()
         self._closed = self._resumed = False
         self._in_order: anyio.Lock | None = None
+        self._submit = _submitter(store) if getattr(store, "blocking", True) else None
+        self._submitted: tuple[Future[Any], int] | None = None  # the call in flight, and how many records it has
 
     async def __aenter__(self) -> Self:
         try:
@@ -81,8 +103,9 @@ class Journal:
     async def __aexit__(self, *_: object) -> None:
         if self.session_id is not None:
             try:
-                await call_store(self.store, self._close)
+                await (self._submit_close() if self._submit else call_store(self.store, self._close))
             except BaseException:  # asyncio's own cancellation passes through shields
+                self._submit = None
                 threading.Thread(target=self._close).start()
                 raise
 
@@ -95,16 +118,64 @@ class Journal:
                     self.last = self.store.last(self.session_id or "") or self.last
                 return is_held
 
+        async def submit_once() -> bool:
+            is_held, last = await self._through_writer("acquire")
+            if isinstance(last, StoreError):
+                raise last
+            self.last = last or self.last
+            return bool(is_held)
+
         delay = 0.002
-        while self.session_id is not None and not await call_store(self.store, try_once):
+        while self.session_id is not None:
+            if await (submit_once() if self._submit and not self._closed else call_store(self.store, try_once)):
+                return
             await anyio.sleep(delay := min(delay * 1.5, 0.05))
+
+    async def _through_writer(self, method: str, batch: Sequence[Record] = ()) -> Any:
+        """Wait for the store's own writer, which takes no thread of ours."""
+        assert self._submit
+        if (call_soon := _loop_callers.get(None)) is None:
+            _loop_callers.set(call_soon := loop_caller())
+        done = anyio.Event()
+        future = self._submit(
+            method, self.session_id, self._owner, batch, _is_durable(batch), wake=(call_soon, done.set)
+        )
+        self._submitted = future, len(batch)
+        try:
+            with anyio.CancelScope(shield=True):
+                await done.wait()
+        except BaseException:  # asyncio's own cancellation passes through shields. Threads see to the rest.
+            self._submit = None
+            raise
+        if self._submit is not None:
+            self._settle()
+        return future.result()
+
+    def _settle(self) -> None:
+        """Wait for the call in flight, and forget the records that it stored."""
+        if self._submitted:
+            (future, count), self._submitted = self._submitted, None
+            if future.exception() is None:
+                del self._unstored[:count]
+
+    async def _submit_close(self) -> None:
+        with self._closing():
+            await self.flush()
+        self._closed = True
+        with self._closing():
+            await (self._through_writer("release") if self._submit else call_store(self.store, self._release))
 
     def _close(self) -> None:
         for step in (self._store, self._release):
-            try:
+            with self._closing():
                 step()
-            except StoreError as error:  # the caller is already getting the run's own outcome
-                logging.getLogger("openagents").info("Closing session %r: %s", self.session_id, error)
+
+    @contextmanager
+    def _closing(self) -> Iterator[None]:
+        try:
+            yield
+        except StoreError as error:  # the caller is already getting the run's own outcome
+            logging.getLogger("openagents").info("Closing session %r: %s", self.session_id, error)
 
     def _release(self) -> None:
         with self._lock:
@@ -137,13 +208,16 @@ class Journal:
         self._in_order = self._in_order or anyio.Lock(fast_acquire=True)
         with anyio.CancelScope(shield=True):
             async with self._in_order:
-                if self._unstored:
+                if self._unstored and self._submit:
+                    await self._through_writer("append", self._unstored[:])
+                elif self._unstored:
                     await call_store(self.store, self._store)
 
     def _store(self) -> None:
         with self._lock:
+            self._settle()
             if self.session_id is not None and (batch := self._unstored[:]):
-                self.store.append(self.session_id, self._owner, batch, any(KINDS[x.kind].durable for x in batch))
+                self.store.append(self.session_id, self._owner, batch, _is_durable(batch))
                 del self._unstored[: len(batch)]
 
     async def end_turn(

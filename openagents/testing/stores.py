@@ -18,6 +18,7 @@ from openagents.errors import describe
 from openagents.testing.laws import ERRORS
 from openagents.testing.plugins import built, store_of
 from openagents.testing.search import Broken, attempt, brief, first_broken, search
+from openagents.testing.store_options import check_optional_methods
 
 LEASE = "a session has one owner at a time"
 APPEND = "a write needs the lease and the next position"
@@ -43,7 +44,7 @@ TOUR: list[Step] = [
 
 
 def check_session_store(store: Any, *, max_examples: int | None = None, seed: int | None = None) -> None:
-    """Raise `AssertionError` unless the store keeps the `SessionStore` protocol.
+    """Raise `AssertionError` unless the store keeps the `SessionStore` protocol, with the optional methods it has.
 
     `store` is a name, a `{"type", "config"}` reference, a class, an instance or a function that returns one.
     It is built twice, and if the two share their data, each owner uses its own. The check writes only to
@@ -65,7 +66,7 @@ def check_session_store(store: Any, *, max_examples: int | None = None, seed: in
         broken = attempt(_pair_up, stores) or first_broken(play, directed)
         if broken and broken.case is not stores:
             broken = _shortened(broken, play)
-        broken = broken or attempt(_race, stores)
+        broken = broken or attempt(_race, stores) or attempt(check_optional_methods, stores)
         broken = broken or search(st.tuples(names, st.lists(STEPS, max_size=12)), play, max_examples, seed)
     if broken:
         raise broken.report(f"The session store {type(stores[0]).__name__}")

@@ -2,11 +2,13 @@
 
 import threading
 from bisect import bisect_left
-from collections.abc import Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from operator import attrgetter
 
-from openagents import LeaseLost, Record, session_store
+from openagents import LeaseLost, Record, SessionInfo, session_store
 from openagents.builtins.forks import reset_after_fork
+from openagents.builtins.stores.watchers import Watcher
+from openagents.journal.summary import Query, Summary
 
 TURN = attrgetter("turn")
 
@@ -20,12 +22,15 @@ class InMemoryStore:
     def __init__(self) -> None:
         self._journals: dict[str, list[Record]] = {}
         self._turn_of_run: dict[tuple[str, str], int] = {}
+        self._summaries: dict[str, Summary] = {}
+        self._signals: dict[str, dict[str, list[str]]] = {}
         self._start_without_owners()
         reset_after_fork(self, InMemoryStore._start_without_owners)
 
     def _start_without_owners(self) -> None:
         self._lock = threading.Lock()
         self._owners: dict[str, str] = {}
+        self._watchers: dict[str, set[Watcher]] = {}
 
     def acquire(self, session_id: str, owner: str) -> bool:
         with self._lock:
@@ -35,6 +40,7 @@ class InMemoryStore:
         with self._lock:
             if self._owners.get(session_id) == owner:
                 del self._owners[session_id]
+        self._wake(session_id)
 
     def append(self, session_id: str, owner: str, records: Sequence[Record], durable: bool) -> None:
         with self._lock:
@@ -44,6 +50,9 @@ class InMemoryStore:
             self._journals.setdefault(session_id, []).extend(records)
             for record in records:
                 self._turn_of_run[session_id, record.run_id] = record.turn
+                if record.kind == "end" and session_id in self._signals:
+                    self._signals[session_id].pop(record.run_id, None)
+        self._wake(session_id)
 
     def read(
         self, session_id: str, *, turns: range | None = None, kind: str | None = None, run_id: str | None = None
@@ -70,6 +79,68 @@ class InMemoryStore:
             self._check_owner(session_id, owner)
             for record in self._journals.pop(session_id, ()):
                 self._turn_of_run.pop((session_id, record.run_id), None)
+            self._summaries.pop(session_id, None)
+            self._signals.pop(session_id, None)
+        self._wake(session_id)
+
+    def summaries(
+        self, *, session_id: str | None = None, status: Collection[str] | None = None,
+        where: Mapping[str, str] | None = None, limit: int | None = None, before: SessionInfo | None = None,
+        recoverable: bool = False,
+    ) -> list[SessionInfo]:  # fmt: skip
+        query = Query(session_id, status, where, limit, before, recoverable)
+        with self._lock:
+            names = self._journals if session_id is None else self._journals.keys() & {session_id}
+            return query.select((name, self._summary(name), name in self._owners) for name in names)
+
+    def _summary(self, session_id: str) -> Summary:
+        """Folded when it is asked for, so that a run pays nothing for it."""
+        summary = self._summaries.get(session_id) or self._summaries.setdefault(session_id, Summary())
+        return summary.fold(self._journals[session_id][summary.position :])
+
+    def is_held(self, session_id: str) -> bool:
+        return session_id in self._owners
+
+    def read_after(self, session_id: str, position: int) -> list[Record]:
+        with self._lock:
+            return self._journals.get(session_id, [])[max(position + 1, 0) :]
+
+    def send_signal(self, session_id: str, run_id: str, data: str) -> None:
+        with self._lock:
+            turn = self._turn_of_run.get((session_id, run_id), -1)
+            records = _within(self._journals.get(session_id, []), range(turn, turn + 1))
+            if not any(record.kind == "end" for record in records):
+                self._signals.setdefault(session_id, {}).setdefault(run_id, []).append(data)
+        self._wake(session_id, by_signal=True)
+
+    def signals(self, session_id: str, run_id: str) -> list[str]:
+        with self._lock:
+            return list(self._signals.get(session_id, {}).get(run_id, ()))
+
+    def watch(self, session_id: str, wake: Callable[[], None]) -> Callable[[], None]:
+        return self._add(Watcher(session_id, wake, signals_only=False))
+
+    def watch_signals(self, session_id: str, wake: Callable[[], None]) -> Callable[[], None]:
+        return self._add(Watcher(session_id, wake, signals_only=True))
+
+    def _add(self, watcher: Watcher) -> Callable[[], None]:
+        def stop() -> None:
+            with self._lock:
+                watchers = self._watchers.get(watcher.session_id, set())
+                watchers.discard(watcher)
+                if not watchers:
+                    self._watchers.pop(watcher.session_id, None)
+
+        with self._lock:
+            self._watchers.setdefault(watcher.session_id, set()).add(watcher)
+        return stop
+
+    def _wake(self, session_id: str, by_signal: bool = False) -> None:
+        with self._lock:
+            watchers = list(self._watchers.get(session_id, ()))
+        for watcher in watchers:
+            if by_signal or not watcher.signals_only:
+                watcher.wake()
 
     def _check_owner(self, session_id: str, owner: str) -> None:
         if self._owners.get(session_id) != owner:

@@ -1,66 +1,39 @@
 """Sessions in a PostgreSQL database that many hosts may share."""
 
-from collections.abc import Sequence
+import json
+import os
+from collections.abc import Collection, Mapping
+from contextlib import closing
 from datetime import timedelta
 from hashlib import blake2b
 from typing import Annotated, Any
 
 from pydantic import Field, NonNegativeInt, PositiveInt
 
-from openagents import LeaseLost, Record, session_store
+from openagents import LeaseLost, Record, StoreError, session_store
 from openagents.builtins.extras import require
-from openagents.builtins.stores.leases import Lease, Leases
-from openagents.builtins.stores.rows import to_bytes, to_records, to_session_ids
+from openagents.builtins.stores import postgres_statements as sql
+from openagents.builtins.stores.database_store import (
+    PREFIX_BYTES,
+    DatabaseStore,
+    Page,
+    fold_rows,
+    not_upgraded,
+    state_of,
+    tags_of,
+)
+from openagents.builtins.stores.group_commit import Change
+from openagents.builtins.stores.leases import Lease
+from openagents.builtins.stores.rows import to_bytes, to_last, to_records, to_session_ids, to_text
+from openagents.builtins.stores.watchers import Mark
+from openagents.journal.summary import Summary
 
-# A process with no connection left is dead, or reconnecting: this long without a renewal tells which.
-RECONNECT_GRACE_MS = 3000
-
-# Every call is one statement, so a client that stalls holds no row lock. Time is the server's, and a lease's
-# age is counted from its start at most, since no owner could renew while it was down.
-AGE = "clock_timestamp() - greatest(held.renewed, pg_postmaster_start_time())"
-ACQUIRE = f"""
-    INSERT INTO openagents_sessions AS held (session, session_id, owner, process, lease, renewed)
-    VALUES (%s, %s, %s, %s, %s, clock_timestamp())
-    ON CONFLICT (session) DO UPDATE
-    SET (owner, process, lease, renewed) = (excluded.owner, excluded.process, excluded.lease, excluded.renewed)
-    WHERE CASE
-        WHEN held.owner IS NULL OR held.owner = excluded.owner OR {AGE} > held.lease THEN true
-        WHEN {AGE} > '{RECONNECT_GRACE_MS} ms' AND held.process <> excluded.process
-            THEN pg_try_advisory_xact_lock(held.process)
-    END
-"""
-OWNED = "session = %(session)s AND owner = %(owner)s"
-RELEASE = f"""
-    WITH emptied AS (DELETE FROM openagents_sessions WHERE {OWNED} AND next_position = 0)
-    UPDATE openagents_sessions SET (owner, process, lease, renewed) = (NULL, NULL, NULL, NULL)
-    WHERE {OWNED} AND next_position > 0
-"""
-RENEW = """
-    UPDATE openagents_sessions SET renewed = clock_timestamp() WHERE session IN (
-        SELECT session FROM openagents_sessions WHERE session = ANY(%b) AND owner = ANY(%b) FOR UPDATE SKIP LOCKED
-    )
-"""
-APPEND = f"""
-    WITH moved AS (
-        UPDATE openagents_sessions SET next_position = %(next)s, renewed = clock_timestamp()
-        WHERE {OWNED} AND next_position = %(first)s RETURNING session
-    )
-    INSERT INTO openagents_records (session, position, turn, run, run_id, kind, data)
-    SELECT * FROM moved, unnest(
-        %(positions)b::bigint[], %(turns)b::bigint[], %(runs)b::bytea[], %(run_ids)b::bytea[],
-        %(kinds)b::text[], %(data)b::text[]
-    )
-"""
-DELETE = f"""
-    WITH emptied AS (UPDATE openagents_sessions SET next_position = 0 WHERE {OWNED} RETURNING session),
-        deleted AS (DELETE FROM openagents_records WHERE session = (SELECT session FROM emptied))
-    SELECT FROM emptied
-"""
-RECORDS = "SELECT position, turn, run_id, kind, data FROM openagents_records WHERE session = %s"
+PLACE = "PostgreSQL"
+READ_ONLY = "25006"  # the SQLSTATE
 
 
 @session_store(name="postgres")
-class PostgresStore:
+class PostgresStore(DatabaseStore):
     """Keep sessions in PostgreSQL, which any number of hosts may share. Its tables are made on first use.
 
     Args:
@@ -82,46 +55,62 @@ class PostgresStore:
 
         self._database = Database(dsn, pool_size, reconnect_ms / 1000)
         self._lease = timedelta(milliseconds=lease_ms)
-        self._leases = Leases(self._renew, min(lease_ms, RECONNECT_GRACE_MS))
+        super().__init__(min(lease_ms, sql.RECONNECT_GRACE_MS))
 
-    def acquire(self, session_id: str, owner: str) -> bool:
-        database, lease = self._database, (_key(session_id), to_bytes(session_id), owner)
-        taken = database.run(lambda db: db.execute(ACQUIRE, (*lease, database.process, self._lease)).rowcount)
-        if taken:
-            self._leases.add(session_id, owner)
-        return bool(taken)
+    def _commit(self, batch: list[Change]) -> list[Any]:
+        folded: dict[Change, Summary] = {}
+        attempts = 0
 
-    def release(self, session_id: str, owner: str) -> None:
-        if (session_id, owner) in self._leases:
-            self._leases.discard(session_id, owner)
-            self._database.run(lambda db: db.execute(RELEASE, {"session": _key(session_id), "owner": owner}))
+        def apply(connection: Any) -> list[Any]:
+            nonlocal attempts
+            attempts += 1
+            for change in batch:
+                if change.records and connection.has_format_2 and change not in folded:
+                    folded[change] = self._summary_before(connection, change).fold(change.records)
+            changes = json.dumps([_described(change, folded.get(change)) for change in batch])
+            values = {"changes": changes, "process": self._database.process, "lease": self._lease}
+            return list(connection.execute(sql.COMMIT[connection.has_format_2], values, prepare=True).fetchall())
+
+        succeeded = {key: rest for key, *rest in self._database.run(apply)}
+        outcomes: list[Any] = []
+        for change in batch:
+            row, lease = succeeded.get(_key(change.session_id)), (change.session_id, change.owner)
+            try:
+                if change.method == "acquire":
+                    outcomes.append((True, self._take(lease, *row)) if row else (False, None))
+                    continue
+                # An attempt whose connection broke may have committed all the same.
+                if change.method == "append" and not (row or (attempts > 1 and self._is_stored(change))):
+                    raise _lost(change.session_id)
+                if change in folded and lease in self._leases:
+                    self._summaries[lease] = folded[change]
+                outcomes.append(None)
+            except StoreError as error:
+                outcomes.append(error)
+        return outcomes
+
+    def _take(self, lease: Lease, next_position: int, summary: str | None, *last: Any) -> Record | StoreError | None:
+        self._leases.add(*lease)
+        self._summaries[lease] = Summary.from_json(summary if next_position else None)
+        if next_position and last[0] != next_position - 1:  # written while the statement waited for its locks
+            try:
+                return self.last(lease[0])
+            except StoreError as error:
+                return error
+        return to_last(last if next_position else None, lease[0], PLACE)
+
+    def _summary_before(self, connection: Any, change: Change) -> Summary:
+        summary = self._summaries.pop((change.session_id, change.owner), None) or Summary()
+        return _caught_up(connection, _key(change.session_id), summary, change.records[0].position)
+
+    def _is_stored(self, change: Change) -> bool:
+        first, last = change.records[0], change.records[-1]
+        stored = self.read(change.session_id, turns=range(first.turn, last.turn + 1))
+        return [record for record in stored if first.position <= record.position <= last.position] == change.records
 
     def _renew(self, leases: list[Lease]) -> None:
         sessions, owners = [_key(session_id) for session_id, _ in leases], [owner for _, owner in leases]
-        self._database.run(lambda db: db.execute(RENEW, (sessions, owners)), urgent=True)
-
-    def append(self, session_id: str, owner: str, records: Sequence[Record], durable: bool) -> None:
-        positions, turns, run_ids, kinds, data = map(list, zip(*records, strict=True))
-        first, last = records[0], records[-1]
-        values = {
-            "session": _key(session_id), "owner": owner, "first": first.position, "next": last.position + 1,
-            "positions": positions, "turns": turns, "kinds": kinds, "data": data,
-            "runs": [*map(_key, run_ids)], "run_ids": [*map(to_bytes, run_ids)],
-        }  # fmt: skip
-        attempts = 0
-
-        def insert(connection: Any) -> int:
-            nonlocal attempts
-            attempts += 1
-            return int(connection.execute(APPEND, values).rowcount)
-
-        if self._database.run(insert):
-            return
-        if attempts > 1:  # an attempt whose connection broke may have committed all the same
-            stored = self.read(session_id, turns=range(first.turn, last.turn + 1))
-            if [record for record in stored if first.position <= record.position <= last.position] == [*records]:
-                return
-        raise _lost(session_id)
+        self._database.run(lambda db: db.execute(sql.RENEW, (sessions, owners)), urgent=True)
 
     def read(
         self, session_id: str, *, turns: range | None = None, kind: str | None = None, run_id: str | None = None
@@ -129,28 +118,136 @@ class PostgresStore:
         filters: dict[str, Any] = {} if turns is None else {"turn >= %s": turns.start, "turn < %s": turns.stop}
         filters |= {} if kind is None else {"kind = %s": kind}
         filters |= {} if run_id is None else {"run = %s": _key(run_id)}
-        return sorted(self._records(" AND ".join([RECORDS, *filters]), session_id, *filters.values()))
+        return sorted(self._records(" AND ".join([sql.RECORDS, *filters]), session_id, *filters.values()))
 
     def last(self, session_id: str) -> Record | None:
-        newest = self._records(f"{RECORDS} ORDER BY turn DESC, position DESC LIMIT 1", session_id)
+        newest = self._records(f"{sql.RECORDS} {sql.NEWEST}", session_id)
         return newest[0] if newest else None
 
     def _records(self, query: str, session_id: str, *values: Any) -> list[Record]:
         rows = self._database.run(lambda db: db.execute(query, (_key(session_id), *values)).fetchall())
-        return to_records(rows, session_id, "PostgreSQL")
+        return to_records(rows, session_id, PLACE)
 
     def sessions(self) -> list[str]:
         query = "SELECT session_id FROM openagents_sessions WHERE next_position > 0"
-        return to_session_ids(self._database.run(lambda db: db.execute(query).fetchall()), "PostgreSQL")
+        return to_session_ids(self._database.run(lambda db: db.execute(query).fetchall()), PLACE)
 
     def delete(self, session_id: str, owner: str) -> None:
-        lease = {"session": _key(session_id), "owner": owner}
-        if not self._database.run(lambda db: db.execute(DELETE, lease).rowcount):
+        self._summaries.pop((session_id, owner), None)
+        lease = _key(session_id), owner
+        if not self._database.run(lambda db: db.execute(sql.DELETE[db.has_format_2], lease).rowcount):
             raise _lost(session_id)
 
+    def read_after(self, session_id: str, position: int) -> list[Record]:
+        rows = self._query(sql.READ_AFTER, {"session": _key(session_id), "position": position + 1})
+        return to_records(rows, session_id, PLACE)
+
+    def send_signal(self, session_id: str, run_id: str, data: str) -> None:
+        run = {"session": _key(session_id), "session_id": to_bytes(session_id), "run": _key(run_id)}
+        self._query(sql.SEND, {"token": os.urandom(16), "data": to_bytes(data), **run})
+
+    def signals(self, session_id: str, run_id: str) -> list[str]:
+        return [to_text(data) for (data,) in self._query(sql.SIGNALS, (_key(session_id), _key(run_id)))]
+
+    def _require_format_2(self) -> None:
+        if self._database.lacks_format_2:
+            raise not_upgraded(PLACE)
+
+    def _query(self, query: str, values: Any = None) -> list[Any]:
+        def ask(connection: Any) -> list[Any]:
+            if self._database.lacks_format_2:
+                return []
+            cursor = connection.execute(query, values)
+            return list(cursor.fetchall()) if cursor.description else []
+
+        rows = self._database.run(ask)
+        self._require_format_2()
+        return rows
+
+    def _catch_up(self, session_id: str | None) -> None:
+        def fold(connection: Any) -> None:
+            changes = []
+            for key, name, summarized, next_position, stored in lagging:
+                summary = _caught_up(connection, key, Summary.from_json(stored), next_position)
+                ids = {"session": _hex(key), "session_id": _hex(name)}
+                changes.append({**ids, "first": summarized, "next": next_position, **_listing(summary)})
+            connection.execute(sql.CATCH_UP, {"changes": json.dumps(changes)})
+
+        comparison, key = (">", b"") if session_id is None else ("=", _key(session_id))
+        while lagging := self._query(sql.LAGGING.format(comparison), [key]):
+            try:
+                self._database.run(fold)
+            except StoreError as error:
+                if getattr(error.__cause__, "sqlstate", None) == READ_ONLY:
+                    raise not_upgraded(PLACE) from error
+                raise
+            if session_id is not None:
+                return
+            key = lagging[-1][0]
+
+    def _listed(self, wanted: list[Page] | str) -> list[tuple[str, str, bool]]:
+        values: list[Any] = []
+        if isinstance(wanted, str):
+            query, values = sql.ONE, [_key(wanted)]
+        else:  # one statement reads all pages, so that no session is on two
+            query = " UNION ALL ".join(sql.PAGE.format(sql.HAS_TAG * (len(page.tags) - 1)) for page in wanted)
+            for state, tags, limit, (updated, name) in wanted:
+                values += [state, *tags, updated, name[:PREFIX_BYTES], updated, name, limit]
+        return [
+            (session_id, summary, is_held)
+            for name, summary, is_held in self._query(query, values)
+            if summary  # a program of format 1 may have begun it just now
+            for session_id in to_session_ids([[name]], PLACE)
+        ]
+
+    def _clock(self) -> object:
+        return self._query("SELECT txid_current_snapshot()::text")
+
+    def _sent_signals(self) -> Mapping[str, object]:
+        rows = self._query(sql.SENT)
+        return {session_id: sent for name, *sent in rows for session_id in to_session_ids([[name]], PLACE)}
+
+    def _marks(self, session_ids: Collection[str]) -> Mapping[str, Mark]:
+        by_key = {_key(session_id): session_id for session_id in session_ids}
+        return {by_key[key]: Mark(version, is_held) for key, *version, is_held in self._query(sql.MARKS, [[*by_key]])}
+
     def aclose(self) -> None:
-        self._leases.close()
+        super().aclose()
         self._database.close()
+
+
+def _caught_up(connection: Any, key: bytes, summary: Summary, next_position: int) -> Summary:
+    if summary.position > next_position:  # the session was deleted since
+        summary = Summary()
+    if summary.position == next_position:
+        return summary
+    span = {"session": key, "position": summary.position, "next": next_position}
+    with closing(connection.cursor().stream(sql.UNSEEN, span)) as rows:
+        fold_rows(summary, rows, next_position)
+        for _ in rows:  # those after a damaged one, since leaving early would cancel the query
+            pass
+    return summary
+
+
+def _described(change: Change, summary: Summary | None) -> dict[str, Any]:
+    """A change as the statement reads it. JSON is much cheaper to send than arrays."""
+    session_id, records = change.session_id, change.records
+    described: dict[str, Any] = {"method": change.method, "owner": change.owner}
+    described |= {"session": _hex(_key(session_id)), "session_id": _hex(to_bytes(session_id))}
+    if change.method == "append":
+        rows = [r._asdict() | {"run": _hex(_key(r.run_id)), "run_id": _hex(to_bytes(r.run_id))} for r in records]
+        described |= {"first": records[0].position, "next": records[-1].position + 1, "records": rows}
+        described["ended"] = [row["run"] for row in rows if row["kind"] == "end"]
+    return described | _listing(summary) if summary else described
+
+
+def _listing(summary: Summary) -> dict[str, Any]:
+    tags = [*map(_hex, tags_of(summary))]
+    return {"summary": summary.to_json(), "state": state_of(summary), "updated": summary.updated, "tags": tags}
+
+
+def _hex(value: bytes) -> str:
+    return rf"\x{value.hex()}"
 
 
 def _key(name: str) -> bytes:

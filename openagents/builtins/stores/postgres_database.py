@@ -15,7 +15,7 @@ from openagents.builtins.forks import reset_after_fork
 
 T = TypeVar("T")
 
-VERSION = 1
+VERSION = 1  # the oldest format whose programs can use the tables: format 2 only adds to them
 # Sent as one query, so it is one transaction and a client that stalls cannot keep the lock.
 # Ids may be of any length and hold any character, so they are stored as bytes and indexed by their hashes.
 SCHEMA = f"""
@@ -31,11 +31,40 @@ SCHEMA = f"""
     );
     CREATE INDEX openagents_records_run ON openagents_records (session, run);
 """
+# A summary lags when `summarized` is not `next_position`, as after this upgrade or a write by a program of format 1.
+# The lock is not waited for long, since every run would queue behind the wait.
+FORMAT_2 = """
+    SET LOCAL lock_timeout = '1s';
+    CREATE TABLE openagents_signals (
+        id bigint GENERATED ALWAYS AS IDENTITY, token bytea PRIMARY KEY,
+        session bytea NOT NULL, session_id bytea NOT NULL, run bytea NOT NULL, data bytea NOT NULL
+    );
+    CREATE INDEX openagents_signals_run ON openagents_signals (session, run);
+    ALTER TABLE openagents_sessions ADD summarized bigint NOT NULL DEFAULT 0, ADD summary text;
+    CREATE INDEX openagents_sessions_lagging ON openagents_sessions (session) WHERE summarized <> next_position;
+    CREATE TABLE openagents_listing (
+        session bytea REFERENCES openagents_sessions ON DELETE CASCADE, tag bytea,
+        state text NOT NULL, updated float8 NOT NULL, prefix bytea NOT NULL, PRIMARY KEY (session, tag)
+    );
+    CREATE INDEX openagents_listing_time ON openagents_listing (state, tag, updated, prefix);
+"""
+MAY_USE_FORMAT_2 = """
+    SELECT bool_and(has_table_privilege(to_regclass(name), privilege))
+    FROM unnest('{openagents_listing,openagents_signals}'::text[]) name,
+        unnest('{SELECT,INSERT,UPDATE,DELETE}'::text[]) privilege
+"""
 # Even a record that need not be durable is flushed: its writer outlives a crash of the server, and would leave a gap.
+# Every query has an index, and a plan that was prepared while the tables were small must use it too.
 SETTINGS = """
+    SET enable_seqscan = off; SET enable_hashjoin = off; SET enable_mergejoin = off; SET jit = off;
     SET default_transaction_isolation = 'read committed';
     SELECT set_config('synchronous_commit', 'on', false) WHERE current_setting('synchronous_commit') = 'off';
 """
+# Another process was first, or this one may not upgrade, or not now. Each new connection looks again.
+NO_UPGRADE = (
+    psycopg.errors.DuplicateTable, psycopg.errors.InsufficientPrivilege, psycopg.errors.ReadOnlySqlTransaction,
+    psycopg.errors.LockNotAvailable, psycopg.errors.DeadlockDetected,
+)  # fmt: skip
 # Without these, a server that vanishes would hold a call for as long as the kernel likes.
 DEFAULTS = {
     "application_name": "openagents", "tcp_user_timeout": 15_000,
@@ -53,6 +82,7 @@ class Connection(psycopg.Connection[tuple[Any, ...]]):
     """Gives up after `patience_s` without traffic, so a large record may take as long as it needs."""
 
     patience_s: float = SHORT_WAIT_S
+    has_format_2 = False
 
     def wait(self, gen: Generator[Any, Any, T], *args: Any, **kwargs: Any) -> T:
         return super().wait(self._until_silent(gen), *args, **kwargs)
@@ -82,6 +112,7 @@ class Database:
         self._parameters = {**DEFAULTS, **_parse(dsn), "client_encoding": "utf8"}
         self._size, self._reconnect_s = size, reconnect_s
         self._was_reached = False
+        self.lacks_format_2 = False  # known once a connection is open
         self._down_since: float | None = None
         self._last_failure = -1.0, ""
         self._reset()
@@ -159,6 +190,11 @@ class Database:
                 f"This database has version {version} of the session tables, and this release reads version "
                 f"{VERSION}. Upgrade openagents, or use another database."
             )
+        if connection.execute(MAY_USE_FORMAT_2).fetchone() == (None,):
+            with suppress(*NO_UPGRADE):
+                connection.execute(f"SELECT pg_advisory_xact_lock(hashtext('openagents')); {FORMAT_2}")
+        connection.has_format_2 = connection.execute(MAY_USE_FORMAT_2).fetchone() == (True,)
+        self.lacks_format_2 = not connection.has_format_2
 
     def _close_idle(self) -> None:
         with suppress(IndexError):

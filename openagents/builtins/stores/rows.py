@@ -26,6 +26,18 @@ def to_records(rows: Iterable[Sequence[Any]], session_id: str, place: str) -> li
     return records
 
 
+def to_last(row: Sequence[Any] | None, session_id: str, place: str) -> Record | StoreError | None:
+    """The newest record, for whoever has just taken the lease. Damage is returned, since the lease stands."""
+    try:
+        return to_records([row], session_id, place)[0] if row else None
+    except StoreError as error:
+        return error
+
+
+def to_text(value: bytes) -> str:
+    return value.decode(errors="surrogatepass")
+
+
 def to_session_ids(rows: Iterable[Sequence[Any]], place: str) -> list[str]:
     """A damaged id is skipped, so that it hides no other session."""
     session_ids = []
@@ -39,6 +51,6 @@ def to_session_ids(rows: Iterable[Sequence[Any]], place: str) -> list[str]:
 
 def _to_id(value: object) -> str | None:
     try:
-        return value.decode(errors="surrogatepass") if isinstance(value, bytes) else None
+        return to_text(value) if isinstance(value, bytes) else None
     except UnicodeDecodeError:
         return None

@@ -1,34 +1,47 @@
 """Sessions in a SQLite file that several processes may share."""
 
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping
+from functools import cache
 from pathlib import Path
 from sqlite3 import Connection
 from typing import Any
 
 from pydantic import PositiveInt
 
-from openagents import ConfigError, Host, LeaseLost, Record, session_store
-from openagents.builtins.stores.leases import Lease, Leases
-from openagents.builtins.stores.rows import to_bytes, to_records, to_session_ids
-from openagents.builtins.stores.sqlite_file import PATIENCE_S, Locked, SessionFile
+from openagents import ConfigError, Host, LeaseLost, Record, StoreError, session_store
+from openagents.builtins.stores import sqlite_index
+from openagents.builtins.stores.database_store import CATCH_UP_SESSIONS, DatabaseStore, Page, not_upgraded
+from openagents.builtins.stores.group_commit import AGAIN, Change
+from openagents.builtins.stores.leases import Lease
+from openagents.builtins.stores.rows import to_bytes, to_last, to_records, to_session_ids, to_text
+from openagents.builtins.stores.sqlite_file import PATIENCE_S, Locked, SessionFile, is_read_only
+from openagents.builtins.stores.sqlite_index import FROM_POSITION, LEASE, NAME, NEWEST
+from openagents.builtins.stores.watchers import Mark
+from openagents.journal.summary import Summary
 
 COLUMNS = "position, turn, run_id, kind, data"
 OF_SESSION = "session = (SELECT id FROM sessions WHERE name = ?)"
-NEWEST = "ORDER BY turn DESC, position DESC LIMIT 1"
-# The casts make a damaged lease one that has lapsed, where it would otherwise bar its session for good.
-LEASE = "SELECT owner, CAST(seat AS INTEGER), CAST(expires AS REAL) FROM leases WHERE name = ?"
-TAKE_OVER = """
-    UPDATE leases SET (owner, seat, expires) = (?, ?, ?) WHERE (name, owner, CAST(expires AS REAL)) = (?, ?, ?)
-"""
 OWNED = f"""
     SELECT id, (SELECT position + 1 FROM records WHERE session = id {NEWEST})
     FROM leases LEFT JOIN sessions USING (name) WHERE leases.name = ? AND owner = ?
 """
+SEND = f"""
+    INSERT INTO signals (name, run_id, data) SELECT ?, ?, ?
+    WHERE NOT EXISTS (
+        SELECT 1 FROM records INDEXED BY records_by_run WHERE {OF_SESSION} AND run_id = ? AND kind = 'end'
+    )
+"""
+MARKS = f"""
+    WITH wanted (name) AS (VALUES {{}})
+    SELECT name, (SELECT position FROM records WHERE session = id {NEWEST}), releases, {LEASE} FROM wanted
+    LEFT JOIN sessions USING (name) LEFT JOIN summaries ON session = id LEFT JOIN leases USING (name)
+"""
+MAX_VARIABLES = 500
 
 
 @session_store(name="sqlite")
-class SQLiteStore:
+class SQLiteStore(DatabaseStore):
     """Keep sessions in a SQLite file, which the processes of one machine may share.
 
     Args:
@@ -43,50 +56,82 @@ class SQLiteStore:
             raise ConfigError('path must name a file. For sessions in memory, use the store "in_memory".')
         self._file = file = SessionFile(Path(path).resolve())  # every name of the file must lead to the same seats
         self._lease_s = lease_ms / 1000
-        self._leases = Leases(self._renew, lease_ms)
+        super().__init__(lease_ms)
         self._locked_from = self._locked_until = 0.0
         if host:
             host.private_paths |= {Path(f"{file.path}{end}") for end in ("", "-wal", "-shm", "-journal")} | {file.seats}
 
-    def acquire(self, session_id: str, owner: str) -> bool:
-        name = to_bytes(session_id)
+    def _commit(self, batch: list[Change]) -> list[Any]:
+        folded: dict[Lease, Summary] = {}
 
-        def take(connection: Connection) -> bool:
-            seat, now = self._file.seat(connection), time.time()
-            mine = owner, seat, now + self._lease_s, name
-            insert = "INSERT OR IGNORE INTO leases (owner, seat, expires, name) VALUES (?, ?, ?, ?)"
-            if not connection.execute(insert, mine).rowcount:
-                theirs = connection.execute(LEASE, [name]).fetchone()
-                if theirs is None:  # released just now
-                    return take(connection)
-                holder, its_seat, expires = theirs
-                # One in our own seat that we do not hold is one that a failing disk did not let us release.
-                gone = (session_id, holder) not in self._leases if its_seat == seat else self._file.is_vacant(its_seat)
-                if not (gone or expires <= now or holder == owner):
-                    return False
-                if not connection.execute(TAKE_OVER, (*mine, holder, expires)).rowcount:
-                    return False
-            self._leases.add(session_id, owner)
-            return True
+        def apply(connection: Connection) -> list[Any]:
+            folded.clear()
+            seat = self._file.seat(connection) if any(change.method == "acquire" for change in batch) else -1
+            connection.execute("BEGIN IMMEDIATE")
+            return [self._apply(connection, change, seat, folded) for change in batch]
 
         started = time.monotonic()
         try:
-            taken = self._file.write(take, wait=False)
-        except Locked:  # the engine asks again, and can be cancelled meanwhile; but not for ever
+            outcomes = self._file.write(apply, durable=any(change.durable for change in batch), wait=False)
+        except Locked as error:
             if started > self._locked_until + 1:
                 self._locked_from = started
             self._locked_until = time.monotonic()
-            if self._locked_until > self._locked_from + PATIENCE_S:
-                raise
-            return False
+            return [self._while_locked(change, error) for change in batch]
         self._locked_until = 0.0
-        return taken
+        self._summaries |= {lease: summary for lease, summary in folded.items() if lease in self._leases}
+        for change, outcome in zip(batch, outcomes, strict=True):
+            if change.method == "acquire" and outcome[0]:
+                self._leases.add(change.session_id, change.owner)
+        return outcomes
 
-    def release(self, session_id: str, owner: str) -> None:
-        if (session_id, owner) in self._leases:
-            self._leases.discard(session_id, owner)
-            lease = to_bytes(session_id), owner
-            self._file.write(lambda db: db.execute("DELETE FROM leases WHERE name = ? AND owner = ?", lease).rowcount)
+    def _while_locked(self, change: Change, error: Locked) -> object:
+        """Whoever is refused a lease asks again, and can be cancelled meanwhile. Nobody waits for ever."""
+        is_acquire = change.method == "acquire"
+        if self._locked_until > (self._locked_from if is_acquire else change.queued) + PATIENCE_S:
+            return Locked(str(error))
+        return (False, None) if is_acquire else AGAIN
+
+    def _apply(self, connection: Connection, change: Change, seat: int, folded: dict[Lease, Summary]) -> object:
+        """A failed condition is found before anything is written, and returned, so that the others go on."""
+        name = to_bytes(change.session_id)
+        if change.method == "append":
+            return self._insert(connection, change, folded)
+        if change.method == "release":
+            connection.execute("DELETE FROM leases WHERE name = ? AND owner = ?", (name, change.owner))
+            return None
+        theirs = connection.execute(f"SELECT {LEASE} FROM leases WHERE name = ?", [name]).fetchone()
+        if theirs and theirs[0] != change.owner and self._is_live(change.session_id, theirs, self._file.is_vacant):
+            return False, None
+        lease = name, change.owner, seat, time.time() + self._lease_s
+        connection.execute("REPLACE INTO leases (name, owner, seat, expires) VALUES (?, ?, ?, ?)", lease)
+        last = connection.execute(f"SELECT {COLUMNS} FROM records WHERE {OF_SESSION} {NEWEST}", [name]).fetchone()
+        return True, to_last(last, change.session_id, str(self._file.path))
+
+    def _is_live(self, session_id: str, lease: Any, is_vacant: Callable[[int], bool]) -> bool:
+        owner, seat, expires = lease
+        if owner is None or expires <= time.time():
+            return False
+        # One in our own seat that we do not hold is one that a failing disk did not let us release.
+        return (session_id, owner) in self._leases if seat == self._file.own_seat else not is_vacant(seat)
+
+    def _insert(self, connection: Connection, change: Change, folded: dict[Lease, Summary]) -> LeaseLost | None:
+        name, lease, records = to_bytes(change.session_id), (change.session_id, change.owner), change.records
+        if (owned := connection.execute(OWNED, (name, change.owner)).fetchone()) is None:
+            return _lost(change.session_id)
+        session, position = owned[0], owned[1] or 0
+        if records[0].position != position:
+            return LeaseLost(f"Session {change.session_id!r} was written by someone else. Resume it again.")
+        summary = self._summaries.pop(lease, None)  # it comes back if the transaction commits
+        if session is None:
+            session, summary = connection.execute("INSERT INTO sessions (name) VALUES (?)", [name]).lastrowid, Summary()
+        elif summary is None or summary.position != position:
+            summary = sqlite_index.catch_up(connection, session)
+        sqlite_index.advance(connection, session, summary, records)
+        rows = [(session, r.position, r.turn, to_bytes(r.run_id), r.kind, r.data) for r in records]
+        connection.executemany(f"INSERT INTO records (session, {COLUMNS}) VALUES (?, ?, ?, ?, ?, ?)", rows)
+        folded[lease] = summary
+        return None
 
     def _renew(self, leases: list[Lease]) -> None:
         def extend(connection: Connection) -> None:
@@ -95,18 +140,6 @@ class SQLiteStore:
             connection.executemany("UPDATE leases SET expires = ? WHERE name = ? AND owner = ?", rows)
 
         self._file.write(extend)
-
-    def append(self, session_id: str, owner: str, records: Sequence[Record], durable: bool) -> None:
-        def insert(connection: Connection) -> None:
-            session, position = _begin_as_owner(connection, session_id, owner)
-            if records[0].position != position:
-                raise LeaseLost(f"Session {session_id!r} was written by someone else. Resume it again.")
-            if session is None:
-                session = connection.execute("INSERT INTO sessions (name) VALUES (?)", [to_bytes(session_id)]).lastrowid
-            rows = [(session, r.position, r.turn, to_bytes(r.run_id), r.kind, r.data) for r in records]
-            connection.executemany(f"INSERT INTO records (session, {COLUMNS}) VALUES (?, ?, ?, ?, ?, ?)", rows)
-
-        self._file.write(insert, durable=durable)
 
     def read(
         self, session_id: str, *, turns: range | None = None, kind: str | None = None, run_id: str | None = None
@@ -127,30 +160,114 @@ class SQLiteStore:
         return to_records(rows, session_id, str(self._file.path))
 
     def sessions(self) -> list[str]:
-        # A name that has turned into text may not be UTF-8, and reading it would fail the whole list.
-        query = "SELECT iif(typeof(name) = 'text', hex(name), name) FROM sessions ORDER BY id"
+        query = f"SELECT {NAME} FROM sessions ORDER BY id"
         return to_session_ids(self._file.read(lambda db: db.execute(query).fetchall()), str(self._file.path))
 
     def delete(self, session_id: str, owner: str) -> None:
+        name = to_bytes(session_id)
+
         def remove(connection: Connection) -> None:
-            session, _ = _begin_as_owner(connection, session_id, owner)
-            connection.execute("DELETE FROM records WHERE session = ?", [session])
-            connection.execute("DELETE FROM sessions WHERE id = ?", [session])
+            connection.execute("BEGIN IMMEDIATE")
+            if (owned := connection.execute(OWNED, (name, owner)).fetchone()) is None:
+                raise _lost(session_id)
+            connection.execute("DELETE FROM records WHERE session = ?", owned[:1])
+            connection.execute("DELETE FROM sessions WHERE id = ?", owned[:1])
+            connection.execute("DELETE FROM signals WHERE name = ?", [name])
 
         self._file.write(remove, durable=True)
 
+    def read_after(self, session_id: str, position: int) -> list[Record]:
+        query = f"SELECT {COLUMNS} FROM records WHERE {FROM_POSITION}"
+        query = query.replace(":session", "(SELECT id FROM sessions WHERE name = :name)")
+        rows = self._query(query, {"name": to_bytes(session_id), "position": position + 1})
+        return to_records(rows, session_id, str(self._file.path))
+
+    def send_signal(self, session_id: str, run_id: str, data: str) -> None:
+        run = to_bytes(session_id), to_bytes(run_id)
+
+        def insert(connection: Connection) -> None:
+            self._require_format_2()
+            connection.execute(SEND, (*run, to_bytes(data), *run))
+
+        self._file.write(insert, durable=True)
+
+    def signals(self, session_id: str, run_id: str) -> list[str]:
+        query = "SELECT data FROM signals WHERE name = ? AND run_id = ? ORDER BY id"
+        return [to_text(data) for (data,) in self._query(query, (to_bytes(session_id), to_bytes(run_id)))]
+
+    def _require_format_2(self) -> None:
+        if self._file.lacks_format_2:
+            raise not_upgraded(self._file.path)
+
+    def _read_format_2(self, work: Callable[[Connection], list[Any]]) -> list[Any]:
+        def checked(connection: Connection) -> list[Any]:
+            self._require_format_2()
+            return work(connection)
+
+        return self._file.read(checked)
+
+    def _query(self, query: str, values: Any = ()) -> list[Any]:
+        return self._read_format_2(lambda connection: connection.execute(query, values).fetchall())
+
+    def _catch_up(self, session_id: str | None) -> None:
+        condition, values = ("", []) if session_id is None else (f"AND {OF_SESSION}", [to_bytes(session_id)])
+        query = f"SELECT session FROM lagging WHERE session > ? {condition} ORDER BY session LIMIT {CATCH_UP_SESSIONS}"
+
+        def fold(connection: Connection) -> None:
+            connection.execute("BEGIN IMMEDIATE")
+            for (session,) in lagging:
+                sqlite_index.catch_up(connection, session)
+
+        done = 0
+        while lagging := self._query(query, [done, *values]):
+            if done:
+                time.sleep(0.02)  # SQLite's lock has no queue, so other processes need a gap to get it
+            try:
+                self._file.write(fold)
+            except StoreError as error:
+                if is_read_only(error.__cause__):
+                    raise not_upgraded(self._file.path) from error
+                raise
+            [done] = lagging[-1]
+
+    def _listed(self, wanted: list[Page] | str) -> list[tuple[str, bytes, bool]]:
+        def read(connection: Connection) -> list[tuple[str, bytes, bool]]:
+            is_vacant = cache(self._file.is_vacant)
+            rows = sqlite_index.listed(connection, to_bytes(wanted) if isinstance(wanted, str) else wanted)
+            return [
+                (session_id, summary, self._is_live(session_id, lease, is_vacant))
+                for name, summary, *lease in rows
+                for session_id in to_session_ids([[name]], "SQLite")
+            ]
+
+        return self._read_format_2(read)
+
+    def _clock(self) -> object:
+        return self._file.clock()
+
+    def _sent_signals(self) -> Mapping[str, object]:
+        rows = self._query(f"SELECT {NAME}, max(id) FROM signals GROUP BY name")
+        return {session_id: newest for name, newest in rows for session_id in to_session_ids([[name]], "SQLite")}
+
+    def _marks(self, session_ids: Collection[str]) -> Mapping[str, Mark]:
+        def read(connection: Connection) -> Iterator[tuple[str, Mark]]:
+            names, is_vacant = [*map(to_bytes, session_ids)], cache(self._file.is_vacant)
+            for start in range(0, len(names), MAX_VARIABLES):
+                some = names[start : start + MAX_VARIABLES]
+                rows = connection.execute(MARKS.format(", ".join(["(?)"] * len(some))), some).fetchall()
+                for name, position, releases, *lease in rows:
+                    session_id = to_text(name)
+                    yield session_id, Mark((position, releases, lease[0]), self._is_live(session_id, lease, is_vacant))
+
+        return dict(self._read_format_2(lambda connection: [*read(connection)]))
+
     def aclose(self) -> None:
-        self._leases.close()
+        super().aclose()
         self._file.close()
 
 
-def _begin_as_owner(connection: Connection, session_id: str, owner: str) -> tuple[int | None, int]:
-    """The session's row, if it has records, and its next position."""
-    connection.execute("BEGIN IMMEDIATE")
-    row = connection.execute(OWNED, (to_bytes(session_id), owner)).fetchone()
-    if row is None:
-        raise LeaseLost(
-            f"The lease on session {session_id!r} was lost to another owner, as happens to a process that "
-            "stalls for longer than lease_ms. Send the run again with the same run_id to get its outcome."
-        )
-    return row[0], row[1] or 0
+def _lost(session_id: str) -> LeaseLost:
+    return LeaseLost(
+        f"The lease on session {session_id!r} was lost to another owner, as happens to a process that "
+        "stalls for longer than lease_ms. Send the run again with the same run_id to get its outcome."
+    )

@@ -6,6 +6,7 @@ import threading
 import time
 import weakref
 from collections.abc import Callable
+from contextlib import closing
 from itertools import count
 from pathlib import Path
 from queue import Empty, LifoQueue
@@ -18,7 +19,7 @@ from openagents.builtins.private_files import create_file, create_folder
 T = TypeVar("T")
 
 APPLICATION_ID = int.from_bytes(b"OAgt")
-VERSION = 1
+VERSION = 1  # the oldest format whose programs can use the file: format 2 only adds to it
 SCHEMA = (
     "CREATE TABLE sessions (id INTEGER PRIMARY KEY, name BLOB NOT NULL UNIQUE)",
     "CREATE TABLE records (session INTEGER NOT NULL, position INTEGER NOT NULL, turn INTEGER NOT NULL,"
@@ -29,6 +30,38 @@ SCHEMA = (
     " WITHOUT ROWID",
     f"PRAGMA application_id = {APPLICATION_ID}",
     f"PRAGMA user_version = {VERSION}",
+)
+FORGET = """
+    DELETE FROM summaries WHERE session = OLD.{0}; DELETE FROM listing WHERE session = OLD.{0};
+"""
+# The triggers keep these tables true when a program of format 1, or someone by hand, changes the others.
+FORMAT_2 = (
+    "CREATE TABLE summaries (session INTEGER PRIMARY KEY, position INTEGER NOT NULL, summary TEXT NOT NULL,"
+    " releases INTEGER NOT NULL DEFAULT 0)",
+    "CREATE TABLE listing (session INTEGER, tag BLOB, state TEXT NOT NULL, updated REAL NOT NULL,"
+    " prefix BLOB NOT NULL, PRIMARY KEY (session, tag)) WITHOUT ROWID",
+    "CREATE INDEX listing_by_time ON listing (state, tag, updated, prefix)",
+    "CREATE TABLE lagging (session INTEGER PRIMARY KEY)",
+    "INSERT INTO lagging SELECT id FROM sessions",
+    "CREATE TABLE signals (id INTEGER PRIMARY KEY AUTOINCREMENT, name BLOB NOT NULL, run_id BLOB NOT NULL,"
+    " data BLOB NOT NULL)",
+    "CREATE INDEX signals_by_run ON signals (name, run_id)",
+    """CREATE TRIGGER record_added AFTER INSERT ON records
+        WHEN NOT EXISTS (SELECT 1 FROM summaries WHERE session = NEW.session AND position > NEW.position)
+        BEGIN INSERT OR IGNORE INTO lagging VALUES (NEW.session); END""",
+    """CREATE TRIGGER run_ended AFTER INSERT ON records WHEN NEW.kind = 'end' BEGIN
+        DELETE FROM signals WHERE name = (SELECT name FROM sessions WHERE id = NEW.session) AND run_id = NEW.run_id;
+        END""",
+    *(
+        f"""CREATE TRIGGER record_{event.lower()}d AFTER {event} ON records
+        BEGIN {FORGET.format("session")} INSERT OR IGNORE INTO lagging VALUES (OLD.session); END"""
+        for event in ("UPDATE", "DELETE")
+    ),
+    f"""CREATE TRIGGER session_deleted AFTER DELETE ON sessions BEGIN {FORGET.format("id")}
+        DELETE FROM lagging WHERE session = OLD.id; DELETE FROM signals WHERE name = OLD.name; END""",
+    """CREATE TRIGGER lease_released AFTER DELETE ON leases BEGIN
+        UPDATE summaries SET releases = releases + 1 WHERE session = (SELECT id FROM sessions WHERE name = OLD.name);
+        END""",
 )
 READERS = 8
 # A lock is waited for in short tries, so that a caller can give up between them.
@@ -57,12 +90,17 @@ class SessionFile:
         self.path, self.seats = path, Path(f"{path}-seats")
         self._seat: tuple[int, Connection] | None = None
         self._durable = False
+        self.lacks_format_2 = False  # known once a connection is open
         self._open_pools()
         with _pausing:
             _files.add(self)
 
     def read(self, query: Callable[[Connection], list[T]]) -> list[T]:
         return self._use(self._readers, query, PATIENCE_S, create=False) or []
+
+    def clock(self) -> list[object]:
+        """A value that changes with every commit. SQLite counts for each connection, so this has one of its own."""
+        return self._use(self._clock, _data_version, PATIENCE_S, create=False) or []
 
     def write(self, change: Callable[[Connection], T], *, durable: bool = False, wait: bool = True) -> T:
         """Apply `change`, and commit a transaction that it began. It is called again if the file is locked."""
@@ -105,10 +143,7 @@ class SessionFile:
         try:
             if self._is_blank(connection):
                 connection.execute("PRAGMA journal_mode = WAL")
-                with connection:
-                    connection.execute("BEGIN IMMEDIATE")
-                    for statement in SCHEMA if self._is_blank(connection) else ():
-                        connection.execute(statement)
+            self._upgrade(connection)
             if writer:  # a backup that is put back may not be in WAL mode
                 for setting in ("journal_mode = WAL", "synchronous = NORMAL", "fullfsync = ON", "secure_delete = ON"):
                     connection.execute(f"PRAGMA {setting}")
@@ -117,6 +152,24 @@ class SessionFile:
             connection.close()
             raise
         return connection
+
+    def _upgrade(self, connection: Connection) -> None:
+        """Add what the file lacks, in one transaction. Summaries are left to catch up, so it takes a moment."""
+        is_current = "SELECT 1 FROM sqlite_master WHERE name = 'summaries'"
+        try:
+            if not connection.execute(is_current).fetchall():
+                with connection:
+                    connection.execute("BEGIN IMMEDIATE")
+                    for statement in SCHEMA if self._is_blank(connection) else ():
+                        connection.execute(statement)
+                    for statement in () if connection.execute(is_current).fetchall() else FORMAT_2:
+                        connection.execute(statement)
+        except sqlite3.Error as error:
+            if not is_read_only(error):
+                raise
+            self.lacks_format_2 = True
+        else:
+            self.lacks_format_2 = False
 
     def _is_blank(self, connection: Connection) -> bool:
         """False for a file of this format. Any other is refused before anything is written to it."""
@@ -145,10 +198,22 @@ class SessionFile:
             self._seat = number, lock
         return self._seat[0]
 
+    @property
+    def own_seat(self) -> int | None:
+        return seat[0] if (seat := self._seat) else None
+
     def is_vacant(self, seat: int) -> bool:
-        if lock := self._lock_seat(seat):
-            lock.close()
-        return lock is not None
+        """Call it within `read` or `write`. It only reads, lest two who ask take each other for the sitter."""
+        if not (path := self.seats / str(seat)).exists():
+            return True
+        with closing(_open(path, 0)) as probe:
+            try:
+                probe.execute("PRAGMA schema_version")
+            except sqlite3.Error as error:
+                if _code(error) != "SQLITE_BUSY":
+                    raise
+                return False
+        return True
 
     def _lock_seat(self, number: int) -> Connection | None:
         # SQLite's own lock is portable, tells two stores of one process apart, and is not inherited by a child.
@@ -173,16 +238,17 @@ class SessionFile:
     def _open_pools(self) -> None:
         self._writer: LifoQueue[Connection | None] = LifoQueue(1)
         self._readers: LifoQueue[Connection | None] = LifoQueue(READERS)
+        self._clock: LifoQueue[Connection | None] = LifoQueue(1)
         self._resume()
 
     def _pause(self) -> None:
-        for pool in (self._readers, self._writer):
+        for pool in (self._clock, self._readers, self._writer):
             for _ in range(pool.maxsize):
                 if connection := pool.get():
                     connection.close()
 
     def _resume(self) -> None:
-        for pool in (self._readers, self._writer):
+        for pool in (self._clock, self._readers, self._writer):
             for _ in range(pool.maxsize):
                 pool.put(None)
 
@@ -195,6 +261,14 @@ class SessionFile:
 def _open(path: Path, timeout: float) -> Connection:
     create_file(path)  # SQLite gives the -wal and -shm files the same permissions
     return sqlite3.connect(path, timeout=timeout, isolation_level=None, check_same_thread=False)
+
+
+def _data_version(connection: Connection) -> list[object]:
+    return [connection, *connection.execute("PRAGMA data_version")]
+
+
+def is_read_only(error: BaseException | None) -> bool:
+    return isinstance(error, sqlite3.Error) and _code(error) == "SQLITE_READONLY"
 
 
 def _code(error: Exception) -> str:

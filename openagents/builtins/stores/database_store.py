@@ -1,0 +1,161 @@
+"""What the SQLite and PostgreSQL stores share: one writer, one poller, and listing by index."""
+
+import json
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from concurrent.futures import Future
+from hashlib import blake2b
+from typing import Any, NamedTuple
+
+from openagents import Record, SessionInfo, StoreError
+from openagents.builtins.stores.group_commit import Change, Wake, Writer, settle
+from openagents.builtins.stores.leases import Lease, Leases
+from openagents.builtins.stores.rows import to_bytes, to_records
+from openagents.builtins.stores.watchers import Mark, Poller, Watcher
+from openagents.journal.summary import Query, Summary
+
+# A session is listed under one state: its status, or one of these two.
+RECOVERABLE, DAMAGED = "recoverable", "damaged"
+STATES = {"completed": "completed", "closed": "closed", "paused": "paused", "unfinished": "unfinished",
+          RECOVERABLE: "unfinished"}  # fmt: skip
+EVERY_SESSION = b""  # the tag that all have, beside one for each pair of their metadata
+PREFIX_BYTES = 200  # as much of an id as an index holds
+CATCH_UP_SESSIONS = 200  # in one transaction, so that runs can write between two
+
+
+class Page(NamedTuple):
+    """The latest `limit` sessions in a state that have all the `tags`, and come after a time and id."""
+
+    state: str
+    tags: list[bytes]
+    limit: int | None = None
+    before: tuple[float, bytes] = (float("inf"), b"")
+
+
+class DatabaseStore(ABC):
+    """A summary is written with its records. One that lags, as after an upgrade, catches up before it is read."""
+
+    def __init__(self, renew_ms: int) -> None:
+        self._leases = Leases(self._renew, renew_ms)
+        self._writer = Writer(self._commit)
+        self._poller = Poller(self._clock, self._sent_signals, self._marks)
+        self._summaries: dict[Lease, Summary] = {}  # as stored, so that an append need not read its session's
+
+    def acquire(self, session_id: str, owner: str) -> bool:
+        taken, _ = self.submit("acquire", session_id, owner).result()
+        return bool(taken)
+
+    def release(self, session_id: str, owner: str) -> None:
+        self.submit("release", session_id, owner).result()
+
+    def append(self, session_id: str, owner: str, records: Sequence[Record], durable: bool) -> None:
+        self.submit("append", session_id, owner, records, durable).result()
+
+    def submit(
+        self, method: str, session_id: str, owner: str, records: Sequence[Record] = (), durable: bool = False, *,
+        wake: Wake | None = None,
+    ) -> Future[Any]:  # fmt: skip
+        """Queue a call of `acquire`, `release` or `append`, without waiting. docs/stores.md has the rules."""
+        change = Change(method, session_id, owner, [Record(*record) for record in records], durable, wake)
+        if method == "release":
+            self._summaries.pop((session_id, owner), None)
+            if (session_id, owner) not in self._leases:
+                settle([(change, None)])
+                return change.future
+            self._leases.discard(session_id, owner)
+        self._writer.submit(change)
+        return change.future
+
+    def summaries(
+        self, *, session_id: str | None = None, status: Collection[str] | None = None,
+        where: Mapping[str, str] | None = None, limit: int | None = None, before: SessionInfo | None = None,
+        recoverable: bool = False,
+    ) -> list[SessionInfo]:  # fmt: skip
+        query = Query(session_id, status, where, limit, before, recoverable)
+        self._catch_up(session_id)
+        rows = self._listed(_pages(query) if session_id is None else session_id)
+        return query.select((name, Summary.from_json(text), is_held) for name, text, is_held in rows)
+
+    def is_held(self, session_id: str) -> bool:
+        return self._marks([session_id]).get(session_id, Mark()).is_held
+
+    def watch(self, session_id: str, wake: Callable[[], None]) -> Callable[[], None]:
+        self._require_format_2()
+        return self._poller.add(Watcher(session_id, wake, signals_only=False))
+
+    def watch_signals(self, session_id: str, wake: Callable[[], None]) -> Callable[[], None]:
+        self._require_format_2()
+        return self._poller.add(Watcher(session_id, wake, signals_only=True))
+
+    def aclose(self) -> None:
+        self._poller.close()
+        self._writer.close()
+        self._leases.close()
+        self._summaries.clear()
+
+    @abstractmethod
+    def _require_format_2(self) -> None:
+        """Raise `NotImplementedError` if the database is known to have stayed in format 1. It does no I/O."""
+
+    @abstractmethod
+    def _commit(self, batch: list[Change]) -> list[Any]: ...
+
+    @abstractmethod
+    def _renew(self, leases: list[Lease]) -> None: ...
+
+    @abstractmethod
+    def _catch_up(self, session_id: str | None) -> None:
+        """Fold in the records that the summary of this session, or of any, has not seen."""
+
+    @abstractmethod
+    def _listed(self, wanted: list[Page] | str) -> Iterable[tuple[str, str | bytes, bool]]:
+        """For the sessions of these pages, or the one of this id: the id, the summary, and whether it is held."""
+
+    @abstractmethod
+    def _clock(self) -> object: ...
+
+    @abstractmethod
+    def _sent_signals(self) -> Mapping[str, object]: ...
+
+    @abstractmethod
+    def _marks(self, session_ids: Collection[str]) -> Mapping[str, Mark]: ...
+
+
+def _pages(query: Query) -> list[Page]:
+    states = [state for state, status in STATES.items() if query.status is None or status in query.status]
+    tags = [_tag(pair) for pair in (query.where or {}).items()] or [EVERY_SESSION]
+    if query.recoverable:  # with no limit, since those that are running have yet to be taken out
+        pages = [Page(state, tags) for state in states if state == RECOVERABLE]
+    else:
+        pages = [Page(state, tags, query.limit) for state in states]
+    if query.before:
+        pages = [page._replace(before=(query.before.updated, to_bytes(query.before.session_id))) for page in pages]
+    return [*pages, Page(DAMAGED, [EVERY_SESSION], query.limit)]
+
+
+def state_of(summary: Summary) -> str:
+    return DAMAGED if summary.is_damaged else RECOVERABLE if summary.wants_recovery else summary.status
+
+
+def tags_of(summary: Summary) -> list[bytes]:
+    return [EVERY_SESSION, *map(_tag, summary.metadata.items())]
+
+
+def _tag(pair: tuple[str, str]) -> bytes:
+    return blake2b(json.dumps(pair).encode(), digest_size=16).digest()
+
+
+def fold_rows(summary: Summary, rows: Iterable[Sequence[Any]], next_position: int) -> Summary:
+    """Fold a database's rows one at a time, so that a long session takes no more memory than a short one."""
+    try:
+        summary.fold(record for row in rows for record in to_records([row], "", ""))
+    except StoreError:
+        summary.damage = f"is corrupt at record {summary.position}. Restore a backup."
+    summary.position = next_position
+    return summary
+
+
+def not_upgraded(place: object) -> NotImplementedError:
+    return NotImplementedError(
+        f"The session store in {place} has no index of sessions, and this process may not add it."
+    )

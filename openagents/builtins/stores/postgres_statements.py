@@ -1,0 +1,164 @@
+"""The PostgreSQL store's SQL. Every call is one statement, so a client that stalls holds no row lock."""
+
+from openagents.builtins.stores.database_store import CATCH_UP_SESSIONS, PREFIX_BYTES
+from openagents.journal.summary import READ_KINDS
+
+# A process with no connection left is dead, or reconnecting: this long without a renewal tells which.
+RECONNECT_GRACE_MS = 3000
+
+# Time is the server's, and a lease's age is counted from its start at most: no owner could renew before that.
+AGE = "clock_timestamp() - greatest(held.renewed, pg_postmaster_start_time())"
+IS_LIVE = f"""CASE
+    WHEN held.owner IS NULL OR {AGE} > held.lease THEN false
+    WHEN {AGE} <= '{RECONNECT_GRACE_MS} ms' THEN true
+    ELSE held.process IN (
+        SELECT classid::bigint << 32 | objid::bigint FROM pg_locks
+        WHERE locktype = 'advisory' AND objsubid = 1 AND mode = 'ShareLock'
+    )
+END"""
+COLUMNS = "position, turn, run_id, kind, data"
+NEWEST = "ORDER BY turn DESC, position DESC LIMIT 1"
+RECORDS = f"SELECT {COLUMNS} FROM openagents_records WHERE session = %s"
+
+# Rows are locked in the order of their keys before anything is changed, so that two batches cannot deadlock.
+CHANGES = """
+    given AS (
+        SELECT * FROM json_to_recordset(%(changes)s::json) AS given (
+            method text, session bytea, session_id bytea, owner text, first bigint, next bigint, records json,
+            summary text, state text, updated float8, tags bytea[], ended bytea[]
+        )
+    ),
+    locked AS (
+        SELECT count(*) FROM (
+            SELECT FROM openagents_sessions WHERE session = ANY(ARRAY(SELECT session FROM given))
+            ORDER BY session FOR UPDATE
+        ) AS each
+    ),
+    changes AS MATERIALIZED (SELECT given.* FROM given, locked ORDER BY session)
+"""
+RELIST = f"""
+    listed AS (
+        INSERT INTO openagents_listing (session, tag, state, updated, prefix)
+        SELECT session, unnest(tags), state, updated, substr(session_id, 1, {PREFIX_BYTES}) FROM moved
+        ON CONFLICT (session, tag) DO UPDATE SET (state, updated) = (excluded.state, excluded.updated)
+    ),
+    unlisted AS (
+        DELETE FROM openagents_listing old USING moved WHERE old.session = moved.session AND old.tag <> ALL(moved.tags)
+    )
+"""
+UNSIGNAL = """
+    unsignalled AS (
+        DELETE FROM openagents_signals old USING moved WHERE old.session = moved.session AND old.run = ANY(moved.ended)
+    )
+"""
+OWNS = "held.session = changes.session AND held.owner = changes.owner"
+
+
+def _commit(format_2: bool) -> str:
+    """Gives a row for each append and each lease that succeeded: for a lease, with the summary and the last record."""
+    return f"""
+    WITH {CHANGES},
+    taken AS (
+        INSERT INTO openagents_sessions AS held (session, session_id, owner, process, lease, renewed)
+        SELECT session, session_id, owner, %(process)s, %(lease)s, clock_timestamp() FROM changes
+        WHERE method = 'acquire'
+        ON CONFLICT (session) DO UPDATE
+        SET (owner, process, lease, renewed) = (excluded.owner, excluded.process, excluded.lease, excluded.renewed)
+        WHERE held.owner = excluded.owner OR NOT {IS_LIVE}
+        RETURNING session, next_position, {"summary" if format_2 else "NULL::text AS summary"}
+    ),
+    emptied AS (
+        DELETE FROM openagents_sessions held USING changes WHERE method = 'release' AND {OWNS} AND next_position = 0
+    ),
+    released AS (
+        UPDATE openagents_sessions held SET (owner, process, lease, renewed) = (NULL, NULL, NULL, NULL)
+        FROM changes WHERE method = 'release' AND {OWNS} AND next_position > 0
+    ),
+    moved AS (
+        UPDATE openagents_sessions held SET next_position = next, renewed = clock_timestamp()
+            {", summarized = next, summary = changes.summary" if format_2 else ""}
+        FROM changes WHERE method = 'append' AND {OWNS} AND next_position = first RETURNING changes.*
+    ),
+    {f"{RELIST}, {UNSIGNAL}," if format_2 else ""}
+    added AS (
+        INSERT INTO openagents_records (session, position, turn, run, run_id, kind, data)
+        SELECT session, record.* FROM moved, json_to_recordset(records)
+            AS record (position bigint, turn bigint, run bytea, run_id bytea, kind text, data text)
+    )
+    SELECT taken.*, last.* FROM taken LEFT JOIN LATERAL (
+        SELECT {COLUMNS} FROM openagents_records WHERE session = taken.session {NEWEST}
+    ) AS last ON true
+    UNION ALL SELECT session, NULL, NULL, NULL, NULL, NULL, NULL, NULL FROM moved
+    """
+
+
+COMMIT = {format_2: _commit(format_2) for format_2 in (False, True)}
+RENEW = """
+    UPDATE openagents_sessions SET renewed = clock_timestamp() WHERE session IN (
+        SELECT session FROM openagents_sessions WHERE session = ANY(%b) AND owner = ANY(%b) FOR UPDATE SKIP LOCKED
+    )
+"""
+
+
+def _delete(format_2: bool) -> str:
+    tables = ("records", "listing", "signals") if format_2 else ("records",)
+    deletions = (
+        f"{table} AS (DELETE FROM openagents_{table} WHERE session = (SELECT session FROM emptied))" for table in tables
+    )
+    return f"""
+    WITH emptied AS (
+        UPDATE openagents_sessions SET next_position = 0 {", summarized = 0, summary = NULL" if format_2 else ""}
+        WHERE session = %s AND owner = %s RETURNING session
+    ), {", ".join(deletions)}
+    SELECT FROM emptied
+    """
+
+
+DELETE = {format_2: _delete(format_2) for format_2 in (False, True)}
+
+# The turn of the record before the position lets the primary key find what follows it.
+FROM_POSITION = f"""
+    session = %(session)s AND position >= %(position)s AND turn >= coalesce((
+        SELECT turn FROM openagents_records WHERE session = %(session)s AND position < %(position)s {NEWEST}
+    ), 0)
+"""
+READ_AFTER = f"SELECT {COLUMNS} FROM openagents_records WHERE {FROM_POSITION} ORDER BY turn, position"
+UNSEEN = f"""
+    SELECT position, turn, run_id, kind,
+        CASE WHEN kind IN {tuple(sorted(READ_KINDS))} OR position = %(next)s - 1 THEN data ELSE '{{}}' END
+    FROM openagents_records WHERE {FROM_POSITION} AND position < %(next)s ORDER BY turn, position
+"""
+LAGGING = f"""
+    SELECT session, session_id, summarized, next_position, summary FROM openagents_sessions
+    WHERE summarized <> next_position AND session {{}} %s ORDER BY session LIMIT {CATCH_UP_SESSIONS}
+"""
+CATCH_UP = f"""
+    WITH {CHANGES},
+    moved AS (
+        UPDATE openagents_sessions held SET summarized = next, summary = changes.summary FROM changes
+        WHERE held.session = changes.session AND summarized = first AND next_position >= next RETURNING changes.*
+    ), {RELIST}
+    SELECT
+"""
+HAS_TAG = "AND EXISTS (SELECT FROM openagents_listing other WHERE other.session = listing.session AND other.tag = %s)"
+ONE = f"SELECT session_id, summary, {IS_LIVE} FROM openagents_sessions held WHERE session = %s AND next_position > 0"
+PAGE = f"""(
+    SELECT session_id, summary, {IS_LIVE} FROM openagents_listing listing JOIN openagents_sessions held USING (session)
+    WHERE state = %s AND tag = %s {{}} AND (updated, prefix) <= (%s, %s) AND (updated, session_id) < (%s, %s)
+        AND next_position > 0
+    ORDER BY updated DESC, prefix DESC, session_id DESC LIMIT %s
+)"""
+# The token makes a second try, after a lost reply, send nothing.
+SEND = """
+    INSERT INTO openagents_signals (token, session, session_id, run, data)
+    SELECT %(token)s, %(session)s, %(session_id)s, %(run)s, %(data)s
+    WHERE NOT EXISTS (SELECT FROM openagents_records WHERE session = %(session)s AND run = %(run)s AND kind = 'end')
+    ON CONFLICT DO NOTHING
+"""
+SIGNALS = "SELECT data FROM openagents_signals WHERE session = %s AND run = %s ORDER BY id"
+SENT = "SELECT session_id, count(*), max(id) FROM openagents_signals GROUP BY session_id"
+# A free row's xmin shows a lease that came and went between two looks. A held row's would change with each renewal.
+MARKS = f"""
+    SELECT session, next_position, coalesce(owner, xmin::text), {IS_LIVE} FROM openagents_sessions held
+    WHERE session = ANY(%b)
+"""

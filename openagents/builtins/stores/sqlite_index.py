@@ -1,0 +1,96 @@
+"""The summaries in a SQLite file, and the listing that orders them."""
+
+from collections.abc import Sequence
+from sqlite3 import Connection
+from typing import Any
+
+from openagents import Record
+from openagents.builtins.stores.database_store import PREFIX_BYTES, Page, fold_rows, state_of, tags_of
+from openagents.journal.summary import READ_KINDS, Summary
+
+NEWEST = "ORDER BY turn DESC, position DESC LIMIT 1"
+# The casts make a damaged lease one that has lapsed, where it would otherwise bar its session for good.
+LEASE = "owner, CAST(seat AS INTEGER), CAST(expires AS REAL)"
+# A name that has turned into text may not be UTF-8, and reading it would fail the whole list.
+NAME = "iif(typeof(name) = 'text', hex(name), name)"
+# The turn of the record before :position, which lets the index by turn find what follows it.
+FROM_POSITION = """
+    session = :session AND position >= :position AND turn >= coalesce((
+        SELECT turn FROM records WHERE session = :session AND position < :position
+        ORDER BY turn DESC, position DESC LIMIT 1
+    ), 0) ORDER BY turn, position
+"""
+# Text is read as bytes, so that text that is not UTF-8 spoils one summary and not the whole query.
+UNSEEN = f"""
+    SELECT position, turn, run_id, CAST(kind AS BLOB), CASE
+        WHEN typeof(data) <> 'text' THEN NULL
+        WHEN kind IN {tuple(sorted(READ_KINDS))} OR position = :last THEN CAST(data AS BLOB) ELSE x''
+    END FROM records WHERE {FROM_POSITION}
+"""
+SAVE = """
+    INSERT INTO summaries (session, position, summary) VALUES (?, ?, ?)
+    ON CONFLICT (session) DO UPDATE SET position = excluded.position, summary = excluded.summary
+"""
+LIST = f"""
+    INSERT INTO listing (session, tag, state, updated, prefix)
+    SELECT id, ?, ?, ?, coalesce(substr(name, 1, {PREFIX_BYTES}), x'') FROM sessions WHERE id = ?
+"""
+HAS_TAG = "AND EXISTS (SELECT 1 FROM listing other WHERE other.session = listing.session AND other.tag = ?)"
+PAGE = """
+    SELECT * FROM (
+        SELECT session FROM listing INDEXED BY listing_by_time CROSS JOIN sessions ON id = session
+        WHERE state = ? AND tag = ? {} AND (updated, prefix) <= (?, ?) AND (updated, name) < (?, ?)
+        ORDER BY updated DESC, prefix DESC, name DESC LIMIT ?
+    )
+"""
+LISTED = f"""
+    SELECT {NAME}, CAST(summary AS BLOB), {LEASE} FROM ({{}})
+    CROSS JOIN summaries USING (session) CROSS JOIN sessions ON id = session LEFT JOIN leases USING (name)
+"""
+
+
+def catch_up(connection: Connection, session: int) -> Summary:
+    """Store and return a summary of all the session's records. Call it within a transaction."""
+    stored = connection.execute("SELECT CAST(summary AS BLOB) FROM summaries WHERE session = ?", [session]).fetchone()
+    summary = Summary.from_json(stored and stored[0])
+    newest = f"SELECT CAST(position AS INTEGER) FROM records WHERE session = ? {NEWEST}"
+    if (last := connection.execute(newest, [session]).fetchone()) and last[0] >= summary.position:
+        rows = connection.execute(UNSEEN, {"session": session, "position": summary.position, "last": last[0]})
+        fold_rows(summary, ((*row[:3], _text(row[3]), _text(row[4])) for row in rows), last[0] + 1)
+        rows.close()
+        _save(connection, session, summary, has_new_tags=True)
+    connection.execute("DELETE FROM lagging WHERE session = ?", [session])
+    return summary
+
+
+def _text(value: bytes | None) -> str | None:
+    return value if value is None else value.decode(errors="replace")
+
+
+def advance(connection: Connection, session: int, summary: Summary, records: Sequence[Record]) -> None:
+    """Fold in records that are about to be inserted. Coming first keeps them from marking the session as lagging."""
+    tagged = summary.metadata if summary.position else None
+    summary.fold(records)
+    _save(connection, session, summary, has_new_tags=summary.metadata != tagged)
+
+
+def _save(connection: Connection, session: int, summary: Summary, has_new_tags: bool) -> None:
+    connection.execute(SAVE, (session, summary.position, summary.to_json()))
+    place = state_of(summary), summary.updated, session
+    move = "UPDATE listing SET state = ?, updated = ? WHERE session = ?"
+    if has_new_tags or not connection.execute(move, place).rowcount:
+        connection.execute("DELETE FROM listing WHERE session = ?", [session])
+        connection.executemany(LIST, [(tag, *place) for tag in tags_of(summary)])
+
+
+def listed(connection: Connection, wanted: list[Page] | bytes) -> list[Any]:
+    """Rows of a name, a summary and a lease. One statement reads all pages, so that no session is on two."""
+    if isinstance(wanted, bytes):
+        return connection.execute(
+            LISTED.format("SELECT id AS session FROM sessions WHERE name = ?"), [wanted]
+        ).fetchall()
+    values: list[Any] = []
+    for state, tags, limit, (updated, name) in wanted:
+        values += [state, *tags, updated, name[:PREFIX_BYTES], updated, name, -1 if limit is None else limit]
+    pages = " UNION ALL ".join(PAGE.format(HAS_TAG * (len(page.tags) - 1)) for page in wanted)
+    return connection.execute(LISTED.format(pages), values).fetchall()

@@ -1,0 +1,229 @@
+"""Folds a session's records into what a listing shows of it, so that no listing loads a run."""
+
+import json
+import logging
+from collections.abc import Collection, Iterable, Mapping
+from dataclasses import dataclass, field, fields
+from typing import Any, Literal, Self
+
+from openagents.errors import StoreError
+from openagents.journal.reader import KINDS, MAX_TIME, parse
+from openagents.journal.records import NEWEST_FORMAT, Pending
+from openagents.messages import Usage
+from openagents.records import Record, SessionInfo
+
+# Of any other kind, only the time is read, and only if it is the last of its batch.
+READ_KINDS = frozenset(
+    ("begin", "end", "rewind", "handoff", "stop", "ask", "spent", "start", "void", "pending", "decision", "result",
+     "failure")
+)  # fmt: skip
+USAGE_FIELDS = frozenset(each.name for each in fields(Usage))
+MALFORMED = (ValueError, TypeError, LookupError, AttributeError, ArithmeticError, RecursionError)
+
+# An integer too long for Python to read stays text, as the reader leaves it.
+_decode = json.JSONDecoder(parse_int=lambda digits: digits if len(digits) > 4300 else int(digits)).decode
+_encode = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
+
+
+@dataclass
+class Summary:
+    """What the records before `position` say. Every field is JSON, so a store can keep it and fold on from there."""
+
+    position: int = 0
+    turns: int = 0
+    run_id: str | None = None
+    agent_id: str = ""
+    updated: float = 0.0
+    metadata: dict[str, str] = field(default_factory=dict)
+    usage: dict[str, Any] = field(default_factory=dict)
+    # The rest is about the last run.
+    started: bool = False
+    ended: Literal["completed", "closed"] | None = None
+    stopped: Literal["shutdown", "cancelled", "failed"] | None = None
+    damage: str | None = None
+    open_calls: list[str] = field(default_factory=list)  # the keys of calls that have a start and no result
+    pending: dict[str, str] = field(default_factory=dict)  # a pending record's own JSON, by its key
+    pending_keys: dict[str, str] = field(default_factory=dict)  # by call id
+    failed: list[str] = field(default_factory=list)  # the keys of pending calls with a failure, which may be voided
+
+    def to_json(self) -> str:
+        return _encode({name: value for name, value in vars(self).items() if value or value == ""})
+
+    @classmethod
+    def from_json(cls, text: str | bytes | None) -> Self:
+        """An empty summary if there is none or it cannot be read, since the records can always make it again."""
+        try:
+            return cls(**json.loads(text)) if text else cls()
+        except MALFORMED:
+            return cls()
+
+    def fold(self, records: Iterable[Record]) -> Self:
+        """Take in the records that come next. A damaged one raises nothing here: it spoils its run's `info`."""
+        unread = None
+        for record in records:
+            self.position = record.position + 1
+            if record.kind in KINDS:
+                self.stopped = None
+            if record.kind in READ_KINDS:
+                unread = None
+                self._read(record)
+            else:
+                unread = record
+        if unread:
+            self._read(unread)
+        return self
+
+    def _read(self, record: Record) -> None:
+        try:
+            data = _decode(record.data)
+            if not 0 < data["at"] < MAX_TIME:
+                raise ValueError("it lacks its time")
+            self.updated = float(data["at"])
+            if record.kind not in READ_KINDS:
+                return
+            if data.get("format", NEWEST_FORMAT) > NEWEST_FORMAT:
+                self.damage = f"has the newer format {data['format']}. Upgrade openagents to open it."
+            else:
+                self._apply(record, data)
+        except MALFORMED:
+            if record.kind == "begin":
+                self.turns += 1
+            if record.kind in KINDS:
+                self.damage = self.damage or f"is corrupt at record {record.position}. Restore a backup."
+
+    def _apply(self, record: Record, data: dict[str, Any]) -> None:
+        match record.kind:
+            case "ask":
+                self._spend(data.get("own_usage") or data["reply"].get("usage") or {})
+            case "spent":
+                self._spend(data["usage"])
+            case "start" if data["key"] not in self.open_calls:
+                self.open_calls.append(data["key"])
+                self._spend({"tool_calls": 1})
+            case "result":
+                self.pending.pop(data["key"], None)
+                if data["key"] in self.open_calls:
+                    self.open_calls.remove(data["key"])
+            case "void" if data.get("start") and data["key"] in self.open_calls:
+                self.open_calls.remove(data["key"])
+                self._spend({"tool_calls": -1})
+            case "void" if not data.get("start") and data["key"] in self.failed:
+                self.failed.remove(data["key"])
+            case "failure" if data["key"] in self.pending:
+                self.failed.append(data["key"])
+            case "pending":
+                entry = _parse_pending(record.data)
+                self.pending[entry.key], self.pending_keys[entry.call.id] = record.data, entry.key
+            case "decision":
+                self.pending.pop(self.pending_keys.pop(data["call_id"], ""), None)
+            case "stop":
+                # The first release has no flag.
+                cancelled = data.get("cancelled") or data["error_type"] in ("Cancelled", "CancelledError")
+                self.stopped = "shutdown" if data.get("shutdown") else "cancelled" if cancelled else "failed"
+            case "handoff" if not data.get("owner"):
+                self.agent_id = data["agent_id"]
+            case "begin":
+                if data.get("metadata") is not None:
+                    self.metadata = {**data["metadata"]}
+                self._turn_to(record.run_id, data["agent_id"], self.turns + 1)
+                self.ended, self.started = None, bool(data.get("started"))
+            case "rewind":
+                self._turn_to(data["run_id"], data["agent_id"], int(data["turns"]))
+                self._end(data["status"])
+            case "end":
+                self._end(data["status"])
+
+    def _spend(self, usage: dict[str, Any]) -> None:
+        total = usage.get("total_tokens") or (usage.get("input_tokens") or 0) + (usage.get("output_tokens") or 0)
+        for name, amount in (usage | {"total_tokens": total}).items():
+            if amount and name in USAGE_FIELDS:
+                self.usage[name] = self.usage.get(name, 0) + amount
+
+    def _turn_to(self, run_id: str, agent_id: str, turns: int) -> None:
+        self.run_id, self.agent_id, self.turns, self.damage = run_id, agent_id, turns, None
+        self._forget_calls()
+
+    def _end(self, status: Any) -> None:
+        if status not in ("completed", "closed"):
+            raise ValueError("it has no known status")
+        self.ended = status
+        self._forget_calls()
+
+    def _forget_calls(self) -> None:
+        self.open_calls, self.pending, self.pending_keys, self.failed = [], {}, {}, []
+
+    @property
+    def is_damaged(self) -> bool:
+        return self.damage is not None or self.run_id is None
+
+    @property
+    def status(self) -> Literal["completed", "closed", "paused", "unfinished"]:
+        return self.ended or ("paused" if any(key not in self.failed for key in self.pending) else "unfinished")
+
+    @property
+    def wants_recovery(self) -> bool:
+        """Whether the run is to be recovered once nobody holds its lease."""
+        return self.started and self.status == "unfinished" and self.stopped in (None, "shutdown")
+
+    def info(self, session_id: str, running: bool = False) -> SessionInfo:
+        """Raises `StoreError` if the last run is damaged. `running` says that a live owner has the lease."""
+        if self.damage or self.run_id is None:
+            problem = self.damage or "is corrupt: no run begins in it. Restore a backup."
+            raise StoreError(f"Session {session_id!r:.200} {problem}")
+        waiting = (_parse_pending(data) for key, data in self.pending.items() if key not in self.failed)
+        calls = [pending.call for pending in sorted(waiting, key=lambda pending: pending.order)]
+        info = SessionInfo(session_id, self.turns, self.status, self.run_id, self.agent_id, self.updated, calls)
+        info.metadata, info.usage = dict(self.metadata), Usage(**self.usage)
+        if info.status == "unfinished":
+            info.detail = "running" if running else self.stopped or "crashed"
+        return info
+
+
+def _parse_pending(data: str) -> Pending:
+    try:
+        return parse(Record(0, 0, "", Pending.kind, data), Pending)
+    except StoreError as error:
+        raise ValueError("it is no pending call") from error
+
+
+def summarize(session_id: str, records: Iterable[Record], running: bool = False) -> SessionInfo:
+    """A session, from all of its records. Raises `StoreError` if its last run is damaged."""
+    return Summary().fold(records).info(session_id, running)
+
+
+@dataclass(frozen=True)
+class Query:
+    """The arguments of a store's `summaries`."""
+
+    session_id: str | None = None
+    status: Collection[str] | None = None
+    where: Mapping[str, str] | None = None
+    limit: int | None = None
+    before: SessionInfo | None = None
+    recoverable: bool = False
+
+    def select(self, candidates: Iterable[tuple[str, Summary, bool]]) -> list[SessionInfo]:
+        """Those that match, latest first. A candidate is an id, its summary, and whether it is held."""
+        found = []
+        for session_id, summary, running in candidates:
+            try:
+                info = summary.info(session_id, running)
+            except StoreError as error:
+                if self.session_id is not None:
+                    raise
+                logging.getLogger("openagents").warning("Skipping session %.200r: %s", session_id, error)
+                continue
+            if self._matches(info) and (not self.recoverable or (summary.wants_recovery and not running)):
+                found.append(info)
+        return sorted(found, key=_recency, reverse=True)[: self.limit]
+
+    def _matches(self, info: SessionInfo) -> bool:
+        return (
+            (self.status is None or info.status in self.status)
+            and (self.where or {}).items() <= info.metadata.items()
+            and (self.before is None or _recency(info) < _recency(self.before))
+        )
+
+
+def _recency(info: SessionInfo) -> tuple[float, str]:
+    return info.updated, info.session_id
