@@ -6,12 +6,14 @@ import threading
 import traceback
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
+from dataclasses import astuple
 from pathlib import Path
 
 import anyio
 import pytest
 
 from openagents import Agent, ConfigError, LeaseLost, Record, Runtime, StoreError, registry, tool
+from openagents.journal.summary import summarize
 from openagents.testing import call, check_session_store, scripted
 from tests.fleet.plugins import ask, config, eventually, notes
 from tests.fleet.servers import free_port, python, sql, wait_until
@@ -340,3 +342,78 @@ def test_a_damaged_row_is_a_store_error(damage, dsn, new_store):
 def test_a_child_forked_while_the_store_is_busy_can_use_it(dsn):
     with python("-c", FORKS_DURING_RUNS, "postgres", dsn) as parent:
         assert parent.wait(60) == 0
+
+
+def load_fixture(dsn, version):
+    sql(dsn, (Path(__file__).parents[1] / "fixtures" / f"postgres-v{version}.sql").read_text())
+
+
+def assert_whole(store):
+    assert [astuple(info) for info in store.summaries()] == [astuple(summarize("会话", store.read("会话")))]
+
+
+def test_stores_that_upgrade_together_all_list_the_session(dsn, new_store):
+    load_fixture(dsn, 1)
+    barrier = threading.Barrier(6)
+    with ThreadPoolExecutor(6) as threads:
+        list(threads.map(lambda store: (barrier.wait(), assert_whole(store)), [new_store() for _ in range(6)]))
+
+
+async def test_format_2_tables_open(dsn, new_store):
+    load_fixture(dsn, 2)
+    assert_whole(store := new_store())
+    [paused] = store.summaries(status=["paused"])
+    assert store.signals("会话", paused.run_id) == ["a signal"]
+    async with Runtime.from_config(config(dsn)) as runtime:
+        assert await runtime.resume("会话", {paused.calls[0].id: True}) == "charged 7"
+    assert store.signals("会话", paused.run_id) == []
+    assert_whole(store)
+
+
+@pytest.mark.parametrize("anyio_backend", ["asyncio"])
+async def test_a_role_that_may_not_upgrade_writes_format_1_and_others_list_it(dsn, new_store):
+    load_fixture(dsn, 1)
+    sql(dsn, "CREATE ROLE clerk LOGIN; GRANT SELECT, INSERT, UPDATE, DELETE ON ALL TABLES IN SCHEMA public TO clerk")
+    limited, owner = dsn.replace("postgres@", "clerk@"), new_store()
+    async with Runtime.from_config(config(limited)) as runtime:
+        with pytest.raises(NotImplementedError):
+            new_store(limited).summaries()
+        [call] = (await runtime.session("会话")).calls
+        assert await runtime.resume("会话", {call.id: True}) == "charged 7"
+        assert_whole(owner)  # which upgrades, while the other has its connections open
+        assert await runtime.run("again", session_id="会话") == "again after 2"
+        assert_whole(owner)
+        with pytest.raises(NotImplementedError):  # until it is granted the new tables
+            new_store(limited).signals("s", "r")
+        await runtime.delete_session("会话")
+    assert owner.summaries() == [] == sql(dsn, "SELECT 1 FROM openagents_listing")
+
+
+def test_an_upgrade_that_cannot_get_its_lock_changes_nothing(dsn, new_store):
+    import psycopg
+
+    load_fixture(dsn, 1)
+    with psycopg.connect(dsn) as backup:
+        backup.execute("SELECT FROM openagents_sessions")
+        with pytest.raises(NotImplementedError):
+            new_store().summaries()
+        assert sql(dsn, "SELECT to_regclass('openagents_signals')") == [(None,)]
+    assert_whole(new_store())
+
+
+@pytest.mark.parametrize("spoiled", [False, True])
+def test_one_failure_fails_no_other_change(new_store, spoiled):
+    store, all_queued = new_store(), threading.Event()
+    assert all(store.acquire(name, "me") for name in "abcd")
+    store.submit("acquire", "first", "me", wake=(lambda callback: callback(), all_queued.wait)).result()
+    futures = [
+        store.submit("append", "a", "me", [record(0)]),
+        store.submit("append", "b", "rival", [record(0)]),
+        store.submit("append", "c", "me", [Record(0, 0, "r", "note", None) if spoiled else record(1)]),
+        store.submit("release", "d", "me"),
+        store.submit("acquire", "a", "me"),
+    ]
+    all_queued.set()
+    assert [type(future.exception()) for future in futures[1:3]] == [LeaseLost, StoreError if spoiled else LeaseLost]
+    assert futures[4].result() == (True, record(0)) and not store.is_held("d")
+    assert store.sessions() == ["a"]

@@ -1,0 +1,149 @@
+"""What the stores cost: python -m tests.benchmarks.stores [listing] [upgrade] [rush] [turns]"""
+
+import argparse
+import json
+import resource
+import shutil
+import sqlite3
+import subprocess
+import sys
+import tempfile
+import time
+from contextlib import closing
+from pathlib import Path
+from statistics import median
+
+import anyio
+
+from openagents import Agent, Record, Runtime, registry
+from tests.benchmarks import task
+from tests.fleet.plugins import config
+from tests.fleet.servers import ROOT, postgres_server
+from tests.fleet.throughput import TURNS, converse
+
+TENANTS, ROUNDS, IN_FLIGHT = 4, 7, 64
+
+
+def new_store(kind, place):
+    return registry.get("session_store", kind).target(place)
+
+
+def fill(store, numbers):
+    """Sessions of one turn, spread over the tenants. A quarter of each tenant's are paused."""
+    for start in range(0, len(numbers), 1000):
+        some = numbers[start : start + 1000]
+        calls = [("acquire", f"s{number}", "me") for number in some]
+        for number in some:
+            begin = {"at": 1, "agent_id": "a", "metadata": {"tenant": f"t{number % TENANTS}"}}
+            pending = {"key": "/a", "call": {"tool": "pay", "id": "1"}, "given": {}, "order": 0}
+            kind, last = ("end", {"status": "completed"}) if number // TENANTS % 4 else ("pending", pending)
+            steps = [("begin", begin), (kind, {"at": 2 + number, **last})]
+            records = [Record(n, 0, "r", kind, json.dumps(data)) for n, (kind, data) in enumerate(steps)]
+            calls.append(("append", f"s{number}", "me", records))
+        for batch in calls, [("release", f"s{number}", "me") for number in some]:
+            for future in [store.submit(*call) for call in batch]:
+                future.result()
+
+
+def listing(folder):
+    print("| First 50 paused sessions of a tenant, ms | Among 1,000 | Among 100,000 |\n|---|---|---|")
+    with postgres_server(fsync=False) as server:
+        for kind, place in ("sqlite", folder / "listing.db"), ("postgres", server.new_database()):
+            store, medians = new_store(kind, place), []
+            for numbers in range(1000), range(1000, 100_000):
+                fill(store, numbers)
+                times = []
+                for _ in range(50):
+                    started = time.perf_counter()
+                    page = store.summaries(status=["paused"], where={"tenant": "t1"}, limit=50)
+                    times.append(time.perf_counter() - started)
+                    assert len(page) == 50 and all(info.calls for info in page)
+                medians.append(f"{median(times) * 1000:.1f}")
+            store.aclose()
+            print(f"| {kind} | {' | '.join(medians)} |", flush=True)
+
+
+def upgrade(folder, copies=25_000):
+    """The four sessions of the format 1 fixture, copied until there are 100,000."""
+    path = shutil.copy(ROOT / "tests" / "fixtures" / "journal-v1.db", folder)
+    numbers = f"WITH RECURSIVE copies (n) AS (SELECT 1 UNION ALL SELECT n + 1 FROM copies WHERE n < {copies - 1})"
+    with closing(sqlite3.connect(path)) as database:
+        database.executescript(f"""
+            {numbers} INSERT INTO sessions SELECT id + 4 * n, CAST(name || n AS BLOB) FROM copies CROSS JOIN sessions;
+            {numbers} INSERT INTO records SELECT session + 4 * n, position, turn, run_id, kind, data
+                FROM copies CROSS JOIN (SELECT * FROM records WHERE session <= 4 LIMIT -1);
+        """)
+    store, before_mb = new_store("sqlite", path), resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
+    print(f"A file in format 1 of {4 * copies:,} sessions and {Path(path).stat().st_size / 1e6:.0f} MB:")
+    for label, step in (
+        ("the upgrade", lambda: store.last("paused")),
+        ("the first listing", lambda: store.summaries(limit=50)),
+        ("the second", lambda: store.summaries(limit=50)),
+    ):
+        started, cpu = time.perf_counter(), time.process_time()
+        assert step()
+        print(f"  {label}: {time.perf_counter() - started:.3f} s, {time.process_time() - cpu:.3f} s of CPU")
+    print(f"  peak memory grew by {resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024 - before_mb:.0f} MB")
+    for status in "completed", "closed", "paused", "unfinished":
+        assert len(store.summaries(status=[status])) == copies
+    store.aclose()
+
+
+def rush(folder):
+    """64 runs at once, of 4 tool calls each, against a model server that does not wait."""
+
+    async def measure(url):
+        llm = {"provider": "openai_compatible", "model": "bench", "api_base": url}
+        sessions = {"in_memory": None, "sqlite": {"type": "sqlite", "config": {"path": folder / "rush.db"}}}
+        agents = {name: Agent(llm=llm, tools=task.TOOLS, session=session) for name, session in sessions.items()}
+        times = {name: [] for name in agents}
+
+        async def client(agent, name):
+            for run in range(3):
+                assert await agent.run("short", session_id=f"{name} {run}") == task.answer("short")
+
+        for turn in range(ROUNDS + 1):
+            for name, agent in agents.items():
+                started = time.process_time()
+                async with anyio.create_task_group() as tasks:
+                    for number in range(IN_FLIGHT):
+                        tasks.start_soon(client, agent, f"{turn} {number}")
+                times[name].append((time.process_time() - started) * 1000 / (IN_FLIGHT * 3 * 5))
+        for agent in agents.values():
+            await agent.aclose()
+        memory, disk = (median(each[1:]) for each in times.values())
+        print(f"CPU ms a model call: {memory:.2f} in memory, {disk:.2f} on SQLite, {disk / memory:.2f} times")
+
+    command = [sys.executable, "-m", "tests.benchmarks.server"]
+    with subprocess.Popen(command, cwd=ROOT, stdout=subprocess.PIPE) as server:
+        try:
+            anyio.run(measure, f"http://127.0.0.1:{int(server.stdout.readline())}/v1")
+        finally:
+            server.terminate()
+
+
+def turns(folder, sessions=50):
+    """The PostgreSQL row of tests.fleet.throughput, alone."""
+
+    async def measure(dsn):
+        rates, cpu_ms = [], []
+        async with Runtime.from_config(config(dsn)) as runtime:
+            await converse(runtime, 10, 0)
+            for _ in range(ROUNDS):
+                started, cpu = time.perf_counter(), time.process_time()
+                await converse(runtime, sessions, 0)
+                rates.append(sessions * TURNS / (time.perf_counter() - started))
+                cpu_ms.append((time.process_time() - cpu) * 1000 / (sessions * TURNS))
+        print(f"PostgreSQL: {median(rates):.0f} turns a second, {median(cpu_ms):.1f} ms of CPU a turn")
+
+    with postgres_server() as server:
+        anyio.run(measure, server.new_database())
+
+
+if __name__ == "__main__":
+    probes = {probe.__name__: probe for probe in (upgrade, listing, rush, turns)}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("probes", nargs="*", default=list(probes))
+    with tempfile.TemporaryDirectory() as scratch:
+        for name in parser.parse_args().probes:
+            probes[name](Path(scratch))

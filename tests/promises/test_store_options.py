@@ -1,0 +1,240 @@
+"""Summaries, signals and watching. `check_session_store` covers the plain cases of each."""
+
+import json
+import subprocess
+import sys
+import threading
+import time
+from dataclasses import astuple
+
+import pytest
+
+from openagents import Agent, Record, Reply, StoreError, ToolCall, Usage, registry, tool
+from openagents.builtins.stores import watchers
+from openagents.builtins.stores.in_memory import InMemoryStore
+from openagents.builtins.stores.sqlite import SQLiteStore
+from openagents.journal.summary import summarize
+from openagents.testing import call, check_session_store, scripted
+from openagents.testing.store_options import check_optional_methods
+from tests.fleet.servers import postgres_programs, postgres_server
+
+pytestmark = pytest.mark.anyio
+
+BEGIN, END = ("begin", {"agent_id": "a"}), ("end", {"status": "completed"})
+
+
+@pytest.fixture(scope="module")
+def postgres():
+    pytest.importorskip("psycopg")
+    if not postgres_programs():
+        pytest.skip("PostgreSQL is not installed")
+    with postgres_server(fsync=False) as server:
+        yield server
+
+
+@pytest.fixture(params=["in_memory", "sqlite", pytest.param("postgres", marks=pytest.mark.real)])
+def place(request, tmp_path):
+    """A store's name and arguments."""
+    if request.param == "postgres":
+        return "postgres", request.getfixturevalue("postgres").new_database()
+    return ("sqlite", str(tmp_path / "s.db")) if request.param == "sqlite" else ("in_memory",)
+
+
+@pytest.fixture
+def store(place):
+    store = registry.get("session_store", place[0]).target(*place[1:])
+    yield store
+    getattr(store, "aclose", lambda: None)()
+
+
+def records(*steps):
+    """Each step is a kind, and its data as a mapping or as text."""
+    texts = [data if isinstance(data, str) else json.dumps({"at": n + 1, **data}) for n, (_, data) in enumerate(steps)]
+    return [Record(n, 0, "r", steps[n][0], text) for n, text in enumerate(texts)]
+
+
+def write(store, session_id, *steps):
+    """Each record under a lease of its own, so that the summary must survive being stored."""
+    for record in records(*steps):
+        assert store.acquire(session_id, "me")
+        store.append(session_id, "me", [record], False)
+        store.release(session_id, "me")
+
+
+def pending(name, order):
+    return "pending", {"key": f"/{name}", "call": {"tool": name, "id": name}, "given": {}, "order": order}
+
+
+def start(key):
+    return "start", {"key": key}
+
+
+FAILURE = "failure", {"key": "/a"}
+REWIND = "rewind", {"turns": 1, "status": "closed", "run_id": "old", "agent_id": "b"}
+ASK = "ask", {"reply": {"usage": {"input_tokens": 5, "cost": 0.5}}}
+COURSES = [
+    ([BEGIN], {"turns": 1, "status": "unfinished", "detail": "crashed", "run_id": "r", "agent_id": "a"}),
+    ([BEGIN, END], {"status": "completed", "detail": None, "updated": 2}),
+    ([BEGIN, ("stop", {"error_type": "KeyError"}), ("novel", {})], {"detail": "failed", "updated": 3}),
+    ([BEGIN, ("stop", {"error_type": "KeyError"}), ("once", {})], {"detail": "crashed", "updated": 3}),
+    ([BEGIN, ("stop", {"error_type": "CancelledError"})], {"detail": "cancelled"}),
+    ([BEGIN, ("stop", {"error_type": "x", "cancelled": True, "shutdown": True})], {"detail": "shutdown"}),
+    ([BEGIN, pending("b", 1), pending("a", 0)], {"calls": [ToolCall("a", id="a"), ToolCall("b", id="b")]}),
+    ([BEGIN, pending("a", 0), ("stop", {"error_type": "x"})], {"status": "paused", "detail": None}),
+    ([BEGIN, pending("a", 0), ("decision", {"call_id": "a"})], {"status": "unfinished", "calls": []}),
+    ([BEGIN, pending("a", 0), ("result", {"key": "/a"})], {"status": "unfinished"}),
+    ([BEGIN, pending("a", 0), FAILURE], {"status": "unfinished"}),
+    ([BEGIN, pending("a", 0), FAILURE, ("void", {"key": "/a"})], {"status": "paused"}),
+    ([BEGIN, pending("a", 0), ("end", {"status": "closed"})], {"status": "closed", "calls": []}),
+    ([BEGIN, ("handoff", {"agent_id": "b"}), ("handoff", {"agent_id": "c", "owner": "/x"})], {"agent_id": "b"}),
+    ([BEGIN, END, BEGIN, END, REWIND], {"turns": 1, "status": "closed", "run_id": "old", "agent_id": "b"}),
+    ([BEGIN, END, BEGIN, ASK, END, REWIND, BEGIN], {"turns": 2, "usage": Usage(5, cost=0.5)}),
+    ([BEGIN, ("spent", {"usage": {"output_tokens": 2}}), ("ask", ASK[1] | {"own_usage": {"input_tokens": 1}})],
+     {"usage": Usage(1, 2)}),
+    ([BEGIN, start("/a"), start("/a"), start("/b"), ("void", {"key": "/b", "start": True}), END, BEGIN, start("/a")],
+     {"usage": Usage(tool_calls=2)}),
+    ([("begin", {"agent_id": "", "metadata": {"a": "\0\ud800"}}), END, BEGIN], {"metadata": {"a": "\0\ud800"}}),
+    ([("begin", {"agent_id": "", "metadata": {"a": "1"}}), END, ("begin", {"agent_id": "", "metadata": {}})],
+     {"metadata": {}}),
+    ([BEGIN, ("ask", "damaged"), END, BEGIN, END], {"turns": 2, "status": "completed"}),
+]  # fmt: skip
+
+
+def test_a_summary_is_the_same_folded_at_once_or_record_by_record(store):
+    for number, (steps, wanted) in enumerate(COURSES):
+        info = summarize(f"s{number}", records(*steps))
+        assert {name: getattr(info, name) for name in wanted} == wanted, steps
+        write(store, f"s{number}", *steps)
+        assert [astuple(each) for each in store.summaries(session_id=f"s{number}")] == [astuple(info)]
+    assert [info.session_id for info in store.summaries(where={"a": "\0\ud800"})] == ["s18"]
+    assert store.summaries(where={"a": "1"}) == []
+
+
+async def test_a_summary_agrees_with_the_runs(store):
+    @tool(approval=True)
+    def pay():
+        return "paid"
+
+    llm = scripted(Reply("hi", usage=Usage(7, 1)), call("pay"), Reply("done", usage=Usage(9, 2)))
+    async with Agent(llm=llm, tools=[pay], session=store) as agent:
+        first, second = [await agent.run_detailed(text, session_id="s") for text in ("one", "two")]
+        [info] = store.summaries(status=["paused"])
+        assert info == await agent.runtime.session("s") and info.calls == second.calls
+        assert info.usage == first.usage + second.usage
+        await agent.resume("s", {info.calls[0].id: True})
+        [info] = store.summaries()
+        assert (info.status, info.turns, info.usage.tool_calls, info.usage.model_calls) == ("completed", 2, 1, 3)
+
+
+def test_damage_is_stored_and_spoils_only_its_own_session(store, caplog):
+    damaged = [
+        [("note", "{}")], [("begin", "{}")], [BEGIN, ("ask", "[" * 100_000)], [BEGIN, ("end", {"status": "odd"})],
+        [BEGIN, ("pending", {"key": "/a"})], [BEGIN, ("ask", {"reply": {"usage": {"cost": "x"}}})],
+        [BEGIN, ("state", {"at": float("nan")})], [("begin", {"agent_id": "a", "format": 99})],
+    ]  # fmt: skip
+    write(store, "sound", BEGIN)
+    for number, steps in enumerate(damaged):
+        write(store, f"bad {number}", *steps)
+        with pytest.raises(StoreError, match=rf"'bad {number}'.*(Restore a backup|Upgrade)"):
+            store.summaries(session_id=f"bad {number}")
+    assert [info.session_id for info in store.summaries()] == ["sound"]
+    assert all(f"'bad {number}'" in caplog.text for number in range(len(damaged)))
+
+
+def test_pages_of_equal_times_and_long_ids_miss_nothing(store):
+    names = ["", "\0", "a", "\ud800", "😀", *("x" * 3000 + end for end in "abc")]
+    for name in names:
+        write(store, name, BEGIN)
+    listed = store.summaries(limit=1)
+    while page := store.summaries(limit=2, before=listed[-1]):
+        listed += page
+    assert [info.session_id for info in listed] == sorted(names, reverse=True)
+
+
+def test_a_signal_to_a_run_that_has_ended_is_not_kept(store):
+    write(store, "s", BEGIN, END)
+    store.send_signal("s", "r", "late")
+    assert store.signals("s", "r") == []
+
+
+def test_the_optional_methods_conform(store):
+    check_optional_methods([store, store])
+
+
+HOLD = """
+import sys
+from openagents import registry
+store = registry.get("session_store", sys.argv[1]).target(sys.argv[2], lease_ms=600_000)
+print(store.acquire("s", "other"), flush=True)
+sys.stdin.read()
+"""
+
+
+def test_a_watcher_hears_that_the_owner_has_died(store, place):
+    if place == ("in_memory",):
+        pytest.skip("no other process shares it")
+    write(store, "s", ("begin", {"agent_id": "a", "started": True}))
+    woken = threading.Event()
+    with subprocess.Popen([sys.executable, "-c", HOLD, *place], stdin=-1, stdout=-1, text=True) as owner:
+        assert owner.stdout.readline() == "True\n"
+        store.watch("s", woken.set)
+        assert woken.wait(30) and store.is_held("s") and not store.summaries(recoverable=True)
+        woken.clear()
+        owner.kill()
+    assert woken.wait(30) and not store.is_held("s")
+    assert [info.detail for info in store.summaries(recoverable=True)] == ["crashed"]
+
+
+def test_a_thousand_idle_watchers_share_one_thread_and_no_query_of_their_sessions(tmp_path, monkeypatch):
+    def pollers():
+        return [thread for thread in set(threading.enumerate()) - others if thread.name == "openagents-watch"]
+
+    monkeypatch.setattr(watchers, "POLL_S", 0.005)
+    looks, marks, others = [], SQLiteStore._marks, set(threading.enumerate())
+    monkeypatch.setattr(SQLiteStore, "_marks", lambda *args: looks.append(1) or marks(*args))
+    store, woken = SQLiteStore(tmp_path / "s.db"), threading.Semaphore(0)
+    write(store, "s7", BEGIN)
+    stops = [store.watch(f"s{number}", woken.release) for number in range(1000)]
+    assert all(woken.acquire(timeout=30) for _ in stops)
+    looks.clear()
+    time.sleep(0.05)
+    [poller] = pollers()
+    assert not looks
+    store.send_signal("s7", "r", "stop")
+    assert woken.acquire(timeout=30) and not woken.acquire(timeout=0.05)
+    for stop in stops:
+        stop()
+    poller.join(30)
+    assert not pollers()
+    store.watch("s", woken.release)
+    store.aclose()
+    assert not pollers()
+
+
+class ForgetsMetadata(InMemoryStore):
+    def summaries(self, *, where=None, **filters):
+        return super().summaries(where=where and {"check": where["check"]}, **filters)
+
+
+class ConsumesSignals(InMemoryStore):
+    def signals(self, session_id, run_id):
+        return self._signals.get(session_id, {}).pop(run_id, [])
+
+
+class RepeatsThePosition(InMemoryStore):
+    def read_after(self, session_id, position):
+        return super().read_after(session_id, position - 1)
+
+
+class WakesForAppends(InMemoryStore):
+    watch_signals = InMemoryStore.watch
+
+
+@pytest.mark.parametrize(
+    ("kind", "complaint"),
+    [(ForgetsMetadata, "summaries with"), (ConsumesSignals, "signals"), (RepeatsThePosition, "read_after"),
+     (WakesForAppends, "woke for an append")],
+)  # fmt: skip
+def test_the_check_finds_a_broken_optional_method(kind, complaint):
+    with pytest.raises(AssertionError, match=complaint):
+        check_session_store(kind, max_examples=1)
