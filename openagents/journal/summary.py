@@ -171,7 +171,7 @@ class Summary:
             problem = self.damage or "is corrupt: no run begins in it. Restore a backup."
             raise StoreError(f"Session {session_id!r:.200} {problem}")
         waiting = (_parse_pending(data) for key, data in self.pending.items() if key not in self.failed)
-        calls = [pending.call for pending in sorted(waiting, key=lambda pending: pending.order)]
+        calls = [pending.shown() for pending in sorted(waiting, key=lambda pending: pending.order)]
         info = SessionInfo(session_id, self.turns, self.status, self.run_id, self.agent_id, self.updated, calls)
         info.metadata, info.usage = dict(self.metadata), Usage(**self.usage)
         if info.status == "unfinished":

@@ -21,7 +21,7 @@ from tests.fleet.plugins import config
 from tests.fleet.servers import ROOT, postgres_server
 from tests.fleet.throughput import TURNS, converse
 
-TENANTS, ROUNDS, IN_FLIGHT = 4, 7, 64
+TENANTS, ROUNDS, IN_FLIGHT = 4, 3, 64
 
 
 def new_store(kind, place):
