@@ -31,11 +31,12 @@ from openagents.messages import Attachment, Message, Reply, Request, ToolCall, T
 from openagents.protocols import Hook, Job, Provider, Runner, SessionStore, Subscriber, Tool
 from openagents.records import Record, RunResult, SessionInfo
 from openagents.registry import hook, memory, pattern, provider, runner, session_store, subscriber, tool
+from openagents.runs.handle import Run
 from openagents.runtime import Runtime
 
 __all__ = [
     # running
-    "Agent", "Runtime", "load_config", "RunResult", "SessionInfo", "Event", "Usage",
+    "Agent", "Runtime", "load_config", "Run", "RunResult", "SessionInfo", "Event", "Usage",
     # defining
     "registry", "tool", "memory", "pattern", "provider", "hook", "subscriber", "session_store", "runner",
     "toolset", "Context", "Host", "Final", "Continue", "ToolCall",

@@ -55,6 +55,7 @@ class Agent:
         self.events = owned.events
         self.run, self.run_sync, self.run_detailed = owned.run, owned.run_sync, owned.run_detailed
         self.stream, self.resume, self.abandon, self.aclose = owned.stream, owned.resume, owned.abandon, owned.aclose
+        self.start, self.attach = owned.start, owned.attach
 
     async def invoke(self, task: str, context: Context) -> Any:
         """Run as a sub-agent.

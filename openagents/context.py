@@ -68,6 +68,7 @@ class Engine(NamedTuple):
     ask: Callable[..., Awaitable[Reply]]
     call_tool: Callable[..., Awaitable[Any]]
     once: Callable[..., Awaitable[Any]]
+    patched: Callable[..., Awaitable[bool]]
     run_agent: Callable[..., Awaitable[Any]]
     answer_with: Callable[..., ToolCall]
 
@@ -163,6 +164,10 @@ class Context(Injected):
     async def once(self, name: str, function: Callable[[], Any | Awaitable[Any]]) -> Any:
         """Call `function` and journal its JSON result, so that a resumed run sees the same value."""
         return await self._engine.once(self, name, function)
+
+    async def patched(self, name: str) -> bool:
+        """Guards a change to a pattern. False only in a resumed run that passed this point before the change."""
+        return await self._engine.patched(self, name)
 
     async def run_agent(self, agent: Any, input_text: str) -> Any:
         """Run an `Agent`, or one of this runtime's by id, as part of this run, and return its output."""

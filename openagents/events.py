@@ -8,10 +8,10 @@ from openagents.errors import Outcome
 from openagents.messages import Message, ToolCall, Usage
 
 EventName = Literal[
-    "run.started", "run.completed", "run.paused", "run.failed", "run.cancelled", "run.handed_off",
+    "run.started", "run.completed", "run.paused", "run.failed", "run.cancelled", "run.handed_off", "run.steered",
     "step.started", "step.completed",
     "model.started", "model.delta", "model.reasoning_delta", "model.tool_call_delta",
-    "model.retry", "model.fallback", "model.trimmed", "model.completed", "model.failed",
+    "model.restarted", "model.retry", "model.fallback", "model.trimmed", "model.completed", "model.failed",
     "tool.started", "tool.progress", "tool.retry", "tool.completed", "tool.failed",
     "memory.injected", "memory.written", "memory.failed",
     "approval.requested", "approval.decided",
@@ -71,3 +71,4 @@ class Event:
     span_id: str = ""
     parent_span_id: str | None = None
     metadata: Mapping[str, str] = field(default_factory=dict, compare=False)
+    cursor: str = field(default="", compare=False)

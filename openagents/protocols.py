@@ -95,6 +95,7 @@ class Job:
     limits: Mapping[str, Any] | None = field(default=None, compare=False)
     metadata: Mapping[str, str] = field(default_factory=dict, compare=False)
     tools: Sequence[ToolSpec] = field(default=(), compare=False)
+    detached: bool = field(default=False, compare=False)  # begun with `start`, so no caller's going away cancels it
 
 
 class Runner(Protocol):

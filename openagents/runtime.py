@@ -1,11 +1,12 @@
 """The entry points, and the life of the plugins behind them."""
 
 import logging
+import os
 import sys
 import warnings
 import weakref
-from collections.abc import Mapping, Sequence
-from contextlib import AbstractAsyncContextManager
+from collections.abc import Awaitable, Callable, Collection, Mapping, Sequence
+from contextlib import AbstractAsyncContextManager, nullcontext
 from dataclasses import replace
 from functools import partial
 from typing import Any, Self, TypedDict, TypeVar, Unpack, overload
@@ -17,25 +18,37 @@ from openagents.concurrency.background import Background, unboxed
 from openagents.concurrency.bus import EventBus
 from openagents.concurrency.queueing import Admission
 from openagents.concurrency.stream import EventStream, open_stream
-from openagents.concurrency.threads import blame, call, call_store
+from openagents.concurrency.threads import call
 from openagents.config import RuntimeConfig, load_config
 from openagents.config.build import Builder, BuiltAgent
 from openagents.config.loader import ConfigSource
 from openagents.config.models import Recipe
 from openagents.context import as_messages
 from openagents.engine import shaping
+from openagents.engine.control import Control
 from openagents.engine.loop import live
-from openagents.engine.run import Run
-from openagents.engine.session import abandon, open_run
-from openagents.errors import ApprovalRequired, ConfigError, Pause, SessionError, StoreError, suggest
+from openagents.engine.session import close, open_run
+from openagents.errors import (
+    ApprovalRequired,
+    ConfigError,
+    OpenAgentsError,
+    Pause,
+    RunClosed,
+    SessionError,
+    suggest,
+)
 from openagents.events import Event, EventName
 from openagents.host import Host
-from openagents.journal.reader import RunLog, as_turn, parse
-from openagents.journal.records import Begin, End
+from openagents.journal.reader import RunLog
+from openagents.journal.summary import Query
 from openagents.journal.writer import Journal
-from openagents.messages import Attachment, Message, ToolSpec, Turn
+from openagents.messages import Attachment, Message, ToolCall, ToolSpec, Turn
 from openagents.protocols import Decisions, Job
 from openagents.records import Record, RunResult, SessionInfo
+from openagents.runs.detached import Detached
+from openagents.runs.handle import Reach, Run
+from openagents.runs.recovery import NothingToRecover, begin_recovery, check_recoverable
+from openagents.runs.sessions import Sessions, query_for
 
 __all__ = ["Runtime"]
 
@@ -69,7 +82,8 @@ class Runtime:
         default_store = Recipe(registry.get("session_store", "in_memory"), {}, "")
         self._host.store = builder.plugin(config.session._recipe if config.session else default_store).instance
         self._store = self._host.store
-        self._runner = builder.plugin(config.runner._recipe).methods
+        runner = builder.plugin(config.runner._recipe)
+        self._runner, self._runner_recovers = runner.methods, getattr(runner.instance, "recovers_runs", False)
         subscribers = [builder.plugin(reference._recipe) for reference in config.subscribers]
         for agent in config.agents:
             builder.agent(agent)
@@ -85,6 +99,9 @@ class Runtime:
             if callable(around := getattr(instance, "around", None)):
                 self.events.surrounders.append(around)
         self._agents, self._plugins = builder.agents, [*builder.instances.values()]
+        self._controls: dict[str, Control] = {}
+        self._sessions = Sessions(self._store, self._admission, self._agents, self._plugins)
+        self._reach = Reach(self._store, {}, self._controls, self._sessions.close)
         # A script that never closes its runtime still gets its last events delivered.
         self._finalizer = weakref.finalize(self, _release, self.events, self._host._background)
 
@@ -153,54 +170,80 @@ class Runtime:
         options |= {"llm": llm, "limits": limits, "metadata": metadata}
         return _output(await self._submit(self._job(None, output_type, options)))
 
+    @overload
+    async def start(
+        self, input_text: str | None = None, *, output_type: type[T], **options: Unpack[RunOptions]
+    ) -> Run[T]: ...
+    @overload
+    async def start(
+        self, input_text: str | None = None, *, output_type: Any = None, **options: Unpack[RunOptions]
+    ) -> Run[Any]: ...
+    async def start(
+        self, input_text: str | None = None, *, output_type: Any = None, **options: Unpack[RunOptions]
+    ) -> Run[Any]:
+        """`run_detailed` in a task that this runtime owns. Returns once the run has begun."""
+        if input_text is not None and options.get("session_id") is None:
+            options["session_id"] = f"run-{os.urandom(12).hex()}"
+        job = self._job(input_text, output_type, options)
+        self._admission.check_open()
+        if job.run_id is not None and not job.decisions and await self._sessions.is_going_on(job):
+            return Run(self._reach, job.session_id or "", job.run_id, output_type)
+        return await self._detach(job, self._submit)
+
+    async def attach(self, session_id: str, run_id: str | None = None, *, output_type: Any = None) -> Run[Any]:
+        """The handle on a run of any process, by default the session's last."""
+        return Run(self._reach, session_id, await self._sessions.run_id(session_id, run_id), output_type)
+
+    async def recover(self) -> list[Run[Any]]:
+        """Take over the started runs that a crash or a shutdown left. Several processes may call it at once."""
+        self._admission.check_open()
+        runs = []
+        for info in [] if self._runner_recovers else await self._sessions.infos(Query(recoverable=True)):
+            job = Job(session_id=info.session_id, run_id=info.run_id)
+            try:
+                runs.append(await self._detach(job, partial(self._submit, recovering=True)))
+            except OpenAgentsError as error:
+                level = logging.DEBUG if isinstance(error, NothingToRecover) else logging.WARNING
+                log.log(level, "The run of session %r was not recovered: %s", info.session_id, error)
+        return runs
+
     async def abandon(self, session_id: str) -> bool:
         """Close the session's unfinished run, keeping what its finished tools did. False if it has none."""
-        async with self._admit(session_id), Journal(self._store, session_id) as journal:
-            return await abandon(journal)
+        return await self._sessions.close(session_id, None)
 
     async def delete_session(self, session_id: str) -> None:
         """Remove a session and what memories keep of it, once the runs ahead in its queue are done."""
-        async with self._admit(session_id), Journal(self._store, session_id) as journal:
-            run_ids = [record.run_id for record in await journal.read(kind=Begin.kind)]
-            await self._forget(session_id, run_ids)  # first, so that a failure can be put right by deleting again
-            await journal.delete()
+        await self._sessions.delete(session_id)
 
-    async def sessions(self, *, unfinished: bool = False) -> list[SessionInfo]:
-        """The stored sessions, latest first; with `unfinished`, those whose last run is paused or has no end."""
+    async def rewind(self, session_id: str, turn: int) -> list[ToolCall]:
+        """Drop the turns from this index of the transcript on. Returns their calls that changed the world."""
+        return await self._sessions.rewind(session_id, turn)
 
-        def read() -> list[SessionInfo]:
-            infos = []
-            for name in self._store.sessions():
-                try:
-                    if run := self._last_run(name, unfinished):
-                        infos.append(run.info(name))
-                except StoreError as error:
-                    log.warning("Session %r cannot be read, so it is left out: %s", name, error)
-            return sorted(infos, key=lambda info: -info.updated)
+    async def fork(self, session_id: str, new_session_id: str, turn: int | None = None) -> list[ToolCall]:
+        """Copy the turns before this index, by default all the ended ones. Returns what `rewind` would."""
+        return await self._sessions.fork(session_id, new_session_id, turn)
 
-        return await call_store(self._store, read)
+    async def sessions(
+        self, *, unfinished: bool = False, status: str | Collection[str] | None = None,
+        where: Mapping[str, str] | None = None, limit: int | None = None, before: SessionInfo | None = None,
+    ) -> list[SessionInfo]:  # fmt: skip
+        """The stored sessions, latest first. `where` filters by metadata, and `before` is the last of a page.
+
+        `unfinished` keeps those whose last run is paused or has no end.
+        """
+        return await self._sessions.infos(query_for(unfinished, status, where, limit, before))
 
     async def session(self, session_id: str) -> SessionInfo | None:
         """One session, with the calls that await a decision; None if there is no such session."""
-        run = await call_store(self._store, partial(self._last_run, session_id))
-        return run.info(session_id) if run else None
+        return next(iter(await self._sessions.infos(Query(session_id))), None)
 
     async def transcript(self, session_id: str) -> list[Turn]:
-        """Every turn of a session, an unfinished one included."""
-        run = await call_store(self._store, partial(self._last_run, session_id))
-        if run is None:
-            return []
-        ends = await Journal(self._store, session_id).read(turns=range(run.turn), kind=End.kind)
-        if len(ends) != run.turn:
-            raise StoreError(f"Session {session_id!r} lacks some of its turns. Restore a backup.")
-        return [*(as_turn(record.run_id, parse(record, End)) for record in ends), run.as_turn()]
+        """Every turn of a session that has not been rewound, an unfinished one included."""
+        return await self._sessions.transcript(session_id)
 
     async def records(self, session_id: str, run_id: str | None = None) -> list[Record]:
         """The journal of one run, by default the session's last."""
-        if run_id is not None:
-            records = await call_store(self._store, partial(self._store.read, session_id, run_id=run_id))
-            return RunLog(records).records if records else []
-        run = await call_store(self._store, partial(self._last_run, session_id))
+        run = await self._sessions.log(session_id, run_id)
         return run.records if run else []
 
     async def aclose(self, grace_s: float = 30) -> None:
@@ -231,13 +274,6 @@ class Runtime:
 
     def _announce(self, name: EventName) -> None:
         self.events.publish(Event(name, None, "", {}, **self.events.stamp()))
-
-    def _last_run(self, session_id: str, only_unfinished: bool = False) -> RunLog | None:
-        last = self._store.last(session_id)
-        if last is None or (only_unfinished and last.kind == End.kind):
-            return None
-        records = self._store.read(session_id, turns=range(last.turn, last.turn + 1))
-        return RunLog(records) if records else None
 
     def _agent(self, agent_id: str | None) -> BuiltAgent:
         if agent_id is None and len(self._agents) == 1:
@@ -274,40 +310,48 @@ class Runtime:
         job.tools = shaping.checked_tools(job.tools) if job.tools else ()
         return job
 
-    def _admit(self, session_id: str | None, agent_id: str | None = None) -> AbstractAsyncContextManager[None]:
-        agent = self._agents[agent_id].config if agent_id else self.config.agents[0]
-        return self._admission.admit(session_id, agent.runtime.session_queue_size)
+    async def _detach(self, job: Job, submit: Callable[[Job], Awaitable[RunResult[Any]]]) -> Run[Any]:
+        own = Detached(job, self._reach.feeds)
+        await own.begin(submit)
+        return Run(self._reach, own.session_id, own.run_id or "", job.output_type, own)
 
-    async def _forget(self, session_id: str, run_ids: list[str]) -> None:
-        for plugin in self._plugins:
-            if isinstance(sub_agents := getattr(plugin, "runtime", None), Runtime):
-                await sub_agents._forget(session_id, run_ids)
-            elif callable(forget := getattr(plugin, "forget_turns", None)):
-                with blame("memory, in forget_turns,"):
-                    await call(forget, session_id, run_ids)
-
-    async def _submit(self, job: Job) -> RunResult[Any]:
+    async def _submit(self, job: Job, recovering: bool = False) -> RunResult[Any]:
+        agent = self._agents[job.agent_id].config if job.agent_id else self.config.agents[0]
         try:
-            async with self._admit(job.session_id, job.agent_id):
+            async with self._admission.admit(job.session_id, 0 if recovering else agent.runtime.session_queue_size):
                 await anyio.lowlevel.checkpoint()  # runs that never wait would starve the loop, and pile up its timers
-                result: RunResult[Any] = await self._runner["run"](job, self._execute)
+                result: RunResult[Any] = await self._runner["run"](job, partial(self._execute, recovering=recovering))
                 return result
         finally:
             if self.events.subscriptions and isinstance(sys.exception(), Exception | None):
                 await self.events.catch_up()
 
-    async def _execute(self, job: Job) -> RunResult[Any]:
-        async with Journal(self._store, job.session_id) as journal:
-            run = await open_run(journal, job, self._host, self._agents, self.events)
-            if not isinstance(run, Run):
-                return run
-            try:
-                return run.result("completed", await live(run))
-            except Pause:
-                return run.result("paused", None)
-            finally:
-                if run.setup.given_models:
-                    await shaping.release(run.setup.given_models)
+    async def _execute(self, job: Job, recovering: bool) -> RunResult[Any]:
+        async with Journal(self._store, job.session_id, waits=not recovering) as journal:
+            if recovering:
+                await check_recoverable(journal, job)
+            with Control(journal, self._controls) if job.session_id is not None else nullcontext() as control:
+                run = await open_run(journal, job, self._host, self._agents, self.events)
+                if isinstance(run, RunResult):
+                    return run
+                try:
+                    if recovering:
+                        await begin_recovery(run)
+                    if control:
+                        await control.attach(run, lambda: self.closed or job.detached)
+                    with control.scope if control else nullcontext():
+                        return run.result("completed", await live(run))
+                except Pause:
+                    if not (control and control.is_stopping):
+                        return run.result("paused", None)
+                finally:
+                    if run.trim or run.sample:
+                        run.release_history()
+                    if run.setup.given_models:
+                        await shaping.release(run.setup.given_models)
+                stopped = RunLog(journal.records)
+                await close(journal, stopped)
+                raise RunClosed(stopped.run_id, stopped.finished_calls)
 
 
 def _output(result: RunResult[Any]) -> Any:

@@ -5,6 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 from openagents.context import Context, as_messages
+from openagents.engine.control import take_steering
 from openagents.engine.models import Exchange, written_call
 from openagents.engine.replay import Scope
 from openagents.engine.run import Run
@@ -31,6 +32,8 @@ async def ask(context: Context, arguments: dict[str, Any]) -> Reply:
         run.count_ask()
     [effect] = await scope.effects((LABELS["model"], question.identity()))
     is_new = effect.outcome is None
+    if run.steering and question.keep:
+        await take_steering(run, effect.key, is_new)
     record = await scope.perform(effect, Ask, lambda: question.put(effect.key))
     if is_new:
         run.announce(record, effect.key, scope.span)

@@ -1,7 +1,7 @@
-"""An exception that a pattern survived, as a record and back."""
+"""An exception as a record and back."""
 
-from openagents.errors import describe
-from openagents.journal.records import Failure, through_json
+from openagents.errors import describe, sole
+from openagents.journal.records import Failure, Stop, through_json
 
 
 def _class_name(kind: type) -> str:
@@ -12,6 +12,13 @@ def as_failure(error: Exception) -> Failure:
     fields = {key: through_json(x) for key, x in vars(error).items() if isinstance(x, str | int | float | None)}
     types = [*map(_class_name, type(error).__mro__)]
     return Failure(types=types, args=through_json(error.args), fields=fields, message=describe(error))
+
+
+def as_stop(error: BaseException, input_fault: str = "", is_shutdown: bool = False) -> Stop:
+    error = sole(error)
+    if not isinstance(error, Exception):
+        return Stop(error="cancelled", error_type=type(error).__name__, cancelled=True, shutdown=is_shutdown)
+    return Stop(error=str(error), error_type=type(error).__name__, input_fault=input_fault, failure=as_failure(error))
 
 
 def as_error(failure: Failure) -> Exception:

@@ -12,13 +12,14 @@ from openagents.actions import Final, Steps
 from openagents.concurrency.threads import blame, call
 from openagents.engine import memory
 from openagents.engine.approval import store_decisions
+from openagents.engine.failures import as_stop
 from openagents.engine.handoff import hand_off
 from openagents.engine.output import settle_answer
 from openagents.engine.replay import since
 from openagents.engine.run import Run, failure
 from openagents.engine.tools import act
 from openagents.errors import HandedOff, OpenAgentsError, Pause, SessionError
-from openagents.journal.records import Stop, through_json
+from openagents.journal.records import through_json
 from openagents.messages import well_formed
 
 
@@ -69,18 +70,15 @@ async def live(run: Run) -> Any:
         run.emit("run.paused", {"calls": replay.pending_calls, "usage": run.usage, "duration_ms": since(started)})
         raise
     except BaseException as error:
-        why, cancelled = failure(error), not isinstance(error, Exception)
+        stop = as_stop(error, run.input_fault, run.is_shutting_down())
         if is_outermost and not replay.new_decisions:  # a resume whose decisions were not taken changes nothing
             replay.void_failure(error)
-            journal.add(
-                Stop(error=why["error"], error_type=why["error_type"], cancelled=cancelled, input_fault=run.input_fault)
-            )
+            journal.add(stop)
         if isinstance(error, OpenAgentsError):
             with suppress(AttributeError):  # a user's subclass may be frozen
                 error.usage = run.usage
-        run.emit(
-            "run.cancelled" if cancelled else "run.failed", why | {"usage": run.usage, "duration_ms": since(started)}
-        )
+        ending = failure(error) | {"usage": run.usage, "duration_ms": since(started)}
+        run.emit("run.cancelled" if stop.cancelled else "run.failed", ending)
         raise
     finally:
         if is_outermost:

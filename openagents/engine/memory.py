@@ -32,14 +32,14 @@ async def inject(run: Run) -> None:
         view, history = context.memory_view, _history(context.memory_view)
         view.update({key: through_json(note) for key, note in view.items() if key != "history" or history is None})
         if history is None:
-            return Inject(view=view, note=_input_note(view))
+            return Inject(view=view, note=_input_note(run))
         is_kept = run.trimmed_turns and [*map(id, history)] == [id(x) for _, x in sorted(run.trimmed_turns.items())]
         parts = (
             [["kept", min(run.trimmed_turns), len(context.history)]]
             if is_kept
             else _by_reference(history, run.journal.loaded)
         )
-        return Inject(view={**view, "history": None}, history=parts, note=_input_note(view))
+        return Inject(view={**view, "history": None}, history=parts, note=_input_note(run))
 
     is_recorded = effect.outcome is not None
     record = await run.scope.perform(effect, Inject, choose, reenter=True)
@@ -75,7 +75,7 @@ def conversation(run: Run, extra: list[Message]) -> list[Shown]:
             id(turn): number for turns in (run.journal.loaded, run.trimmed_turns) for number, turn in turns.items()
         }
         turns = _named(items, "", stored, run.journal.notes)[run.dropped_turns :]
-    own = Shown(f"/{len(context.history)}", as_messages([*context.messages, *extra]), _input_note(context.memory_view))
+    own = Shown(f"/{len(context.history)}", as_messages([*context.messages, *extra]), _input_note(run))
     return [*turns, own]
 
 
@@ -119,9 +119,12 @@ def notes(run: Run) -> list[str]:
     return [message.text for message in run.begin.history if message.role == "system"] + _labelled(view, keys)
 
 
-def _input_note(view: Mapping[str, Any]) -> str:
+def _input_note(run: Run) -> str:
     """What changes every turn would spoil the server's cache in the system message."""
-    return "\n\n".join(_labelled(view, WITH_INPUT))
+    notes = _labelled(run.context.memory_view, WITH_INPUT)
+    if calls := ", ".join(f"{call.tool}({as_text(call.params):.300})" for call in run.begin.undone):
+        notes.append(f"[The conversation was rewound. These calls already happened, or may have, and stand: {calls}]")
+    return "\n\n".join(notes)
 
 
 def _labelled(view: Mapping[str, Any], keys: Sequence[str]) -> list[str]:

@@ -77,7 +77,7 @@ class Exchange:
                 return
             self._held = None
         if text and kind in self.live:
-            self.was_heard = True
+            self.was_heard = not self.run.job.detached  # whose followers can be told to start over
             if kind == "text":
                 self.said.append(text)
             self.emit(DELTAS[kind], {"text": text})
@@ -133,6 +133,9 @@ class Exchange:
     async def _retrying(self, request: Request) -> Reply:
         attempt = 0
         while True:
+            if self.said and self.run.job.detached:
+                self.said.clear()
+                self.emit("model.restarted", {})
             started, self.was_heard, self._held = anyio.current_time(), bool(self.said), "" if request.tools else None
             try:
                 return await _complete(self.model, request)

@@ -34,6 +34,11 @@ async def once(context: Context, name: str, function: Callable[[], Any]) -> Any:
     return (await scope.perform(effect, Once, evaluate)).value
 
 
+async def patched(context: Context, name: str) -> bool:
+    scope: Scope = context._current_scope()
+    return not scope.skip_if_passed(LABELS["once"].format(name)) and bool(await context.once(name, lambda: True))
+
+
 async def run_agent(context: Context, agent: Any, input_text: str) -> Any:
     run: Run = context._run
     scope: Scope = context._current_scope()
@@ -44,7 +49,7 @@ async def run_agent(context: Context, agent: Any, input_text: str) -> Any:
         raise LimitExceeded(f"Agents may nest {MAX_AGENT_DEPTH} deep at most.", limit="depth")
     [effect] = await scope.effects((LABELS["agent"].format(built.config.id), [input_text, built.pattern.name]))
     begin = replace(
-        run.begin, message=Message("user", input_text), history=(), output_schema=built.config.output_schema
+        run.begin, message=Message("user", input_text), history=(), undone=(), output_schema=built.config.output_schema
     )
     setup = run.setup.for_agent(built, built.config.runtime)
     child, is_new = (
@@ -53,6 +58,7 @@ async def run_agent(context: Context, agent: Any, input_text: str) -> Any:
     )
 
     async def delegate() -> Answer:
+        run.replay.finish_work(scope.key)  # a stop waits for the sub-agent's own tools, and not for all of it
         if not effect.get(SubAgent):
             run.replay.add(effect, SubAgent(agent_id=built.config.id, input=input_text))
         return Answer(output=through_json(await live(child)), private=child.is_private_to_parents)
@@ -66,4 +72,4 @@ async def run_agent(context: Context, agent: Any, input_text: str) -> Any:
     await scope.pause()
 
 
-ENGINE = Engine(ask, call_tool, once, run_agent, answer_with)
+ENGINE = Engine(ask, call_tool, once, patched, run_agent, answer_with)

@@ -29,6 +29,7 @@ async def settle_answer(run: Run, content: Any) -> Any:
         messages.append(Message("assistant", text))
     elif messages[-1].text != text:
         messages[-1] = Message("assistant", text)
+    messages[-1:-1] = [steer for steer in run.steered if steer not in messages]  # whatever the pattern tidied away
     run.context.messages[:] = messages
     run.final_text = "" if run.key else unsaid(text, run.streamed)
     return output

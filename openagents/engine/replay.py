@@ -127,6 +127,7 @@ class Replay:
         caught: The failures that were journaled because the pattern went on after them.
         waiting: The calls that await a decision, by their order in the run.
         new_decisions: Those given for this attempt. They are stored once no call is `unchecked`.
+        working: The keys of the tools that a stop waits for: those that have started, and are no sub-agent.
         preparing: How many toolsets are being listed, which may take longer than a replay's patience.
     """
 
@@ -140,6 +141,8 @@ class Replay:
         self.halted: OpenAgentsError | None = None
         self.caught: dict[str, BaseException] = {}
         self.preparing = self.count = 0
+        self.working: set[str] = set()
+        self._stop: Callable[[], None] | None = None
         self._changes = deque(each for each in (log.of(Finish) if log else ()) if each.state)
         self._progress: anyio.Event | None = None
         self._in_order = True
@@ -162,6 +165,20 @@ class Replay:
         self.halted = self.halted or error
         self.advance()
         raise self.halted
+
+    def stop_when_idle(self, stop: Callable[[], None]) -> None:
+        self._stop = stop
+        self.finish_work("")
+
+    def finish_work(self, key: str) -> None:
+        self.working.discard(key)
+        if self._stop and not self.working:
+            self._stop()
+
+    async def hold_if_stopping(self, key: str) -> None:
+        """A run that is being stopped starts no tool, unless one that is at work needs it."""
+        if self._stop and self.working.isdisjoint(parent_keys(key)):
+            await anyio.sleep_forever()
 
     def diverge(self, what: str, recorded: Effect) -> NoReturn:
         self.halt(ReplayError(
@@ -302,6 +319,15 @@ class Scope:
             # This task cannot reach its own recorded effects while it waits, so there is no need to.
             self.expect_nothing(f"asked for {new.label}", from_forks=False)
         return effects
+
+    def skip_if_passed(self, label: str) -> bool:
+        """Whether the journal goes on without this effect. If so it keeps its number, so that later ones do too."""
+        name = digest(label, 12)
+        count = self.counts.get(name, -1) + 1
+        goes_on = any(key.rpartition("/")[0] == self.key for key in self.replay.expected)
+        if is_passed := goes_on and f"{self.key}/{name}.{count}" not in self.replay.recorded:
+            self.counts[name] = count
+        return is_passed
 
     def expect_nothing(self, what: str, *, from_forks: bool) -> None:
         for key, effect in self.replay.expected.items():

@@ -19,8 +19,8 @@ from openagents.engine import shaping
 from openagents.engine.replay import Replay, Scope, digest
 from openagents.errors import ConfigError, LimitExceeded, sole
 from openagents.events import Event, EventData, EventName
-from openagents.journal.records import Ask, Begin, Effect, Entry, Trim
-from openagents.messages import ToolCall, Turn, Usage
+from openagents.journal.records import Ask, Begin, Effect, Entry, Steer, Trim
+from openagents.messages import Message, ToolCall, Turn, Usage
 from openagents.outputs import output_type
 from openagents.protocols import Job, Tool
 from openagents.records import RunResult
@@ -50,6 +50,7 @@ class Run:
     Attributes:
         key: That of the sub-agent's effect; empty for the run itself.
         lineage: The runs from the outermost to this one. What this one spends, they all do.
+        steering: Messages that are yet to join the conversation; `steered` are those that have.
         next_agent: The one that a transfer has chosen, until the run is handed to it.
         open_calls: The model's calls that are in the messages, and that the pattern has not yet passed on.
         stray_calls: The model's calls of tools that were not on offer.
@@ -67,7 +68,11 @@ class Run:
         self.is_resumed = bool(effect.parts if effect else replay.log)
         self.agent, self.job, self.begin, self.replay, self.bus, self.key = agent, job, begin, replay, bus, key
         self.journal = journal = replay.journal
+        journal.stored_turns = begin.stored_turns
         self.setup = setup
+        self.steering = [*replay.log.of(Steer)] if replay.log and not effect else []
+        self.steered: list[Message] = []
+        self.is_shutting_down: Callable[[], bool] = lambda: False
         self.next_agent: BuiltAgent | None = None
         self.lineage: list[Run] = [*(parent[0].lineage if parent else ()), self]
         self.parent_span = parent[1].span if parent else None
@@ -89,7 +94,7 @@ class Run:
         self.context = Context({
             "agent_id": agent.config.id, "run_id": journal.run_id, "input_text": begin.message.text, "deps": job.deps,
             "session_id": None if begin.sessionless else journal.session_id,  # a pause may have made one since
-            "history": History(journal, 0 if parent else journal.turn), "tools": setup.tools,
+            "history": History(journal, 0 if parent else begin.turns_before(journal.turn)), "tools": setup.tools,
             "metadata": MappingProxyType(job.metadata), "_shared": shared, "_engine": engine, "_run": self,
             "_scope": self.scope,
         })  # fmt: skip
@@ -192,6 +197,12 @@ class Run:
         return RunResult(
             output, status, self.usage, self.context.messages, *ids, calls, journal.records, self.setup.agent_id
         )
+
+    def release_history(self) -> None:
+        """A run and its context refer to each other, so the turns would wait for a full garbage collection."""
+        self.journal.loaded.clear()
+        self.trimmed_turns.clear()
+        self.context._shared["memory_view"].value = {}
 
     def exceeded(self, limit: str) -> LimitExceeded:
         return LimitExceeded(

@@ -18,7 +18,18 @@ from openagents.errors import ConfigError, ReplayError, RunClosed, SessionError,
 from openagents.events import Event
 from openagents.host import Host
 from openagents.journal.reader import RunLog, parse
-from openagents.journal.records import FORMAT, Begin, Boundary, End, Pending, Snapshot, Trim, as_text, through_json
+from openagents.journal.records import (
+    FORMAT,
+    Begin,
+    Boundary,
+    End,
+    Pending,
+    Rewind,
+    Snapshot,
+    Trim,
+    as_text,
+    through_json,
+)
 from openagents.journal.writer import Journal
 from openagents.messages import Message
 from openagents.outputs import output_type, stored_output
@@ -89,13 +100,15 @@ async def _find(journal: Journal, job: Job) -> RunLog | None:
     records = await journal.read(run_id=job.run_id) if job.run_id is not None and journal.last else []
     log = RunLog(records) if records else None
     if job.input_text is not None:
-        if log and not _is_retry(job, log):
+        if log and not is_retry(job, log):
             raise SessionError(f"Run {job.run_id!r} had a different input or agent. Use a new run_id.")
         return log
     if journal.last is None or (job.run_id is not None and log is None):
         run = "run" if job.run_id is None else f"run {job.run_id!r}"
         raise SessionError(f"Session {job.session_id!r} has no {run} to resume. Check the id and the store.")
-    log = log or RunLog(await journal.read(journal.last.turn))
+    log = log or await last_run(journal)
+    if log is None:
+        raise SessionError(f"Session {job.session_id!r} has no run to resume, since all were rewound. Send a message.")
     if job.run_id is None and job.decisions and log.gated.keys().isdisjoint(job.decisions):
         for record in await journal.read(kind=Pending.kind):  # a late repeat, for an earlier run
             if parse(record, Pending).call.id in job.decisions:
@@ -107,7 +120,7 @@ def _message(job: Job) -> Message:
     return Message("user", job.input_text or "", attachments=job.attachments)
 
 
-def _is_retry(job: Job, log: RunLog) -> bool:
+def is_retry(job: Job, log: RunLog) -> bool:
     if (
         log.end and (log.begin.addressed or log.begin.agent_id) != job.agent_id
     ):  # for an unfinished run, that is a ReplayError
@@ -116,7 +129,7 @@ def _is_retry(job: Job, log: RunLog) -> bool:
 
 
 async def _new_run(journal: Journal, asked: Job, host: Host, addressed: BuiltAgent, bus: EventBus) -> Run:
-    unfinished = await _unfinished(journal)
+    unfinished = await unfinished_run(journal)
     if unfinished and unfinished.undecided:
         raise SessionPaused(journal.session_id or "", unfinished.undecided)
     before = Boundary(format=FORMAT, state_turn=None)
@@ -134,7 +147,8 @@ async def _new_run(journal: Journal, asked: Job, host: Host, addressed: BuiltAge
         history=job.history or (), output_schema=output.declared if output else None,
         result_chars=setup.limits.max_tool_result_chars, sessionless=job.session_id is None,
         addressed="" if agent is addressed else addressed.config.id, limits=dict(asked.limits or {}) or None,
-        tools=job.tools or (), with_deps=job.deps is not None, with_llm=job.llm is not None, **before.handed_on(),
+        tools=job.tools or (), with_deps=job.deps is not None, with_llm=job.llm is not None, started=job.detached,
+        **before.handed_on(),
     )  # fmt: skip
     begin.metadata = dict(job.metadata) or None
     replay = Replay(journal, await _opening_state(journal, begin), None)
@@ -162,16 +176,28 @@ async def _opening_state(journal: Journal, begin: Begin) -> State:
     raise StoreError(f"Session {journal.session_id!r} lacks the record of its state. Restore a backup.")
 
 
-async def _unfinished(journal: Journal) -> RunLog | None:
-    if journal.last is None or journal.last.kind == End.kind:
+async def unfinished_run(journal: Journal) -> RunLog | None:
+    if journal.last is None or journal.last.kind in (End.kind, Rewind.kind):
         return None
     return RunLog(await journal.read(journal.last.turn))
 
 
-async def abandon(journal: Journal) -> bool:
-    """False if the session has no unfinished run."""
-    log = await _unfinished(journal)
-    return bool(log and await close(journal, log))
+async def last_run(journal: Journal) -> RunLog | None:
+    """The last one that no rewind has dropped."""
+    if (last := journal.last) is None:
+        return None
+    turns = [last.turn]
+    if last.kind == Rewind.kind:
+        rewind = parse(last, Rewind)
+        turns = rewind.stored_turns(range(rewind.turns)[-1:])
+    records = await journal.read(turns[0]) if turns else []
+    return RunLog(records) if records else None
+
+
+async def abandon(journal: Journal, run_id: str | None = None) -> bool:
+    """False if the session has no unfinished run, or if that is not the one named."""
+    log = await unfinished_run(journal)
+    return bool(log and run_id in (None, log.run_id) and await close(journal, log))
 
 
 async def close(journal: Journal, log: RunLog) -> End:

@@ -191,6 +191,8 @@ class Call:
             if not isinstance(error, Exception | Pause):
                 raise
             self.stopped = error
+        finally:
+            self.scope.replay.finish_work(effect.key)
         if self.ended:
             if await self._is_held_up():
                 self.stopped = self.stopped or Pause()
@@ -334,6 +336,7 @@ class Call:
 
     async def _record_start(self, tool: Tool) -> Event | None:
         replay, is_first = self.scope.replay, self.effect.get(Start) is None
+        await replay.hold_if_stopping(self.effect.key)
         if is_first:
             self.run.check_budgets(more_tool_calls=1)
             self.run.spend(Usage(tool_calls=1))
@@ -349,6 +352,8 @@ class Call:
                 self.run.journal.add(Void(key=self.effect.key, start=True))
             raise
         self._announced = True
+        if not self.reruns:
+            replay.working.add(self.effect.key)
         return self.run.announce(start, self.effect.key, self.scope.span)
 
     async def _attempts(self, tool: Tool, arguments: dict[str, Any], context: Context) -> Any:

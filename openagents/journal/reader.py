@@ -35,6 +35,7 @@ from openagents.journal.records import (
     Snapshot,
     Spent,
     Start,
+    Steer,
     Stop,
     SubAgent,
     Trim,
@@ -42,7 +43,7 @@ from openagents.journal.records import (
     as_text,
 )
 from openagents.messages import Message, ToolCall, Turn, Usage, well_formed
-from openagents.records import Record, SessionInfo
+from openagents.records import Record
 
 E = TypeVar("E", bound=Entry)
 KINDS: dict[str, Any] = {kind.kind: kind for kind in vars(kinds).values() if hasattr(kind, "kind")}
@@ -239,10 +240,6 @@ class RunLog:
     def status(self) -> Literal["completed", "closed", "paused", "unfinished"]:
         return self.end.status if self.end else "paused" if self.undecided else "unfinished"
 
-    def info(self, session_id: str) -> SessionInfo:
-        agent_id, updated = self.agent_id, self.entries[-1].at
-        return SessionInfo(session_id, self.turn + 1, self.status, self.run_id, agent_id, updated, self.undecided)
-
     def usage(self, below: str = "") -> Usage:
         """What the run has spent, or the sub-agent whose key is `below`."""
         inside = f"{below}/"
@@ -270,6 +267,8 @@ class RunLog:
         for entry in self.entries:
             if isinstance(entry, Partial):
                 partial = entry.text + "\n"
+            elif isinstance(entry, Steer):
+                messages.append(Message("user", entry.text))
             if not (isinstance(entry, Part) and entry.key.count("/") == 1 and (effect := self.effects.get(entry.key))):
                 continue
             if isinstance(entry, Ask) and entry.kept and effect.outcome is entry:
@@ -305,7 +304,7 @@ class RunLog:
 
         More records only add to them, except that a `run.paused` at the very end may move on.
         """
-        narrator = _Narrator(self.begin, session_id, self.run_id)
+        narrator = Narrator(self.begin, session_id, self.run_id)
         for entry in self.entries:
             yield from narrator.read(entry)
         yield from narrator.pause()
@@ -318,10 +317,14 @@ def unsaid(answer: str, streamed: str) -> str:
     return answer.removeprefix(streamed) if answer.startswith(streamed) else f"\n\n{answer}"
 
 
-class _Narrator:
-    """Makes events of entries in one pass, and never looks ahead. `agents` and `usage` are by an agent's key."""
+class Narrator:
+    """Makes events of entries in one pass, and never looks ahead. `agents` and `usage` are by an agent's key.
 
-    def __init__(self, begin: Begin, session_id: str | None, run_id: str) -> None:
+    A follower hears every attempt, so it gets the answer once, and each reply's text before its completion.
+    """
+
+    def __init__(self, begin: Begin, session_id: str | None, run_id: str, *, for_follower: bool = False) -> None:
+        self.for_follower = for_follower
         self.begin, self.ids = begin, (session_id, run_id)
         self.latest: Entry = begin
         self.agents, self.usage = {"": begin.agent_id}, {"": Usage()}
@@ -332,7 +335,7 @@ class _Narrator:
     def read(self, entry: Entry) -> Iterator[tuple[int, Event]]:
         if entry.resumed or (isinstance(entry, End) and entry.status == "closed"):
             yield from self.pause()
-            self.streamed = ""
+            self.streamed = self.streamed if self.for_follower else ""
         self.latest = entry
         key = entry.ask_key if isinstance(entry, Spent) else getattr(entry, "key", "")
         self._note(entry, key)
@@ -380,12 +383,14 @@ class _Narrator:
     def _announcements(self, entry: Entry, key: str) -> Iterator[tuple[str, Announcement]]:
         if entry is self.begin or entry.resumed:
             yield "", ("run.started", {"input": self.begin.message.text, "resumed": entry.resumed})
+        if self.for_follower and isinstance(entry, Ask) and entry.spoken and entry.reply.text:
+            yield key, ("model.delta", {"text": entry.reply.text})
         if own := entry.event():
             yield entry.owner if isinstance(entry, Handoff) else key, own
         match entry:
             case Ask(spoken=True):
                 self.streamed = "" if entry.reply.tool_calls else entry.reply.text
-                if entry.reply.text:
+                if entry.reply.text and not self.for_follower:
                     yield key, ("model.delta", {"text": entry.reply.text})
             case SubAgent():
                 yield key, ("run.started", {"input": entry.input, "resumed": False})

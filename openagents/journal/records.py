@@ -1,7 +1,7 @@
 """A type for each kind of record, and the JSON values that records hold. docs/sessions.md gives the format."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, fields, replace
 from decimal import Decimal
 from typing import Any, ClassVar, Literal, TypeVar
@@ -108,7 +108,8 @@ class Entry:
 class Boundary(Entry):
     """Hands on from turn to turn what the session needs. `state_turn` and `trim_turn` say where the latest are.
 
-    A run that is addressed to an agent in `handed_on_by` goes to `holder`.
+    A run that is addressed to an agent in `handed_on_by` goes to `holder`. `dropped` has the ranges of
+    `Record.turn` that rewinds took out, in order, and `undone` their calls, until the model has been told of them.
     """
 
     format: int
@@ -118,6 +119,18 @@ class Boundary(Entry):
     metadata: dict[str, str] | None = None
     holder: str = ""
     handed_on_by: Sequence[str] = ()
+    dropped: Sequence[Sequence[int]] = ()
+    undone: Sequence[ToolCall] = ()
+
+    def turns_before(self, stored_turn: int) -> int:
+        return stored_turn - sum(stop - start for start, stop in self.dropped)
+
+    def stored_turns(self, indexes: Iterable[int]) -> list[int]:
+        """The `Record.turn` of each of these turns of the transcript."""
+        turns = [*indexes]
+        for start, stop in self.dropped:
+            turns = [turn if turn < start else turn + stop - start for turn in turns]
+        return turns
 
     def hand_to(self, handoff: "Handoff") -> None:
         self.format, self.holder = NEWEST_FORMAT, handoff.agent_id
@@ -193,11 +206,10 @@ class Trim(Entry):
 
 
 @dataclass(kw_only=True)
-class Rewind(Entry):
+class Rewind(Boundary):
     """Drops the latest turns. It has a `Record.turn` of its own, and says what the session is now."""
 
     kind, durable = "rewind", True
-    format: int
     turns: int
     status: Literal["completed", "closed"]
     run_id: str
@@ -211,15 +223,25 @@ class Snapshot(Entry):
 
 
 @dataclass(kw_only=True)
-class Stop(Entry):
-    """Why an attempt ended early. A crash leaves none."""
+class Steer(Entry):
+    """A user's message that joined the run before the ask `ask_key`."""
 
-    kind = "stop"
-    error: str
-    error_type: str
-    cancelled: bool = False
-    input_fault: str = ""
-    shutdown: bool = False
+    kind, durable = "steer", True
+    format: int
+    id: str
+    text: str
+    ask_key: str = ""
+
+    def event(self) -> Announcement:
+        return "run.steered", {"text": self.text}
+
+
+@dataclass(kw_only=True)
+class Recovery(Entry):
+    """`recover` took the run over. These are counted, so that a run that kills its process is given up."""
+
+    kind, durable = "recovery", True
+    format: int
 
 
 @dataclass(kw_only=True)
@@ -481,6 +503,19 @@ class Failure(Finish):
     args: list[Any]
     fields: dict[str, Any]
     message: str
+
+
+@dataclass(kw_only=True)
+class Stop(Entry):
+    """Why an attempt ended early. A crash leaves none. `failure` lets another process raise the error."""
+
+    kind = "stop"
+    error: str
+    error_type: str
+    cancelled: bool = False
+    input_fault: str = ""
+    shutdown: bool = False
+    failure: Failure | None = None
 
 
 P = TypeVar("P", bound=Part)

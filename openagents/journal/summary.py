@@ -129,8 +129,10 @@ class Summary:
                 self.ended, self.started = None, bool(data.get("started"))
             case "rewind":
                 self._turn_to(data["run_id"], data["agent_id"], int(data["turns"]))
+                self.metadata = {**data.get("metadata", self.metadata)}
                 self._end(data["status"])
             case "end":
+                self.metadata = {**data.get("metadata", self.metadata)}
                 self._end(data["status"])
 
     def _spend(self, usage: dict[str, Any]) -> None:

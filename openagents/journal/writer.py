@@ -5,11 +5,12 @@ import logging
 import os
 import threading
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future
 from contextlib import contextmanager
 from dataclasses import fields
 from functools import cache
+from itertools import groupby
 from typing import Any, Literal, Self
 
 import anyio
@@ -23,10 +24,12 @@ from openagents.journal.records import (
     FORMAT,
     Ask,
     Begin,
+    Boundary,
     End,
     Entry,
     Handoff,
     Inject,
+    Rewind,
     Snapshot,
     Stop,
     Trim,
@@ -76,12 +79,14 @@ class Journal:
     `records` are those of the run being written, `last` is the session's newest, and `loaded` its turns read so far.
     """
 
-    def __init__(self, store: SessionStore, session_id: str | None) -> None:
+    def __init__(self, store: SessionStore, session_id: str | None, *, waits: bool = True) -> None:
         self.store, self.session_id = store, session_id
+        self.is_held, self._waits = False, waits
         self.records: list[Record] = []
         self.last: Record | None = None
         self.loaded: dict[int, Turn] = {}
         self.notes: dict[int, str] = {}
+        self.stored_turns: Callable[[Iterable[int]], list[int]] = list  # of the transcript's, which rewinds shift
         self._entries: list[Entry] = []
         self.turn, self.run_id = 0, ""
         self._owner = os.urandom(12).hex()
@@ -127,7 +132,9 @@ class Journal:
 
         delay = 0.002
         while self.session_id is not None:
-            if await (submit_once() if self._submit and not self._closed else call_store(self.store, try_once)):
+            is_submitted = self._submit and not self._closed
+            self.is_held = await (submit_once() if is_submitted else call_store(self.store, try_once))
+            if self.is_held or not self._waits:
                 return
             await anyio.sleep(delay := min(delay * 1.5, 0.05))
 
@@ -245,7 +252,7 @@ class Journal:
                 case Ask():
                     end.sample = entry.sample
                 case Inject():
-                    end.note = entry.note
+                    end.note, end.undone = entry.note, ()
                 case Stop() if status == "closed":
                     end.input_fault = entry.input_fault
         self.add(end)
@@ -259,6 +266,18 @@ class Journal:
             await self.acquire()
         await self.flush()
 
+    def copy(self, records: list[Record]) -> None:
+        """Start an empty session with another's first records. The next flush stores them."""
+        self._unstored += records
+        self.last = records[-1] if records else None
+
+    async def boundary(self) -> Boundary:
+        """The latest one of a session that has records."""
+        assert self.last
+        if self.last.kind in (End.kind, Rewind.kind):
+            return parse(self.last, Boundary)
+        return parse([*await self.read(self.last.turn, kind=Begin.kind), self.last][0], Begin)
+
     async def delete(self) -> None:
         await call_store(self.store, lambda: self.store.delete(self.session_id or "", self._owner))
 
@@ -266,16 +285,21 @@ class Journal:
         filters |= {} if turn is None else {"turns": range(turn, turn + 1)}
         return await call_store(self.store, lambda: self.store.read(self.session_id or "", **filters))
 
-    def turns_now(self, wanted: range) -> list[Turn]:
-        """Ended turns. Each is read once, from its `end` record."""
-        if missing := [turn for turn in wanted if turn not in self.loaded]:
-            span = range(min(missing), max(missing) + 1)
-            for record in self.store.read(self.session_id or "", turns=span, kind=End.kind):
-                if record.turn not in self.loaded:
-                    end = parse(record, End)
-                    self.loaded[record.turn], self.notes[record.turn] = as_history(record.run_id, end), end.note
-            if not all(turn in self.loaded for turn in missing):
+    def ends_now(self, indexes: Iterable[int]) -> Iterator[tuple[int, str, End]]:
+        """The index, run id and `end` record of each of these turns, which are in rising order."""
+        by_stored = dict(zip(self.stored_turns(indexes := [*indexes]), indexes, strict=True))
+        for _, adjacent in groupby(enumerate(by_stored), lambda pair: pair[1] - pair[0]):
+            turns = [turn for _, turn in adjacent]
+            records = self.store.read(self.session_id or "", turns=range(turns[0], turns[-1] + 1), kind=End.kind)
+            if [record.turn for record in records] != turns:
                 raise StoreError(f"Session {self.session_id!r} lacks some of its turns. Restore a backup.")
+            yield from ((by_stored[record.turn], record.run_id, parse(record, End)) for record in records)
+
+    def turns_now(self, wanted: range) -> list[Turn]:
+        """Ended turns, as history. Each is read once."""
+        for index, run_id, end in self.ends_now(sorted(turn for turn in wanted if turn not in self.loaded)):
+            self.loaded.setdefault(index, as_history(run_id, end))
+            self.notes[index] = end.note
         return [self.loaded[turn] for turn in wanted]
 
     async def turns(self, wanted: range) -> list[Turn]:

@@ -1,6 +1,6 @@
 """The routes that mirror `Runtime`. A handler's docstring describes it in the OpenAPI document."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from starlette.requests import Request
@@ -22,7 +22,7 @@ PAGE_POLICY = "default-src 'none'; style-src 'unsafe-inline'; img-src data:; fra
 class Session(SessionInfo):
     """A session, the state of its last run, and its turns."""
 
-    transcript: list[Turn]
+    transcript: list[Turn] = field(kw_only=True)
 
 
 class NativeDialect:

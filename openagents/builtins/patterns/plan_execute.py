@@ -47,6 +47,7 @@ class PlanExecute:
         while plan and steps_left:
             yield Continue()  # each step of the plan gets a step_timeout_ms of its own
             steps_left -= 1
+            repeats.new_step()
             guidance = f"{GUIDANCE}Current step: {plan.pop(0)}\n{STEP}{_listed('Later steps', plan)}"
             reply = await context.ask(guidance, output_type=str, keep=True)
             tool_failed = False
@@ -54,7 +55,7 @@ class PlanExecute:
                 if not reply.tool_calls:
                     break
                 results_before = len(context.tool_results)
-                yield repeats.without(reply.tool_calls)
+                yield await repeats.without(reply.tool_calls)
                 tool_failed = any(result["error"] is not None for result in context.tool_results[results_before:])
                 reply = await context.ask(output_type=str, keep=True)
             if not reply.complete:

@@ -61,7 +61,7 @@ class Reflexion:
             for _ in range(self.max_tool_rounds):
                 if not reply.tool_calls:
                     break
-                yield repeats.without(reply.tool_calls)
+                yield await repeats.without(reply.tool_calls)
                 reply = await context.ask(stream=False)
             if reply.tool_calls:
                 for call in reply.tool_calls:

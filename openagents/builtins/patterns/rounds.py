@@ -43,28 +43,40 @@ def tidy(context: Context) -> None:
 
 
 class Repeats:
-    """Holds back, once, a call that an earlier pass already made, so that only a deliberate repeat runs.
+    """Holds back, once, a call that an earlier pass or step already made, so that only a deliberate repeat runs.
 
     Idempotent tools are no exception: a new call has a new idempotency key.
     """
 
     def __init__(self, context: Context) -> None:
         self.context = context
-        self._earlier: dict[str, str] = {}
+        self._of_passes: dict[str, str] = {}
+        self._of_steps: dict[str, str] = {}
 
     def new_pass(self) -> None:
+        self._of_passes = self._results()
+
+    def new_step(self) -> None:
+        self._of_steps = self._results()
+
+    def _results(self) -> dict[str, str]:
         messages = self.context.messages
         calls = {call.id: call for message in messages for call in message.tool_calls}
         told = {message.call_id: message.text for message in messages if message.role == "tool"}
-        self._earlier = {
+        return {
             _identity(calls[result.call_id]): told[result.call_id]
             for result in self.context.tool_results
             if result.outcome in MAY_HAVE_ACTED and result.call_id in told
         }
 
-    def without(self, calls: list[ToolCall]) -> list[ToolCall]:
+    async def without(self, calls: list[ToolCall]) -> list[ToolCall]:
         """The calls to run. The others are answered with their earlier result."""
-        held = {key: self._earlier.pop(key) for key in map(_identity, calls) if key in self._earlier}
+        keys = [*map(_identity, calls)]
+        held = {key: self._of_passes.pop(key) for key in keys if key in self._of_passes}
+        of_steps = {key: self._of_steps.pop(key) for key in keys if key in self._of_steps}
+        # The first release ran these again, and a run in which it did must still resume.
+        if of_steps.keys() - held.keys() and await self.context.patched("hold the calls of earlier steps"):
+            held |= of_steps
         for call in calls:
             if (result := held.get(_identity(call))) is not None:
                 notice = "You made this call before, so it was not run again. Call it once more only to repeat it."

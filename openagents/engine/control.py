@@ -1,0 +1,102 @@
+"""Brings a run the signals that any process may send it: a message that steers it, or a stop."""
+
+import json
+import logging
+import threading
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import anyio
+
+from openagents.concurrency.threads import call_store, loop_caller
+from openagents.engine.run import Run
+from openagents.errors import StoreError
+from openagents.journal import access
+from openagents.journal.records import NEWEST_FORMAT, Steer
+from openagents.journal.writer import Journal
+from openagents.messages import Message
+
+
+class Control:
+    """Listens from before its run is opened, so that no signal falls between the two. `scope` encloses the run."""
+
+    def __init__(self, journal: Journal, by_session: dict[str, "Control"]) -> None:
+        self.store, self.session_id = journal.store, journal.session_id or ""
+        self.run: Run | None = None
+        self.scope = anyio.CancelScope()
+        self.is_stopping = self._was_woken = False
+        self._by_session, self._seen = by_session, set[str]()
+        self._call_soon = loop_caller()
+        self._clock = anyio.lowlevel.current_token().backend_class.current_time  # a callback has no task to tell by
+
+    def __enter__(self) -> "Control":
+        self._unwatch: Callable[[], None] = access.optional(
+            self.store, "watch_signals", lambda: lambda: None, self.session_id, self._wake
+        )
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if self._by_session.get(self.session_id) is self:
+            del self._by_session[self.session_id]
+        self.run = None
+        self._unwatch()
+
+    async def attach(self, run: Run, is_shutdown: Callable[[], bool]) -> None:
+        """`is_shutdown` says whether a cancellation is the process's going away, and not a caller's choice."""
+        self.run, self._by_session[self.session_id] = run, self
+        run.is_shutting_down = lambda: not self.is_stopping and is_shutdown()
+        if run.is_resumed:
+            for signal in await call_store(self.store, self._read):
+                # Whoever steered an earlier attempt has been told that it was too late. A stop still stands.
+                self._seen.update([signal["id"]] if "text" in signal else ())
+                self._deliver(signal)
+        if self._was_woken:
+            self._wake()
+
+    def send(self, signal: dict[str, Any]) -> bool:
+        """From any thread of this process. False if the run's loop has ended."""
+        return self._call_soon(partial(self._deliver, signal))
+
+    def _wake(self) -> None:
+        self._was_woken = True
+        if self.run:  # the store may be calling from inside a lock of its own
+            threading.Thread(target=self._fetch, name="openagents-signals", daemon=True).start()
+
+    def _fetch(self) -> None:
+        try:
+            for signal in self._read():
+                self.send(signal)
+        except StoreError as error:
+            logging.getLogger("openagents").warning("The signals of session %r: %s", self.session_id, error)
+
+    def _read(self) -> list[dict[str, Any]]:
+        run_id = self.run.journal.run_id if self.run else ""
+        return [*map(json.loads, access.optional(self.store, "signals", list[str], self.session_id, run_id))]
+
+    def _deliver(self, signal: dict[str, Any]) -> None:
+        if (run := self.run) is None or signal["id"] in self._seen or signal["run_id"] != run.journal.run_id:
+            return
+        self._seen.add(signal["id"])
+        if "text" in signal:
+            run.steering.append(Steer(format=NEWEST_FORMAT, id=signal["id"], text=signal["text"]))
+            return
+        self.is_stopping = True
+        self.scope.deadline = min(self.scope.deadline, self._clock() + signal["grace_s"])
+        run.replay.stop_when_idle(self.scope.cancel)
+
+
+async def take_steering(run: Run, ask_key: str, is_new: bool) -> None:
+    """Put steering messages before a kept ask: those recorded for it, and before a new one any others."""
+    due = [steer for steer in run.steering if is_new or steer.ask_key == ask_key]
+    run.steering = [steer for steer in run.steering if steer not in due]
+    for steer in due:
+        run.steered.append(Message("user", steer.text))
+        run.context.messages.append(run.steered[-1])
+    if fresh := [steer for steer in due if not steer.ask_key]:
+        for steer in fresh:
+            steer.ask_key = ask_key
+            run.journal.add(steer)
+        await run.replay.flush()
+        for steer in fresh:
+            run.announce(steer)

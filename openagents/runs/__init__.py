@@ -1,0 +1,1 @@
+"""Runs that outlive their callers: starting and recovering them, and the handle on one."""

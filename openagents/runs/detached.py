@@ -1,0 +1,84 @@
+"""A run in a task that its runtime owns, on the loop that started it."""
+
+import contextvars
+import sys
+from collections.abc import Awaitable, Callable
+from dataclasses import replace
+from typing import Any
+
+import anyio
+import sniffio
+
+from openagents.concurrency.threads import Signal
+from openagents.errors import RuntimeClosed
+from openagents.events import Event
+from openagents.journal.following import Feed
+from openagents.protocols import Job
+from openagents.records import RunResult
+
+_tasks: set[object] = set()  # asyncio keeps only weak references
+
+
+class Detached(Feed):
+    """`outcome` is the result or the error, once the run's task has ended."""
+
+    def __init__(self, job: Job, feeds: dict[str, "Detached"]) -> None:
+        super().__init__()
+        self.session_id, self.run_id = job.session_id or "", job.run_id
+        self.outcome: RunResult[Any] | BaseException | None = None
+        self.has_begun = False
+        self._waiting: list[Signal] = []
+        self._job, self._feeds, self._ready = job, feeds, anyio.Event()
+
+    async def begin(self, submit: Callable[[Job], Awaitable[RunResult[Any]]]) -> None:
+        """Returns once the run has begun and its decisions are stored. Raises what kept it from that."""
+        _spawn(lambda: self._live(submit))
+        await self._ready.wait()
+        if isinstance(self.outcome, BaseException) and not self.has_begun:
+            raise self.outcome
+
+    async def wait(self) -> None:
+        """For the end of its task, from any loop."""
+        self._waiting.append(signal := Signal())
+        try:
+            if not self.is_over:
+                await signal.wait()
+        finally:
+            self._waiting.remove(signal)
+
+    async def _live(self, submit: Callable[[Job], Awaitable[RunResult[Any]]]) -> None:
+        try:
+            self.outcome = result = await submit(replace(self._job, listener=self._listen, detached=True))
+            self.run_id = result.run_id
+        except anyio.get_cancelled_exc_class():
+            self.outcome = RuntimeClosed(f"The event loop ended before this run of {self.session_id!r} finished.")
+            raise
+        except BaseException as error:  # nobody awaits this task, and trio would stop for it
+            self.outcome = error
+        finally:
+            if self._feeds.get(self.session_id) is self:
+                del self._feeds[self.session_id]
+            self._ready.set()
+            self.end()
+            for signal in self._waiting[:]:
+                signal.set()
+
+    def _listen(self, event: Event) -> None:
+        if not self.has_begun:
+            self.run_id, self._feeds[self.session_id] = event.run_id, self
+            # Until its decisions are stored, the run may still refuse them.
+            signs = ("approval.decided", "model.started", "tool.started") if self._job.decisions else ("run.started",)
+            if event.name in signs:
+                self.has_begun = True
+                self._ready.set()
+        self.put(event)
+
+
+def _spawn(work: Callable[[], Awaitable[None]]) -> None:
+    """Outside every task group of the caller's, with a copy of its context variables."""
+    if sniffio.current_async_library() == "trio":
+        sys.modules["trio"].lowlevel.spawn_system_task(work, context=contextvars.copy_context())
+    else:
+        task = sys.modules["asyncio"].ensure_future(work())
+        _tasks.add(task)
+        task.add_done_callback(_tasks.discard)

@@ -1,0 +1,151 @@
+"""The handle on a run, which works the same in every process on its store."""
+
+import json
+import math
+import os
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
+from contextlib import asynccontextmanager
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, Generic, TypeVar
+
+from openagents.concurrency.threads import call_store
+from openagents.engine.control import Control
+from openagents.engine.failures import as_error
+from openagents.errors import ConfigError, OpenAgentsError, RunClosed, RuntimeClosed, SessionError
+from openagents.events import Event
+from openagents.journal import access
+from openagents.journal.following import Follower, Tail
+from openagents.journal.reader import RunLog
+from openagents.journal.records import End, Steer, Stop
+from openagents.outputs import stored_output
+from openagents.protocols import SessionStore
+from openagents.records import RunResult
+from openagents.runs.detached import Detached
+
+T = TypeVar("T")
+
+
+@dataclass
+class Reach:
+    """What a runtime lends its handles. `feeds` and `controls` are of the runs in this process, by session."""
+
+    store: SessionStore
+    feeds: dict[str, Detached]
+    controls: Mapping[str, Control]
+    close: Callable[[str, str], Awaitable[object]]
+
+
+class Run(Generic[T]):
+    """A run that is going on, or is over. Dropping the handle does nothing to it."""
+
+    def __init__(
+        self, reach: Reach, session_id: str, run_id: str, output_type: Any = None, own: Detached | None = None
+    ) -> None:
+        self.session_id, self.run_id = session_id, run_id
+        self._reach, self._store, self._output_type, self._own = reach, reach.store, output_type, own
+
+    def __repr__(self) -> str:
+        return f"Run(session_id={self.session_id!r}, run_id={self.run_id!r})"
+
+    def _tail(self) -> Tail:
+        feed = self._reach.feeds.get(self.session_id)
+        return Tail(self._store, self.session_id, self.run_id, feed if feed and feed.run_id == self.run_id else None)
+
+    @asynccontextmanager
+    async def events(self, after: str | None = None) -> AsyncIterator[AsyncIterator[Event]]:
+        """Its events from the start, or past the event whose `cursor` is given.
+
+        They end when the run ends, pauses, or is held by no process; `result` then says which.
+        Leaving early does not cancel the run.
+        """
+        with Follower(self._tail(), after) as follower:
+            yield follower
+
+    async def result(self) -> RunResult[T]:
+        """Wait until the run completes or pauses. Raises its error, or `RunClosed` if it was stopped."""
+        own = self._own
+        if own and not own.is_over:
+            await own.wait()
+        if own and isinstance(own.outcome, RuntimeClosed):
+            raise own.outcome
+        if own and isinstance(own.outcome, RunResult) and own.outcome.status == "completed":
+            return own.outcome
+        with self._tail() as tail:
+            await _until(tail, lambda entry: False)
+        log = RunLog(await call_store(self._store, partial(self._store.read, self.session_id, run_id=self.run_id)))
+        if own and isinstance(own.outcome, BaseException) and not log.end and not log.undecided:
+            raise own.outcome  # the error itself, with its cause
+        return self._result_in(log)
+
+    def _result_in(self, log: RunLog) -> RunResult[T]:
+        last, output = log.entries[-1], None
+        if log.status == "closed":
+            raise RunClosed(log.run_id, log.finished_calls)
+        if isinstance(last, Stop) and last.failure:
+            error = as_error(last.failure)
+            if isinstance(error, OpenAgentsError):
+                error.usage = log.usage()
+            raise error
+        if log.status == "unfinished":
+            raise SessionError(
+                f"Run {self.run_id!r} is unfinished, and no process holds it. Continue it with recover() or resume()."
+            )
+        if log.end:
+            output = stored_output(log.end, self._output_type)
+        messages, ids = log.end.messages if log.end else log.messages_so_far()[:-1], (self.run_id, self.session_id)
+        status: Any = log.status
+        return RunResult(output, status, log.usage(), messages, *ids, log.undecided, log.records, log.agent_id)  # type: ignore[arg-type]
+
+    async def steer(self, text: str) -> bool:
+        """Add a user's message before the next ask. True once it is journaled; False if the run ends or pauses."""
+        if not (isinstance(text, str) and text.strip()):
+            raise ConfigError("steer takes the text of a message.")
+        with self._tail() as tail:
+            await tail.read()
+            if not tail.is_settled:
+                name = await self._signal(tail, {"text": text})
+                if await _until(tail, lambda entry: isinstance(entry, Steer) and entry.id == name):
+                    return True
+        if isinstance(tail.last, End) or (isinstance(tail.last, Stop) and not tail.last.cancelled):
+            return False
+        records = await call_store(self._store, partial(self._store.read, self.session_id, run_id=self.run_id))
+        if records and RunLog(records).status == "unfinished":
+            raise SessionError(f"No process holds run {self.run_id!r}, so it cannot be steered. Recover or resume it.")
+        return False
+
+    async def stop(self, grace_s: float = 5) -> bool:
+        """Give started tools `grace_s` to finish, and close the run. False if it had ended, or completes first."""
+        if isinstance(grace_s, bool) or not (isinstance(grace_s, int | float) and 0 <= grace_s < math.inf):
+            raise ConfigError("grace_s must be a number of seconds, zero or more.")
+        with self._tail() as tail:
+            await tail.read()
+            if isinstance(tail.last, End):
+                return False
+            await self._signal(tail, {"grace_s": grace_s})  # even if nobody holds it, since somebody may be about to
+            await _until(tail, lambda entry: False)
+            if not isinstance(tail.last, End):
+                await self._reach.close(self.session_id, self.run_id)
+                await tail.read()
+        return isinstance(tail.last, End) and tail.last.status == "closed"
+
+    async def _signal(self, tail: Tail, content: dict[str, Any]) -> str:
+        signal = {"id": os.urandom(12).hex(), "run_id": self.run_id, **content}
+        send = partial(access.optional, self._store, "send_signal", lambda: False, self.session_id, self.run_id)
+        is_stored = await call_store(self._store, partial(send, json.dumps(signal))) is not False
+        control = self._reach.controls.get(self.session_id)
+        if not ((control and control.send(signal)) or is_stored or tail.is_settled):
+            raise SessionError(
+                f"Run {self.run_id!r} is in another process, and this session store carries no signals. "
+                "Signal it from that process, or use a store that has send_signal."
+            )
+        return str(signal["id"])
+
+
+async def _until(tail: Tail, is_wanted: Callable[[object], bool]) -> bool:
+    """Wait for such an entry. False if the run settles first."""
+    while not any(map(is_wanted, await tail.read())):
+        if tail.is_settled:
+            return False
+        await tail.wait()
+    return True
