@@ -4,6 +4,7 @@ import json
 import logging
 import threading
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -72,7 +73,13 @@ class Control:
 
     def _read(self) -> list[dict[str, Any]]:
         run_id = self.run.journal.run_id if self.run else ""
-        return [*map(json.loads, access.optional(self.store, "signals", list[str], self.session_id, run_id))]
+        signals = []
+        for text in access.optional(self.store, "signals", list[str], self.session_id, run_id):
+            with suppress(ValueError):  # one that this release cannot read must not keep the run from going on
+                match json.loads(text):
+                    case {"id": _, "run_id": _, "text": str()} | {"id": _, "run_id": _, "grace_s": _} as signal:
+                        signals.append(signal)
+        return signals
 
     def _deliver(self, signal: dict[str, Any]) -> None:
         if (run := self.run) is None or signal["id"] in self._seen or signal["run_id"] != run.journal.run_id:

@@ -5,7 +5,7 @@ import json
 import pytest
 from pydantic import BaseModel
 
-from openagents import Agent, OutputError, Reply, ToolCall, Usage, tool
+from openagents import Agent, OutputError, Reply, ToolCall, Usage
 from openagents.testing import call, scripted
 from tests.providers.helpers import calls, listen, llm, says, streams, texts
 
@@ -13,7 +13,6 @@ pytestmark = pytest.mark.anyio
 WRITTEN = '{"name": "tide", "arguments": {"port": "Kiel"}}'
 
 
-@tool
 def tide(port: str = "all") -> str:
     """The next high tide."""
     return "at noon"

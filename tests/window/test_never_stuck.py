@@ -7,7 +7,7 @@ from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, precondition, rule, run_state_machine_as_test
 
-from openagents import Attachment, OpenAgentsError, StoreError, tool
+from openagents import Attachment, OpenAgentsError, StoreError
 from openagents.builtins.stores.in_memory import InMemoryStore
 from tests.providers.helpers import refuses
 from tests.window.vendor import CORRUPT, SOUND, WORDS, Search, Vendor, picture, read
@@ -30,7 +30,6 @@ orders = st.lists(
 )
 
 
-@tool
 def odd(index: int):
     """Return something odd."""
     return ODD_VALUES[index]

@@ -12,7 +12,6 @@ pytestmark = pytest.mark.anyio
 LONG = read(3000)
 
 
-@tool
 def failing() -> str:
     """Fail at length."""
     raise ToolError(LONG)

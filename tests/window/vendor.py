@@ -10,7 +10,7 @@ import re
 from dataclasses import dataclass, field
 from itertools import pairwise
 
-from openagents import Agent, Attachment, Tool, tool
+from openagents import Agent, Attachment, Tool
 from tests.providers.helpers import Answer, Fake, completion, function, llm, message, tool_use
 
 CORRUPT = Attachment.from_bytes(b"corrupt", "image/png")
@@ -43,13 +43,11 @@ WORDS = {
 }
 
 
-@tool
 def read(chars: int) -> str:
     """Read a text."""
     return "".join(f"{index:07} " for index in range(chars // 8))
 
 
-@tool
 def picture(kind: str) -> Attachment:
     """Take a picture."""
     return CORRUPT if kind == "corrupt" else SOUND
