@@ -106,6 +106,13 @@ class SessionError(OpenAgentsError):
     """The request does not fit the session: a conflicting decision, a reused run id, nothing to resume."""
 
 
+class NoSuchSession(SessionError):
+    """The session does not exist, or is another caller's."""
+
+    def __init__(self, session_id: str | None) -> None:
+        super().__init__(f"There is no session {session_id!r}. Check the id and the store.")
+
+
 class SessionPaused(SessionError):
     """A new message was refused, and not stored, because `calls` await a decision."""
 

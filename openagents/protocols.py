@@ -95,6 +95,7 @@ class Job:
     limits: Mapping[str, Any] | None = field(default=None, compare=False)
     metadata: Mapping[str, str] = field(default_factory=dict, compare=False)
     tools: Sequence[ToolSpec] = field(default=(), compare=False)
+    owner: Mapping[str, str] | None = field(default=None, compare=False)  # metadata that the session must have
     detached: bool = field(default=False, compare=False)  # begun with `start`, so no caller's going away cancels it
 
 

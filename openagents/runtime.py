@@ -7,6 +7,7 @@ import warnings
 import weakref
 from collections.abc import Awaitable, Callable, Collection, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager, nullcontext
+from copy import copy
 from dataclasses import replace
 from functools import partial
 from typing import Any, Self, TypedDict, TypeVar, Unpack, overload
@@ -275,6 +276,13 @@ class Runtime:
     def _announce(self, name: EventName) -> None:
         self.events.publish(Event(name, None, "", {}, **self.events.stamp()))
 
+    def _for_caller(self, metadata: Mapping[str, str]) -> Self:
+        """This runtime as one caller of a server sees it: it stamps that caller's sessions, and hides all others."""
+        view, sessions = copy(self), copy(self._sessions)
+        sessions.owner = shaping.checked_metadata(metadata)
+        view._sessions, view._reach = sessions, replace(self._reach, close=sessions.close)
+        return view
+
     def _agent(self, agent_id: str | None) -> BuiltAgent:
         if agent_id is None and len(self._agents) == 1:
             [agent_id] = self._agents
@@ -307,6 +315,8 @@ class Runtime:
         if not isinstance(job.limits, Mapping | None):
             raise ConfigError('limits must map keys of runtime to values, as in {"max_steps": 10}.')
         job.metadata = shaping.checked_metadata(job.metadata) if job.metadata else {}
+        if owner := self._sessions.owner:
+            job.owner, job.metadata = owner, {**job.metadata, **owner}
         job.tools = shaping.checked_tools(job.tools) if job.tools else ()
         return job
 
@@ -317,6 +327,8 @@ class Runtime:
 
     async def _submit(self, job: Job, recovering: bool = False) -> RunResult[Any]:
         agent = self._agents[job.agent_id].config if job.agent_id else self.config.agents[0]
+        if job.owner and job.session_id is not None:
+            await self._sessions.check_owner(job.session_id)
         try:
             async with self._admission.admit(job.session_id, 0 if recovering else agent.runtime.session_queue_size):
                 await anyio.lowlevel.checkpoint()  # runs that never wait would starve the loop, and pile up its timers

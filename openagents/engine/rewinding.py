@@ -4,7 +4,7 @@ import os
 from collections.abc import Collection
 from typing import NamedTuple
 
-from openagents.errors import ConfigError, SessionError
+from openagents.errors import ConfigError, NoSuchSession, SessionError
 from openagents.journal.reader import RunLog, parse
 from openagents.journal.records import NEWEST_FORMAT, Boundary, End, Rewind, Start, SubAgent
 from openagents.journal.writer import Journal
@@ -25,7 +25,7 @@ class Cut(NamedTuple):
 async def turns_of(journal: Journal) -> tuple[Boundary, list[int]]:
     """The session's latest boundary, and the `Record.turn` of each turn that has not been dropped."""
     if journal.last is None:
-        raise SessionError(f"There is no session {journal.session_id!r}. Check the id and the store.")
+        raise NoSuchSession(journal.session_id)
     boundary = await journal.boundary()
     return boundary, boundary.stored_turns(range(boundary.turns_before(journal.last.turn + 1)))
 

@@ -14,7 +14,15 @@ from openagents.engine.handoff import reachable
 from openagents.engine.nested import ENGINE
 from openagents.engine.replay import Replay, State
 from openagents.engine.run import Run, Setup
-from openagents.errors import ConfigError, ReplayError, RunClosed, SessionError, SessionPaused, StoreError
+from openagents.errors import (
+    ConfigError,
+    NoSuchSession,
+    ReplayError,
+    RunClosed,
+    SessionError,
+    SessionPaused,
+    StoreError,
+)
 from openagents.events import Event
 from openagents.host import Host
 from openagents.journal.reader import RunLog, parse
@@ -41,6 +49,8 @@ async def open_run(
     journal: Journal, job: Job, host: Host, agents: dict[str, BuiltAgent], bus: EventBus
 ) -> Run | RunResult[Any]:
     """The run, ready to live; or its result, if it has one already. What cannot work fails before any write."""
+    if job.owner and not await journal.belongs_to(job.owner):
+        raise NoSuchSession(job.session_id)
     log = await _find(journal, job)
     if log is None:
         return await _new_run(journal, job, host, agents[job.agent_id or ""], bus)

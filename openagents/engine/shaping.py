@@ -97,7 +97,8 @@ def external_tools(specs: Sequence[ToolSpec], agent: BuiltAgent) -> list[Tool]:
             raise ConfigError(f'tools: agent "{agent.config.id}" already has a tool named "{spec.name}". Rename yours.')
         names.append(spec.name)
     tools = [Tool(spec.name, spec.description, spec.parameters, _never, external=True) for spec in specs]
-    return [replace(tool, validate=validator(tool)) for tool in tools]
+    # Checked without the caller's schema, whose patterns could take for ever to match.
+    return [replace(tool, validate=validator(replace(tool, parameters={}))) for tool in tools]
 
 
 async def _never(params: dict[str, Any], context: Context) -> None:

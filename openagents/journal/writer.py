@@ -278,6 +278,10 @@ class Journal:
             return parse(self.last, Boundary)
         return parse([*await self.read(self.last.turn, kind=Begin.kind), self.last][0], Begin)
 
+    async def belongs_to(self, owner: Mapping[str, str] | None) -> bool:
+        """Whether the session's metadata has all of the owner's. One with no records yet is anybody's."""
+        return not (owner and self.last) or (owner or {}).items() <= ((await self.boundary()).metadata or {}).items()
+
     async def delete(self) -> None:
         await call_store(self.store, lambda: self.store.delete(self.session_id or "", self._owner))
 

@@ -2,6 +2,7 @@
 
 from collections.abc import AsyncIterator, Collection, Mapping, Sequence
 from contextlib import asynccontextmanager
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -10,7 +11,7 @@ from openagents.concurrency.threads import blame, call, call_store
 from openagents.config.build import BuiltAgent
 from openagents.engine import rewinding, session
 from openagents.engine.shaping import checked_metadata
-from openagents.errors import ConfigError, SessionError, suggest
+from openagents.errors import ConfigError, NoSuchSession, SessionError, suggest
 from openagents.journal import access
 from openagents.journal.reader import RunLog, as_turn
 from openagents.journal.records import Begin, End, Rewind
@@ -41,6 +42,10 @@ def query_for(
 
 
 class Sessions:
+    """With an `owner`, a session whose metadata lacks any of it does not exist, and its id cannot be taken."""
+
+    owner: Mapping[str, str] | None = None
+
     def __init__(
         self, store: SessionStore, admission: Admission, agents: Mapping[str, BuiltAgent], plugins: Sequence[Any]
     ) -> None:
@@ -50,27 +55,39 @@ class Sessions:
     async def _held(self, session_id: str) -> AsyncIterator[Journal]:
         """It waits its turn like a run."""
         queue_size = next(iter(self._agents.values())).config.runtime.session_queue_size
+        await self.check_owner(session_id)
         async with self._admission.admit(_checked(session_id), queue_size), Journal(self._store, session_id) as journal:
+            if not await journal.belongs_to(self.owner):
+                raise NoSuchSession(session_id)
             yield journal
+
+    async def check_owner(self, session_id: str) -> None:
+        """Before waiting for a session, so that another's is not even seen to be busy. The lease checks again."""
+        if self.owner and (await self._for_reading(session_id)).session_id is None:
+            raise NoSuchSession(session_id)
 
     async def _for_reading(self, session_id: str) -> Journal:
         journal = Journal(self._store, _checked(session_id))
         journal.last = await call_store(self._store, partial(self._store.last, session_id))
-        return journal
+        return journal if await journal.belongs_to(self.owner) else Journal(self._store, None)
 
     async def infos(self, query: Query) -> list[SessionInfo]:
+        if self.owner:
+            if any(self.owner.get(key, value) != value for key, value in (query.where or {}).items()):
+                return []
+            query = replace(query, where={**(query.where or {}), **self.owner})
         return await call_store(self._store, partial(access.summaries, self._store, query))
 
     async def log(self, session_id: str, run_id: str | None) -> RunLog | None:
         journal = await self._for_reading(session_id)
-        if run_id is None:
+        if run_id is None or journal.last is None:
             return await session.last_run(journal)
         return RunLog(records) if (records := await journal.read(run_id=run_id)) else None
 
     async def run_id(self, session_id: str, wanted: str | None) -> str:
         """That of the last run, or the wanted one if the session has it."""
         journal = await self._for_reading(session_id)
-        if wanted is not None and await journal.read(run_id=wanted, kind=Begin.kind):
+        if wanted is not None and journal.last and await journal.read(run_id=wanted, kind=Begin.kind):
             return wanted
         if wanted is None and journal.last and journal.last.kind != Rewind.kind:
             return journal.last.run_id
@@ -118,6 +135,8 @@ class Sessions:
 
     async def fork(self, session_id: str, new_session_id: str, turn: int | None) -> list[ToolCall]:
         source, taken = await self._for_reading(session_id), f"Session {new_session_id!r} exists. Fork to a new id."
+        if source.last is None:
+            raise NoSuchSession(session_id)
         _, turns = await rewinding.turns_of(source)
         ended = len(turns) - (source.last is not None and source.last.kind not in (End.kind, Rewind.kind))
         turn = ended if turn is None else rewinding.check_turn(turn, ended)
