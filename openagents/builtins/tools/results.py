@@ -14,7 +14,7 @@ NOTE_CHARS = 100
 TURNS_AT_A_TIME = 20
 
 
-@tool(name="read_result", read_only=True)
+@tool(name="read_result", idempotent=True, read_only=True)
 class ReadResult:
     """Read an earlier tool result that was cut or cleared from this conversation, a page at a time.
 
