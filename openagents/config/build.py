@@ -2,7 +2,8 @@
 
 import inspect
 import warnings
-from collections.abc import Awaitable, Callable
+from collections import Counter
+from collections.abc import Awaitable, Callable, Iterable
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -69,6 +70,16 @@ class BuiltAgent:
     handoffs: dict[str, "BuiltAgent"] = field(default_factory=dict)  # by the name of the tool that transfers
 
 
+def handed_to(agents: Iterable[BuiltAgent]) -> list[BuiltAgent]:
+    """These agents, and every one that their handoffs lead to."""
+    found, unseen = dict[int, BuiltAgent](), [*agents]
+    for agent in unseen:
+        if id(agent) not in found:
+            found[id(agent)] = agent
+            unseen += agent.handoffs.values()
+    return [*found.values()]
+
+
 class Builder:
     """Gathers `problems` instead of stopping at the first, and the `instances` to close."""
 
@@ -128,11 +139,14 @@ class Builder:
                     self.instances[id(given)] = given
                     agent.hosts += target.hosts
                 tool = transfer_tool(target.config)
-                if tool.name in agent.tools or target.config.id == agent.config.id:
+                if tool.name in agent.tools:
                     self.problems.append(
-                        f'handoffs of "{agent.config.id}": "{target.config.id}" is not unique. Change an id.'
+                        f'handoffs of "{agent.config.id}": it already has a tool "{tool.name}". Remove one of the two.'
                     )
                 agent.tools[tool.name], agent.handoffs[tool.name] = tool, target
+        ids = Counter(agent.config.id for agent in handed_to(self.agents.values()))
+        for name in (name for name, count in ids.items() if count > 1):  # a session knows its holder by id alone
+            self.problems.append(f'handoffs: two of the agents have the id "{name}". Give each its own.')
 
     def models(self, llm: LLMConfig) -> list[Model]:
         provider = self.plugin(llm._recipe)

@@ -179,7 +179,10 @@ class Loader:
         self._unique([tool.id for tool in agent.tools], (*at, "tools"))
         if not isinstance(agent.instructions, str):
             agent.instructions = self._function(agent.instructions, "context", (*at, "instructions"))
-        if agent.llm and not agent.llm.inherits:
+        if agent.llm and agent.llm.inherits:
+            for key in agent.llm.model_dump(exclude_defaults=True).keys() - {"provider"}:
+                self.report((*at, "llm", key), '"inherit" takes the whole of another llm. Remove this key.')
+        elif agent.llm:
             self._llm(agent.llm, (*at, "llm"), priced=agent.runtime.max_cost is not None)
         if agent.output_schema is not None:
             import jsonschema

@@ -38,7 +38,8 @@ def _or_function(value: object, handler: ValidatorFunctionWrapHandler) -> object
 
 
 def _or_path(value: object, handler: ValidatorFunctionWrapHandler) -> object:
-    return _or_function({"impl": value} if isinstance(value, str) and ":" in value else value, handler)
+    is_path = isinstance(value, str) and (":" in value or "." in value)
+    return _or_function({"impl": value} if is_path else value, handler)
 
 
 if TYPE_CHECKING:

@@ -75,8 +75,12 @@ def _options(entry: registry.Entry, instance: Any, config: ToolConfig) -> dict[s
     options = {name: getattr(instance, name) for name in registry.TOOL_ATTRIBUTES if hasattr(instance, name)}
     options |= {name: entry.options[name] for name in registry.TOOL_OPTIONS if name in entry.options}
     options |= {name: value for name in registry.TOOL_OPTIONS if (value := getattr(config, name)) is not None}
-    if config.enabled is True:  # the default, which must not undo the decorator's
-        options["enabled"] = entry.options.get("enabled", True)
+    own_switch = entry.options.get("enabled", True)
+    if not (isinstance(own_switch, bool) or callable(own_switch)):  # any text would count as true
+        raise ConfigError(f'enabled of "{entry.name}" must be True, False or a function of the context.')
+    # Configs spell out "enabled": true as a matter of course, so that must not lift a rule on who may call.
+    if "enabled" not in config.model_fields_set or (config.enabled is True and callable(own_switch)):
+        options["enabled"] = own_switch
     if config.idempotent is False and not config.read_only:
         options["read_only"] = False  # which would imply it again
     try:

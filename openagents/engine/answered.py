@@ -17,7 +17,7 @@ from openagents.engine.run import Run
 from openagents.engine.strays import Unoffered
 from openagents.engine.tools import Call, act
 from openagents.errors import Pause, ToolError, sole, suggest
-from openagents.journal.records import Effect, Result, Start
+from openagents.journal.records import Effect, Result, Start, as_text
 from openagents.messages import ToolCall
 from openagents.protocols import Tool
 
@@ -64,6 +64,21 @@ class Answered(Call):
                 await self._take_steps({}, self.run.context_for(sealed))
             self.scope.replay.skip_inside(self.effect)
         await super().settle()
+
+    async def _live(self) -> Result:
+        """The model reads only this result, so it must say which of the calls inside were edited."""
+        result, replay = await super()._live(), self.scope.replay
+        notes = ""
+        for call_id, pending in replay.log.gated.items() if replay.log else ():
+            decision = replay.decisions.get(call_id)
+            if decision and decision.params is not None and pending.key.rpartition("/")[0] == self.effect.key:
+                was, now = as_text(pending.given), as_text(decision.params)
+                notes += f'[The approver changed the arguments of "{decision.tool}" from {was} to {now}.]\n'
+        if notes and result.error is None:
+            result.shown = notes + result.text
+        elif notes:
+            result.error = notes + result.text
+        return result
 
     async def _admit(self, context: Context) -> tuple[Tool, dict[str, Any]]:
         if isinstance(name := self.call.tool, Unoffered):

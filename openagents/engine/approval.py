@@ -29,6 +29,10 @@ def new_decisions(job: Job, log: RunLog) -> list[Decision]:
             raise SessionError(f"No call {call_id!r} awaits a decision in this session. Pending: {waiting}.")
         decision = _parse(choice, pending)
         if (earlier := log.decisions.get(call_id)) is None:
+            if log.effects[pending.key].outcome:
+                raise SessionError(
+                    f"Call {call_id!r} failed before it was decided, so it did not run. Resume without this decision."
+                )
             new.append(decision)
         elif _substance(earlier, choice) != _substance(decision, choice):
             raise SessionError(

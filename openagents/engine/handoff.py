@@ -1,18 +1,39 @@
 """Hands a run to another agent, which carries it on with the same messages, limits and output type."""
 
-from openagents.config.build import BuiltAgent
+from openagents.config.build import BuiltAgent, handed_to
 from openagents.engine.run import Run
-from openagents.journal.records import LABELS, NEWEST_FORMAT, Handoff
+from openagents.journal.records import LABELS, NEWEST_FORMAT, Effect, Handoff, Result, SubAgent
+from openagents.messages import ToolCall
 
 
 def reachable(agent: BuiltAgent) -> dict[str, BuiltAgent]:
     """By id, the agents of its config, and every agent that handoffs lead to from it."""
-    found, unseen = dict[str, BuiltAgent](), [agent, *agent.peers.values()]
-    for each in unseen:
-        if each.config.id not in found:
-            found[each.config.id] = each
-            unseen += each.handoffs.values()
-    return found
+    return {each.config.id: each for each in handed_to(agent.peers.values())}
+
+
+def note_transfer(run: Run, ended: Effect) -> None:
+    """Act on the first transfer that succeeded: this effect, or one inside it, which a replay does not enter."""
+    if run.next_agent or not run.agent.handoffs:
+        return
+    inside = [effect for key, effect in run.replay.recorded.items() if key.startswith(f"{ended.key}/")]
+    of_sub_agents = tuple(f"{effect.key}/" for effect in inside if effect.get(SubAgent))
+    for effect in [*inside, ended]:
+        if (result := effect.get(Result)) and result.error is None and not effect.key.startswith(of_sub_agents):
+            run.next_agent = run.next_agent or run.agent.handoffs.get(result.call.tool)
+
+
+def is_due(run: Run) -> bool:
+    """A pattern that passes a reply's calls on one by one gets to finish them."""
+    return bool(run.next_agent and not run.open_calls)
+
+
+def passes_on_open_calls(run: Run, action: object) -> bool:
+    """After a transfer, that is all that a pattern may still do."""
+    return all(
+        isinstance(call, ToolCall)
+        and any(call.id == each.id or (call.tool, call.params) == (each.tool, each.params) for each in run.open_calls)
+        for call in (action if isinstance(action, list) else [action])
+    )
 
 
 async def hand_off(run: Run, target: BuiltAgent) -> None:
@@ -27,6 +48,8 @@ async def hand_off(run: Run, target: BuiltAgent) -> None:
     handoff = await run.scope.perform(effect, Handoff, record)
     if is_new:
         run.announce(handoff)
+    if is_new or run.key:
+        run.holder_id = handoff.agent_id
     given_tools = [tool for tool in run.setup.given_tools if tool.name not in target.tools]
     run.agent, run.setup = target, run.setup.for_agent(target, run.setup.limits)
     run.setup.given_tools, context.tools = given_tools, run.setup.tools

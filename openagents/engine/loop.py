@@ -13,7 +13,7 @@ from openagents.concurrency.threads import blame, call
 from openagents.engine import memory
 from openagents.engine.approval import store_decisions
 from openagents.engine.failures import as_stop
-from openagents.engine.handoff import hand_off
+from openagents.engine.handoff import hand_off, is_due, passes_on_open_calls
 from openagents.engine.output import settle_answer
 from openagents.engine.replay import since
 from openagents.engine.run import Run, failure
@@ -95,7 +95,7 @@ async def steps(run: Run) -> Any:
     reply: Any = None  # to the pattern's last action: its results, or the cancellation that cut it off
     with anyio.CancelScope() as timer:
         try:
-            while run.steps < run.setup.limits.max_steps and not run.next_agent:
+            while run.steps < run.setup.limits.max_steps and not is_due(run):
                 run.steps = step = run.steps + 1
                 run.emit("step.started", {"step": step})
                 started, timer.deadline = time.perf_counter(), anyio.current_time() + timeout
@@ -104,7 +104,7 @@ async def steps(run: Run) -> Any:
                     raise run.exceeded("step_timeout_ms")
                 timer.deadline = math.inf
                 run.emit("step.completed", {"step": step, "duration_ms": since(started)})
-                if run.next_agent:  # the pattern made the transfer itself, within this step
+                if run.next_agent and not passes_on_open_calls(run, action):
                     break
                 if isinstance(action, Final):
                     return action.content

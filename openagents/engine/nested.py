@@ -9,6 +9,7 @@ from openagents.concurrency.threads import call
 from openagents.context import Context, Engine, redirected
 from openagents.engine.answered import answer_with
 from openagents.engine.ask import ask
+from openagents.engine.handoff import note_transfer
 from openagents.engine.loop import live
 from openagents.engine.replay import Scope
 from openagents.engine.run import Run
@@ -31,7 +32,10 @@ async def once(context: Context, name: str, function: Callable[[], Any]) -> Any:
         finally:
             redirected.reset(token)
 
-    return (await scope.perform(effect, Once, evaluate)).value
+    try:
+        return (await scope.perform(effect, Once, evaluate)).value
+    finally:
+        note_transfer(context._run, effect)
 
 
 async def patched(context: Context, name: str) -> bool:

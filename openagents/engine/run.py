@@ -28,20 +28,24 @@ from openagents.records import RunResult
 
 @dataclass(slots=True)
 class Setup:
-    """What a run uses, made at its start. `given_models` and `given_tools` are its caller's."""
+    """What a run uses, made at its start. `given_models` and `given_tools` are its caller's, for `addressed`."""
 
     agent_id: str
     models: list[Model]
     limits: Limits
     given_models: list[Model] = field(default_factory=list)
     given_tools: list[Tool] = field(default_factory=list)
+    addressed: BuiltAgent | None = None
     instructions: str = ""
     tools: dict[str, Tool] = field(default_factory=dict)
     disabled: set[str] = field(default_factory=set)
 
     def for_agent(self, agent: BuiltAgent, limits: Limits) -> "Setup":
         """For an agent that this run reaches. One with no models of its own inherits them."""
-        return Setup(agent.config.id, agent.models or self.given_models or self.models, limits, self.given_models)
+        own = [] if agent is self.addressed and self.given_models else agent.models
+        return Setup(
+            agent.config.id, own or self.given_models or self.models, limits, self.given_models, [], self.addressed
+        )
 
 
 class Run:
@@ -52,6 +56,7 @@ class Run:
         lineage: The runs from the outermost to this one. What this one spends, they all do.
         steering: Messages that are yet to join the conversation; `steered` are those that have.
         next_agent: The one that a transfer has chosen, until the run is handed to it.
+        holder_id: The agent that events name. In a resume it is ahead of `agent`, which replays the handoffs.
         open_calls: The model's calls that are in the messages, and that the pattern has not yet passed on.
         stray_calls: The model's calls of tools that were not on offer.
         trim: How its conversation is cut for the model; `opening_trim` is how the earlier turns left it.
@@ -74,6 +79,7 @@ class Run:
         self.steered: list[Message] = []
         self.is_shutting_down: Callable[[], bool] = lambda: False
         self.next_agent: BuiltAgent | None = None
+        self.holder_id = replay.log.agent_id if replay.log and not effect else setup.agent_id
         self.lineage: list[Run] = [*(parent[0].lineage if parent else ()), self]
         self.parent_span = parent[1].span if parent else None
         self.usage = replay.log.usage(below=key) if replay.log else Usage()
@@ -158,7 +164,7 @@ class Run:
         nonce = self.begin.nonce
         event = Event(
             name, self.journal.session_id, self.journal.run_id, data, self.bus.next_sequence(), time.time(),
-            self.setup.agent_id, nonce + span, None if parent is None else nonce + parent, self.job.metadata,
+            self.holder_id, nonce + span, None if parent is None else nonce + parent, self.job.metadata,
         )  # fmt: skip
         self.bus.publish(event)
         if self.job.listener:

@@ -59,10 +59,11 @@ async def open_run(
         return _ended(job, log, log.end, bus)
     addressed = agents.get(begin.addressed or begin.agent_id)
     agent = reachable(addressed).get(begin.agent_id) if addressed else agents.get(begin.agent_id)
-    is_theirs = job.agent_id in (None, begin.addressed, begin.agent_id, log.agent_id)
+    may_resume = (None, begin.agent_id, log.agent_id) if job.input_text is None else ()
+    is_theirs = job.agent_id in (begin.addressed or begin.agent_id, *may_resume)
     if agent is None or agent.pattern.name != begin.pattern or not is_theirs:
         raise ReplayError(
-            f'Run {log.run_id!r} belongs to the agent "{begin.agent_id}" with the pattern '
+            f'Run {log.run_id!r} belongs to the agent "{begin.addressed or begin.agent_id}" with the pattern '
             f'"{begin.pattern}". Resume it with those, or abandon it.'
         )
     limits = {**(begin.limits or {}), **(job.limits or {})}
@@ -102,7 +103,8 @@ def _set_up(job: Job, addressed: BuiltAgent, agent: BuiltAgent, host: Host) -> S
     limits = shaping.limits_for(agent, job.limits) if job.limits else agent.config.runtime
     if limits.max_cost is not None:
         shaping.check_prices(models)
-    return Setup(agent.config.id, models, limits, given, shaping.external_tools(job.tools, agent) if job.tools else [])
+    tools = shaping.external_tools(job.tools, agent) if job.tools else []
+    return Setup(agent.config.id, models, limits, given, tools, addressed)
 
 
 async def _find(journal: Journal, job: Job) -> RunLog | None:

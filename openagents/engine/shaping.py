@@ -15,7 +15,7 @@ from openagents.config.loader import Loader
 from openagents.config.models import Limits
 from openagents.config.prices import NEEDS_PRICES
 from openagents.context import Context
-from openagents.errors import ConfigError
+from openagents.errors import ConfigError, PluginError
 from openagents.host import Host
 from openagents.journal.records import through_json
 from openagents.messages import ToolSpec
@@ -39,12 +39,16 @@ def checked_metadata(metadata: object) -> dict[str, str]:
 async def prepared(job: Job, prepare: Any) -> Job:
     """The job with the `deps`, `llm` and `limits` that `prepare` sets on it."""
     seen = replace(job, metadata={**job.metadata}, limits={**(job.limits or {})})
-    with blame("prepare function"):
-        returned = await call(prepare, seen)
-        if not isinstance(returned, Job | None):
-            raise TypeError("what it returned would be lost. Set job.deps, job.llm or job.limits")
-        seen = returned or seen
-        return replace(job, deps=seen.deps, llm=seen.llm, limits={**(job.limits or {}), **(seen.limits or {})})
+    try:
+        with blame("prepare function"):
+            returned = await call(prepare, seen)
+            if not isinstance(returned, Job | None):
+                raise TypeError("what it returned would be lost. Set job.deps, job.llm or job.limits")
+            seen = returned or seen
+            return replace(job, deps=seen.deps, llm=seen.llm, limits={**(job.limits or {}), **(seen.limits or {})})
+    except PluginError as error:
+        advice = "Nothing was run or stored: correct it, or the metadata that it reads, and try again."
+        raise PluginError(f"{str(error).rstrip('.')}. {advice}") from error.__cause__
 
 
 def models_for(llm: Any, host: Host) -> list[Model]:

@@ -22,6 +22,7 @@ from openagents.actions import Continue
 from openagents.concurrency.threads import loop_caller
 from openagents.context import Context, ToolResult
 from openagents.engine.approval import approved_arguments, refuse_edit, store_decisions
+from openagents.engine.handoff import note_transfer
 from openagents.engine.models import backoff
 from openagents.engine.replay import Scope, since
 from openagents.engine.results import as_result
@@ -183,8 +184,7 @@ class Call:
                 self.run.announce(self.result, effect.key, self.scope.span)
             else:
                 self.streak.add(self.result)
-            if self.result.error is None and self.run.next_agent is None:
-                self.run.next_agent = self.run.agent.handoffs.get(self.result.call.tool)
+            note_transfer(self.run, effect)
         except BaseException as error:
             if self._announced and not isinstance(error, Pause):
                 self._emit("tool.failed", {**failure(error), "outcome": "unknown", "duration_ms": since(self._began)})
@@ -241,7 +241,10 @@ class Call:
                 raise Pause
             result = await self._shown(value, context)
         except (ToolError, Refused) as error:
-            result = await self._failed(error, context)
+            result = self._failed(error)
+        # Outside the handler, or the log of a hook that fails would have the tool's exception as its context.
+        if result.error is not None and result.outcome != "denied" and "on_tool_error" in self.run.agent.hooks:
+            result.error = await self._shown_error(result.error, context)
         result.edited = bool(decision and decision.params is not None)
         result.finished, result.ms = self._finished, since(self._began)
         self.streak.add(result)
@@ -262,15 +265,16 @@ class Call:
             raise ToolError(decision.answer["error"])
         return decision.answer["result"]
 
-    async def _failed(self, error: ToolError | Refused, context: Context) -> Result:
+    def _failed(self, error: ToolError | Refused) -> Result:
         cause = sole(error.__cause__ or error) if self._announced else error
         outcome, text = error.outcome if isinstance(error, ToolError) else "denied", str(error) or "The call failed."
-        if outcome != "denied" and "on_tool_error" in self.run.agent.hooks:
-            try:
-                text = str(await self.run.hook("on_tool_error", text, self.call, context))
-            except OpenAgentsError as fault:
-                text = f"The call failed, and its error was withheld. {_why_withheld(fault)}"
         return Result(call=self.call, result=None, error=text, outcome=outcome, error_type=type(cause).__name__)
+
+    async def _shown_error(self, text: str, context: Context) -> str:
+        try:
+            return str(await self.run.hook("on_tool_error", text, self.call, context))
+        except OpenAgentsError as fault:
+            return f"The call failed, and its error was withheld. {_why_withheld(fault)}"
 
     async def _admit_in_turn(self, context: Context) -> tuple[Tool, dict[str, Any]]:
         """A held-up call is still admitted, so that all the gated calls of a list are put up in one pause."""
@@ -295,7 +299,8 @@ class Call:
 
     async def _admit(self, context: Context) -> tuple[Tool, dict[str, Any]]:
         """The tool and its arguments, once hooks, validation and approval have had their say."""
-        if self.effect.get(Start) and not (self.tool and self.tool.idempotent):
+        if (start := self.effect.get(Start)) and not (self.tool and self.tool.idempotent):
+            self.call = start.call  # as a hook or an approver left it
             raise ToolError(UNKNOWN, outcome="unknown")
         if self.call.malformed is not None:
             raise ToolError(f"The arguments must be a JSON object, not {self.call.malformed!r:.500}. Try again.")
