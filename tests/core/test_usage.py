@@ -47,8 +47,9 @@ async def test_usage_is_the_same_after_a_resume(work, tokens):
 
 
 @pytest.mark.anyio
-@pytest.mark.parametrize("cause", ["provider", "cut", "limit", "pattern", "action", "hook", "state"])
+@pytest.mark.parametrize("cause", ["provider", "cut", "limit", "pattern", "action", "hook", "state", "approval"])
 async def test_an_error_that_ends_a_run_says_what_was_spent(cause):
+    @tool(approval=cause == "approval")
     async def work(context):
         context.state["kept"] = object() if cause == "state" else 1
 

@@ -58,6 +58,16 @@ async def test_three_processes_approving_together_run_the_tool_once(tmp_path, st
     assert payments(tmp_path) == ["hat"]
 
 
+async def test_of_three_processes_with_different_edits_one_wins(tmp_path, start, agent):
+    call_id, clerks = await paused_call(agent), {what: start() for what in ("cap", "coat", "scarf")}
+    for what, clerk in clerks.items():
+        clerk.send(resume, {call_id: {"approved": True, "params": {"what": what}}})
+    outcomes = {what: clerk.outcome() for what, clerk in clerks.items()}
+    [winner] = payments(tmp_path)
+    assert outcomes.pop(winner).endswith(f"paid {winner}")
+    assert all(type(error) is SessionError and "Conflicting" in str(error) for error in outcomes.values())
+
+
 @pytest.mark.real
 async def test_of_two_processes_that_disagree_one_is_told_so(tmp_path, start, agent):
     call_id, approver, denier = await paused_call(agent), start(), start()

@@ -13,7 +13,10 @@ from openagents.journal.reader import RunLog
 from openagents.testing import call, scripted
 
 JOURNALED = ("run.", "model.completed", "model.delta", "approval.", "tool.started", "tool.completed", "tool.failed")
-CALLS = st.lists(st.sampled_from(["add", "broken", "pay", "helper", "missing"]), min_size=1, max_size=3)
+TOOLS = ["add", "broken", "pay", "helper", "missing", "locate", "transfer_to_second", "transfer_to_third"]
+DECISIONS = [False, {"result": [1], "by": "ops"}, {"error": "no"}]
+APPROVALS = [True, True, {"approved": True, "params": {}, "by": "ops"}]
+CALLS = st.lists(st.sampled_from(TOOLS), min_size=1, max_size=3)
 ROUNDS = st.lists(CALLS | st.just("outage"), max_size=4)
 
 
@@ -48,8 +51,11 @@ def build(rounds, helper_tool, typed, pattern):
             return Reply("helped", calls, usage=Usage(3, 1))
 
     answers = [Reply(text, usage=Usage(7, 1)) for text in ["seven"] * typed + ["7"]]
-    helper = Agent(id="helper", llm=Helper(), tools=[add, broken, pay])
-    return Agent(llm=scripted(*map(line, rounds), *answers), tools=[add, broken, pay, helper], pattern=pattern)
+    tools = [add, broken, pay, {"id": "locate", "impl": add, "external": True}]
+    tools.append(Agent(id="helper", llm=Helper(), tools=tools[:], handoffs=[Agent(id="aide", llm="inherit")]))
+    third = Agent(id="third", llm="inherit", tools=tools)
+    handoffs = [Agent(id="second", llm="inherit", tools=tools, handoffs=[third]), third]
+    return Agent(llm=scripted(*map(line, rounds), *answers), tools=tools, pattern=pattern, handoffs=handoffs)
 
 
 def story(events):
@@ -71,13 +77,17 @@ def listed(messages):
 def outline(events):
     """What the outermost agent and its model said, in order."""
     names = ("run.", "model.completed", "model.delta")
-    return [event.name for event in events if event.agent_id != "helper" and event.name.startswith(names)]
+    return [event.name for event in events if event.agent_id not in ("helper", "aide") and event.name.startswith(names)]
 
 
 @pytest.mark.parametrize("backend", ["asyncio", "trio"])
 @settings(max_examples=30)
 @given(
-    ROUNDS, st.sampled_from(["add", "broken", "pay"]), st.booleans(), st.sampled_from(["react", rewording]), st.data()
+    ROUNDS,
+    st.sampled_from(["add", "broken", "pay", "locate", "transfer_to_aide"]),
+    st.booleans(),
+    st.sampled_from(["react", rewording]),
+    st.data(),
 )
 def test_the_reader_gives_the_messages_usage_and_events_of_the_live_run(backend, rounds, inner, typed, pattern, data):
     async def check():
@@ -95,7 +105,8 @@ def test_the_reader_gives_the_messages_usage_and_events_of_the_live_run(backend,
             if (result := stream.result) and result.status == "completed":
                 break
             calls = result.calls[: data.draw(st.integers(1, 3))] if result else []
-            options = {"decisions": {each.id: data.draw(st.booleans()) for each in calls}}
+            choices = {each.id: st.sampled_from(DECISIONS + APPROVALS * (not each.external)) for each in calls}
+            options = {"decisions": data.draw(st.fixed_dictionaries(choices))}
         assert log.as_turn().output == result.output
         assert listed(log.as_turn().messages) == listed(result.messages)
         whole = list(log.events("s"))

@@ -27,7 +27,18 @@ from openagents import (
 )
 from openagents.builtins.stores.in_memory import InMemoryStore
 from openagents.builtins.stores.sqlite import SQLiteStore
-from tests.promises.world import DELEGATIONS, OPTIONS, PATTERNS, TOOLS, Process, World, labelled, results_in
+from tests.promises.world import (
+    DELEGATIONS,
+    EXTERNAL,
+    OPTIONS,
+    PATTERNS,
+    TOOLS,
+    TRANSFERS,
+    Process,
+    World,
+    labelled,
+    results_in,
+)
 
 SESSION = "s"
 # What a caller may get once each fault has struck, besides the run's own outcome.
@@ -42,9 +53,29 @@ SYMPTOMS = {
 }
 NO_FAULT = None, 0
 faults = st.tuples(st.sampled_from([*SYMPTOMS, None, None]), st.sampled_from(range(36)))
-rounds = st.lists(st.lists(st.sampled_from(TOOLS), min_size=1, max_size=3), min_size=1, max_size=2)
+rounds = st.lists(
+    st.lists(st.sampled_from([*TOOLS, *EXTERNAL, *TRANSFERS]), min_size=1, max_size=3), min_size=1, max_size=2
+)
 agents = st.sampled_from([*PATTERNS])
+CHOICES = [True, True, False, "too much", "edit", "result", "error"]
 picks = st.integers(0, 7)
+
+
+def decision_for(call, choice):
+    """An external call cannot run, so it is given a result instead."""
+    label = call.params["label"]
+    if choice == "result" or (call.external and choice in (True, "edit")):
+        return {"result": f"given for {label}", "by": "someone"}
+    if choice == "error" or (call.external and choice == "too much"):
+        return {"error": f"given for {label}"}
+    return {"approved": True, "params": {"label": label, "edited": True}} if choice == "edit" else choice
+
+
+def as_decision(data):
+    """What a stored decision says, in the form that repeats it."""
+    return data.get("answer") or (
+        {"approved": True, "params": data["params"]} if "params" in data else data["approved"]
+    )
 
 
 class Promises(RuleBasedStateMachine):
@@ -59,7 +90,8 @@ class Promises(RuleBasedStateMachine):
         self.sent = {}  # run id -> agent and plan
         self.acknowledged = set()
         self.asked = {}  # call id -> label and run id
-        self.decided = {}  # call id -> approved
+        self.decided = {}  # call id -> decision
+        self.holder, self.handed_on_by, self.agent_of = None, set(), {}  # the last is by run id
         self.journal, self.turns, self.info = [], [], None
 
     def perform(self, fault, *jobs):
@@ -136,7 +168,14 @@ class Promises(RuleBasedStateMachine):
                 self.asked[data["call"]["id"]] = data["call"]["params"]["label"], record.run_id
             elif record.kind == "decision":
                 assert data["call_id"] not in self.decided, "a decision was taken twice"
-                self.decided[data["call_id"]] = data["approved"]
+                self.decided[data["call_id"]] = as_decision(data)
+            elif record.kind == "begin":
+                addressed = self.sent[record.run_id][0]
+                self.agent_of[record.run_id] = self.holder if addressed in self.handed_on_by else addressed
+            elif record.kind == "handoff":
+                assert data["from_agent"] == self.agent_of[record.run_id], "a handoff was repeated"
+                self.handed_on_by.add(data["from_agent"])
+                self.holder = self.agent_of[record.run_id] = data["agent_id"]
         turns = await self.process.runtime.transcript(SESSION)
         ended = [turn for turn in self.turns if turn.status in ("completed", "closed")]
         assert turns[: len(ended)] == ended, "an ended turn changed"
@@ -213,7 +252,7 @@ class Promises(RuleBasedStateMachine):
     def reuse_a_run_id(self, pick):
         if self.turns:
             turn, before = self.turns[pick % len(self.turns)], self.journal
-            options = {"agent_id": turn.agent_id, "session_id": SESSION, "run_id": turn.run_id}
+            options = {"agent_id": self.sent[turn.run_id][0], "session_id": SESSION, "run_id": turn.run_id}
             [outcome] = self.perform(NO_FAULT, lambda runtime: runtime.run("other", **options))
             assert type(outcome) is SessionError and self.journal == before
 
@@ -223,26 +262,35 @@ class Promises(RuleBasedStateMachine):
             self.expect_outcome(self.perform(fault, self.resuming()), self.info.run_id)
 
     @rule(
-        choices=st.lists(st.sampled_from([True, True, False, "too much"]), min_size=1, max_size=4),
+        choices=st.lists(st.sampled_from(CHOICES), min_size=1, max_size=4),
         copies=st.integers(1, 3),
         fault=faults,
     )
     def decide(self, choices, copies, fault):
-        if decisions := dict(zip(self.pending(), choices, strict=False)):
+        pairs = zip(self.info.calls if self.info else (), choices, strict=False)
+        if decisions := {call.id: decision_for(call, choice) for call, choice in pairs}:
             undecided = set(self.pending()) - decisions.keys()
-            self.world.approved |= {self.asked[call_id][0] for call_id in decisions if decisions[call_id] is True}
+            self.allow(self.decided | decisions)
             outcomes = self.perform(fault, *[self.resuming(decisions)] * copies)
             self.expect_outcome(outcomes, self.info.run_id)
             assert undecided <= set(self.pending())
             for call_id, choice in decisions.items():
-                assert self.decided.get(call_id) == (choice is True) or (call_id not in self.decided and not outcomes)
-            self.world.approved = {self.asked[call_id][0] for call_id in self.decided if self.decided[call_id]}
+                is_mapping = isinstance(choice, dict)
+                meant = {key: choice[key] for key in choice.keys() - {"by"}} if is_mapping else choice is True
+                assert self.decided.get(call_id) == meant or (call_id not in self.decided and not outcomes)
+            self.allow(self.decided)
+
+    def allow(self, decisions):
+        by_label = {self.asked[call_id][0]: choice for call_id, choice in decisions.items()}
+        self.world.edited = {label for label, x in by_label.items() if isinstance(x, dict) and "params" in x}
+        self.world.approved = {label for label, choice in by_label.items() if choice is True} | self.world.edited
 
     @rule(pick=picks, conflicting=st.booleans(), fault=faults)
     def decide_again(self, pick, conflicting, fault):
         if self.decided:
             call_id, before = [*self.decided][-1 - pick % len(self.decided)], self.journal
-            outcomes = self.perform(fault, self.resuming({call_id: self.decided[call_id] != conflicting}))
+            other = False if self.decided[call_id] else {"result": "something else"}
+            outcomes = self.perform(fault, self.resuming({call_id: other if conflicting else self.decided[call_id]}))
             if conflicting:
                 assert all(type(outcome) is SessionError for outcome in outcomes) and self.journal == before
             else:
@@ -263,6 +311,7 @@ class Promises(RuleBasedStateMachine):
         assert all(self.status(run_id) == "completed" for run_id in self.acknowledged), "a turn was lost"
         for index, turn in enumerate(self.turns):
             world.check_messages(turn.messages)
+            assert turn.agent_id == self.agent_of[turn.run_id], "the wrong agent has the turn"
             assert world.histories.get(turn.run_id, order[:index]) == order[:index], "the model missed a turn"
             calls = [call for calls in labelled(self.sent[turn.run_id][1]) for call in calls]
             told = results_in(turn.messages)
@@ -270,9 +319,15 @@ class Promises(RuleBasedStateMachine):
             for tool, label in calls if turn.status == "completed" else ():
                 if tool in DELEGATIONS:
                     assert told[label] == f"answer to {label}" or "The model is down" in told[label]
+                elif tool in TRANSFERS:
+                    assert "now with" not in told[label] or self.holder
+                elif tool in EXTERNAL:
+                    assert told[label] == f"given for {label}" or "denied" in told[label]
                 else:
                     assert "outcome is unknown" not in told[label] or not OPTIONS[tool].get("idempotent")
                 assert label not in world.approved or world.runs[label] or "unknown" in told[label]
+                if tool not in DELEGATIONS:
+                    assert (label in world.edited) == ('"edited": true' in told[label])
         assert world.returned <= world.stored.keys(), "a finished call has no result"
         assert len({key for keys in world.keys.values() for key in keys}) == len(world.keys), "two calls share a key"
         assert not world.broken, world.broken

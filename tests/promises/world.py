@@ -21,8 +21,10 @@ OPTIONS = {
     "refund": {"approval": True},
     "reserve": {"approval": True, "idempotent": True},
 }
+EXTERNAL = {"question": {"external": True}}
 # A call of one of these has a sub-agent make these rounds of calls.
 DELEGATIONS = {"delegate": [["charge", "lookup"]], "escalate": [["charge", "refund"], ["reserve"]]}
+TRANSFERS = ["transfer_to_billing", "transfer_to_tech"]
 TOOLS = [*OPTIONS, *DELEGATIONS]
 
 
@@ -95,6 +97,7 @@ async def forking(context):
 
 
 PATTERNS = {"generator": generator, "stepwise": stepwise, "forking": forking}
+TARGETS = {"billing": stepwise, "tech": forking}
 
 
 class World:
@@ -105,7 +108,7 @@ class World:
         self.runs = Counter()
         self.keys = defaultdict(set)
         self.returned = set()  # calls that finished in a process which could still write
-        self.approved = set()
+        self.approved, self.edited = set(), set()
         self.started, self.stored, self.answered = set(), {}, set()
         self.histories = {}
         self.tickets = 0
@@ -146,12 +149,13 @@ class Process:
         self.world, self.dead = world, False
         self.fault, self.countdown, self.struck, self.interrupt = None, 0, False, None
         self._lock = threading.Lock()
-        tools = [{"id": name, "impl": self._tool(name), **options} for name, options in OPTIONS.items()]
+        tools = [{"id": name, "impl": self._tool(name), **options} for name, options in (OPTIONS | EXTERNAL).items()]
         delegations = [{"id": name, "impl": self._delegation(name), "idempotent": True} for name in DELEGATIONS]
         common = {"llm": self.model, "memory": "buffer"}
         agents = [
             {"id": name, "pattern": pattern, "tools": tools + delegations, **common}
-            for name, pattern in PATTERNS.items()
+            | {"handoffs": [other for other in TARGETS if other != name]}
+            for name, pattern in (PATTERNS | TARGETS).items()
         ]
         agents.append({"id": "deputy", "pattern": generator, "tools": tools, **common})
         self.runtime = Runtime.from_config({"session": FaultyStore(store, self), "agents": agents})
@@ -196,10 +200,12 @@ class Process:
         return Reply(text, [ToolCall(tool, {"label": label}, "reused") for tool, label in calls])
 
     def _tool(self, name):
-        world, options = self.world, OPTIONS[name]
+        world, options = self.world, OPTIONS.get(name, {})
 
-        async def invoke(label: str, context):
+        async def invoke(label: str, context, edited: bool = False):
             await self._pass()
+            world.expect(name not in EXTERNAL, f"{label} is external, and ran")
+            world.expect(edited == (label in world.edited), f"{label} ran with other arguments than were decided")
             world.runs[label] += 1
             world.keys[label].add(context.idempotency_key)
             world.expect(label in world.started, f"{label} ran before its start was on disk")

@@ -14,7 +14,8 @@ import anyio
 from openagents import ApprovalRequired, Reply, RunClosed, Runtime, SessionPaused, ToolCall
 from tests.promises.world import faults_of, labelled, results_in
 
-TOOLS = {"charge": {}, "lookup": {"idempotent": True}, "refund": {"approval": True}}
+TOOLS = {"charge": {}, "lookup": {"idempotent": True}, "refund": {"approval": True}, "question": {"external": True}}
+AGENTS = ("triage", "billing")
 WINDOW = 3
 
 
@@ -49,7 +50,9 @@ def build(store, witness):
         return Reply(f"answer to {plans[-1]['id']}")
 
     def named(name):
-        def invoke(label: str, context):
+        def invoke(label: str, context, edited: bool = False):
+            if name == "refund" and edited != is_edited(label):
+                witness.note("wrong arguments", label)
             time.sleep(random.uniform(0, 0.06))
             witness.note(name, label, context.idempotency_key)
             time.sleep(random.uniform(0, 0.06))
@@ -59,21 +62,38 @@ def build(store, witness):
 
     tools = [{"id": name, "impl": named(name), **options} for name, options in TOOLS.items()]
     memory = {"type": "window_buffer", "config": {"window_size": WINDOW}}
-    return Runtime.from_config({"session": store, "agents": [{"llm": model, "tools": tools, "memory": memory}]})
+    common = {"llm": model, "tools": tools, "memory": memory}
+    agents = [{"id": name, "handoffs": [other], **common} for name, other in (AGENTS, AGENTS[::-1])]
+    return Runtime.from_config({"session": store, "agents": agents})
+
+
+def is_edited(label):
+    return label.endswith("0")
+
+
+def decision_for(call):
+    """The same in every client, apart from who made it."""
+    label = call.params["label"]
+    edit = {"params": {"label": label, "edited": True}} if is_edited(label) else {}
+    return {"by": str(os.getpid())} | (
+        {"result": f"given for {label}"} if call.external else {"approved": True, **edit}
+    )
 
 
 def turn(seed, client, number, sessions):
     """The session and plan of a client's turn, the same in each of its lives."""
     chance = random.Random(f"{seed} {client} {number}")
-    rounds = [chance.choices([*TOOLS], (3, 2, 1), k=chance.randint(1, 3)) for _ in range(chance.randint(0, 2))]
+    names = [*TOOLS, *(f"transfer_to_{name}" for name in AGENTS)]
+    rounds = [chance.choices(names, (6, 4, 2, 1, 1, 1), k=chance.randint(1, 3)) for _ in range(chance.randint(0, 2))]
     return f"session {chance.randrange(sessions)}", {"id": f"c{client}t{number}", "rounds": rounds}
 
 
 async def send(runtime, witness, session_id, plan):
-    """Send a turn until it has an outcome, approving whatever is in its way, as other clients may be doing too."""
+    """Send a turn until it has an outcome, deciding whatever is in its way, as other clients may be doing too."""
     while True:
         try:
-            return "answered", await runtime.run(json.dumps(plan), session_id=session_id, run_id=plan["id"])
+            ids = {"agent_id": AGENTS[0], "session_id": session_id, "run_id": plan["id"]}
+            return "answered", await runtime.run(json.dumps(plan), **ids)
         except RunClosed:
             return "closed", None
         except (ApprovalRequired, SessionPaused) as pause:
@@ -81,7 +101,7 @@ async def send(runtime, witness, session_id, plan):
         for call in calls:
             witness.note("approved", call.params["label"])
         try:
-            await runtime.resume(session_id, {call.id: True for call in calls})
+            await runtime.resume(session_id, {call.id: decision_for(call) for call in calls})
         except (ApprovalRequired, RunClosed):
             continue
 
