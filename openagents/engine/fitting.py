@@ -33,6 +33,7 @@ class Fitting:
         if not (trim and self.may_compact):
             trim = Trim(format=NEWEST_FORMAT, owner=self.run.key, repairs=trim.repairs if trim else {})
         self.trim = self.opening = self._recorded = trim
+        self._applied: tuple[Trim, int, list[Message]] | None = None
 
     @property
     def repairs(self) -> list[str]:
@@ -42,8 +43,12 @@ class Fitting:
         return window.lines_of(self.turns, self.trim.cuts)
 
     def messages(self) -> list[Message]:
-        cuts, repairs = self.trim.cuts, {*self.repairs}
-        return [window.shown(line, cuts.get(line.key), repairs) for line in self.lines()]
+        """They are measured and then sent, so they are kept until `trim` is replaced or turns are dropped."""
+        if not (self._applied and self._applied[0] is self.trim and self._applied[1] == len(self.turns)):
+            cuts, repairs = self.trim.cuts, {*self.repairs}
+            shown = [window.shown(line, cuts.get(line.key), repairs) for line in self.lines()]
+            self._applied = self.trim, len(self.turns), shown
+        return self._applied[2]
 
     @property
     def _overhead(self) -> int:

@@ -62,6 +62,8 @@ def shortened(message: Message, chars: int) -> Message:
     named = f" Its id is {message.call_id}." if message.call_id else ""
     if chars == STUB:
         stub = f"[This {'result' if message.role == 'tool' else 'message'} was cleared to save room.{named}]"
+        if message.text == stub and not (message.attachments or message.native):  # as it is in a kept turn
+            return message
         return replace(message, text=stub, attachments=(), native=None)
     calls = [replace(call, params=_cut(call.params, chars, "")) for call in message.tool_calls]
     cut = replace(message, text=_cut(message.text, chars, named), tool_calls=calls)
@@ -90,7 +92,9 @@ def bytes_in(text: str) -> int:
 
 def size_of(message: Message) -> int:
     size = MESSAGE_BYTES + bytes_in(message.text) + len(message.reasoning) + ATTACHMENT_BYTES * len(message.attachments)
-    return size + sum(MESSAGE_BYTES + len(call.tool) + bytes_in(str(call.params)) for call in message.tool_calls)
+    for call in message.tool_calls:
+        size += MESSAGE_BYTES + len(call.tool) + bytes_in(str(call.params))
+    return size
 
 
 def size_of_tools(tools: Sequence[ToolSpec]) -> int:
