@@ -6,6 +6,7 @@ from typing import Any, Generic, NamedTuple, Protocol, TypeVar, cast, overload
 
 from openagents.errors import ConfigError, Outcome
 from openagents.messages import Message, Reply, ToolCall, ToolSpec, Turn
+from openagents.records import Record
 from openagents.signatures import Injected
 
 T = TypeVar("T")
@@ -31,6 +32,7 @@ class ToolResult(dict[str, Any]):
 class TurnSource(Protocol):
     def turns_now(self, wanted: range) -> list[Turn]: ...
     async def turns(self, wanted: range) -> list[Turn]: ...
+    async def of_run(self, run_id: str, kind: str) -> list[Record]: ...
 
 
 class History(Sequence[Turn]):
@@ -60,6 +62,10 @@ class History(Sequence[Turn]):
     async def read(self, start: int | None = None, stop: int | None = None) -> list[Turn]:
         """The turns `[start:stop]`."""
         return await self._source.turns(self._all[start:stop])
+
+    async def records(self, run_id: str, kind: str) -> list[Record]:
+        """The journal's records of one kind, for an earlier turn or for this run so far."""
+        return await self._source.of_run(run_id, kind)
 
 
 class Engine(NamedTuple):
@@ -123,6 +129,11 @@ class Context(Injected):
         redirection = redirected.get()
         return redirection[1] if redirection and redirection[0] is self._scope else self._scope
 
+    @property
+    def max_result_chars(self) -> int:
+        """Where a tool's result is cut for the model: the `max_tool_result_chars` that holds in this run."""
+        return cast(int, self._run.setup.limits.max_tool_result_chars)
+
     def progress(self, data: Any) -> None:
         """In a tool, tell observers how far it has come, as the event `tool.progress`. Any thread may call it."""
         if self._progress:
@@ -132,7 +143,7 @@ class Context(Injected):
         self,
         messages: str | Sequence[Message | Mapping[str, Any]] | None = None,
         *,
-        tools: Sequence[str | ToolSpec] | None = None,
+        tools: Sequence[str | ToolSpec] | Callable[[Sequence[ToolSpec]], Sequence[ToolSpec]] | None = None,
         output_type: Any = None,
         keep: bool | None = None,
         stream: bool | None = None,
@@ -149,6 +160,9 @@ class Context(Injected):
         A string for `messages` is one more user message; a list replaces all but the instructions.
         Either, or an `output_type`, makes this a side question, which is not kept in `self.messages`
         nor streamed as the answer unless `keep` or `stream` says so.
+
+        A function for `tools` is given the agent's tools as hooks left them, and returns those to offer instead.
+        Steps that answer a call of these, through `answer_with`, may yield calls only of the tools that it was given.
         """
         given = {
             "messages": messages, "tools": tools, "output_type": output_type, "keep": keep, "stream": stream,

@@ -14,7 +14,7 @@ from openagents.concurrency import threads
 from openagents.context import Context
 from openagents.engine.replay import Scope
 from openagents.engine.run import Run
-from openagents.engine.strays import Unoffered
+from openagents.engine.strays import Folded, Unoffered
 from openagents.engine.tools import Call, act
 from openagents.errors import Pause, ToolError, sole, suggest
 from openagents.journal.records import Effect, Result, Start, as_text
@@ -114,6 +114,8 @@ class Answered(Call):
                     if isinstance(action, Final):
                         scope.record_failures()
                         return action.content
+                    if isinstance(name := self.call.tool, Folded) and isinstance(action, ToolCall | list):
+                        action = [*map(name.confine, action)] if isinstance(action, list) else name.confine(action)
                     reply = await act(self.run, scope, action)
             finally:
                 await actions.aclose()

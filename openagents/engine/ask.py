@@ -9,7 +9,7 @@ from openagents.engine.control import take_steering
 from openagents.engine.models import Exchange, written_call
 from openagents.engine.replay import Scope
 from openagents.engine.run import Run
-from openagents.engine.sending import Sender, reviewed
+from openagents.engine.sending import Fold, Sender, reviewed
 from openagents.engine.shaping import models_for, release
 from openagents.engine.strays import note_strays
 from openagents.errors import ConfigError, HandedOff, OutputError, suggest
@@ -41,7 +41,7 @@ async def ask(context: Context, arguments: dict[str, Any]) -> Reply:
         if is_new and record.reply.text and not question.was_streamed:
             run.emit("model.delta", {"text": record.reply.text}, effect.key, scope.span)
         run.streamed = record.reply.text if is_new and not record.reply.tool_calls else ""
-    has_strays = record.offered is not None or run.stray_calls
+    has_strays = record.offered is not None or record.folded is not None or run.stray_calls
     reply: Reply = replace(
         record.reply, tool_calls=note_strays(run, record) if has_strays else record.reply.tool_calls[:]
     )
@@ -74,7 +74,10 @@ class Question:
         self.stream = is_pattern and not self.run.key and arguments.get("stream", self.keep and own_type is None)
         self.output = output_type(own_type) if own_type is not None else self.run.output if self.keep else None
         wanted = arguments.get("tools", context.tools.values() if is_pattern else ())
-        self.tool_names = [tool if isinstance(tool, str) else tool.name for tool in wanted]
+        self.fold: Fold | None = None
+        if callable(wanted):
+            self.fold, wanted = wanted, context.tools.values()
+        self.tool_names = "folded" if self.fold else [tool if isinstance(tool, str) else tool.name for tool in wanted]
         self.tools = [self._tool(tool) for tool in wanted if getattr(tool, "name", tool) not in self.run.setup.disabled]
         self.models = self.run.setup.models
         self.was_streamed = False
@@ -103,7 +106,8 @@ class Question:
         exchange = Exchange(run, key, self.scope.span, live)
         extra, tools, retries_left = self.prompt[:], self.tools, run.setup.limits.output_retries
         options = {name: self.arguments[name] for name in PROVIDER_OPTIONS if name in self.arguments}
-        sender = Sender(self.context, self.models, self.instead, self.output, options, self.scope.role == "pattern")
+        is_pattern = self.scope.role == "pattern"
+        sender = Sender(self.context, self.models, self.instead, self.output, options, is_pattern, self.fold)
         was_corrected = False
         if "llm" in self.arguments:
             self.models = models_for(self.arguments["llm"], run.agent.hosts[0])
@@ -134,7 +138,7 @@ class Question:
                 retries_left -= 1
                 extra += [reply.as_message(), Message("user", f"That answer is invalid. {fault} Give it again.")]
                 if run.usage.tool_calls or not retries_left:  # until then, it may need one to find the answer
-                    tools = []  # without tools, a server can be made to follow the schema
+                    tools, sender.fold = [], None  # without tools, a server can be made to follow the schema
             calls = reply.tool_calls if reply.complete else ()
             reply.tool_calls = [self._with_id(call, f"{key}#{index}") for index, call in enumerate(calls)]
         except BaseException as error:
@@ -149,6 +153,7 @@ class Question:
         self.was_streamed = bool(exchange.said)
         record = exchange.accept(reply)
         record.kept, record.prompt, record.offered = self.keep, self.prompt or (), offered if has_strayed else None
+        record.folded = sender.folded if reply.tool_calls else None
         record.private, record.spoken, record.sample = run.is_private, spoken, run.sample
         return record
 

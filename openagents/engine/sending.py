@@ -1,6 +1,7 @@
 """Makes an ask's request from its conversation, and gets one reply to it: from the first model, or a fallback."""
 
 import logging
+from collections.abc import Callable, Sequence
 from copy import deepcopy
 from dataclasses import dataclass, replace
 from functools import partial
@@ -19,6 +20,8 @@ from openagents.errors import ProviderError
 from openagents.messages import Message, Reply, Request, ToolSpec, well_formed
 from openagents.outputs import OutputType
 
+Fold = Callable[[Sequence[ToolSpec]], Sequence[ToolSpec]]
+
 EMPTY = "The reply was empty."
 SUMMARIZE = (
     "Do not go on with the task, and call no tool. The conversation above is about to be replaced by your summary "
@@ -30,7 +33,10 @@ log = logging.getLogger("openagents")
 
 @dataclass
 class Sender:
-    """`instead` replaces the conversation. With `expects_words`, an empty reply may be a passing failure."""
+    """`instead` replaces the conversation. With `expects_words`, an empty reply may be a passing failure.
+
+    `fold` puts other tools in place of those that hooks leave in a request, whose names are then in `folded`.
+    """
 
     context: Context
     models: list[Model]
@@ -38,10 +44,12 @@ class Sender:
     output: OutputType | None
     options: dict[str, Any]
     expects_words: bool
+    fold: Fold | None = None
     is_summary: bool = False
 
     def __post_init__(self) -> None:
         self.run: Run = self.context._run
+        self.folded: list[str] | None = None
 
     async def send(self, exchange: Exchange, extra: list[Message], tools: list[ToolSpec]) -> tuple[Request, Reply]:
         """The first model's reply, or else a fallback's."""
@@ -70,7 +78,8 @@ class Sender:
             wants_summary = run.setup.limits.compaction == "summarize" and self.instead is None
             summarize = partial(self._summarize, exchange, system, tools) if wants_summary else None
             cap = self.options.get("max_tokens") or model.config.max_tokens
-            return Repairing(exchange, turns, bytes_in(system) + size_of_tools(tools), cap, summarize)
+            fixed = bytes_in(system) + size_of_tools(self.fold(tools) if self.fold else tools)
+            return Repairing(exchange, turns, fixed, cap, summarize)
 
         fitting = fit() if run.trim or run.window_of(model) else None
         try:
@@ -118,7 +127,7 @@ class Sender:
         """An ask that begins as the last one did, so that the server's cache covers it. Empty if it fails."""
         messages = [Message("system", _with_summary(system, earlier)), *going, Message("user", SUMMARIZE)]
         options = {name: value for name, value in self.options.items() if name not in ("tool_choice", "max_tokens")}
-        sender = Sender(self.context, self.models, messages, None, options, expects_words=False, is_summary=True)
+        sender = replace(self, instead=messages, output=None, options=options, expects_words=False, is_summary=True)
         aside = Exchange(self.run, exchange.key, exchange.parent_span, ())
         self.run.count_ask()
         try:
@@ -152,6 +161,9 @@ class Sender:
             request.tools = [ToolSpec(tool.name, tool.description, deepcopy(tool.parameters)) for tool in tools]
             request = await self.run.hook("before_model", request, self.context)
             request.messages = well_formed(as_messages(request.messages))
+        if self.fold:
+            self.folded = [tool.name for tool in request.tools]
+            request.tools = self.fold(request.tools)
         return request
 
 

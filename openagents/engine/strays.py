@@ -13,6 +13,20 @@ class Unoffered(str):
     offered: list[str]
 
 
+class Folded(str):
+    """The name of a tool that the model was offered in place of the tools `inside`."""
+
+    inside: list[str]
+
+    def confine(self, call: ToolCall) -> ToolCall:
+        """A call that is made on this one's behalf, marked if it is of any other tool."""
+        if call.tool in self.inside:
+            return call
+        name = Unoffered(call.tool)
+        name.offered = self.inside
+        return replace(call, tool=name)
+
+
 def note_strays(run: Run, ask: Ask) -> list[ToolCall]:
     """The reply's calls, with those marked that its request did not offer."""
     calls = [replace(each) for each in ask.reply.tool_calls]
@@ -21,7 +35,11 @@ def note_strays(run: Run, ask: Ask) -> list[ToolCall]:
             each.tool = name = Unoffered(each.tool)
             name.offered = ask.offered
             run.stray_calls.append(replace(each))
-        elif run.stray_calls:  # the same call is now the model's to make
+            continue
+        if ask.folded is not None:
+            each.tool = folded = Folded(each.tool)
+            folded.inside = ask.folded
+        if run.stray_calls:  # the same call is now the model's to make
             run.stray_calls = [x for x in run.stray_calls if (x.tool, x.params) != (each.tool, each.params)]
     return calls
 

@@ -397,6 +397,7 @@ class Ask(Finish):
 
     `offered` names the request's tools, if the model called another. `private` keeps the text from
     observers, since a hook has yet to see it. `spoken` says that it was streamed as the answer.
+    `folded` names the tools that hooks left in the request, if the model was offered others in their place.
     """
 
     kind = "ask"
@@ -408,6 +409,7 @@ class Ask(Finish):
     prompt: Sequence[Message] = ()
     own_usage: Usage | None = None
     offered: list[str] | None = None
+    folded: list[str] | None = None
     private: bool = False
     spoken: bool = False
     sample: Sample | None = None

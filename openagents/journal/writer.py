@@ -289,6 +289,11 @@ class Journal:
         filters |= {} if turn is None else {"turns": range(turn, turn + 1)}
         return await call_store(self.store, lambda: self.store.read(self.session_id or "", **filters))
 
+    async def of_run(self, run_id: str, kind: str) -> list[Record]:
+        if run_id == self.run_id:  # it may not be stored yet, or ever
+            return [record for record in self.records if record.kind == kind]
+        return await self.read(run_id=run_id, kind=kind) if self.session_id is not None else []
+
     def ends_now(self, indexes: Iterable[int]) -> Iterator[tuple[int, str, End]]:
         """The index, run id and `end` record of each of these turns, which are in rising order."""
         by_stored = dict(zip(self.stored_turns(indexes := [*indexes]), indexes, strict=True))

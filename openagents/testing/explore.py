@@ -59,6 +59,7 @@ class Explorer:
             for result in range(1, min(len(cast.possible_results(tool)), MAX_WORDS)):
                 yield (COMMON if result < 4 else UNUSUAL), {"outcomes": [*before, result]}
         for index, request in [*enumerate(trial.run.requests)][len(scenario.replies) :][:MAX_POSITIONS]:
+            request = replace(request, tools=[*cast.functions_in(request.tools).values(), *request.tools])
             before_it = [*scenario.replies, *[None] * (index - len(scenario.replies))]
             for price, moves in _moves(request, words):
                 yield price, {"replies": [*before_it, *moves]}

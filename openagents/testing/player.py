@@ -175,7 +175,7 @@ class Player:
         # An unknown outcome is news to the pattern, and a replay is quicker than the timeouts and races of its own.
         before = RunLog([record for record in stored if record.turn == stored[-1].turn])
         running = [start for x in before.effects.values() if (start := x.get(Start)) and not x.outcome]
-        unknown = any(not self.cast.tools[start.call.tool].idempotent for start in running)
+        unknown = any(not start.idempotent for start in running)
         raced = first.cancelled_itself and trial.effects
         # The engine drops old turns for a model that asks it to, and forgets that it did.
         trimmed = any(getattr(move, "context_overflow", False) for move in first.run.scenario.replies)

@@ -83,7 +83,8 @@ class Watched(Observed):
             trial.tell("pattern", f"asks with the messages [{', '.join(message.role for message in sent[-8:])}]")
             trial.object_to(laws.REQUESTS, fault)
         trial.shape.append((type(messages), options.get("output_type") is None, options.get("tools") is None))
-        tools = [getattr(tool, "name", tool) for tool in options.get("tools") or ()]
+        given = options.get("tools") or ()
+        tools = "folded" if callable(given) else [getattr(tool, "name", tool) for tool in given]
         with self._effect("ask", sent if is_own else messages, tools, options.get("output_type") is None):
             return await super().ask(sent if is_own else messages, **options)
 

@@ -3,12 +3,13 @@
 import json
 import re
 from collections import Counter
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from copy import copy, deepcopy
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 from openagents import ProviderError, Reply, Request, Tool, ToolCall, ToolSpec
+from openagents.builtins.patterns.code_act.functions import functions_of
 from openagents.errors import suggest
 from openagents.testing.scenario import Move, Outcome, Scenario
 from openagents.testing.values import HUGE, MARKUP, Schema, variants
@@ -43,6 +44,20 @@ class Cast:
             is_text = self.result_schemas[tool] == {"type": "string"}
             self._results[tool, text] = values + ([HUGE, MARKUP, *self.words] if is_text else [])
         return self._results[tool, text]
+
+    def takes_code(self, tool: ToolSpec) -> bool:
+        """Whether it is the pattern's own, takes one argument, and declares some of the tools as Python functions."""
+        if tool.name in self.tools or len(tool.parameters.get("required", ())) != 1:
+            return False
+        return bool(self._declared_by(tool))
+
+    def functions_in(self, offered: Sequence[ToolSpec]) -> dict[str, Tool]:
+        """The tools that a script can reach, by their names in it."""
+        return next((self._declared_by(tool) for tool in offered if self.takes_code(tool)), {})
+
+    def _declared_by(self, tool: ToolSpec) -> dict[str, Tool]:
+        functions = functions_of(self.tools.values()).items()
+        return {name: self.tools[each["tool"]] for name, each in functions if f"async def {name}(" in tool.description}
 
 
 def valid_call(tool: ToolSpec, text: str = "text") -> ToolCall:
@@ -82,7 +97,9 @@ class World:
             return move
         choice = request.options.get("tool_choice", "auto")
         offered = [tool for tool in request.tools if choice in ("auto", "required", tool.name)]
-        withheld = self.cast.tools.keys() - {tool.name for tool in offered}
+        withheld = self.cast.tools.keys() - {
+            tool.name for tool in (*offered, *self.cast.functions_in(offered).values())
+        }
         reply = None if move is None else _as_reply(move)
         if reply is None or any(not offered or call.tool in withheld for call in reply.tool_calls):
             own = self.cast.answer(request) if self.cast.answer else None
@@ -92,7 +109,19 @@ class World:
             reply = replace(reply, text=reply.text + self.mark * (not request.output_schema), tool_calls=calls)
         if offered and choice != "auto" and not reply.tool_calls:
             return _as_reply(valid_call(offered[0]))
-        return reply
+        return self._in_code(reply, offered)
+
+    def _in_code(self, reply: Reply, offered: list[ToolSpec]) -> Reply:
+        """Calls of tools that are offered only as functions become one script."""
+        names = {tool.name: name for name, tool in self.cast.functions_in(offered).items() if tool not in offered}
+        inside = [call for call in reply.tool_calls if call.tool in names]
+        if not inside:
+            return reply
+        runner = next(filter(self.cast.takes_code, offered))
+        calls = ", ".join(f"{names[call.tool]}(**{call.params!r})" for call in inside)
+        script = f"await {calls}" if len(inside) == 1 else f"import asyncio\nawait asyncio.gather({calls})"
+        own = ToolCall(runner.name, {runner.parameters["required"][0]: script}, malformed=inside[0].malformed)
+        return replace(reply, tool_calls=[own, *(call for call in reply.tool_calls if call.tool not in names)])
 
     def _marked(self, params: dict[str, Any]) -> dict[str, Any]:
         return {name: value + self.mark if isinstance(value, str) else value for name, value in params.items()}

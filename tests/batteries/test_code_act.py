@@ -10,6 +10,7 @@ import anyio
 import pytest
 
 from openagents import Agent, ApprovalRequired, Final, ReplayError, Reply, ToolCall, ToolError, tool
+from openagents.testing import check_pattern
 
 pytestmark = pytest.mark.anyio
 EXAMPLE = Path(__file__).parents[2] / "examples" / "code_act" / "run.py"
@@ -212,6 +213,86 @@ async def test_an_unfinished_call_that_stops_short_in_a_replay_can_be_resumed_ag
     with pytest.raises(ReplayError):
         await agent.resume(session_id="s", decisions=decisions)
     assert (await agent.resume(session_id="s", decisions=decisions)) == "paid" and paid == [1]
+
+
+class Hide:
+    def __init__(self, *names):
+        self.names = names
+
+    async def before_model(self, request):
+        request.tools = [each for each in request.tools if each.name not in self.names]
+
+
+@pytest.mark.parametrize(
+    "script", ["await pay(1)", "pay(1)", "import asyncio\nawait asyncio.gather(pay(1), pay(2))", "await keep(1)"]
+)
+async def test_a_tool_that_a_hook_hides_is_neither_shown_nor_run(script):
+    paid, requests, hook = [], [], Hide()
+
+    async def hide():
+        hook.names = ["pay"]
+
+    _, text = await told(["keep = pay\nawait hide()", script], [payer(paid), hide], requests, hooks=[hook])
+    assert 'Unknown tool "pay"' in text and not paid
+    assert ["def pay(" in spec.description for request in requests for spec in request.tools] == [True, False, False]
+
+
+@pytest.mark.parametrize(("before", "after", "expected"), [(["pay"], [], [1]), ([], ["pay"], [1, 2])])
+async def test_a_resume_goes_by_what_the_hook_left_in_the_request(before, after, expected):
+    paid, hook = [], Hide(*before)
+    tools = [payer(paid), {"impl": payer(paid, approval=True), "id": "gated"}]
+    agent = coder(["await gated(1)\nawait pay(2)"], tools, hooks=[hook])
+    [call] = (await agent.run_detailed("go", session_id="s")).calls
+    hook.names = after
+    await agent.resume(session_id="s", decisions={call.id: True})
+    assert paid == expected
+
+
+async def test_a_tool_that_is_not_enabled_is_neither_shown_nor_run():
+    paid, requests = [], []
+    [text] = await told(["await pay(1)"], [payer(paid, enabled=lambda context: False)], requests)
+    assert "pay" in text and not paid and "def pay(" not in requests[0].tools[0].description
+
+
+async def test_a_hook_rewrites_what_the_model_reads_of_a_function():
+    class Reword:
+        async def before_model(self, request):
+            request.tools[0].description = "Settle it."
+            del request.tools[0].parameters["properties"]["amount"]
+
+    await told([], [payer([])], requests := [], hooks=[Reword()])
+    assert 'async def pay(*, memo: str = \'\'):\n    """Settle it.' in requests[0].tools[0].description
+
+
+async def test_a_call_runs_with_the_arguments_that_its_approver_gave():
+    paid = []
+    agent = coder(["[await pay(n) for n in (100, 200)]"], [payer(paid, approval=True)])
+    result, _ = await finish(agent, lambda call: {"approved": True, "params": {"amount": call.params["amount"] / 10}})
+    assert paid == [10, 20] and result == "[10.0, 20.0]"
+
+
+async def test_a_script_goes_on_with_a_result_that_the_user_supplied():
+    paid = []
+    agent = coder(["await pay(1)\nawait pay(int(await ask_user('How much?')))"], [payer(paid), "ask_user"])
+    result, pauses = await finish(agent, lambda call: {"result": "7"})
+    assert paid == [1, 7] and result == "7.0" and len(pauses) == 1
+
+
+async def test_a_transfer_takes_effect_once_its_script_has_ended():
+    paid = []
+    billing = Agent(llm=lambda request: "Billing here.", name="billing")
+    scripts = ["await transfer_to_billing()\nawait pay(1)"]
+    agent = coder(scripts, [payer(paid, approval=True)], handoffs=[billing])
+    result, pauses = await finish(agent)
+    assert result == "Billing here." and paid == [1] and len(pauses) == 1
+
+
+@pytest.mark.real
+def test_it_keeps_the_laws_of_patterns_while_it_calls_tools():
+    reached = set()
+    results = {name: lambda name=name, **_: reached.add(name) or "ok" for name in ("send", "lookup")}
+    check_pattern("code_act", results=results, max_examples=5, seed=0)
+    assert reached == {"send", "lookup"}
 
 
 PAYEES = ["Acme", "Birch", "Cobalt", "Dune"]

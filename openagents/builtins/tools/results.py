@@ -31,7 +31,7 @@ class ReadResult:
             call_id: The id that stands in place of the result. By default, the latest result that needs paging.
         """
         # A page is a result too, and must not be cut in its turn.
-        size = max(min(self.page_chars, context._run.setup.limits.max_tool_result_chars - NOTE_CHARS), 1)
+        size = max(min(self.page_chars, context.max_result_chars - NOTE_CHARS), 1)
         text, attachments = await _find(context, call_id, size + NOTE_CHARS)
         if offset > len(text):
             raise ToolError(f"offset {offset} is past the end: there are {len(text)} characters.")
@@ -43,13 +43,13 @@ class ReadResult:
 
 async def _find(context: Context, call_id: str, long: int) -> tuple[str, Sequence[Attachment]]:
     """Only results that are in the conversation are served, and as hooks left them."""
-    journal = context._run.journal
+    history = context.history
     if message := _among(context.messages, call_id, long):
-        return _whole(message, journal.records), message.attachments
-    for stop in range(len(context.history), 0, -TURNS_AT_A_TIME):
-        for turn in reversed(await context.history.read(max(stop - TURNS_AT_A_TIME, 0), stop)):
+        return _whole(message, await history.records(context.run_id, Result.kind)), message.attachments
+    for stop in range(len(history), 0, -TURNS_AT_A_TIME):
+        for turn in reversed(await history.read(max(stop - TURNS_AT_A_TIME, 0), stop)):
             if message := _among(turn.messages, call_id, long):
-                return _whole(message, await journal.read(run_id=turn.run_id, kind=Result.kind)), message.attachments
+                return _whole(message, await history.records(turn.run_id, Result.kind)), message.attachments
     raise ToolError(f"This conversation has no result {call_id or 'that needs paging'}. Use an id that it shows.")
 
 
@@ -63,7 +63,7 @@ def _among(messages: Sequence[Message], call_id: str, long: int) -> Message | No
 def _whole(message: Message, records: Sequence[Record]) -> str:
     """The recorded text, if the message is a cut of it. What a pattern wrote in its place is served as it is."""
     for record in records:
-        if record.kind == Result.kind and (result := parse(record, Result)).call.id == message.call_id:
+        if (result := parse(record, Result)).call.id == message.call_id:
             whole = result.message(sys.maxsize).text
             pairs = enumerate(zip(whole, message.text, strict=False))
             shared = next((index for index, (one, other) in pairs if one != other), 0)

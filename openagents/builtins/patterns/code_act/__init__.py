@@ -8,7 +8,7 @@ from pydantic import NonNegativeFloat, PositiveFloat, PositiveInt
 
 from openagents import Context, Final, ToolCall, pattern
 from openagents.builtins.extras import require
-from openagents.builtins.patterns.code_act.functions import RUN_CODE, functions_of, run_code_spec
+from openagents.builtins.patterns.code_act.functions import RUN_CODE, as_run_code, functions_of
 from openagents.builtins.patterns.code_act.interpreter import Interpreter, Limits
 from openagents.builtins.patterns.code_act.script import run_script
 
@@ -43,7 +43,7 @@ class CodeAct:
             while True:
                 # Journaled, so that a script means the same after a resume, whatever tools there are by then.
                 functions = await context.once("functions", list_functions)
-                reply = await context.ask(tools=[run_code_spec(functions, self.limits, context.tools.values())])
+                reply = await context.ask(tools=partial(as_run_code, functions, self.limits))
                 if not reply.tool_calls:
                     break
                 for call in reply.tool_calls:

@@ -71,17 +71,21 @@ def bind(name: str, function: Function, args: Sequence[Any], kwargs: dict[str, A
     return ToolCall(function["tool"], params)
 
 
-def run_code_spec(functions: dict[str, Function], limits: Limits, tools: Iterable[ToolSpec]) -> ToolSpec:
+def as_run_code(functions: dict[str, Function], limits: Limits, tools: Iterable[ToolSpec]) -> list[ToolSpec]:
     specs = {tool.name: tool for tool in tools}
     stubs = [_stub(name, each, specs[each["tool"]]) for name, each in functions.items() if each["tool"] in specs]
     guide = GUIDE.format(seconds=limits.seconds, calls=limits.calls)
-    return ToolSpec(RUN_CODE, "\n\n".join([guide, *stubs]), PARAMETERS)
+    return [ToolSpec(RUN_CODE, "\n\n".join([guide, *stubs]), PARAMETERS)]
 
 
 def _stub(name: str, function: Function, tool: ToolSpec) -> str:
-    schema, parameters = tool.parameters, []
+    schema, parameters, has_gap = tool.parameters, list[str](), False
     for usable, own in function["parameters"].items():
-        part = schema.get("properties", {}).get(own)
+        if (part := schema.get("properties", {}).get(own)) is None:  # a hook hid it, and it still has its position
+            has_gap = True
+            continue
+        if has_gap and "*" not in parameters:
+            parameters.append("*")
         default = repr(part["default"]) if isinstance(part, dict) and "default" in part else "..."
         parameters.append(f"{usable}: {_type(part)}" + ("" if own in schema.get("required", ()) else f" = {default}"))
     if schema.get("additionalProperties"):
