@@ -18,7 +18,8 @@ writer.start()
 for number in range(10):
     if not (child := os.fork()):
         signal.alarm(20)
-        assert store.acquire(f"child {number}", "child")
+        while not store.acquire(f"child {number}", "child"):
+            pass  # a lease is also refused while the parent's writer has the file locked
         store.append(f"child {number}", "child", [Record(0, 0, "r", "note", "{}")], True)
         # A copy in memory is the child's alone. A shared store's lease is still the parent's.
         assert store.acquire("busy", "child") == (kind == "in_memory")
