@@ -10,6 +10,7 @@ import anyio
 from openagents import ConfigError, Context, Final, ProviderError, Reply, ToolCall, ToolError
 from openagents.actions import Action
 from openagents.context import as_messages
+from openagents.engine.answered import AnsweredAction
 from openagents.journal.records import canonical, through_json
 from openagents.testing import laws
 from openagents.testing.relay import Observed, called
@@ -118,5 +119,5 @@ class Watched(Observed):
         else:
             trial.tell("pattern", f"yields {', '.join(map(spelled, calls))}" if calls else "continues")
         for call in calls:
-            if fault := trial.world.fault_in(call):
+            if not isinstance(call, AnsweredAction) and (fault := trial.world.fault_in(call)):
                 trial.object_to(laws.ACTIONS, fault)

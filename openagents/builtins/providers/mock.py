@@ -1,6 +1,7 @@
 """A deterministic stand-in for a model, for demos and first steps."""
 
 import json
+from contextlib import suppress
 from typing import Any
 
 from openagents import Reply, Request, ToolCall, provider
@@ -22,7 +23,7 @@ async def mock(request: Request) -> Reply:
     if results:
         answer = results[-1].text
     elif len(words) > 1 and words[0] == "/tool" and (request.tools or request.output_schema is None):
-        call = ToolCall(words[1], _arguments(request, words[1], "".join(words[2:]).strip()))
+        call = _call(request, words[1], "".join(words[2:]).strip())
         return Reply(tool_calls=[call], finish_reason="tool_calls")
     elif request.output_schema is not None:
         answer = said
@@ -33,14 +34,18 @@ async def mock(request: Request) -> Reply:
     return Reply(answer)
 
 
-def _arguments(request: Request, tool: str, text: str) -> dict[str, Any]:
+def _call(request: Request, tool: str, text: str) -> ToolCall:
+    """A tool that is offered only as a Python function is called from a script."""
+    params: dict[str, Any] | None = None if text else {}
     if text.startswith("{"):
-        try:
-            return dict(json.loads(text))
-        except ValueError:
-            pass  # then it is text that starts with a brace
-    properties = next((spec.parameters.get("properties") for spec in request.tools if spec.name == tool), None)
-    return {next(iter(properties or ["query"])): text} if text else {}
+        with suppress(ValueError):  # then it is text that starts with a brace
+            params = dict(json.loads(text))
+    specs = {spec.name: spec for spec in request.tools}
+    runner = next((spec.name for spec in request.tools if f"async def {tool}(" in spec.description), None)
+    if runner and tool not in specs:
+        tool, text, params = runner, f"await {tool}({repr(text) if params is None else f'**{params!r}'})", None
+    properties = specs[tool].parameters.get("properties") if tool in specs else None
+    return ToolCall(tool, {next(iter(properties or ["query"])): text} if params is None else params)
 
 
 def _example(schema: Any, root: dict[str, Any], text: str, depth: int = 0) -> Any:
