@@ -1,0 +1,103 @@
+// A run's model requests, tool calls, waits and sub-agents, as bars on one time axis.
+
+import { followRun } from "./api.js";
+import { byId, el, fill, keepInStep } from "./dom.js";
+import { asText, count, dotted, duration, spent } from "./format.js";
+
+const TICK_MS = 250;
+const KINDS = { model: "model", tool: "tool", approval: "wait", run: "agent" };
+const OPENERS = ["model.started", "tool.started", "approval.requested", "run.started"];
+const CLOSERS = ["model.completed", "model.failed", "tool.completed", "tool.failed", "approval.decided", "run.completed"];
+const panel = byId("timeline");
+let shown = null;
+
+/** The journal has no `model.started`, so a span may be known only by its end and its duration. */
+function spansOf(events) {
+  const spans = new Map();
+  const depths = new Map();
+  for (const { name, data, time, span_id, parent_span_id, agent_id } of events) {
+    depths.set(span_id, (depths.get(parent_span_id) ?? -2) + 1);
+    const isEnd = CLOSERS.includes(name);
+    if (!parent_span_id || !(isEnd || OPENERS.includes(name))) continue;
+    const kind = KINDS[name.split(".")[0]];
+    const key = `${kind} ${span_id}`;
+    const start = time - (data.duration_ms ?? 0) / 1000;
+    if (!spans.has(key)) spans.set(key, { key, kind, start, depth: Math.max(depths.get(span_id), 0), data: {} });
+    const span = spans.get(key);
+    Object.assign(span.data, data);
+    span.name = data.tool || data.model || data.provider || agent_id;
+    span.end = isEnd ? time : null;
+    span.hasFailed = name.endsWith(".failed") || data.approved === false;
+  }
+  return [...spans.values()];
+}
+
+function row({ kind, name, depth, data, hasFailed }) {
+  const facts = {
+    Arguments: data.params, Input: data.input, Said: data.text, Result: data.result ?? data.output,
+    Calls: data.tool_calls?.map((call) => call.tool).join(", "), Approved: data.approved, Reason: data.reason,
+    Error: data.error ?? data.error_type, Spent: spent(data.usage),
+  };
+  const known = Object.entries(facts).filter(([, value]) => (value ?? "") !== "");
+  const list = known.map(([label, value]) => [el("dt", {}, label), el("dd", {}, el("pre", {}, asText(value)))]);
+  const what = el("span.what", {}, el("span.kind", {}, kind), el("b", {}, name));
+  what.style.paddingLeft = `${depth * 14}px`;
+  const summary = el("summary", {}, what, el("time.dim"), el("span.track", {}, el("span.bar")));
+  return el(`details.span.${kind}${hasFailed ? ".failed" : ""}`, {}, summary, el("dl", {}, list));
+}
+
+function draw() {
+  const { turn, events } = shown;
+  const spans = spansOf(events);
+  const began = events[0]?.time ?? 0;
+  // Time is counted on from the last event, since this machine's clock may differ from the server's.
+  if (shown.heard !== events.length) Object.assign(shown, { heard: events.length, heardAt: performance.now() });
+  const sinceLast = turn.status === "running" ? (performance.now() - shown.heardAt) / 1000 : 0;
+  const now = (events.at(-1)?.time ?? 0) + sinceLast;
+  const share = (seconds) => `${(100 * Math.max(seconds, 0)) / (now - began || 1)}%`;
+
+  keepInStep(byId("spans"), spans, (span) => `${turn.runId} ${span.key} ${span.end}`, row);
+  spans.forEach(({ start, end }, at) => {
+    const node = byId("spans").children[at];
+    const length = Math.max((end ?? now) - start, 0);
+    node.classList.toggle("open-ended", end === null && !turn.isOver);
+    node.querySelector("time").textContent = duration(length);
+    Object.assign(node.querySelector(".bar").style, { left: share(start - began), width: share(length) });
+  });
+  const calls = count(spans.filter((span) => span.kind === "tool").length, "tool call");
+  const usage = events.findLast((event) => !event.parent_span_id && event.data.usage)?.data.usage;
+  fill(byId("totals"), dotted(`Turn ${turn.index + 1}`, duration(now - began), calls, spent(usage)));
+}
+
+export const timeline = {
+  get isOpen() {
+    return shown !== null;
+  },
+
+  async open(sessionId, turn) {
+    const opener = shown?.opener ?? document.activeElement;
+    timeline.close();
+    const events = turn.events ?? [];
+    const own = { turn, events, opener, leaving: new AbortController(), timer: setInterval(timeline.draw, TICK_MS) };
+    shown = own;
+    panel.hidden = false;
+    draw();
+    if (!turn.events) await followRun(sessionId, turn.runId, null, own.leaving.signal, (event) => events.push(event));
+    timeline.draw();
+  },
+
+  draw() {
+    if (shown && (shown.turn.status === "running" || shown.heard !== shown.events.length)) draw();
+  },
+
+  close() {
+    if (!shown) return;
+    if (panel.contains(document.activeElement)) shown.opener.focus();
+    clearInterval(shown.timer);
+    shown.leaving.abort();
+    shown = null;
+    panel.hidden = true;
+  },
+};
+
+byId("close-timeline").onclick = timeline.close;

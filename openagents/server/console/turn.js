@@ -1,0 +1,95 @@
+// A turn as the chat shows it: its input and a list of parts, from the transcript or from its run's events.
+
+import { asText } from "./format.js";
+
+const OPEN_STATES = ["running", "approval", "question", "decided"];
+
+export class Turn {
+  parts = [];
+  /** What the timeline is drawn from. It is null for a turn that was read from the transcript. */
+  events = null;
+  cursor = null;
+  problem = "";
+  #calls = new Map();
+  #saying = null;
+
+  /** A stored turn's messages hold stand-ins for what has not happened yet, so an open one starts empty. */
+  constructor(index, { input, run_id, agent_id, status, messages, output }) {
+    const attachments = messages[0]?.attachments ?? [];
+    Object.assign(this, { index, input, attachments, status, runId: run_id, agentId: agent_id });
+    if (!this.isOver) {
+      this.events = [];
+      return;
+    }
+    for (const message of messages.slice(messages[0]?.role === "user" ? 1 : 0)) this.#read(message);
+    if (output !== null && !this.answer) this.#add("text", asText(output));
+  }
+
+  get isOver() {
+    return this.status === "completed" || this.status === "closed";
+  }
+
+  get answer() {
+    return this.parts.findLast((part) => part.kind === "text")?.text ?? "";
+  }
+
+  #add(kind, text) {
+    this.parts.push({ kind, text });
+    return this.parts.at(-1);
+  }
+
+  /** A part's `version` tells its view that it has changed. */
+  #call(id, changes) {
+    if (!this.#calls.has(id)) this.#calls.set(id, Object.assign(this.#add("call"), { id, version: 0 }));
+    const call = this.#calls.get(id);
+    Object.assign(call, changes, { version: call.version + 1 });
+  }
+
+  #read({ role, text, reasoning, tool_calls, call_id, is_error }) {
+    if (role === "tool") return this.#call(call_id, { result: text, state: is_error ? "error" : "succeeded" });
+    if (reasoning) this.#add("reasoning", reasoning);
+    if (text) this.#add(role === "assistant" ? "text" : "steer", text);
+    for (const { id, tool, params } of tool_calls) this.#call(id, { tool, params, state: "skipped" });
+  }
+
+  #say(kind, text) {
+    if (this.#saying?.kind !== kind) this.#saying = this.#add(kind, "");
+    this.#saying.text += text;
+  }
+
+  hear(event, cursor) {
+    const { name, data } = event;
+    const { call_id: id, tool, params } = data;
+    this.cursor = cursor;
+    if (!name.endsWith("delta")) this.events.push(event);
+    if (name === "model.delta") this.#say("text", data.text);
+    else if (name === "model.reasoning_delta") this.#say("reasoning", data.text);
+    else if (name === "model.restarted") this.#unsay();
+    else if (name === "model.completed") this.#saying = null;
+    else if (name === "run.steered") this.#add("steer", data.text);
+    else if (name === "run.handed_off") this.#add("note", `${data.from_agent} handed over to ${data.to_agent}`);
+    else if (name === "approval.requested") this.#call(id, { tool, params, state: awaited(data) });
+    else if (name === "approval.decided") this.#call(id, { state: "decided" });
+    else if (name === "tool.started") this.#call(id, { tool, params, state: "running" });
+    else if (name === "tool.progress") this.#call(id, { tool, progress: data.progress });
+    else if (name === "tool.completed") this.#call(id, { tool, state: "succeeded", result: data.result });
+    else if (name === "tool.failed") this.#call(id, { tool, state: data.outcome ?? "failed", result: data.error });
+  }
+
+  #unsay() {
+    this.parts = this.parts.filter((part) => part !== this.#saying);
+    this.#saying = null;
+  }
+
+  /** A closed run announces no end for the calls that it left open. */
+  settle(status) {
+    this.status = status;
+    if (!this.isOver) return;
+    this.problem = "";
+    for (const { id, state } of this.#calls.values()) {
+      if (OPEN_STATES.includes(state)) this.#call(id, { state: state === "running" ? "unknown" : "skipped" });
+    }
+  }
+}
+
+export const awaited = (call) => (call.external ? "question" : "approval");
