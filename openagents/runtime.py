@@ -77,7 +77,7 @@ class Runtime:
     def __init__(self, config: ConfigSource | RuntimeConfig) -> None:
         self.config = config = config if isinstance(config, RuntimeConfig) else load_config(config)
         self._host = Host(config)
-        self._admission = Admission()
+        self._admission, self._starting = Admission(), Admission()
         self.events = EventBus(max(agent.runtime.event_queue_size for agent in config.agents))
         builder = Builder(self._host)
         default_store = Recipe(registry.get("session_store", "in_memory"), {}, "")
@@ -187,9 +187,13 @@ class Runtime:
             options["session_id"] = f"run-{os.urandom(12).hex()}"
         job = self._job(input_text, output_type, options)
         self._admission.check_open()
-        if job.run_id is not None and not job.decisions and await self._sessions.is_going_on(job):
-            return Run(self._reach, job.session_id or "", job.run_id, output_type)
-        return await self._detach(job, self._submit)
+        if input_text is not None and job.run_id is None:
+            return await self._detach(job, self._submit)
+        # The second of a double click waits for the first to begin, and not for its end.
+        async with self._starting.admit(repr((job.session_id, job.run_id)), sys.maxsize):
+            if (run_id := await self._sessions.repeated_run(job)) is not None:
+                return Run(self._reach, job.session_id or "", run_id, output_type)
+            return await self._detach(job, self._submit)
 
     async def attach(self, session_id: str, run_id: str | None = None, *, output_type: Any = None) -> Run[Any]:
         """The handle on a run of any process, by default the session's last."""
@@ -347,10 +351,10 @@ class Runtime:
                 if isinstance(run, RunResult):
                     return run
                 try:
-                    if recovering:
-                        await begin_recovery(run)
                     if control:
                         await control.attach(run, lambda: self.closed or job.detached)
+                    if recovering and not (control and control.is_stopping):
+                        await begin_recovery(run)
                     with control.scope if control else nullcontext():
                         return run.result("completed", await live(run))
                 except Pause:

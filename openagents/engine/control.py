@@ -27,7 +27,7 @@ class Control:
         self.run: Run | None = None
         self.scope = anyio.CancelScope()
         self.is_stopping = self._was_woken = False
-        self._by_session, self._seen = by_session, set[str]()
+        self._by_session, self._seen = by_session, set[str]()  # the ids of signals, and of steering messages
         self._call_soon = loop_caller()
         self._clock = anyio.lowlevel.current_token().backend_class.current_time  # a callback has no task to tell by
 
@@ -45,13 +45,14 @@ class Control:
 
     async def attach(self, run: Run, is_shutdown: Callable[[], bool]) -> None:
         """`is_shutdown` says whether a cancellation is the process's going away, and not a caller's choice."""
+        earlier = await call_store(self.store, partial(self._read, run.journal.run_id)) if run.is_resumed else []
         self.run, self._by_session[self.session_id] = run, self
         run.is_shutting_down = lambda: not self.is_stopping and is_shutdown()
-        if run.is_resumed:
-            for signal in await call_store(self.store, self._read):
-                # Whoever steered an earlier attempt has been told that it was too late. A stop still stands.
-                self._seen.update([signal["id"]] if "text" in signal else ())
-                self._deliver(signal)
+        self._seen.update(steer.id for steer in run.steering)
+        for signal in earlier:
+            # Whoever steered an earlier attempt has given up, or will send it again. A stop still stands.
+            self._seen.update([signal["id"]] if "text" in signal else ())
+            self._deliver(signal)
         if self._was_woken:
             self._wake()
 
@@ -61,23 +62,24 @@ class Control:
 
     def _wake(self) -> None:
         self._was_woken = True
-        if self.run:  # the store may be calling from inside a lock of its own
-            threading.Thread(target=self._fetch, name="openagents-signals", daemon=True).start()
+        if run := self.run:  # the store may be calling from inside a lock of its own
+            threading.Thread(target=self._fetch, args=[run], name="openagents-signals", daemon=True).start()
 
-    def _fetch(self) -> None:
+    def _fetch(self, run: Run) -> None:
         try:
-            for signal in self._read():
+            for signal in self._read(run.journal.run_id):
                 self.send(signal)
         except StoreError as error:
             logging.getLogger("openagents").warning("The signals of session %r: %s", self.session_id, error)
 
-    def _read(self) -> list[dict[str, Any]]:
-        run_id = self.run.journal.run_id if self.run else ""
+    def _read(self, run_id: str) -> list[dict[str, Any]]:
         signals = []
         for text in access.optional(self.store, "signals", list[str], self.session_id, run_id):
             with suppress(ValueError):  # one that this release cannot read must not keep the run from going on
                 match json.loads(text):
-                    case {"id": _, "run_id": _, "text": str()} | {"id": _, "run_id": _, "grace_s": _} as signal:
+                    case {"id": str(), "run_id": _, "steer_id": str(), "text": str()} as signal:
+                        signals.append(signal)
+                    case {"id": str(), "run_id": _, "grace_s": int() | float()} as signal:
                         signals.append(signal)
         return signals
 
@@ -86,7 +88,9 @@ class Control:
             return
         self._seen.add(signal["id"])
         if "text" in signal:
-            run.steering.append(Steer(format=NEWEST_FORMAT, id=signal["id"], text=signal["text"]))
+            if signal["steer_id"] not in self._seen:
+                self._seen.add(signal["steer_id"])
+                run.steering.append(Steer(format=NEWEST_FORMAT, id=signal["steer_id"], text=signal["text"]))
             return
         self.is_stopping = True
         self.scope.deadline = min(self.scope.deadline, self._clock() + signal["grace_s"])

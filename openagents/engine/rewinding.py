@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from openagents.errors import ConfigError, NoSuchSession, SessionError
 from openagents.journal.reader import RunLog, parse
-from openagents.journal.records import NEWEST_FORMAT, Boundary, End, Rewind, Start, SubAgent
+from openagents.journal.records import NEWEST_FORMAT, Boundary, End, Pending, Rewind, Start, SubAgent
 from openagents.journal.writer import Journal
 from openagents.messages import ToolCall
 
@@ -59,15 +59,15 @@ async def cut(journal: Journal, turn: int, read_only: Collection[str]) -> Cut:
 
 
 def _effects_on_the_world(log: RunLog, read_only: Collection[str]) -> list[ToolCall]:
-    """A sub-agent or a script does nothing itself: the calls inside it do."""
-    wrappers = {each.key.rpartition("/")[0] for each in log.of(SubAgent)}
-    starts = [start for effect in log.effects.values() if (start := effect.get(Start))]
-    return [
-        start.call
-        for start in starts
-        if not (start.read_only or start.reruns or start.call.tool in read_only)
-        and not (start.idempotent and start.key in wrappers)
-    ]
+    """A sub-agent or a script does nothing itself: the calls inside it do. An external call is run by its answerer."""
+    wrappers, calls = {each.key.rpartition("/")[0] for each in log.of(SubAgent)}, []
+    for effect in log.effects.values():
+        if start := effect.get(Start):
+            if not (start.read_only or start.reruns or (start.idempotent and start.key in wrappers)):
+                calls.append(start.call)
+        elif (pending := effect.get(Pending)) and (decision := log.decisions.get(pending.call.id)):
+            calls += [pending.call] if pending.external and decision.answer else []
+    return [call for call in calls if call.tool not in read_only]
 
 
 async def record(journal: Journal, parted: Cut) -> None:

@@ -4,7 +4,6 @@ import re
 from collections import deque
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
-from functools import partial
 from zlib import crc32
 
 import anyio
@@ -16,6 +15,7 @@ from openagents.journal import access
 from openagents.journal.reader import Narrator, parse
 from openagents.journal.records import Begin, End, Entry
 from openagents.protocols import SessionStore
+from openagents.records import Record
 
 POLL_S, WATCHED_POLL_S = 0.1, 60  # a store that can be watched is asked only in case it lost its connection
 JOURNALED = ("run.", "approval.", "model.completed", "tool.started", "tool.completed", "tool.failed")
@@ -54,10 +54,16 @@ class Feed:
 
 
 class Tail:
-    """A run's entries as they are written. It is `settled` once the run has ended, or no process holds it."""
+    """A run's entries as they are written. It is `settled` once the run has ended, or no process holds it.
 
-    def __init__(self, store: SessionStore, session_id: str, run_id: str, feed: Feed | None = None) -> None:
+    With `skips_past`, it begins at the run's latest entry.
+    """
+
+    def __init__(
+        self, store: SessionStore, session_id: str, run_id: str, feed: Feed | None = None, *, skips_past: bool = False
+    ) -> None:
         self.store, self.session_id, self.run_id, self.feed = store, session_id, run_id, feed
+        self._skips_past = skips_past
         self.position = -1
         self.last: Entry | None = None
         self.is_settled = False
@@ -84,6 +90,12 @@ class Tail:
             await self._changed.wait()
         self._changed = anyio.Event()
 
+    async def settle(self) -> None:
+        await self.read()
+        while not self.is_settled:
+            await self.wait()
+            await self.read()
+
     async def read(self) -> list[Entry]:
         entries = await call_store(self.store, self._read)
         await anyio.lowlevel.checkpoint_if_cancelled()
@@ -92,17 +104,22 @@ class Tail:
     def _read(self) -> list[Entry]:
         # The lease is looked at first: whoever has let go has written all that it will.
         is_held = bool(self.feed and not self.feed.is_over) or access.is_held(self.store, self.session_id)
-        read = partial(self.store.read, self.session_id, run_id=self.run_id)
-        records = (
-            read() if self.last is None else access.read_after(self.store, self.session_id, self.position, self.run_id)
-        )
-        if self.last is None and not records:
+        if self.last:
+            records = access.read_after(self.store, self.session_id, self.position, self.run_id)
+        elif not (records := self._first_records()):
             raise SessionError(f"Session {self.session_id!r} has no run {self.run_id!r}. Was it deleted?")
         entries = [parse(record, Entry) for record in records]
         if entries:
             self.position, self.last = entries[-1].position, entries[-1]
         self.is_settled = isinstance(self.last, End) or not is_held
         return entries
+
+    def _first_records(self) -> list[Record]:
+        if not self._skips_past:
+            return self.store.read(self.session_id, run_id=self.run_id)
+        if (last := self.store.last(self.session_id)) and last.run_id == self.run_id:
+            return [last]
+        return self.store.read(self.session_id, run_id=self.run_id, kind=End.kind)
 
 
 @dataclass
@@ -191,9 +208,11 @@ class Follower:
         cursor = self._cursor
         for position, event in events:
             self._place = position, self._place[1] + 1 if position == self._place[0] else 1
+            if is_new := self._place > (cursor.position, cursor.count):
+                self._take_live_before(event)
             if event.name == "model.delta":
                 self._recorded_replies.add(event.span_id)
-            if self._place <= (cursor.position, cursor.count):
+            if not is_new:
                 continue
             is_new_attempt = event.name == "run.started" and event.parent_span_id is None
             if event.name == "model.delta":
@@ -204,6 +223,17 @@ class Follower:
             cursor.position, cursor.count = self._place
             if event.name != "model.delta" or event.data["text"]:
                 self._give(event)
+
+    def _take_live_before(self, recorded: Event) -> None:
+        """The journal may be read ahead of the feed, whose events keep their places all the same."""
+        name = "model.completed" if recorded.name == "model.delta" else recorded.name
+        for index, (twin, _) in enumerate(self._live.copy()):
+            if (twin.name, twin.span_id) == (name, recorded.span_id):
+                for event, offset in [self._live.popleft() for _ in range(index)]:
+                    is_other_text = event.name in ("model.delta", "model.restarted") and event.span_id != twin.span_id
+                    if not (is_other_text or event.name.startswith(JOURNALED)):
+                        self._take_live(event, offset)
+                return
 
     def _take_live(self, event: Event, offset: int) -> None:
         cursor = self._cursor

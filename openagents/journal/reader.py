@@ -331,12 +331,18 @@ class Narrator:
         self.started: set[str] = set()
         self.waiting: dict[str, Pending] = {}
         self.streamed = ""
+        self.heard: set[str] = set()
 
     def read(self, entry: Entry) -> Iterator[tuple[int, Event]]:
-        if entry.resumed or (isinstance(entry, End) and entry.status == "closed"):
+        if isinstance(entry, Snapshot) and not entry.resumed:
+            return  # it is part of the end, and must not move a pause that has been told of
+        is_closing = isinstance(entry, End) and entry.status == "closed"
+        if entry.resumed or is_closing:
             yield from self.pause()
             self.streamed = self.streamed if self.for_follower else ""
-        self.latest = entry
+        had_stopped, self.latest = isinstance(self.latest, Stop), entry
+        if is_closing and self.for_follower and not had_stopped:
+            yield self._event("", ("run.cancelled", {"error": "closed", "error_type": "RunClosed", **self._totals("")}))
         key = entry.ask_key if isinstance(entry, Spent) else getattr(entry, "key", "")
         self._note(entry, key)
         for span, announcement in self._announcements(entry, key):
@@ -383,8 +389,11 @@ class Narrator:
     def _announcements(self, entry: Entry, key: str) -> Iterator[tuple[str, Announcement]]:
         if entry is self.begin or entry.resumed:
             yield "", ("run.started", {"input": self.begin.message.text, "resumed": entry.resumed})
-        if self.for_follower and isinstance(entry, Ask) and entry.spoken and entry.reply.text:
-            yield key, ("model.delta", {"text": entry.reply.text})
+        if self.for_follower and isinstance(entry, Ask) and entry.spoken:
+            if key in self.heard:  # it was cut, and has been asked for again
+                yield key, ("model.restarted", {})
+            self.heard.update([key] if entry.reply.text else ())
+            yield key, ("model.delta", {"text": entry.reply.text})  # even if empty, since it replaces what was heard
         if own := entry.event():
             yield entry.owner if isinstance(entry, Handoff) else key, own
         match entry:

@@ -48,9 +48,15 @@ class Run(Generic[T]):
     def __repr__(self) -> str:
         return f"Run(session_id={self.session_id!r}, run_id={self.run_id!r})"
 
-    def _tail(self) -> Tail:
+    def _tail(self, *, skips_past: bool = True) -> Tail:
         feed = self._reach.feeds.get(self.session_id)
-        return Tail(self._store, self.session_id, self.run_id, feed if feed and feed.run_id == self.run_id else None)
+        own = feed if feed and feed.run_id == self.run_id else None
+        return Tail(self._store, self.session_id, self.run_id, own, skips_past=skips_past)
+
+    async def _log(self) -> RunLog:
+        if records := await call_store(self._store, partial(self._store.read, self.session_id, run_id=self.run_id)):
+            return RunLog(records)
+        raise SessionError(f"Session {self.session_id!r} has no run {self.run_id!r}. Was it deleted?")
 
     @asynccontextmanager
     async def events(self, after: str | None = None) -> AsyncIterator[AsyncIterator[Event]]:
@@ -59,7 +65,7 @@ class Run(Generic[T]):
         They end when the run ends, pauses, or is held by no process; `result` then says which.
         Leaving early does not cancel the run.
         """
-        with Follower(self._tail(), after) as follower:
+        with Follower(self._tail(skips_past=False), after) as follower:
             yield follower
 
     async def result(self) -> RunResult[T]:
@@ -72,8 +78,8 @@ class Run(Generic[T]):
         if own and isinstance(own.outcome, RunResult) and own.outcome.status == "completed":
             return own.outcome
         with self._tail() as tail:
-            await _until(tail, lambda entry: False)
-        log = RunLog(await call_store(self._store, partial(self._store.read, self.session_id, run_id=self.run_id)))
+            await tail.settle()
+        log = await self._log()
         if own and isinstance(own.outcome, BaseException) and not log.end and not log.undecided:
             raise own.outcome  # the error itself, with its cause
         return self._result_in(log)
@@ -103,14 +109,16 @@ class Run(Generic[T]):
             raise ConfigError("steer takes the text of a message.")
         with self._tail() as tail:
             await tail.read()
-            if not tail.is_settled:
-                name = await self._signal(tail, {"text": text})
-                if await _until(tail, lambda entry: isinstance(entry, Steer) and entry.id == name):
+            name, is_due = os.urandom(12).hex(), True
+            while not tail.is_settled:
+                await (self._signal(tail, {"steer_id": name, "text": text}) if is_due else tail.wait())
+                entries = await tail.read()
+                if any(isinstance(entry, Steer) and entry.id == name for entry in entries):
                     return True
+                is_due = any(entry.resumed for entry in entries)  # an attempt ignores what was sent before it
         if isinstance(tail.last, End) or (isinstance(tail.last, Stop) and not tail.last.cancelled):
             return False
-        records = await call_store(self._store, partial(self._store.read, self.session_id, run_id=self.run_id))
-        if records and RunLog(records).status == "unfinished":
+        if (await self._log()).status == "unfinished":
             raise SessionError(f"No process holds run {self.run_id!r}, so it cannot be steered. Recover or resume it.")
         return False
 
@@ -123,13 +131,13 @@ class Run(Generic[T]):
             if isinstance(tail.last, End):
                 return False
             await self._signal(tail, {"grace_s": grace_s})  # even if nobody holds it, since somebody may be about to
-            await _until(tail, lambda entry: False)
+            await tail.settle()
             if not isinstance(tail.last, End):
                 await self._reach.close(self.session_id, self.run_id)
                 await tail.read()
         return isinstance(tail.last, End) and tail.last.status == "closed"
 
-    async def _signal(self, tail: Tail, content: dict[str, Any]) -> str:
+    async def _signal(self, tail: Tail, content: dict[str, Any]) -> None:
         signal = {"id": os.urandom(12).hex(), "run_id": self.run_id, **content}
         send = partial(access.optional, self._store, "send_signal", lambda: False, self.session_id, self.run_id)
         is_stored = await call_store(self._store, partial(send, json.dumps(signal))) is not False
@@ -139,13 +147,3 @@ class Run(Generic[T]):
                 f"Run {self.run_id!r} is in another process, and this session store carries no signals. "
                 "Signal it from that process, or use a store that has send_signal."
             )
-        return str(signal["id"])
-
-
-async def _until(tail: Tail, is_wanted: Callable[[object], bool]) -> bool:
-    """Wait for such an entry. False if the run settles first."""
-    while not any(map(is_wanted, await tail.read())):
-        if tail.is_settled:
-            return False
-        await tail.wait()
-    return True

@@ -10,6 +10,7 @@ from openagents.concurrency.queueing import Admission
 from openagents.concurrency.threads import blame, call, call_store
 from openagents.config.build import BuiltAgent
 from openagents.engine import rewinding, session
+from openagents.engine.approval import new_decisions
 from openagents.engine.shaping import checked_metadata
 from openagents.errors import ConfigError, NoSuchSession, SessionError, suggest
 from openagents.journal import access
@@ -28,10 +29,11 @@ def query_for(
     unfinished: bool, status: str | Collection[str] | None, where: Mapping[str, str] | None, limit: int | None,
     before: SessionInfo | None,
 ) -> Query:  # fmt: skip
-    wanted = STATUSES if status is None else [status] if isinstance(status, str) else [*status]
+    is_several = isinstance(status, Collection) and not isinstance(status, str)
+    wanted: Any = STATUSES if status is None else status if is_several else [status]
     for each in wanted:
         if each not in STATUSES:
-            raise ConfigError(f"A session has no status {each!r:.50}. {suggest(each, STATUSES)}")
+            raise ConfigError(f"A session has no status {each!r:.50}. {suggest(str(each), STATUSES)}")
     if not (limit is None or (type(limit) is int and 0 <= limit < 2**31)):
         raise ConfigError("limit must be a whole number, zero or more.")
     if not isinstance(before, SessionInfo | None):
@@ -86,6 +88,8 @@ class Sessions:
 
     async def run_id(self, session_id: str, wanted: str | None) -> str:
         """That of the last run, or the wanted one if the session has it."""
+        if not isinstance(wanted, str | None):
+            raise ConfigError(f"run_id must be a string, not {type(wanted).__name__}.")
         journal = await self._for_reading(session_id)
         if wanted is not None and journal.last and await journal.read(run_id=wanted, kind=Begin.kind):
             return wanted
@@ -96,12 +100,15 @@ class Sessions:
         named = "run" if wanted is None else f"run {wanted!r}"
         raise SessionError(f"Session {session_id!r} has no {named} to attach to. Check the id and the store.")
 
-    async def is_going_on(self, job: Job) -> bool:
-        """Whether the job repeats one that some process is executing now."""
+    async def repeated_run(self, job: Job) -> str | None:
+        """The id of a run that some process is executing now, if the job would add nothing to it."""
+        if not await call_store(self._store, partial(access.is_held, self._store, job.session_id or "")):
+            return None
         log = await self.log(job.session_id or "", job.run_id)
         if not (log and log.status == "unfinished" and (job.input_text is None or session.is_retry(job, log))):
-            return False
-        return await call_store(self._store, partial(access.is_held, self._store, job.session_id or ""))
+            return None
+        is_decided = log.decisions.keys() >= (job.decisions or {}).keys() and not new_decisions(job, log)
+        return log.run_id if is_decided else None
 
     async def transcript(self, session_id: str) -> list[Turn]:
         journal = await self._for_reading(session_id)

@@ -5,42 +5,16 @@ import pytest
 
 from openagents import Agent, ProviderError, RunClosed, SessionError, tool
 from openagents.testing import call, scripted
+from tests.runs.parts import Gate, heard, text_of
 
 pytestmark = pytest.mark.anyio
 
 
-class Gate:
-    """A tool that waits until it is let through."""
-
-    name = "work"
-
-    def __init__(self):
-        self.entered, self.open, self.finished = anyio.Event(), anyio.Event(), 0
-
-    async def invoke(self):
-        self.entered.set()
-        await self.open.wait()
-        self.finished += 1
-        return "worked"
-
-
-@pytest.fixture
-def store(tmp_path):
+@pytest.fixture(params=["sqlite", pytest.param("postgres", marks=pytest.mark.real)])
+def store(request, tmp_path):
+    if request.param == "postgres":
+        return {"type": "postgres", "config": {"dsn": request.getfixturevalue("postgres").new_database()}}
     return {"type": "sqlite", "config": {"path": tmp_path / "s.db"}}
-
-
-async def heard(run, after=None):
-    async with run.events(after=after) as events:
-        return [event async for event in events]
-
-
-def text_of(events):
-    text = ""
-    for event in events:
-        text = (
-            "" if event.name == "model.restarted" else text + event.data.get("text", "") * (event.name == "model.delta")
-        )
-    return text
 
 
 async def test_every_cursor_gives_the_rest_once_in_any_runtime(store):
@@ -65,7 +39,7 @@ async def test_every_cursor_gives_the_rest_once_in_any_runtime(store):
             assert [each.name for each in joined if each.name in journaled] == journaled
 
 
-@pytest.mark.parametrize("where", ["here", "elsewhere"])
+@pytest.mark.parametrize("where", ["here", pytest.param("elsewhere", marks=pytest.mark.real)])
 async def test_steering_joins_the_turn_and_survives_a_resume(store, where):
     gate, llm = Gate(), scripted(call("work"), ProviderError("down"), "done")
     async with Agent(llm=llm, tools=[gate], session=store) as agent, Agent(llm="mock", session=store) as other:
@@ -78,7 +52,7 @@ async def test_steering_joins_the_turn_and_survives_a_resume(store, where):
 
         async with anyio.create_task_group() as tasks:
             tasks.start_soon(steer)
-            await anyio.sleep(0.5)
+            await anyio.sleep(0.1 if where == "here" else 0.5)
             gate.open.set()
         with pytest.raises(ProviderError, match="down"):
             await handle.result()
@@ -89,7 +63,7 @@ async def test_steering_joins_the_turn_and_survives_a_resume(store, where):
         assert [message.text for message in turn.messages] == ["go", "", "worked", "Use euros.", "done"]
 
 
-@pytest.mark.parametrize("where", ["here", "elsewhere"])
+@pytest.mark.parametrize("where", ["here", pytest.param("elsewhere", marks=pytest.mark.real)])
 async def test_a_stop_lets_the_started_tool_finish_and_starts_nothing(store, where):
     gate, llm = Gate(), scripted(call("work"), call("work"))
     async with Agent(llm=llm, tools=[gate], session=store) as agent, Agent(llm="mock", session=store) as other:
@@ -97,7 +71,7 @@ async def test_a_stop_lets_the_started_tool_finish_and_starts_nothing(store, whe
         await gate.entered.wait()
 
         async def let_through():
-            await anyio.sleep(0.5)
+            await anyio.sleep(0.1 if where == "here" else 0.5)
             gate.open.set()
 
         async with anyio.create_task_group() as tasks:
