@@ -107,11 +107,11 @@ class Question:
         extra, tools, retries_left = self.prompt[:], self.tools, run.setup.limits.output_retries
         options = {name: self.arguments[name] for name in PROVIDER_OPTIONS if name in self.arguments}
         is_pattern = self.scope.role == "pattern"
-        sender = Sender(self.context, self.models, self.instead, self.output, options, is_pattern, self.fold)
         was_corrected = False
         if "llm" in self.arguments:
             self.models = models_for(self.arguments["llm"], run.agent.hosts[0])
             run.check_prices(self.models)
+        sender = Sender(self.context, self.models, self.instead, self.output, options, is_pattern, self.fold)
         try:
             while True:
                 request, reply = await sender.send(exchange, extra, tools)

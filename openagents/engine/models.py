@@ -9,6 +9,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
+from traceback import format_exception
 from typing import Any
 
 import anyio
@@ -199,7 +200,8 @@ async def _complete(model: Model, request: Request) -> Reply:
     try:
         reply = await call(model.complete, request)
     except Exception as error:
-        if (key := model.config.api_key) and key in str(error):  # servers quote the keys that they refuse
+        # Servers quote the keys that they refuse, and a traceback shows an error's causes too.
+        if (key := model.config.api_key) and key in "".join(format_exception(type(error), error, None, limit=0)):
             own = error if isinstance(error, ProviderError) else ProviderError(describe(error))
             hidden = ProviderError(str(own).replace(key, "***"))
             vars(hidden).update({name: getattr(own, name) for name in vars(hidden)})

@@ -10,6 +10,7 @@ import pytest
 from openagents import (
     Agent,
     ConfigError,
+    Final,
     LimitExceeded,
     PluginError,
     ProviderError,
@@ -20,7 +21,7 @@ from openagents import (
     toolset,
 )
 from openagents.testing import call, scripted
-from tests.providers.helpers import Fake, Server, llm, refuses, says
+from tests.providers.helpers import APIS, Fake, Server, llm, refuses, says
 
 pytestmark = pytest.mark.anyio
 
@@ -150,6 +151,23 @@ async def test_a_runs_llm_replaces_the_fallbacks_too():
         await Agent(llm={"provider": "mock", "fallbacks": ["mock"]}).run("go", llm=scripted())
 
 
+@pytest.mark.parametrize("api", APIS)
+async def test_an_ask_may_have_its_own_model_and_settings(api):
+    usual, other = Fake(says(api, "usual")), Fake(says(api, "other"))
+
+    async def pattern(context):
+        await context.ask("Judge.", llm=llm(api, other, model="judge", api_key=KEY), temperature=0, max_tokens=77)
+        return Final((await context.ask()).text)
+
+    async with Agent(llm=llm(api, usual, temperature=1, api_key="ours"), pattern=pattern).stream("go") as stream:
+        models = [event.data["model"] async for event in stream if event.name == "model.completed"]
+    [asked], [plain] = other.bodies, usual.bodies
+    assert (asked["model"], asked["temperature"], plain["temperature"]) == ("judge", 0, 1)
+    assert 77 in asked.values() and 77 not in plain.values()
+    assert KEY in str([*other.requests[0].headers.values()]) and KEY not in str([*usual.requests[0].headers.values()])
+    assert models == [json.loads(x.data)["model"] for x in stream.result.records if x.kind == "ask"] == ["judge", "m"]
+
+
 @pytest.mark.parametrize("provider", ["builtin", "own"])
 async def test_a_key_shows_nowhere(provider, caplog):
     class Careless:
@@ -157,7 +175,10 @@ async def test_a_key_shows_nowhere(provider, caplog):
             self.key = api_key
 
         async def complete(self, request):
-            raise OSError(f"401 for {self.key}")
+            try:
+                raise OSError(f"401 for {self.key}")
+            except OSError as error:
+                raise RuntimeError("The request failed.") from error
 
     caplog.set_level(logging.DEBUG)
     model = llm("chat", Fake(refuses(f"Wrong key: {KEY}", 401))) if provider == "builtin" else {"provider": Careless}
