@@ -3,7 +3,7 @@
 import base64
 import mimetypes
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
@@ -113,11 +113,13 @@ class Usage:
         self.cost += other.cost
 
     def __add__(self, other: "Usage") -> "Usage":
-        (total := replace(self)).add(other)
+        total = Usage()
+        total.add(self)
+        total.add(other)
         return total
 
     def __radd__(self, other: int) -> "Usage":
-        return replace(self) if other == 0 else NotImplemented  # `sum` starts from 0
+        return Usage() + self if other == 0 else NotImplemented  # `sum` starts from 0
 
 
 @dataclass(slots=True)

@@ -225,6 +225,9 @@ def restore(module: Any) -> None:
 
 def _mark(kind: str, target: Any) -> Entry | None:
     marked = getattr(target, "__openagents__", None) or getattr(unwrap(target), "__openagents__", None)
+    if marked is None and inspect.ismethod(target):  # an override of a method that needs approval needs it too
+        overridden = (vars(base).get(target.__name__) for base in type(target.__self__).__mro__)
+        marked = next(filter(None, (getattr(each, "__openagents__", None) for each in overridden)), None)
     return marked if isinstance(marked, Entry) and marked.kind == kind else None
 
 

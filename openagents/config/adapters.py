@@ -4,11 +4,14 @@ import asyncio
 import inspect
 from collections.abc import Callable, Iterable
 from fnmatch import fnmatchcase
+from functools import partial
+from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any
 
 import anyio
 
 from openagents.errors import ConfigError, suggest
+from openagents.protocols import Tool
 from openagents.registry import entry_for
 
 if TYPE_CHECKING:
@@ -49,6 +52,10 @@ class Methods:
         return self._methods
 
 
+async def _just(tool: Tool) -> list[Tool]:
+    return [tool]
+
+
 def _is_method(member: Any) -> bool:
     function = getattr(member, "__func__", member) if isinstance(member, staticmethod | classmethod) else member
     is_routine = callable(function) and inspect.isroutine(function)
@@ -68,7 +75,9 @@ def _matching(names: list[str], patterns: Iterable[str], option: str) -> set[str
 
 
 def adapted(target: Any) -> Any:
-    """The target itself, or for a LangChain tool a tool class that calls it."""
+    """The target itself; a toolset of one for a ready `Tool`; or for a LangChain tool a tool class that calls it."""
+    if isinstance(target, Tool):
+        return SimpleNamespace(name=target.name, tools=partial(_just, target))
     if not (hasattr(type(target), "tool_call_schema") and hasattr(target, "ainvoke")):
         return target
     schema = target.tool_call_schema

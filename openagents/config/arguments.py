@@ -20,15 +20,15 @@ MAX_REPAIRS = 4  # each round may uncover slips one level deeper
 
 def validator(tool: Tool) -> Callable[[dict[str, Any]], dict[str, Any]]:
     """NaN compares false with everything, so it would pass any limit that a predicate or the tool sets."""
+    # A parameter with no type takes any JSON. If a predicate guards it, such a value pauses the call.
+    properties = tool.parameters.get("properties", {}) if tool.validate else {}
+    untyped = {name for name, schema in properties.items() if is_untyped(schema)}
 
     def validate(params: dict[str, Any]) -> dict[str, Any]:
-        # A parameter with no type takes any JSON. If a predicate guards it, such a value pauses the call.
-        properties = tool.parameters.get("properties", {})
-        typed = [name for name in params if not (tool.validate and name in properties and is_untyped(properties[name]))]
-        _refuse({name: params[name] for name in typed}, _is_endless)
+        _refuse_endless(params, params.keys() - untyped)
         if tool.validate:
             arguments: dict[str, Any] = _repairing(tool.validate, params, tool.parameters)
-            _refuse({name: arguments[name] for name in typed if name in arguments}, _is_endless)  # a default may be
+            _refuse_endless(arguments, (params.keys() & arguments.keys()) - untyped)  # a default may be endless
             return arguments
         if spells_endless(params):  # which is a fault only where text is not wanted
             for error in misfits(params, tool.parameters):
@@ -66,6 +66,12 @@ def _is_endless_text(value: Any) -> bool:
     with suppress(ValueError):
         return isinstance(value, str) and _is_endless(float(value))
     return False
+
+
+def _refuse_endless(values: dict[str, Any], names: set[str]) -> None:
+    for name in names:
+        if not isinstance(values[name], str | int):
+            _refuse(values[name], _is_endless, (name,))
 
 
 def _refuse(value: Any, is_faulty: Callable[[Any], bool], at: Location = ()) -> None:

@@ -5,6 +5,7 @@ import warnings
 from collections import Counter
 from collections.abc import Awaitable, Callable, Iterable
 from dataclasses import dataclass, field
+from difflib import get_close_matches
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -123,6 +124,11 @@ class Builder:
                 self._tool(agent, tool)
         for reference in config.hooks:
             hook = self.plugin(reference._recipe)
+            for name in set(dir(type(hook.instance))) - HOOK_ARGUMENTS.keys():
+                if not name.startswith("_") and (meant := get_close_matches(name, HOOK_ARGUMENTS, 1, 0.85)):
+                    warnings.warn(
+                        f'Hook "{hook.name}" has {name}, which is never called. Did you mean {meant[0]}?', stacklevel=1
+                    )
             for point, method in hook.methods.items():
                 names, offered = [*inspect.signature(method).parameters], HOOK_ARGUMENTS[point]
                 for name in set(names).difference(offered):

@@ -2,7 +2,8 @@
 
 from openagents.config.build import BuiltAgent, handed_to
 from openagents.engine.run import Run
-from openagents.journal.records import LABELS, NEWEST_FORMAT, Effect, Handoff, Result, SubAgent
+from openagents.journal.reader import RunLog
+from openagents.journal.records import LABELS, NEWEST_FORMAT, Ask, Effect, Handoff, Result, SubAgent
 from openagents.messages import ToolCall
 
 
@@ -55,5 +56,8 @@ async def hand_off(run: Run, target: BuiltAgent) -> None:
     run.setup.given_tools, context.tools = given_tools, run.setup.tools
     run.check_prices(run.setup.models)
     context.agent_id, context.memory_view, context.tool_results = target.config.id, {}, []
+    # What a pattern told its own model, such as a plan's next step, is not for the next agent.
+    prompts = [prompt for ask in RunLog(run.journal.records).of(Ask) for prompt in ask.prompt]
+    context.messages[1:] = [message for message in context.messages[1:] if message not in prompts]
     run.open_calls.clear()
     run.last_ask, run.streamed = None, ""

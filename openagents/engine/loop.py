@@ -92,15 +92,16 @@ async def steps(run: Run) -> Any:
     """Do what the pattern says until it answers. One deadline moves, since it may yield inside scopes of its own."""
     pattern, timeout = run.agent.pattern, run.setup.limits.step_timeout_ms / 1000
     actions = Steps(pattern.name, pattern.methods["react"], run.context, call)
+    now = run.replay.backend.current_time
     reply: Any = None  # to the pattern's last action: its results, or the cancellation that cut it off
     with anyio.CancelScope() as timer:
         try:
             while run.steps < run.setup.limits.max_steps and not is_due(run):
                 run.steps = step = run.steps + 1
                 run.emit("step.started", {"step": step})
-                started, timer.deadline = time.perf_counter(), anyio.current_time() + timeout
+                started, timer.deadline = time.perf_counter(), now() + timeout
                 action = await actions.next(reply, run.scope.check)
-                if anyio.current_time() >= timer.deadline:
+                if now() >= timer.deadline:
                     raise run.exceeded("step_timeout_ms")
                 timer.deadline = math.inf
                 run.emit("step.completed", {"step": step, "duration_ms": since(started)})
@@ -113,6 +114,6 @@ async def steps(run: Run) -> Any:
                 await actions.next(reply, run.scope.check)
             raise HandedOff if run.next_agent else run.exceeded("max_steps")
         finally:
-            timer.deadline = anyio.current_time() + timeout
+            timer.deadline = now() + timeout
             await actions.aclose()
     raise run.exceeded("step_timeout_ms")

@@ -115,7 +115,8 @@ class Exchange:
         request.on_delta = self._delta_receiver() if is_heard else None
         with run.around(event):
             reply = await self._retrying(_meant_for(model, request, self._first))
-        usage = replace(reply.usage, model_calls=1)  # a provider may hand out the same objects again
+        usage = Usage() + reply.usage  # a provider may hand out the same objects again
+        usage.model_calls = 1
         if model.config.prices:
             usage.cost = _cost(usage, model.config.prices)
         elif model.listing and not usage.cost:
@@ -129,7 +130,8 @@ class Exchange:
             "max_tokens", model.config.max_tokens
         )  # so its last call may be cut
         finish_reason = "length" if is_capped else reply.finish_reason
-        return replace(reply, text=reply.text or "", finish_reason=finish_reason, usage=replace(usage), output=None)
+        own = reply.reasoning, reply.origin, reply.native
+        return Reply(reply.text or "", reply.tool_calls, finish_reason, Usage() + usage, *own)
 
     async def _retrying(self, request: Request) -> Reply:
         attempt = 0
@@ -137,7 +139,11 @@ class Exchange:
             if self.said and self.run.job.detached:
                 self.said.clear()
                 self.emit("model.restarted", {})
-            started, self.was_heard, self._held = anyio.current_time(), bool(self.said), "" if request.tools else None
+            started, self.was_heard, self._held = (
+                self.run.replay.backend.current_time(),
+                bool(self.said),
+                "" if request.tools else None,
+            )
             try:
                 return await _complete(self.model, request)
             except ProviderError as error:

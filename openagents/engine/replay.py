@@ -11,7 +11,7 @@ from hashlib import blake2b
 from typing import Any, Literal, NoReturn, TypeVar, cast
 
 import anyio
-from anyio.lowlevel import cancel_shielded_checkpoint, checkpoint, checkpoint_if_cancelled
+from anyio.lowlevel import cancel_shielded_checkpoint, checkpoint
 
 from openagents.engine.failures import as_error, as_failure
 from openagents.errors import OpenAgentsError, Pause, ReplayError, StoreError, sole
@@ -46,7 +46,7 @@ def digest(text: str, length: int) -> str:
 
 
 def since(started: float) -> float:
-    return round((time.perf_counter() - started) * 1000, 3)
+    return int((time.perf_counter() - started) * 1e6) / 1000
 
 
 def spawn_order() -> int | None:
@@ -65,6 +65,10 @@ class State:
         self.changed = False
         self.fault: StoreError | None = None
         self._recorded = {key: strict(value) for key, value in opening.items()}
+
+    @property
+    def is_empty(self) -> bool:
+        return not (self.value or self._recorded)
 
     @property
     def snapshot(self) -> dict[str, Any] | None:
@@ -133,6 +137,9 @@ class Replay:
 
     def __init__(self, journal: Journal, state: State, log: RunLog | None) -> None:
         self.journal, self.state, self.log = journal, state, log
+        self.backend = (
+            anyio.lowlevel.current_token().backend_class
+        )  # anyio's look-up of it was a tenth of a call's cost
         self.recorded = log.effects if log else {}
         self.decisions = log.decisions.copy() if log else {}
         self.new_decisions: list[Decision] = []
@@ -271,7 +278,7 @@ class Scope:
         self._forks: set[int] = set()
         self._arrived: dict[int, Sequence[tuple[str, Any]]] = {}
         self._keyed: dict[int, list[Effect]] = {}
-        self._task = anyio.get_current_task().id
+        self._task = replay.backend.get_current_task().id
         self._failures: list[tuple[BaseException, Effect, Part]] = []
         self._active = 0
         self._idle: anyio.Event | None = None
@@ -293,7 +300,7 @@ class Scope:
     async def effects(self, *wanted: tuple[str, Any]) -> list[Effect]:
         """Key each (label, arguments) by its parent, its hash and how often that has occurred."""
         self.record_failures()
-        forked = anyio.get_current_task().id != self._task
+        forked = self.replay.backend.get_current_task().id != self._task
         if not forked or (order := spawn_order()) is None or order in self._forks:
             return self._key(wanted, forked)
         # Tasks that start together are keyed in the order of their spawning, by the first of them to wake.
@@ -335,7 +342,7 @@ class Scope:
                 self.replay.diverge(what, effect)
 
     async def perform(
-        self, effect: Effect, kind: type[F], live: Callable[[], Awaitable[F]], reenter: bool = False
+        self, effect: Effect, kind: type[F], live: Callable[[], Awaitable[F]], *, reenter: bool = False
     ) -> F:
         """The effect's outcome. With `reenter`, an unfinished one replays the effects inside it."""
         replay = self.replay
@@ -344,21 +351,22 @@ class Scope:
             if isinstance(effect.outcome, Failure):
                 raise replay.caught.setdefault(effect.key, as_error(effect.outcome))
             return cast(F, effect.outcome)
-        await checkpoint_if_cancelled()
+        await replay.backend.checkpoint_if_cancelled()
         cancelled = effect.get(Cancelled)
-        if cancelled or not reenter:
+        if replay.expected and (cancelled or not reenter):
             replay.skip_inside(effect)
         if cancelled:  # by the pattern itself, which should do so again
             await anyio.sleep(cancelled.ms / 1000 + PATIENCE_S)
         self._active += 1
-        started = anyio.current_time()
+        started = replay.backend.current_time()
         try:
-            replays_inside = replay.inside(effect)
+            replays_inside = replay.expected and replay.inside(effect)
             if replay.recorded and not replays_inside:
                 await replay.catch_up(effect)
             if replay.halted:
                 raise replay.halted
-            if kind is not Ask:  # which runs no code that may change the state
+            # An ask runs no code that may change the state.
+            if kind is not Ask and not replay.state.is_empty:
                 replay.state.mark()
             outcome = await live()
             if replays_inside:
@@ -369,11 +377,11 @@ class Scope:
             self._failures.append((error, effect, as_failure(error)))
             raise
         except anyio.get_cancelled_exc_class() as error:
-            self._failures.append((error, effect, Cancelled(ms=(anyio.current_time() - started) * 1000)))
+            self._failures.append((error, effect, Cancelled(ms=(replay.backend.current_time() - started) * 1000)))
             raise
         else:
-            outcome.state = None if kind is Ask else replay.state.commit()
-            outcome.ms = outcome.ms or round((anyio.current_time() - started) * 1000, 3)
+            outcome.state = None if kind is Ask or replay.state.is_empty else replay.state.commit()
+            outcome.ms = outcome.ms or round((replay.backend.current_time() - started) * 1000, 3)
             replay.add(effect, outcome)
             await replay.flush()
             if replay.state.fault:

@@ -135,7 +135,7 @@ class Run:
     @property
     def is_private(self) -> bool:
         """Whether a hook may yet withhold what the model says: this agent's answer, or its result as a tool."""
-        return "on_output" in self.agent.hooks or self.is_private_to_parents
+        return "on_output" in self.agent.hooks or (bool(self.key) and self.is_private_to_parents)
 
     @property
     def is_private_to_parents(self) -> bool:
@@ -146,6 +146,10 @@ class Run:
         listed = model.listing.context_window if model.listing else None
         configured, stated = model.config.context_window, self.windows.get(model.origin)
         return min(configured, stated) if configured and stated else configured or stated or listed
+
+    @property
+    def is_observed(self) -> bool:
+        return bool(self.job.listener or self.bus.subscriptions)
 
     def mint(self, key: str, length: int = 9) -> str:
         return digest(self.begin.nonce + key, length)

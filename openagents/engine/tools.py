@@ -15,7 +15,7 @@ from itertools import groupby, pairwise
 from typing import Any
 
 import anyio
-from anyio.lowlevel import checkpoint, checkpoint_if_cancelled
+from anyio.lowlevel import checkpoint
 from pydantic import ValidationError
 
 from openagents.actions import Continue
@@ -60,7 +60,7 @@ async def act(run: Run, scope: Scope, action: Continue | ToolCall | list[ToolCal
 
 async def call_tools(run: Run, scope: Scope, wanted: list[ToolCall]) -> list[ToolResult]:
     """Run the calls side by side, apart from sequential ones. One call's failure or pause cancels no other."""
-    kinds = [getattr(call, "settled_by", Call) for call in wanted]
+    kinds = [getattr(call, "settled_by", Call) for call in wanted]  # `answer_with` brings its own
     wanted = [ToolCall(x.tool, through_json(x.params), x.id, x.provider_id, x.malformed) for x in wanted]
     effects = await scope.effects(*[(LABELS["tool"].format(x.tool), [x.params, x.malformed]) for x in wanted])
     _identify(run, scope, wanted, effects)
@@ -158,7 +158,7 @@ class Call:
     """One call on its way to a `result`, unless it is `stopped` by a pause or by an error that ends the run."""
 
     streak: Streak
-    reruns = False
+    reruns = False  # true of `answer_with`, whose code every replay enters again
 
     def __init__(self, run: Run, scope: Scope, effect: Effect, call: ToolCall) -> None:
         self.run, self.scope, self.effect, self.call = run, scope, effect, call
@@ -169,7 +169,7 @@ class Call:
         self.waits_for: list[Call] = []
         self.ended: anyio.Event | None = None  # only a call in a list of several has a task of its own
         self._began = time.perf_counter()
-        self._announced = self._finished = False
+        self._has_started = self._finished = False
 
     def message(self) -> Message | None:
         if self.result:
@@ -178,15 +178,17 @@ class Call:
 
     async def settle(self) -> None:
         effect, is_new = self.effect, self.effect.outcome is None
+        may_run_again = bool(self.tool and self.tool.idempotent)
         try:
-            self.result = await self.scope.perform(effect, Result, self._live, bool(self.tool and self.tool.idempotent))
+            self.result = await self.scope.perform(effect, Result, self._live, reenter=may_run_again)
             if is_new:
                 self.run.announce(self.result, effect.key, self.scope.span)
             else:
                 self.streak.add(self.result)
-            note_transfer(self.run, effect)
+            if self.run.agent.handoffs:
+                note_transfer(self.run, effect)
         except BaseException as error:
-            if self._announced and not isinstance(error, Pause):
+            if self._has_started and not isinstance(error, Pause):
                 self._emit("tool.failed", {**failure(error), "outcome": "unknown", "duration_ms": since(self._began)})
             if not isinstance(error, Exception | Pause):
                 raise
@@ -227,7 +229,7 @@ class Call:
 
     async def _live(self) -> Result:
         inner = Scope(self.scope.replay, self.effect.key, "tool", self.effect.key, can_pause=False)
-        context = self.run.context_for(inner, _progress=self._progress_reporter())
+        context = self.run.context_for(inner, _progress=self._progress_reporter() if self.run.is_observed else None)
         decision = self.scope.replay.decisions.get(self.call.id)
         try:
             if decision and (decision.answer or not decision.approved):
@@ -266,7 +268,7 @@ class Call:
         return decision.answer["result"]
 
     def _failed(self, error: ToolError | Refused) -> Result:
-        cause = sole(error.__cause__ or error) if self._announced else error
+        cause = sole(error.__cause__ or error) if self._has_started else error
         outcome, text = error.outcome if isinstance(error, ToolError) else "denied", str(error) or "The call failed."
         return Result(call=self.call, result=None, error=text, outcome=outcome, error_type=type(cause).__name__)
 
@@ -278,7 +280,7 @@ class Call:
 
     async def _admit_in_turn(self, context: Context) -> tuple[Tool, dict[str, Any]]:
         """A held-up call is still admitted, so that all the gated calls of a list are put up in one pause."""
-        is_held_up = not self.effect.parts and await self._is_held_up()
+        is_held_up = self.waits_for and not self.effect.parts and await self._is_held_up()
         max_repeats = self.run.setup.limits.max_repeats or math.inf
         if not (is_held_up or self.effect.parts) and self.streak.count >= max_repeats:
             self.run.stop_at("max_repeats")
@@ -293,7 +295,7 @@ class Call:
             raise Pause
         if isinstance(admitted, Exception):
             raise admitted
-        if not self.effect.get(Start) and await self._is_held_up():
+        if self.waits_for and not self.effect.get(Start) and await self._is_held_up():
             raise Pause
         return admitted
 
@@ -349,14 +351,14 @@ class Call:
         replay.add(self.effect, start)
         try:
             await replay.flush()
-            await checkpoint_if_cancelled()
+            await replay.backend.checkpoint_if_cancelled()
         except BaseException:
             if is_first:  # it is known not to have run, so it still may
                 del self.effect.parts[Start]
                 self.run.spend(Usage(tool_calls=-1))
                 self.run.journal.add(Void(key=self.effect.key, start=True))
             raise
-        self._announced = True
+        self._has_started = True
         if not self.reruns:
             replay.working.add(self.effect.key)
         return self.run.announce(start, self.effect.key, self.scope.span)
@@ -365,9 +367,10 @@ class Call:
         attempt, replay = 0, self.scope.replay
         cause: BaseException | None
         while True:
-            self._finished = True
+            self._finished = True  # it returns or raises, unless it times out below
             try:
-                with anyio.move_on_after((tool.timeout_ms or math.inf) / 1000):
+                deadline = replay.backend.current_time() + (tool.timeout_ms or math.inf) / 1000
+                with replay.backend.create_cancel_scope(deadline=deadline):
                     return await tool.invoke(arguments, context)
                 self._finished, cause = False, None
                 fault = f"The tool timed out after {tool.timeout_ms} ms (timeout_ms): its outcome is unknown."

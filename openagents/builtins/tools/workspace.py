@@ -2,6 +2,7 @@
 
 import inspect
 import os
+import shlex
 import shutil
 from collections.abc import Sequence
 from functools import cache, partial
@@ -9,7 +10,7 @@ from pathlib import Path
 from typing import Annotated, Any, Literal
 
 import anyio
-from pydantic import Field
+from pydantic import BeforeValidator, Field
 
 from openagents import ConfigError, Context, Host, Tool, registry, tool
 from openagents.builtins.tools.command import Commands
@@ -18,18 +19,21 @@ from openagents.builtins.tools.files import DeleteFile, EditFile, GrepFiles, Lis
 from openagents.builtins.tools.selection import Selection
 
 
+def _as_line(command: object) -> object:
+    """Words are joined, so that a predicate judges one form, whichever the model chose."""
+    return shlex.join(map(str, command)) if isinstance(command, list) else command
+
+
 class Shell(Commands):
     """Run a shell command in the root folder, and get its exit code, stdout and stderr. Each call has a new shell."""
 
-    async def invoke(self, command: Annotated[str | list[str], Field(min_length=1)]) -> dict[str, Any]:
+    async def invoke(self, command: Annotated[str, BeforeValidator(_as_line), Field(min_length=1)]) -> dict[str, Any]:
         """Run the command.
 
         Args:
-            command: A line for the shell, or a list of a program and its arguments.
+            command: A line for the shell.
         """
-        if isinstance(command, str):
-            command = [shutil.which("bash", path=os.defpath) or "sh", "-c", command]
-        return await self.run(command)
+        return await self.run([shutil.which("bash", path=os.defpath) or "sh", "-c", command])
 
 
 @tool(name="workspace")
