@@ -32,6 +32,7 @@ from openagents.engine.session import close, open_run
 from openagents.errors import (
     ApprovalRequired,
     ConfigError,
+    LimitExceeded,
     OpenAgentsError,
     Pause,
     RunClosed,
@@ -208,7 +209,8 @@ class Runtime:
             try:
                 runs.append(await self._detach(job, partial(self._submit, recovering=True)))
             except OpenAgentsError as error:
-                level = logging.DEBUG if isinstance(error, NothingToRecover) else logging.WARNING
+                is_busy = isinstance(error, LimitExceeded) and error.limit == "session_queue_size"
+                level = logging.DEBUG if is_busy or isinstance(error, NothingToRecover) else logging.WARNING
                 log.log(level, "The run of session %r was not recovered: %s", info.session_id, error)
         return runs
 

@@ -1,4 +1,4 @@
-"""Random runs, faults, resumptions and decisions on one session, checked against the Promises."""
+"""Random runs, faults, decisions, signals, recoveries and rewinds on one session, checked against the Promises."""
 
 import asyncio
 import json
@@ -39,6 +39,7 @@ from tests.promises.world import (
     labelled,
     results_in,
 )
+from tests.runs.parts import heard, kept, text_of
 
 SESSION = "s"
 # What a caller may get once each fault has struck, besides the run's own outcome.
@@ -53,6 +54,8 @@ SYMPTOMS = {
 }
 NO_FAULT = None, 0
 faults = st.tuples(st.sampled_from([*SYMPTOMS, None, None]), st.sampled_from(range(36)))
+# Cancelling its caller does nothing to a started run.
+process_faults = faults.filter(lambda fault: fault[0] not in ("cancel", "native cancel"))
 rounds = st.lists(
     st.lists(st.sampled_from([*TOOLS, *EXTERNAL, *TRANSFERS]), min_size=1, max_size=3), min_size=1, max_size=2
 )
@@ -93,6 +96,9 @@ class Promises(RuleBasedStateMachine):
         self.decided = {}  # call id -> decision
         self.holder, self.handed_on_by, self.agent_of = None, set(), {}  # the last is by run id
         self.journal, self.turns, self.info = [], [], None
+        # These are by run id: who held the session at its end, its status if it was dropped, and what a follower heard.
+        self.holders, self.dropped, self.followed = {}, {}, {}
+        self.started, self.stopped, self.steers = set(), set(), {}  # the last: text -> run id and whether it was taken
 
     def perform(self, fault, *jobs):
         """Do the jobs together. Each outcome is a result, an error, or None if the job was cancelled."""
@@ -171,7 +177,14 @@ class Promises(RuleBasedStateMachine):
                 self.decided[data["call_id"]] = as_decision(data)
             elif record.kind == "begin":
                 addressed = self.sent[record.run_id][0]
+                self.started.update([record.run_id] if data.get("started") else ())
                 self.agent_of[record.run_id] = self.holder if addressed in self.handed_on_by else addressed
+            elif record.kind == "end":
+                self.holders[record.run_id] = self.holder, {*self.handed_on_by}
+            elif record.kind == "rewind":
+                self.holder, by = self.holders.get(data["run_id"], (None, ()))
+                self.handed_on_by = {*by}
+                del self.turns[data["turns"] :]
             elif record.kind == "handoff":
                 assert data["from_agent"] == self.agent_of[record.run_id], "a handoff was repeated"
                 self.handed_on_by.add(data["from_agent"])
@@ -182,7 +195,7 @@ class Promises(RuleBasedStateMachine):
         self.journal, self.turns, self.info = journal, turns, await self.process.runtime.session(SESSION)
 
     def status(self, run_id):
-        return next((turn.status for turn in self.turns if turn.run_id == run_id), None)
+        return next((turn.status for turn in self.turns if turn.run_id == run_id), self.dropped.get(run_id))
 
     def pending(self):
         return [call.id for call in self.info.calls] if self.info else []
@@ -258,7 +271,7 @@ class Promises(RuleBasedStateMachine):
 
     @rule(fault=faults)
     def resume(self, fault):
-        if self.info:
+        if self.turns:
             self.expect_outcome(self.perform(fault, self.resuming()), self.info.run_id)
 
     @rule(
@@ -287,7 +300,7 @@ class Promises(RuleBasedStateMachine):
 
     @rule(pick=picks, conflicting=st.booleans(), fault=faults)
     def decide_again(self, pick, conflicting, fault):
-        if self.decided:
+        if self.decided and self.turns:
             call_id, before = [*self.decided][-1 - pick % len(self.decided)], self.journal
             other = False if self.decided[call_id] else {"result": "something else"}
             outcomes = self.perform(fault, self.resuming({call_id: other if conflicting else self.decided[call_id]}))
@@ -303,12 +316,125 @@ class Promises(RuleBasedStateMachine):
             assert outcome is is_open
             assert not is_open or self.info.status == "closed"
 
+    def outliving(self, job):
+        """A process that has crashed takes its started runs with it."""
+
+        async def watched(runtime):
+            try:
+                return await job(runtime)
+            finally:
+                with anyio.CancelScope(shield=True):
+                    if self.process.dead:
+                        await runtime.aclose(0)
+
+        return watched
+
+    @rule(
+        agent=agents,
+        rounds=rounds,
+        fault=process_faults,
+        signal=st.sampled_from([None, "steer", "stop"]),
+        delay=st.integers(0, 12),
+    )
+    def start(self, agent, rounds, fault, signal, delay):
+        run_id = self.new_run(agent, rounds)
+
+        async def job(runtime):
+            ids = {"agent_id": agent, "session_id": SESSION, "run_id": run_id}
+            run = await runtime.start(json.dumps(self.sent[run_id][1]), **ids)
+            for _ in range(delay):
+                await anyio.sleep(0.001 if isinstance(self.store, SQLiteStore) else 0)
+            if signal == "steer":
+                self.steers[f"steer {run_id}"] = run_id, await run.steer(f"steer {run_id}")
+            elif signal == "stop" and await run.stop(30):
+                self.stopped.add(run_id)
+            self.followed[run_id] = await heard(run)
+            return await run.result()
+
+        self.expect_outcome(self.perform(NO_FAULT if signal else fault, self.outliving(job)), run_id)
+
+    @rule(fault=process_faults)
+    def recover(self, fault):
+        before, taken = self.info, []
+
+        async def job(runtime):
+            taken.extend(await runtime.recover())
+            return [await run.result() for run in taken]
+
+        is_due = bool(before) and before.run_id in self.started and before.detail in ("crashed", "shutdown")
+        for outcome in self.perform(fault, self.outliving(job)):
+            assert len(taken) == is_due or fault[0] or self.info.detail == "failed"
+            self.expect_outcome(outcome, before and before.run_id)
+        assert len(taken) <= is_due
+
+    @rule(pick=picks, place=st.integers(0, 40))
+    def attach(self, pick, place):
+        """A follower comes back with any cursor that it has had, however much has happened since."""
+        if self.turns:
+            run_id = self.turns[-1 - pick // 2 % len(self.turns)].run_id
+            earlier = self.followed.get(run_id, [])[: place or None]
+
+            async def job(runtime):
+                run = await runtime.attach(SESSION, run_id)
+                return await heard(run, earlier[-1].cursor if earlier else None), await heard(run)
+
+            [(rest, whole)] = self.perform(NO_FAULT, job)
+            self.followed[run_id] = joined = earlier + rest
+            assert (kept(joined), text_of(joined)) == (kept(whole), text_of(whole))
+
+    @rule(pick=picks)
+    def stop(self, pick):
+        if self.turns:
+            turn = self.turns[-1 - pick // 4 % len(self.turns)]
+
+            async def job(runtime):
+                return await (await runtime.attach(SESSION, turn.run_id)).stop()
+
+            is_open = turn.status in ("paused", "unfinished")
+            assert self.perform(NO_FAULT, job) == [is_open]
+            self.stopped.update([turn.run_id] if is_open else ())
+
+    def expect_reported(self, calls, dropped):
+        """Going back names every call of the dropped turns that ran, and none of another turn."""
+        labels, run_ids = {call.params["label"] for call in calls}, {turn.run_id for turn in dropped}
+        assert {label for label in +self.world.runs if label.partition(".")[0] in run_ids} <= labels
+        assert {label.partition(".")[0] for label in labels} <= run_ids
+
+    @rule(pick=picks)
+    def rewind(self, pick):
+        if turns := self.turns[:]:
+            turn = len(turns) - pick // 2 % (len(turns) + 1)
+            [calls] = self.perform(NO_FAULT, lambda runtime: runtime.rewind(SESSION, turn))
+            self.dropped |= {x.run_id: x.status if x.status == "completed" else "closed" for x in turns[turn:]}
+            assert [each.run_id for each in self.turns] == [each.run_id for each in turns[:turn]]
+            assert (self.info.turns, self.info.detail, self.pending()) == (turn, None, [])
+            self.expect_reported(calls, turns[turn:])
+
+    @rule(pick=picks)
+    def fork(self, pick):
+        if self.info:
+            ended, before = [turn for turn in self.turns if turn.status in ("completed", "closed")], self.journal
+            turn = len(ended) - pick % (len(ended) + 1)
+
+            async def job(runtime):
+                outcome = await runtime.fork(SESSION, "copy", turn), await runtime.transcript("copy")
+                await runtime.delete_session("copy")
+                return outcome
+
+            [(calls, copied)] = self.perform(NO_FAULT, job)
+            assert copied == ended[:turn] and self.journal == before
+            self.expect_reported(calls, self.turns[turn:])
+
     @invariant()
     def promises_hold(self):
         world, order = self.world, [turn.run_id for turn in self.turns]
         assert len(set(order)) == len(order), "a run has two turns"
         assert all(turn.status in ("completed", "closed") for turn in self.turns[:-1])
         assert all(self.status(run_id) == "completed" for run_id in self.acknowledged), "a turn was lost"
+        assert all(self.status(run_id) == "closed" for run_id in self.stopped), "a stopped run was revived"
+        said = [(turn.run_id, message.text) for turn in self.turns for message in turn.messages]
+        for text, (run_id, was_taken) in self.steers.items():
+            assert said.count((run_id, text)) == (was_taken and run_id not in self.dropped), "steering went astray"
         for index, turn in enumerate(self.turns):
             world.check_messages(turn.messages)
             assert turn.agent_id == self.agent_of[turn.run_id], "the wrong agent has the turn"
@@ -360,7 +486,8 @@ class Promises(RuleBasedStateMachine):
 
         state = anyio.run(read_state, backend=self.backend)
         finished = [label for label, data in self.world.stored.items() if f"did {label}" in str(data)]
-        assert set(state.get("calls", ())) >= set(finished)
+        assert set(state.get("calls", ())) >= {x for x in finished if x.partition(".")[0] not in self.dropped}
+        assert not any(label.partition(".")[0] in self.dropped for label in state.get("calls", ()))
         assert all(self.world.runs[label] >= state["calls"].count(label) for label in state.get("calls", ()))
         # Each round is counted once, however often it was replayed. A closed run may not have reached them all.
         counts = {"completed": 0, "closed": 0}

@@ -34,6 +34,13 @@ def labelled(plan):
     return [[(tool, f"{plan['id']}.{i}.{j}") for j, tool in enumerate(tools)] for i, tools in rounds]
 
 
+def plan_in(message):
+    """None unless the message begins a turn. After a rewind, a note comes before the plan."""
+    if message.role == "user" and not message.text.startswith("steer"):
+        return json.loads(message.text.rpartition("\n")[2])
+    return None
+
+
 def faults_of(messages):
     """Why a model's server would refuse these messages."""
     faults, waiting, seen = [], [], set()
@@ -158,7 +165,11 @@ class Process:
             for name, pattern in (PATTERNS | TARGETS).items()
         ]
         agents.append({"id": "deputy", "pattern": generator, "tools": tools, **common})
-        self.runtime = Runtime.from_config({"session": FaultyStore(store, self), "agents": agents})
+        config = {"session": FaultyStore(store, self), "agents": agents, "prepare": self._prepare}
+        self.runtime = Runtime.from_config(config)
+
+    async def _prepare(self, job):
+        job.deps = self.world  # a recovery has no caller to give them
 
     def arm(self, fault, countdown, interrupt):
         self.fault, self.countdown, self.struck, self.interrupt = fault, countdown, False, interrupt
@@ -187,8 +198,8 @@ class Process:
         world, messages = self.world, request.messages
         if not self.dead:
             world.check_messages(messages)
-        asked = [index for index, message in enumerate(messages) if message.role == "user"]
-        plans = [json.loads(messages[index].text) for index in asked]
+        asked = [index for index, message in enumerate(messages) if plan_in(message)]
+        plans = [plan_in(messages[index]) for index in asked]
         rounds, done = labelled(plans[-1]), results_in(messages[asked[-1] :])
         world.histories[plans[-1]["id"]] = [plan["id"] for plan in plans[:-1]]
         number = next((i for i, calls in enumerate(rounds) if any(label not in done for _, label in calls)), None)
@@ -236,7 +247,7 @@ class FaultyStore:
         self._store, self._process = store, process
         self.blocking = getattr(store, "blocking", True)
         self.read, self.last, self.sessions, self.delete = store.read, store.last, store.sessions, store.delete
-        self.release = store.release
+        self.release, self.is_held, self.watch = store.release, store.is_held, store.watch
 
     def acquire(self, session_id, owner):
         self._process.moment()

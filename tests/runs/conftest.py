@@ -13,14 +13,22 @@ def postgres():
     if not postgres_programs():
         pytest.skip("PostgreSQL is not installed")
     with postgres_server(fsync=False) as server:
-        yield server
+        yield server.new_database()
+
+
+@pytest.fixture
+def empty_postgres(postgres):
+    """A database for each test would take longer to remove than the tests do to run."""
+    with pytest.importorskip("psycopg").connect(postgres) as connection:
+        connection.execute("DROP SCHEMA public CASCADE; CREATE SCHEMA public")
+    return {"type": "postgres", "config": {"dsn": postgres}}
 
 
 @pytest.fixture(params=["in_memory", *SLOWER])
 def store(request, tmp_path):
     """A config's `session`, which several runtimes may share."""
     if request.param == "postgres":
-        return {"type": "postgres", "config": {"dsn": request.getfixturevalue("postgres").new_database()}}
+        return request.getfixturevalue("empty_postgres")
     if request.param == "sqlite":
         return {"type": "sqlite", "config": {"path": tmp_path / "s.db"}}
     return ReleasedStore() if request.param == "released" else registry.get("session_store", "in_memory").target()

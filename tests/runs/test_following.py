@@ -152,6 +152,7 @@ async def test_bad_cursors_and_ids_are_named(store):
 
 
 @pytest.mark.real
+@pytest.mark.parametrize("anyio_backend", ["asyncio"])
 async def test_a_thousand_idle_followers_read_nothing(tmp_path):
     reads, gate = [], Gate()
 

@@ -120,6 +120,7 @@ async def test_read_result_serves_only_the_turns_that_are_kept(store):
 
 
 @pytest.mark.real
+@pytest.mark.parametrize("anyio_backend", ["asyncio"])
 async def test_the_status_of_a_large_run_is_read_without_loading_it(tmp_path):
     async def grow(step: int, context):
         context.state["big"] = f"{step:04}" * 250_000

@@ -13,7 +13,7 @@ pytestmark = pytest.mark.anyio
 @pytest.fixture(params=["sqlite", pytest.param("postgres", marks=pytest.mark.real)])
 def store(request, tmp_path):
     if request.param == "postgres":
-        return {"type": "postgres", "config": {"dsn": request.getfixturevalue("postgres").new_database()}}
+        return request.getfixturevalue("empty_postgres")
     return {"type": "sqlite", "config": {"path": tmp_path / "s.db"}}
 
 

@@ -161,6 +161,7 @@ anyio.run(main)
 
 
 @pytest.mark.real
+@pytest.mark.parametrize("anyio_backend", ["asyncio"])
 async def test_processes_that_recover_at_once_take_each_run_once(tmp_path):
     names, path = [f"s{number:02}" for number in range(30)], tmp_path / "s.db"
     agent = Agent(llm=hanging, session={"type": "sqlite", "config": {"path": path}})

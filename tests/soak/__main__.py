@@ -1,12 +1,13 @@
 """Kill processes that share a session store, at random, and count broken promises.
 
-Run it from the checkout: python -m tests.soak
+Run it from the checkout: python -m tests.soak. SIGTERM ends it early, with its counts so far.
 """
 
 import argparse
 import json
 import multiprocessing
 import random
+import signal
 import sys
 import tempfile
 import time
@@ -19,7 +20,7 @@ from tests.soak.worker import Witness, build, work
 
 
 def soak(store, witness, *, kills, processes, sessions, interval_ms, seed):
-    """Returns how much happened, and the counts that must be zero."""
+    """Returns the number of kills, how much happened, and the counts that must be zero."""
     # Workers are forked with everything imported, so that kills land in runs rather than in start-up.
     runtime, forks = build(store, witness), multiprocessing.get_context("fork")
     for backend in ("asyncio", "trio"):
@@ -32,8 +33,11 @@ def soak(store, witness, *, kills, processes, sessions, interval_ms, seed):
         worker.start()
         return worker
 
-    chance, workers = random.Random(seed), [start(client) for client in range(processes)]
-    for _ in range(kills):
+    # Workers inherit the handler, so a signal to the whole group lets them finish their turns too.
+    signal.signal(signal.SIGTERM, lambda *_: setattr(stopping, "value", True))
+    chance, workers, done = random.Random(seed), [start(client) for client in range(processes)], 0
+    while done < kills and not stopping.value:
+        done += 1
         time.sleep(chance.expovariate(1000 / interval_ms))
         victim = chance.randrange(processes)
         workers[victim].kill()
@@ -51,7 +55,7 @@ def soak(store, witness, *, kills, processes, sessions, interval_ms, seed):
         async with runtime:
             return await audit(runtime, witness.facts())
 
-    return anyio.run(check)
+    return done, *anyio.run(check)
 
 
 def main():
@@ -65,8 +69,8 @@ def main():
     options, started = vars(parser.parse_args()), time.monotonic()
     with tempfile.TemporaryDirectory() as folder:
         store = options.pop("store") or {"type": "sqlite", "config": {"path": f"{folder}/sessions.db"}}
-        activity, failures = soak(store, Witness(Path(folder, "witness.jsonl")), **options)
-    print(f"{options['kills']} SIGKILLs to {options['processes']} processes in {time.monotonic() - started:.0f} s")
+        kills, activity, failures = soak(store, Witness(Path(folder, "witness.jsonl")), **options)
+    print(f"{kills} SIGKILLs to {options['processes']} processes in {time.monotonic() - started:.0f} s")
     for name, number in (activity | failures).items():
         print(f"{number:8} {name}")
     return any(failures.values())

@@ -3,14 +3,18 @@
 from collections import Counter, defaultdict
 
 from tests.promises.world import faults_of, results_in
-from tests.soak.worker import AGENTS, WINDOW
+from tests.soak.worker import AGENTS, TOOLS, WINDOW
 
 
 async def audit(runtime, facts):
     """How much happened, and the counts that must be zero."""
     seen = defaultdict(list)
+    stopped, revived = set(), set()
     for fact, subject, detail in facts:
         seen[fact].append((subject, detail))
+        stopped.update([subject] if fact == "stopped" else ())
+        if fact in ("asked", *TOOLS) and (run_id := subject.partition(".")[0]) in stopped:
+            revived.add(run_id)
     sessions = await runtime.sessions()
     transcripts = {info.session_id: await runtime.transcript(info.session_id) for info in sessions}
     stored, told, windows = defaultdict(list), {}, {}
@@ -37,10 +41,15 @@ async def audit(runtime, facts):
     unsafe = Counter(label for label, _ in seen["charge"] + seen["refund"])
     ran = {*unsafe, *dict(seen["lookup"])}
     stored_faults = [fault for turns in transcripts.values() for turn in turns for fault in faults_of(turn.messages)]
+    said = Counter((x.text, turn.run_id) for turns in transcripts.values() for turn in turns for x in turn.messages)
+    revived |= {run_id for run_id in stopped if [status for _, status, _ in stored[run_id]] != ["closed"]}
     activity = {
         "turns": len(sent),
         "turns sent again after a kill": len(seen["sent"]) - len(sent),
-        "turns closed by a later message": len(dict(seen["closed"])),
+        "turns closed by a later message": len(dict(seen["closed"]).keys() - stopped),
+        "runs stopped": len(stopped),
+        "runs recovered": len(seen["recovered"]),
+        "steering messages taken": len(seen["steered"]),
         "model requests": len(seen["asked"]),
         "non-idempotent calls": len(unsafe),
         "handoffs": handoffs,
@@ -52,6 +61,9 @@ async def audit(runtime, facts):
     failures = {
         "lost turns": len(lost),
         "repeated non-idempotent calls": unsafe.total() - len(unsafe),
+        "steering messages lost or repeated": sum(said[steer] != 1 for steer in seen["steered"]),
+        "refused steering messages that arrived": sum(said[steer] for steer in seen["not steered"]),
+        "stopped runs revived": len(revived),
         "malformed requests": len(seen["malformed"]) + len(stored_faults),
         "requests with the wrong history": sum(windows.get(run_id) != window for run_id, window in seen["asked"]),
         "calls misreported to the model": sum("before it ran" in told.get(label, "before it ran") for label in ran)

@@ -19,6 +19,7 @@ def test_a_short_soak_breaks_no_promise():
     status, counts = soak("--kills", "100")
     assert status == 0, counts
     assert counts["turns sent again after a kill"] and counts["calls reported as unknown"]
+    assert counts["runs recovered"] and counts["runs stopped"] and counts["steering messages taken"]
     assert counts["handoffs"] and counts["edited calls"] and counts["results given from outside"]
 
 

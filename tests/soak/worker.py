@@ -7,12 +7,13 @@ import json
 import os
 import random
 import time
+from functools import partial
 from itertools import count
 
 import anyio
 
-from openagents import ApprovalRequired, Reply, RunClosed, Runtime, SessionPaused, ToolCall
-from tests.promises.world import faults_of, labelled, results_in
+from openagents import Reply, RunClosed, Runtime, SessionError, SessionPaused, ToolCall
+from tests.promises.world import faults_of, labelled, plan_in, results_in
 
 TOOLS = {"charge": {}, "lookup": {"idempotent": True}, "refund": {"approval": True}, "question": {"external": True}}
 AGENTS = ("triage", "billing")
@@ -40,7 +41,7 @@ def build(store, witness):
     async def model(request):
         for fault in faults_of(request.messages):
             witness.note("malformed", fault)
-        plans = [json.loads(message.text) for message in request.messages if message.role == "user"]
+        plans = [plan for message in request.messages if (plan := plan_in(message))]
         witness.note("asked", plans[-1]["id"], " ".join(plan["id"] for plan in plans[:-1]))
         await anyio.sleep(random.uniform(0, 0.06))
         done = results_in(request.messages)
@@ -85,24 +86,66 @@ def turn(seed, client, number, sessions):
     chance = random.Random(f"{seed} {client} {number}")
     names = [*TOOLS, *(f"transfer_to_{name}" for name in AGENTS)]
     rounds = [chance.choices(names, (6, 4, 2, 1, 1, 1), k=chance.randint(1, 3)) for _ in range(chance.randint(0, 2))]
-    return f"session {chance.randrange(sessions)}", {"id": f"c{client}t{number}", "rounds": rounds}
+    plan = {"id": f"c{client}t{number}", "rounds": rounds, "started": chance.random() < 0.6}
+    return f"session {chance.randrange(sessions)}", plan
+
+
+async def outcome_of(runtime, witness, started, *message, **options):
+    if not started:
+        return await runtime.run_detailed(*message, **options)
+    while True:
+        run = await runtime.start(*message, **options)
+        try:
+            return await run.result()
+        except SessionError as error:
+            if type(error) is not SessionError:
+                raise
+            witness.note("orphaned", run.run_id)  # another process had recovered it, and was killed too
+
+
+async def meddle(runtime, witness, sessions):
+    """Recover what a kill left, and steer or stop the runs of any process."""
+    chance = random.Random()
+
+    async def signal(session_id):
+        if await runtime.session(session_id) is None:
+            return
+        run, text = await runtime.attach(session_id), f"steer {os.urandom(8).hex()}"
+        if chance.random() < 0.15:
+            if await run.stop():
+                witness.note("stopped", run.run_id)
+            return
+        try:
+            is_taken = await run.steer(text)
+        except SessionError:  # its process was killed
+            is_taken = False
+        witness.note("steered" if is_taken else "not steered", text, run.run_id)
+
+    async with anyio.create_task_group() as tasks:
+        while True:
+            for run in await runtime.recover():
+                witness.note("recovered", run.run_id)
+            await anyio.sleep(chance.uniform(0, 0.3))
+            tasks.start_soon(signal, f"session {chance.randrange(sessions)}")
 
 
 async def send(runtime, witness, session_id, plan):
     """Send a turn until it has an outcome, deciding whatever is in its way, as other clients may be doing too."""
+    attempt = partial(outcome_of, runtime, witness, plan["started"], session_id=session_id)
     while True:
         try:
-            ids = {"agent_id": AGENTS[0], "session_id": session_id, "run_id": plan["id"]}
-            return "answered", await runtime.run(json.dumps(plan), **ids)
+            result = await attempt(json.dumps(plan), agent_id=AGENTS[0], run_id=plan["id"])
+            if not (calls := result.calls):
+                return "answered", result.output
         except RunClosed:
             return "closed", None
-        except (ApprovalRequired, SessionPaused) as pause:
+        except SessionPaused as pause:
             calls = pause.calls
         for call in calls:
             witness.note("approved", call.params["label"])
         try:
-            await runtime.resume(session_id, {call.id: decision_for(call) for call in calls})
-        except (ApprovalRequired, RunClosed):
+            await attempt(decisions={call.id: decision_for(call) for call in calls})
+        except RunClosed:
             continue
 
 
@@ -110,7 +153,8 @@ def work(store, witness, seed, client, sessions, progress, stopping):
     """Carry on from the turn that this client's last life was sending. `progress` is in shared memory."""
 
     async def main():
-        async with build(store, witness) as runtime:
+        async with build(store, witness) as runtime, anyio.create_task_group() as tasks:
+            tasks.start_soon(meddle, runtime, witness, sessions)
             for number in count(progress.value):
                 session_id, plan = turn(seed, client, number, sessions)
                 witness.note("sent", plan["id"], session_id)
@@ -118,7 +162,7 @@ def work(store, witness, seed, client, sessions, progress, stopping):
                 witness.note(outcome, plan["id"], output)
                 progress.value = number + 1
                 if stopping.value:
-                    return
+                    return tasks.cancel_scope.cancel()
 
     try:
         anyio.run(main, backend=("asyncio", "trio")[client % 2])
