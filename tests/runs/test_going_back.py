@@ -105,6 +105,24 @@ async def test_no_compaction_or_summary_brings_a_dropped_turn_back(memory):
                 assert (await agent.run("What do you know?", session_id=name)).split()[-1] == f"fact{turn - 1:02}"
 
 
+async def test_memories_forget_exactly_the_dropped_turns(store):
+    forgotten = []
+
+    class Keeper:
+        async def inject(self, context):
+            pass
+
+        async def forget_turns(self, session_id, run_ids):
+            forgotten.append((session_id, run_ids))
+
+    async with Agent(llm="mock", memory=Keeper(), session=store) as agent:
+        for name in "abc":
+            await agent.run(name, session_id="s", run_id=name)
+        await agent.runtime.fork("s", "copy", 1)
+        await agent.runtime.rewind("s", 1)
+    assert forgotten == [("s", ["b", "c"])]
+
+
 async def test_read_result_serves_only_the_turns_that_are_kept(store):
     async def fetch(word: str):
         return word * 200
