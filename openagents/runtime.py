@@ -345,10 +345,12 @@ class Runtime:
                 await self.events.catch_up()
 
     async def _execute(self, job: Job, recovering: bool) -> RunResult[Any]:
-        async with Journal(self._store, job.session_id, waits=not recovering) as journal:
-            if recovering:
-                await check_recoverable(journal, job)
-            with Control(journal, self._controls) if job.session_id is not None else nullcontext() as control:
+        journal = Journal(self._store, job.session_id, waits=not recovering)
+        # The control outlasts the lease, so that a run that is ending here is not taken for another process's.
+        with Control(journal, self._controls) if job.session_id is not None else nullcontext() as control:
+            async with journal:
+                if recovering:
+                    await check_recoverable(journal, job)
                 run = await open_run(journal, job, self._host, self._agents, self.events)
                 if isinstance(run, RunResult):
                     return run

@@ -142,7 +142,10 @@ class Run(Generic[T]):
         send = partial(access.optional, self._store, "send_signal", lambda: False, self.session_id, self.run_id)
         is_stored = await call_store(self._store, partial(send, json.dumps(signal))) is not False
         control = self._reach.controls.get(self.session_id)
-        if not ((control and control.send(signal)) or is_stored or tail.is_settled):
+        if (control and control.send(signal)) or is_stored or tail.is_settled:
+            return
+        await tail.read()  # it may have ended just now
+        if not tail.is_settled:
             raise SessionError(
                 f"Run {self.run_id!r} is in another process, and this session store carries no signals. "
                 "Signal it from that process, or use a store that has send_signal."

@@ -1,5 +1,7 @@
 """Steering and stopping."""
 
+import threading
+
 import anyio
 import pytest
 
@@ -196,3 +198,20 @@ async def test_a_signal_that_cannot_reach_its_run_says_so():
             with pytest.raises(ConfigError):
                 await signal()
         assert await run.stop(0)
+
+
+async def test_a_signal_to_a_run_that_is_letting_go_is_only_late():
+    is_releasing, may_release = threading.Event(), threading.Event()
+
+    class Slow(ReleasedStore):
+        def release(self, session_id, owner):
+            is_releasing.set()
+            may_release.wait(10)
+            self.inner.release(session_id, owner)
+
+    tools = [{"id": "pay", "impl": Gate(), "approval": True}]
+    async with Agent(llm=scripted(call("pay")), tools=tools, session=Slow()) as agent:
+        run = await agent.start("go")
+        await anyio.to_thread.run_sync(is_releasing.wait, 10)
+        threading.Timer(0.05, may_release.set).start()
+        assert await run.steer(EUROS) is False
