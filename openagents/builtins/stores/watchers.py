@@ -2,6 +2,7 @@
 
 import logging
 import threading
+import time
 from collections.abc import Callable, Collection, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
@@ -11,6 +12,7 @@ from openagents import StoreError
 from openagents.builtins.forks import reset_after_fork
 
 POLL_S = 0.05
+IDLE_SHARE = 0.02  # of a core, to see whether owners have died
 
 
 class Mark(NamedTuple):
@@ -84,6 +86,7 @@ class Poller:
 
     def _poll(self, stop: threading.Event) -> None:
         seen: object = None
+        owners_due = 0.0
         while not stop.wait(POLL_S):
             with self._lock:
                 if stop.is_set():
@@ -93,9 +96,12 @@ class Poller:
                     return
             with suppress(StoreError):  # what changes during an outage is seen after it
                 try:
+                    is_due, cpu = time.monotonic() >= owners_due, time.thread_time()
                     if (now := self._clock()) == seen:  # an owner dies without a commit
-                        watchers = [each for each in watchers if each.is_new or (each.mark and each.mark.is_held)]
+                        watchers = [x for x in watchers if x.is_new or (is_due and x.mark and x.mark.is_held)]
                     self._look(watchers)
+                    if is_due:
+                        owners_due = time.monotonic() + (time.thread_time() - cpu) / IDLE_SHARE
                     seen = now
                 except NotImplementedError:  # they learn of it from their next call
                     for watcher in watchers:
