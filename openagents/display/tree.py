@@ -142,6 +142,8 @@ class _Builder:
                 _describe_decision(*self.gated[entry.call_id], entry)
             case kinds.Trim():
                 self.placed.append((f"{entry.owner}/trim", _trim_span(entry, now)))
+            case kinds.Steer():
+                self.placed.append(("", Span("steer", "", now, now, "completed", "", entry.text, {"Text": entry.text})))
             case kinds.Partial():
                 self.partial = entry.text
             case kinds.Stop():

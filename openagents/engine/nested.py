@@ -62,10 +62,15 @@ async def run_agent(context: Context, agent: Any, input_text: str) -> Any:
     )
 
     async def delegate() -> Answer:
+        was_working = scope.key in run.replay.working
         run.replay.finish_work(scope.key)  # a stop waits for the sub-agent's own tools, and not for all of it
         if not effect.get(SubAgent):
             run.replay.add(effect, SubAgent(agent_id=built.config.id, input=input_text))
-        return Answer(output=through_json(await live(child)), private=child.is_private_to_parents)
+        try:
+            return Answer(output=through_json(await live(child)), private=child.is_private_to_parents)
+        finally:
+            if was_working:  # the tool goes on with work of its own
+                run.replay.working.add(scope.key)
 
     with suppress(Pause):
         answer = await scope.perform(effect, Answer, delegate, reenter=True)

@@ -29,7 +29,12 @@ async def settle_answer(run: Run, content: Any) -> Any:
         messages.append(Message("assistant", text))
     elif messages[-1].text != text:
         messages[-1] = Message("assistant", text)
-    messages[-1:-1] = [steer for steer in run.steered if steer not in messages]  # whatever the pattern tidied away
+    unmatched = messages[1:] if run.steered else []
+    for steer in run.steered:  # whatever the pattern tidied away, even if it reads like another message
+        if steer in unmatched:
+            unmatched.remove(steer)
+        else:
+            messages.insert(-1, steer)
     run.context.messages[:] = messages
     run.final_text = "" if run.key else unsaid(text, run.streamed)
     return output

@@ -215,3 +215,24 @@ async def test_a_signal_to_a_run_that_is_letting_go_is_only_late():
         await anyio.to_thread.run_sync(is_releasing.wait, 10)
         threading.Timer(0.05, may_release.set).start()
         assert await run.steer(EUROS) is False
+
+
+async def test_steering_that_repeats_the_input_is_kept_and_traced():
+    gate, llm = Gate(), scripted('{"steps": ["Work."]}', call("work"), "Worked.", "Done.")
+    async with Agent(llm=llm, tools=[gate], pattern="plan_execute") as agent:
+        run = await agent.start("go")
+        assert await during(gate, lambda: run.steer("go"))
+        result = await run.result()
+        assert texts(result.messages).count("go") == 2 and 'data-kind="steer"' in result._repr_html_()
+
+
+async def test_a_stop_waits_for_a_tool_that_goes_on_after_its_sub_agent():
+    gate, deputy = Gate(), Agent(id="deputy", llm="mock")
+
+    async def publish(context):
+        await context.run_agent(deputy, "Draft it.")
+        return await gate.invoke()
+
+    async with Agent(llm=scripted(call("publish")), tools=[publish]) as agent:
+        run = await agent.start("go")
+        assert await during(gate, lambda: run.stop(30)) and gate.finished
