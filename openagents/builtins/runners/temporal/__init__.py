@@ -26,6 +26,8 @@ Name = Annotated[str, Field(min_length=1, max_length=200)]
 
 # Set while `work` builds its runtime, to learn which runner that has.
 _built: ContextVar[list["TemporalRunner"]] = ContextVar("built_runners")
+# The job that a worker was sent. A run's arguments cannot carry its `owner` and `detached`.
+received: ContextVar[Job | None] = ContextVar("received_job", default=None)
 
 
 @runner(name="temporal")
@@ -42,6 +44,8 @@ class TemporalRunner:
         max_concurrent_runs: How many runs one worker executes at a time.
         heartbeat_timeout_ms: How long a worker may be silent before another takes over its runs.
     """
+
+    recovers_runs = True
 
     def __init__(
         self,
@@ -69,6 +73,9 @@ class TemporalRunner:
 
     async def run(self, job: Job, execute: Callable[[Job], Awaitable[RunResult[Any]]]) -> RunResult[Any]:
         if self.is_worker:
+            if sent := received.get():
+                received.set(None)  # or the runs that its tools begin would inherit it
+                job = replace(job, owner=sent.owner, detached=sent.detached)
             return await execute(job)
         if job.deps is not None:
             raise ConfigError('deps cannot be sent to a worker. Name a factory in the runner\'s config, as "deps".')
@@ -83,7 +90,7 @@ class TemporalRunner:
         request = wire.pack_job(sent, output.declared if output else None)
         journal = RunJournal(self.host.store, sent, is_temporary=job.session_id is None)
         async with journal.following():
-            outcome = wire.unpack(await self._submit(journal, name, request))
+            outcome = wire.unpack(await self._submit(journal, name, request, job.detached))
         result = await journal.finish(outcome)
         if output and result.status == "completed":
             try:
@@ -93,13 +100,14 @@ class TemporalRunner:
         journal.announce(result)
         return result
 
-    async def _submit(self, journal: RunJournal, name: str, request: bytes) -> bytes:
+    async def _submit(self, journal: RunJournal, name: str, request: bytes, is_detached: bool) -> bytes:
         ids = journal.session_id, journal.is_temporary, name
         try:
             outcome: bytes = await self.host.in_background(lambda: self._client().submit(*ids, request))
         except anyio.get_cancelled_exc_class():
-            with anyio.CancelScope(shield=True):
-                await self.host.in_background(lambda: self._client().cancel(*ids))
+            if not is_detached:
+                with anyio.CancelScope(shield=True):
+                    await self.host.in_background(lambda: self._client().cancel(*ids))
             raise
         return outcome
 

@@ -3,6 +3,7 @@
 import os
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
+from dataclasses import replace
 from functools import partial
 from itertools import count
 from typing import Any
@@ -10,14 +11,32 @@ from typing import Any
 import anyio
 from anyio.to_thread import run_sync
 
-from openagents import Event, Job, Message, RunResult, SessionStore, StoreError, Usage
+from openagents import Event, Job, Message, RunClosed, RunResult, SessionError, SessionStore, StoreError, Usage
 from openagents.builtins.runners.temporal import wire
+from openagents.journal.following import Cursor, Feed, Follower, Tail
 from openagents.journal.reader import RunLog
-from openagents.journal.records import End, Pending
+from openagents.journal.records import End, Entry, Pending, Rewind
 
-POLL_S = 0.1
+ALL_EVENTS = 10**9  # of one record, in a cursor
 ENDINGS = ("run.completed", "run.paused", "run.failed", "run.cancelled")
 _sequence = count()
+
+
+class UntilOutcome(Tail):
+    """No process holds a run before a worker takes it, or between two attempts. So only its outcome settles it."""
+
+    async def read(self) -> list[Entry]:
+        while True:
+            is_last = bool(self.feed and self.feed.is_over)
+            try:
+                entries = await super().read()
+            except (SessionError, StoreError):  # it may yet begin, and the store may come back
+                if is_last:
+                    raise
+                await self.wait()
+            else:
+                self.is_settled = is_last
+                return entries
 
 
 class RunJournal:
@@ -27,47 +46,45 @@ class RunJournal:
         self.session_id, self.is_temporary = job.session_id or "", is_temporary
         self._store, self._job, self._run_id = store, job, job.run_id
         self._log: RunLog | None = None
-        self._told = -1  # the position up to which the listener has been told
-        self._started = False
+        self._told: set[str] = set()
 
     @asynccontextmanager
     async def following(self) -> AsyncIterator[None]:
-        """Give the job's listener an event for each record that is written meanwhile."""
+        """Give the job's listener the events of what is written meanwhile."""
         # Even with no listener: a store that cannot be read should fail before the run, and not after it.
-        if last := await run_sync(self._store.last, self.session_id, abandon_on_cancel=True):
-            self._told = last.position
-            if self._run_id is None and last.kind != End.kind:
-                self._run_id = last.run_id
+        last = await run_sync(self._store.last, self.session_id, abandon_on_cancel=True)
+        if last and self._run_id is None and last.kind not in (End.kind, Rewind.kind):
+            self._run_id = last.run_id
+        feed = Feed()
         try:
             async with anyio.create_task_group() as tasks:
                 if self._job.listener and self._run_id is not None:
-                    tasks.start_soon(self._poll)
+                    tail = UntilOutcome(self._store, self.session_id, self._run_id, feed)
+                    tasks.start_soon(self._follow, Follower(tail, last and str(Cursor(last.position, ALL_EVENTS))))
                 yield
-                tasks.cancel_scope.cancel()
+                feed.end()
         except BaseExceptionGroup as group:
             raise group.exceptions[0] from group.exceptions[0].__cause__
 
-    async def _poll(self) -> None:
-        seen = self._told
-        while True:
-            await anyio.sleep(POLL_S)
-            with suppress(StoreError):  # the run may yet succeed, and `finish` catches up
-                last = await run_sync(self._store.last, self.session_id, abandon_on_cancel=True)
-                if last and last.position != seen:
-                    await self._catch_up()
-                    seen = last.position
+    async def _follow(self, follower: Follower) -> None:
+        owner, text = (self._job.owner or {}).items(), None
+        with suppress(SessionError, StoreError), follower:  # `finish` says what went wrong
+            async for event in follower:
+                if event.name == "model.delta" and event.parent_span_id:
+                    text = event  # a reply that was not streamed follows its `model.completed`
+                    continue
+                is_ending = event.parent_span_id is None and event.name in ENDINGS  # told once the outcome has come
+                # The session may have become another's since the job was sent.
+                if not is_ending and owner <= event.metadata.items():
+                    for each in filter(None, (event, text)):
+                        self._tell(replace(each, session_id=None if self.is_temporary else self.session_id))
+                text = None
 
-    async def _catch_up(self) -> None:
+    async def _read(self) -> RunLog | None:
         read = partial(self._store.read, self.session_id, run_id=self._run_id)
-        if not (records := await run_sync(read, abandon_on_cancel=True)):
-            return
-        self._log = log = RunLog(records)
-        told, self._told = self._told, max(self._told, records[-1].position)
-        for position, event in log.events(None if self.is_temporary else self.session_id) if self._job.listener else ():
-            is_ending = event.parent_span_id is None and event.name in ENDINGS  # told once the outcome has come
-            if position > told and not is_ending:
-                self._started |= event.name == "run.started"
-                self._tell(event)
+        records = await run_sync(read, abandon_on_cancel=True)
+        self._log = RunLog(records) if records else None
+        return self._log
 
     async def finish(self, outcome: dict[str, Any]) -> RunResult[Any]:
         """The result, with its output as JSON. Raises the run's error."""
@@ -75,14 +92,13 @@ class RunJournal:
         if "error" in outcome:
             error = wire.as_error(outcome["error"])
             with suppress(StoreError):
-                if self._job.listener and self._run_id is not None:
-                    await self._catch_up()
+                if "run.started" in self._told:
+                    await self._read()
                 await self._forget(outcome)
-            if self._started:
-                self._end("run.failed", {"error": str(error), "error_type": type(error).__name__})
+            ending = "run.cancelled" if isinstance(error, RunClosed) else "run.failed"
+            self._end(ending, {"error": str(error), "error_type": type(error).__name__})
             raise error
-        await self._catch_up()
-        if (log := self._log) is None:
+        if (log := await self._read()) is None:
             raise StoreError(
                 f"A worker finished run {self._run_id!r}, but it is not in this process's session store. "
                 "Callers and workers must share one store, and each config needs its own task_queue."
@@ -107,7 +123,7 @@ class RunJournal:
         if result.status == "paused":
             self._end("run.paused", {"calls": result.calls})
             return
-        if not self._started and (text := result.messages[-1].text):  # it had ended before, so nothing was told
+        if "model.delta" not in self._told and (text := result.messages[-1].text):  # an earlier attempt gave it
             self._end("model.delta", {"text": text})
         self._end("run.completed", {"output": result.output})
 
@@ -121,8 +137,9 @@ class RunJournal:
 
     def _tell(self, event: Event) -> None:
         if self._job.listener:
-            event.sequence, event.metadata = next(_sequence), {**event.metadata, **self._job.metadata}
-            self._job.listener(event)
+            self._told.add(event.name)
+            metadata = {**event.metadata, **self._job.metadata}
+            self._job.listener(replace(event, sequence=next(_sequence), metadata=metadata, cursor=Event.cursor))
 
 
 def forget(store: SessionStore, session_id: str) -> bool:

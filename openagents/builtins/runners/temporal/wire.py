@@ -51,7 +51,9 @@ def pack_job(job: Job, schema: dict[str, Any] | None) -> bytes:
         "decisions": dict(job.decisions or {}), "attachments": [*job.attachments], "history": job.history,
         "schema": schema, "type": [kind.__module__, kind.__name__] if isinstance(kind, type) else None,
     }  # fmt: skip
+    shaping: dict[str, Any]
     shaping = {"limits": {**(job.limits or {})}, "metadata": {**job.metadata}, "tools": [*map(asdict, job.tools)]}
+    shaping |= {"owner": {**(job.owner or {})}, "detached": job.detached}
     mappings = {call_id: each for call_id, each in data["decisions"].items() if isinstance(each, Mapping)}
     if mappings or any(shaping.values()):
         data |= {"format": NEWEST_FORMAT, **shaping}
@@ -78,6 +80,7 @@ def unpack_job(payload: bytes) -> tuple[Job, Any]:
         attachments=[Attachment(**item) for item in data["attachments"]],
         history=[*map(Message.parse, data["history"])], limits=data.get("limits"),
         metadata=data.get("metadata", {}), tools=[ToolSpec(**spec) for spec in data.get("tools", ())],
+        owner=data.get("owner") or None, detached=data.get("detached", False),
     )  # fmt: skip
     return job, getattr(sys.modules.get(module), "__dict__", {}).get(name)
 

@@ -16,13 +16,14 @@ from temporalio.exceptions import ApplicationError
 from temporalio.worker import UnsandboxedWorkflowRunner, Worker
 
 from openagents import Job, LeaseLost, OpenAgentsError, PluginError, Runtime, StoreError
-from openagents.builtins.runners.temporal import TemporalRunner, known_type, wire
+from openagents.builtins.runners.temporal import TemporalRunner, known_type, received, wire
 from openagents.builtins.runners.temporal.client import connect
 from openagents.builtins.runners.temporal.journal import forget
 from openagents.builtins.runners.temporal.workflow import SessionWorkflow
 
 DRAIN_S = 30
 STORE_ATTEMPTS = 5
+NO_ARGUMENTS = ("listener", "owner", "detached")
 log = logging.getLogger("openagents")
 
 
@@ -56,7 +57,8 @@ class Activities:
         """A run's own failure is an outcome, so Temporal retries only what another attempt may mend."""
         try:
             job = await self._job(request)
-            options = {field.name: getattr(job, field.name) for field in fields(job) if field.name != "listener"}
+            options = {field.name: getattr(job, field.name) for field in fields(job) if field.name not in NO_ARGUMENTS}
+            received.set(job)
             result = await self._runtime.run_detailed(**options)
         except OpenAgentsError as error:
             is_early = activity.info().attempt < STORE_ATTEMPTS

@@ -1,0 +1,117 @@
+"""Started runs, on the workers of a real Temporal server."""
+
+import json
+import os
+
+import anyio
+import pytest
+
+from openagents import RunClosed, Runtime, SessionError
+from tests.fleet.plugins import ask, eventually, notes, temporal_config
+from tests.fleet.servers import Workers
+
+pytestmark = [pytest.mark.real, pytest.mark.anyio]
+
+
+@pytest.fixture(scope="module")
+def pool(postgres, temporal, tmp_path_factory):
+    settings = temporal_config(postgres.new_database(), temporal, options={"heartbeat_timeout_ms": 3000})
+    with Workers(settings, tmp_path_factory.mktemp("pool")) as workers:
+        workers.start()
+        yield workers
+
+
+@pytest.fixture
+async def runtime(pool):
+    with anyio.fail_after(60):
+        async with Runtime.from_config(pool.path) as runtime:
+            yield runtime
+
+
+@pytest.fixture
+def session():
+    return os.urandom(6).hex()
+
+
+async def heard(run, after=None):
+    async with run.events(after) as events:
+        return [event async for event in events]
+
+
+async def test_a_started_run_outlives_its_runtime_and_is_steered_from_another(runtime, pool, session, tmp_path):
+    log, gate = tmp_path / "log", tmp_path / "gate"
+    first = Runtime.from_config(pool.path)
+    await first.start(ask("charge", log=log, until=gate), session_id=session)
+    await eventually(lambda: notes(log))
+    await first.aclose(0)
+    await anyio.sleep(1.5)  # a cancellation would have come with a heartbeat
+    assert (await runtime.session(session)).detail == "running"
+    run = await runtime.attach(session)
+
+    async def release():
+        await anyio.sleep(0.5)
+        gate.touch()
+
+    async with anyio.create_task_group() as tasks:
+        tasks.start_soon(release)
+        assert await run.steer("euros")
+    result = await run.result()
+    assert (result.output, len(notes(log))) == ("euros after 1", 1)
+    assert json.loads(result.records[0].data)["started"]
+
+
+async def test_a_stopped_run_is_closed_and_not_tried_again(runtime, pool, session, tmp_path):
+    log = tmp_path / "log"
+    run = await runtime.start(ask("lookup", log=log, label="once", seconds=600), session_id=session)
+    await eventually(lambda: notes(log))
+    async with Runtime.from_config(pool.path) as other:
+        assert await (await other.attach(session)).stop(grace_s=0)
+    with pytest.raises(RunClosed):
+        await run.result()
+    assert (await heard(run))[-1].name == "run.cancelled"
+    assert await runtime.run("next", session_id=session) == "next after 1"  # it queues behind any retry
+    assert [line["label"] for line in notes(log)] == ["once", "cancelled"]
+
+
+async def test_a_started_run_pauses_and_its_session_goes_back(runtime, session, tmp_path):
+    run = await runtime.start(ask("refund", log=tmp_path / "log"), session_id=session)
+    [call] = (await run.result()).calls
+    before = await heard(run)
+    run = await runtime.start(session_id=session, decisions={call.id: True})
+    after = await heard(run, before[-1].cursor)
+    assert [event.data["text"] for event in after if event.name == "model.delta"] == ["charged"]
+    assert [each.tool for each in await runtime.fork(session, f"{session}-2", 0)] == ["refund"]
+    assert [each.tool for each in await runtime.rewind(session, 0)] == ["refund"]
+    assert (await (await runtime.start("again", session_id=session)).result()).output.endswith("again after 0")
+
+
+async def test_the_worker_checks_the_owner(runtime, pool, session):
+    ada, bob = runtime._for_caller({"user": "ada"}), runtime._for_caller({"user": "bob"})
+    await ada.run("mine", session_id=session)
+    bob._sessions.check_owner = lambda _: anyio.sleep(0)  # as if Ada's session had been made just after that look
+    with pytest.raises(SessionError, match=session):
+        await bob.start("theirs", session_id=session)
+    assert [turn.input for turn in await runtime.transcript(session)] == ["mine"]
+
+
+@pytest.mark.parametrize("anyio_backend", ["asyncio"])
+async def test_the_gap_after_a_workers_death_is_not_the_end(runtime, pool, session, tmp_path):
+    log, gate, events = tmp_path / "log", tmp_path / "gate", []
+    run = await runtime.start(ask("lookup", log=log, until=gate), session_id=session)
+
+    async def follow():
+        events.extend(await heard(run))
+
+    async with anyio.create_task_group() as tasks:
+        tasks.start_soon(follow)
+        await eventually(lambda: notes(log))
+        pool.processes[-1].kill()
+        while (await runtime.session(session)).detail != "crashed":
+            await anyio.sleep(0.1)
+        assert await runtime.recover() == []
+        tasks.start_soon(follow)
+        gate.touch()
+        pool.start()
+        assert (await run.result()).output == "charged"
+    assert [event.data["text"] for event in events if event.name == "model.delta"] == ["charged"] * 2
+    assert [event.name for event in events].count("run.completed") == 2
