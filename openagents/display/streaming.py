@@ -1,6 +1,7 @@
 """Prints a run as it happens."""
 
 import sys
+from collections.abc import AsyncIterable
 from contextlib import AbstractAsyncContextManager
 from typing import Any, TextIO
 
@@ -14,6 +15,13 @@ async def live(stream: AbstractAsyncContextManager[Any]) -> RunResult[Any]:
 
 
 async def relay(stream: AbstractAsyncContextManager[Any], answer: TextIO | None, notes: TextIO) -> RunResult[Any]:
+    async with stream as events:
+        await print_events(events, answer, notes)
+    result: RunResult[Any] = events.result
+    return result
+
+
+async def print_events(events: AsyncIterable[Event], answer: TextIO | None, notes: TextIO) -> None:
     mid_line = False
 
     def end_line() -> None:
@@ -23,20 +31,17 @@ async def relay(stream: AbstractAsyncContextManager[Any], answer: TextIO | None,
         mid_line = False
 
     try:
-        async with stream as events:
-            async for event in events:
-                if event.name == "model.delta" and answer and (text := visible(event.data["text"])):
-                    print(text, end="", file=answer, flush=True)
-                    mid_line = not text.endswith("\n")
-                elif note := _note(event):
-                    end_line()
-                    print(note, file=notes, flush=True)
-                elif event.name == "model.started":
-                    end_line()
+        async for event in events:
+            if event.name == "model.delta" and answer and (text := visible(event.data["text"])):
+                print(text, end="", file=answer, flush=True)
+                mid_line = not text.endswith("\n")
+            elif note := _note(event):
+                end_line()
+                print(note, file=notes, flush=True)
+            elif event.name == "model.started":
+                end_line()
     finally:
         end_line()
-    result: RunResult[Any] = events.result
-    return result
 
 
 def _note(event: Event) -> str:
@@ -50,6 +55,10 @@ def _note(event: Event) -> str:
             return f"← {brief(data['tool'])} ({duration(data['duration_ms'])}): {brief(data['result'], 80)}"
         case "run.handed_off":
             return f"⇒ {brief(data['from_agent'])} handed over to {brief(data['to_agent'])}"
+        case "run.steered":
+            return f"» {brief(data['text'], 300)}"
+        case "model.restarted":
+            return "↻ that reply was cut off, and starts again"
         case "tool.failed":
             return f"✗ {brief(data['tool'])}: {brief(data['error'], 300)}"
         case "tool.retry" | "model.retry":

@@ -8,7 +8,7 @@ from typing import Any
 from openagents import Attachment, Record, Usage
 from openagents.display.text import arguments, brief, count, duration
 from openagents.journal import records as kinds
-from openagents.journal.reader import RunLog, parent_keys
+from openagents.journal.reader import RunLog, parent_keys, parse
 
 WITHHELD = "(not shown, since a hook reviews it)"
 
@@ -49,8 +49,18 @@ class Trace:
 
 
 def traces(records: Sequence[Record]) -> list[Trace]:
-    """One for each run among the records."""
-    return [_Builder(RunLog([*run])).trace for _, run in groupby(records, lambda record: record.turn)]
+    """One for each run among the records. Those that a rewind among them dropped are marked."""
+    found: dict[int, Trace] = {}
+    runs = []
+    for turn, [first, *rest] in groupby(records, lambda record: record.turn):
+        if first.kind != kinds.Rewind.kind:
+            found[turn] = _Builder(RunLog([first, *rest])).trace
+            runs.append(found[turn])
+            continue
+        for start, stop in parse(first, kinds.Rewind).dropped:
+            for dropped in [each for each in found if start <= each < stop]:
+                found.pop(dropped).root.note = "rewound"
+    return runs
 
 
 class _Builder:
@@ -144,6 +154,9 @@ class _Builder:
                 self.placed.append((f"{entry.owner}/trim", _trim_span(entry, now)))
             case kinds.Steer():
                 self.placed.append(("", Span("steer", "", now, now, "completed", "", entry.text, {"Text": entry.text})))
+            case kinds.Recovery():
+                why = "taken over after a crash or a shutdown"
+                self.placed.append(("", Span("recovery", "", now, now, "completed", "", why, {"Why": why})))
             case kinds.Partial():
                 self.partial = entry.text
             case kinds.Stop():

@@ -12,6 +12,7 @@ from openagents.builtins.private_files import create_file
 from openagents.builtins.subscribers.redaction import Redactor
 
 VERSION = 1
+LEFT_OUT = ("metadata", "cursor")  # the first is redacted below, and only a follower's events have the second
 
 
 @subscriber(name="audit_log")
@@ -42,7 +43,7 @@ class AuditLog:
         host.private_paths.add(path)
 
     def handle(self, event: Event) -> None:
-        line = {field.name: getattr(event, field.name) for field in fields(event) if field.name != "metadata"}
+        line = {field.name: getattr(event, field.name) for field in fields(event) if field.name not in LEFT_OUT}
         if event.metadata:
             line["metadata"] = self._redactor.clean(dict(event.metadata))
         # Each request repeats the whole conversation, which would make the log grow quadratically.

@@ -26,6 +26,8 @@ class Console:
         data = dict(event.data)
         # repr escapes control characters, so that a model's text cannot drive the terminal.
         parts = [f"{key}={data[key]!r:.160}" for key in (*SHOWN, "text") if data.get(key) not in (None, "")]
+        if data.get("resumed"):
+            parts.append("resumed")
         if usage := event.data.get("usage"):
             parts.append(f"tokens={usage.total_tokens}")
         if "duration_ms" in event.data:

@@ -83,6 +83,8 @@ class OpenTelemetry:
             return
         if self._capture:
             span.set_attributes(_content(subject, event))
+        if event.data.get("resumed"):
+            span.set_attribute("openagents.resumed", True)
         if verb in ENDINGS and self._spans.pop(event.span_id, None):
             span.set_attributes(_closing(subject, event))
             if "error_type" in event.data:
@@ -93,6 +95,8 @@ class OpenTelemetry:
             noted = {key: data[key] for key in NOTED if key in data}
             if self._capture and "progress" in data:
                 noted["progress"] = json.dumps(data["progress"])
+            if self._capture and event.name == "run.steered":
+                noted["text"] = data["text"]
             span.add_event(event.name, noted, at)
 
 
