@@ -23,6 +23,12 @@ def _pair(text: str) -> tuple[str, str]:
     return key, value
 
 
+def _whole(text: str) -> int:
+    if not text.isdecimal():
+        raise ArgumentTypeError("give a whole number, zero or more")
+    return int(text)
+
+
 def build_parser() -> ArgumentParser:
     parser = ArgumentParser(prog="openagents", description="Run and inspect the agents of a JSON config.")
     parser.add_argument("--version", action=Version, nargs=0, help="show the version and exit")
@@ -48,6 +54,12 @@ def build_parser() -> ArgumentParser:
 
     sessions = command("sessions", "stored:sessions", "list the stored sessions, and the calls that await approval")
     sessions.add_argument("--session", metavar="ID", help="show this session's turns instead")
+    meaning = "only those that are completed, closed, paused or unfinished; may be repeated"
+    sessions.add_argument("--status", action="append", help=meaning)
+    meaning = "only those with this metadata; may be repeated"
+    sessions.add_argument("--metadata", metavar="KEY=VALUE", type=_pair, action="append", default=[], help=meaning)
+    sessions.add_argument("--limit", metavar="N", type=_whole, help="only the latest N")
+    sessions.add_argument("--before", metavar="ID", help="the next page: those listed after this session")
 
     resume = command("resume", "running:resume", "continue a paused or interrupted run, or close it")
     resume.add_argument("--session", metavar="ID", required=True, help="the run's session")
@@ -67,12 +79,28 @@ def build_parser() -> ArgumentParser:
     resume.add_argument("--by", metavar="NAME", help="who decided, for the journal")
     resume.add_argument("--abandon", action="store_true", help="close the run, keeping what its finished tools did")
 
+    attach = command("attach", "running:attach", "follow a run of any process; leaving does not stop it")
+    stop = command("stop", "changing:stop", "stop a run of any process, and close it")
+    meaning = "time for its started tools to finish (default: %(default)s)"
+    stop.add_argument("--grace-s", metavar="S", type=float, default=5, help=meaning)
+    rewind = command("rewind", "changing:rewind", "drop a session's latest turns, and list the calls that stand")
+    rewind.add_argument("--turn", metavar="N", type=_whole, required=True, help="how many turns to keep")
+    fork = command("fork", "changing:fork", "copy a session's turns to a new session")
+    fork.add_argument("--to", metavar="ID", required=True, help="the new session")
+    fork.add_argument("--turn", metavar="N", type=_whole, help="how many turns to copy; default: all that have ended")
+    for each in (attach, stop, rewind, fork):
+        each.add_argument("--session", metavar="ID", required=True, help="the session")
+    for each in (attach, stop):
+        each.add_argument("--run", metavar="ID", help="default: the session's last")
+
     trace = command("trace", "stored:trace", "show a stored run as a tree, with durations and tokens")
     trace.add_argument("--session", metavar="ID", help="default: the one used last")
     trace.add_argument("--run", metavar="ID", help="default: the session's last")
     trace.add_argument("--html", metavar="FILE", nargs="?", const="-", help="write a page to FILE, or standard output")
 
-    command("check", "inspecting:check", "validate a config and build its plugins, calling nothing")
+    check = command("check", "inspecting:check", "validate a config and build its plugins, calling nothing")
+    meaning = "also replay the paused and unfinished runs, and list those that this code would strand"
+    check.add_argument("--runs", action="store_true", help=meaning)
 
     listing = command("list", "inspecting:entries", "show the registry, with what was inferred", config=None)
     listing.add_argument("--kind", choices=[*METHODS], metavar="KIND", help=f"only one of: {', '.join(METHODS)}")
@@ -98,6 +126,6 @@ def build_parser() -> ArgumentParser:
         each.add_argument("--metadata", metavar="KEY=VALUE", type=_pair, action="append", default=[], help=meaning)
     for each in (listing, schema):
         each.add_argument("config", metavar="CONFIG", nargs="?", help="include this config's own plugins")
-    for each in (run, resume, sessions, listing):
+    for each in (run, resume, sessions, listing, attach, stop, rewind, fork):
         each.add_argument("--json", action="store_true", help="print JSON")
     return parser

@@ -29,7 +29,7 @@ def load(path: str, *, store_only: bool = False) -> RuntimeConfig:
 async def existing(runtime: Runtime, session_id: str) -> SessionInfo:
     if info := await runtime.session(session_id):
         return info
-    recent = [info.session_id for info in await runtime.sessions()][:20]
+    recent = [info.session_id for info in await runtime.sessions(limit=20)]
     raise SessionError(f'There is no session "{session_id}". {suggest(session_id, recent)}')
 
 
@@ -67,6 +67,13 @@ def _plain(value: Any) -> Any:
 def call_line(call: ToolCall) -> str:
     """All of a call, since a person decides on what they are shown."""
     return exact(f"{call.tool}({arguments(call.params)})")
+
+
+def standing(calls: Sequence[ToolCall]) -> str:
+    """What going back did not undo."""
+    if not calls:
+        return "The turns left behind had no side effects."
+    return "These calls ran, or may have, and are not undone:" + "".join(f"\n  {call_line(call)}" for call in calls)
 
 
 def command_line(command: str, config: str, session_id: str) -> str:

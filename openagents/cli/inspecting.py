@@ -4,6 +4,7 @@ import shutil
 import sys
 import textwrap
 from argparse import Namespace
+from contextlib import redirect_stdout
 from itertools import groupby
 
 import anyio
@@ -12,13 +13,39 @@ from openagents import ConfigError, Runtime, registry
 from openagents.cli.common import load, print_json
 from openagents.config import RuntimeConfig
 from openagents.display.cards import agent_facts, entry_flags, function_name
-from openagents.display.text import signature, visible
+from openagents.display.text import count, exact, signature, visible
 
 
-def check(args: Namespace) -> None:
+def check(args: Namespace) -> int:
     config = load(args.config)
-    anyio.run(Runtime(config).aclose)
-    print(visible(f"{args.config} is valid."))
+    runtime = Runtime(config)
+    for subscription in [*runtime.events.subscriptions]:  # or an audit log would record this runtime's shutdown
+        subscription.unsubscribe()
+
+    async def main() -> int:
+        async with runtime:
+            _describe(args.config, config)
+            return await _check_runs(runtime) if args.runs else 0
+
+    return anyio.run(main)
+
+
+async def _check_runs(runtime: Runtime) -> int:
+    from openagents.testing.rehearsal import rehearse
+
+    with redirect_stdout(sys.stderr):  # what a plugin prints is no part of the list
+        findings = await rehearse(runtime)
+    for each in findings:
+        if each.why:
+            label = "stranded" if each.is_stranded else "warning"
+            print(exact(f'{label}: session "{each.info.session_id}" ({each.info.status}): {each.why}'))
+    stranded = sum(each.is_stranded for each in findings)
+    print(f"Replayed {count(len(findings), 'paused or unfinished run')}: {stranded or 'none'} would be stranded.")
+    return 1 if stranded else 0
+
+
+def _describe(path: str, config: RuntimeConfig) -> None:
+    print(visible(f"{path} is valid."))
     if config.prepare:
         print(visible(f"prepare {function_name(config.prepare)}"))
     for agent in config.agents:

@@ -1,4 +1,4 @@
-"""`run`, `chat` and `resume`."""
+"""`run`, `chat`, `resume` and `attach`."""
 
 import os
 import sys
@@ -11,10 +11,10 @@ import anyio
 
 from openagents import ConfigError, OpenAgentsError, RunResult, Runtime, SessionPaused
 from openagents.cli import deciding
-from openagents.cli.common import command_line, existing, explain_pause, load, note, print_json, report
+from openagents.cli.common import command_line, existing, explain_pause, load, note, print_json, report, standing
 from openagents.cli.signals import Drain
-from openagents.display.streaming import relay
-from openagents.display.text import exact
+from openagents.display.streaming import print_events, relay
+from openagents.display.text import brief, exact
 from openagents.errors import suggest
 from openagents.journal.reader import RunLog
 
@@ -60,6 +60,18 @@ async def _abandon(runtime: Runtime, args: Namespace) -> int:
     return 0
 
 
+def attach(args: Namespace) -> int:
+    async def follow() -> int:
+        async with Runtime(load(args.config, store_only=True)) as runtime:
+            await existing(runtime, args.session)
+            run = await runtime.attach(args.session, args.run)
+            async with run.events() as events:
+                await print_events(events, None if args.json else sys.stdout, sys.stderr)
+            return _conclude(await run.result(), args)
+
+    return anyio.run(follow)
+
+
 def chat(args: Namespace) -> int:
     runtime = Runtime(load(args.config))
     agent_id = _agent_id(runtime, args.agent)
@@ -75,24 +87,41 @@ def chat(args: Namespace) -> int:
         if (info := await runtime.session(args.session)) and info.status == "unfinished":
             note("Its last run has not finished. A new message closes it, and `openagents resume` continues it.")
         while True:
+            decisions = text = None
             info = await runtime.session(args.session)
             if info and info.calls:
                 if (decisions := deciding.from_person(info.calls, drain)) is None:
                     explain_pause(args.config, args.session, info.calls)
                     return drain.status or PAUSED
-                stream = runtime.stream(session_id=args.session, decisions=decisions, metadata=dict(args.metadata))
-            elif (text := _message(drain)) is not None:
-                stream = runtime.stream(text, agent_id=agent_id, session_id=args.session, metadata=dict(args.metadata))
-            else:
+            elif (text := _message(drain)) is None:
                 break
             try:
-                await relay(stream, sys.stdout, sys.stderr)
+                request: dict[str, Any] = {"decisions": decisions}
+                if not decisions:
+                    request = await _request(runtime, args.session, agent_id, text or "")
+                if request:
+                    stream = runtime.stream(session_id=args.session, metadata=dict(args.metadata), **request)
+                    await relay(stream, sys.stdout, sys.stderr)
             except OpenAgentsError as error:
                 report(error)
                 status = 1
         return drain.status or status
 
     return _draining(runtime, args, work)
+
+
+async def _request(runtime: Runtime, session_id: str, agent_id: str, text: str) -> dict[str, Any]:
+    """The run that a line of `chat` asks for, if any. `/undo` and `/retry` first take back the last turn."""
+    if (command := text.strip()) not in ("/undo", "/retry"):
+        return {"input_text": text, "agent_id": agent_id}
+    if not (turns := await runtime.transcript(session_id)):
+        note(f"There is no turn to {command[1:]}.")
+        return {}
+    sent = RunLog(await runtime.records(session_id)).begin
+    calls = await runtime.rewind(session_id, len(turns) - 1)
+    note(f'Took back "{brief(sent.message.text, 60)}".' + (f" {standing(calls)}" if calls else ""))
+    again = {"input_text": sent.message.text, "attachments": sent.message.attachments, "agent_id": agent_id}
+    return again if command == "/retry" else {}
 
 
 def _message(drain: Drain) -> str | None:
@@ -122,6 +151,10 @@ async def _turn(runtime: Runtime, args: Namespace, **request: Any) -> int:
         note("error: the message was not sent.")
         explain_pause(args.config, error.session_id, error.calls)
         return 1
+    return _conclude(result, args)
+
+
+def _conclude(result: RunResult[Any], args: Namespace) -> int:
     if args.json:
         names = ("output", "status", "session_id", "run_id", "usage", "calls", "agent_id")
         print_json({name: getattr(result, name) for name in names})

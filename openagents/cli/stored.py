@@ -9,7 +9,7 @@ from pathlib import Path
 
 import anyio
 
-from openagents import Record, Runtime, SessionError, SessionInfo, Turn
+from openagents import ConfigError, Record, Runtime, SessionError, SessionInfo, Turn
 from openagents.cli.common import call_line, existing, load, note, print_json
 from openagents.display import trace_page
 from openagents.display.terminal import print_table, print_trace
@@ -17,10 +17,17 @@ from openagents.display.text import as_text, exact, visible
 
 
 def sessions(args: Namespace) -> None:
+    is_filtered = bool(args.status or args.metadata or args.limit is not None or args.before is not None)
+    if is_filtered and args.session is not None:
+        raise ConfigError("--session shows one session's turns. Leave out --status, --metadata, --limit and --before.")
+
     async def show() -> None:
         async with Runtime(load(args.config, store_only=True)) as runtime:
             if args.session is None:
-                _print_sessions(await runtime.sessions(), args.json)
+                before = None if args.before is None else await existing(runtime, args.before)
+                where = dict(args.metadata)
+                infos = await runtime.sessions(status=args.status, where=where, limit=args.limit, before=before)
+                _print_sessions(infos, args.json, is_filtered)
             else:
                 await existing(runtime, args.session)
                 _print_turns(await runtime.transcript(args.session), args.json)
@@ -28,16 +35,21 @@ def sessions(args: Namespace) -> None:
     anyio.run(show)
 
 
-def _print_sessions(infos: Sequence[SessionInfo], as_json: bool) -> None:
+def _print_sessions(infos: Sequence[SessionInfo], as_json: bool, is_filtered: bool) -> None:
     if as_json:
         print_json([asdict(info) | {"calls": info.calls} for info in infos])
+    elif not infos and is_filtered:
+        note("No session matches.")
     elif not infos:
         note("There are no sessions yet. Start one with `chat`, or `run --session ID`.")
     else:
-        rows = [["SESSION", "AGENT", "TURNS", "STATUS", "UPDATED"]]
+        rows = [["SESSION", "AGENT", "TURNS", "STATUS", "UPDATED", "TOKENS", "COST", "DETAIL"]]
         for info in infos:
             updated = f"{datetime.fromtimestamp(info.updated):%Y-%m-%d %H:%M:%S}"
-            rows.append([info.session_id, info.agent_id, str(info.turns), info.status, updated])
+            spent = [f"{info.usage.total_tokens:,}", f"{info.usage.cost:.4f}" if info.usage.cost else "-"]
+            rows.append(
+                [info.session_id, info.agent_id, str(info.turns), info.status, updated, *spent, info.detail or ""]
+            )
             rows += [[f"  {call.id}  {call_line(call)}"] for call in info.calls]
         print_table(rows)
 

@@ -1,0 +1,161 @@
+"""`openagents check --runs`: resumes a copy of each unfinished run, and halts it where its journal ends.
+
+Unlike `replay` it uses today's agents whole, with their hooks and sub-agents, and it needs no extra.
+"""
+
+from typing import NamedTuple, NoReturn
+from unittest.mock import patch
+
+import anyio
+from anyio.to_thread import run_sync
+
+from openagents import Agent, Job, OpenAgentsError, ReplayError, Runtime, SessionInfo
+from openagents.builtins.tools.agent import SubAgent
+from openagents.concurrency.bus import EventBus
+from openagents.engine import memory, shaping
+from openagents.engine.loop import live
+from openagents.engine.nested import ENGINE
+from openagents.engine.replay import Replay, State
+from openagents.engine.run import Run
+from openagents.engine.session import open_run, unfinished_run
+from openagents.errors import Pause
+from openagents.journal.reader import RunLog
+from openagents.journal.records import Effect, Handoff, Part, Pending, Result, Start, Stop
+from openagents.journal.writer import Journal
+from openagents.testing.plugins import new_store, rewind, store_of
+
+AT_ONCE, MAX_SECONDS = 8, 60
+
+
+class Finding(NamedTuple):
+    """With no `why`, the run would go on as it should."""
+
+    info: SessionInfo
+    why: str = ""
+    is_stranded: bool = False
+
+
+class Rehearsal(Replay):
+    """Pauses wherever a resume would do something new. `delegators` are the tools that only run a sub-agent."""
+
+    def __init__(self, journal: Journal, state: State, log: RunLog, delegators: set[str]) -> None:
+        super().__init__(journal, state, log)
+        self._delegators = delegators
+        self.fault: OpenAgentsError | None = None
+        self.lost: list[str] = []
+        self.warnings: list[str] = []
+
+    def halt(self, error: OpenAgentsError) -> NoReturn:
+        self.fault = self.fault or error  # `halted` does not outlast the attempt
+        super().halt(error)
+
+    def _is_due(self, effect: Effect) -> bool:
+        """Whether it is a gated call that may yet run."""
+        if not (pending := effect.get(Pending)) or effect.get(Start) or effect.outcome:
+            return False
+        decision = self.decisions.get(pending.call.id)
+        return decision is None or (decision.approved and not decision.answer)
+
+    async def catch_up(self, effect: Effect) -> None:
+        await super().catch_up(effect)
+        if not self._is_due(effect):  # which goes on, to be compared with what its approver saw
+            raise Pause
+
+    def skip_inside(self, effect: Effect) -> None:
+        due = [self.expected[key].parts[Pending] for key in self.inside(effect) if self._is_due(self.expected[key])]
+        self.lost += [f'"{x.call.tool}" (id {x.call.id}) is inside {effect.label}, which cannot go on.' for x in due]
+        super().skip_inside(effect)
+
+    def add(self, effect: Effect, part: Part) -> None:
+        """No tool runs before its start is added."""
+        if isinstance(part, Start) and not (part.reruns or part.call.tool in self._delegators):
+            if effect.get(Start):
+                self.warnings.append(f'What it did inside "{part.call.tool}" was not checked: that would run the tool.')
+            super().skip_inside(effect)
+            raise Pause
+        if isinstance(part, Result) and self._is_due(effect):
+            self.warnings.append(f'Its call of "{part.call.tool}" would fail, even if approved. {part.error}')
+        super().add(effect, part)
+
+
+async def rehearse(runtime: Runtime) -> list[Finding]:
+    """A finding for each paused or unfinished run. No memory of this process can be called meanwhile."""
+    infos, delegators = await runtime.sessions(unfinished=True), _delegators(runtime)
+    waiting, found = iter(infos), dict[str, Finding]()
+
+    async def work() -> None:
+        for info in waiting:
+            found[info.session_id] = Finding(info, f"It was not checked, as that takes over {MAX_SECONDS} s.")
+            try:
+                with anyio.move_on_after(MAX_SECONDS):
+                    found[info.session_id] = await _rehearse(runtime, info, delegators)
+            except OpenAgentsError as error:
+                found[info.session_id] = Finding(info, str(error), is_stranded=True)
+
+    # A writeback is no journaled effect, so no replay can hold it back.
+    with patch.object(memory, "_each", _pause):
+        async with anyio.create_task_group() as tasks:
+            for _ in range(AT_ONCE):
+                tasks.start_soon(work)
+    return [found[info.session_id] for info in infos]
+
+
+async def _pause(*_: object, **__: object) -> NoReturn:
+    raise Pause
+
+
+def _delegators(runtime: Runtime) -> set[str]:
+    """A name that is also an ordinary tool's is left out."""
+    runtimes, ordinary, delegating = [runtime], set[str](), set[str]()
+    for each in runtimes:
+        runtimes += [x.runtime for x in each._plugins if isinstance(x, Agent) and x.runtime not in runtimes]
+        for tool in (tool for agent in each.config.agents for tool in agent.tools if tool.enabled):
+            target = tool._recipe.entry.target
+            (delegating if target is SubAgent or isinstance(target, Agent) else ordinary).add(tool.id)
+    return delegating - ordinary
+
+
+def _check_handoffs(run: Run, log: RunLog) -> None:
+    """A replay would find this too, but only by waiting in vain for the handoff."""
+    holder = run.agent
+    for handoff in (each for each in log.of(Handoff) if not each.owner):
+        targets = {target.config.id: target for target in holder.handoffs.values()}
+        if handoff.agent_id not in targets:
+            raise ReplayError(
+                f'Run {log.run_id!r} was handed to "{handoff.agent_id}", which is no longer among the handoffs of '
+                f'"{holder.config.id}". Restore that and resume, or abandon the run.'
+            )
+        holder = targets[handoff.agent_id]
+
+
+async def _rehearse(runtime: Runtime, info: SessionInfo, delegators: set[str]) -> Finding:
+    rewind(copy := new_store(), info.session_id, await run_sync(store_of(runtime).read, info.session_id))
+    async with Journal(copy, info.session_id) as journal:
+        if (log := await unfinished_run(journal)) is None:
+            return Finding(info)
+        job = Job(session_id=info.session_id)
+        if log.begin.with_llm:  # whoever resumes it gives the real one, and its prices
+            job.llm, job.limits = "mock", {"max_cost": None}
+        opened = await open_run(journal, job, runtime._host, runtime._agents, EventBus(1))
+        assert isinstance(opened, Run)
+        _check_handoffs(opened, log)
+        replay = Rehearsal(journal, opened.replay.state, log, delegators)
+        run = Run(opened.agent, opened.setup, opened.job, opened.begin, replay, opened.bus, ENGINE)
+        run.trim, run.opening_trim = opened.trim, opened.opening_trim
+        try:
+            if replay.recorded:
+                await live(run)
+        except Pause:
+            if replay.fault:
+                raise replay.fault from None
+        except ReplayError:
+            raise
+        except OpenAgentsError as error:
+            if log.begin.with_deps and run.job.deps is None:
+                return Finding(info, f"It was not checked, as prepare does not give the deps it began with. {error}")
+            if str(error) not in [stop.error for stop in log.of(Stop)][-1:]:
+                raise
+            return Finding(info, f"It would fail again as it did before. {error}")
+        finally:
+            await shaping.release(run.setup.given_models)
+    return Finding(info, " ".join(replay.lost or replay.warnings), is_stranded=bool(replay.lost))
