@@ -59,7 +59,7 @@ def traces(records: Sequence[Record]) -> list[Trace]:
             continue
         for start, stop in parse(first, kinds.Rewind).dropped:
             for dropped in [each for each in found if start <= each < stop]:
-                found.pop(dropped).root.note = "rewound"
+                found.pop(dropped).root.details["Dropped"] = "the session was rewound to before this run"
     return runs
 
 

@@ -111,7 +111,7 @@ def _delegators(runtime: Runtime) -> set[str]:
         runtimes += [x.runtime for x in each._plugins if isinstance(x, Agent) and x.runtime not in runtimes]
         for tool in (tool for agent in each.config.agents for tool in agent.tools if tool.enabled):
             target = tool._recipe.entry.target
-            (delegating if target is SubAgent or isinstance(target, Agent) else ordinary).add(tool.id)
+            (delegating if target is SubAgent or isinstance(target, Agent) else ordinary).add(tool.id or "")
     return delegating - ordinary
 
 

@@ -127,6 +127,7 @@ def test_arguments_that_are_no_longer_those_shown_strand_a_run(cli, deploy, chec
         ("sub-agent", [DESKS["sub-agent"], CLERK | {"pattern": {"impl": f"{HERE}:careful"}}], "recorded path"),
     ],
 )
+@pytest.mark.real
 def test_a_changed_config_strands_a_run(cli, deploy, check, desk, today, why):
     deploy(DESKS[desk], CLERK)
     send(cli)
@@ -143,6 +144,7 @@ def test_a_changed_pattern_strands_a_run_of_a_rewound_session(cli, deploy, check
     assert (found := check()).status == 1 and 'once("peek")' in found.out
 
 
+@pytest.mark.real
 def test_a_compacted_session_is_followed(cli, deploy, check):
     deploy(DESKS["plain"] | {"llm": {"provider": f"{HERE}.model", "context_window": 2000}, "memory": ["buffer"]})
     assert [send(cli, "word " * 600 + text) for text in ("hello", "hello", "hello", "go")] == [0, 0, 0, 3]
@@ -159,6 +161,7 @@ def test_a_failed_run_asks_and_remembers_nothing(cli, deploy, check, fault):
     assert (send(cli, "hello"), check().status) == (1, 0)
 
 
+@pytest.mark.real
 def test_what_cannot_be_checked_or_would_fail_is_a_warning(cli, deploy, check):
     deploy({"id": "desk", "tools": [{"impl": f"{HERE}:consult", "idempotent": True}]}, CLERK)
     send(cli)

@@ -139,7 +139,7 @@ class RunJournal:
         if self._job.listener:
             self._told.add(event.name)
             metadata = {**event.metadata, **self._job.metadata}
-            self._job.listener(replace(event, sequence=next(_sequence), metadata=metadata, cursor=Event.cursor))
+            self._job.listener(replace(event, sequence=next(_sequence), metadata=metadata, cursor=""))
 
 
 def forget(store: SessionStore, session_id: str) -> bool:
