@@ -1,5 +1,6 @@
 """What a runtime does with stored sessions, other than run in them."""
 
+import sys
 from collections.abc import AsyncIterator, Collection, Mapping, Sequence
 from contextlib import asynccontextmanager
 from dataclasses import replace
@@ -111,12 +112,16 @@ class Sessions:
         return log.run_id if is_decided else None
 
     async def transcript(self, session_id: str) -> list[Turn]:
+        return await self._page(session_id, range(sys.maxsize))
+
+    async def _page(self, session_id: str, wanted: range) -> list[Turn]:
+        """The turns of the transcript that have these indexes. No other ended turn is read."""
         journal = await self._for_reading(session_id)
         if (log := await session.last_run(journal)) is None:
             return []
-        journal.stored_turns, earlier = log.begin.stored_turns, range(log.begin.turns_before(log.turn))
-        ends = await call_store(self._store, lambda: [*journal.ends_now(earlier)])
-        return [*(as_turn(run_id, end) for _, run_id, end in ends), log.as_turn()]
+        journal.stored_turns, last = log.begin.stored_turns, log.begin.turns_before(log.turn)
+        ends = await call_store(self._store, lambda: [*journal.ends_now(range(last)[wanted.start : wanted.stop])])
+        return [as_turn(run_id, end) for _, run_id, end in ends] + ([log.as_turn()] if last in wanted else [])
 
     async def close(self, session_id: str, run_id: str | None) -> bool:
         async with self._held(session_id) as journal:
@@ -139,6 +144,14 @@ class Sessions:
             await self._forget(session_id, parted.run_ids)
             await rewinding.record(journal, parted)
             return parted.calls
+
+    async def _rewind_dry_run(self, session_id: str, turn: int) -> list[ToolCall]:
+        """What `rewind` would return now. It neither waits nor writes."""
+        journal = await self._for_reading(session_id)
+        _, turns = await rewinding.turns_of(journal)
+        if rewinding.check_turn(turn, len(turns)) == len(turns):
+            return []
+        return (await rewinding.cut(journal, turn, self._read_only_tools())).calls
 
     async def fork(self, session_id: str, new_session_id: str, turn: int | None) -> list[ToolCall]:
         source, taken = await self._for_reading(session_id), f"Session {new_session_id!r} exists. Fork to a new id."

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 from openagents import Agent, Runtime
 from openagents.builtins.extras import require
 from openagents.server.access import MAX_BODY_BYTES, MAX_RUNS, Access, configured_key
+from openagents.server.callers import Authenticate
 
 if TYPE_CHECKING:
     from starlette.applications import Starlette
@@ -20,15 +21,19 @@ def create_app(
     allowed_hosts: Sequence[str] = (),
     max_body_bytes: int = MAX_BODY_BYTES,
     max_runs: int = MAX_RUNS,
+    authenticate: Authenticate | None = None,
+    cors_origins: Sequence[str] = (),
 ) -> "Starlette":
     """The ASGI app of `openagents serve`, to mount in your own. Closing the runtime is left to you.
 
     `api_key` defaults to the variable OPENAGENTS_API_KEY. `allowed_hosts` are the names, besides the
-    loopback ones, that a request's Host and Origin may have.
+    loopback ones, that a request's Host and Origin may have. `authenticate`, sync or async, takes each request
+    and returns its caller's metadata, or nothing for a 401; a caller sees only the sessions that have it.
+    `cors_origins` are those whose pages may call the app. Under its lifespan, the app recovers started runs.
     """
     require("starlette", "serve")
     from openagents.server.app import http_app
 
     runtime = runtime.runtime if isinstance(runtime, Agent) else runtime
     key = api_key or configured_key(runtime.config)
-    return http_app(runtime, Access(key, allowed_hosts, max_body_bytes, max_runs))
+    return http_app(runtime, Access(key, allowed_hosts, max_body_bytes, max_runs, authenticate, cors_origins))

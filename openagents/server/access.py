@@ -1,13 +1,15 @@
 """Who may use a server, and how much of it."""
 
 import hmac
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from ipaddress import ip_address
 from urllib.parse import urlsplit
 
-from openagents import Host
+from openagents import ConfigError, Host
 from openagents.config import RuntimeConfig
+from openagents.server.callers import Authenticate
 from openagents.server.errors import HTTPError
 
 KEY_VARIABLE = "OPENAGENTS_API_KEY"
@@ -22,6 +24,22 @@ class Access:
     allowed_hosts: Sequence[str]
     max_body_bytes: int
     max_runs: int
+    authenticate: Authenticate | None = None
+    cors_origins: Sequence[str] = ()
+
+    def __post_init__(self) -> None:
+        if not (self.authenticate is None or callable(self.authenticate)):
+            raise ConfigError("authenticate must be a function that takes a request and returns its caller's metadata.")
+        if isinstance(self.cors_origins, str):
+            raise ConfigError('cors_origins must be a list, as in ["https://app.example.com"].')
+        self.cors_origins = [origin.lower().removesuffix("/") for origin in self.cors_origins]
+        for origin in self.cors_origins:
+            if origin == "*" and not self.key:
+                raise ConfigError(f'The CORS origin "*" lets in any web page. Name yours, or set {KEY_VARIABLE}.')
+            if origin != "*" and not re.fullmatch(r"[a-z][a-z\d+.-]*://[^/?#@*\s]+", origin):
+                raise ConfigError(
+                    f'"{origin}" is no CORS origin. Give a scheme and a host, as in http://localhost:3000.'
+                )
 
     def check_names(self, headers: Mapping[str, str], interface: str) -> None:
         """Keep out web pages, which can reach a loopback port under a name or from an origin of their own."""
@@ -29,7 +47,11 @@ class Access:
         if is_exposed and self.key:
             return
         allowed = {_hostname(f"//{name}") for name in self.allowed_hosts}
-        for header, url in (("Host", f"//{headers.get('host', '')}"), ("Origin", headers.get("origin"))):
+        host, origin = f"//{headers.get('host', '')}", headers.get("origin")
+        if is_exposed and self.authenticate:  # a browser sends cookies unasked, so the Origin still matters
+            allowed.add(_hostname(host))
+        is_listed = origin in self.cors_origins or "*" in self.cors_origins
+        for header, url in (("Host", host), ("Origin", None if is_listed else origin)):
             name = _hostname(url or "")
             is_own = not is_exposed and (name == interface or is_loopback(name))
             if url is not None and not (name and (is_own or name in allowed)):

@@ -6,23 +6,33 @@ from functools import cache
 from starlette.applications import Starlette
 from starlette.exceptions import HTTPException
 from starlette.middleware import Middleware
+from starlette.middleware.cors import CORSMiddleware
 from starlette.requests import Request
 from starlette.responses import Response
-from starlette.routing import Route
+from starlette.routing import BaseRoute, Route
+from starlette.types import Lifespan
 
 from openagents import RunResult, Runtime, SessionInfo
-from openagents.server import bodies, chat, native
+from openagents.server import bodies, chat, native, sessions
 from openagents.server.access import Access
 from openagents.server.attempts import Attempts, explain
+from openagents.server.callers import runtime_for
 from openagents.server.chat_request import ChatRequest
 from openagents.server.errors import HTTPError
 from openagents.server.guard import Guard
 from openagents.server.inputs import parse
-from openagents.server.openapi import Operation, document
+from openagents.server.openapi import EVENTS, Operation, document
 from openagents.server.responses import error_response, json_response
+from openagents.server.started import Recovery
 
 RETRY = {"Idempotency-Key": "header"}
-PROBES = [Operation("GET", "/health", native.health), Operation("GET", "/ready", native.ready)]
+PAGING = {"limit": "query", "before": "query"}
+CURSOR = {"run_id": "query", "after": "query", "Last-Event-ID": "header"}
+SESSION = "/v1/sessions/{session_id}"
+PROBES = [
+    Operation("GET", "/health", native.health, public=True),
+    Operation("GET", "/ready", native.ready, public=True),
+]
 OPERATIONS = [
     Operation("GET", "/v1/models", chat.models),
     Operation("GET", "/v1/models/{model}", chat.model),
@@ -33,12 +43,21 @@ OPERATIONS = [
         body=ChatRequest,
         options={**RETRY, chat.SESSION_HEADER: "header"},
     ),
-    Operation("POST", "/v1/runs", native.run, RunResult, bodies.NewRun, RETRY),
-    Operation("POST", "/v1/sessions/{session_id}/resume", native.resume, RunResult, bodies.Resumption),
-    Operation("POST", "/v1/sessions/{session_id}/abandon", native.abandon, SessionInfo),
-    Operation("GET", "/v1/sessions/{session_id}", native.session, native.Session),
-    Operation("GET", "/v1/approvals", native.approvals, list[SessionInfo]),
-    Operation("GET", "/v1/traces/{session_id}", native.trace, None, options={"run_id": "query"}),
+    Operation("GET", "/v1/agents", native.agents, list[native.AgentInfo]),
+    Operation("POST", "/v1/runs", native.run, RunResult, bodies.NewRun, RETRY, detached=native.Started),
+    Operation("GET", "/v1/events/{session_id}", native.events, EVENTS, options=CURSOR),
+    Operation("POST", f"{SESSION}/resume", native.resume, RunResult, bodies.Resumption, detached=native.Started),
+    Operation("POST", f"{SESSION}/stop", native.stop, dict[str, bool], bodies.Stop, runs=False),
+    Operation("POST", f"{SESSION}/steer", native.steer, dict[str, bool], bodies.Steer, runs=False),
+    Operation("POST", f"{SESSION}/abandon", sessions.abandon, SessionInfo, runs=False),
+    Operation("POST", f"{SESSION}/rewind", sessions.rewind, sessions.NotUndone, bodies.Rewind, runs=False),
+    Operation("POST", f"{SESSION}/fork", sessions.fork, sessions.NotUndone, bodies.Fork, runs=False),
+    Operation("GET", "/v1/sessions", sessions.sessions, list[SessionInfo], options={"status": "query", **PAGING}),
+    Operation("GET", SESSION, sessions.session, sessions.Session, options=PAGING),
+    # Under a path of its own, since readers of the document count on one method for each.
+    Operation("DELETE", "/v1/sessions/{id}", sessions.delete, dict[str, bool]),
+    Operation("GET", "/v1/approvals", sessions.approvals, list[SessionInfo], options=PAGING),
+    Operation("GET", "/v1/traces/{session_id}", sessions.trace, None, options={"run_id": "query"}),
     *PROBES,
 ]
 
@@ -50,15 +69,35 @@ def http_app(runtime: Runtime, access: Access) -> Starlette:
     async def openapi(request: Request) -> Response:
         return json_response(describe(request.scope.get("root_path", "")))
 
-    app = guarded_app(runtime, access, OPERATIONS, Route("/openapi.json", openapi))
-    app.state.attempts = Attempts(runtime)
+    recovery = Recovery(runtime)
+    app = guarded_app(runtime, access, OPERATIONS, Route("/openapi.json", openapi), lifespan=recovery.lifespan)
+    app.state.attempts, app.state.recovery = Attempts(runtime), recovery
     return app
 
 
-def guarded_app(runtime: Runtime, access: Access, operations: Sequence[Operation], other: Route) -> Starlette:
-    routes = [*(_route(runtime, operation) for operation in operations), other]
+def guarded_app(
+    runtime: Runtime, access: Access, operations: Sequence[Operation], other: Route, pages: Sequence[BaseRoute] = (),
+    lifespan: Lifespan[Starlette] | None = None,
+) -> Starlette:  # fmt: skip
+    """`pages` hold no data, and so are open to all."""
+    routes = [(operation, _route(runtime, operation)) for operation in operations]
+    public = [*(route for operation, route in routes if operation.public), *pages]
+    runs = [route for operation, route in routes if operation.method == "POST" and operation.runs]
+    runs += [other] if "POST" in (other.methods or ()) else []
+    middleware = [Middleware(Guard, access, runtime, public, runs)]
+    if (
+        origins := access.cors_origins
+    ):  # outside the guard: a preflight has no key, and a page must be able to read a 401
+        cors = Middleware(
+            CORSMiddleware, origins, allow_methods=["GET", "POST", "DELETE"], allow_headers=["*"],
+            allow_credentials="*" not in origins, expose_headers=["retry-after", "x-should-retry"],
+        )  # fmt: skip
+        middleware.insert(0, cors)
     return Starlette(
-        routes=routes, middleware=[Middleware(Guard, access)], exception_handlers={HTTPException: _no_route}
+        routes=[*(route for _, route in routes), other, *pages],
+        middleware=middleware,
+        exception_handlers={HTTPException: _no_route},
+        lifespan=lifespan,
     )
 
 
@@ -66,18 +105,21 @@ def _route(runtime: Runtime, operation: Operation) -> Route:
     async def endpoint(request: Request) -> Response:
         try:
             body = [parse(operation.body, await request.body())] if operation.body else []
-            response: Response = await operation.handler(runtime, request, *body)
+            response: Response = await operation.handler(runtime_for(runtime, request), request, *body)
         except Exception as error:
             return error_response(await explain(request, error))
         return response
 
-    return Route(operation.path.replace("}", ":path}"), endpoint, methods=[operation.method])  # ids may hold slashes
+    path = ":path}".join(operation.path.rsplit("}", 1))  # the last id may hold slashes
+    return Route(path, endpoint, methods=[operation.method])
 
 
 async def _no_route(request: Request, error: Exception) -> Response:
     assert isinstance(error, HTTPException)
     known = ", ".join(
-        f"{' '.join(sorted(route.methods - {'HEAD'}))} {route.path_format}" for route in request.app.routes
+        f"{' '.join(sorted(route.methods - {'HEAD'}))} {route.path_format}"
+        for route in request.app.routes
+        if isinstance(route, Route) and route.methods
     )
     refusal = HTTPError(error.status_code, f"{error.detail}. The routes are: {known}.")
     refusal.headers |= error.headers or {}

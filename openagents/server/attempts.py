@@ -13,7 +13,8 @@ from typing import Any
 import anyio
 from starlette.requests import Request
 
-from openagents import ConfigError, Event, RunResult, Runtime
+from openagents import ConfigError, Event, Run, RunResult, Runtime
+from openagents.server.callers import caller_of, in_callers_name, runtime_for
 from openagents.server.errors import HTTPError, after_side_effects, public
 from openagents.server.withheld import without_drafts
 
@@ -39,13 +40,13 @@ class Attempts:
 
     async def begin(self, request: Request, options: dict[str, Any]) -> "Attempt":
         """`options` are those of `run_detailed`. Refuses a retry that no journal would make safe."""
-        fingerprint = None
+        fingerprint, options = None, in_callers_name(request, options)
         if options.get("input_text") is not None and options.get("run_id") is None:
-            target = repr((request.scope["path"], options.get("session_id"))).encode()
+            target = repr((caller_of(request), request.scope["path"], options.get("session_id"))).encode()
             fingerprint = hashlib.sha256(target + await request.body()).digest()
             if earlier := self.recall(fingerprint):
                 earlier.refuse_repeat(is_marked=request.headers.get(RETRY_COUNT, "0") != "0")
-        attempt = request.scope[SCOPE_KEY] = Attempt(self, options, fingerprint)
+        attempt = request.scope[SCOPE_KEY] = Attempt(self, request, options, fingerprint)
         return attempt
 
     def recall(self, key: Hashable) -> "Attempt | None":
@@ -69,9 +70,11 @@ class Attempts:
 class Attempt:
     """One request's go at a run. It has acted once that run has started a tool that is not idempotent."""
 
-    def __init__(self, attempts: Attempts, options: dict[str, Any], fingerprint: bytes | None) -> None:
-        self._attempts, self._runtime, self._options = attempts, attempts.runtime, options
-        self._fingerprint = fingerprint
+    def __init__(
+        self, attempts: Attempts, request: Request, options: dict[str, Any], fingerprint: bytes | None
+    ) -> None:
+        self._attempts, self._runtime, self._options = attempts, runtime_for(attempts.runtime, request), options
+        self._fingerprint, self._caller = fingerprint, tuple(caller_of(request).items())
         self._has_schema = options.get("output_type") is not None
         self._tool_names = {tool.name for tool in options.get("tools", ())}
         self._is_local = self._runtime.config.runner.type == "local"
@@ -99,6 +102,12 @@ class Attempt:
         result: RunResult[Any] = events.result
         return result
 
+    async def start(self) -> Run[Any]:
+        async with self._watching() as options:
+            run: Run[Any] = await self._runtime.start(**options)
+        self._has_begun = True
+        return run
+
     @asynccontextmanager
     async def stream(self) -> AsyncIterator[Any]:
         """Pass each event to `see`."""
@@ -109,7 +118,7 @@ class Attempt:
         self._has_begun = True
         if event.name not in WATCHED:
             return
-        run = event.session_id, event.run_id
+        run = self._caller, event.session_id, event.run_id
         is_side_effect = event.name == "tool.started" and not event.data.get("idempotent")
         if is_side_effect or self._has_acted or self._attempts.recall(run):
             self._has_acted = True

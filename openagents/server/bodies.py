@@ -17,9 +17,11 @@ from typing_extensions import TypedDict  # before Python 3.12, pydantic takes no
 from openagents.server.inputs import MAX_LINK_CPU_S, Id, Schema, usable_schema
 
 MAX_TOOLS = 128
+MAX_GRACE_S = 3600
 STRICT = ConfigDict(extra="forbid", strict=True)
 Short = Annotated[str, Field(max_length=1024)]
 Metadata = Annotated[dict[Short, Short], Field(max_length=32, fail_fast=True, description="Merged into the session's.")]
+Detach = Annotated[bool, Field(description="Let the run outlive this request. Without `stream`, answer 202 at once.")]
 
 
 class Signed(TypedDict):
@@ -94,6 +96,7 @@ class NewRun(Body):
     output_schema: Schema | None = None
     metadata: Metadata = {}
     tools: Annotated[list[ClientTool], Field(max_length=MAX_TOOLS, fail_fast=True), AfterValidator(_usable)] = []
+    detach: Detach = False
 
 
 class Resumption(Body):
@@ -101,3 +104,38 @@ class Resumption(Body):
         {}, fail_fast=True, description="By call id: true, false, a reason to deny, or an object."
     )
     metadata: Metadata = {}
+    detach: Detach = False
+
+
+class Signal(BaseModel):
+    model_config = STRICT
+
+    run_id: Id | None = Field(None, description="By default the session's last run.")
+
+
+class Stop(Signal):
+    grace_s: float = Field(5, ge=0, le=MAX_GRACE_S, description="The time that started tools have to finish.")
+
+
+def _not_blank(text: str) -> str:
+    if not text.strip():
+        raise ValueError("give the text of a message")
+    return text
+
+
+class Steer(Signal):
+    text: Annotated[str, Field(min_length=1), AfterValidator(_not_blank)]
+
+
+class Rewind(BaseModel):
+    model_config = STRICT
+
+    turn: int = Field(ge=0, description="The index in the transcript of the first turn to drop.")
+    dry_run: bool = Field(False, description="Only list the calls that would not be undone.")
+
+
+class Fork(BaseModel):
+    model_config = STRICT
+
+    session_id: Id = Field(description="The id of the new session.")
+    turn: int | None = Field(None, ge=0, description="The index in the transcript of the first turn to leave out.")

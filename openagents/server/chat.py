@@ -32,7 +32,7 @@ async def model(runtime: Runtime, request: Request) -> Response:
 async def completions(runtime: Runtime, request: Request, body: ChatRequest) -> Response:
     """Answer the last message with the agent that `model` names."""
     session_id = header_id(request.headers, SESSION_HEADER)
-    options = body.run_options(session_id is not None) | run_ids(request.headers, session_id)
+    options = body.run_options(session_id is not None) | run_ids(request, session_id)
     options |= {"agent_id": agent_id(runtime, body.model), "output_type": body.output_schema}
     [agent] = [agent for agent in runtime.config.agents if agent.id == body.model]
     completion = Completion(body, is_typed=bool(body.output_schema or agent.output_schema))

@@ -22,6 +22,7 @@ from openagents import (
     ToolError,
 )
 from openagents.display.text import question
+from openagents.errors import NoSuchSession
 
 log = logging.getLogger("openagents")
 
@@ -80,6 +81,8 @@ def public(error: Exception) -> HTTPError:
         return error
     kind = type(error).__name__ if isinstance(error, OpenAgentsError) else ""
     status = next((STATUSES[base] for base in type(error).__mro__ if base in STATUSES), 500)
+    if isinstance(error, NoSuchSession):
+        return HTTPError(404, str(error))
     if isinstance(error, ApprovalRequired | SessionPaused):
         message = f"Session {error.session_id!r} is paused until someone {_awaited(error.calls)}."
         return HTTPError(status, message, kind, session_id=error.session_id, calls=error.calls)

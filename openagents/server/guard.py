@@ -1,68 +1,82 @@
 """The middleware in front of every route."""
 
 import math
+from collections.abc import Sequence
+from contextlib import nullcontext
 
 import anyio
 from starlette.datastructures import Headers
+from starlette.requests import Request
+from starlette.routing import BaseRoute, Match
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from openagents import Runtime
 from openagents.server.access import WRITE_TIMEOUT_S, Access
+from openagents.server.callers import identify
 from openagents.server.errors import HTTPError
 from openagents.server.responses import error_response
+from openagents.server.slots import Slots
 
-PROBES = ("/health", "/ready")
 BODY_TIMEOUT_S = 120
 LINGER_S = 5
 PIECE_BYTES = 64 * 1024
 
 
 class Guard:
-    """Checks a request, reads its body, and cancels its handler if the client goes away or stops reading."""
+    """Checks a request, reads its body, and cancels its handler if the client goes away or stops reading.
 
-    def __init__(self, app: ASGIApp, access: Access) -> None:
+    `public` routes hold no data, and ask for no key or user. `runs` are the routes that take a slot.
+    """
+
+    def __init__(
+        self, app: ASGIApp, access: Access, runtime: Runtime, public: Sequence[BaseRoute], runs: Sequence[BaseRoute]
+    ) -> None:
         self.app, self.access = app, access
-        self._runs: set[Exchange] = set()
+        self._runtime, self._public, self._runs = runtime, public, runs
+        self._slots = Slots(runtime, access.max_runs)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
             return await self.app(scope, receive, send)
-        exchange, headers = Exchange(receive, send), Headers(scope=scope)
-        is_run = scope["method"] == "POST"
+        headers = Headers(scope=scope)
+        exchange = Exchange(receive, send, headers.get("content-length", ""), self.access.max_body_bytes)
         try:
             self.access.check_names(headers, (scope.get("server") or [""])[0])
-            if is_run or scope["path"].removeprefix(scope.get("root_path", "")) not in PROBES:
+            if not (scope["method"] in ("GET", "HEAD") and _is_for(self._public, scope)):
                 self.access.check_key(headers)
-            if is_run and self._is_full():
-                raise HTTPError(429, f"The server is at its limit of {self.access.max_runs} runs. Try again later.")
-            if is_run:
-                self._runs.add(exchange)
-            try:
-                await exchange.read(headers.get("content-length", ""), self.access.max_body_bytes)
+                if self.access.authenticate:
+                    await identify(self.access.authenticate, self._runtime, Request(scope, exchange.peek))
+            async with self._slots.take(exchange, scope) if _is_for(self._runs, scope) else nullcontext():
+                await exchange.read()
                 await exchange.serve(self.app, scope)
-            finally:
-                self._runs.discard(exchange)
         except HTTPError as error:
             await exchange.refuse(error)
 
-    def _is_full(self) -> bool:
-        if len(self._runs) >= self.access.max_runs:
-            now = anyio.current_time()  # some servers shield a write, so one that has timed out may still be here
-            self._runs -= {exchange for exchange in self._runs if exchange.write_deadline < now}
-        return len(self._runs) >= self.access.max_runs
+
+def _is_for(routes: Sequence[BaseRoute], scope: Scope) -> bool:
+    return any(route.matches(scope)[0] is Match.FULL for route in routes)
 
 
 class Exchange:
     _serving: anyio.CancelScope
 
-    def __init__(self, receive: Receive, send: Send) -> None:
+    def __init__(self, receive: Receive, send: Send, declared_size: str, limit: int) -> None:
         self._receive, self._send = receive, send
+        self._declared_size, self._limit = declared_size, limit
         self._body: bytes | None = None
         self._is_answered = self._is_gone = False
         self._all_read = anyio.Event()
         self.write_deadline = math.inf
 
-    async def read(self, declared: str, limit: int) -> None:
-        body = bytearray()
+    async def peek(self) -> Message:
+        """For an `authenticate` that reads the body. Otherwise a stranger's is never kept."""
+        await self.read()
+        return {"type": "http.request", "body": self._body}
+
+    async def read(self) -> None:
+        if self._body is not None:
+            return
+        body, declared, limit = bytearray(), self._declared_size, self._limit
         size = float(declared) if declared.isdecimal() else 0
         with anyio.move_on_after(BODY_TIMEOUT_S) as timer:
             while size <= limit and not self._all_read.is_set():

@@ -6,12 +6,17 @@ import time
 from collections.abc import Iterator, Mapping
 from functools import cache
 from itertools import count, islice
-from typing import Annotated, Any, Literal, TypeVar
+from typing import TYPE_CHECKING, Annotated, Any, Literal, TypeVar
 
 from pydantic import AfterValidator, BaseModel, Field, TypeAdapter, ValidationError
 
-from openagents import Runtime
+from openagents import Runtime, SessionInfo
+from openagents.errors import NoSuchSession
+from openagents.server.callers import caller_of
 from openagents.server.errors import HTTPError
+
+if TYPE_CHECKING:
+    from starlette.requests import Request
 
 M = TypeVar("M", bound=BaseModel)
 
@@ -110,12 +115,29 @@ def header_id(headers: Mapping[str, str], name: str) -> str | None:
     return None if value is None else checked_id(value.encode("latin-1"), name)
 
 
-def run_ids(headers: Mapping[str, str], session_id: str | None) -> dict[str, Any]:
+def run_ids(request: "Request", session_id: str | None) -> dict[str, Any]:
     """Only a session's runs are journaled, so a key that comes without a session is given one of its own."""
-    run_id = header_id(headers, "Idempotency-Key")
+    run_id = header_id(request.headers, "Idempotency-Key")
     if run_id and session_id is None:
-        session_id = f"request-{hashlib.sha256(run_id.encode()).hexdigest()[:32]}"
+        # No key holds a line break, so none can pose as another caller's.
+        key = f"{run_id}\n{json.dumps(caller)}" if (caller := caller_of(request)) else run_id
+        session_id = f"request-{hashlib.sha256(key.encode()).hexdigest()[:32]}"
     return {"session_id": session_id, "run_id": run_id}
+
+
+def query_number(request: "Request", name: str, default: int | None = None) -> int | None:
+    if not (given := request.query_params.get(name)):
+        return default
+    if not (given.isdecimal() and len(given) <= 9):
+        raise HTTPError(400, f"{name} must be a whole number from 0 to 999999999.")
+    return int(given)
+
+
+async def found_session(runtime: Runtime, request: "Request", name: str = "session_id") -> SessionInfo:
+    session_id = checked_id(request.path_params[name], "session_id")
+    if (info := await runtime.session(session_id)) is None:
+        raise NoSuchSession(session_id)
+    return info
 
 
 def agent_id(runtime: Runtime, wanted: str | None) -> str:

@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 from pydantic import BaseModel, TypeAdapter
 
 from openagents.server.encoding import PENDING_DEFAULTS, SHOWN
-from openagents.server.guard import PROBES
 from openagents.server.inputs import Id
 
+EVENTS = "text/event-stream"
 ERROR = {
     "type": "object",
     "required": ["error"],
@@ -25,7 +25,10 @@ ERROR = {
 
 
 class Operation(NamedTuple):
-    """`returns` is the type of the JSON answer, or None for a page. `options` maps a name to "header" or "query"."""
+    """`returns` is the type of the JSON answer, None for a page, or `EVENTS`. `detached` is that of a 202.
+
+    `options` maps a name to "header" or "query". A POST counts as a run, unless `runs` is false.
+    """
 
     method: str
     path: str
@@ -33,10 +36,14 @@ class Operation(NamedTuple):
     returns: Any = dict[str, Any]
     body: type[BaseModel] | None = None
     options: dict[str, str] | None = None
+    runs: bool = True
+    public: bool = False
+    detached: Any = None
 
 
 def document(operations: Sequence[Operation], agent_ids: list[str], root: str, needs_key: bool) -> dict[str, Any]:
-    types = {kind for operation in operations for kind in (operation.returns, operation.body) if kind}
+    types = {kind for operation in operations for kind in (operation.returns, operation.body, operation.detached)}
+    types -= {None, EVENTS}
     wanted: list[Any] = [(kind, "validation", TypeAdapter(kind)) for kind in types]
     found, definitions = TypeAdapter.json_schemas(wanted, ref_template="#/components/schemas/{model}")
     schemas = {kind: schema for (kind, _), schema in found.items()}
@@ -54,7 +61,7 @@ def document(operations: Sequence[Operation], agent_ids: list[str], root: str, n
     components["NewRun"]["properties"]["agent_id"]["enum"] = [*agent_ids, None]
     paths: dict[str, dict[str, Any]] = {}
     for operation in operations:
-        security: dict[str, Any] = {"security": [{"key": []}]} if needs_key and operation.path not in PROBES else {}
+        security: dict[str, Any] = {"security": [{"key": []}]} if needs_key and not operation.public else {}
         paths.setdefault(operation.path, {})[operation.method.lower()] = _describe(operation, schemas) | security
     return {
         "openapi": "3.1.0",
@@ -68,13 +75,15 @@ def document(operations: Sequence[Operation], agent_ids: list[str], root: str, n
 def _describe(operation: Operation, schemas: dict[Any, Any]) -> dict[str, Any]:
     places = dict.fromkeys(re.findall(r"{(\w+)}", operation.path), "path") | (operation.options or {})
     text = {"schema": {"type": "string"}}
-    content = {"application/json": {"schema": schemas[operation.returns]}} if operation.returns else {"text/html": text}
+    content: dict[str, Any] = {EVENTS: {}} if operation.returns == EVENTS else {"text/html": text}
+    if operation.returns in schemas:
+        content = {"application/json": {"schema": schemas[operation.returns]}}
     failure = {"application/json": {"schema": {"$ref": "#/components/schemas/Error"}}}
     described: dict[str, Any] = {
         "operationId": operation.handler.__name__,
         "summary": operation.handler.__doc__,
         "parameters": [
-            {"name": name, "in": place, "required": place == "path", "schema": TypeAdapter(Id).json_schema()}
+            {"name": name, "in": place, "required": place == "path", "schema": _schema_of(place)}
             for name, place in places.items()
         ],
         "responses": {
@@ -82,8 +91,16 @@ def _describe(operation: Operation, schemas: dict[Any, Any]) -> dict[str, Any]:
             "default": {"description": "Failure.", "content": failure},
         },
     }
+    if operation.detached:
+        started = {"application/json": {"schema": schemas[operation.detached]}}
+        described["responses"]["202"] = {"description": "The run has begun.", "content": started}
+    if operation.body and operation.runs:
+        content[EVENTS] = {}
     if operation.body:
-        content["text/event-stream"] = {}
         body = {"application/json": {"schema": schemas[operation.body]}}
         described["requestBody"] = {"required": True, "content": body}
     return described
+
+
+def _schema_of(place: str) -> dict[str, Any]:
+    return {"type": "string"} if place == "query" else TypeAdapter(Id).json_schema()

@@ -1,18 +1,23 @@
 """JSON responses, and a run as server-sent events."""
 
 from collections.abc import Mapping
+from contextlib import aclosing
 from typing import Any, Protocol
 
 import anyio
+from starlette.requests import Request
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from openagents import Event, RunResult
-from openagents.server.attempts import Attempt
+from openagents import Event, Run, RunResult, Runtime
+from openagents.server.attempts import Attempt, explain
 from openagents.server.encoding import encode
 from openagents.server.errors import HTTPError
+from openagents.server.started import Following
+from openagents.server.withheld import without_drafts
 
 KEEP_ALIVE_S = 15
+HEARTBEAT = ": waiting\n\n"  # or a proxy would close the stream during a slow tool
 STREAM_HEADERS = [
     (b"content-type", b"text/event-stream"),
     (b"cache-control", b"no-store"),
@@ -28,8 +33,8 @@ def error_response(error: HTTPError) -> Response:
     return json_response(error.body, error.status, error.headers)
 
 
-def sse(data: Any, name: str = "") -> str:
-    return (f"event: {name}\n" if name else "") + f"data: {encode(data)}\n\n"
+def sse(data: Any, name: str = "", cursor: str = "") -> str:
+    return (f"event: {name}\n" if name else "") + (f"id: {cursor}\n" if cursor else "") + f"data: {encode(data)}\n\n"
 
 
 class Dialect(Protocol):
@@ -67,11 +72,52 @@ class RunStream(Response):
                 return None
             self._attempt.see(event)
             return self._dialect.event(event)
-        return ": waiting\n\n"  # or a proxy would close the stream during a slow tool
+        return HEARTBEAT
 
     async def _write(self, send: Send, text: str, more: bool = True) -> None:
         if not self._has_begun:
             self._has_begun = True
             await send({"type": "http.response.start", "status": 200, "headers": STREAM_HEADERS})
         if text or not more:
+            await send({"type": "http.response.body", "body": text.encode(), "more_body": more})
+
+
+class FollowedStream(Response):
+    """A run that this request does not own, from a cursor. A client that goes away does nothing to it."""
+
+    def __init__(
+        self, runtime: Runtime, request: Request, run: Run[Any], dialect: Dialect, after: str | None = None
+    ) -> None:
+        super().__init__()
+        self._runtime, self._request, self._dialect, self._after = runtime, request, dialect, after
+        self._following = Following(runtime, request, run)
+        self._writing = anyio.Lock(fast_acquire=True)
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        await send({"type": "http.response.start", "status": 200, "headers": STREAM_HEADERS})
+        async with anyio.create_task_group() as tasks:
+            tasks.start_soon(self._keep_alive, send)
+            ending = await self._follow(send)
+            async with self._writing:  # so that no heartbeat is cut in half
+                tasks.cancel_scope.cancel()
+        await self._write(send, ending, more=False)
+
+    async def _follow(self, send: Send) -> str:
+        try:
+            async with aclosing(self._following.events(self._after)) as events:
+                async for event in events:
+                    if text := self._dialect.event(event):
+                        await self._write(send, text)
+            with without_drafts(self._runtime):
+                return self._dialect.result(await self._following.run.result())
+        except Exception as error:
+            return self._dialect.error(error, await explain(self._request, error))
+
+    async def _keep_alive(self, send: Send) -> None:
+        while True:
+            await anyio.sleep(KEEP_ALIVE_S)
+            await self._write(send, HEARTBEAT)
+
+    async def _write(self, send: Send, text: str, more: bool = True) -> None:
+        async with self._writing:
             await send({"type": "http.response.body", "body": text.encode(), "more_body": more})

@@ -1,0 +1,108 @@
+"""The native routes that read and change sessions. A handler's docstring describes it in the OpenAPI document."""
+
+import math
+from dataclasses import dataclass, field
+
+from starlette.requests import Request
+from starlette.responses import Response
+
+from openagents import Runtime, SessionInfo, ToolCall, Turn
+from openagents.runs.sessions import STATUSES
+from openagents.server.bodies import Fork, Rewind
+from openagents.server.encoding import plain
+from openagents.server.errors import HTTPError
+from openagents.server.inputs import checked_id, found_session, query_number
+from openagents.server.responses import json_response
+from openagents.server.withheld import shown_records
+
+PAGE_POLICY = "default-src 'none'; style-src 'unsafe-inline'; img-src data:; frame-ancestors 'none'"
+PAGE_SIZE = 50
+
+
+@dataclass
+class Session(SessionInfo):
+    """A session, the state of its last run, and its turns."""
+
+    transcript: list[Turn] = field(kw_only=True)
+
+
+@dataclass
+class NotUndone:
+    """The calls of the dropped turns that changed the world, or may have."""
+
+    calls: list[ToolCall]
+
+
+async def sessions(runtime: Runtime, request: Request) -> Response:
+    """List sessions, latest first. `before` is UPDATED:SESSION_ID of the last row of the page before."""
+    statuses = [status for given in request.query_params.getlist("status") for status in given.split(",") if status]
+    if not set(statuses) <= set(STATUSES):
+        raise HTTPError(400, f"status: choose from {', '.join(STATUSES)}.")
+    limit = query_number(request, "limit", PAGE_SIZE)
+    return json_response(await runtime.sessions(status=statuses or None, limit=limit, before=_before(request)))
+
+
+async def approvals(runtime: Runtime, request: Request) -> Response:
+    """List the sessions that have calls awaiting a decision, by default all of them."""
+    limit = query_number(request, "limit")
+    return json_response(await runtime.sessions(status="paused", limit=limit, before=_before(request)))
+
+
+async def session(runtime: Runtime, request: Request) -> Response:
+    """Read a session, with the `limit` turns before the index `before`, by default all."""
+    limit, before = query_number(request, "limit"), query_number(request, "before")
+    info = await found_session(runtime, request)
+    # Held to the count that the client is told, from which it works out each turn's index.
+    stop = info.turns if before is None else min(before, info.turns)
+    wanted = range(0 if limit is None else max(stop - limit, 0), stop)
+    return json_response(plain(info) | {"transcript": await runtime._sessions._page(info.session_id, wanted)})
+
+
+async def delete(runtime: Runtime, request: Request) -> Response:
+    """Delete a session, once the runs ahead in its queue are done."""
+    await runtime.delete_session((await found_session(runtime, request, "id")).session_id)
+    return json_response({"deleted": True})
+
+
+async def abandon(runtime: Runtime, request: Request) -> Response:
+    """Close the session's paused or unfinished run, keeping what its finished tools did."""
+    await runtime.abandon((await found_session(runtime, request)).session_id)
+    return json_response(await found_session(runtime, request))
+
+
+async def rewind(runtime: Runtime, request: Request, body: Rewind) -> Response:
+    """Drop the turns from the index `turn` on."""
+    go_back = runtime._sessions._rewind_dry_run if body.dry_run else runtime.rewind
+    return json_response({"calls": await go_back((await found_session(runtime, request)).session_id, body.turn)})
+
+
+async def fork(runtime: Runtime, request: Request, body: Fork) -> Response:
+    """Copy the turns before the index `turn`, by default all the ended ones, to a new session."""
+    source = await found_session(runtime, request)
+    return json_response({"calls": await runtime.fork(source.session_id, body.session_id, body.turn)})
+
+
+async def trace(runtime: Runtime, request: Request) -> Response:
+    """View a run as a page: the session's last, or the one that `run_id` names."""
+    from openagents.display import trace_page
+
+    info, run_id = await found_session(runtime, request), request.query_params.get("run_id")
+    records = await runtime.records(info.session_id, checked_id(run_id, "run_id") if run_id else None)
+    if not records:
+        raise HTTPError(404, f"Session {info.session_id!r} has no run {run_id!r}.")
+    page = trace_page(shown_records(runtime, records)).encode(errors="replace")
+    return Response(page, headers={"content-security-policy": PAGE_POLICY}, media_type="text/html")
+
+
+def _before(request: Request) -> SessionInfo | None:
+    """The row that a page follows. Only its time and id are compared."""
+    if not (given := request.query_params.get("before")):
+        return None
+    time, colon, session_id = given.partition(":")
+    try:
+        updated = float(time)
+    except ValueError:
+        updated = math.nan
+    if not (colon and math.isfinite(updated)):
+        raise HTTPError(400, "before must be UPDATED:SESSION_ID, from the last row of the page before.")
+    return SessionInfo(session_id, 0, "completed", "", "", updated, [])
