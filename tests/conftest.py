@@ -1,3 +1,4 @@
+import compileall
 import os
 from pathlib import Path
 
@@ -19,6 +20,12 @@ def pytest_cmdline_main(config):
     is_undecided = config.getoption("numprocesses", "no xdist") is None and not hasattr(config, "workerinput")
     if is_whole_suite and is_undecided and not config.option.keyword:
         config.option.numprocesses, config.option.dist = "auto", "worksteal"
+
+
+def pytest_configure(config):
+    """Many tests start Python. Under PYTHONDONTWRITEBYTECODE, each would compile the package anew."""
+    if not hasattr(config, "workerinput"):
+        compileall.compile_dir(Path(__file__).parents[1] / "openagents", quiet=2)
 
 
 @pytest.hookimpl(tryfirst=True)

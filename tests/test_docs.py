@@ -73,6 +73,7 @@ def model_url():
         server.shutdown()
 
 
+@pytest.mark.real
 def test_the_tutorial_can_be_followed(tmp_path, model_url):
     env = {
         "PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.defpath}",

@@ -12,7 +12,7 @@ from openagents import Agent, tool
 
 
 @pytest.mark.anyio
-@pytest.mark.parametrize("at_once", [50, 500])
+@pytest.mark.parametrize("at_once", [50, pytest.param(500, marks=pytest.mark.real)])
 async def test_a_stuck_tool_keeps_to_its_limit_on_threads_and_holds_up_nothing_else(at_once):
     release, entered = threading.Event(), []
 
@@ -111,7 +111,7 @@ assert codes == [0, 0, 0], codes
 
 
 @pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
-@pytest.mark.parametrize("origin", ["from_thread", "from_task"])
+@pytest.mark.parametrize("origin", [pytest.param("from_thread", marks=pytest.mark.real), "from_task"])
 def test_a_child_forked_during_a_run_uses_its_session_and_others_and_hears_only_its_own_events(origin, anyio_backend):
     done = subprocess.run([sys.executable, "-c", FORKS, anyio_backend, origin], capture_output=True, text=True)
     assert done.returncode == 0, done.stderr

@@ -137,6 +137,7 @@ anyio.run(main, backend=sys.argv[2])
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="there is no fork")
+@pytest.mark.real
 def test_a_forked_child_opens_its_own_connection_and_leaves_its_parents_whole(serve, anyio_backend_name):
     server = serve(says("chat", "ok"))
     subprocess.run([sys.executable, "-c", FORKS, json.dumps(llm("chat", server)), anyio_backend_name], check=True)

@@ -44,6 +44,7 @@ def contract():
     return file.getvalue()
 
 
+@pytest.mark.real
 async def test_documents_are_read_and_searched(root):
     # With no password to open it, a PDF may still be encrypted to forbid printing.
     put(root, {"手册 1.PDF": pdf("Welcome", "", "The warranty lasts two years", password=""), "a.docx": contract()})
@@ -56,6 +57,7 @@ async def test_documents_are_read_and_searched(root):
     assert [hit["file"] for hit in await search(query="退款")] == ["a.docx"]
 
 
+@pytest.mark.real
 @pytest.mark.parametrize("anyio_backend", ["asyncio"])  # the work is all in threads and child processes
 @pytest.mark.parametrize(
     ("name", "content", "fault"),

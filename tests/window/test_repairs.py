@@ -122,7 +122,9 @@ async def test_three_large_results_get_an_answer(words, compaction):
 
 
 @pytest.mark.parametrize("words", ["openai", "no limit", "no hint"])
-@pytest.mark.parametrize("memory", ["buffer", "window_buffer", "summary"])
+@pytest.mark.parametrize(
+    "memory", ["buffer", *(pytest.param(name, marks=pytest.mark.real) for name in ("window_buffer", "summary"))]
+)
 async def test_a_huge_message_fails_its_run_and_costs_later_turns_nothing(memory, words):
     vendor = Vendor(words=words, window=32_000)
     async with vendor.agent(memory=memory) as agent:
