@@ -269,7 +269,8 @@ async def test_a_call_runs_with_the_arguments_that_its_approver_gave():
     paid = []
     agent = coder(["[await pay(n) for n in (100, 200)]"], [payer(paid, approval=True)])
     result, _ = await finish(agent, lambda call: {"approved": True, "params": {"amount": call.params["amount"] / 10}})
-    assert paid == [10, 20] and result == "[10.0, 20.0]"
+    assert paid == [10, 20] and result.splitlines()[-1] == "[10.0, 20.0]"
+    assert result.count("The approver changed") == 2
 
 
 async def test_a_script_goes_on_with_a_result_that_the_user_supplied():
