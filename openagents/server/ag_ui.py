@@ -1,0 +1,258 @@
+"""The AG-UI protocol. A thread is a session, and each pause ends one of the protocol's runs."""
+
+from collections.abc import Mapping, Sequence
+from typing import Annotated, Any, Literal
+
+from pydantic import BaseModel, ConfigDict, Field
+from pydantic.alias_generators import to_camel
+from starlette.requests import Request
+from starlette.responses import Response
+
+from openagents import RunResult, Runtime, ToolCall
+from openagents.display.text import question
+from openagents.journal.records import Begin
+from openagents.server import frontend
+from openagents.server.encoding import as_text
+from openagents.server.errors import HTTPError
+from openagents.server.frontend_stream import FrontEndStream, Kind, Translation
+from openagents.server.inputs import Id, agent_id, checked_id
+from openagents.server.openapi import Operation
+
+APPROVAL_SCHEMA = {
+    "type": "object",
+    "required": ["approved"],
+    "properties": {"approved": {"type": "boolean"}, "params": {"type": "object"}, "reason": {"type": "string"}},
+}
+
+
+class AgUiModel(BaseModel):
+    model_config = ConfigDict(alias_generator=to_camel, extra="allow")
+
+
+class AgUiSource(AgUiModel):
+    type: str
+    value: str
+    mime_type: str = ""
+
+
+class AgUiPart(AgUiModel):
+    type: str
+    text: str = ""
+    source: AgUiSource | None = None
+    metadata: Any = None
+
+    def as_chat_part(self) -> dict[str, Any]:
+        if self.type == "text":
+            return {"type": "text", "text": self.text}
+        if (source := self.source) is None or source.type not in ("data", "url"):
+            raise HTTPError(400, 'messages: a part must be text, or have a "data" or "url" source.')
+        url = f"data:{source.mime_type};base64,{source.value}" if source.type == "data" else source.value
+        name = self.metadata.get("filename", "") if isinstance(self.metadata, dict) else ""
+        return frontend.file_part(url, self.type, name)
+
+
+class AgUiMessage(AgUiModel):
+    id: str
+    role: str
+    content: str | Annotated[list[AgUiPart], Field(fail_fast=True)] | dict[str, Any] | None = None
+    tool_call_id: str = ""
+    error: str | None = None
+
+    @property
+    def parts(self) -> list[AgUiPart]:
+        return self.content if isinstance(self.content, list) else [AgUiPart(type="text", text=self.text)]
+
+    @property
+    def text(self) -> str:
+        if isinstance(self.content, list):
+            return "\n".join(part.text for part in self.content if part.type == "text")
+        return as_text(self.content or "")
+
+
+class AgUiResumeEntry(AgUiModel):
+    interrupt_id: str
+    status: Literal["resolved", "cancelled"]
+    payload: Any = None
+
+    @property
+    def decision(self) -> Any:
+        if self.status == "cancelled":
+            return False
+        if self.payload is None:
+            raise HTTPError(400, f'resume: {self.interrupt_id!r:.200} needs a payload, such as {{"approved": true}}.')
+        return self.payload
+
+
+class AgUiInput(AgUiModel):
+    """`state`, `context` and `forwardedProps` are ignored."""
+
+    thread_id: Id
+    run_id: Id
+    messages: list[AgUiMessage] = Field([], max_length=100_000, fail_fast=True)
+    tools: Annotated[list[dict[str, Any]], Field(fail_fast=True)] | None = None
+    resume: Annotated[list[AgUiResumeEntry], Field(fail_fast=True)] | None = None
+
+    def submission(self, agent: str) -> frontend.Submission:
+        submission = frontend.Submission(agent, self.thread_id, tools=frontend.client_tools(self.tools or ()))
+        submission.decisions = {entry.interrupt_id: entry.decision for entry in self.resume or ()}
+        if all(entry.status == "cancelled" for entry in self.resume or ()):
+            submission.dismissed = {*submission.decisions}
+        spoken = [message for message in self.messages if message.role in ("user", "assistant", "tool")]
+        if spoken and (last := spoken[-1]).role == "user":
+            message = frontend.user_message([part.as_chat_part() for part in last.parts])
+            submission.said = frontend.Said(checked_id(last.id, "A message's id"), message, "unstated", self.run_id)
+        for each in reversed(spoken):
+            if each.role == "user":
+                break
+            if each.role == "tool" and each.id != _result_id(each.tool_call_id):
+                submission.results[each.tool_call_id] = {"error": each.error} if each.error else {"result": each.text}
+        return submission
+
+
+def _result_id(call_id: str) -> str:
+    return f"{call_id}~result"
+
+
+class AgUi(Translation):
+    """Keeps the messages that the client should have, since a snapshot of them all is the only way to take one back."""
+
+    def __init__(self, body: AgUiInput) -> None:
+        super().__init__()
+        self._ids = {"threadId": body.thread_id, "runId": body.run_id}
+        self._given = [message.model_dump(by_alias=True, exclude_unset=True) for message in body.messages]
+        self._earlier: list[dict[str, Any]] = []
+        self._messages: dict[str, dict[str, Any]] = {}
+        self._functions: dict[str, dict[str, str]] = {}
+        self._run_id, self._replies, self._is_reply_open = "", 0, False
+        self._own_parts: list[str] = []
+        self._client_tools: set[str] = set()
+        self.emit("RUN_STARTED", **self._ids)
+
+    def begin(self, run_id: str, begin: Begin) -> None:
+        self._run_id, self._client_tools = run_id, {tool.name for tool in begin.tools}
+        asked = frontend.message_id_of(run_id)
+        ids = [frontend.message_id_of(message["id"]) for message in self._given]
+        if asked in ids:
+            self._earlier = self._given[: ids.index(asked) + 1]
+        else:
+            self._earlier = [*self._given, {"id": asked, "role": "user", "content": begin.message.text}]
+
+    def caught_up(self) -> None:
+        if self._messages or self._earlier != self._given:
+            self._snapshot()
+
+    def _snapshot(self) -> None:
+        def whole(message: dict[str, Any]) -> dict[str, Any]:
+            return message | {"content": "".join(message["content"])} if "content" in message else message
+
+        self.emit("MESSAGES_SNAPSHOT", messages=[*self._earlier, *map(whole, self._messages.values())])
+
+    @property
+    def _reply_id(self) -> str:
+        return f"{self._run_id}~reply-{self._replies}"
+
+    def _assistant(self) -> dict[str, Any]:
+        return self._messages.setdefault(self._reply_id, {"id": self._reply_id, "role": "assistant"})
+
+    def new_reply(self) -> None:
+        if self._own_parts or self._reply_id in self._messages:
+            self._replies += 1
+        self._own_parts, self._is_reply_open = [], True
+
+    def drop_reply(self) -> None:
+        for part_id in self._own_parts:
+            self._messages.pop(part_id, None)
+        self._own_parts, self._is_reply_open = [], False
+        self._snapshot()
+
+    def open_part(self, kind: Kind) -> str:
+        if kind == "text":
+            part_id = self._reply_id
+            self._assistant().setdefault("content", [])
+            self._assistant()["name"] = self.agent_id
+            self.emit("TEXT_MESSAGE_START", messageId=part_id, role="assistant", name=self.agent_id)
+        else:
+            part_id = f"{self._reply_id}~reasoning-{len(self._own_parts)}"
+            self._messages[part_id] = {"id": part_id, "role": "reasoning", "content": []}
+            self.emit("REASONING_START", messageId=part_id)
+            self.emit("REASONING_MESSAGE_START", messageId=part_id, role="reasoning")
+        self._own_parts.append(part_id)
+        return part_id
+
+    def add_to_part(self, kind: Kind, part_id: str, text: str) -> None:
+        self._messages[part_id]["content"].append(text)
+        self.emit(f"{kind.upper()}_MESSAGE_CONTENT", messageId=part_id, delta=text)
+
+    def close_part(self, kind: Kind, part_id: str) -> None:
+        self.emit(f"{kind.upper()}_MESSAGE_END", messageId=part_id)
+        if kind == "reasoning":
+            self.emit("REASONING_END", messageId=part_id)
+
+    def call(self, call: ToolCall) -> None:
+        if not self._is_reply_open:
+            self.new_reply()
+        function = self._functions[call.id] = {"name": str(call.tool), "arguments": as_text(call.params)}
+        self._assistant().setdefault("toolCalls", []).append({"id": call.id, "type": "function", "function": function})
+        self.emit("TOOL_CALL_START", toolCallId=call.id, toolCallName=function["name"], parentMessageId=self._reply_id)
+        self.emit("TOOL_CALL_ARGS", toolCallId=call.id, delta=function["arguments"])
+        self.emit("TOOL_CALL_END", toolCallId=call.id)
+
+    def decided(self, call: ToolCall, approved: bool, is_edited: bool) -> None:
+        if is_edited:
+            self._functions[call.id]["arguments"] = as_text(call.params)
+            self._snapshot()
+
+    def result(self, call_id: str, result: Any, error: str | None) -> None:
+        message_id, content = _result_id(call_id), as_text(result) if error is None else error
+        marks = {} if error is None else {"metadata": {"isError": True}}
+        self._is_reply_open = False
+        self._messages[message_id] = {"id": message_id, "role": "tool", "toolCallId": call_id, "content": [content]}
+        self._messages[message_id] |= marks
+        self.emit("TOOL_CALL_RESULT", messageId=message_id, toolCallId=call_id, role="tool", content=content, **marks)
+
+    def notice(self, name: str, value: Mapping[str, Any]) -> None:
+        self.emit("CUSTOM", name=name, value=value)
+
+    def paused(self, calls: Sequence[ToolCall]) -> None:
+        for call in calls:
+            self.show(call)
+        # The protocol counts a run that waits only for the front end's own tools as a success.
+        interrupts = [_interrupt(call) for call in calls if not (call.external and call.tool in self._client_tools)]
+        if interrupts:
+            self._finish({"type": "interrupt", "interrupts": interrupts})
+        else:
+            self._finish({"type": "success", "pendingToolCallIds": [call.id for call in calls]})
+
+    def completed(self, result: RunResult[Any]) -> None:
+        usage = result.usage
+        tokens = {"inputTokens": usage.input_tokens, "outputTokens": usage.output_tokens}
+        output = {} if result.output is None else {"result": result.output}
+        self._finish({"type": "success"}, usage=[tokens | {"totalTokens": usage.total_tokens}], **output)
+
+    def stopped(self) -> None:
+        self._finish({"type": "cancelled"})
+
+    def failed(self, error: HTTPError) -> None:
+        self.emit("RUN_ERROR", message=error.body["error"]["message"], code=error.body["error"]["type"])
+
+    def _finish(self, outcome: dict[str, Any], **fields: Any) -> None:
+        self.emit("RUN_FINISHED", **self._ids, outcome=outcome, **fields)
+
+
+def _interrupt(call: ToolCall) -> dict[str, Any]:
+    ids = {"id": call.id, "toolCallId": call.id}
+    if asked := question(call):
+        schema = {"type": "string", **({"examples": asked[1]} if asked[1] else {})}
+        return {**ids, "reason": "input_required", "message": asked[0], "responseSchema": schema}
+    if call.external:
+        return {**ids, "reason": "input_required", "message": f"Give the result of {call.tool}."}
+    return {**ids, "reason": "tool_call", "message": f"Approve {call.tool}?", "responseSchema": APPROVAL_SCHEMA}
+
+
+async def ag_ui(runtime: Runtime, request: Request, body: AgUiInput) -> Response:
+    """Chat by the AG-UI protocol: send a message, decide calls, or rejoin the thread's run."""
+    submission = body.submission(agent_id(runtime, request.path_params["agent_id"]))
+    return FrontEndStream(runtime, await frontend.submit(runtime, submission), AgUi(body), submission.answered)
+
+
+OPERATIONS = [Operation("POST", "/v1/ag-ui/{agent_id}", ag_ui, body=AgUiInput)]

@@ -1,0 +1,243 @@
+"""The Vercel AI SDK's UI message stream. A chat is a session, and a run is one assistant message, pauses and all."""
+
+from collections.abc import Mapping, Sequence
+from typing import Annotated, Any, ClassVar, Literal
+
+from pydantic import BaseModel, ConfigDict, Field, StrictBool
+from pydantic.alias_generators import to_camel
+from starlette.requests import Request
+from starlette.responses import Response
+
+from openagents import RunResult, Runtime, ToolCall
+from openagents.journal.reader import RunLog
+from openagents.journal.records import Begin
+from openagents.server import frontend
+from openagents.server.errors import HTTPError
+from openagents.server.frontend_stream import FrontEndStream, Kind, Translation
+from openagents.server.inputs import Id, agent_id, checked_id, header_id
+from openagents.server.openapi import Operation
+
+REPLY = "~reply"
+
+
+class AiSdkModel(BaseModel):
+    model_config = ConfigDict(alias_generator=to_camel)
+
+
+class AiSdkApproval(AiSdkModel):
+    approved: StrictBool | None = None
+    reason: str | None = None
+
+
+class AiSdkPart(AiSdkModel):
+    type: str
+    text: str = ""
+    url: str = ""
+    media_type: str = ""
+    filename: str | None = None
+    tool_call_id: str = ""
+    state: str = ""
+    output: Any = None
+    error_text: str | None = None
+    approval: AiSdkApproval | None = None
+
+    def as_chat_part(self) -> dict[str, Any]:
+        if self.type == "text":
+            return {"type": "text", "text": self.text}
+        return frontend.file_part(self.url, self.media_type, self.filename or "")
+
+    def add_to(self, submission: frontend.Submission) -> None:
+        if self.state == "approval-responded" and self.approval and self.approval.approved is not None:
+            reason = {"reason": self.approval.reason} if self.approval.reason and not self.approval.approved else {}
+            submission.verdicts[self.tool_call_id] = {"approved": self.approval.approved, **reason}
+        elif self.state == "output-available":
+            submission.results[self.tool_call_id] = {"result": self.output}
+        elif self.state == "output-error":
+            submission.results[self.tool_call_id] = {"error": self.error_text or "The tool failed."}
+
+
+class AiSdkMessage(AiSdkModel):
+    id: str
+    role: str
+    parts: list[AiSdkPart] = Field(fail_fast=True)
+
+
+class AiSdkInput(AiSdkModel):
+    id: Id
+    messages: list[AiSdkMessage] = Field(min_length=1, max_length=100_000, fail_fast=True)
+    trigger: Literal["submit-message", "regenerate-message"] = "submit-message"
+    message_id: str | None = None
+    tools: Annotated[list[dict[str, Any]], Field(fail_fast=True, description="The client's own, as in /v1/runs.")] = []
+    decisions: dict[str, Any] = Field({}, description="By call id. One takes the place of its part's approval.")
+
+    @property
+    def subject(self) -> AiSdkMessage:
+        """The last message, unless an earlier reply is named: a refused message may have come after its pause."""
+        named = (each for each in self.messages if each.id == self.message_id and each.role == "assistant")
+        return next(named, self.messages[-1]) if self.trigger == "submit-message" else self.messages[-1]
+
+    def submission(self, agent: str, key: str | None) -> frontend.Submission:
+        submission, subject = frontend.Submission(agent, self.id, tools=frontend.client_tools(self.tools)), self.subject
+        if subject.role == "user":
+            submission.said = self._said(subject, key)
+        elif subject.role == "assistant" and self.trigger == "submit-message":
+            submission.decisions = self.decisions
+            for part in subject.parts:
+                part.add_to(submission)
+        if not (submission.said or submission.answered):
+            raise HTTPError(400, "messages: the last one must be the user's, or answer a call that is waiting.")
+        return submission
+
+    def _said(self, subject: AiSdkMessage, key: str | None) -> frontend.Said:
+        message = frontend.user_message([x.as_chat_part() for x in subject.parts if x.type in ("text", "file")])
+        said = frontend.Said(checked_id(subject.id, "A message's id"), message, "send", key)
+        if self.trigger == "regenerate-message":
+            said.intent = "regenerate"
+            if self.message_id and self.message_id.endswith(REPLY):
+                said.replaces = self.message_id.removesuffix(REPLY)
+        elif self.message_id == subject.id:
+            said.intent = "edit"
+        return said
+
+
+class AiSdk(Translation):
+    """`parts` are those of the message that the client will add to. Its helpers look only at the last step."""
+
+    headers: ClassVar = {"x-vercel-ai-ui-message-stream": "v1"}
+    last_line = "data: [DONE]\n\n"
+
+    def __init__(self, parts: Sequence[AiSdkPart] = ()) -> None:
+        super().__init__()
+        self._had = {part.tool_call_id for part in parts if part.tool_call_id}
+        self._approvals = {part.tool_call_id: part.approval.approved for part in parts if part.approval}
+        self._step: set[str] = set()
+        for part in parts:
+            if part.type == "step-start":
+                self._step.clear()
+            elif part.tool_call_id:
+                self._step.add(part.tool_call_id)
+        self._is_step_open = self._is_step_over = False
+        self._parts = 0
+
+    def begin(self, run_id: str, begin: Begin) -> None:
+        self.emit("start", messageId=run_id + REPLY, messageMetadata={"runId": run_id})
+
+    def caught_up(self) -> None:
+        self.shown &= self._had | self.ended
+
+    def new_reply(self) -> None:
+        if not self.is_muted:
+            self._end_step()
+            self.emit("start-step")
+            self._step, self._is_step_open, self._is_step_over = set(), True, False
+
+    def _end_step(self) -> None:
+        if self._is_step_open:
+            self.emit("finish-step")
+
+    def drop_reply(self) -> None:
+        self.emit("reset-step")
+
+    def open_part(self, kind: Kind) -> str:
+        self._parts += 1
+        self.emit(f"{kind}-start", id=str(self._parts))
+        return str(self._parts)
+
+    def add_to_part(self, kind: Kind, part_id: str, text: str) -> None:
+        self.emit(f"{kind}-delta", id=part_id, delta=text)
+
+    def close_part(self, kind: Kind, part_id: str) -> None:
+        self.emit(f"{kind}-end", id=part_id)
+
+    def call(self, call: ToolCall) -> None:
+        if not (self.is_muted or call.id in self._had):
+            if self._is_step_over or not self._is_step_open:
+                self.new_reply()
+            self._input(call)
+
+    def _input(self, call: ToolCall, is_for_client: bool = False) -> None:
+        """Without `providerExecuted`, the client's `onToolCall` is asked to run it."""
+        self._step.add(call.id)
+        runner = {} if is_for_client else {"providerExecuted": True}
+        self.emit("tool-input-available", toolCallId=call.id, toolName=str(call.tool), input=call.params, **runner)
+
+    def decided(self, call: ToolCall, approved: bool, is_edited: bool) -> None:
+        if self._approvals.get(call.id, approved) != approved:  # it was decided in some other way
+            self._approvals[call.id] = approved
+            self.emit("tool-approval-response", approvalId=call.id, approved=approved)
+        if is_edited and call.id in self._step:
+            self._input(call)
+
+    def result(self, call_id: str, result: Any, error: str | None) -> None:
+        # Marking the client's own result as ours keeps `sendAutomaticallyWhen` from sending it again.
+        self._is_step_over = self._step <= self.ended
+        if error is None:
+            self.emit("tool-output-available", toolCallId=call_id, output=result, providerExecuted=True)
+        elif self._approvals.get(call_id) is False:
+            self.emit("tool-output-denied", toolCallId=call_id)
+        else:
+            self.emit("tool-output-error", toolCallId=call_id, errorText=error, providerExecuted=True)
+
+    def notice(self, name: str, value: Mapping[str, Any]) -> None:
+        self.emit(f"data-{name}", data=value, transient=name == "progress")
+
+    def paused(self, calls: Sequence[ToolCall]) -> None:
+        new = [call for call in calls if call.id not in self.shown | self._had]
+        # A sub-agent's own call has no result yet, and in the same step it would keep the answers from being sent.
+        is_blocked = self._step - self.ended - {call.id for call in calls}
+        if new and (is_blocked or self._is_step_over or not self._is_step_open):
+            self.new_reply()
+        for call in new:
+            self._input(call, is_for_client=call.external)
+        for call in calls:
+            if not call.external:
+                self.emit("tool-approval-request", approvalId=call.id, toolCallId=call.id)
+        self._end_step()
+        self.emit("finish", finishReason="tool-calls")
+
+    def completed(self, result: RunResult[Any]) -> None:
+        self._end_step()
+        self.emit("finish", finishReason="stop", messageMetadata={"usage": result.usage})
+
+    def stopped(self) -> None:
+        self._end_step()
+        self.emit("abort")
+
+    def failed(self, error: HTTPError) -> None:
+        self.emit("error", errorText=error.body["error"]["message"])
+
+
+async def ai_sdk(runtime: Runtime, request: Request, body: AiSdkInput) -> Response:
+    """Chat by the Vercel AI SDK's UI message stream: send, edit or regenerate a message, or decide calls."""
+    agent = agent_id(runtime, request.path_params["agent_id"])
+    submission = body.submission(agent, header_id(request.headers, "Idempotency-Key"))
+    if not submission.said:
+        await _check_was_asked(runtime, submission)
+    run = await frontend.submit(runtime, submission)
+    parts = [] if submission.said else body.subject.parts
+    return FrontEndStream(runtime, run, AiSdk(parts), submission.answered | {part.tool_call_id for part in parts})
+
+
+async def _check_was_asked(runtime: Runtime, submission: frontend.Submission) -> None:
+    """The client adds the stream to the message that it sent, so that must be the last run's."""
+    records = await runtime.records(submission.session_id)
+    if records and submission.answered.isdisjoint(RunLog(records).gated):
+        raise HTTPError(409, "messages: the last one answers no call that this chat's run waited for. Reload the chat.")
+
+
+async def ai_sdk_stream(runtime: Runtime, request: Request) -> Response:
+    """Replay and follow the chat's run. It is 204 if none is going on or paused, unless `ended=true` is given."""
+    # Either id may hold slashes, so the router cannot tell where the first ends.
+    path = "{agent_id}/{session_id}".format_map(request.path_params)
+    matching = [agent.id for agent in runtime.config.agents if path.startswith(f"{agent.id}/")]
+    agent = agent_id(runtime, max(matching, key=len, default=request.path_params["agent_id"]))
+    info = await runtime.session(checked_id(path.removeprefix(f"{agent}/"), "session_id"))
+    if not (info and info.turns and (frontend.is_going_on(info) or request.query_params.get("ended") == "true")):
+        return Response(status_code=204)
+    return FrontEndStream(runtime, await frontend.rejoin(runtime, info, info.run_id), AiSdk())
+
+
+OPERATIONS = [
+    Operation("POST", "/v1/ai-sdk/{agent_id}", ai_sdk, body=AiSdkInput, options={"Idempotency-Key": "header"}),
+    Operation("GET", "/v1/ai-sdk/{agent_id}/{session_id}/stream", ai_sdk_stream, options={"ended": "query"}),
+]

@@ -1,0 +1,223 @@
+"""What a front end's request means in its session. The history that it resends is never believed.
+
+A run's id begins with the id of its user's message, so the journal alone says whether a message is new.
+"""
+
+import hashlib
+import json
+import re
+import threading
+from collections.abc import Hashable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any, Literal
+from weakref import WeakValueDictionary
+
+import anyio
+
+from openagents import Message, Run, RunClosed, Runtime, SessionInfo, ToolSpec, Turn
+from openagents.concurrency.threads import call_store
+from openagents.journal.reader import RunLog
+from openagents.server.bodies import NewRun, Resumption
+from openagents.server.chat_request import ChatMessage
+from openagents.server.errors import HTTPError
+from openagents.server.inputs import parse
+
+GENERATION = re.compile(r"~[0-9a-f]{16}$")
+DECISION_KEYS = {"approved", "result", "error", "by"}
+
+_locks: WeakValueDictionary[Hashable, anyio.Lock] = WeakValueDictionary()
+
+
+@dataclass
+class Said:
+    """The user's message that a history ends with.
+
+    `intent` is "unstated" where the protocol has no word for it. `key` is the same when a request is sent again.
+    `replaces` is the run whose answer is to be regenerated, if the client names it.
+    """
+
+    id: str
+    message: Message
+    intent: Literal["send", "edit", "regenerate", "unstated"]
+    key: str | None = None
+    replaces: str | None = None
+
+
+@dataclass
+class Submission:
+    """A request, in no protocol's words. All but `said` and `tools` are by call id.
+
+    `decisions` were given outright, and are refused if they fit no call. `verdicts` and `results` were found in the
+    history, and count only for a waiting call of their kind. `dismissed` are calls that the user has walked away from.
+    """
+
+    agent_id: str
+    session_id: str
+    said: Said | None = None
+    tools: Sequence[ToolSpec] = ()
+    decisions: dict[str, Any] = field(default_factory=dict)
+    verdicts: dict[str, Any] = field(default_factory=dict)
+    results: dict[str, Any] = field(default_factory=dict)
+    dismissed: set[str] = field(default_factory=set)
+
+    @property
+    def answered(self) -> set[str]:
+        return {*self.decisions, *self.verdicts, *self.results}
+
+
+def message_id_of(run_id: str) -> str:
+    """A message's own id comes back as it is, so a history rebuilt from a transcript may use either."""
+    return GENERATION.sub("", run_id)
+
+
+def user_message(parts: Sequence[Mapping[str, Any]]) -> Message:
+    """From parts as Chat Completions has them, so that every route takes the same files."""
+    message = parse(ChatMessage, json.dumps({"role": "user", "content": parts}).encode()).as_message()
+    if not (message.text.strip() or message.attachments):
+        raise HTTPError(400, "messages: the last one is empty. Give it text or a file.")
+    return message
+
+
+def file_part(url: str, media_type: str, name: str) -> dict[str, Any]:
+    if media_type.startswith("image") and not url.startswith("data:"):
+        return {"type": "image_url", "image_url": {"url": url}}
+    return {"type": "file", "file": {"file_data": url, "filename": name}}
+
+
+def client_tools(given: Sequence[Mapping[str, Any]]) -> list[ToolSpec]:
+    """Held to the native route's limits."""
+    tools = [{key: x[key] for key in ("name", "description", "parameters") if x.get(key) is not None} for x in given]
+    checked = parse(NewRun, json.dumps({"input_text": "", "tools": tools}).encode()).tools
+    return [ToolSpec(tool.name, tool.description, tool.parameters) for tool in checked]
+
+
+async def submit(runtime: Runtime, submission: Submission) -> Run[Any]:
+    """Do what the request asks, unless that is done already, and give the run to show."""
+    caller = frozenset((runtime._sessions.owner or {}).items())
+    key = threading.get_ident(), id(runtime.config), caller, submission.session_id
+    # A request's twin must find its run begun, and a client that leaves must not part a rewind from its new run.
+    async with _locks.setdefault(key, anyio.Lock()):
+        with anyio.CancelScope(shield=True):
+            info = await runtime.session(submission.session_id)
+            if submission.said:
+                run = await _say(runtime, submission, submission.said, info)
+            else:
+                run = await _decide(runtime, submission, info)
+    return run
+
+
+async def rejoin(runtime: Runtime, info: SessionInfo, run_id: str) -> Run[Any]:
+    if run_id == info.run_id and info.detail in ("crashed", "shutdown"):
+        await runtime.recover()
+    return await runtime.attach(info.session_id, run_id)
+
+
+def is_going_on(info: SessionInfo) -> bool:
+    return info.status == "paused" or info.detail in ("running", "crashed", "shutdown")
+
+
+async def _say(runtime: Runtime, submission: Submission, said: Said, info: SessionInfo | None) -> Run[Any]:
+    session_id, message_id = submission.session_id, message_id_of(said.id)
+    turns = await runtime.transcript(session_id) if info else []
+    index = next((i for i, turn in enumerate(turns) if message_id_of(turn.run_id) == message_id), None)
+    # With no key, a replacement is told from the runs before it by the state of the session that it found.
+    state = (info.run_id, info.updated) if info and said.intent != "send" else None
+    run_id = _run_id(message_id, said.key or state)
+    if info and index is not None:
+        turn = turns[index]
+        if await _is_unchanged(runtime, session_id, turn, said.message):
+            if submission.decisions:
+                return await _decide(runtime, submission, info)
+            if turn.run_id == run_id or not _wants_another_answer(said, turn, info):
+                return await rejoin(runtime, info, turn.run_id)
+        elif said.intent == "send":
+            raise HTTPError(409, f"Message {said.id!r} was sent with other content. Edit it, or give this a new id.")
+    if info and await _was_begun(runtime, session_id, run_id):
+        raise HTTPError(
+            409, "This request has run, and its message has changed since. Reload the chat, or use new ids."
+        )
+    if taken := {tool.name for tool in submission.tools} & {*runtime._agent(submission.agent_id).tools}:
+        raise HTTPError(400, f"tools: the agent already has {', '.join(sorted(taken))}. Rename yours.")
+    is_dismissed = info and info.calls and submission.dismissed & {call.id for call in info.calls}
+    if info and (index is not None or is_dismissed):
+        await (await runtime.attach(session_id, info.run_id)).stop()
+    if index is not None:
+        await runtime.rewind(session_id, index)
+    return await runtime.start(
+        said.message.text, attachments=said.message.attachments, tools=submission.tools,
+        agent_id=submission.agent_id, session_id=session_id, run_id=run_id,
+    )  # fmt: skip
+
+
+def _run_id(message_id: str, generation: object) -> str:
+    return f"{message_id}~{hashlib.sha256(ascii(generation).encode()).hexdigest()[:16]}"
+
+
+async def _was_begun(runtime: Runtime, session_id: str, run_id: str) -> bool:
+    """Asks the store itself, since a run that was rewound keeps its id."""
+    return bool(await call_store(runtime._store, partial(runtime._store.read, session_id, run_id=run_id)))
+
+
+async def _is_unchanged(runtime: Runtime, session_id: str, turn: Turn, message: Message) -> bool:
+    """Compared with what was sent, since hooks may have rewritten what the turn shows."""
+    records = await runtime.records(session_id, turn.run_id)
+    sent = RunLog(records[:1]).begin.message
+    return (sent.text, [*sent.attachments]) == (message.text, [*message.attachments])
+
+
+def _wants_another_answer(said: Said, turn: Turn, info: SessionInfo) -> bool:
+    """For a message that the journal has, word for word."""
+    is_open = turn.run_id == info.run_id and is_going_on(info)
+    if said.intent == "unstated":
+        return not is_open
+    if said.intent != "regenerate":
+        return False
+    if said.replaces:
+        return said.replaces == turn.run_id
+    is_first_answer = turn.run_id == _run_id(message_id_of(said.id), None)
+    return bool(said.key) or is_first_answer or not (is_open and info.status != "paused")
+
+
+async def _decide(runtime: Runtime, submission: Submission, info: SessionInfo | None) -> Run[Any]:
+    """With nothing new to decide, this shows the session's last run."""
+    records = await runtime.records(submission.session_id) if info else []
+    if not (info and records):
+        raise HTTPError(404, f"No session {submission.session_id!r} has a run to continue. Send a user's message.")
+    log = RunLog(records)
+    decisions = _checked(submission.decisions, log)
+    for call in log.undecided:
+        found = submission.results if call.external else submission.verdicts
+        if call.id in found:
+            decisions.setdefault(call.id, found[call.id])
+    # A repeat would wait for the run to end. Once it has, the engine is the judge of repeats.
+    if decisions and not (info.detail == "running" and all(_is_stored(*each, log) for each in decisions.items())):
+        with suppress(RunClosed):
+            return await runtime.start(
+                agent_id=submission.agent_id, session_id=info.session_id, run_id=log.run_id, decisions=decisions
+            )
+    return await rejoin(runtime, info, log.run_id)
+
+
+def _checked(given: Mapping[str, Any], log: RunLog) -> dict[str, Any]:
+    """A call that needs a result may be given it bare, as a question is given its answer."""
+    decisions = {}
+    for call_id, choice in given.items():
+        keys = choice.keys() if isinstance(choice, dict) else set()
+        if "by" in keys:
+            raise HTTPError(400, f'The decision on {call_id!r:.200} has "by", which a front end cannot set. Drop it.')
+        is_bare = not (isinstance(choice, bool) or keys & DECISION_KEYS)
+        is_external = call_id in log.gated and log.gated[call_id].external
+        decisions[call_id] = {"result": choice} if is_bare and is_external else choice
+    return dict(parse(Resumption, json.dumps({"decisions": decisions}).encode()).decisions)
+
+
+def _is_stored(call_id: str, choice: Any, log: RunLog) -> bool:
+    if (stored := log.decisions.get(call_id)) is None:
+        return False
+    if not isinstance(choice, dict):
+        choice = {"approved": choice is True}
+    if stored.answer:
+        return bool(stored.answer == choice)
+    return (stored.approved, stored.params) == (choice.get("approved"), choice.get("params"))

@@ -1,0 +1,278 @@
+"""A run's events, put in the order that front ends insist on, and sent in the words of one of them."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Awaitable, Callable, Collection, Mapping, Sequence
+from dataclasses import replace
+from typing import Any, ClassVar, Literal
+
+import anyio
+from starlette.responses import Response
+from starlette.types import Receive, Scope, Send
+
+from openagents import Event, Run, RunClosed, RunResult, Runtime, ToolCall
+from openagents.errors import sole
+from openagents.journal.following import Tail
+from openagents.journal.records import Ask, Begin, End, Entry, Pending
+from openagents.server.errors import HTTPError, public
+from openagents.server.responses import KEEP_ALIVE_S, STREAM_HEADERS, sse
+from openagents.server.withheld import without_drafts
+
+Kind = Literal["text", "reasoning"]
+NO_RESULT = "The run ended before this call had a result."
+
+
+class Translation(ABC):
+    """Calls a protocol's methods in a safe order, whatever the order of the events.
+
+    One part is open at a time. A call is shown before anything is said of it, and nothing is said after its result.
+    A call that waits is shown only at the end of the stream, so that a replay asks for nothing that has been decided.
+    While `is_muted`, the events are ones that the client has had.
+    """
+
+    headers: ClassVar[Mapping[str, str]] = {}
+    last_line: ClassVar[str] = ""
+
+    def __init__(self) -> None:
+        self.is_muted = False
+        self.agent_id = ""
+        self.calls: dict[str, ToolCall] = {}
+        self.shown: set[str] = set()
+        self.ended: set[str] = set()
+        self._lines: list[str] = []
+        self._part: tuple[Kind, str] | None = None
+        self._reply: str | None = None
+
+    @abstractmethod
+    def begin(self, run_id: str, begin: Begin) -> None: ...
+    @abstractmethod
+    def caught_up(self) -> None:
+        """What comes from here on is new to the client."""
+
+    @abstractmethod
+    def new_reply(self) -> None: ...
+    @abstractmethod
+    def drop_reply(self) -> None: ...
+    @abstractmethod
+    def open_part(self, kind: Kind) -> str:
+        """Returns the part's id."""
+
+    @abstractmethod
+    def add_to_part(self, kind: Kind, part_id: str, text: str) -> None: ...
+    @abstractmethod
+    def close_part(self, kind: Kind, part_id: str) -> None: ...
+    @abstractmethod
+    def call(self, call: ToolCall) -> None: ...
+    @abstractmethod
+    def decided(self, call: ToolCall, approved: bool, is_edited: bool) -> None: ...
+    @abstractmethod
+    def result(self, call_id: str, result: Any, error: str | None) -> None: ...
+    @abstractmethod
+    def notice(self, name: str, value: Mapping[str, Any]) -> None:
+        """Something that the protocol has no event of its own for."""
+
+    @abstractmethod
+    def paused(self, calls: Sequence[ToolCall]) -> None: ...
+    @abstractmethod
+    def completed(self, result: RunResult[Any]) -> None: ...
+    @abstractmethod
+    def stopped(self) -> None: ...
+    @abstractmethod
+    def failed(self, error: HTTPError) -> None: ...
+
+    def emit(self, kind: str, **fields: Any) -> None:
+        if not self.is_muted:
+            self._lines.append(sse({"type": kind, **fields}))
+
+    def take(self) -> str:
+        lines, self._lines = self._lines, []
+        return "".join(lines)
+
+    def unmute(self) -> None:
+        if self.is_muted:
+            self.close()
+            self.is_muted = False
+            self.caught_up()
+
+    def say(self, kind: Kind, event: Event, text: str) -> None:
+        # The rest of a final answer belongs to no reply, and carries on the text before it.
+        is_rest = event.parent_span_id is None and self._part is not None
+        if not is_rest and event.span_id != self._reply:
+            self.close()
+            self._reply, self.agent_id = event.span_id, event.agent_id
+            self.new_reply()
+        if self._part is None or self._part[0] != kind:
+            self.close()
+            self._part = kind, self.open_part(kind)
+        self.add_to_part(*self._part, text)
+
+    def close(self) -> None:
+        if self._part:
+            self.close_part(*self._part)
+            self._part = None
+
+    def show(self, call: ToolCall) -> None:
+        self.close()
+        self._reply = None
+        if call.id not in self.shown:
+            self.shown.add(call.id)
+            self.call(call)
+
+    def hear(self, event: Event) -> None:
+        data, call_id = event.data, event.data.get("call_id", "")
+        match event.name:
+            case "model.delta":
+                self.say("text", event, data["text"])
+            case "model.restarted" if self._reply is not None:
+                self.close()
+                self._reply = None
+                self.drop_reply()
+            case "model.completed":
+                self.calls |= {call.id: call for call in data["tool_calls"]}
+            case "approval.requested":
+                self.calls[call_id] = ToolCall(data["tool"], data["params"], call_id)
+            case "approval.decided":
+                self.show(call := self.calls[call_id])
+                self.decided(replace(call, params=data.get("params", call.params)), data["approved"], "params" in data)
+            case "tool.started":
+                self.show(ToolCall(data["tool"], data["params"], call_id))
+            case "tool.progress" if call_id in self.shown and call_id not in self.ended:
+                self.notice("progress", {"toolCallId": call_id, "progress": data["progress"]})
+            case "tool.completed" | "tool.failed" if call_id not in self.ended:
+                self.show(self.calls.get(call_id) or ToolCall(data["tool"], {}, call_id))
+                self.ended.add(call_id)
+                self.result(call_id, data.get("result"), data.get("error"))
+            case "run.paused" if self.is_muted:
+                for call in data["calls"]:
+                    self.show(call)
+            case "run.handed_off":
+                self.notice("handoff", {"from": data["from_agent"], "to": data["to_agent"]})
+            case "run.steered":
+                self.notice("steered", {"text": data["text"]})
+
+    def end(self) -> None:
+        """For a run that is over: no call may be left looking busy."""
+        self.unmute()
+        self.close()
+        for call_id in sorted(self.shown - self.ended):
+            self.result(call_id, None, NO_RESULT)
+
+
+class Reasoning:
+    """Its events are live only, so what a follower has missed is taken from the journal."""
+
+    def __init__(self, tail: Tail, translation: Translation) -> None:
+        self._tail, self._translation = tail, translation
+        self._nonce = ""
+        self._recorded: dict[str, str] = {}
+        self._heard: dict[str, list[str]] = {}
+        self._looked_up: set[str] = set()
+
+    async def read(self) -> list[Entry]:
+        entries = await self._tail.read()
+        for entry in entries:
+            if isinstance(entry, Begin):
+                self._nonce = entry.nonce
+            elif isinstance(entry, Ask):
+                is_public = entry.spoken and not entry.private
+                self._recorded[self._nonce + entry.key] = entry.reply.reasoning if is_public else ""
+        return entries
+
+    async def hear(self, event: Event) -> None:
+        span = event.span_id
+        if event.name == "model.reasoning_delta" and not (span in self._looked_up and span in self._recorded):
+            self._tell(event, event.data["text"])
+        elif event.name == "model.restarted":
+            self._heard.clear()
+        elif event.name == "model.completed" or (event.name == "model.delta" and span not in self._looked_up):
+            self._looked_up.add(span)
+            if span not in self._recorded:
+                await self.read()
+            whole, heard = self._recorded.get(span, ""), "".join(self._heard.get(span, ()))
+            self._tell(event, whole[len(heard) :] if whole.startswith(heard) else "")
+
+    def _tell(self, event: Event, text: str) -> None:
+        if text:
+            self._heard.setdefault(event.span_id, []).append(text)
+            self._translation.say("reasoning", event, text)
+
+
+class FrontEndStream(Response):
+    """The run from its start, or from the pause at which the client was asked about the `answered` calls."""
+
+    def __init__(
+        self, runtime: Runtime, run: Run[Any], translation: Translation, answered: Collection[str] = ()
+    ) -> None:
+        super().__init__()
+        self._runtime, self._run, self._translation, self._answered = runtime, run, translation, answered
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        translation, writing = self._translation, anyio.Lock(fast_acquire=True)
+
+        async def write(text: str) -> None:
+            async with writing:
+                await send({"type": "http.response.body", "body": text.encode(), "more_body": True})
+
+        async def keep_alive() -> None:
+            while True:
+                await anyio.sleep(KEEP_ALIVE_S)
+                await write(": waiting\n\n")
+
+        own = [(name.encode(), value.encode()) for name, value in translation.headers.items()]
+        await send({"type": "http.response.start", "status": 200, "headers": [*STREAM_HEADERS, *own]})
+        try:
+            async with anyio.create_task_group() as tasks:
+                tasks.start_soon(keep_alive)
+                await self._follow(write)
+                tasks.cancel_scope.cancel()
+        except Exception as group:
+            translation.end()
+            if isinstance(error := sole(group), RunClosed):
+                translation.stopped()
+            else:
+                translation.failed(public(error if isinstance(error, Exception) else group))
+        await send({"type": "http.response.body", "body": (translation.take() + translation.last_line).encode()})
+
+    async def _follow(self, write: Callable[[str], Awaitable[None]]) -> None:
+        run, translation, waiting = self._run, self._translation, list[ToolCall]()
+        tail = Tail(self._runtime._store, run.session_id, run.run_id)
+        reasoning = Reasoning(tail, translation)
+        async with run.events() as events:
+            entries = await reasoning.read()
+            assert isinstance(entries[0], Begin)
+            attempts_had = _attempts_had(entries, self._answered)
+            translation.begin(run.run_id, entries[0])
+            translation.is_muted = True
+            async for event in events:
+                if event.name == "run.started" and event.parent_span_id is None:
+                    waiting, attempts_had = [], attempts_had - 1
+                    if attempts_had < 0:
+                        translation.unmute()
+                elif event.name == "run.paused":
+                    waiting = event.data["calls"]
+                elif event.name in ("run.failed", "run.cancelled"):
+                    waiting = []
+                await reasoning.hear(event)
+                translation.hear(event)
+                if text := translation.take():
+                    await write(text)
+        await tail.read()
+        # After a pause, `result` would wait for whoever has resumed the run since.
+        if not waiting or (isinstance(tail.last, End) and tail.last.status == "closed"):
+            with without_drafts(self._runtime):
+                result = await run.result()
+            if not (waiting := result.calls):
+                translation.end()
+                return translation.completed(result)
+        translation.unmute()
+        translation.close()
+        translation.paused(waiting)
+
+
+def _attempts_had(entries: Sequence[Entry], answered: Collection[str]) -> int:
+    """How many of the run's attempts the client has been sent. Each but the first begins with a resume."""
+    attempt, had = 1, 0
+    for entry in entries:
+        attempt += entry.resumed
+        if isinstance(entry, Pending) and entry.call.id in answered:
+            had = attempt
+    return had
