@@ -26,6 +26,7 @@ class ToolResult(dict[str, Any]):
     """How a call ended, under the keys `tool_id`, `params`, `result` and `error`."""
 
     call_id: str
+    shown: str | None  # what the model reads, if that is not `result`
     outcome: Outcome
 
 

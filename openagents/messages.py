@@ -209,3 +209,10 @@ def well_formed(messages: Iterable[Message]) -> list[Message]:
     for slot, call_id in gaps + [(slot, call_id) for call_id, slot in open_slots.items()]:
         repaired[slot] = Message("tool", NO_RESULT, call_id=call_id, is_error=True)
     return repaired
+
+
+def unsaid(answer: str, streamed: str) -> str:
+    """What a listener still needs, in order to end with the answer."""
+    if not answer or answer.strip() == streamed.strip():
+        return ""
+    return answer.removeprefix(streamed) if answer.startswith(streamed) else f"\n\n{answer}"

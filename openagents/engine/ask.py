@@ -49,7 +49,9 @@ async def ask(context: Context, arguments: dict[str, Any]) -> Reply:
         try:
             reply.output = question.output.parse(reply.text)
         except ValueError as fault:
-            raise OutputError(f"The recorded reply is not of this output type: {fault}", text=reply.text) from fault
+            raise OutputError(
+                f"The recorded reply is not of this output type: {fault}", text="" if record.private else reply.text
+            ) from fault
     if question.keep:
         context.messages.extend([*question.prompt, reply.as_message()])
         run.open_calls += reply.tool_calls

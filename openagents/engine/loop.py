@@ -19,8 +19,6 @@ from openagents.engine.replay import since
 from openagents.engine.run import Run, failure
 from openagents.engine.tools import act
 from openagents.errors import HandedOff, OpenAgentsError, Pause, SessionError
-from openagents.journal.records import through_json
-from openagents.messages import well_formed
 
 
 async def live(run: Run) -> Any:
@@ -49,20 +47,7 @@ async def live(run: Run) -> Any:
         if is_outermost:
             if replay.new_decisions:
                 await store_decisions(run)
-            replay.apply_changes()
-            replay.state.commit()
-            if replay.state.fault:
-                raise replay.state.fault
-            context.messages = well_formed(context.messages)
-            await journal.end_turn(
-                run.begin,
-                "completed",
-                through_json(output),
-                context.messages,
-                run.usage,
-                replay.state.snapshot,
-                run.job.metadata,
-            )
+            await run.complete(output)
     except Pause:
         if is_outermost:
             await store_decisions(run)
@@ -96,7 +81,7 @@ async def steps(run: Run) -> Any:
     reply: Any = None  # to the pattern's last action: its results, or the cancellation that cut it off
     with anyio.CancelScope() as timer:
         try:
-            while run.steps < run.setup.limits.max_steps and not is_due(run):
+            while run.steps < run.setup.limits.max_steps and not (run.next_agent and is_due(run)):
                 run.steps = step = run.steps + 1
                 run.emit("step.started", {"step": step})
                 started, timer.deadline = time.perf_counter(), now() + timeout

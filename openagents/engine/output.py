@@ -5,9 +5,8 @@ from typing import Any
 from openagents.context import as_messages
 from openagents.engine.run import Run
 from openagents.errors import OutputError
-from openagents.journal.reader import unsaid
 from openagents.journal.records import Void, as_text, through_json
-from openagents.messages import Message
+from openagents.messages import Message, unsaid
 
 
 async def settle_answer(run: Run, content: Any) -> Any:

@@ -19,8 +19,8 @@ from openagents.engine import shaping
 from openagents.engine.replay import Replay, Scope, digest
 from openagents.errors import ConfigError, LimitExceeded, sole
 from openagents.events import Event, EventData, EventName
-from openagents.journal.records import Ask, Begin, Effect, Entry, Steer, Trim
-from openagents.messages import Message, ToolCall, Turn, Usage
+from openagents.journal.records import Ask, Begin, Effect, Entry, Steer, Trim, through_json
+from openagents.messages import Message, ToolCall, Turn, Usage, well_formed
 from openagents.outputs import output_type
 from openagents.protocols import Job, Tool
 from openagents.records import RunResult
@@ -200,6 +200,18 @@ class Run:
         with anyio.move_on_after(self.setup.limits.step_timeout_ms / 1000):
             return await call(function, *args)
         raise self.exceeded("step_timeout_ms")
+
+    async def complete(self, output: Any) -> None:
+        """End the turn with this output, and with the state as the run has left it."""
+        state, messages = self.replay.state, well_formed(self.context.messages)
+        self.replay.apply_changes()
+        state.commit()
+        if state.fault:
+            raise state.fault
+        self.context.messages, output = messages, through_json(output)
+        await self.journal.end_turn(
+            self.begin, "completed", output, messages, self.usage, state.snapshot, self.job.metadata
+        )
 
     def result(self, status: Literal["completed", "paused"], output: Any) -> RunResult[Any]:
         journal, calls = self.journal, self.replay.pending_calls if status == "paused" else []

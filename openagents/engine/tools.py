@@ -91,7 +91,7 @@ def _for_pattern(result: Result) -> ToolResult:
     given = ToolResult(
         tool_id=str(result.call.tool), params=result.call.params, result=result.result, error=result.error
     )
-    given.call_id, given.outcome = result.call.id, result.outcome
+    given.call_id, given.outcome, given.shown = result.call.id, result.outcome, result.shown
     return given
 
 

@@ -12,7 +12,8 @@ from openagents.concurrency.threads import call_store, loop_caller
 from openagents.errors import ConfigError, SessionError
 from openagents.events import Event
 from openagents.journal import access
-from openagents.journal.reader import Narrator, parse
+from openagents.journal.narrator import Narrator
+from openagents.journal.reader import parse
 from openagents.journal.records import Begin, End, Entry
 from openagents.protocols import SessionStore
 from openagents.records import Record

@@ -9,6 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from openagents import Agent, Final, OpenAgentsError, ProviderError, Reply, Usage, tool
+from openagents.journal import narrator
 from openagents.journal.reader import RunLog
 from openagents.testing import call, scripted
 
@@ -98,7 +99,7 @@ def test_the_reader_gives_the_messages_usage_and_events_of_the_live_run(backend,
                     async for event in stream:
                         live.append(event)
             log = RunLog(await agent.runtime.records("s"))
-            read = [event for _, event in log.events("s")]
+            read = [event for _, event in narrator.events(log, "s")]
             assert story(read) == story(live)
             assert outline(read) == outline(live)
             assert log.usage() == live[-1].data["usage"]
@@ -109,9 +110,9 @@ def test_the_reader_gives_the_messages_usage_and_events_of_the_live_run(backend,
             options = {"decisions": data.draw(st.fixed_dictionaries(choices))}
         assert log.as_turn().output == result.output
         assert listed(log.as_turn().messages) == listed(result.messages)
-        whole = list(log.events("s"))
+        whole = list(narrator.events(log, "s"))
         for length in range(1, len(log.records)):
-            part = list(RunLog(log.records[:length]).events("s"))
+            part = list(narrator.events(RunLog(log.records[:length]), "s"))
             part = part[:-1] if part[-1][1].name == "run.paused" else part
             assert part == whole[: len(part)]
 

@@ -152,7 +152,7 @@ class Script:
         if unknown := [f"{_brief(each)}: {each['error']}" for each in results if each.outcome == "unknown"]:
             self.cut_off("\n".join(unknown))  # as an exception, it could be caught and the call repeated
         return [
-            {"return_value": each["result"]} if each["error"] is None else {"exception": RuntimeError(each["error"])}
+            {"return_value": _value(each)} if each["error"] is None else {"exception": RuntimeError(each["error"])}
             for each in results
         ]
 
@@ -215,3 +215,8 @@ class Script:
 
 def _brief(result: Any) -> str:
     return f"{result['tool_id']}({json.dumps(result['params'], ensure_ascii=False):.200})"
+
+
+def _value(result: Any) -> Any:
+    """A table's own text leaves out its middle without a word, so a script gets what a model would."""
+    return result.shown if result.shown and isinstance(result["result"], str) else result["result"]
