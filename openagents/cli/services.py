@@ -1,13 +1,32 @@
 """`serve`, `mcp` and `worker`, which run until they are stopped."""
 
+import socket
+import sys
 from argparse import Namespace
+from functools import partial
+from pathlib import Path
 
-from openagents.cli.common import load
+from openagents import OpenAgentsError
+from openagents.builtins.extras import require
+from openagents.cli.common import load, report
 from openagents.server import commands
+from openagents.server.reloading import Supervisor, supervise
 
 
 def serve(args: Namespace) -> None:
-    commands.serve(load(args.config), args)
+    if not args.reload:
+        return commands.serve(load(args.config), args)
+    require("watchfiles", "serve")
+    with commands.listen(load(args.config), args) as listener:
+        supervise(Path(args.config), listener, partial(_serve_until_replaced, args))
+
+
+def _serve_until_replaced(args: Namespace, listener: socket.socket, supervisor: Supervisor) -> None:
+    try:
+        commands.serve_on(listener, load(args.config), args, supervisor.until_replaced)
+    except (OpenAgentsError, OSError) as error:
+        report(error)
+        sys.exit(1)
 
 
 def mcp(args: Namespace) -> None:

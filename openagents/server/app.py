@@ -13,7 +13,7 @@ from starlette.routing import BaseRoute, Route
 from starlette.types import Lifespan
 
 from openagents import RunResult, Runtime, SessionInfo
-from openagents.server import bodies, chat, native, sessions
+from openagents.server import bodies, chat, console, native, sessions
 from openagents.server.access import Access
 from openagents.server.attempts import Attempts, explain
 from openagents.server.callers import runtime_for
@@ -70,7 +70,7 @@ def http_app(runtime: Runtime, access: Access) -> Starlette:
         return json_response(describe(request.scope.get("root_path", "")))
 
     recovery = Recovery(runtime)
-    app = guarded_app(runtime, access, OPERATIONS, Route("/openapi.json", openapi), lifespan=recovery.lifespan)
+    app = guarded_app(runtime, access, OPERATIONS, Route("/openapi.json", openapi), console.ROUTES, recovery.lifespan)
     app.state.attempts, app.state.recovery = Attempts(runtime), recovery
     return app
 

@@ -6,7 +6,7 @@ import threading
 import time
 from collections import OrderedDict
 from collections.abc import AsyncIterator, Hashable
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 from contextvars import ContextVar
 from typing import Any
 
@@ -14,6 +14,7 @@ import anyio
 from starlette.requests import Request
 
 from openagents import ConfigError, Event, Run, RunResult, Runtime
+from openagents.server.bodies import MAX_METADATA_KEYS
 from openagents.server.callers import caller_of, in_callers_name, runtime_for
 from openagents.server.errors import HTTPError, after_side_effects, public
 from openagents.server.withheld import without_drafts
@@ -77,6 +78,7 @@ class Attempt:
         self._fingerprint, self._caller = fingerprint, tuple(caller_of(request).items())
         self._has_schema = options.get("output_type") is not None
         self._tool_names = {tool.name for tool in options.get("tools", ())}
+        self._session_id, self._metadata_keys = options.get("session_id"), {*options.get("metadata", ())}
         self._is_local = self._runtime.config.runner.type == "local"
         self._has_begun = self._has_acted = self._has_failed = self._was_cut = False
         self._ended = math.inf
@@ -130,12 +132,22 @@ class Attempt:
         """What the client is told of this attempt's failure."""
         self._has_failed = True
         is_all_seen = await self._attempts.caught_up()
-        if isinstance(error, ConfigError) and (taken := self._tool_names & _tool_names(self._runtime)):
-            return HTTPError(400, f"tools: the agent already has {', '.join(sorted(taken))}. Rename yours.")
+        if isinstance(error, ConfigError) and (fault := await self._clients_fault()):
+            return HTTPError(400, fault)
         if isinstance(error, ConfigError) and self._has_schema and is_all_seen and not self._has_begun:
             return HTTPError(400, f"The schema cannot be used: {error}")
         shown = public(error)
         return after_side_effects(shown) if self._has_acted or not is_all_seen else shown
+
+    async def _clients_fault(self) -> str | None:
+        """What in the request cannot go with the agent or the session, which only a run finds out."""
+        with suppress(Exception):  # the run's own error is then the one to tell
+            info = await self._runtime.session(self._session_id) if self._session_id else None
+            if info and len(self._metadata_keys | info.metadata.keys()) > MAX_METADATA_KEYS:
+                return f"metadata: with the session's own, it has over {MAX_METADATA_KEYS} keys. Send fewer."
+            if self._tool_names and (taken := await _taken(self._runtime, self._tool_names)):
+                return f"tools: the agent already has {', '.join(sorted(taken))}. Rename yours."
+        return None
 
     @asynccontextmanager
     async def _watching(self) -> AsyncIterator[dict[str, Any]]:
@@ -160,6 +172,13 @@ async def begin_attempt(request: Request, options: dict[str, Any]) -> Attempt:
 async def explain(request: Request, error: Exception) -> HTTPError:
     attempt: Attempt | None = request.scope.get(SCOPE_KEY)
     return await attempt.explain(error) if attempt else public(error)
+
+
+async def _taken(runtime: Runtime, names: set[str]) -> set[str]:
+    if taken := names & _tool_names(runtime):
+        return taken
+    offers = [offer for agent in runtime._agents.values() for offer in agent.toolsets]
+    return names & {tool.name for offer in offers for tool in await offer()}
 
 
 def _tool_names(runtime: Runtime) -> set[str]:

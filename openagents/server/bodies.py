@@ -17,10 +17,13 @@ from typing_extensions import TypedDict  # before Python 3.12, pydantic takes no
 from openagents.server.inputs import MAX_LINK_CPU_S, Id, Schema, usable_schema
 
 MAX_TOOLS = 128
+MAX_METADATA_KEYS = 32
 MAX_GRACE_S = 3600
 STRICT = ConfigDict(extra="forbid", strict=True)
 Short = Annotated[str, Field(max_length=1024)]
-Metadata = Annotated[dict[Short, Short], Field(max_length=32, fail_fast=True, description="Merged into the session's.")]
+Metadata = Annotated[
+    dict[Short, Short], Field(max_length=MAX_METADATA_KEYS, fail_fast=True, description="Merged into the session's.")
+]
 Detach = Annotated[bool, Field(description="Let the run outlive this request. Without `stream`, answer 202 at once.")]
 
 

@@ -1,12 +1,14 @@
 """`openagents serve` and `openagents mcp`."""
 
+import socket
 import sys
 from argparse import ArgumentParser, ArgumentTypeError, Namespace
+from collections.abc import Awaitable, Callable
 from contextlib import redirect_stdout
 
 import anyio
 
-from openagents import ConfigError, Runtime
+from openagents import ConfigError, Host, Runtime
 from openagents.builtins.extras import require
 from openagents.config import RuntimeConfig
 from openagents.server import running
@@ -27,14 +29,26 @@ def add_mcp_arguments(parser: ArgumentParser) -> None:
 
 
 def serve(config: RuntimeConfig, args: Namespace) -> None:
+    with listen(config, args) as listener:
+        serve_on(listener, config, args)
+
+
+def listen(config: RuntimeConfig, args: Namespace) -> socket.socket:
     require("hypercorn", "serve")
     require("starlette", "serve")
+    return running.listen(args.host, args.port, _access(config, args))
+
+
+def serve_on(
+    listener: socket.socket, config: RuntimeConfig, args: Namespace,
+    until_replaced: Callable[[], Awaitable[None]] | None = None,
+) -> None:  # fmt: skip
     from openagents.server.app import http_app
 
     access = _access(config, args)
-    with running.listen(args.host, args.port, access) as listener:
-        runtime = Runtime.from_config(config)
-        anyio.run(running.serve_http, http_app(runtime, access), runtime, listener, "", args.grace_s)
+    running.check_exposure(args.host, access)  # a reload may have lost the key
+    runtime = Runtime.from_config(config)
+    anyio.run(running.serve_http, http_app(runtime, access), runtime, listener, "", args.grace_s, until_replaced)
 
 
 def mcp(config: RuntimeConfig, args: Namespace) -> None:
@@ -70,4 +84,11 @@ def _positive(text: str) -> int:
 
 
 def _access(config: RuntimeConfig, args: Namespace) -> Access:
-    return Access(configured_key(config), args.allow_host, args.max_body_bytes, args.max_runs)
+    path, origins = getattr(args, "authenticate", None), getattr(args, "cors_origins", ())
+    try:
+        authenticate = None if path is None else Host(config).import_object(path)
+    except ConfigError as error:
+        raise ConfigError(f"--authenticate: {error}") from error
+    if path is not None and not callable(authenticate):
+        raise ConfigError(f'--authenticate: "{path}" is no function. Give module:function.')
+    return Access(configured_key(config), args.allow_host, args.max_body_bytes, args.max_runs, authenticate, origins)

@@ -13,6 +13,7 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError
 from openagents import ConfigError, Runtime
 from openagents.config import RuntimeConfig
 from openagents.server import mcp_tools
+from openagents.server.callers import runtime_for
 from openagents.server.encoding import as_text, plain
 from openagents.server.errors import public
 from openagents.server.inputs import Id, invalid
@@ -44,7 +45,11 @@ class Offer:
             get_tool_input_schema=lambda _: {},  # or each call over HTTP would first list the tools
         )
 
-    async def _list(self, *_: object) -> types.ListToolsResult:
+    def _runtime_for(self, request: Any) -> Runtime:
+        """Over stdio there is no HTTP request, and so no user."""
+        return self.runtime if request.request is None else runtime_for(self.runtime, request.request)
+
+    async def _list(self, request: Any, *_: object) -> types.ListToolsResult:
         schema = AgentArguments.model_json_schema()
         tools = {
             name: types.Tool(
@@ -57,7 +62,7 @@ class Offer:
         }
         try:
             for stand_in in self._stand_ins:
-                for spec in await mcp_tools.list_tools(self.runtime, stand_in):
+                for spec in await mcp_tools.list_tools(self._runtime_for(request), stand_in):
                     if spec.name in tools:
                         raise ConfigError(f'Two of the tools to offer are named "{spec.name}". Give one a prefix.')
                     tools[spec.name] = types.Tool(
@@ -71,20 +76,20 @@ class Offer:
     async def _call(self, request: Any, params: types.CallToolRequestParams) -> types.CallToolResult:
         name, arguments = params.name, params.arguments or {}
         if name not in self._agents and name not in self._lenders:
-            names = [tool.name for tool in (await self._list()).tools]
+            names = [tool.name for tool in (await self._list(request)).tools]
             if name not in names:
                 raise MCPError(types.INVALID_PARAMS, f"No tool {name!r:.200}. Choose from: {', '.join(names)}.")
         async with anyio.create_task_group() as tasks:
             tasks.start_soon(_report_progress, request.session, name)
-            result = await self._outcome(name, arguments)
+            result = await self._outcome(self._runtime_for(request), name, arguments)
             tasks.cancel_scope.cancel()
         return result
 
-    async def _outcome(self, name: str, arguments: dict[str, Any]) -> types.CallToolResult:
+    async def _outcome(self, runtime: Runtime, name: str, arguments: dict[str, Any]) -> types.CallToolResult:
         try:
             if name in self._agents:
-                return _result(await self._ask(name, arguments))
-            result = await mcp_tools.call_tool(self.runtime, self._lenders[name], name, arguments)
+                return _result(await self._ask(runtime, name, arguments))
+            result = await mcp_tools.call_tool(runtime, self._lenders[name], name, arguments)
         except Exception as error:
             return types.CallToolResult(content=[_text(str(public(error)))], is_error=True)
         images = [
@@ -95,13 +100,13 @@ class Offer:
         ]
         return _result(result.output, *images)
 
-    async def _ask(self, agent_id: str, arguments: dict[str, Any]) -> Any:
+    async def _ask(self, runtime: Runtime, agent_id: str, arguments: dict[str, Any]) -> Any:
         try:
             given = AgentArguments.model_validate(arguments)
         except ValidationError as error:
             raise invalid(error, "arguments") from None
-        with without_drafts(self.runtime):
-            return await self.runtime.run(given.input_text, agent_id=agent_id, session_id=given.session_id)
+        with without_drafts(runtime):
+            return await runtime.run(given.input_text, agent_id=agent_id, session_id=given.session_id)
 
 
 async def _report_progress(session: Any, name: str) -> None:

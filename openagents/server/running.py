@@ -5,7 +5,7 @@ import signal
 import socket
 import sys
 import threading
-from collections.abc import Callable, Coroutine
+from collections.abc import Awaitable, Callable, Coroutine
 from queue import SimpleQueue
 from typing import TYPE_CHECKING, Any
 
@@ -18,15 +18,20 @@ if TYPE_CHECKING:
     from openagents.server.mcp import Offer
 
 FLUSH_S = 2
+REPLACED_GRACE_S = 24 * 3600
+
+
+def check_exposure(host: str, access: Access) -> None:
+    if not (access.key or access.authenticate or is_loopback(host.strip("[]"))):
+        raise ConfigError(
+            f'Other machines could reach --host "{host}", so it needs a key. '
+            f"Set {KEY_VARIABLE} to a long random string, give --authenticate, or leave --host out."
+        )
 
 
 def listen(host: str, port: int, access: Access) -> socket.socket:
     host = host.strip("[]")
-    if not (access.key or is_loopback(host)):
-        raise ConfigError(
-            f'Other machines could reach --host "{host}", so it needs a key. '
-            f"Set {KEY_VARIABLE} to a long random string, or leave --host out."
-        )
+    check_exposure(host, access)
     try:
         listener = socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
     except (OSError, OverflowError, TypeError) as error:
@@ -65,7 +70,14 @@ def drain_on_signal(runtime: Runtime, grace_s: float) -> Callable[[], Coroutine[
     return drain
 
 
-async def serve_http(app: Any, runtime: Runtime, listener: socket.socket, path: str, grace_s: float) -> None:
+async def serve_http(
+    app: Any,
+    runtime: Runtime,
+    listener: socket.socket,
+    path: str,
+    grace_s: float,
+    until_replaced: Callable[[], Awaitable[None]] | None = None,
+) -> None:
     """The port stays open while runs drain, so that /ready and new runs are told 503."""
     from hypercorn.asyncio import serve
     from hypercorn.config import Config
@@ -76,8 +88,24 @@ async def serve_http(app: Any, runtime: Runtime, listener: socket.socket, path: 
     settings.bind, settings.backlog = [f"fd://{listener.detach()}"], 2048
     settings.loglevel, settings.graceful_timeout, settings.include_server_header = "WARNING", 2 * FLUSH_S, False
     print(f"Serving on http://{f'[{host}]' if ':' in host else host}:{port}{path}", file=sys.stderr, flush=True)
-    async with runtime:
-        await serve(app, settings, shutdown_trigger=drain)
+    closing = anyio.Event()
+
+    async def close_once_drained() -> None:
+        await drain()
+        closing.set()
+
+    async def make_way(until_replaced: Callable[[], Awaitable[None]]) -> None:
+        await until_replaced()
+        app.state.recovery.is_wanted, settings.graceful_timeout = False, REPLACED_GRACE_S
+        closing.set()
+
+    async with runtime, anyio.create_task_group() as tasks:
+        tasks.start_soon(close_once_drained)
+        if until_replaced:
+            tasks.start_soon(make_way, until_replaced)
+        await serve(app, settings, shutdown_trigger=closing.wait)
+        await runtime.aclose(REPLACED_GRACE_S)  # only a process that was replaced still has runs
+        tasks.cancel_scope.cancel()
 
 
 async def serve_mcp_http(offer: "Offer", access: Access, listener: socket.socket, grace_s: float) -> None:

@@ -1,0 +1,135 @@
+import json
+import runpy
+from pathlib import Path
+
+import httpx
+import pytest
+
+from openagents import Agent, ConfigError, tool
+from openagents.server import create_app
+from tests.server.helpers import chat, client, client_of, events, serving
+
+pytestmark = pytest.mark.anyio
+
+
+async def by_header(request):
+    return {"user": name} if (name := request.headers.get("x-user")) else {}
+
+
+def users(paid):
+    def pay(payee: str) -> str:
+        paid.append(payee)
+        return "paid"
+
+    agent = Agent(llm="mock", tools=[tool(pay, approval=True)])
+    app = create_app(agent, authenticate=by_header)
+    ada, bob = client_of(app), client_of(app)
+    ada.headers["x-user"], bob.headers["x-user"] = "ada", "bob"
+    return agent.runtime, ada, bob
+
+
+async def test_a_second_user_learns_and_changes_nothing_on_any_route():
+    runtime, ada, bob = users(paid := [])
+    paused = (await ada.post("/v1/runs", json={"input_text": "/tool pay secret", "session_id": "hers"})).json()
+    await bob.post("/v1/runs", json={"input_text": "Hi", "session_id": "his"})
+    before = await runtime.records("hers")
+    message = {"id": "m", "role": "user"}
+    bodies = {
+        "completions": chat("Hi"), "runs": {"input_text": "Hi", "session_id": "hers"},
+        "resume": {"decisions": {paused["calls"][0]["id"]: True}}, "stop": {}, "abandon": {}, "steer": {"text": "Hi"},
+        "rewind": {"turn": 0}, "fork": {"session_id": "copy"},
+        "ag-ui": {"threadId": "hers", "runId": "r", "messages": [message | {"content": "Hi"}]},
+        "ai-sdk": {"id": "hers", "messages": [message | {"parts": [{"type": "text", "text": "Hi"}]}]},
+    }  # fmt: skip
+    for path, methods in (await bob.get("/openapi.json")).json()["paths"].items():
+        url = path.replace("{session_id}", "hers").replace("{id}", "hers")
+        url = "/".join("assistant" if part.startswith("{") else part for part in url.split("/"))
+        for method in methods:
+            body = next(bodies[part] for part in path.split("/") if part in bodies) if method == "post" else None
+            answer = await bob.request(method, url, json=body, headers={"X-Session-Id": "hers"})
+            assert "secret" not in answer.text and paused["run_id"] not in answer.text, path
+            if method == "post":
+                assert answer.status_code == 404, (path, answer.text)
+            if "hers" in url:
+                absent = await bob.request(method, url.replace("hers", "none"), json=body)
+                assert (answer.status_code, answer.text) == (absent.status_code, absent.text.replace("none", "hers"))
+            stranger = await bob.request(method, url, json=body, headers={"x-user": ""})
+            assert stranger.status_code == (200 if path in ("/health", "/ready") else 401), path
+    assert (await bob.post("/v1/sessions/his/fork", json={"session_id": "hers"})).status_code == 404
+    assert (await bob.post("/v1/runs", json=bodies["runs"] | {"detach": True})).status_code == 404
+    assert await runtime.records("hers") == before and paid == []
+    assert {x.session_id: x.metadata["user"] for x in await runtime.sessions()} == {"hers": "ada", "his": "bob"}
+    assert [info["session_id"] for info in (await ada.get("/v1/approvals")).json()] == ["hers"]
+
+
+async def test_a_body_cannot_speak_for_another_and_a_key_is_the_callers_own():
+    _, ada, bob = users(paid := [])
+    run = {"json": {"input_text": "/tool pay x"}, "headers": {"Idempotency-Key": "k"}}
+    first, again, other = [(await http.post("/v1/runs", **run)).json() for http in (ada, ada, bob)]
+    assert first["session_id"] == again["session_id"] != other["session_id"]
+    assert (await bob.post("/v1/runs", json={"input_text": "Hi", "metadata": {"user": "ada"}})).status_code == 400
+    resume, call_id = f"/v1/sessions/{first['session_id']}/resume", first["calls"][0]["id"]
+    assert (await ada.post(resume, json={"decisions": {call_id: {"approved": True, "by": "bob"}}})).status_code == 400
+    stream = await ada.post(resume, json={"decisions": {call_id: True}, "stream": True})
+    assert dict(events(stream))["approval.decided"]["data"]["by"] == "ada" and paid == ["x"]
+
+
+@pytest.mark.parametrize("authenticate", [lambda request: {}["secret"], lambda request: {"user": ["secret"]}])
+async def test_a_broken_authenticate_lets_nobody_in_and_shows_nothing(authenticate):
+    http = client(app={"authenticate": authenticate})
+    answer = await http.get("/v1/sessions")
+    assert answer.status_code == 500 and "secret" not in answer.text
+    assert (await http.get("/")).status_code == 200
+
+
+async def test_only_listed_origins_get_cors_headers():
+    page, header = {"Origin": "https://app.example"}, "access-control-allow-origin"
+    http = client(app={"cors_origins": ["https://app.example"], "authenticate": by_header})
+    preflight = await http.options("/v1/runs", headers=page | {"Access-Control-Request-Method": "POST"})
+    refused = await http.get("/v1/agents", headers=page)
+    assert [(x.status_code, x.headers[header]) for x in (preflight, refused)] == [
+        (status, page["Origin"]) for status in (200, 401)
+    ]
+    for each in (http, client()):
+        answer = await each.get("/v1/agents", headers={"Origin": "https://other.example"})
+        assert answer.status_code == 403 and header not in answer.headers
+    for origin in ("*", "app.example", "https://app.example/chat"):
+        with pytest.raises(ConfigError, match="CORS"):
+            client(app={"cors_origins": [origin]})
+
+
+async def test_metadata_that_is_too_large_once_merged_is_the_clients_fault():
+    http, statuses = client(), []
+    for prefix in "ab":
+        metadata = {f"{prefix}{number}": "" for number in range(20)}
+        answer = await http.post("/v1/runs", json={"input_text": "Hi", "session_id": "s", "metadata": metadata})
+        statuses.append(answer.status_code)
+    assert statuses == [200, 400]
+
+
+@pytest.mark.real
+async def test_the_fastapi_example_uses_its_own_login(monkeypatch):
+    pytest.importorskip("fastapi")
+    monkeypatch.setenv("PASSWORDS", '{"ada": "one", "bob": "two"}')
+    app = runpy.run_path(str(Path(__file__).parents[2] / "examples" / "fastapi_app" / "app.py"))["app"]
+    http, run = client_of(app), {"input_text": "/tool whoami", "session_id": "s"}
+    async with app.router.lifespan_context(app):
+        assert (await http.post("/login", json={"name": "ada", "password": "two"})).status_code == 401
+        assert (await http.post("/agents/v1/runs", json=run)).status_code == 401
+        await http.post("/login", json={"name": "ada", "password": "one"})
+        assert (await http.post("/agents/v1/runs", json=run)).json()["output"] == "ada"
+        await http.post("/login", json={"name": "bob", "password": "two"})
+        assert (await http.get("/agents/v1/sessions/s")).status_code == 404
+
+
+@pytest.mark.real
+def test_mcp_over_http_has_the_same_users(tmp_path):
+    (tmp_path / "agent.json").write_text('{"llm": "mock"}')
+    (tmp_path / "login.py").write_text("def who(request):\n    return dict(request.query_params)\n")
+    params = {"name": "assistant", "arguments": {"input_text": "Hi", "session_id": "s"}}
+    body = {"jsonrpc": "2.0", "id": 1, "method": "tools/call", "params": params}
+    with serving("mcp", "--authenticate", "login:who", config=tmp_path / "agent.json") as (_, url):
+        headers = {"accept": "application/json, text/event-stream"}
+        nobody, ada, bob = [httpx.post(url + who, json=body, headers=headers) for who in ("", "?u=ada", "?u=bob")]
+    assert nobody.status_code == 401 and "Echo: Hi" in ada.text
+    assert "There is no session" in json.dumps(bob.text)
