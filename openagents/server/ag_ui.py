@@ -16,7 +16,7 @@ from openagents.server.encoding import as_text
 from openagents.server.errors import HTTPError
 from openagents.server.frontend_stream import FrontEndStream, Kind, Translation
 from openagents.server.inputs import Id, agent_id, checked_id
-from openagents.server.openapi import Operation
+from openagents.server.openapi import EVENTS, Operation
 
 APPROVAL_SCHEMA = {
     "type": "object",
@@ -126,12 +126,14 @@ class AgUi(Translation):
         self._run_id, self._replies, self._is_reply_open = "", 0, False
         self._own_parts: list[str] = []
         self._client_tools: set[str] = set()
+        self._stale: set[str] = set()
         self.emit("RUN_STARTED", **self._ids)
 
     def begin(self, run_id: str, begin: Begin) -> None:
         self._run_id, self._client_tools = run_id, {tool.name for tool in begin.tools}
         asked = frontend.message_id_of(run_id)
         ids = [frontend.message_id_of(message["id"]) for message in self._given]
+        self._stale = {x["id"] for x in self._given if x["role"] == "reasoning" and x["id"].startswith(f"{run_id}~")}
         if asked in ids:
             self._earlier = self._given[: ids.index(asked) + 1]
         else:
@@ -145,7 +147,9 @@ class AgUi(Translation):
         def whole(message: dict[str, Any]) -> dict[str, Any]:
             return message | {"content": "".join(message["content"])} if "content" in message else message
 
-        self.emit("MESSAGES_SNAPSHOT", messages=[*self._earlier, *map(whole, self._messages.values())])
+        # A client keeps the reasoning that a snapshot leaves out, and would add to it, so that is emptied instead.
+        emptied = [{"id": x, "role": "reasoning", "content": ""} for x in self._stale if x not in self._messages]
+        self.emit("MESSAGES_SNAPSHOT", messages=[*self._earlier, *map(whole, self._messages.values()), *emptied])
 
     @property
     def _reply_id(self) -> str:
@@ -161,7 +165,8 @@ class AgUi(Translation):
 
     def drop_reply(self) -> None:
         for part_id in self._own_parts:
-            self._messages.pop(part_id, None)
+            if self._messages.pop(part_id, {}).get("role") == "reasoning":
+                self._stale.add(part_id)
         self._own_parts, self._is_reply_open = [], False
         self._snapshot()
 
@@ -252,7 +257,8 @@ def _interrupt(call: ToolCall) -> dict[str, Any]:
 async def ag_ui(runtime: Runtime, request: Request, body: AgUiInput) -> Response:
     """Chat by the AG-UI protocol: send a message, decide calls, or rejoin the thread's run."""
     submission = body.submission(agent_id(runtime, request.path_params["agent_id"]))
-    return FrontEndStream(runtime, await frontend.submit(runtime, submission), AgUi(body), submission.answered)
+    run = await frontend.submit(runtime, request, submission)
+    return FrontEndStream(runtime, request, run, AgUi(body), submission.answered)
 
 
-OPERATIONS = [Operation("POST", "/v1/ag-ui/{agent_id}", ag_ui, body=AgUiInput)]
+OPERATIONS = [Operation("POST", "/v1/ag-ui/{agent_id}", ag_ui, EVENTS, body=AgUiInput)]

@@ -15,7 +15,7 @@ from openagents.server import frontend
 from openagents.server.errors import HTTPError
 from openagents.server.frontend_stream import FrontEndStream, Kind, Translation
 from openagents.server.inputs import Id, agent_id, checked_id, header_id
-from openagents.server.openapi import Operation
+from openagents.server.openapi import EVENTS, Operation
 
 REPLY = "~reply"
 
@@ -213,9 +213,10 @@ async def ai_sdk(runtime: Runtime, request: Request, body: AiSdkInput) -> Respon
     submission = body.submission(agent, header_id(request.headers, "Idempotency-Key"))
     if not submission.said:
         await _check_was_asked(runtime, submission)
-    run = await frontend.submit(runtime, submission)
+    run = await frontend.submit(runtime, request, submission)
     parts = [] if submission.said else body.subject.parts
-    return FrontEndStream(runtime, run, AiSdk(parts), submission.answered | {part.tool_call_id for part in parts})
+    answered = submission.answered | {part.tool_call_id for part in parts}
+    return FrontEndStream(runtime, request, run, AiSdk(parts), answered)
 
 
 async def _check_was_asked(runtime: Runtime, submission: frontend.Submission) -> None:
@@ -234,10 +235,10 @@ async def ai_sdk_stream(runtime: Runtime, request: Request) -> Response:
     info = await runtime.session(checked_id(path.removeprefix(f"{agent}/"), "session_id"))
     if not (info and info.turns and (frontend.is_going_on(info) or request.query_params.get("ended") == "true")):
         return Response(status_code=204)
-    return FrontEndStream(runtime, await frontend.rejoin(runtime, info, info.run_id), AiSdk())
+    return FrontEndStream(runtime, request, await runtime.attach(info.session_id, info.run_id), AiSdk())
 
 
 OPERATIONS = [
-    Operation("POST", "/v1/ai-sdk/{agent_id}", ai_sdk, body=AiSdkInput, options={"Idempotency-Key": "header"}),
-    Operation("GET", "/v1/ai-sdk/{agent_id}/{session_id}/stream", ai_sdk_stream, options={"ended": "query"}),
+    Operation("POST", "/v1/ai-sdk/{agent_id}", ai_sdk, EVENTS, AiSdkInput, {"Idempotency-Key": "header"}),
+    Operation("GET", "/v1/ai-sdk/{agent_id}/{session_id}/stream", ai_sdk_stream, EVENTS, options={"ended": "query"}),
 ]

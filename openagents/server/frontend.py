@@ -15,6 +15,7 @@ from typing import Any, Literal
 from weakref import WeakValueDictionary
 
 import anyio
+from starlette.requests import Request
 
 from openagents import Message, Run, RunClosed, Runtime, SessionInfo, ToolSpec, Turn
 from openagents.concurrency.threads import call_store
@@ -23,6 +24,7 @@ from openagents.server.bodies import NewRun, Resumption
 from openagents.server.chat_request import ChatMessage
 from openagents.server.errors import HTTPError
 from openagents.server.inputs import parse
+from openagents.server.started import start
 
 GENERATION = re.compile(r"~[0-9a-f]{16}$")
 DECISION_KEYS = {"approved", "result", "error", "by"}
@@ -93,7 +95,7 @@ def client_tools(given: Sequence[Mapping[str, Any]]) -> list[ToolSpec]:
     return [ToolSpec(tool.name, tool.description, tool.parameters) for tool in checked]
 
 
-async def submit(runtime: Runtime, submission: Submission) -> Run[Any]:
+async def submit(runtime: Runtime, request: Request, submission: Submission) -> Run[Any]:
     """Do what the request asks, unless that is done already, and give the run to show."""
     caller = frozenset((runtime._sessions.owner or {}).items())
     key = threading.get_ident(), id(runtime.config), caller, submission.session_id
@@ -102,23 +104,19 @@ async def submit(runtime: Runtime, submission: Submission) -> Run[Any]:
         with anyio.CancelScope(shield=True):
             info = await runtime.session(submission.session_id)
             if submission.said:
-                run = await _say(runtime, submission, submission.said, info)
+                run = await _say(runtime, request, submission, submission.said, info)
             else:
-                run = await _decide(runtime, submission, info)
+                run = await _decide(runtime, request, submission, info)
     return run
-
-
-async def rejoin(runtime: Runtime, info: SessionInfo, run_id: str) -> Run[Any]:
-    if run_id == info.run_id and info.detail in ("crashed", "shutdown"):
-        await runtime.recover()
-    return await runtime.attach(info.session_id, run_id)
 
 
 def is_going_on(info: SessionInfo) -> bool:
     return info.status == "paused" or info.detail in ("running", "crashed", "shutdown")
 
 
-async def _say(runtime: Runtime, submission: Submission, said: Said, info: SessionInfo | None) -> Run[Any]:
+async def _say(
+    runtime: Runtime, request: Request, submission: Submission, said: Said, info: SessionInfo | None
+) -> Run[Any]:
     session_id, message_id = submission.session_id, message_id_of(said.id)
     turns = await runtime.transcript(session_id) if info else []
     index = next((i for i, turn in enumerate(turns) if message_id_of(turn.run_id) == message_id), None)
@@ -129,9 +127,9 @@ async def _say(runtime: Runtime, submission: Submission, said: Said, info: Sessi
         turn = turns[index]
         if await _is_unchanged(runtime, session_id, turn, said.message):
             if submission.decisions:
-                return await _decide(runtime, submission, info)
+                return await _decide(runtime, request, submission, info)
             if turn.run_id == run_id or not _wants_another_answer(said, turn, info):
-                return await rejoin(runtime, info, turn.run_id)
+                return await runtime.attach(info.session_id, turn.run_id)
         elif said.intent == "send":
             raise HTTPError(409, f"Message {said.id!r} was sent with other content. Edit it, or give this a new id.")
     if info and await _was_begun(runtime, session_id, run_id):
@@ -145,10 +143,9 @@ async def _say(runtime: Runtime, submission: Submission, said: Said, info: Sessi
         await (await runtime.attach(session_id, info.run_id)).stop()
     if index is not None:
         await runtime.rewind(session_id, index)
-    return await runtime.start(
-        said.message.text, attachments=said.message.attachments, tools=submission.tools,
-        agent_id=submission.agent_id, session_id=session_id, run_id=run_id,
-    )  # fmt: skip
+    ids = {"agent_id": submission.agent_id, "session_id": session_id, "run_id": run_id}
+    inputs = {"input_text": said.message.text, "attachments": said.message.attachments, "tools": submission.tools}
+    return await start(request, {**ids, **inputs})
 
 
 def _run_id(message_id: str, generation: object) -> str:
@@ -180,7 +177,7 @@ def _wants_another_answer(said: Said, turn: Turn, info: SessionInfo) -> bool:
     return bool(said.key) or is_first_answer or not (is_open and info.status != "paused")
 
 
-async def _decide(runtime: Runtime, submission: Submission, info: SessionInfo | None) -> Run[Any]:
+async def _decide(runtime: Runtime, request: Request, submission: Submission, info: SessionInfo | None) -> Run[Any]:
     """With nothing new to decide, this shows the session's last run."""
     records = await runtime.records(submission.session_id) if info else []
     if not (info and records):
@@ -194,10 +191,9 @@ async def _decide(runtime: Runtime, submission: Submission, info: SessionInfo | 
     # A repeat would wait for the run to end. Once it has, the engine is the judge of repeats.
     if decisions and not (info.detail == "running" and all(_is_stored(*each, log) for each in decisions.items())):
         with suppress(RunClosed):
-            return await runtime.start(
-                agent_id=submission.agent_id, session_id=info.session_id, run_id=log.run_id, decisions=decisions
-            )
-    return await rejoin(runtime, info, log.run_id)
+            ids = {"agent_id": submission.agent_id, "session_id": info.session_id, "run_id": log.run_id}
+            return await start(request, {**ids, "decisions": decisions})
+    return await runtime.attach(info.session_id, log.run_id)
 
 
 def _checked(given: Mapping[str, Any], log: RunLog) -> dict[str, Any]:

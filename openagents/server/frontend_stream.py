@@ -2,10 +2,12 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable, Collection, Mapping, Sequence
+from contextlib import aclosing
 from dataclasses import replace
 from typing import Any, ClassVar, Literal
 
 import anyio
+from starlette.requests import Request
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
@@ -14,7 +16,8 @@ from openagents.errors import sole
 from openagents.journal.following import Tail
 from openagents.journal.records import Ask, Begin, End, Entry, Pending
 from openagents.server.errors import HTTPError, public
-from openagents.server.responses import KEEP_ALIVE_S, STREAM_HEADERS, sse
+from openagents.server.responses import HEARTBEAT, KEEP_ALIVE_S, STREAM_HEADERS, sse
+from openagents.server.started import Following
 from openagents.server.withheld import without_drafts
 
 Kind = Literal["text", "reasoning"]
@@ -123,9 +126,10 @@ class Translation(ABC):
             case "model.delta":
                 self.say("text", event, data["text"])
             case "model.restarted" if self._reply is not None:
-                self.close()
-                self._reply = None
-                self.drop_reply()
+                self._restart()
+            case "model.retry" | "model.fallback" if self._part and self._part[0] == "reasoning":
+                if event.span_id == self._reply:  # `model.restarted` comes only after text
+                    self._restart()
             case "model.completed":
                 self.calls |= {call.id: call for call in data["tool_calls"]}
             case "approval.requested":
@@ -148,6 +152,11 @@ class Translation(ABC):
                 self.notice("handoff", {"from": data["from_agent"], "to": data["to_agent"]})
             case "run.steered":
                 self.notice("steered", {"text": data["text"]})
+
+    def _restart(self) -> None:
+        self.close()
+        self._reply = None
+        self.drop_reply()
 
     def end(self) -> None:
         """For a run that is over: no call may be left looking busy."""
@@ -181,8 +190,8 @@ class Reasoning:
         span = event.span_id
         if event.name == "model.reasoning_delta" and not (span in self._looked_up and span in self._recorded):
             self._tell(event, event.data["text"])
-        elif event.name == "model.restarted":
-            self._heard.clear()
+        elif event.name in ("model.restarted", "model.retry", "model.fallback"):
+            self._heard.pop(span, None)
         elif event.name == "model.completed" or (event.name == "model.delta" and span not in self._looked_up):
             self._looked_up.add(span)
             if span not in self._recorded:
@@ -200,9 +209,15 @@ class FrontEndStream(Response):
     """The run from its start, or from the pause at which the client was asked about the `answered` calls."""
 
     def __init__(
-        self, runtime: Runtime, run: Run[Any], translation: Translation, answered: Collection[str] = ()
+        self,
+        runtime: Runtime,
+        request: Request,
+        run: Run[Any],
+        translation: Translation,
+        answered: Collection[str] = (),
     ) -> None:
         super().__init__()
+        self._following = Following(runtime, request, run)
         self._runtime, self._run, self._translation, self._answered = runtime, run, translation, answered
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -215,7 +230,7 @@ class FrontEndStream(Response):
         async def keep_alive() -> None:
             while True:
                 await anyio.sleep(KEEP_ALIVE_S)
-                await write(": waiting\n\n")
+                await write(HEARTBEAT)
 
         own = [(name.encode(), value.encode()) for name, value in translation.headers.items()]
         await send({"type": "http.response.start", "status": 200, "headers": [*STREAM_HEADERS, *own]})
@@ -236,7 +251,7 @@ class FrontEndStream(Response):
         run, translation, waiting = self._run, self._translation, list[ToolCall]()
         tail = Tail(self._runtime._store, run.session_id, run.run_id)
         reasoning = Reasoning(tail, translation)
-        async with run.events() as events:
+        async with aclosing(self._following.events()) as events:
             entries = await reasoning.read()
             assert isinstance(entries[0], Begin)
             attempts_had = _attempts_had(entries, self._answered)
@@ -259,7 +274,7 @@ class FrontEndStream(Response):
         # After a pause, `result` would wait for whoever has resumed the run since.
         if not waiting or (isinstance(tail.last, End) and tail.last.status == "closed"):
             with without_drafts(self._runtime):
-                result = await run.result()
+                result = await self._following.run.result()
             if not (waiting := result.calls):
                 translation.end()
                 return translation.completed(result)
