@@ -13,7 +13,7 @@ from starlette.routing import BaseRoute, Route
 from starlette.types import Lifespan
 
 from openagents import RunResult, Runtime, SessionInfo
-from openagents.server import bodies, chat, console, native, sessions
+from openagents.server import ag_ui, ai_sdk, bodies, chat, console, native, sessions
 from openagents.server.access import Access
 from openagents.server.attempts import Attempts, explain
 from openagents.server.callers import runtime_for
@@ -22,7 +22,8 @@ from openagents.server.errors import HTTPError
 from openagents.server.guard import Guard
 from openagents.server.inputs import parse
 from openagents.server.openapi import EVENTS, Operation, document
-from openagents.server.responses import error_response, json_response
+from openagents.server.responses import RunStream, error_response, json_response
+from openagents.server.slots import free_slot
 from openagents.server.started import Recovery
 
 RETRY = {"Idempotency-Key": "header"}
@@ -58,6 +59,8 @@ OPERATIONS = [
     Operation("DELETE", "/v1/sessions/{id}", sessions.delete, dict[str, bool]),
     Operation("GET", "/v1/approvals", sessions.approvals, list[SessionInfo], options=PAGING),
     Operation("GET", "/v1/traces/{session_id}", sessions.trace, None, options={"run_id": "query"}),
+    *ag_ui.OPERATIONS,
+    *ai_sdk.OPERATIONS,
     *PROBES,
 ]
 
@@ -108,6 +111,8 @@ def _route(runtime: Runtime, operation: Operation) -> Route:
             response: Response = await operation.handler(runtime_for(runtime, request), request, *body)
         except Exception as error:
             return error_response(await explain(request, error))
+        if not isinstance(response, RunStream):  # any other only follows a started run, which counts for itself
+            free_slot(request.scope)
         return response
 
     path = ":path}".join(operation.path.rsplit("}", 1))  # the last id may hold slashes

@@ -53,9 +53,14 @@ def in_callers_name(request: "Request", options: dict[str, Any]) -> dict[str, An
         return options
     if options.get("metadata"):
         raise HTTPError(400, "metadata: this server sets it from who you are. Leave it out.")
-    name = ", ".join(value if len(caller) == 1 else f"{key}={value}" for key, value in caller.items())
-    decisions = options.get("decisions") or {}
-    return options | {"decisions": {call_id: _signed(each, name) for call_id, each in decisions.items()} or None}
+    return options | {"decisions": signed(options.get("decisions") or {}, caller) or None}
+
+
+def signed(decisions: Mapping[str, Any], caller: Caller | None) -> dict[str, Any]:
+    if not caller:
+        return {**decisions}
+    name = ", ".join(value if len(caller) == 1 else f"{key}={value}" for key, value in sorted(caller.items()))
+    return {call_id: _signed(each, name) for call_id, each in decisions.items()}
 
 
 def _signed(decision: bool | str | Mapping[str, Any], name: str) -> dict[str, Any]:

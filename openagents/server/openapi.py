@@ -42,7 +42,9 @@ class Operation(NamedTuple):
 
 
 def document(operations: Sequence[Operation], agent_ids: list[str], root: str, needs_key: bool) -> dict[str, Any]:
-    types = {kind for operation in operations for kind in (operation.returns, operation.body, operation.detached)}
+    types: set[Any] = {
+        kind for operation in operations for kind in (operation.returns, operation.body, operation.detached)
+    }
     types -= {None, EVENTS}
     wanted: list[Any] = [(kind, "validation", TypeAdapter(kind)) for kind in types]
     found, definitions = TypeAdapter.json_schemas(wanted, ref_template="#/components/schemas/{model}")

@@ -6,6 +6,7 @@ import socket
 import sys
 import threading
 from collections.abc import Awaitable, Callable, Coroutine
+from functools import partial
 from queue import SimpleQueue
 from typing import TYPE_CHECKING, Any
 
@@ -103,7 +104,8 @@ async def serve_http(
         tasks.start_soon(close_once_drained)
         if until_replaced:
             tasks.start_soon(make_way, until_replaced)
-        await serve(app, settings, shutdown_trigger=closing.wait)
+        async with anyio.create_task_group() as own:  # on Python 3.11, hypercorn leaves its task marked as cancelled
+            own.start_soon(partial(serve, app, settings, shutdown_trigger=closing.wait))
         await runtime.aclose(REPLACED_GRACE_S)  # only a process that was replaced still has runs
         tasks.cancel_scope.cancel()
 

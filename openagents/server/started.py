@@ -11,7 +11,6 @@ from starlette.requests import Request
 
 from openagents import Event, Run, Runtime
 from openagents.server.attempts import begin_attempt
-from openagents.server.slots import free_slot
 
 RECOVER_EVERY_S = 15
 LAST_EVENTS = ("run.completed", "run.paused", "run.failed")
@@ -45,11 +44,10 @@ class Recovery:
 
 
 async def start(request: Request, options: dict[str, Any]) -> Run[Any]:
-    """`Runtime.start` for the request's caller. From here on the run counts against the limit, and not the request."""
+    """`Runtime.start` for the request's caller."""
     attempt = await begin_attempt(request, options)
     with anyio.CancelScope(shield=True):  # a run that is queued keeps its slot, even if its client has gone
         run = await attempt.start()
-    free_slot(request.scope)
     return run
 
 

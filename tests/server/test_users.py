@@ -5,7 +5,7 @@ from pathlib import Path
 import httpx
 import pytest
 
-from openagents import Agent, ConfigError, tool
+from openagents import Agent, ConfigError, tool, toolset
 from openagents.server import create_app
 from tests.server.helpers import chat, client, client_of, events, serving
 
@@ -105,6 +105,16 @@ async def test_metadata_that_is_too_large_once_merged_is_the_clients_fault():
         answer = await http.post("/v1/runs", json={"input_text": "Hi", "session_id": "s", "metadata": metadata})
         statuses.append(answer.status_code)
     assert statuses == [200, 400]
+
+
+async def test_a_client_tool_that_clashes_with_a_toolsets_is_the_clients_fault():
+    class Cart:
+        def add(self, item: str) -> str:
+            return item
+
+    http = client(tools=[toolset(Cart())])
+    answer = await http.post("/v1/runs", json={"input_text": "Hi", "tools": [{"name": "add"}]})
+    assert answer.status_code == 400 and "already has add" in answer.text
 
 
 @pytest.mark.real
