@@ -79,6 +79,7 @@ async def test_a_detached_run_outlives_its_client_and_takes_one_slot(monkeypatch
             while b": waiting" not in await connection.receive():
                 pass
             assert (await desk.run("/tool wait", detach=True)).status_code == 202
+        monkeypatch.undo()
         assert (await desk.run("Hi", "third")).status_code == 429
         assert (await desk.post("stop", grace_s=0)).json() == {"stopped": True}
         assert (await desk.run("Hi", "third")).status_code == 200
