@@ -93,6 +93,8 @@ def _describe(operation: Operation, schemas: dict[Any, Any]) -> dict[str, Any]:
             "default": {"description": "Failure.", "content": failure},
         },
     }
+    if operation.returns == EVENTS and operation.method == "GET":
+        described["responses"]["204"] = {"description": "There is no run to follow."}
     if operation.detached:
         started = {"application/json": {"schema": schemas[operation.detached]}}
         described["responses"]["202"] = {"description": "The run has begun.", "content": started}
