@@ -12,15 +12,18 @@ from openagents.display.text import visible
 CONFIG = """{
   "$schema": "./agent.schema.json",
   "plugins": ["my_tools"],
+  "description": "Try `/tool word_count one two three`, or `/tool save_note Buy milk`, which asks for approval.",
   "instructions": "You are a helpful assistant. Use the tools where they help.",
   "llm": "${AGENT_LLM:-mock}",
-  "tools": ["word_count", "calc"]
+  "tools": ["word_count", "save_note", "calc", "ask_user"]
 }
 """
-TOOLS = '''from openagents import tool
+TOOLS = '''from pathlib import Path
+
+from openagents import tool
 
 
-@tool
+@tool(read_only=True)
 def word_count(text: str) -> int:
     """Count the words in a text.
 
@@ -28,6 +31,18 @@ def word_count(text: str) -> int:
         text: What to count.
     """
     return len(text.split())
+
+
+@tool(approval=True)
+def save_note(text: str) -> str:
+    """Add a line to notes.txt. A person approves each call first.
+
+    Args:
+        text: The note.
+    """
+    with Path(__file__).with_name("notes.txt").open("a", encoding="utf-8") as notes:
+        print(text, file=notes)
+    return "Saved to notes.txt."
 '''
 ENV = """# Copy this file to .env to use a real model in place of the mock.
 AGENT_LLM=openai:gpt-6-luna
@@ -52,4 +67,5 @@ def init(args: Namespace) -> None:
             path.write_text(text, encoding="utf-8")
             print(visible(f"Wrote {path}"))
     config = shlex.quote(str(folder / "agent.json"))
-    print(visible(f'\nTry it, with no API key:\n  openagents run {config} "/tool word_count one two three"'))
+    print(visible(f"\nTry it, with no API key. In a browser:\n  openagents serve {config}"))
+    print(visible(f'Or here:\n  openagents run {config} "/tool word_count one two three"'))
