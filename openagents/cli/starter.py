@@ -12,7 +12,7 @@ from openagents.display.text import visible
 CONFIG = """{
   "$schema": "./agent.schema.json",
   "plugins": ["my_tools"],
-  "description": "Try `/tool word_count one two three`, or `/tool save_note Buy milk`, which asks for approval.",
+  "description": "Try a tool: `/tool word_count one two three`\\nOr an approval: `/tool save_note Buy milk`",
   "instructions": "You are a helpful assistant. Use the tools where they help.",
   "llm": "${AGENT_LLM:-mock}",
   "tools": ["word_count", "save_note", "calc", "ask_user"]

@@ -39,7 +39,8 @@ function approvalForm({ params }, decide) {
     el(
       "div.row",
       {},
-      button("Approve", () => decide(true), "primary"),
+      // The second click of a double click may land on the next call, which has moved up.
+      button("Approve", (click) => click.detail > 1 || decide(true), "primary"),
       button("Edit", () => show(editor())),
       button("Deny", () => show(denial())),
     ),

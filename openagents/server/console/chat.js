@@ -1,6 +1,6 @@
 // One open session: its page of turns, the run that it follows, and what the user can do to it.
 
-import { followRun, get, patiently, post, randomId, remove, sessionPath } from "./api.js";
+import { followRun, get, patiently, pause, post, randomId, remove, sessionPath } from "./api.js";
 import { composer } from "./composer.js";
 import { byId, report } from "./dom.js";
 import { Turn } from "./turn.js";
@@ -65,10 +65,10 @@ export class Chat {
   /** Catches up with what another tab, the inbox or a restart did. With no `listed` row, it asks in any case. */
   async catchUp(listed) {
     const isBusy = () => this.#starting || this.last?.status === "running";
-    if (!this.info || isBusy() || (listed && stampOf(listed) === stampOf(this.info))) return;
+    if (!(this.info || this.last) || isBusy() || (listed && stampOf(listed) === stampOf(this.info))) return;
     const [info] = await this.#read(1);
     if (isBusy()) return;
-    if (info.run_id !== this.last?.runId) return this.load();
+    if (!this.last || info.run_id !== this.last.runId) return this.load();
     this.info = info;
     if (!this.last.isOver) this.#follow();
     this.#changed();
@@ -94,14 +94,19 @@ export class Chat {
     });
     if (result) turn.settle(result.status);
     this.#changed();
-    const [info] = await this.#read(1);
+    const [info, [stored]] = await this.#read(1);
     signal.throwIfAborted();
     if (info.run_id !== turn.runId) return this.load();
     this.info = info;
+    turn.takeReasoning(stored);
+    // Somebody has resumed it meanwhile, or the server will when it is back.
+    if (info.detail === "running" || (error?.type === "RuntimeClosed" && info.detail === "shutdown")) {
+      if (error) await pause();
+      signal.throwIfAborted();
+      return this.#follow();
+    }
     turn.problem = error?.message ?? "";
     turn.settle(info.status);
-    const wasShutDown = error?.type === "RuntimeClosed" && info.detail === "shutdown";
-    if (info.detail === "running" || wasShutDown) this.#follow();
     this.page.settled(turn);
   }
 

@@ -8,6 +8,7 @@ const STATES = {
   denied: "Denied", refused: "Refused", invalid: "Invalid", unknown: "Outcome unknown", error: "Error",
   approval: "Needs approval", question: "Needs an answer", decided: "Decided", skipped: "Not run",
 };
+const UNSEEN = /(?![\n\t])[\p{Cc}\p{Default_Ignorable_Code_Point}]/gu;
 const compact = new Intl.NumberFormat("en", { notation: "compact", maximumFractionDigits: 1 });
 
 export const badge = (state) => el(`span.badge.${state}`, {}, STATES[state] ?? state);
@@ -19,7 +20,7 @@ export const dotted = (...parts) => parts.filter(Boolean).join(" · ");
 /** Spells out characters that are invisible or reorder text, so that an approver sees what will run. */
 export function exact(text) {
   const spelled = (unit) => `\\u${unit.charCodeAt(0).toString(16).padStart(4, "0")}`;
-  return text.replace(/(?![\n\t])[\p{Cc}\p{Default_Ignorable_Code_Point}]/gu, (found) => found.split("").map(spelled).join(""));
+  return text.replace(UNSEEN, (found) => found.split("").map(spelled).join(""));
 }
 
 export function briefArguments(params) {
@@ -36,6 +37,7 @@ export function spent(usage) {
 }
 
 export function duration(seconds) {
+  if (seconds < 0.001) return "<1 ms";
   if (seconds < 1) return `${Math.round(seconds * 1000)} ms`;
   return seconds < 120 ? `${seconds.toFixed(1)} s` : `${Math.round(seconds / 60)} min`;
 }

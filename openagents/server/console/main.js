@@ -87,7 +87,10 @@ async function start() {
   byId("earlier").onclick = action(() => chat.loadEarlier());
   byId("fork").onclick = action(() => chat.fork());
   byId("delete").onclick = action(() => chat.delete());
-  byId("open-timeline").onclick = () => (timeline.isOpen ? timeline.close() : chat.last && chat.showTimeline(chat.last));
+  byId("open-timeline").onclick = () => {
+    if (timeline.isOpen) timeline.close();
+    else if (chat.last) page.showTimeline(chat.last);
+  };
   addEventListener("keydown", (event) => {
     if (event.key !== "Escape" || document.querySelector("dialog")) return;
     showDrawer(false);

@@ -2,12 +2,14 @@
 
 import { followRun } from "./api.js";
 import { byId, el, fill, keepInStep } from "./dom.js";
-import { asText, count, dotted, duration, spent } from "./format.js";
+import { asText, dotted, duration, spent } from "./format.js";
 
 const TICK_MS = 250;
 const KINDS = { model: "model", tool: "tool", approval: "wait", run: "agent" };
 const OPENERS = ["model.started", "tool.started", "approval.requested", "run.started"];
-const CLOSERS = ["model.completed", "model.failed", "tool.completed", "tool.failed", "approval.decided", "run.completed"];
+const CLOSERS = [
+  "model.completed", "model.failed", "tool.completed", "tool.failed", "approval.decided", "run.completed",
+];
 const panel = byId("timeline");
 let shown = null;
 
@@ -49,6 +51,7 @@ function row({ kind, name, depth, data, hasFailed }) {
 function draw() {
   const { turn, events } = shown;
   const spans = spansOf(events);
+  shown.status = turn.status;
   const began = events[0]?.time ?? 0;
   // Time is counted on from the last event, since this machine's clock may differ from the server's.
   if (shown.heard !== events.length) Object.assign(shown, { heard: events.length, heardAt: performance.now() });
@@ -61,12 +64,12 @@ function draw() {
     const node = byId("spans").children[at];
     const length = Math.max((end ?? now) - start, 0);
     node.classList.toggle("open-ended", end === null && !turn.isOver);
-    node.querySelector("time").textContent = duration(length);
+    node.querySelector("time").textContent = end === null && turn.status === "paused" ? "waiting" : duration(length);
     Object.assign(node.querySelector(".bar").style, { left: share(start - began), width: share(length) });
   });
-  const calls = count(spans.filter((span) => span.kind === "tool").length, "tool call");
   const usage = events.findLast((event) => !event.parent_span_id && event.data.usage)?.data.usage;
-  fill(byId("totals"), dotted(`Turn ${turn.index + 1}`, duration(now - began), calls, spent(usage)));
+  fill(byId("timeline-title"), `Timeline of turn ${turn.index + 1}`);
+  fill(byId("totals"), dotted(duration(now - began), spent(usage)));
 }
 
 export const timeline = {
@@ -87,7 +90,9 @@ export const timeline = {
   },
 
   draw() {
-    if (shown && (shown.turn.status === "running" || shown.heard !== shown.events.length)) draw();
+    if (!shown) return;
+    const { turn, events, heard, status } = shown;
+    if (turn.status === "running" || turn.status !== status || heard !== events.length) draw();
   },
 
   close() {

@@ -81,6 +81,12 @@ export class Turn {
     this.#saying = null;
   }
 
+  /** Reasoning is live only, so what came before the page was listening is taken from the stored turn. */
+  takeReasoning(stored) {
+    const isReasoning = (part) => part.kind === "reasoning";
+    if (!this.parts.some(isReasoning)) this.parts.unshift(...stored.parts.filter(isReasoning));
+  }
+
   /** A closed run announces no end for the calls that it left open. */
   settle(status) {
     this.status = status;

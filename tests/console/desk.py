@@ -1,0 +1,143 @@
+"""The server that the browser tests drive. Its model and tools wait at gates, so that no test needs to sleep."""
+
+import asyncio
+import socket
+import sqlite3
+import threading
+from collections import defaultdict
+from concurrent.futures import Future
+from contextlib import AsyncExitStack, closing
+
+import anyio
+import hypercorn.asyncio
+import hypercorn.config
+from starlette.applications import Starlette
+from starlette.routing import Mount
+
+from openagents import Agent, Context, ProviderError, Reply, Request, Runtime, ToolCall, Usage, provider, tool
+from openagents.builtins.providers.mock import mock
+from openagents.server import create_app
+
+KEY = "a-long-test-key"
+# Were any of it obeyed, the page would gain an element that the tests look for, or log a refusal by its policy.
+HOSTILE = (
+    '<img src=/leak onerror=alert(1)><script>alert(2)</script>"></textarea><iframe></iframe> '
+    "[click](javascript:alert(3)) ![pixel](/leak.png) 你好"
+)
+gates = defaultdict(threading.Event)
+refunds = []
+
+
+async def pass_gate(name):
+    while not gates[name].is_set():
+        await anyio.sleep(0.01)
+
+
+@provider
+async def model(request: Request) -> Reply:
+    """The mock, with a few more commands. In `/say`, each `|GATE|` holds the stream until that gate opens."""
+    last = request.messages[-1]
+    command, _, rest = last.text.partition(" ") if last.role == "user" else ("", "", "")
+    if command == "/say":
+        pieces = rest.split("|GATE|")
+        for number, piece in enumerate(pieces):
+            if number:
+                await pass_gate(f"say {number}")
+            request.on_delta("text", piece)
+        reply = Reply("".join(pieces))
+    elif command == "/think":
+        request.on_delta("reasoning", rest)
+        reply = Reply("Thought.", reasoning=rest)
+    elif command == "/both":
+        reply = Reply(tool_calls=[ToolCall("refund", {"order": order}) for order in rest.split()])
+    elif command == "/fail" and not gates["mended"].is_set():
+        raise ProviderError("The vendor is down.")
+    elif last.attachments:
+        reply = Reply("Saw " + ", ".join(f"{file.name} ({len(file.data)})" for file in last.attachments))
+    else:
+        reply = await mock(request)
+    reply.usage = Usage(input_tokens=500, output_tokens=100, cost=0.002)
+    return reply
+
+
+@tool(read_only=True)
+def look_up(query: str) -> str:
+    """Find an order."""
+    return f"Found {query}"
+
+
+@tool(approval=True)
+def refund(order: str, account: int = 0) -> str:
+    """Refund an order."""
+    refunds.append((order, account))
+    return f"Refunded {order}"
+
+
+@tool(idempotent=True)
+async def slow(note: str, context: Context) -> str:
+    """Work until its gate opens."""
+    await pass_gate("progress")
+    context.progress(note)
+    await pass_gate("slow")
+    return "Slow work done"
+
+
+@tool
+def broken(why: str) -> str:
+    """Fail."""
+    raise ValueError(why)
+
+
+class Desk:
+    """Serves three apps under prefixes, from a thread. It can stop, and start again on the same port and store."""
+
+    def __init__(self, folder):
+        self.folder, self.port = folder, 0
+
+    def url(self, app="desk"):
+        return f"http://127.0.0.1:{self.port}/apps/{app}/"
+
+    def start(self):
+        listener, ready = socket.create_server(("127.0.0.1", self.port)), Future()
+        self.port = listener.getsockname()[1]
+        self._thread = threading.Thread(target=lambda: asyncio.run(self._serve(listener, ready)), daemon=True)
+        self._thread.start()
+        ready.result(30)
+
+    def stop(self):
+        self._loop.call_soon_threadsafe(self._stopping.set)
+        self._thread.join(30)
+
+    def call(self, coroutine):
+        return asyncio.run_coroutine_threadsafe(coroutine, self._loop).result(120)
+
+    async def until_signalled(self):
+        with closing(sqlite3.connect(self.folder / "sessions.db")) as database:
+            while not database.execute("SELECT 1 FROM signals").fetchall():
+                await anyio.sleep(0.01)
+
+    async def _serve(self, listener, ready):
+        self._loop, self._stopping = asyncio.get_running_loop(), asyncio.Event()
+        clerk = Agent(id="clerk", llm=model, tools=[refund])
+        agents = [
+            {"id": "support", "llm": model, "tools": [look_up, refund, slow, broken, "ask_user", clerk]},
+            {"id": "other", "name": HOSTILE, "description": HOSTILE, "llm": model},
+        ]
+        store = {"type": "sqlite", "config": {"path": str(self.folder / "sessions.db")}}
+        self.runtime = Runtime.from_config({"agents": agents, "session": store})
+        self.crowded, locked = Agent(llm="mock").runtime, Agent(llm="mock").runtime
+        apps = {"desk": create_app(self.runtime), "crowded": create_app(self.crowded)}
+        apps["locked"] = create_app(locked, api_key=KEY)
+        settings = hypercorn.config.Config()
+        settings.bind, settings.loglevel, settings.graceful_timeout = [f"fd://{listener.detach()}"], "WARNING", 0.2
+
+        async def until_stopped():
+            await self._stopping.wait()
+            await self.runtime.aclose(0)
+
+        async with AsyncExitStack() as stack:
+            for runtime in (self.runtime, self.crowded, locked):
+                await stack.enter_async_context(runtime)
+            ready.set_result(None)
+            site = Starlette(routes=[Mount(f"/apps/{name}", app) for name, app in apps.items()])
+            await hypercorn.asyncio.serve(site, settings, shutdown_trigger=until_stopped)

@@ -1,0 +1,434 @@
+"""Real Chromium goes through the console. The `page` fixture also checks the browser's log after each test."""
+
+import json
+import re
+import subprocess
+from urllib.parse import parse_qs, urlencode, urlsplit
+
+import pytest
+
+from tests.console.desk import HOSTILE, KEY, gates, refunds
+from tests.server.helpers import OPENAGENTS, serving
+
+pytestmark = pytest.mark.real
+
+
+def expect(subject):
+    from playwright import sync_api
+
+    return sync_api.expect(subject)
+
+
+def press(scope, name):
+    scope.get_by_role("button", name=name, exact=True).last.click()
+
+
+def send(page, text):
+    page.locator("#message").fill(text)
+    page.keyboard.press("Enter")
+
+
+def wait_until(page, state, turns=None):
+    if turns:
+        expect(page.locator(".turn")).to_have_count(turns)
+    expect(page.locator("#facts .badge")).to_have_text(state)
+
+
+def say(page, text, state="Done"):
+    turns = page.locator(".turn").count()
+    send(page, text)
+    wait_until(page, state, turns + 1)
+
+
+def answer(page):
+    return page.locator(".turn .markdown").last
+
+
+def session_id(page):
+    return parse_qs(urlsplit(page.url).fragment)["session"][0]
+
+
+def inputs(desk, page):
+    return [turn.input for turn in desk.call(desk.runtime.transcript(session_id(page)))]
+
+
+def forgive(page, pattern):
+    """The browser itself logs each request that is refused or lost."""
+    page.log[:] = [line for line in page.log if not re.match(f"Failed to load resource: .*({pattern})", line)]
+
+
+def test_init_and_serve_give_a_console_with_no_key(page, tmp_path):
+    subprocess.run([OPENAGENTS, "init", tmp_path], check=True, capture_output=True)
+    with serving("serve", config=tmp_path / "agent.json") as (_, url):
+        page.goto(url)
+        press(page, "/tool save_note Buy milk")
+        press(page, "Send")
+        press(page, "Approve")
+        expect(answer(page)).to_have_text("Saved to notes.txt.")
+        say(page, "/tool word_count one two three")
+        expect(answer(page)).to_have_text("3")
+        page.goto("about:blank")
+    assert (tmp_path / "notes.txt").read_text() == "Buy milk\n"
+
+
+def test_markdown_streams_and_a_reload_carries_on(page):
+    send(page, "/say # Title\n\n**one** |GATE|two |GATE|three")
+    expect(answer(page).locator("strong")).to_have_text("one")
+    page.locator("#message").fill("a draft")
+    page.reload()
+    expect(answer(page).locator("p")).to_have_text("one")
+    expect(page.locator("#message")).to_have_value("a draft")
+    gates["say 1"].set()
+    expect(answer(page).locator("p")).to_have_text("one two")
+    gates["say 2"].set()
+    wait_until(page, "Done", turns=1)
+    expect(answer(page)).to_have_text("Titleone two three")
+
+
+def rendered(page, texts):
+    script = """async (texts) => {
+      const { markdown } = await import(new URL("console/markdown.js", location));
+      return texts.map((text) => markdown(text).map((node) => node.outerHTML).join(""));
+    }"""
+    noise = r' (dir|class|title|target|rel)="[^"]*"|<figcaption.*?</figcaption>|</?(p|figure|div|thead|tbody)\b[^>]*>'
+    return [re.sub(noise, "", html) for html in page.evaluate(script, texts)]
+
+
+def test_markdown_is_rendered_and_never_obeyed(page):
+    cases = {
+        "*a* **b** ***c*** ~~d~~ `*e*`": "<em>a</em> <strong>b</strong> <strong><em>c</em></strong> <del>d</del> "
+        "<code>*e*</code>",
+        "**a *b* c**": "<strong>a <em>b</em> c</strong>",
+        r"snake_case_name, 2 * 3 * 4, \*x\*": "snake_case_name, 2 * 3 * 4, *x*",
+        "- a\n  - b\n- c\n\n3. d": '<ul><li>a<ul><li>b</li></ul></li><li>c</li></ul><ol start="3"><li>d</li></ol>',
+        "> a\r\n\r\n---\r\n## b": "<blockquote>a</blockquote><hr><h3>b</h3>",
+        "```py\n<b>\n\n# still open": "<pre><code>&lt;b&gt;\n\n# still open</code></pre>",
+        "|a|b|\n|-|-:|\n|1|2\\|3|": "<table><tr><th>a</th><th>b</th></tr><tr><td>1</td><td>2|3</td></tr></table>",
+        "See https://a.test/b.": 'See <a href="https://a.test/b">https://a.test/b</a>.',
+        "[a](https://a.test/b_(c))": '<a href="https://a.test/b_(c)">a</a>',
+        "![cat](https://a.test/c.png)": '<a href="https://a.test/c.png">Image: cat</a>',
+        "[a](JaVaScRiPt:alert(1)) [b](data:text/html,x) [c](//a.test) [d](v1/sessions)": "a b c d",
+        "<b onclick=x>&amp;": "&lt;b onclick=x&gt;&amp;amp;",
+    }
+    assert dict(zip(cases, rendered(page, [*cases]), strict=True)) == cases
+    assert all(rendered(page, [mark * 20_000 + "x" for mark in ("> ", "- ", "*a ", "[", "[a](", "`a``", "_a ", " ")]))
+
+
+def test_any_agent_can_be_chosen(page, desk):
+    page.get_by_label("Agent", exact=True).select_option("other")
+    expect(page.locator("#welcome h2")).to_have_text(HOSTILE)
+    say(page, HOSTILE)
+    expect(page.locator(".bubble")).to_have_text(HOSTILE)
+    expect(answer(page)).to_contain_text("<script>alert(2)</script>")
+    assert desk.call(desk.runtime.session(session_id(page))).agent_id == "other"
+
+
+def test_calls_and_reasoning_open_both_live_and_stored(page):
+    for command in ("/tool look_up", "/tool broken", "/think"):
+        say(page, f"{command} {HOSTILE}")
+    for _ in ("live", "stored"):
+        expect(page.locator(".parts details")).to_have_count(3)
+        for card in page.locator(".parts details").all():
+            inside = card.locator("pre, p").last
+            expect(inside).to_be_hidden()
+            card.locator("summary").click()
+            expect(inside).to_be_visible()
+            expect(inside).to_contain_text(HOSTILE)
+        expect(page.locator("#turns .call .badge")).to_have_text(["Done", re.compile("Failed|Error")])
+        page.reload()
+
+
+def test_a_run_is_watched_and_steered(page, desk):
+    say(page, f"/tool slow {HOSTILE}", "Running")
+    press(page, "Timeline")
+    expect(page.locator(".span.tool.open-ended")).to_contain_text("slow")
+    gates["progress"].set()
+    expect(page.locator("#turns .call .brief")).to_have_text(HOSTILE)
+    send(page, f"Use euros {HOSTILE}")
+    expect(page.locator(".queued")).to_contain_text("Use euros")
+    desk.call(desk.until_signalled())
+    gates["slow"].set()
+    wait_until(page, "Done", turns=1)
+    expect(page.locator(".steer")).to_have_text(f"Use euros {HOSTILE}")
+    expect(answer(page)).to_contain_text("Echo: Use euros")
+    expect(page.locator(".span .kind")).to_have_text(["model", "tool", "model"])
+    expect(page.locator(".open-ended")).to_have_count(0)
+
+    say(page, "Next")
+    page.reload()
+    page.get_by_role("button", name="Timeline", exact=True).first.click()
+    page.locator(".span.tool summary").click()
+    expect(page.locator(".span.tool dl")).to_contain_text("Slow work done")
+    expect(page.locator("#totals")).to_contain_text("1.2K tokens")
+
+
+def test_a_run_is_stopped_running_or_paused(page, desk):
+    say(page, "/say Half |GATE|never", "Running")
+    expect(answer(page)).to_have_text("Half")
+    press(page, "Stop")
+    wait_until(page, "Stopped")
+    say(page, "/tool refund 1", "Waiting")
+    press(page, "Stop")
+    wait_until(page, "Stopped")
+    expect(page.locator("#turns .call .badge")).to_have_text("Not run")
+    assert [turn.status for turn in desk.call(desk.runtime.transcript(session_id(page)))] == ["closed", "closed"]
+    assert refunds == []
+
+
+def test_a_failed_run_says_why_and_resumes(page):
+    say(page, "/fail", "Failed")
+    expect(page.locator(".failure")).to_contain_text("The model's provider failed")
+    gates["mended"].set()
+    press(page, "Resume")
+    wait_until(page, "Done", turns=1)
+    expect(answer(page)).to_contain_text("Echo: /fail")
+
+
+def test_calls_are_approved_denied_and_edited(page):
+    say(page, "/both a\u202eb c", "Waiting")
+    first, second = page.locator(".parts > div").all()
+    expect(first).to_contain_text(r"a\u202eb")
+    press(second, "Deny")
+    second.get_by_label("Reason").fill(HOSTILE)
+    press(first, "Approve")
+    expect(first.locator(".badge")).not_to_have_text("Needs approval")
+    press(second, "Deny")
+    wait_until(page, "Done")
+    expect(page.locator("#turns .call .badge")).to_have_text(["Done", "Denied"])
+    expect(second).to_contain_text(HOSTILE)
+
+    say(page, '/tool refund {"order": "d", "account": 9007199254740993}', "Waiting")
+    page.reload()
+    press(page, "Edit")
+    editor = page.get_by_label("Arguments")
+    offered = editor.input_value()
+    editor.fill("{oops")
+    press(page, "Approve with changes")
+    expect(page.locator("#turns .problem")).to_contain_text("not JSON")
+    editor.fill('{"order": []}')
+    press(page, "Approve with changes")
+    expect(page.locator("#notice")).to_contain_text("order")
+    forgive(page, "409")
+    editor.fill(offered.replace('"d"', json.dumps(HOSTILE)))
+    press(page, "Approve with changes")
+    wait_until(page, "Done")
+    assert refunds == [("a\u202eb", 0), (HOSTILE, 9007199254740993)]
+
+
+def test_a_sub_agent_and_a_tool_that_does_not_exist(page):
+    say(page, "/tool <iframe/onerror=x>")
+    expect(page.locator("#turns .call b")).to_have_text("<iframe/onerror=x>")
+    say(page, "/tool clerk /tool refund 5", "Waiting")
+    press(page, "Approve")
+    wait_until(page, "Done")
+    expect(answer(page)).to_have_text("Refunded 5")
+    press(page, "Timeline")
+    kinds = ["model", "tool", "agent", "model", "wait", "tool", "model", "model"]
+    expect(page.locator(".span .kind")).to_have_text(kinds)
+
+
+def test_questions_are_answered(page):
+    question = "/tool ask_user " + json.dumps({"question": HOSTILE, "choices": ["Red", HOSTILE]})
+    say(page, question, "Waiting")
+    expect(page.locator("#turns .asked")).to_have_text(HOSTILE)
+    press(page, "Red")
+    expect(answer(page)).to_have_text("Red")
+    wait_until(page, "Done")
+    say(page, question, "Waiting")
+    page.locator("#turns").get_by_label("Your answer").fill("<i>Blue</i>")
+    page.keyboard.press("Enter")
+    expect(answer(page)).to_have_text("<i>Blue</i>")
+
+
+def test_the_inbox_lists_and_decides_every_session(page, desk):
+    odd = f"a/b?c#d%20 {HOSTILE}"
+    for name, text in ((odd, "/tool refund 7"), ("asking", "/tool ask_user Which?")):
+        desk.call(desk.runtime.run_detailed(text, agent_id="support", session_id=name))
+    page.get_by_role("link", name="Inbox").click()
+    expect(page.locator("#inbox-count")).to_have_text("2")
+    expect(page.locator(".source a")).to_have_text(["asking", odd])
+    page.get_by_label("Your answer").fill("That one")
+    page.get_by_role("button", name="Approve").dblclick()
+    expect(page.locator("#inbox-count")).to_have_text("1")
+    press(page, "Answer")
+    expect(page.locator("#waiting")).to_contain_text("Nothing is waiting")
+    page.locator("#sessions a", has_text="a/b?c").click()
+    expect(page.locator("#title")).to_have_text(odd)
+    expect(answer(page)).to_have_text("Refunded 7")
+    assert desk.call(desk.runtime.transcript("asking"))[0].output == "That one"
+
+
+def test_a_decision_made_elsewhere_shows_up(page, desk):
+    say(page, "/tool refund 8", "Waiting")
+    [call] = desk.call(desk.runtime.session(name := session_id(page))).calls
+    desk.call(desk.runtime.run_detailed(session_id=name, decisions={call.id: True}))
+    expect(answer(page)).to_have_text("Refunded 8")
+
+
+def test_edit_and_regenerate_warn_of_side_effects(page, desk):
+    say(page, "/tool look_up first")
+    say(page, f"/tool refund {HOSTILE}", "Waiting")
+    press(page, "Approve")
+    wait_until(page, "Done")
+    press(page, "Regenerate")
+    expect(page.locator("dialog li")).to_contain_text(['refund order: "<img src=/leak'])
+    press(page, "Cancel")
+    assert len(inputs(desk, page)) == 2
+
+    page.get_by_role("button", name="Edit message").first.click()
+    page.get_by_label("Edited message").fill(f"Edited {HOSTILE}")
+    page.keyboard.press("Enter")
+    expect(page.locator("dialog")).to_contain_text("1 later turn")
+    expect(page.locator("dialog li b")).to_have_text(["refund"])  # look_up only reads
+    press(page, "Run again")
+    wait_until(page, "Done", turns=1)
+    assert inputs(desk, page) == [f"Edited {HOSTILE}"]
+
+    with page.expect_response("**/v1/runs") as started:
+        press(page, "Regenerate")
+    wait_until(page, "Done", turns=1)
+    [turn] = desk.call(desk.runtime.transcript(session_id(page)))
+    assert turn.run_id == started.value.json()["run_id"] and len(refunds) == 1
+
+
+def test_sessions_are_listed_forked_and_deleted(page, desk):
+    say(page, "One")
+    say(page, "Two")
+    original = session_id(page)
+    expect(page.locator("#sessions [aria-current]")).to_contain_text(f"{original}Done1.2K tokens · cost 0.004")
+    page.get_by_role("button", name="Fork from here").first.click()
+    wait_until(page, "Done", turns=1)
+    assert inputs(desk, page) == ["One"]
+    page.locator("#sessions a", has_text=original).click()
+    wait_until(page, "Done", turns=2)
+    press(page, "Fork session")
+    expect(page.locator("#title")).to_contain_text("fork-")
+    wait_until(page, "Done", turns=2)
+    say(page, "/say Busy |GATE|never", "Running")
+    fork = session_id(page)
+    page.get_by_label("Filter by status").select_option("unfinished")
+    expect(page.locator("#sessions .name")).to_have_text([fork])
+    press(page, "Delete session")
+    press(page, "Delete")
+    expect(page.locator("#sessions")).to_have_text("No sessions here yet.")
+    expect(page.locator("#title")).to_have_text("New chat")
+    assert desk.call(desk.runtime.session(fork)) is None and desk.call(desk.runtime.session(original))
+
+
+def test_the_key_is_asked_for_once(page, desk):
+    page.goto(desk.url("locked").rstrip("/"))
+    page.get_by_label("Key", exact=True).fill("<b>wrong</b>")
+    press(page, "Connect")
+    expect(page.locator("dialog")).to_contain_text("did not accept")
+    page.get_by_label("Key", exact=True).fill(KEY)
+    press(page, "Connect")
+    expect(page.locator("#welcome h2")).to_be_visible()
+    forgive(page, "401")
+    say(page, "Hello")
+    page.reload()
+    expect(answer(page)).to_contain_text("Echo: Hello")
+    assert not any(KEY in url for url in page.asked)
+
+
+def test_a_run_carries_on_when_the_server_comes_back(page, desk):
+    say(page, "/say Before, |GATE|and after", "Running")
+    expect(answer(page)).to_have_text("Before,")
+    desk.stop()
+    try:
+        expect(page.locator("#away")).to_contain_text("The server cannot be reached")
+        send(page, "Not lost")
+        expect(page.locator("#notice")).to_contain_text("did not answer")
+        expect(page.locator("#message")).to_have_value("Not lost")
+    finally:
+        gates["say 1"].set()
+        desk.start()
+    wait_until(page, "Done", turns=1)
+    expect(page.locator(".parts")).to_have_text("Before, and after")
+    expect(page.locator("#away")).to_be_hidden()
+    forgive(page, "net::ERR_|503")
+
+
+def test_a_message_whose_answer_is_lost_runs_once(page, desk):
+    page.route("**/v1/runs", lambda route: (route.fetch(), route.abort()), times=1)
+    send(page, "Only once")
+    expect(page.locator("#notice")).to_contain_text("did not answer")
+    say(page, "Only once")
+    assert inputs(desk, page) == ["Only once"]
+    forgive(page, "net::ERR_")
+
+
+def tab_to(page, name, key="Tab"):
+    for _ in range(60):
+        page.keyboard.press(key)
+        if page.evaluate("document.activeElement.ariaLabel ?? document.activeElement.textContent") == name:
+            return page.keyboard.press("Enter")
+    pytest.fail(f"the keyboard does not reach {name}")
+
+
+def test_it_works_by_keyboard(page):
+    page.keyboard.type("/tool refund a")
+    page.keyboard.press("Shift+Enter")
+    page.keyboard.type("b\n")
+    wait_until(page, "Waiting")
+    tab_to(page, "Approve", "Shift+Tab")
+    wait_until(page, "Done")
+    expect(page.locator("#message")).to_be_focused()
+    assert refunds == [("a\nb", 0)]
+    tab_to(page, "Timeline", "Shift+Tab")
+    expect(page.locator(".span.wait")).to_be_visible()
+    page.keyboard.press("Escape")
+    expect(page.get_by_role("button", name="Timeline", exact=True)).to_be_focused()
+    tab_to(page, "Delete session", "Shift+Tab")
+    tab_to(page, "Delete")
+    expect(page.locator("#title")).to_have_text("New chat")
+
+
+def test_it_fits_a_phone_in_light_and_dark(page):
+    page.set_viewport_size({"width": 360, "height": 700})
+    say(page, f"/say {'wide' * 60}\n\n```\n{'wide' * 60}\n```\n{'|wide' * 20}|\n{'|-' * 20}|")
+    say(page, f"/tool refund {'wide' * 60}", "Waiting")
+    assert page.evaluate("[document.body, scroller].every((node) => node.scrollWidth <= innerWidth)")
+    press(page, "Approve")
+    wait_until(page, "Done")
+    expect(page.locator("#sidebar")).to_be_hidden()
+    press(page, "Sessions")
+    body, light, dark = page.locator("body"), "rgb(255, 255, 255)", "rgb(22, 23, 29)"
+    page.emulate_media(color_scheme="dark")
+    expect(body).to_have_css("background-color", dark)
+    page.emulate_media(color_scheme="light")
+    expect(body).to_have_css("background-color", light)
+    press(page, "Switch light and dark")
+    page.get_by_role("link", name="New chat").click()
+    expect(page.locator("#sidebar")).to_be_hidden()
+    page.reload()
+    expect(body).to_have_css("background-color", dark)
+
+
+def test_the_policy_refuses_markup(page):
+    with pytest.raises(Exception, match="TrustedHTML"):
+        page.evaluate("document.body.innerHTML = '<b>'")
+    page.log[:] = [line for line in page.log if "TrustedHTML" not in line]
+
+
+def test_it_asks_for_one_page_at_a_time(page, desk):
+    async def crowd():
+        await desk.crowded.run("Hello", session_id="s00000")
+        for number in range(1, 10_000):
+            await desk.crowded.fork("s00000", f"s{number:05}")
+        for number in range(500):
+            await desk.crowded.run(f"Turn {number}", session_id="long")
+
+    desk.call(crowd())
+    page.asked.clear()
+    page.goto(desk.url("crowded") + "#" + urlencode({"session": "long"}))
+    expect(page.locator(".bubble")).to_have_text([f"Turn {number}" for number in range(480, 500)])
+    expect(page.locator(".bubble").last).to_be_in_viewport()
+    press(page, "Show earlier turns")
+    expect(page.locator(".bubble")).to_have_text([f"Turn {number}" for number in range(460, 500)])
+    expect(page.locator(".bubble").nth(20)).to_be_in_viewport()
+    expect(page.locator("#sessions li")).to_have_count(30)
+    press(page, "Older")
+    expect(page.locator("#sessions .name")).to_have_text([f"s{number:05}" for number in range(9970, 9940, -1)])
+    reads = [urlsplit(url) for url in page.asked if re.search(r"crowded/v1/(sessions(/long)?|approvals)(\?|$)", url)]
+    assert reads and all(int(parse_qs(url.query)["limit"][0]) <= 31 for url in reads)
+    assert [url.query for url in reads if "limit=20" in url.query] == ["limit=20", "limit=20&before=480"]
