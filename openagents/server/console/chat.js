@@ -74,20 +74,20 @@ export class Chat {
     this.#changed();
   }
 
-  #follow() {
+  #follow(isSecondTry = false) {
     this.#following?.abort();
     this.#following = new AbortController();
     const signal = AbortSignal.any([this.#following.signal, this.#closing.signal]);
     const turn = Object.assign(this.last, { status: "running", problem: "" });
     this.#changed();
-    this.#hear(turn, signal)
+    this.#hear(turn, signal, isSecondTry)
       .catch((error) => {
         if (!signal.aborted) Object.assign(turn, { status: "unfinished", problem: error.message });
       })
       .finally(() => this.#changed());
   }
 
-  async #hear(turn, signal) {
+  async #hear(turn, signal, isSecondTry) {
     const { result, error } = await followRun(this.id, turn.runId, turn.cursor, signal, (event, cursor) => {
       turn.hear(event, cursor);
       this.#changed();
@@ -99,11 +99,12 @@ export class Chat {
     if (info.run_id !== turn.runId) return this.load();
     this.info = info;
     turn.takeReasoning(stored);
-    // Somebody has resumed it meanwhile, or the server will when it is back.
-    if (info.detail === "running" || (error?.type === "RuntimeClosed" && info.detail === "shutdown")) {
+    // Following a run that its server left makes the next server recover it, if it can be.
+    const wasLeft = ["crashed", "shutdown"].includes(info.detail);
+    if (info.detail === "running" || (wasLeft && !isSecondTry)) {
       if (error) await pause();
       signal.throwIfAborted();
-      return this.#follow();
+      return this.#follow(wasLeft);
     }
     turn.problem = error?.message ?? "";
     turn.settle(info.status);
