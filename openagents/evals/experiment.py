@@ -1,0 +1,208 @@
+"""`evaluate`: every variant on every case, a few at a time."""
+
+import os
+import warnings
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import AsyncExitStack
+from itertools import product
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import anyio
+
+from openagents import Agent, ConfigError, Message, Runtime, StoreError, ToolSpec, Usage, registry
+from openagents.concurrency.threads import call
+from openagents.errors import describe, sole
+from openagents.evals.cases import Case, Cases, inputs, load_cases
+from openagents.evals.checks import Check, Judge, Score, Verdict, named_checks
+from openagents.evals.conversation import Conversation, Failed, Paused
+from openagents.evals.fingerprint import digest, fingerprint
+from openagents.evals.playback import Playback
+from openagents.evals.progress import progress_bar
+from openagents.evals.report import Report, Row, Traces
+from openagents.evals.variants import Subject, Variant, rebuilt, subject_of
+from openagents.journal.records import as_text
+
+DEFAULT_TURNS = 10
+OPENING = Message("user", "Hello. How can I help?")
+HANG_UP = ToolSpec(
+    "end_conversation",
+    "Call this in place of a reply once you have what you came for, or are sure that you will not get it.",
+    {"type": "object", "properties": {}},
+)
+
+
+async def evaluate(
+    variants: Variant | Mapping[str, Variant],
+    cases: Cases,
+    checks: Iterable[Callable[..., Any]] | Mapping[str, Callable[..., Any]] = (),
+    *,
+    repeats: int = 1,
+    concurrency: int = 8,
+    store: str | os.PathLike[str] | None = None,
+    progress: bool = True,
+) -> Report:
+    """Run each variant `repeats` times on each case, and score the answers.
+
+    `store` is a SQLite file: with it, nothing is asked twice until a variant or a case changes.
+    `progress` shows a bar, in a terminal or a notebook only.
+    """
+    for name, number in (("repeats", repeats), ("concurrency", concurrency)):
+        if type(number) is not int or number < 1:
+            raise ConfigError(f"{name} is {number!r:.50}. Give a whole number, one or more.")
+    if isinstance(variants, Mapping):
+        subjects = {name: subject_of(name, variant) for name, variant in variants.items()}
+    else:
+        subjects = {(only := subject_of("given", variants)).agent_id: only}
+    if not subjects:
+        raise ConfigError("There are no variants. Give an agent, or a mapping of names to agents.")
+    named, loaded = named_checks(checks), load_cases(cases)
+    if not any("expected" in case for case in loaded):
+        for name, check in named.items():
+            if "expected" in check.wanted and not isinstance(check.function, Judge):
+                warnings.warn(f'The check "{name}" takes expected, which no case has. It gets None.', stacklevel=2)
+    experiment = Experiment(subjects, loaded, named, repeats, store)
+    async with experiment.closing:
+        with progress_bar(len(experiment.rows), progress) as advance:
+            await experiment.run(concurrency, advance)
+    return Report(experiment.rows, experiment.traces, experiment.other_usage)
+
+
+class Trial(NamedTuple):
+    """What a row is to be made of. `key` changes with whatever could change its conversation."""
+
+    row_index: int
+    variant: str
+    case: Case
+    repeat: int
+    key: str
+
+
+class Experiment:
+    def __init__(
+        self, subjects: dict[str, Subject], cases: list[Case], checks: dict[str, Check], repeats: int,
+        path: str | os.PathLike[str] | None,
+    ) -> None:  # fmt: skip
+        self.subjects, self.cases, self.checks, self.repeats = subjects, cases, checks, repeats
+        self.is_stored = path is not None
+        if path is None:
+            self.store = registry.get("session_store", "in_memory").target()
+        else:
+            self.store = registry.get("session_store", "sqlite").target(Path(path).expanduser())
+        self.closing = AsyncExitStack()
+        self.closing.push_async_callback(self._close_store)
+        self.rows: list[Row] = [{}] * (len(subjects) * len(cases) * repeats)
+        self.traces, self.other_usage = Traces(), Usage()
+        self._runtimes: dict[tuple[Runtime, bool], Runtime] = {}
+        # All before anything runs. Without a store each is new, since a memory may remember a session's id.
+        helpers = [check.function.agent for check in checks.values() if isinstance(check.function, Judge)]
+        helpers += [case["user"] for case in cases if isinstance(case.get("user"), Agent)]
+        runtimes = {each.runtime for each in subjects.values()} | {agent.runtime for agent in helpers}
+        self._fingerprints = {x: fingerprint(x.config) if self.is_stored else os.urandom(12).hex() for x in runtimes}
+
+    async def _close_store(self) -> None:
+        if self.is_stored:
+            with anyio.CancelScope(shield=True):
+                await call(self.store.aclose)
+
+    async def run(self, concurrency: int, advance: Callable[[bool], None]) -> None:
+        trials = self._trials()
+
+        async def work() -> None:
+            for trial in trials:
+                self.rows[trial.row_index] = row = await self._row(trial)
+                advance(row["passed"])
+
+        try:
+            async with anyio.create_task_group() as tasks:
+                for _ in range(min(concurrency, len(self.rows))):
+                    tasks.start_soon(work)
+        except BaseExceptionGroup as group:
+            raise (error := sole(group)) from error.__cause__
+
+    def _trials(self) -> Iterator[Trial]:
+        """The variants take turns, so that a server's slow hour falls on them all."""
+        seen = Counter[str]()
+        for position, case in enumerate(self.cases):
+            user = case.get("user")
+            talk = [self._fingerprints[user.runtime], case.get("max_turns")] if isinstance(user, Agent) else None
+            # An id that is only the position would change with every case added above it.
+            own_id = None if case["id"] == position else case["id"]
+            seen[content := digest(own_id, inputs(case), case.get("recorded_session"), talk)] += 1
+            for repeat, (number, (name, subject)) in product(range(self.repeats), enumerate(self.subjects.items())):
+                agent = name, self._fingerprints[subject.runtime], subject.agent_id
+                index = (number * len(self.cases) + position) * self.repeats + repeat
+                yield Trial(index, name, case, repeat, digest(agent, content, seen[content], repeat))
+
+    def _on_store(self, subject: Subject, without_effects: bool = False) -> Subject:
+        if (key := (subject.runtime, without_effects)) not in self._runtimes:
+            self._runtimes[key] = rebuilt(subject.runtime, self.store, self.closing, without_effects=without_effects)
+        return Subject(self._runtimes[key], subject.agent_id)
+
+    async def _row(self, trial: Trial) -> Row:
+        case = trial.case
+        playback = Playback(case["recorded_session"]) if "recorded_session" in case else None
+        subject = self._on_store(self.subjects[trial.variant], without_effects=playback is not None)
+        labels = {"variant": trial.variant, "case": case["id"], "repeat": trial.repeat}
+        metadata = {f"eval.{name}": str(value)[:200] for name, value in labels.items()}
+        conversation, helpers = Conversation(subject, trial.key, metadata, playback), list[Conversation]()
+        output, scores, errors = None, dict[str, Score](), []
+        async with AsyncExitStack() as closing:
+            try:
+                for text in inputs(case):
+                    await conversation.say(text)
+                if isinstance(case.get("user"), Agent):
+                    await self._let_user_talk(case, conversation, helpers, closing)
+            except Failed as failure:
+                errors.append(str(failure))
+            else:
+                output = conversation.results[-1].output
+                for name, check in self.checks.items():
+                    try:
+                        scores[name] = await self._score(check, case, conversation, helpers)
+                    except StoreError:
+                        raise
+                    except Exception as error:
+                        scores[name] = None
+                        errors.append(f'The check "{name}" raised {describe(error)}')
+            for each in () if self.is_stored else (conversation, *helpers):
+                await each.runtime.delete_session(each.session_id)
+        self.traces.add(trial.row_index, [log.records for each in (conversation, *helpers) for log in each.logs])
+        self.other_usage += sum((each.usage() for each in helpers), Usage())
+        return labels | {
+            "output": output,
+            "error": "\n".join(errors) or None,
+            "scores": scores,
+            "passed": not errors and not any(score is None or score is False for score in scores.values()),
+            "usage": conversation.usage(),
+            "seconds": conversation.seconds(),
+        }
+
+    async def _let_user_talk(
+        self, case: Case, conversation: Conversation, helpers: list[Conversation], closing: AsyncExitStack
+    ) -> None:
+        """The user sees the conversation with the roles swapped. Each case may have its own, so it lasts one row."""
+        user = Subject(rebuilt(case["user"].runtime, self.store, closing, without_effects=False), case["user"].name)
+        while (turn := len(conversation.results)) < case.get("max_turns", DEFAULT_TURNS):
+            seen = [OPENING]
+            for log, result in zip(conversation.logs, conversation.results, strict=True):
+                seen += [Message("assistant", log.begin.message.text), Message("user", as_text(result.output))]
+            helpers.append(speaker := Conversation(user, f"{conversation.session_id}-user-{turn}", {}))
+            try:
+                text = as_text(await speaker.say(seen[-1].text, history=seen[:-1], tools=[HANG_UP]))
+            except Failed as failure:
+                if isinstance(failure, Paused) and any(each.tool == HANG_UP.name for each in failure.calls):
+                    return
+                raise Failed(f"The simulated user failed. {failure}") from failure
+            await conversation.say(text)
+
+    async def _score(self, check: Check, case: Case, conversation: Conversation, helpers: list[Conversation]) -> Score:
+        result, expected = conversation.result(), case.get("expected")
+        if not isinstance(judge := check.function, Judge):
+            return await check.score({"output": result.output, "expected": expected, "case": case, "result": result})
+        question, runtime = judge.question(result, expected), judge.agent.runtime
+        session_id = f"{conversation.session_id}-judge-{digest(self._fingerprints[runtime], question)}"
+        helpers.append(judging := Conversation(self._on_store(Subject(runtime, judge.agent.name)), session_id, {}))
+        verdict: Verdict = await judging.say(question, output_type=Verdict)
+        return verdict.passed

@@ -1,0 +1,181 @@
+"""A name for what an agent is made of: the same in every process, until its config or its code changes."""
+
+import dis
+import hashlib
+import inspect
+import re
+import sys
+import sysconfig
+from collections.abc import Iterable, Mapping
+from dataclasses import fields, is_dataclass
+from enum import Enum
+from functools import cache, partial
+from pathlib import Path, PurePath
+from types import CodeType, FunctionType, MethodType, ModuleType
+from typing import Any
+
+from pydantic import BaseModel
+
+import openagents
+from openagents import Agent
+from openagents.config import RuntimeConfig
+from openagents.config.models import LLMConfig, Reference
+from openagents.journal.records import canonical
+
+CONSTANTS = (str, bytes, int, float, complex, type(None), type(...), PurePath, Enum)
+LIBRARIES = (*openagents.__path__, *map(sysconfig.get_path, ("stdlib", "purelib", "platlib")))
+MAX_DEPTH = 60
+
+
+def digest(*values: Any) -> str:
+    return hashlib.sha256(canonical(values).encode()).hexdigest()[:24]
+
+
+def fingerprint(config: RuntimeConfig) -> str:
+    """What the code itself assigns to is state, such as a counter. A first walk finds those names."""
+    return digest(Walk(config, state=Walk(config, state=set()).assigned).parts)
+
+
+@cache
+def _is_library(module_name: str | None) -> bool:
+    if module_name in sys.builtin_module_names:
+        return True
+    file = getattr(sys.modules.get(module_name or ""), "__file__", None)
+    return bool(file and module_name != "__main__" and any(map(Path(file).is_relative_to, LIBRARIES)))
+
+
+class Walk:
+    """Functions count by their compiled code, which a notebook's have too, and a library's only by name."""
+
+    def __init__(self, config: RuntimeConfig, state: set[str]) -> None:
+        self.state, self.assigned = state, set[str]()
+        self.parts: list[str] = []
+        self._seen: dict[int, Any] = {}
+        self._depth = 0
+        self._setting([config.agents, config.prepare])
+
+    def _setting(self, value: Any) -> None:
+        if isinstance(value, LLMConfig):
+            self._provider(value.entry.target)
+            self._setting({name: x for name, x in value if name not in ("provider", "api_key")})
+        elif isinstance(value, BaseModel):
+            if isinstance(value, Reference) and getattr(value, "enabled", True):
+                entry = value.entry
+                self._setting([entry.name, entry.description, entry.parameters, entry.options])
+                self._value(entry.target)
+            # Without the defaults, so that a release which adds a key restarts no experiment.
+            defaults = {name: field.default for name, field in type(value).model_fields.items()}
+            self._setting({name: x for name, x in value if name != "impl" and x is not defaults.get(name)})
+        elif isinstance(value, Mapping):
+            self._setting(sorted(value.items(), key=lambda item: str(item[0])))
+        elif isinstance(value, list | tuple | set):
+            self.parts.append(f"[{len(value)}")
+            for item in sorted(value, key=repr) if isinstance(value, set) else value:
+                self._setting(item)
+        else:
+            self._value(value)
+
+    def _provider(self, target: Any) -> None:
+        """Its own code alone. What it holds is connections, keys and counts."""
+        function = inspect.unwrap(getattr(target, "complete", target))
+        self.parts.append(getattr(function, "__qualname__", type(function).__qualname__))
+        if hasattr(function, "__code__") and not _is_library(function.__module__):
+            self._code(function.__code__)
+
+    def _value(self, value: Any) -> None:
+        if isinstance(value, CONSTANTS):
+            self.parts.append(repr(value))
+        elif isinstance(value, re.Pattern):
+            self.parts.append(repr((value.pattern, value.flags)))
+        elif isinstance(value, tuple | frozenset):
+            for item in value if isinstance(value, tuple) else sorted(value, key=repr):
+                self._value(item)
+        elif id(value) not in self._seen and self._depth < MAX_DEPTH:
+            self._seen[id(value)] = value
+            self._depth += 1
+            self._object(value)
+            self._depth -= 1
+
+    def _object(self, value: Any) -> None:
+        if isinstance(value, Agent):
+            self._setting(value.runtime.config.agents)
+        elif isinstance(value, CodeType):
+            self._code(value)
+        elif isinstance(value, FunctionType):
+            self._function(value)
+        elif isinstance(value, MethodType):
+            self._value((value.__func__, value.__self__))
+        elif isinstance(value, partial):
+            self._value((value.func, value.args, *sorted(value.keywords.items())))
+        elif isinstance(value, staticmethod | classmethod | property):
+            self._value(value.fget if isinstance(value, property) else value.__func__)
+        elif isinstance(value, list | dict):  # data that a run may change, unless it is code
+            self._value(tuple(filter(inspect.isroutine, value.values() if isinstance(value, dict) else value)))
+        elif isinstance(value, type):
+            for kind in value.__mro__:
+                self.parts.append(kind.__qualname__)
+                if not _is_library(kind.__module__):
+                    self._named(x for x in vars(kind).items() if not x[0].startswith("__") or callable(x[1]))
+        elif not isinstance(value, ModuleType):
+            self._instance(value)
+
+    def _instance(self, value: Any) -> None:
+        self._value(type(value))
+        held = dict(getattr(value, "__dict__", {}))
+        if is_dataclass(value):
+            held |= {each.name: getattr(value, each.name, None) for each in fields(value)}
+        elif _is_library(type(value).__module__):  # it may wrap the user's code, as a toolset does
+            held = {name: x for name, x in held.items() if _may_hold_code(x)}
+        self._named(held.items())
+
+    def _function(self, function: FunctionType) -> None:
+        if _is_library(function.__globals__.get("__name__")):
+            self.parts.append(function.__qualname__)
+            self._named((name, x) for name, x in _enclosed(function) if _may_hold_code(x))
+            return
+        names = self._code(function.__code__)
+        self._value((function.__defaults__, *sorted((function.__kwdefaults__ or {}).items())))
+        self._named(_enclosed(function))
+        used = {name: function.__globals__[name] for name in names if name in function.__globals__}
+        self._named(used.items())
+        for module in used.values():
+            if isinstance(module, ModuleType) and not _is_library(module.__name__):
+                self._named((name, x) for name, x in vars(module).items() if name in names)
+
+    def _code(self, code: CodeType) -> set[str]:
+        """Returns the names that it uses."""
+        self.parts.append(repr((code.co_code, code.co_names, code.co_varnames)))
+        names = set(code.co_names)
+        for step in dis.get_instructions(code):
+            if (
+                step.opname == "STORE_GLOBAL"
+                or (step.opname == "STORE_DEREF" and step.argval in code.co_freevars)
+                or (step.opname == "STORE_ATTR" and code.co_name not in ("__init__", "__post_init__"))
+            ):
+                self.assigned.add(step.argval)
+        for constant in code.co_consts:
+            if isinstance(constant, CodeType):
+                names |= self._code(constant)
+            else:
+                self._value(constant)
+        return names
+
+    def _named(self, pairs: Iterable[tuple[str, Any]]) -> None:
+        for name, value in sorted(pairs, key=lambda pair: pair[0]):
+            if name not in self.state:
+                self._value(value)
+
+
+def _may_hold_code(value: Any) -> bool:
+    if isinstance(value, list | tuple):
+        return bool(value) and all(map(inspect.isroutine, value))
+    function = getattr(value, "__func__", value) if inspect.isroutine(value) else type(value)
+    return not _is_library(getattr(function, "__module__", "builtins"))
+
+
+def _enclosed(function: FunctionType) -> Iterable[tuple[str, Any]]:
+    for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
+        try:
+            yield name, cell.cell_contents
+        except ValueError:  # the enclosing function has yet to set it
+            continue

@@ -1,0 +1,113 @@
+"""Makes cases of stored sessions, and answers an agent's calls from what those recorded."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from pydantic import BaseModel, ConfigDict, ValidationError
+
+from openagents import Agent, Runtime, SessionError
+from openagents.display.text import arguments
+from openagents.journal.reader import RunLog
+from openagents.journal.records import Pending, Result, Start
+from openagents.signatures import explain
+
+
+class RecordedCall(BaseModel):
+    model_config = ConfigDict(extra="forbid")
+
+    tool: str
+    params: dict[str, Any] = {}
+    result: Any = None
+    error: str | None = None
+    idempotent: bool = False
+
+
+class Recording(BaseModel):
+    model_config = ConfigDict(extra="forbid")
+
+    calls: list[RecordedCall] = []
+    metadata: dict[str, str] = {}
+
+
+class NotRecorded(Exception):
+    """The agent made a call that the recording cannot answer."""
+
+
+def check_recording(given: Mapping[str, Any]) -> Recording:
+    try:
+        return Recording.model_validate(given)
+    except ValidationError as error:
+        raise ValueError(f'"recorded_session": {explain(error)}') from None
+
+
+async def cases_from_sessions(
+    source: Agent | Runtime, session_ids: Iterable[str] | None = None, *, where: Mapping[str, str] | None = None
+) -> list[dict[str, Any]]:
+    """A case for each session with a completed turn. Evaluating it runs no tool: the recording answers the calls.
+
+    By default it takes all the sessions whose metadata has `where`. The cases are JSON.
+    """
+    runtime = source.runtime if isinstance(source, Agent) else source
+    if session_ids is None:
+        session_ids = [info.session_id for info in reversed(await runtime.sessions(where=where))]
+    cases = []
+    for session_id in [session_ids] if isinstance(session_ids, str) else session_ids:
+        if (info := await runtime.session(session_id)) is None:
+            raise SessionError(f"There is no session {session_id!r}. Check the id and the store.")
+        turns = [turn for turn in await runtime.transcript(session_id) if turn.status == "completed"]
+        if not turns or not (where or {}).items() <= info.metadata.items():
+            continue
+        logs = [RunLog(await runtime.records(session_id, turn.run_id)) for turn in turns]
+        recording = Recording(calls=[call for log in logs for call in _calls(log)], metadata=info.metadata)
+        cases.append(
+            {
+                "id": session_id,
+                "input": [turn.input for turn in turns],
+                "expected": turns[-1].output,
+                "recorded_session": recording.model_dump(exclude_defaults=True),
+            }
+        )
+    return cases
+
+
+def _calls(log: RunLog) -> Iterable[RecordedCall]:
+    for effect in log.effects.values():
+        if result := effect.get(Result):
+            start = effect.get(Start)
+            yield RecordedCall(
+                tool=result.call.tool,
+                params=result.call.params,
+                result=result.shown or result.result,
+                error=result.error,
+                idempotent=bool(start and start.idempotent),
+            )
+
+
+class Playback:
+    """One conversation's way through a recording. A recorded call answers once, unless it is idempotent."""
+
+    def __init__(self, recording: Mapping[str, Any]) -> None:
+        self.recording = check_recording(recording)
+        self._unused = [*self.recording.calls]
+        self._answers: dict[str, RecordedCall] = {}
+
+    def decisions(self, log: RunLog) -> dict[str, dict[str, Any]]:
+        """For the calls that wait. Those decided already use up their answers too, as a resumed experiment needs."""
+        for call_id, pending in log.gated.items():
+            if call_id not in self._answers:
+                self._answers[call_id] = self._answer(pending)
+        answers = {call.id: self._answers[call.id] for call in log.undecided}
+        return {key: {"result": x.result} if x.error is None else {"error": x.error} for key, x in answers.items()}
+
+    def _answer(self, pending: Pending) -> RecordedCall:
+        def matches(call: RecordedCall) -> bool:
+            return call.tool == pending.call.tool and call.params in (pending.given, pending.call.params)
+
+        for index, call in enumerate(self._unused):
+            if matches(call):
+                return self._unused.pop(index)
+        earlier = [*filter(matches, self.recording.calls)]
+        if earlier and earlier[-1].idempotent:
+            return earlier[-1]
+        fault = "was made more often than it was recorded" if earlier else "was not recorded"
+        raise NotRecorded(f"The call {pending.call.tool}({arguments(pending.given):.500}) {fault}, so it did not run.")

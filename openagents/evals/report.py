@@ -1,0 +1,140 @@
+"""What an experiment found."""
+
+import json
+import math
+import os
+import tempfile
+import weakref
+import zlib
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from statistics import fmean
+from typing import Any
+
+from openagents import ConfigError, Record, Usage
+from openagents.errors import suggest
+from openagents.evals import estimates, files, views
+
+Row = dict[str, Any]
+
+
+class Traces:
+    """Each row's runs, in a temporary file, so that memory holds only the rows."""
+
+    def __init__(self) -> None:
+        self._file = tempfile.TemporaryFile()  # noqa: SIM115 - it lasts as long as the report
+        self._places: dict[int, tuple[int, int]] = {}
+        weakref.finalize(self, self._file.close)
+
+    def add(self, row_index: int, runs: Sequence[Sequence[Record]]) -> None:
+        start = self._file.seek(0, os.SEEK_END)
+        self._places[row_index] = start, self._file.write(zlib.compress(json.dumps(runs).encode(), 1))
+
+    def get(self, row_index: int) -> list[list[Record]]:
+        start, size = self._places[row_index]
+        self._file.seek(start)
+        return [[Record(*each) for each in run] for run in json.loads(zlib.decompress(self._file.read(size)))]
+
+
+@dataclass
+class Trace:
+    """The records of each of a row's runs: the agent's, and then the simulated user's and the judges'."""
+
+    runs: list[list[Record]]
+
+    def _repr_html_(self) -> str:
+        return views.runs_html(self.runs)
+
+
+class Report:
+    """`rows` go by variant, case and repeat. `other_usage` is what judges and simulated users spent."""
+
+    def __init__(self, rows: list[Row], traces: Traces, other_usage: Usage) -> None:
+        self.rows, self.other_usage, self._traces = rows, other_usage, traces
+        self._in_order = rows[:]  # the user may sort `rows`
+        by_variant: dict[str, list[Row]] = {}
+        for row in rows:
+            by_variant.setdefault(row["variant"], []).append(row)
+        self._repeats = rows[-1]["repeat"] + 1
+        self._passes = {name: _passes_by_case(own) for name, own in by_variant.items()}
+        self.summary = {name: self._summarize(own, [*self._passes[name].values()]) for name, own in by_variant.items()}
+
+    def _summarize(self, rows: list[Row], passes: list[int]) -> dict[str, Any]:
+        names = {name: None for row in rows for name in row["scores"]}
+        return {
+            "pass_rate": sum(passes) / len(rows),
+            "interval": estimates.rate_interval([count / self._repeats for count in passes], self._repeats),
+            "pass_hat_k": estimates.pass_hat_k(passes, self._repeats),
+            "scores": {name: _mean([row["scores"].get(name) for row in rows]) for name in names},
+            "usage": sum((row["usage"] for row in rows), Usage()),
+        }
+
+    def compare(self, baseline: str | None = None, variant: str | None = None) -> dict[str, Any]:
+        """The variant's pass rate less the baseline's, paired by case. By default, the second less the first.
+
+        `better` and `worse` are the ids of the cases that passed more and less often under the variant.
+        """
+        baseline = next(iter(self.summary)) if baseline is None else baseline
+        variant = next((name for name in self.summary if name != baseline), None) if variant is None else variant
+        if variant is None:
+            raise ConfigError("This report has one variant. To compare, give evaluate a mapping of two.")
+        for name in {baseline, variant} - self.summary.keys():
+            raise ConfigError(f'This report has no variant "{name}". {suggest(name, map(str, self.summary))}')
+        before, after = self._passes[baseline], self._passes[variant]
+        changes = {case: (after[case] - before[case]) / self._repeats for case in before}
+        return {
+            "baseline": baseline,
+            "variant": variant,
+            "difference": fmean(changes.values()),
+            "interval": estimates.difference_interval([*changes.values()]),
+            "better": [case for case, change in changes.items() if change > 0],
+            "worse": [case for case, change in changes.items() if change < 0],
+        }
+
+    def trace(self, row: Row | int) -> Trace:
+        """The runs behind a row, given as itself or as its index in `rows`. A notebook displays them."""
+        row = self.rows[row] if isinstance(row, int) else row
+        for index, each in enumerate(self._in_order):
+            if all(each[name] == row[name] for name in ("variant", "case", "repeat")):
+                return Trace(self._traces.get(index))
+        raise ConfigError("That row is not in this report. Give one of report.rows.")
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write a page with every trace (.html), or the rows (.csv, .jsonl)."""
+        target = Path(path).expanduser()
+        suffix = files.checked_suffix(target)
+        target.parent.mkdir(parents=True, exist_ok=True)
+        encoding = "utf-8-sig" if suffix == ".csv" else "utf-8"  # without the mark, Excel misreads UTF-8
+        with target.open("w", encoding=encoding, errors="backslashreplace", newline="") as file:
+            if suffix == ".html":
+                file.writelines(views.page(self._findings(), self._traces.get))
+            else:
+                (files.write_csv if suffix == ".csv" else files.write_json_lines)(self.rows, file)
+
+    def _findings(self) -> views.Findings:
+        comparisons = [self.compare(variant=name) for name in [*self.summary][1:]]
+        return views.Findings(self._in_order, self.summary, comparisons, self.other_usage)
+
+    def __repr__(self) -> str:
+        return views.text(self._findings())
+
+    def _repr_html_(self) -> str:
+        return "".join(views.fragment(self._findings(), self._traces.get, views.NOTEBOOK_ROWS))
+
+
+def _passes_by_case(rows: list[Row]) -> Counter[Any]:
+    passes = Counter[Any]()
+    for row in rows:
+        passes[row["case"]] += row["passed"]
+    return passes
+
+
+def _mean(scores: list[Any]) -> float | None:
+    """A row with no score counts against a check that gives bools, and is left out of one that gives numbers."""
+    given = [score for score in scores if score is not None]
+    if all(isinstance(score, bool) for score in given):
+        return sum(given) / len(scores)
+    numbers = [score for score in given if not math.isnan(score)]
+    return sum(numbers) / len(numbers) if numbers else None
