@@ -98,6 +98,30 @@ def build_parser() -> ArgumentParser:
     trace.add_argument("--run", metavar="ID", help="default: the session's last")
     trace.add_argument("--html", metavar="FILE", nargs="?", const="-", help="write a page to FILE, or standard output")
 
+    evaluation = command("eval", "evaluating:command", "run the agent over cases, and score its answers")
+    evaluation.add_argument("cases", metavar="CASES", help="a JSONL or CSV file")
+    for option, value, meaning in (
+        ("check", "MODULE:FUNCTION", "a check, looked for beside the config"),
+        ("agent", "ID", "an agent to run; needed if the config has several"),
+        ("baseline", "CONFIG", "another config, to compare with"),
+        ("save", "FILE", "write the report as .html, .csv or .jsonl"),
+    ):
+        meaning = f"{meaning}; may be repeated"
+        kind = Path if option == "save" else str
+        evaluation.add_argument(f"--{option}", metavar=value, type=kind, action="append", default=[], help=meaning)
+    evaluation.add_argument("--repeats", metavar="N", type=_whole, default=1, help="runs of each case (default: 1)")
+    evaluation.add_argument("--concurrency", metavar="N", type=_whole, default=8, help="rows at a time (default: 8)")
+    evaluation.add_argument("--store", metavar="FILE", help="keep the runs here, so that none is asked for twice")
+    meaning = "exit with status 1 if a pass rate is under this, from 0 to 1"
+    evaluation.add_argument("--min-pass-rate", metavar="RATE", type=float, default=0, help=meaning)
+    evaluation.add_argument("--json", action="store_true", help="print JSON")
+
+    export = command("export", "exporting:command", "write stored sessions as chat JSONL, for fine-tuning")
+    export.add_argument("--session", metavar="ID", action="append", default=[], help="default: all; may be repeated")
+    meaning = "only those with this metadata; may be repeated"
+    export.add_argument("--metadata", metavar="KEY=VALUE", type=_pair, action="append", default=[], help=meaning)
+    export.add_argument("--output", metavar="FILE", type=Path, help="default: standard output")
+
     check = command("check", "inspecting:check", "validate a config and build its plugins, calling nothing")
     meaning = "also replay the paused and unfinished runs, and list those that this code would strand"
     check.add_argument("--runs", action="store_true", help=meaning)

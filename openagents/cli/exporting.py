@@ -27,8 +27,8 @@ def command(args: Namespace) -> None:
 async def _export(args: Namespace) -> None:
     async with Runtime(load(args.config, store_only=True)) as runtime:
         named = [await existing(runtime, session_id) for session_id in args.session]
-        infos = named or (await runtime.sessions(where=dict(args.where)))[::-1]
-        infos = [info for info in infos if dict(args.where).items() <= info.metadata.items()]
+        infos = named or (await runtime.sessions(where=dict(args.metadata)))[::-1]
+        infos = [info for info in infos if dict(args.metadata).items() <= info.metadata.items()]
         if not infos:
             raise SessionError("There is no session to export. `sessions` lists those that are stored.")
         lines = 0

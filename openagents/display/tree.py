@@ -11,6 +11,7 @@ from openagents.journal import records as kinds
 from openagents.journal.reader import RunLog, parent_keys, parse
 
 WITHHELD = "(not shown, since a hook reviews it)"
+AS_BEFORE = "(as in an earlier request of this session)"
 
 
 @dataclass(slots=True)
@@ -182,7 +183,11 @@ def _describe_ask(span: Span, ask: kinds.Ask) -> None:
     span.name, span.usage = ask.model or ask.provider, Usage() + (ask.own_usage or reply.usage)
     span.summary = text or ("calls " + ", ".join(call.tool for call in calls) if calls else "")
     span.note = {"length": "cut short", "refusal": "refused"}.get(reply.finish_reason, "")
+    instructions = ask.instructions or (ask.instructions_id and AS_BEFORE)
+    tools = "\n".join(f"{tool.name}: {tool.description}".removesuffix(": ") for tool in ask.tools)
     details = {
+        "Instructions": ask.instructions_id and WITHHELD if ask.private else instructions,
+        "Tools": tools or (ask.tools_id and AS_BEFORE),
         "Prompt": "" if ask.private else "\n".join(message.text for message in ask.prompt),
         "Reasoning": reasoning,
         "Reply": text,

@@ -5,6 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 from openagents.context import Context, as_messages
+from openagents.engine.briefing import note_briefing
 from openagents.engine.control import take_steering
 from openagents.engine.models import Exchange, written_call
 from openagents.engine.replay import Scope
@@ -157,6 +158,7 @@ class Question:
         record.kept, record.prompt, record.offered = self.keep, self.prompt or (), offered if has_strayed else None
         record.folded = sender.folded if reply.tool_calls else None
         record.private, record.spoken, record.sample = run.is_private, spoken, run.sample
+        note_briefing(record, sender.instructions, request.tools, run.briefings)
         return record
 
     def _fault(self, reply: Reply) -> str | None:

@@ -60,6 +60,7 @@ class Run:
         open_calls: The model's calls that are in the messages, and that the pattern has not yet passed on.
         stray_calls: The model's calls of tools that were not on offer.
         trim: How its conversation is cut for the model; `opening_trim` is how the earlier turns left it.
+        briefings: The ids of the instructions and tools that the journal spells out already.
         sample: The server's count of the latest request.
         streamed: What listeners have been given of the answer; `final_text` is the rest of it.
     """
@@ -94,6 +95,9 @@ class Run:
         self.sample = self.sample or (None if effect else begin.sample)
         self.trimmed_turns: dict[int, Turn] = {}
         self.input_fault = ""
+        self.briefings: set[str] = parent[0].briefings if parent else {*begin.briefings}
+        if replay.log and not parent:
+            self.briefings.update(*(ask.spelled_out for ask in replay.log.of(Ask)))
         self.scope = Scope(replay, key, "pattern", key, parent[1].can_pause if parent else True)
         own = {"scratch": {}, "memory_view": {}, "messages": [begin.message], "tool_results": []}
         shared = {"state": replay.state, **{name: SimpleNamespace(value=value) for name, value in own.items()}}

@@ -50,6 +50,7 @@ class Sender:
     def __post_init__(self) -> None:
         self.run: Run = self.context._run
         self.folded: list[str] | None = None
+        self.instructions = ""  # of the latest request, for its record
 
     async def send(self, exchange: Exchange, extra: list[Message], tools: list[ToolSpec]) -> tuple[Request, Reply]:
         """The first model's reply, or else a fallback's."""
@@ -156,11 +157,17 @@ class Sender:
         system = _with_summary(system, summary if self.instead is None else "")
         messages = well_formed([Message("system", system), *messages] if system else messages)
         request = Request(messages, tools, self.output.schema if self.output else None, {**self.options})
+        # Notes and summaries have records of their own. A pattern's own system message may quote a draft.
+        has_own_system = bool(self.instead and self.instead[0].role == "system")
+        self.instructions = "" if has_own_system else self.run.setup.instructions
         if "before_model" in self.run.agent.hooks:
             request.messages = [replace(message) for message in messages]  # it may edit them in place
             request.tools = [ToolSpec(tool.name, tool.description, deepcopy(tool.parameters)) for tool in tools]
             request = await self.run.hook("before_model", request, self.context)
             request.messages = well_formed(as_messages(request.messages))
+            reviewed_system = "\n\n".join(x.text for x in request.messages if x.role == "system")
+            if reviewed_system != system and not has_own_system:
+                self.instructions = reviewed_system
         if self.fold:
             self.folded = [tool.name for tool in request.tools]
             request.tools = self.fold(request.tools)

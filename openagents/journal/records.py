@@ -15,6 +15,7 @@ from openagents.messages import Attachment, Message, Reply, ToolCall, ToolSpec, 
 # A session stays in the first format, which the first release reads, until it needs a newer kind of record.
 FORMAT, NEWEST_FORMAT = 1, 2
 MAX_DEPTH = 200
+MAX_BRIEFINGS = 16
 MAX_INT_BITS = 14_000  # Python reads no longer integer back from JSON
 # Stored keys hash an effect's label, so these must never change.
 LABELS = {
@@ -121,6 +122,7 @@ class Boundary(Entry):
     handed_on_by: Sequence[str] = ()
     dropped: Sequence[Sequence[int]] = ()
     undone: Sequence[ToolCall] = ()
+    briefings: Sequence[str] = ()  # the ids of the latest instructions and tools that an ask's record spells out
 
     def turns_before(self, stored_turn: int) -> int:
         return stored_turn - sum(stop - start for start, stop in self.dropped)
@@ -398,6 +400,7 @@ class Ask(Finish):
     `offered` names the request's tools, if the model called another. `private` keeps the text from
     observers, since a hook has yet to see it. `spoken` says that it was streamed as the answer.
     `folded` names the tools that hooks left in the request, if the model was offered others in their place.
+    `instructions_id` and `tools_id` name what the request had. Only the first ask with an id spells it out.
     """
 
     kind = "ask"
@@ -413,6 +416,14 @@ class Ask(Finish):
     private: bool = False
     spoken: bool = False
     sample: Sample | None = None
+    instructions_id: str = ""
+    tools_id: str = ""
+    instructions: str = ""
+    tools: Sequence[ToolSpec] = ()
+
+    @property
+    def spelled_out(self) -> list[str]:
+        return [self.instructions_id] * bool(self.instructions) + [self.tools_id] * bool(self.tools)
 
     def event(self) -> Announcement:
         shown = Reply(tool_calls=self.reply.tool_calls) if self.private else self.reply

@@ -22,6 +22,7 @@ from openagents.errors import StoreError
 from openagents.journal.reader import KINDS, RunLog, as_history, parse
 from openagents.journal.records import (
     FORMAT,
+    MAX_BRIEFINGS,
     Ask,
     Begin,
     Boundary,
@@ -241,6 +242,8 @@ class Journal:
         end.metadata = dict(metadata or {}) or None
         for entry in self._entries:
             end.format = max(end.format, getattr(entry, "format", FORMAT))
+            if isinstance(entry, Ask) and (new := entry.spelled_out):
+                end.briefings = [*end.briefings, *new][-MAX_BRIEFINGS:]
             match entry:
                 case _ if not entry.is_outermost:
                     pass

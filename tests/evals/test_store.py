@@ -1,0 +1,157 @@
+import json
+import signal
+import subprocess
+import sys
+from collections import Counter
+
+import anyio
+import pytest
+
+from openagents import Agent, ProviderError, toolset
+from openagents.evals import evaluate
+from tests.evals.helpers import Model, answering, cases_of, exact
+
+SOURCE = """
+from openagents import Final
+PROMPT, calls, log = "p", 0, []
+def helper(): return "h"
+def look(word: str):
+    global calls
+    calls += 1
+    log.append(word)
+    return helper()
+def before_tool(call): return print(end="")
+async def decide(context):
+    await context.call_tool("look", {"word": PROMPT})
+    return Final((await context.ask()).text)
+class Shop:
+    def __init__(self): self.sold = 0
+    def sell(self):
+        self.sold += 1
+inner = Agent(id="inner", llm="mock", instructions="sub")
+agent = Agent(
+    llm={"provider": llm, "temperature": 0, "api_key": "k1"}, instructions="Be brief.", pattern=decide,
+    tools=[look, toolset(Shop()), inner], hooks=[before_tool],
+)
+"""
+CHANGES = [
+    ("Be brief.", "Be long."), ('"temperature": 0', '"temperature": 1'), ('"p"', '"q"'), ('"h"', '"i"'),
+    ("word: str", "word: object"), ('print(end="")', "None"), (").text", ").text.strip()"), ("+= 1\ninner", "+= 2\ninner"),
+    ('"sub"', '"other"'),
+]  # fmt: skip
+
+
+@pytest.mark.anyio
+async def test_a_variant_starts_afresh_only_when_it_has_changed(tmp_path):
+    llm = Model()
+
+    def build(source):
+        exec(source, names := {"Agent": Agent, "toolset": toolset, "llm": llm, "__name__": "cell"})
+        return names["agent"]
+
+    async def is_asked(agent):
+        llm.requests.clear()
+        assert (await evaluate(agent, cases_of("a"), store=tmp_path / "e.db")).rows[0]["passed"]
+        return bool(llm.requests)
+
+    assert await is_asked(agent := build(SOURCE)) and not await is_asked(agent)
+    assert not await is_asked(build("# moved\n" + SOURCE.replace("k1", "k2")))
+    assert [change for change in CHANGES if not await is_asked(build(SOURCE.replace(*change)))] == []
+
+
+@pytest.mark.anyio
+async def test_new_checks_cases_and_repeats_ask_only_for_what_is_new(tmp_path):
+    agent, store = Agent(llm=(llm := Model())), tmp_path / "e.db"
+    first = await evaluate(agent, [{"input": "a", "expected": "A"}], [exact], store=store)
+    cases = [{"input": "b", "expected": "B"}, {"input": "a", "expected": "other"}]
+    second = await evaluate(agent, cases, [exact], repeats=2, store=store)
+    assert [row["passed"] for row in second.rows] == [True, True, False, False] and len(llm.requests) == 4
+    assert [first.rows[0][name] for name in ("usage", "seconds")] == [second.rows[2][x] for x in ("usage", "seconds")]
+
+
+@pytest.mark.anyio
+async def test_a_failure_stands_and_an_outage_is_tried_again(tmp_path):
+    errors = {"bad": ProviderError("no", status=400), "down": ProviderError("later", status=503, retryable=True)}
+
+    def answer(text):
+        if text in errors:
+            raise errors[text]
+        return text
+
+    agent = Agent(llm={"provider": Model(answer), "max_retries": 0})
+    first = await evaluate(agent, cases_of("bad", "down"), store=tmp_path / "e.db")
+    errors.clear()
+    second = await evaluate(agent, cases_of("bad", "down"), store=tmp_path / "e.db")
+    assert [row["passed"] for row in first.rows + second.rows] == [False, False, False, True]
+    assert second.rows[0] == first.rows[0]
+
+
+@pytest.mark.anyio
+async def test_a_cancelled_row_goes_on_without_repeating_its_call(tmp_path):
+    scope, done = anyio.CancelScope(), []
+
+    async def pay() -> str:
+        done.append(1)
+        return "paid"
+
+    async def before_model(request):
+        if done and not scope.cancel_called:
+            scope.cancel()
+            await anyio.sleep_forever()
+
+    agent = Agent(llm="mock", tools=[pay], hooks=[before_model])
+    with scope:
+        await evaluate(agent, [{"input": "/tool pay"}], store=tmp_path / "e.db")
+    [row] = (await evaluate(agent, [{"input": "/tool pay"}], store=tmp_path / "e.db")).rows
+    assert scope.cancelled_caught and row["output"] == "paid" and done == [1]
+
+
+@pytest.mark.anyio
+async def test_without_a_store_nothing_is_remembered():
+    agent = answering(lambda text, answers=iter("xy"): next(answers))  # noqa: B008
+    assert [(await evaluate(agent, cases_of("a"))).rows[0]["output"] for _ in range(2)] == ["x", "y"]
+
+
+EXPERIMENT = """
+import gc, json, os, signal, sys, tracemalloc
+import anyio
+from openagents import Agent, Reply
+from openagents.evals import evaluate
+
+asked, sizes = 0, []
+
+async def model(request):
+    global asked
+    asked += 1
+    print(request.messages[-1].text, file=sys.stderr, flush=True)
+    if asked == int(sys.argv[2]):
+        os.kill(os.getpid(), signal.SIGKILL)
+    if asked == 50:
+        tracemalloc.start()
+    if asked in (100, 450):
+        gc.collect()
+        sizes.append(tracemalloc.get_traced_memory()[0])
+    return Reply("ok", reasoning=os.urandom(10_000).hex())
+
+async def main():
+    cases = [{"input": str(number)} for number in range(1000)]
+    report = await evaluate(Agent(llm=model), cases, concurrency=16, store=sys.argv[3] or None)
+    print(json.dumps([sum(row["passed"] for row in report.rows), (sizes[1] - sizes[0]) / 350]))
+
+anyio.run(main, backend=sys.argv[1])
+"""
+
+
+@pytest.mark.real
+def test_a_killed_experiment_asks_again_only_for_what_was_in_flight(tmp_path):
+    def run(*args):
+        return subprocess.run([sys.executable, "-c", EXPERIMENT, *map(str, args)], capture_output=True, text=True)
+
+    killed, resumed = run("asyncio", 500, tmp_path / "e.db"), run("trio", 0, tmp_path / "e.db")
+    assert killed.returncode == -signal.SIGKILL and resumed.returncode == 0, resumed.stderr[-2000:]
+    asked = Counter((killed.stderr + resumed.stderr).split())
+    assert len(asked) == 1000 and 1 <= asked.total() - 1000 <= 16
+    for finished in (resumed, run("asyncio", 0, "")):
+        passed, bytes_a_row = json.loads(finished.stdout)
+        print(asked.total() - 1000, "asked again;", bytes_a_row, "bytes a row")
+        assert passed == 1000 and bytes_a_row < 4000  # a row's journal has 40,000
