@@ -37,6 +37,7 @@ def test_the_example_runs_and_each_cell_may_run_twice():
     assert "The number on the receipt." in entry and "teapot" in answer and "→ order_status" in streamed
     assert ">needs approval<" in agent and ">paused<" in paused and ">approved<" in trace
     assert "'refunded': 42.5" in again
+    assert "first_result against react: -33.3 points" in streamed
 
 
 def test_an_edited_cell_replaces_its_tool_and_run_sync_shares_the_session():
