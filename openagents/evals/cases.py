@@ -17,6 +17,7 @@ OWN_COLUMNS = ("input", "id", "expected")
 MAX_CELL_CHARS = 10_000_000
 MAX_PROBLEMS = 20
 MAX_TITLE_LINES = 20
+FENCE = "```"  # around cases that were pasted from a chat
 
 
 def load_cases(source: Cases) -> list[Case]:
@@ -87,7 +88,7 @@ def _read(path: Path) -> list[tuple[str, Any]]:
 
 def _json_lines(file: TextIO) -> Iterator[tuple[int, Any]]:
     for number, line in enumerate(file, 1):
-        if line.strip() and not line.lstrip().startswith(("#", "//")):
+        if line.strip() and not line.lstrip().startswith(("#", "//", FENCE)):
             try:
                 yield number, json.loads(line.rstrip(), object_pairs_hook=_without_repeats)
             except json.JSONDecodeError as error:
@@ -120,7 +121,7 @@ def _table(file: TextIO) -> Iterator[tuple[int, Any]]:
     try:
         _without_repeats([(name, None) for name in header if name])
         for cells in reader:
-            if any(map(str.strip, cells)) and _column_names(cells) != header:
+            if "".join(cells).strip() not in ("", FENCE) and _column_names(cells) != header:
                 yield number, _row(header, cells, delimiter)
             number = start + reader.line_num + 1
     except csv.Error as error:

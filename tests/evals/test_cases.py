@@ -14,6 +14,7 @@ WANTED = [{"id": "007", "input": "你好, a\nb", "expected": "1.50"}, {"id": "b"
     [
         ("my 用例.csv", '\ufeffid,input,expected\r\n007,"你好, a\r\nb",1.50\r\n,,\r\n\r\nb,x\r\n'),
         ("c.CSV", 'sep=;\nMy cases\n\nID; Input ;Expected;\n007; "你好, a\nb";1.50;\nb;x;;\n'),
+        ("c.csv", '```csv\nid,input,expected\n007,"你好, a\nb",1.50\nb,x,\n```\n'),
         ("c.tsv", 'id\tinput\texpected\n007\t"你好, a\nb"\t1.50\nb\tx\t'),
         (
             "c.jsonl",
