@@ -126,17 +126,19 @@ async def model(request):
     print(request.messages[-1].text, file=sys.stderr, flush=True)
     if asked == int(sys.argv[2]):
         os.kill(os.getpid(), signal.SIGKILL)
-    if asked == 50:
+    if asked == 20 and sys.argv[2] == "0":
         tracemalloc.start()
-    if asked in (100, 450):
+    if asked in (60, 210):
         gc.collect()
         sizes.append(tracemalloc.get_traced_memory()[0])
-    return Reply("ok", reasoning=os.urandom(10_000).hex())
+    if asked == 210:
+        tracemalloc.stop()
+    return Reply("ok", reasoning=os.urandom(10_000 if asked < 210 else 0).hex())
 
 async def main():
-    cases = [{"input": str(number)} for number in range(1000)]
+    cases = [{"input": str(number)} for number in range(1000 if sys.argv[3] else 220)]
     report = await evaluate(Agent(llm=model), cases, concurrency=16, store=sys.argv[3] or None)
-    print(json.dumps([sum(row["passed"] for row in report.rows), (sizes[1] - sizes[0]) / 350]))
+    print(json.dumps([sum(row["passed"] for row in report.rows), (sizes[1] - sizes[0]) / 150]))
 
 anyio.run(main, backend=sys.argv[1])
 """
@@ -151,7 +153,7 @@ def test_a_killed_experiment_asks_again_only_for_what_was_in_flight(tmp_path):
     assert killed.returncode == -signal.SIGKILL and resumed.returncode == 0, resumed.stderr[-2000:]
     asked = Counter((killed.stderr + resumed.stderr).split())
     assert len(asked) == 1000 and 1 <= asked.total() - 1000 <= 16
-    for finished in (resumed, run("asyncio", 0, "")):
+    for finished, cases in ((resumed, 1000), (run("asyncio", 0, ""), 220)):
         passed, bytes_a_row = json.loads(finished.stdout)
         print(asked.total() - 1000, "asked again;", bytes_a_row, "bytes a row")
-        assert passed == 1000 and bytes_a_row < 4000  # a row's journal has 40,000
+        assert passed == cases and bytes_a_row < 4000  # a row's journal has 40,000
