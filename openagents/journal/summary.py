@@ -47,15 +47,20 @@ class Summary:
     failed: list[str] = field(default_factory=list)  # the keys of pending calls with a failure, which may be voided
 
     def to_json(self) -> str:
-        return _encode({name: value for name, value in vars(self).items() if value or value == ""})
+        stored = {name: value for name, value in vars(self).items() if value or value == ""}
+        if self.run_id:  # JSON alone would join two surrogates into one character, and so into another id
+            stored["run_id"] = self.run_id.encode("unicode_escape").decode()
+        return _encode(stored)
 
     @classmethod
     def from_json(cls, text: str | bytes | None) -> Self:
         """An empty summary if there is none or it cannot be read, since the records can always make it again."""
         try:
-            return cls(**json.loads(text)) if text else cls()
+            summary = cls(**json.loads(text)) if text else cls()
+            summary.run_id = summary.run_id and summary.run_id.encode().decode("unicode_escape")
         except MALFORMED:
             return cls()
+        return summary
 
     def fold(self, records: Iterable[Record]) -> Self:
         """Take in the records that come next. A damaged one raises nothing here: it spoils its run's `info`."""
