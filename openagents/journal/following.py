@@ -98,9 +98,8 @@ class Tail:
             await self.read()
 
     async def read(self) -> list[Entry]:
-        entries = await call_store(self.store, self._read)
-        await anyio.lowlevel.checkpoint_if_cancelled()
-        return entries
+        await anyio.lowlevel.checkpoint_if_cancelled()  # not after the read, whose entries would be lost
+        return await call_store(self.store, self._read)
 
     def _read(self) -> list[Entry]:
         # The lease is looked at first: whoever has let go has written all that it will.
@@ -125,21 +124,29 @@ class Tail:
 
 @dataclass
 class Cursor:
-    """Past `count` events of the record at `position`, and then `chars` of the next reply, whose checksum is `crc`."""
+    """Past `count` events of the record at `position`, and then `chars` of the next reply, whose checksum is `crc`.
 
+    `session` is a checksum of the session's id, since a position means nothing in another journal.
+    """
+
+    session: int
     position: int = -1
     count: int = 0
     chars: int = 0
     crc: int = 0
 
     @classmethod
-    def parse(cls, text: str | None) -> "Cursor":
-        if text and not (isinstance(text, str) and re.fullmatch(r"-?\d{1,18}(\.\d{1,18}){3}", text)):
-            raise ConfigError(f"{text!r:.100} is no cursor. Give an event's own, or none to start from the beginning.")
-        return cls(*map(int, text.split("."))) if text else cls()
+    def parse(cls, text: str | None, session_id: str) -> "Cursor":
+        session = _checksum(session_id)
+        if text and not (isinstance(text, str) and re.fullmatch(rf"{session}\.-?\d{{1,18}}(\.\d{{1,18}}){{3}}", text)):
+            raise ConfigError(
+                f"{text!r:.100} is no cursor of session {session_id!r:.200}. "
+                "Give one of its events' own, or none to start from the beginning."
+            )
+        return cls(*map(int, text.split("."))) if text else cls(session)
 
     def __str__(self) -> str:
-        return f"{self.position}.{self.count}.{self.chars}.{self.crc}"
+        return f"{self.session}.{self.position}.{self.count}.{self.chars}.{self.crc}"
 
 
 def _checksum(text: str, start: int = 0) -> int:
@@ -153,7 +160,7 @@ class Follower:
     """
 
     def __init__(self, tail: Tail, after: str | None) -> None:
-        self._tail, self._cursor = tail, Cursor.parse(after)
+        self._tail, self._cursor = tail, Cursor.parse(after, tail.session_id)
         self._narrator: Narrator | None = None
         self._place = (-1, 0)
         self._recorded_replies: set[str] = set()

@@ -68,7 +68,7 @@ async def events(runtime: Runtime, request: Request) -> Response:
     # A browser that reconnects keeps its first URL, so the header is the later of the two.
     after = request.headers.get("last-event-id") or request.query_params.get("after")
     try:
-        Cursor.parse(after)
+        Cursor.parse(after, request.path_params["session_id"])
     except ConfigError as error:
         raise HTTPError(400, str(error)) from None
     run = await _attached(runtime, request, request.query_params.get("run_id"))

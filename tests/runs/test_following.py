@@ -138,7 +138,8 @@ async def test_bad_cursors_and_ids_are_named(store):
     async with Agent(llm="mock", session=store) as agent:
         run = await agent.start("go", session_id="s")
         assert kept(await heard(run))
-        for cursor in ("x", "1.2", 5):
+        elsewhere = await heard(await agent.start("go", session_id="elsewhere"))
+        for cursor in ("x", "1.2", 5, elsewhere[0].cursor):
             with pytest.raises(ConfigError, match="no cursor"):
                 await heard(run, cursor)
         for ids in (["other"], ["s", "other"]):

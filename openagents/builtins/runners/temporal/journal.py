@@ -60,7 +60,10 @@ class RunJournal:
             async with anyio.create_task_group() as tasks:
                 if self._job.listener and self._run_id is not None:
                     tail = UntilOutcome(self._store, self.session_id, self._run_id, feed)
-                    tasks.start_soon(self._follow, Follower(tail, last and str(Cursor(last.position, ALL_EVENTS))))
+                    after = Cursor.parse(None, self.session_id)
+                    if last:
+                        after.position, after.count = last.position, ALL_EVENTS
+                    tasks.start_soon(self._follow, Follower(tail, str(after)))
                 yield
                 feed.end()
         except BaseExceptionGroup as group:
