@@ -231,9 +231,12 @@ class Run:
         self.context._shared["memory_view"].value = {}
 
     def exceeded(self, limit: str) -> LimitExceeded:
+        value = getattr(self.setup.limits, limit)
+        is_configured = value == getattr(self.agent.config.runtime, limit)
+        setting = f"runtime.{limit}" if is_configured else f"{limit} in the limits that the caller or prepare sets,"
         return LimitExceeded(
-            f'Agent "{self.setup.agent_id}" went over {limit} ({getattr(self.setup.limits, limit)}). '
-            f"Raise runtime.{limit} and resume the run, or start a new one.",
+            f'Agent "{self.setup.agent_id}" went over {limit} ({value}). '
+            f"Raise {setting} and resume the run, or start a new one.",
             limit=limit,
             usage=self.usage,
         )

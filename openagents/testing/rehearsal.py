@@ -25,6 +25,7 @@ from openagents.journal.writer import Journal
 from openagents.testing.plugins import new_store, rewind, store_of
 
 AT_ONCE, MAX_SECONDS = 8, 60
+STAND_IN = {"provider": "mock"}
 
 
 class Finding(NamedTuple):
@@ -135,13 +136,15 @@ async def _rehearse(runtime: Runtime, info: SessionInfo, delegators: set[str]) -
             return Finding(info)
         job = Job(session_id=info.session_id)
         if log.begin.with_llm:  # whoever resumes it gives the real one, and its prices
-            job.llm, job.limits = "mock", {"max_cost": None}
+            job.llm, job.limits = STAND_IN, {"max_cost": None}
         opened = await open_run(journal, job, runtime._host, runtime._agents, EventBus(1))
         assert isinstance(opened, Run)
         _check_handoffs(opened, log)
         replay = Rehearsal(journal, opened.replay.state, log, delegators)
         run = Run(opened.agent, opened.setup, opened.job, opened.begin, replay, opened.bus, ENGINE)
         run.trim, run.opening_trim = opened.trim, opened.opening_trim
+        if opened.job.llm is STAND_IN:
+            replay.warnings.append("It began with an llm that prepare does not give, so whoever resumes it must.")
         try:
             if replay.recorded:
                 await live(run)

@@ -171,3 +171,17 @@ def test_what_cannot_be_checked_or_would_fail_is_a_warning(cli, deploy, check):
     send(cli)
     deploy({"id": "desk"})
     assert (found := check()).status == 0 and "would fail, even if approved" in found.out
+
+
+def give_a_model(job):
+    job.llm = {"provider": f"{HERE}.model"}
+
+
+def test_a_model_that_prepare_no_longer_gives_is_a_warning(cli, deploy, check, tmp_path):
+    deploy(DESKS["plain"])
+    path = tmp_path / "agent.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"prepare": f"{HERE}:give_a_model"}))
+    assert send(cli) == 3
+    assert "warning" not in check().out
+    deploy(DESKS["plain"])
+    assert "It began with an llm that prepare does not give" in check().out

@@ -2,7 +2,7 @@ import jsonschema
 import pytest
 from mcp import Client
 
-from openagents import Agent, Reply, load_config
+from openagents import Agent, LimitExceeded, Reply, load_config
 from openagents.server.mcp import Offer
 from openagents.testing import call, scripted
 from tests.server.helpers import chat, client, events
@@ -110,3 +110,11 @@ async def test_mcp_offers_the_tools_of_an_agent_that_prepare_shapes():
         asked = await mcp.call_tool("a", {"input_text": QUESTION})
         handed = await mcp.call_tool("a", {"input_text": "/tool transfer_to_b"})
     assert asked.is_error and '"Which?"' in asked.content[0].text and not handed.is_error
+
+
+async def test_a_limit_from_prepare_is_not_blamed_on_the_config():
+    def prepare(job):
+        job.limits = {"max_steps": 1}
+
+    with pytest.raises(LimitExceeded, match="that the caller or prepare sets"):
+        await Agent(llm="mock", tools=["calc"], prepare=prepare).run("/tool calc 1+1")
