@@ -15,8 +15,8 @@ from openagents.engine.approval import new_decisions
 from openagents.engine.shaping import checked_metadata
 from openagents.errors import ConfigError, NoSuchSession, SessionError, suggest
 from openagents.journal import access
-from openagents.journal.reader import RunLog, as_turn
-from openagents.journal.records import Begin, End, Rewind
+from openagents.journal.reader import RunLog, as_turn, parse
+from openagents.journal.records import Begin, Decision, End, Rewind
 from openagents.journal.summary import Query
 from openagents.journal.writer import Journal
 from openagents.messages import ToolCall, Turn
@@ -122,6 +122,15 @@ class Sessions:
         journal.stored_turns, last = log.begin.stored_turns, log.begin.turns_before(log.turn)
         ends = await call_store(self._store, lambda: [*journal.ends_now(range(last)[wanted.start : wanted.stop])])
         return [as_turn(run_id, end) for _, run_id, end in ends] + ([log.as_turn()] if last in wanted else [])
+
+    async def _edits(self, session_id: str, run_ids: set[str]) -> dict[str, dict[str, dict[str, Any]]]:
+        """The arguments that approvers put in place of the model's in these runs, by run id and then call id."""
+        edits: dict[str, dict[str, dict[str, Any]]] = {}
+        journal = await self._for_reading(session_id)
+        for record in await journal.read(kind=Decision.kind):
+            if record.run_id in run_ids and (decision := parse(record, Decision)).params is not None:
+                edits.setdefault(record.run_id, {})[decision.call_id] = decision.params
+        return edits
 
     async def close(self, session_id: str, run_id: str | None) -> bool:
         async with self._held(session_id) as journal:

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass, field
+from typing import Any
 
 from starlette.requests import Request
 from starlette.responses import Response
@@ -21,9 +22,14 @@ PAGE_SIZE = 50
 
 @dataclass
 class Session(SessionInfo):
-    """A session, the state of its last run, and its turns."""
+    """A session, the state of its last run, and its turns.
+
+    The turns show each call as the model wrote it. `edits` has the arguments that an approver gave in their place,
+    by run id and then call id.
+    """
 
     transcript: list[Turn] = field(kw_only=True)
+    edits: dict[str, dict[str, dict[str, Any]]] = field(kw_only=True)
 
 
 @dataclass
@@ -55,7 +61,9 @@ async def session(runtime: Runtime, request: Request) -> Response:
     # Held to the count that the client is told, from which it works out each turn's index.
     stop = info.turns if before is None else min(before, info.turns)
     wanted = range(0 if limit is None else max(stop - limit, 0), stop)
-    return json_response(plain(info) | {"transcript": await runtime._sessions._page(info.session_id, wanted)})
+    turns = await runtime._sessions._page(info.session_id, wanted)
+    edits = await runtime._sessions._edits(info.session_id, {turn.run_id for turn in turns})
+    return json_response(plain(info) | {"transcript": turns, "edits": edits})
 
 
 async def delete(runtime: Runtime, request: Request) -> Response:

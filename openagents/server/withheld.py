@@ -1,4 +1,7 @@
-"""Keeps from clients what may quote text that a hook would mask: errors, and the first release's drafts."""
+"""Keeps from clients what may quote text that a hook would mask: errors, and the first release's drafts.
+
+Instructions are kept from them too.
+"""
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -27,22 +30,22 @@ def without_drafts(runtime: Runtime) -> Iterator[None]:
 
 def shown_records(runtime: Runtime, records: Sequence[Record]) -> list[Record]:
     """A run's records, for its trace."""
-    if not (points := _masking_points(runtime.config)):
-        return [*records]
+    points = _masking_points(runtime.config)
     masked = (_masked(parse(record, Entry), points) for record in records)
     return [record._replace(data=encode(x)) if x else record for record, x in zip(records, masked, strict=True)]
 
 
 def _masked(entry: Entry, points: set[str]) -> Entry | None:
     match entry:
-        case Stop():
+        case Ask():
+            is_private = entry.private or "hook.on_output" in points  # the first release did not mark them
+            return replace(entry, private=is_private, instructions="", instructions_id="")
+        case Stop() if points:
             return replace(entry, error=WITHHELD)
-        case Failure():
+        case Failure() if points:
             return replace(entry, message=WITHHELD)
-        case Partial():
+        case Partial() if points:
             return replace(entry, text=WITHHELD)
-        case Ask(private=False) if "hook.on_output" in points:  # the first release did not mark them
-            return replace(entry, private=True)
     return None
 
 

@@ -1,3 +1,5 @@
+import json
+
 import anyio
 import pytest
 
@@ -97,4 +99,11 @@ async def test_another_user_can_neither_read_nor_rewind():
         approved = reply(call_id, "approval-responded", approval={"approved": True})
         for request in (body(user("edit"), messageId="m1"), body(user("pay")), body(approved)):
             assert (await http.post(URL, json=request)).status_code == 404
-    assert (shop.paid, await shop.inputs()) == ([], ["pay"])
+        assert (shop.paid, await shop.inputs()) == ([], ["pay"])
+        http.headers["user"] = "ada"
+        await http.post(
+            URL,
+            json=body(user("pay"), reply(call_id, "approval-responded", approval={"id": call_id, "approved": True})),
+        )
+    [decision] = [json.loads(x.data) for x in await shop.agent.runtime.records("s") if x.kind == "decision"]
+    assert (decision["by"], shop.paid) == ("ada", [5])

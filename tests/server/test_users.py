@@ -143,3 +143,20 @@ def test_mcp_over_http_has_the_same_users(tmp_path):
         nobody, ada, bob = [httpx.post(url + who, json=body, headers=headers) for who in ("", "?u=ada", "?u=bob")]
     assert nobody.status_code == 401 and "Echo: Hi" in ada.text
     assert "There is no session" in json.dumps(bob.text)
+
+
+async def test_a_stored_session_says_which_arguments_ran():
+    _, ada, _ = users(paid := [])
+    paused = (await ada.post("/v1/runs", json={"input_text": "/tool pay x", "session_id": "s"})).json()
+    call_id, edit = paused["calls"][0]["id"], {"payee": "y"}
+    await ada.post("/v1/sessions/s/resume", json={"decisions": {call_id: {"approved": True, "params": edit}}})
+    assert (await ada.get("/v1/sessions/s")).json()["edits"] == {paused["run_id"]: {call_id: edit}} and paid == ["y"]
+
+
+async def test_a_served_trace_leaves_out_the_instructions():
+    agent = Agent(llm="mock", instructions="The floor price is 40.")
+    async with client_of(create_app(agent)) as http:
+        await http.post("/v1/runs", json={"input_text": "Hello there", "session_id": "s"})
+        page = (await http.get("/v1/traces/s")).text
+    assert "Hello there" in page and "floor price" not in page
+    assert any("floor price" in record.data for record in await agent.runtime.records("s"))

@@ -43,9 +43,9 @@ export class Chat {
 
   async #read(limit, before) {
     const query = { limit, before };
-    const { transcript, ...info } = await patiently(() => get(sessionPath(this.id), query, this.#closing.signal));
+    const { transcript, edits, ...info } = await patiently(() => get(sessionPath(this.id), query, this.#closing.signal));
     const first = (before ?? info.turns) - transcript.length;
-    return [info, transcript.map((turn, at) => new Turn(first + at, turn))];
+    return [info, transcript.map((turn, at) => new Turn(first + at, turn, edits[turn.run_id]))];
   }
 
   async load() {

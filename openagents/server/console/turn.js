@@ -14,7 +14,7 @@ export class Turn {
   #saying = null;
 
   /** A stored turn's messages hold stand-ins for what has not happened yet, so an open one starts empty. */
-  constructor(index, { input, run_id, agent_id, status, messages, output }) {
+  constructor(index, { input, run_id, agent_id, status, messages, output }, edits = {}) {
     const attachments = messages[0]?.attachments ?? [];
     Object.assign(this, { index, input, attachments, status, runId: run_id, agentId: agent_id });
     if (!this.isOver) {
@@ -22,6 +22,7 @@ export class Turn {
       return;
     }
     for (const message of messages.slice(messages[0]?.role === "user" ? 1 : 0)) this.#read(message);
+    for (const [id, params] of Object.entries(edits)) if (this.#calls.has(id)) this.#call(id, { params });
     if (output !== null && !this.answer) this.#add("text", asText(output));
   }
 
