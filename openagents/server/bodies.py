@@ -92,8 +92,19 @@ class Body(BaseModel):
     stream: bool = Field(False, description='Answer with server-sent events, the last being "result" or "error".')
 
 
+class InlineFile(BaseModel):
+    """An image or a PDF."""
+
+    model_config = STRICT
+
+    media_type: Annotated[str, Field(pattern=r"^(image/[\w.+-]{1,100}|application/pdf)$")]
+    data: Annotated[str, Field(pattern=r"^[A-Za-z0-9+/]+={0,2}$", description="In base64.")]
+    name: Short = ""
+
+
 class NewRun(Body):
     input_text: str
+    attachments: list[InlineFile] = Field([], fail_fast=True)
     agent_id: str | None = Field(None, description="May be left out when there is one agent.")
     session_id: Id | None = None
     output_schema: Schema | None = None

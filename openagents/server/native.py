@@ -6,7 +6,7 @@ from typing import Any
 from starlette.requests import Request
 from starlette.responses import Response
 
-from openagents import ConfigError, Event, Run, RunResult, Runtime, SessionError, ToolSpec
+from openagents import Attachment, ConfigError, Event, Run, RunResult, Runtime, SessionError, ToolSpec
 from openagents.journal.following import Cursor
 from openagents.server.attempts import begin_attempt
 from openagents.server.bodies import NewRun, Resumption, Steer, Stop
@@ -53,6 +53,7 @@ async def agents(runtime: Runtime, request: Request) -> Response:
 async def run(runtime: Runtime, request: Request, body: NewRun) -> Response:
     """Run one turn. Its status is "completed", or "paused" with the calls that await a decision."""
     options = run_ids(request, body.session_id) | {"agent_id": agent_id(runtime, body.agent_id)}
+    options["attachments"] = [Attachment(file.media_type, file.data, name=file.name) for file in body.attachments]
     options["tools"] = [ToolSpec(tool.name, tool.description, tool.parameters) for tool in body.tools]
     return await _answer(runtime, request, body, input_text=body.input_text, output_type=body.output_schema, **options)
 

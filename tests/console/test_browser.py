@@ -1,5 +1,6 @@
 """Real Chromium goes through the console. The `page` fixture also checks the browser's log after each test."""
 
+import io
 import json
 import re
 import subprocess
@@ -112,6 +113,24 @@ def test_markdown_is_rendered_and_never_obeyed(page):
     }
     assert dict(zip(cases, rendered(page, [*cases]), strict=True)) == cases
     assert all(rendered(page, [mark * 20_000 + "x" for mark in ("> ", "- ", "*a ", "[", "[a](", "`a``", "_a ", " ")]))
+
+
+def test_files_go_with_a_message_and_with_its_regeneration(page):
+    pytest.importorskip("PIL.Image").new("RGB", (1, 1)).save(png := io.BytesIO(), "PNG")
+    name = "<img src=leak onerror=x> 图.png"
+    files = [(name, "image/png", png.getvalue()), ("a.pdf", "application/pdf", b"%PDF-"), ("a.zip", "x/zip", b"PK")]
+    page.set_input_files("#picker", [{"name": name, "mimeType": kind, "buffer": data} for name, kind, data in files])
+    expect(page.locator("#notice")).to_contain_text("a.zip is not an image or a PDF")
+    press(page, "Remove a.pdf")
+    say(page, "Look")
+    expect(page.locator(".bubble img")).to_have_js_property("naturalWidth", 1)
+    with page.expect_response("**/v1/runs"):
+        press(page, "Regenerate")
+    wait_until(page, "Done", turns=1)
+    expect(answer(page)).to_have_text(re.compile(rf"^Saw {name} \(\d+\)$"))
+    page.reload()
+    press(page, "Regenerate")
+    expect(page.locator("dialog")).to_contain_text(f"no longer holds {name}")
 
 
 def test_any_agent_can_be_chosen(page, desk):
