@@ -21,7 +21,6 @@ from openagents import Message, Run, RunClosed, Runtime, SessionInfo, ToolSpec, 
 from openagents.concurrency.threads import call_store
 from openagents.journal.reader import RunLog
 from openagents.server.bodies import NewRun, Resumption
-from openagents.server.callers import signed
 from openagents.server.chat_request import ChatMessage
 from openagents.server.errors import HTTPError
 from openagents.server.inputs import parse
@@ -193,7 +192,7 @@ async def _decide(runtime: Runtime, request: Request, submission: Submission, in
     if decisions and not (info.detail == "running" and all(_is_stored(*each, log) for each in decisions.items())):
         with suppress(RunClosed):
             ids = {"agent_id": submission.agent_id, "session_id": info.session_id, "run_id": log.run_id}
-            return await start(request, {**ids, "decisions": signed(decisions, runtime._sessions.owner)})
+            return await start(request, {**ids, "decisions": decisions})
     return await runtime.attach(info.session_id, log.run_id)
 
 
