@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from openagents.testing.memories import check_memory
     from openagents.testing.patterns import check_pattern
     from openagents.testing.recordings import replay
+    from openagents.testing.report import PatternReport
     from openagents.testing.scenario import CheckedRun, Scenario
     from openagents.testing.stores import check_session_store
     from openagents.testing.tools import check_tool
@@ -18,11 +19,13 @@ if TYPE_CHECKING:
 __all__ = [
     "scripted", "call", "replay",
     "check_pattern", "check_tool", "check_memory", "check_session_store", "Scenario", "CheckedRun", "strategies",
+    "PatternReport",
 ]  # fmt: skip
 
 _ON_USE = {
     "check_pattern": "patterns", "check_tool": "tools", "check_memory": "memories", "check_session_store": "stores",
     "replay": "recordings", "Scenario": "scenario", "CheckedRun": "scenario", "strategies": "strategies",
+    "PatternReport": "report",
 }  # fmt: skip
 
 

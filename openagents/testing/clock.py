@@ -9,6 +9,7 @@ import threading
 import time
 from collections.abc import Awaitable, Callable
 from concurrent.futures import Future
+from contextlib import AbstractContextManager, nullcontext
 from time import monotonic
 from typing import Any, NoReturn
 from unittest.mock import patch
@@ -34,15 +35,14 @@ class Freeze(BaseException):
         threading.Event().wait()
 
 
-class InOrder(random.Random):
-    def random(self) -> float:
-        return 0.0
-
-
 class Clock(trio.abc.Clock):
-    """Jumps to the next deadline whenever the loop is idle, but stands still while a worker thread works."""
+    """Jumps to the next deadline whenever the loop is idle, but stands still while a worker thread works.
 
-    def __init__(self) -> None:
+    `order` seeds the order in which trio runs its tasks. Each thread does its work inside `traced()`.
+    """
+
+    def __init__(self, order: str = "", traced: Callable[[], AbstractContextManager[None]] = nullcontext) -> None:
+        self.traced, self._order = traced, random.Random(order)
         self.threads: set[int] = set()
         self.waits: list[float] = []  # when the code under test slept of its own accord
         self.in_executor = self._sleepers = self._far_waits = 0
@@ -69,16 +69,18 @@ class Clock(trio.abc.Clock):
             self.threads.add(threading.get_ident())
             options = {"clock": self} if backend == "trio" else {"loop_factory": lambda: VirtualLoop(self)}
             try:
-                self._outcome.set_result(anyio.run(timed, backend=backend, backend_options=options))
+                with self.traced():
+                    result = anyio.run(timed, backend=backend, backend_options=options)
+                self._outcome.set_result(result)
             except BaseException as error:
                 self._outcome.set_exception(error)
             finally:
                 self.threads.clear()
 
         with (
-            # Trio shuffles the tasks that are ready, and a failure that depended on that could not be reproduced.
-            patch("trio._core._run._r", IN_ORDER, create=True),
-            patch("trio._core._run._ALLOW_DETERMINISTIC_SCHEDULING", False, create=True),  # a seeded shuffle
+            # Trio then sorts the ready tasks before it shuffles them, so that the seed alone decides their order.
+            patch("trio._core._run._r", self._order, create=True),
+            patch("trio._core._run._ALLOW_DETERMINISTIC_SCHEDULING", True, create=True),
             patch.object(time, "monotonic", shifted),
             time_machine.travel(time.time() + later_s) as self._calendar,
         ):
@@ -145,9 +147,6 @@ class Clock(trio.abc.Clock):
         self._calendar.shift(deadline - self._now)
         self._now, self._idle_since = deadline + 1e-9, None
         return 0
-
-
-IN_ORDER = InOrder()
 
 
 class VirtualLoop(asyncio.SelectorEventLoop):

@@ -5,10 +5,11 @@ import json
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import partial
-from itertools import count
+from itertools import chain, count
 from typing import Any
 
 from openagents import Reply, Request, ToolCall
+from openagents.testing.phrases import Phrases
 from openagents.testing.player import Player
 from openagents.testing.scenario import Move, Scenario
 from openagents.testing.search import Broken, attempt
@@ -40,9 +41,11 @@ class Explorer:
             for request in trial.run.requests:
                 if request.output_schema and request.output_schema not in self.schemas:
                     self.schemas.append(request.output_schema)
-            if not scenario.endless and (shape := (*trial.shape, scenario.follow_up)) not in shapes:
+            shape = (*trial.shape, scenario.follow_up)
+            if not scenario.endless and (shape not in shapes or trial.new_lines):
+                is_first = not shapes
                 shapes.add(shape)
-                for price, change in self._changes(trial, is_first=len(shapes) == 1):
+                for price, change in self._changes(trial, is_first):
                     # Trio comes last, and code that works only on asyncio is the commoner mistake.
                     backend = self.backends[0 if price == OPENING and cost else -1]
                     heapq.heappush(queue, (cost + price, next(order), replace(scenario, **change, backend=backend)))
@@ -61,7 +64,7 @@ class Explorer:
         for index, request in [*enumerate(trial.run.requests)][len(scenario.replies) :][:MAX_POSITIONS]:
             request = replace(request, tools=[*cast.functions_in(request.tools).values(), *request.tools])
             before_it = [*scenario.replies, *[None] * (index - len(scenario.replies))]
-            for price, moves in _moves(request, words):
+            for price, moves in chain(_tailored(request, cast.phrases), _moves(request, words)):
                 yield price, {"replies": [*before_it, *moves]}
             if is_first:
                 yield from _several_rounds(before_it, request)
@@ -83,6 +86,16 @@ def _several_rounds(before: list[Move], request: Request) -> Iterator[tuple[int,
         yield from ((COMMON, {"replies": [*before, *calls], "outcomes": [kind] * 5}) for kind in TROUBLES)
         yield from ((COMMON, {"replies": [*before, *calls, last]}) for last in ("", FAILURES[0]))
         yield COMMON, {"replies": [*before, calls], "outcomes": ["ok", *TROUBLES]}
+
+
+def _tailored(request: Request, phrases: Phrases) -> Iterator[tuple[int, Sequence[Move]]]:
+    schema = request.output_schema
+    openers, twists = phrases.typed(schema) if schema else (phrases.openers, phrases.twists)
+    yield from ((OPENING if n < 4 else COMMON, [text]) for n, text in enumerate(openers))
+    yield from ((COMMON if n < MAX_WORDS else UNUSUAL, [text]) for n, text in enumerate(twists))
+    if openers and not schema:  # a model keeps to a format, with the same words or with others
+        yield from ((COMMON, [text] * 6) for text in openers[:2])
+        yield COMMON, (openers * 6)[:6]
 
 
 def _moves(request: Request, words: list[str]) -> Iterator[tuple[int, Sequence[Move]]]:

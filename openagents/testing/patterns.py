@@ -1,6 +1,7 @@
 """`check_pattern`: hypothesis plays the model and the world, and the pattern must keep its laws."""
 
 import random
+import warnings
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
@@ -9,9 +10,11 @@ from typing import Any, Literal
 from openagents import ConfigError, Request, Tool
 from openagents.errors import suggest
 from openagents.testing.explore import Explorer, simplified
+from openagents.testing.phrases import Phrases
 from openagents.testing.player import Player
 from openagents.testing.plugins import built, parts_of, peers_of, tools_of
-from openagents.testing.reading import result_schema, scratch_keys, words_in
+from openagents.testing.reading import code_in, expressions_in, result_schema, scratch_keys, words_in
+from openagents.testing.report import Coverage, PatternReport
 from openagents.testing.scenario import CheckedRun, Move, Scenario, source
 from openagents.testing.search import attempt, examples, quietly, search
 from openagents.testing.strategies import scenarios
@@ -19,6 +22,10 @@ from openagents.testing.world import Cast
 
 BACKENDS: tuple[Literal["asyncio", "trio"], ...] = ("asyncio", "trio")
 DIRECTED_PER_EXAMPLE = 3
+HOW_TO_HELP = (
+    "So this pass says nothing of how it handles them. Give check_pattern samples=[...], with a reply that makes "
+    "the pattern call a tool, or raise max_examples. If it is meant to call none, pass tools=[]."
+)
 
 
 def send(text: str) -> str:
@@ -45,8 +52,11 @@ def check_pattern(
     answer: Callable[[Request], Move] | None = None,
     results: Mapping[str, Any] | None = None,
     backends: Sequence[Literal["asyncio", "trio"]] = BACKENDS,
-) -> None:
+    samples: Sequence[Any] = (),
+) -> PatternReport:
     """Raise `AssertionError`, with the smallest scenario found, if the pattern breaks a law.
+
+    Otherwise report what the runs reached, and warn if `tools` were given and none was called.
 
     Args:
         pattern: A name, function, class, instance or `{"type", "config"}` reference.
@@ -61,6 +71,7 @@ def check_pattern(
         answer: What a cooperative model replies to a request, or None for the usual reply.
         results: By tool id, the result of its fake, or a function of its arguments.
         backends: The event loops that the pattern must work on.
+        samples: Replies in the pattern's format, as text or JSON. They are played as they are, and with slips.
     """
     __tracebackhide__ = True
     if not backends or set(backends) - {*BACKENDS}:
@@ -74,10 +85,12 @@ def check_pattern(
         {tool.name: _playable(tool) for tool, _ in offered}, tools is not None, words,
         {tool.name: result_schema(target, words) or {"type": "string"} for tool, target in offered},
         {tool.name: scratch_keys(target) for tool, target in offered}, results or {}, answer,
+        Phrases([tool for tool, _ in offered], expressions_in(plugin.instance), samples),
     )  # fmt: skip
     for name in cast.results.keys() - cast.tools.keys():
         raise ConfigError(f'results: there is no tool "{name}". {suggest(name, cast.tools)}')
-    player = Player(pattern, cast, invariants, instructions, {"deps": deps, "output_type": output_type})
+    coverage = Coverage(code_in(plugin.instance))
+    player = Player(pattern, cast, invariants, instructions, {"deps": deps, "output_type": output_type}, coverage)
     loops, chance = sorted(backends), random.getstate()
     try:
         with quietly():
@@ -87,7 +100,11 @@ def check_pattern(
                 explorer = Explorer(player, loops)
                 broken = explorer.explore(budget)
                 if broken is None:
-                    cases = scenarios([*cast.tools.values()], explorer.schemas, words)
+                    lines = [*cast.phrases.openers, *cast.phrases.twists]
+                    lines += [
+                        text for schema in explorer.schemas for kind in cast.phrases.typed(schema) for text in kind
+                    ]
+                    cases = scenarios([*cast.tools.values()], explorer.schemas, words, lines)
                     cases = cases if len(loops) > 1 else cases.map(lambda case: replace(case, backend=loops[0]))
                     broken = search(cases, partial(player.check, thoroughly=False), max_examples, seed)
                 broken = broken and simplified(broken, player, loops[0])
@@ -100,6 +117,11 @@ def check_pattern(
         }  # fmt: skip
         broken.story[:0] = ["(on trio)"] if broken.case.backend == "trio" else []
         raise broken.report(f'The pattern "{plugin.name}"', _snippet(pattern, given, broken.case))
+    reached = player.tools_reached
+    report = PatternReport(player.runs, sorted(reached), sorted(cast.tools.keys() - reached), coverage.lines_missed())
+    if tools and scenario is None and not reached:
+        warnings.warn(f'The pattern "{plugin.name}" called none of its tools. {HOW_TO_HELP}\n{report}', stacklevel=2)
+    return report
 
 
 def _playable(tool: Tool) -> Tool:

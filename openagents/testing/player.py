@@ -1,5 +1,6 @@
 """Plays a scenario: straight through, beside another session, and with a crash or a cancellation at each effect."""
 
+import inspect
 import random
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -18,10 +19,11 @@ from openagents.testing import judging, laws
 from openagents.testing.clock import FAR_S, Clock, Stuck
 from openagents.testing.plugins import new_store, parts_of, rewind
 from openagents.testing.relay import Relay
+from openagents.testing.report import Coverage
 from openagents.testing.scenario import CheckedRun, Scenario
 from openagents.testing.search import Broken, brief
 from openagents.testing.strategies import TEXTS
-from openagents.testing.trial import StandIns, Trial, current
+from openagents.testing.trial import StandIns, Trial, current, effects_keyed
 from openagents.testing.watched import Watched
 from openagents.testing.world import MARK, Cast, World, latency, valid_call
 
@@ -36,14 +38,16 @@ STORED_ALONE = ("inject", "ask", "once", "start", "result", "pending", "decision
 class Player:
     def __init__(
         self, pattern: Any, cast: Cast, invariants: Sequence[Callable[[CheckedRun], object]], instructions: str,
-        options: dict[str, Any],
+        options: dict[str, Any], coverage: Coverage,
     ) -> None:  # fmt: skip
         self.pattern, self.cast, self.invariants, self.options = pattern, cast, invariants, options
-        self.store = new_store()
+        self.store, self.coverage = new_store(), coverage
+        self.runs, self.tools_reached = 0, set[str]()
+        self._plugin = self._fresh_plugin()
         stand_ins = StandIns(cast)
         self.agent = Agent(
             llm={"provider": stand_ins, "max_retries": 0}, tools=[stand_ins], hooks=[stand_ins],
-            pattern=Relay(self._fresh_plugin().name, Watched), instructions=instructions, session=self.store,
+            pattern=Relay(self._plugin.name, Watched), instructions=instructions, session=self.store,
             runtime={"step_timeout_ms": 2 * FAR_S * 1000},
         )  # fmt: skip
         self._swept: set[object] = set()
@@ -54,7 +58,8 @@ class Player:
 
     def _fresh(self) -> Callable[..., Any]:
         """The pattern as a new process would build it."""
-        react: Callable[..., Any] = self._fresh_plugin().methods["react"]
+        plugin = self._plugin if inspect.isfunction(self._plugin.instance) else self._fresh_plugin()
+        react: Callable[..., Any] = plugin.methods["react"]
         return react
 
     def check(self, scenario: Scenario, *, thoroughly: bool = True) -> Trial:
@@ -76,7 +81,7 @@ class Player:
             )
 
         with _told(first):
-            judging.judge_privacy(self._play(first, earlier))
+            judging.judge_privacy(self._play(first, earlier, traced=True))
             (judging.judge_answer if self._is_cooperative(scenario) else judging.judge)(first)
             judging.judge_repeats(first, untroubled)
             for invariant in self.invariants:
@@ -162,7 +167,7 @@ class Player:
         trial = self._again(first, react := self._fresh(), effect)
         with _told(trial):
             trial.tell("user", brief(first.run.scenario.input))
-            judging.judge(self._play(trial, begun))
+            judging.judge(self._play(trial, begun, traced=self.coverage.may_miss_cleanup))
         # What a pattern does to clean up is not on the path that a resumed run takes.
         if trial.cancelled and not trial.cleaned_up and trial.run.records[-1].kind != "end":
             resumed = self._again(first, react)
@@ -184,7 +189,7 @@ class Player:
 
     def _play(
         self, trial: Trial, stored: list[Record], *, later: bool = False, other: Trial | None = None,
-        session_id: str = SESSION, run_id: str = "run",
+        session_id: str = SESSION, run_id: str = "run", traced: bool = False,
     ) -> Trial:  # fmt: skip
         """Run the trial on a session that holds `stored`. `other` overlaps it, or with a `cancel_at` goes first."""
 
@@ -200,15 +205,21 @@ class Player:
 
         rewind(self.store, SESSION, stored)
         rewind(self.store, OTHER, [])
-        clock = Clock()
-        random.seed(f"{trial.run.scenario!r:.500} {len(stored)} {trial.cancel_at} {later} {other and other.cancel_at}")
+        seed = f"{trial.run.scenario!r:.500} {len(stored)} {trial.cancel_at} {later} {other and other.cancel_at}"
+        clock = Clock(seed, self.coverage.traced) if traced else Clock(seed)
+        random.seed(seed)
+        missed = len(self.coverage.missed)
         try:
-            clock.run(both, trial.run.scenario.backend, LATER_S if later else 0)
+            with effects_keyed():
+                clock.run(both, trial.run.scenario.backend, LATER_S if later else 0)
         except Stuck as stuck:
             broken = trial.fault or (other and other.fault) or Broken(laws.ENDS, str(stuck))
             broken.stuck, trial.story = True, trial.story or (other.story if other else [])
             raise broken from None
         trial.run.records = self.store.read(SESSION, run_id=run_id)
+        trial.new_lines = missed - len(self.coverage.missed)
+        self.runs += 1
+        self.tools_reached.update(trial.tools_called)
         return trial
 
     async def _perform(self, trial: Trial, session_id: str, run_id: str, clock: Clock, delay: float = 0) -> None:

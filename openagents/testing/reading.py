@@ -5,8 +5,9 @@ import inspect
 import re
 import typing
 from collections.abc import Iterator
+from contextlib import suppress
 from functools import partial
-from types import CodeType
+from types import CodeType, FunctionType
 from typing import Any
 
 from openagents.signatures import adapter, unwrap
@@ -17,18 +18,51 @@ MAX_WORD_CHARS = 40
 
 def words_in(plugin: Any) -> list[str]:
     """The short strings in a function or an object, and in what it uses from its own module."""
-    function = unwrap(plugin)
-    module = getattr(function, "__module__", None)
-    found = _strings(plugin, module, set())
+    found = (part for part in _reached_from(plugin) if isinstance(part, str))
     return [*dict.fromkeys(word for word in found if word.strip() and len(word) <= MAX_WORD_CHARS)]
 
 
-def _strings(value: Any, module: str | None, seen: set[int]) -> Iterator[str]:
-    if isinstance(value, str):
-        yield value
+def code_in(plugin: Any) -> list[CodeType]:
+    """Its functions, and those of its own module that it uses."""
+    return [part for part in _reached_from(plugin) if isinstance(part, CodeType)]
+
+
+def expressions_in(plugin: Any) -> list[re.Pattern[str]]:
+    """The regular expressions that it holds compiled, or gives to a function of `re` as a constant."""
+    found = []
+    for part in _reached_from(plugin):
+        if isinstance(part, re.Pattern) and isinstance(part.pattern, str):
+            found.append(part)
+        elif inspect.isroutine(part) and inspect.isfunction(function := unwrap(getattr(part, "__func__", part))):
+            for text in _given_to_re(function):
+                with suppress(re.error):  # the pattern will raise it itself
+                    found.append(re.compile(text))
+    return [*dict.fromkeys(found)]
+
+
+def _given_to_re(function: FunctionType) -> Iterator[str]:
+    names = function.__globals__
+    for code in _nested(function.__code__):
+        is_next = False
+        for step in dis.get_instructions(code):
+            if step.opname in ("LOAD_ATTR", "LOAD_METHOD", "PUSH_NULL", "EXTENDED_ARG"):
+                continue
+            value = names.get(step.argval) if step.opname == "LOAD_GLOBAL" else None
+            value = step.argval if step.opcode in dis.hasconst else value
+            if is_next and isinstance(value, str):
+                yield value
+            is_next = value is re or (inspect.isfunction(value) and value.__module__ == "re")
+
+
+def _reached_from(plugin: Any) -> Iterator[Any]:
+    return _walk(plugin, getattr(unwrap(plugin), "__module__", None), {})
+
+
+def _walk(value: Any, module: str | None, seen: dict[int, Any]) -> Iterator[Any]:
     if id(value) in seen:
         return
-    seen.add(id(value))
+    seen[id(value)] = value  # held, so that its id is not used again
+    yield value
     parts: list[Any] = []
     if isinstance(value, re.Pattern):
         parts = re.findall(r"(?<!\\)\b\w[\w ]+:?", str(value.pattern))
@@ -49,7 +83,7 @@ def _strings(value: Any, module: str | None, seen: set[int]) -> Iterator[str]:
         owners = [value, *(kind for kind in type(value).__mro__ if kind.__module__ == module)]
         parts = [part for x in owners for name, part in getattr(x, "__dict__", {}).items() if name[:2] != "__"]
     for part in parts:
-        yield from _strings(part, module, seen)
+        yield from _walk(part, module, seen)
 
 
 def _nested(code: CodeType) -> Iterator[CodeType]:

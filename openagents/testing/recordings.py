@@ -42,6 +42,7 @@ from openagents.journal.records import (
 )
 from openagents.journal.writer import encode
 from openagents.testing.clock import FAR_S, Clock, Stuck
+from openagents.testing.outdated import outdated_calls
 from openagents.testing.plugins import Toolset, agents_for, new_store, parts_of, rewind, store_of
 from openagents.testing.relay import Observed, Relay, called
 
@@ -67,6 +68,7 @@ def replay(
     run_id: str | None = None,
     deps: Any = None,
     output_type: Any = None,
+    strict: bool = False,
 ) -> RunResult[Any] | None:
     """Raise `AssertionError` at the first difference between a recorded run and the agent's pattern today.
 
@@ -76,6 +78,8 @@ def replay(
         recorded: A result, records (as they are or read back from JSON), or what holds the session `session_id`.
         agent: Today's agent, or its runtime.
         run_id: Which of the recorded runs. By default the last.
+        strict: Fail too if a recorded call's tool is gone, or no longer takes its arguments. Toolsets are then
+            asked what they offer.
 
     Returns:
         Today's result; None if the recording stops short of an end and the pattern followed it that far.
@@ -86,6 +90,8 @@ def replay(
     earlier, run = _split(_records(recorded, agent, session_id), run_id)
     log = RunLog(run)
     begin, entries = log.begin, log.entries
+    if strict and (faults := outdated_calls(log, agents_for(agent, begin.agent_id))):
+        raise AssertionError("\n  ".join([f"Run {run[0].run_id!r} made calls that would fail today:", *faults]))
     store, session_id = new_store(), session_id or "replayed"
     kept = [record for record in run if record.kind not in (Snapshot.kind, End.kind)]
     rewind(store, session_id, (earlier or _blank_turns(run[0].turn, begin)) + kept)

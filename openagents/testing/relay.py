@@ -20,7 +20,8 @@ async def called(clock: Clock, function: Callable[..., Any], *args: Any) -> Any:
     def in_thread() -> Any:
         clock.threads.add(threading.get_ident())
         try:
-            return function(*args)
+            with clock.traced():
+                return function(*args)
         finally:
             clock.threads.discard(threading.get_ident())
 

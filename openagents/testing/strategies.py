@@ -81,10 +81,14 @@ def outcomes() -> st.SearchStrategy[Outcome]:
 
 
 def scenarios(
-    tools: Sequence[ToolSpec] = (), schemas: Sequence[Schema] = (), words: Sequence[str] = ()
+    tools: Sequence[ToolSpec] = (), schemas: Sequence[Schema] = (), words: Sequence[str] = (), lines: Sequence[str] = ()
 ) -> st.SearchStrategy[Scenario]:
-    """Examples for `check_pattern(scenario=...)`. `schemas` are those of the pattern's typed asks."""
+    """Examples for `check_pattern(scenario=...)`. `schemas` are those of the pattern's typed asks.
+
+    `lines` are whole replies to draw from too.
+    """
     moves = [st.none(), replies(tools, None, words), *(replies(tools, schema, words) for schema in schemas)]
+    moves += [st.sampled_from(lines)] * 2 if lines else []
     return st.builds(
         Scenario,
         input=st.just(Scenario.input) | texts(words),

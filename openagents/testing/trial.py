@@ -1,17 +1,21 @@
 """One run of a pattern in a world, and the stand-ins through which the engine reaches that world."""
 
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from dataclasses import replace
 from functools import cached_property, partial
 from typing import Any
+from unittest.mock import patch
 
 import anyio
 from anyio.lowlevel import checkpoint
 
 from openagents import Context, ProviderError, Reply, Request, Tool, ToolCall, ToolError
+from openagents.engine.replay import Scope
 from openagents.journal.reader import RunLog
+from openagents.journal.records import Effect
 from openagents.testing import laws
 from openagents.testing.clock import Clock
 from openagents.testing.plugins import Toolset
@@ -20,8 +24,28 @@ from openagents.testing.search import Broken, brief
 from openagents.testing.world import PERSISTENT, SLOW_S, Cast, World, latency
 
 current: ContextVar["Trial"] = ContextVar("trial")
-# Names the effect under way as the journal does: by its parent, its arguments and how often they have occurred.
 effect_key: ContextVar[str] = ContextVar("effect_key", default="")
+
+
+@contextmanager
+def effects_keyed() -> Iterator[None]:
+    """Have `effect_key` hold the journal's own key for the effect under way.
+
+    The world's answers are kept under it. A count of our own would part from the journal's when trio starts alike
+    tasks in another order, and a resumed run would then be given one task's reply twice.
+    """
+    perform = Scope.perform
+
+    async def keyed(scope: Scope, effect: Effect, *args: Any, **options: Any) -> Any:
+        token = effect_key.set(effect.key)
+        try:
+            return await perform(scope, effect, *args, **options)
+        finally:
+            with suppress(ValueError):  # an abandoned task is finalized in another context
+                effect_key.reset(token)
+
+    with patch.object(Scope, "perform", keyed):
+        yield
 
 
 class Trial:
@@ -37,7 +61,7 @@ class Trial:
         self.shape: list[object] = []
         self.requests: dict[str, Request] = {}
         self.fault: Broken | None = None
-        self.effects = 0
+        self.effects = self.new_lines = 0
         self.call_keys: dict[str, str] = {}
         self.tools_called: list[str] = []
         self.cancelled = self.cancelled_itself = self.cleaned_up = False

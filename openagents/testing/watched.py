@@ -1,8 +1,7 @@
 """The context of a pattern under check. It sees the faults that the engine would quietly make good."""
 
-from collections import Counter
 from collections.abc import Awaitable, Callable, Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from typing import Any
 
 import anyio
@@ -11,7 +10,7 @@ from openagents import ConfigError, Context, Final, ProviderError, Reply, ToolCa
 from openagents.actions import Action
 from openagents.context import as_messages
 from openagents.engine.answered import AnsweredAction
-from openagents.journal.records import canonical, through_json
+from openagents.journal.records import through_json
 from openagents.testing import laws
 from openagents.testing.relay import Observed, called
 from openagents.testing.search import brief
@@ -26,13 +25,11 @@ class Watched(Observed):
         trial = current.get()
         super().__init__(context, trial.react, trial.clock)
         trial.run.actions = []
-        self._trial, self._occurred, self._refusals = trial, Counter[str](), 0
+        self._trial, self._refusals = trial, 0
 
     @contextmanager
-    def _effect(self, *identity: Any) -> Iterator[None]:
-        trial, name = self._trial, f"{effect_key.get()}/{canonical(identity)}"
-        self._occurred[name] += 1
-        token = effect_key.set(f"{name}.{self._occurred[name]}")
+    def _effect(self) -> Iterator[None]:
+        trial = self._trial
         try:
             yield
         except (ProviderError, ToolError, GeneratorExit):
@@ -46,9 +43,6 @@ class Watched(Observed):
                     self._went_on("tries again for ever")
                 trial.clock.give_up(f"It catches {type(error).__name__} and tries again for ever.")
             raise
-        finally:
-            with suppress(ValueError):  # an abandoned task is finalized in another context
-                effect_key.reset(token)
 
     def _stopped_by(self, error: BaseException) -> None:
         trial = self._trial
@@ -84,25 +78,25 @@ class Watched(Observed):
             trial.tell("pattern", f"asks with the messages [{', '.join(message.role for message in sent[-8:])}]")
             trial.object_to(laws.REQUESTS, fault)
         trial.shape.append((type(messages), options.get("output_type") is None, options.get("tools") is None))
-        given = options.get("tools") or ()
-        tools = "folded" if callable(given) else [getattr(tool, "name", tool) for tool in given]
-        with self._effect("ask", sent if is_own else messages, tools, options.get("output_type") is None):
+        with self._effect():
             return await super().ask(sent if is_own else messages, **options)
 
     async def call_tool(self, tool_id: str, params: Mapping[str, Any] | None = None) -> Any:
         self._trial.shape.append("call")
-        with self._effect("tool"):
+        with self._effect():
             return await super().call_tool(tool_id, params)
 
     async def once(self, name: str, function: Callable[[], Any | Awaitable[Any]]) -> Any:
         async def as_before() -> Any:
-            await trial.effect(latency(trial.effects), f'once("{name}")')
+            await trial.effect(
+                trial.world.delays.setdefault(effect_key.get(), latency(trial.effects)), f'once("{name}")'
+            )
             value = through_json(await called(trial.clock, function))
             return through_json(trial.world.values.setdefault(effect_key.get(), value))
 
         trial = self._trial
         trial.shape.append("once")
-        with self._effect("once", name):
+        with self._effect():
             return await super().once(name, as_before)
 
     async def run_agent(self, agent: Any, input_text: str) -> Any:

@@ -11,6 +11,7 @@ from typing import Any
 from openagents import ProviderError, Reply, Request, Tool, ToolCall, ToolSpec
 from openagents.builtins.patterns.code_act.functions import functions_of
 from openagents.errors import suggest
+from openagents.testing.phrases import Phrases
 from openagents.testing.scenario import Move, Outcome, Scenario
 from openagents.testing.values import HUGE, MARKUP, Schema, variants
 
@@ -36,6 +37,7 @@ class Cast:
     scratch_keys: dict[str, list[str]]
     results: Mapping[str, Any]
     answer: Callable[[Request], Move] | None
+    phrases: Phrases
     _results: dict[tuple[str, str], list[Any]] = field(default_factory=dict)
 
     def possible_results(self, tool: str, text: str = "") -> list[Any]:
@@ -72,13 +74,14 @@ class World:
         self.replies: dict[str, tuple[Reply | ProviderError, float]] = {}
         self.outcomes: dict[str, tuple[Outcome, int]] = {}
         self.values: dict[str, Any] = {}
+        self.delays: dict[str, float] = {}
         self._cooperated: Counter[str] = Counter()
 
     def again(self) -> "World":
         """For another run of the same example. Where that takes a new path, the world cooperates."""
         world = World(self.cast, Scenario(self.scenario.input), self.mark)
         world.replies, world.outcomes, world.values = {**self.replies}, {**self.outcomes}, {**self.values}
-        world._cooperated = self._cooperated.copy()
+        world.delays, world._cooperated = {**self.delays}, self._cooperated.copy()
         return world
 
     def reply(self, key: str, request: Request) -> tuple[Reply | ProviderError, float]:
