@@ -18,6 +18,7 @@ from tests.benchmarks.bill_server import WORKLOADS
         pytest.param("recall", 200, 5, marks=pytest.mark.real),
     ],
 )
+@pytest.mark.real
 def test_long_work_stays_near_the_floor(name, turns, times_floor):
     workload = WORKLOADS[name]._replace(turns=turns)
     spent = asyncio.run(bill.measure(bill.openagents, workload))

@@ -28,6 +28,7 @@ INPUTS = [{"id": "region", "type": "promptString", "default": "eu"}]
         {"mcp": {"servers": {"s": SERVER}, "inputs": INPUTS}},
     ],
 )
+@pytest.mark.real
 def test_a_pasted_block_is_filled_in(tmp_path, monkeypatch, block):
     monkeypatch.setenv("PASTED_TOKEN", "t")
     (tmp_path / "my keys.env").write_bytes("\ufeff# keys\r\nTOKEN=lost\r\nCITY=北京\r\n".encode())

@@ -36,6 +36,7 @@ async def test_no_more_is_refunded_than_was_paid(tmp_path, monkeypatch):
         assert orders.execute("SELECT id, refunded_cents FROM orders").fetchall() == [(7, 3000), (8, 0)]
 
 
+@pytest.mark.real
 def test_the_service_settles_two_tenants_tickets_across_a_restart(tmp_path, monkeypatch):
     monkeypatch.setenv("DESK_DATA", str(tmp_path))
     lines = subprocess.check_output([sys.executable, EXAMPLE / "service.py"], cwd=tmp_path, text=True).splitlines()

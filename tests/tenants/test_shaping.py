@@ -195,6 +195,7 @@ async def test_a_key_shows_nowhere(provider, caplog):
 
 
 @pytest.mark.parametrize("tenants", [40, pytest.param(1000, marks=pytest.mark.real)])
+@pytest.mark.real
 async def test_tenants_with_a_key_each_share_a_connection_and_leave_nothing(tenants):
     keys = set()
     server = Server(lambda seen: keys.add(server.requests.pop().headers["authorization"]) or says("chat", "ok"))

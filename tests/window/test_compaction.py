@@ -82,6 +82,7 @@ async def test_an_input_that_cannot_fit_a_configured_window_is_never_sent():
 
 @both_kinds
 @pytest.mark.parametrize("interruption", ["crash", "pause"])
+@pytest.mark.real
 async def test_a_resume_after_a_compaction_sends_the_same_next_request(tmp_path, compaction, interruption):
     """Every third request is interrupted in its turn, and a new runtime, which knows no window, resumes."""
 
