@@ -14,7 +14,7 @@ import hypercorn.config
 from starlette.applications import Starlette
 from starlette.routing import Mount
 
-from openagents import Agent, Context, ProviderError, Reply, Request, Runtime, ToolCall, Usage, provider, tool
+from openagents import Agent, Context, ProviderError, Reply, Request, Runtime, ToolCall, Usage, provider, registry, tool
 from openagents.builtins.providers.mock import mock
 from openagents.server import create_app
 
@@ -33,7 +33,6 @@ async def pass_gate(name):
         await anyio.sleep(0.01)
 
 
-@provider
 async def model(request: Request) -> Reply:
     """The mock, with a few more commands. In `/say`, each `|GATE|` holds the stream until that gate opens."""
     last = request.messages[-1]
@@ -60,20 +59,17 @@ async def model(request: Request) -> Reply:
     return reply
 
 
-@tool(read_only=True)
 def look_up(query: str) -> str:
     """Find an order."""
     return f"Found {query}"
 
 
-@tool(approval=True)
 def refund(order: str, account: int = 0) -> str:
     """Refund an order."""
     refunds.append((order, account))
     return f"Refunded {order}"
 
 
-@tool(idempotent=True)
 async def slow(note: str, context: Context) -> str:
     """Work until its gate opens."""
     await pass_gate("progress")
@@ -82,10 +78,14 @@ async def slow(note: str, context: Context) -> str:
     return "Slow work done"
 
 
-@tool
 def broken(why: str) -> str:
     """Fail."""
     raise ValueError(why)
+
+
+with registry.isolated():  # or other tests could not use these names
+    model, look_up, broken = provider(model), tool(look_up, read_only=True), tool(broken)
+    refund, slow = tool(refund, approval=True), tool(slow, idempotent=True)
 
 
 class Desk:
