@@ -92,6 +92,8 @@ class Trial:
             return Broken(SCHEMA, error.message)
         if schema.get("type") != "object":
             return Broken(SCHEMA, 'Its "type" must be "object".')
+        if self.tool.external:  # it runs elsewhere, so its schema is all there is to check
+            return None
         edges = [*_edges(schema)]
         generated = values(schema) | st.integers(0, len(edges) - 1).map(lambda index: edges[index])
         cases = st.builds(lambda rest, fixed: rest | fixed, generated, st.fixed_dictionaries(given))
