@@ -97,7 +97,8 @@ async def test_a_reply_cut_at_the_limit_is_marked(api, llama):
 
 async def test_overflow_is_recognised(api, llama):
     with pytest.raises(ProviderError) as caught:
-        await ask(local(api, llama), "word " * 6000)
+        async with Agent(llm=local(api, llama)) as agent:
+            await agent.run("word " * 6000)
     assert caught.value.context_overflow
 
 
