@@ -1,9 +1,9 @@
-"""How a server is reached: directly or through a proxy, and trusting which certificates."""
+"""How a server is reached: directly or through a proxy, trusting which certificates, and on which transport."""
 
 import ipaddress
 import os
 import ssl
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from functools import lru_cache
 from pathlib import Path
@@ -11,6 +11,7 @@ from typing import NamedTuple
 from urllib.request import proxy_bypass_environment  # type: ignore[attr-defined]
 
 import httpx
+import sniffio
 
 IDLE_S = 30
 THIS_MACHINE = ("localhost", "127.0.0.1", "::1")
@@ -24,6 +25,7 @@ class Route(NamedTuple):
     proxy: str | None
     ca_file: str | None
     ca_folder: str | None
+    wants_speedups: bool
 
     @classmethod
     def to(cls, url: httpx.URL, env: Mapping[str, str], folder: Path | None) -> "Route":
@@ -32,20 +34,35 @@ class Route(NamedTuple):
             from_env_file = folder and value and env[name] != os.environ.get(name)
             return str(folder / os.path.expanduser(value)) if folder and from_env_file else value or None
 
-        return cls(url.scheme, url.netloc, _proxy_for(url, env), location("SSL_CERT_FILE"), location("SSL_CERT_DIR"))
+        ca_file, ca_folder = location("SSL_CERT_FILE"), location("SSL_CERT_DIR")
+        wants_speedups = env.get("OPENAGENTS_NO_SPEEDUPS", "").strip() in ("", "0")
+        return cls(url.scheme, url.netloc, _proxy_for(url, env), ca_file, ca_folder, wants_speedups)
 
     @property
     def proxy_address(self) -> str:
         """Without the login that it may hold."""
         return (self.proxy or "").partition("://")[2].rpartition("@")[2].rstrip("/")
 
-    def new_pool(self) -> httpx.AsyncHTTPTransport:
+    def new_pool(self) -> httpx.AsyncBaseTransport:
         proxy = None
         if self.proxy:
             trust = _trusting(self.ca_file, self.ca_folder) if self.proxy.startswith("https:") else None
             proxy = httpx.Proxy(self.proxy, ssl_context=trust)
         verify = _trusting(self.ca_file, self.ca_folder) if self.scheme == "https" else _trusting_nobody()
+        # aiohttp has no SOCKS, and would not check an https:// proxy against the same certificates.
+        suits_aiohttp = sniffio.current_async_library() == "asyncio" and (not proxy or proxy.url.scheme == "http")
+        if self.wants_speedups and suits_aiohttp and (fast_pool := _fast_pool()):
+            return fast_pool(verify, proxy, IDLE_S)
         return httpx.AsyncHTTPTransport(verify, proxy=proxy, limits=httpx.Limits(keepalive_expiry=IDLE_S))
+
+
+@lru_cache(1)
+def _fast_pool() -> Callable[[ssl.SSLContext, httpx.Proxy | None, float], httpx.AsyncBaseTransport] | None:
+    try:
+        from openagents.builtins.providers.speedups import FastPool
+    except ImportError:
+        return None
+    return FastPool
 
 
 def is_loopback(host: str) -> bool:

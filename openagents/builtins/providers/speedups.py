@@ -1,0 +1,111 @@
+"""The transport of the `speedups` extra: httpx-aiohttp's, set up to behave as httpx's own does."""
+
+import asyncio
+import select
+import ssl
+import weakref
+from contextlib import suppress
+from importlib.metadata import version
+from typing import Any
+
+import aiohttp
+import httpx
+from aiohttp.connector import Connection
+from httpx_aiohttp import AiohttpTransport
+
+MAX_HEAD_BYTES = 100 * 1024  # httpx's limit on a response's headers
+MAX_HEADERS = 1024
+MAX_WHOLE_BODY_BYTES = 2**20  # aiohttp warns of a larger one, unless it comes as a stream
+OLDEST = {"httpx-aiohttp": (0, 3), "aiohttp": (3, 13)}
+
+for name, oldest in OLDEST.items():  # another package may have brought them, without the extra's lower bounds
+    if tuple(map(int, version(name).split(".")[:2])) < oldest:
+        raise ImportError(f"{name} is too old")
+
+
+class FastPool(AiohttpTransport):
+    """Serves one request at a time."""
+
+    def __init__(self, trust: ssl.SSLContext, proxy: httpx.Proxy | None, idle_s: float) -> None:
+        self._connector = _OneConnection(ssl=trust, keepalive_timeout=idle_s, use_dns_cache=False)
+        session = aiohttp.ClientSession(
+            connector=self._connector,
+            cookie_jar=aiohttp.DummyCookieJar(),  # agents with different keys share connections
+            response_class=_Response,
+            max_line_size=MAX_HEAD_BYTES,
+            max_field_size=MAX_HEAD_BYTES,
+            max_headers=MAX_HEADERS,
+        )
+        # A loop that is closed by hand gives no notice, and aiohttp would log each session as an error.
+        weakref.finalize(self, session.detach)
+        super().__init__(trust, proxy=proxy, client=session)
+
+    async def handle_async_request(self, request: httpx.Request) -> httpx.Response:
+        if int(request.headers["content-length"]) <= MAX_WHOLE_BODY_BYTES:
+            request.read()
+        try:
+            return await super().handle_async_request(request)
+        except (httpx.TransportError, aiohttp.ClientError) as error:
+            # Without its cause, which quotes the URL and holds the headers.
+            raise _as_httpx_says(error.__cause__ if isinstance(error, httpx.TransportError) else error) from None
+
+    async def aclose(self) -> None:
+        self._connector.hang_up()
+        await super().aclose()
+        await asyncio.sleep(0)  # asyncio closes a socket on the loop's next pass
+
+
+class _OneConnection(aiohttp.TCPConnector):
+    _wire: asyncio.Transport | None = None
+
+    async def connect(self, req: aiohttp.ClientRequest, traces: Any, timeout: aiohttp.ClientTimeout) -> Connection:
+        # aiohttp misses that the server has hung up if the loop has not run since, as after a blocking input().
+        if self._wire and (self._wire.is_closing() or _is_readable(self._wire)):
+            self.hang_up()
+        # Each step of connecting has the limit to itself.
+        connection = await super().connect(req, traces, aiohttp.ClientTimeout(sock_connect=timeout.sock_connect))
+        self._wire = connection.transport
+        return connection
+
+    def hang_up(self) -> None:
+        """aiohttp's own way waits for the server, to read what is unsent and to end TLS."""
+        wire, self._wire = self._wire, None
+        if wire:
+            with suppress(AttributeError):  # from a TLS connection that is over already
+                wire.abort()
+
+    def __del__(self, _warnings: Any = None) -> None:
+        """Logs nothing, for the same reason as the session. asyncio closes the socket as it is freed."""
+
+
+class _Response(aiohttp.ClientResponse):
+    async def start(self, connection: Connection) -> aiohttp.ClientResponse:
+        await super().start(connection)
+        self.reason = None  # httpx-aiohttp fails on one that is not UTF-8
+        return self
+
+
+def _is_readable(wire: asyncio.Transport) -> bool:
+    socket = wire.get_extra_info("socket")
+    if not hasattr(select, "poll"):  # on Windows. Elsewhere, select fails once many files are open
+        return bool(select.select([socket], [], [], 0)[0])
+    poll = select.poll()
+    poll.register(socket, select.POLLIN)
+    return bool(poll.poll(0))
+
+
+def _as_httpx_says(error: BaseException | None) -> httpx.TransportError:
+    match error:
+        case aiohttp.ConnectionTimeoutError():
+            return httpx.ConnectTimeout("timed out")
+        case aiohttp.ClientConnectorError():
+            return httpx.ConnectError(str(error.__cause__ or error))
+        case aiohttp.ClientHttpProxyError():
+            return httpx.ProxyError(f"{error.status} {error.message}")
+        case aiohttp.ClientResponseError():
+            return httpx.RemoteProtocolError(" ".join(error.message.split()) or "the response is not HTTP")
+        case aiohttp.ServerDisconnectedError():
+            return httpx.RemoteProtocolError("Server disconnected without sending a response.")
+        case aiohttp.InvalidURL():
+            return httpx.LocalProtocolError("the address is not valid")
+    return httpx.ReadError(str(getattr(error, "__cause__", None) or error) or "the connection was lost")
