@@ -48,10 +48,12 @@ class Agent:
             "handoffs": handoffs, "prepare": prepare, **other_fields,
         }  # fmt: skip
         config = Loader("", Path.cwd(), dict(os.environ)).load({k: v for k, v in fields.items() if v is not None})
-        self.runtime = owned = Runtime(config)
-        self._built = owned._agent(None)
+        self._adopt(Runtime(config))
         self.name = self._built.config.id
         self.description = description or f"Hand a task to the agent {name or self.name}, and get its answer."
+
+    def _adopt(self, owned: Runtime) -> None:
+        self.runtime, self._built = owned, owned._agent(None)
         self.events = owned.events
         self.run, self.run_sync, self.run_detailed = owned.run, owned.run_sync, owned.run_detailed
         self.stream, self.resume, self.abandon, self.aclose = owned.stream, owned.resume, owned.abandon, owned.aclose

@@ -23,7 +23,7 @@ from openagents.concurrency.threads import call
 from openagents.config import RuntimeConfig, load_config
 from openagents.config.build import Builder, BuiltAgent
 from openagents.config.loader import ConfigSource
-from openagents.config.models import Recipe
+from openagents.config.models import AgentConfig, Recipe
 from openagents.context import as_messages
 from openagents.engine import shaping
 from openagents.engine.control import Control
@@ -116,6 +116,41 @@ class Runtime:
     def from_config(cls, source: ConfigSource | RuntimeConfig) -> Self:
         """Build from a JSON file, a dict, or what `load_config` returned."""
         return cls(source)
+
+    def clone(self, session: Any, *, side_effects: bool = True) -> "Runtime":
+        """The same agents, built again to run in this process on another store. It closes only what it built.
+
+        Without `side_effects` every tool is external, and no memory writes outside the session.
+        """
+        return self._clone(session, side_effects, {})
+
+    def _clone(self, session: Any, side_effects: bool, targets: dict[Any, Any]) -> "Runtime":
+        """`targets` has the copy of each `Agent` that is handed to, since several agents may share one."""
+
+        def target(given: Any) -> Any:
+            if not isinstance(given, str) and given not in targets:
+                targets[given] = copy(given)
+                targets[given]._adopt(given.runtime._clone(session, side_effects, targets))
+            return targets.get(given, given)
+
+        def without_effects(agent: AgentConfig) -> AgentConfig:
+            tools = [tool.model_copy(update={"external": True}) for tool in agent.tools]
+            return agent.model_copy(update={"tools": tools, "handoffs": [*map(target, agent.handoffs)]})
+
+        local = load_config({"session": session})
+        agents = self.config.agents if side_effects else [*map(without_effects, self.config.agents)]
+        changes = {"session": local.session, "runner": local.runner, "subscribers": [], "agents": agents}
+        clone = Runtime(self.config.model_copy(update=changes))
+        clone._host.private_paths |= self._host.private_paths
+        borrowed = {id(plugin) for plugin in (session, *self._plugins)}
+        clone._plugins = [plugin for plugin in clone._plugins if id(plugin) not in borrowed]
+        if self.events.subscriptions:
+            clone.events.subscribe(["*", "!shutdown.*"], self.events.publish, lossless=True)
+        for agent in () if side_effects else clone._agents.values():
+            for memory, _ in agent.memories:
+                if hasattr(memory.instance, "forget_turns"):  # it keeps turns outside the session
+                    memory.methods.pop("writeback", None)
+        return clone
 
     @overload
     async def run(self, input_text: str, *, output_type: type[T], **options: Unpack[RunOptions]) -> T: ...
