@@ -21,7 +21,7 @@ from openagents.evals.fingerprint import digest, fingerprint
 from openagents.evals.playback import Playback
 from openagents.evals.progress import progress_bar
 from openagents.evals.report import Report, Row, Traces
-from openagents.evals.variants import Subject, Variant, rebuilt, subject_of
+from openagents.evals.variants import Subject, Variant, subject_of
 from openagents.journal.records import as_text
 
 DEFAULT_TURNS = 10
@@ -69,6 +69,11 @@ async def evaluate(
     return Report(experiment.rows, experiment.traces, experiment.other_usage)
 
 
+async def _close(owned: Any) -> None:
+    with anyio.CancelScope(shield=True):
+        await call(owned.aclose)
+
+
 class Trial(NamedTuple):
     """What a row is to be made of. `key` changes with whatever could change its conversation."""
 
@@ -91,7 +96,8 @@ class Experiment:
         else:
             self.store = registry.get("session_store", "sqlite").target(Path(path).expanduser())
         self.closing = AsyncExitStack()
-        self.closing.push_async_callback(self._close_store)
+        if self.is_stored:
+            self.closing.push_async_callback(_close, self.store)
         self.rows: list[Row] = [{}] * (len(subjects) * len(cases) * repeats)
         self.traces, self.other_usage = Traces(), Usage()
         self._runtimes: dict[tuple[Runtime, bool], Runtime] = {}
@@ -100,11 +106,6 @@ class Experiment:
         helpers += [case["user"] for case in cases if isinstance(case.get("user"), Agent)]
         runtimes = {each.runtime for each in subjects.values()} | {agent.runtime for agent in helpers}
         self._fingerprints = {x: fingerprint(x.config) if self.is_stored else os.urandom(12).hex() for x in runtimes}
-
-    async def _close_store(self) -> None:
-        if self.is_stored:
-            with anyio.CancelScope(shield=True):
-                await call(self.store.aclose)
 
     async def run(self, concurrency: int, advance: Callable[[bool], None]) -> None:
         trials = self._trials()
@@ -135,15 +136,21 @@ class Experiment:
                 index = (number * len(self.cases) + position) * self.repeats + repeat
                 yield Trial(index, name, case, repeat, digest(agent, content, seen[content], repeat))
 
-    def _on_store(self, subject: Subject, without_effects: bool = False) -> Subject:
-        if (key := (subject.runtime, without_effects)) not in self._runtimes:
-            self._runtimes[key] = rebuilt(subject.runtime, self.store, self.closing, without_effects=without_effects)
+    def _on_store(self, subject: Subject, side_effects: bool = True) -> Subject:
+        if (key := (subject.runtime, side_effects)) not in self._runtimes:
+            self._runtimes[key] = self._clone(subject.runtime, self.closing, side_effects)
         return Subject(self._runtimes[key], subject.agent_id)
+
+    def _clone(self, runtime: Runtime, closing: AsyncExitStack, side_effects: bool = True) -> Runtime:
+        """So that the agent's own store gets none of the experiment's sessions."""
+        clone = runtime.clone(self.store, side_effects=side_effects)
+        closing.push_async_callback(_close, clone)
+        return clone
 
     async def _row(self, trial: Trial) -> Row:
         case = trial.case
         playback = Playback(case["recorded_session"]) if "recorded_session" in case else None
-        subject = self._on_store(self.subjects[trial.variant], without_effects=playback is not None)
+        subject = self._on_store(self.subjects[trial.variant], side_effects=playback is None)
         labels = {"variant": trial.variant, "case": case["id"], "repeat": trial.repeat}
         metadata = {f"eval.{name}": str(value)[:200] for name, value in labels.items()}
         conversation, helpers = Conversation(subject, trial.key, metadata, playback), list[Conversation]()
@@ -183,7 +190,7 @@ class Experiment:
         self, case: Case, conversation: Conversation, helpers: list[Conversation], closing: AsyncExitStack
     ) -> None:
         """The user sees the conversation with the roles swapped. Each case may have its own, so it lasts one row."""
-        user = Subject(rebuilt(case["user"].runtime, self.store, closing, without_effects=False), case["user"].name)
+        user = Subject(self._clone(case["user"].runtime, closing), case["user"].name)
         while (turn := len(conversation.results)) < case.get("max_turns", DEFAULT_TURNS):
             seen = [OPENING]
             for log, result in zip(conversation.logs, conversation.results, strict=True):
