@@ -15,8 +15,8 @@ from statistics import mean
 from typing import NamedTuple
 
 from tests.benchmarks import bill_server
-from tests.benchmarks.__main__ import QUIET
 from tests.benchmarks.bill_server import INSTRUCTIONS, RECALLED, WINDOW, WORKLOADS, answer, embedding, question
+from tests.benchmarks.race import QUIET
 
 SUMMARIZE_AT = 24_000
 STEPS = 1000  # every contestant's limit on the steps of a run is raised, where it has one

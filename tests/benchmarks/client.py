@@ -1,7 +1,8 @@
-"""One contestant on one workload, in a process of its own: `client MODULE[:OPTION] WORKLOAD URL`."""
+"""One contestant on one workload, in a process of its own: `client MODULE[:OPTION] WORKLOAD URL [SQLITE_FILE]`."""
 
 import asyncio
 import json
+import os
 import re
 import sys
 import time
@@ -11,26 +12,37 @@ from pathlib import Path
 from tests.benchmarks import task
 
 
-async def measure(module, option, name, url, gather):
-    run, stream = import_module(f"tests.benchmarks.contestants.{module}").build(url, option)
-    workload = task.WORKLOADS[name]
+async def measure(gather, module, option, name, url, database=None):
+    contestant = import_module(f"tests.benchmarks.contestants.{module}")
+    run, stream = contestant.build(url, option, database)
+    workload, figures = task.WORKLOADS[name], {}
 
-    async def once(name=name):
+    async def once(name):
         output = await (stream if name == "stream" else run)(name)
         assert output == task.answer(name), output
 
-    if name == "start":
-        await once()
-        return {"cpu": time.process_time()}
-    await once("stream" if name == "stream" else "short")  # imports and schemas are paid for once
+    async def one_after_another():
+        for _ in range(workload.runs // workload.together):
+            await once(name)
+
+    if name == "short":
+        await once("start")
+        figures["start"] = time.process_time()
+    warm_up = "stream" if name == "stream" else "short"
+    await once(warm_up)  # imports and schemas are paid for once
     task.calls.clear()
     started = time.process_time()
-    for _ in range(workload.runs // workload.together):
-        await (once() if workload.together == 1 else gather(once, workload.together))
-    spent = time.process_time() - started
+    await (one_after_another() if workload.together == 1 else gather(one_after_another, workload.together))
+    figures[name] = (time.process_time() - started) * 1000 / (workload.runs * (workload.tool_calls + 1))
     assert len(task.calls) == workload.runs * workload.tool_calls
-    peak = int(re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[1]) / 1024
-    return {"cpu": spent * 1000 / (workload.runs * (workload.tool_calls + 1)), "peak_mb": peak}
+    if name == "short":
+        figures["peak_mb"] = int(re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[1]) / 1024
+    if database:
+        connection = import_module("sqlite3").connect(database)
+        [(sessions,)] = connection.execute(contestant.STORED_ANSWERS, [task.answer(name)])
+        assert sessions == workload.runs + (task.answer(warm_up) == task.answer(name)), sessions
+    print(json.dumps(figures), flush=True)
+    os._exit(0)  # some contestants' threads would keep the process alive
 
 
 async def asyncio_gather(function, count):
@@ -46,6 +58,6 @@ async def trio_gather(function, count):
 if __name__ == "__main__":
     module, _, option = sys.argv[1].partition(":")
     if option == "trio":
-        print(json.dumps(import_module("trio").run(measure, module, option, *sys.argv[2:], trio_gather)))
+        import_module("trio").run(measure, trio_gather, module, option, *sys.argv[2:])
     else:
-        print(json.dumps(asyncio.run(measure(module, option, *sys.argv[2:], asyncio_gather))))
+        asyncio.run(measure(asyncio_gather, module, option, *sys.argv[2:]))

@@ -1,8 +1,10 @@
-"""A cheap Chat Completions server on loopback. The user's message names the workload."""
+"""A cheap Chat Completions server on loopback: `server [CERTIFICATE KEY]`. The user's message names the workload."""
 
 import asyncio
 import json
 import re
+import ssl
+import sys
 
 from tests.benchmarks.task import SCRIPT, WORKLOADS, answer
 
@@ -50,14 +52,18 @@ async def serve(reader, writer):
             head = await reader.readuntil(b"\r\n\r\n")
             body = await reader.readexactly(int(re.search(rb"(?i)content-length: *(\d+)", head)[1]))
             writer.write(await respond(json.loads(body)))
-    except (asyncio.IncompleteReadError, ConnectionError):
+    except (asyncio.IncompleteReadError, ConnectionError, ssl.SSLError):
         pass
     finally:
         writer.close()
 
 
 async def main():
-    server = await asyncio.start_server(serve, "127.0.0.1", 0, backlog=1024)
+    tls = None
+    if sys.argv[1:]:
+        tls = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+        tls.load_cert_chain(*sys.argv[1:])
+    server = await asyncio.start_server(serve, "127.0.0.1", 0, backlog=1024, ssl=tls)
     print(server.sockets[0].getsockname()[1], flush=True)
     await server.serve_forever()
 

@@ -1,12 +1,10 @@
-"""What the stores cost: python -m tests.benchmarks.stores [listing] [upgrade] [rush] [turns]"""
+"""What the stores cost: python -m tests.benchmarks.stores [listing] [upgrade] [turns]"""
 
 import argparse
 import json
 import resource
 import shutil
 import sqlite3
-import subprocess
-import sys
 import tempfile
 import time
 from contextlib import closing
@@ -15,13 +13,12 @@ from statistics import median
 
 import anyio
 
-from openagents import Agent, Record, Runtime, registry
-from tests.benchmarks import task
+from openagents import Record, Runtime, registry
 from tests.fleet.plugins import config
 from tests.fleet.servers import ROOT, postgres_server
 from tests.fleet.throughput import TURNS, converse
 
-TENANTS, ROUNDS, IN_FLIGHT = 4, 3, 64
+TENANTS, ROUNDS = 4, 3
 
 
 def new_store(kind, place):
@@ -89,39 +86,6 @@ def upgrade(folder, copies=25_000):
     store.aclose()
 
 
-def rush(folder):
-    """64 runs at once, of 4 tool calls each, against a model server that does not wait."""
-
-    async def measure(url):
-        llm = {"provider": "openai_compatible", "model": "bench", "api_base": url}
-        sessions = {"in_memory": None, "sqlite": {"type": "sqlite", "config": {"path": folder / "rush.db"}}}
-        agents = {name: Agent(llm=llm, tools=task.TOOLS, session=session) for name, session in sessions.items()}
-        times = {name: [] for name in agents}
-
-        async def client(agent, name):
-            for run in range(3):
-                assert await agent.run("short", session_id=f"{name} {run}") == task.answer("short")
-
-        for turn in range(ROUNDS + 1):
-            for name, agent in agents.items():
-                started = time.process_time()
-                async with anyio.create_task_group() as tasks:
-                    for number in range(IN_FLIGHT):
-                        tasks.start_soon(client, agent, f"{turn} {number}")
-                times[name].append((time.process_time() - started) * 1000 / (IN_FLIGHT * 3 * 5))
-        for agent in agents.values():
-            await agent.aclose()
-        memory, disk = (median(each[1:]) for each in times.values())
-        print(f"CPU ms a model call: {memory:.2f} in memory, {disk:.2f} on SQLite, {disk / memory:.2f} times")
-
-    command = [sys.executable, "-m", "tests.benchmarks.server"]
-    with subprocess.Popen(command, cwd=ROOT, stdout=subprocess.PIPE) as server:
-        try:
-            anyio.run(measure, f"http://127.0.0.1:{int(server.stdout.readline())}/v1")
-        finally:
-            server.terminate()
-
-
 def turns(folder, sessions=50):
     """The PostgreSQL row of tests.fleet.throughput, alone."""
 
@@ -141,7 +105,7 @@ def turns(folder, sessions=50):
 
 
 if __name__ == "__main__":
-    probes = {probe.__name__: probe for probe in (upgrade, listing, rush, turns)}
+    probes = {probe.__name__: probe for probe in (upgrade, listing, turns)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("probes", nargs="*", default=list(probes))
     with tempfile.TemporaryDirectory() as scratch:

@@ -19,6 +19,7 @@ WORKLOADS = {
     "long": Workload(tool_calls=100, runs=3),
     "stream": Workload(tool_calls=0, runs=8),
     "crowd": Workload(tool_calls=4, runs=256, together=256, reply_s=0.2),
+    "rush": Workload(tool_calls=4, runs=256, together=64),
     "start": Workload(tool_calls=0, runs=1),
 }
 

@@ -7,7 +7,7 @@ import httpx
 from tests.benchmarks.contestants.by_hand import converse, delta, opening
 
 
-def build(url, option):
+def build(url, option, database):
     url += "/chat/completions"
     new_client = partial(httpx.AsyncClient, timeout=600, verify=httpx.create_ssl_context())
     shared, idle = new_client(), []

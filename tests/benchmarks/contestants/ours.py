@@ -1,20 +1,20 @@
 """Every run has a session of its own, so it is journaled in the store."""
 
 import itertools
-import tempfile
 
 from openagents import Agent
 from tests.benchmarks.task import INSTRUCTIONS, TOOLS
 
+STORED_ANSWERS = "SELECT count(DISTINCT session) FROM records WHERE kind = 'end' AND instr(data, ?)"
 
-def build(url, option):
-    folder = tempfile.TemporaryDirectory()
-    session = {"type": "sqlite", "config": {"path": f"{folder.name}/sessions.db"}} if option == "sqlite" else None
+
+def build(url, option, database):
+    session = {"type": "sqlite", "config": {"path": database}} if database else None
     llm = {"provider": "openai_compatible", "model": "bench", "api_base": url}
     agent = Agent(llm=llm, instructions=INSTRUCTIONS, tools=TOOLS, session=session)
     if option == "observed":
         agent.events.subscribe(["*", "!*delta"], lambda event: None)
-    sessions = (f"{folder.name}-{n}" for n in itertools.count())
+    sessions = (f"session-{n}" for n in itertools.count())
 
     async def run(text):
         return await agent.run(text, session_id=next(sessions))

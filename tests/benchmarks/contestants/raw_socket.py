@@ -9,7 +9,7 @@ from urllib.parse import urlsplit
 from tests.benchmarks.contestants.by_hand import converse
 
 
-def build(url, option):
+def build(url, option, database):
     idle = []
 
     async def post(body):

@@ -4,7 +4,7 @@ from openai import AsyncOpenAI
 from tests.benchmarks.task import INSTRUCTIONS, TOOLS
 
 
-def build(url, option):
+def build(url, option, database):
     set_tracing_disabled(True)
     model = OpenAIChatCompletionsModel("bench", AsyncOpenAI(base_url=url, api_key="unused"))
     agent = Agent(name="bench", instructions=INSTRUCTIONS, model=model, tools=[function_tool(tool) for tool in TOOLS])

@@ -5,7 +5,7 @@ from pydantic_ai.providers.openai import OpenAIProvider
 from tests.benchmarks.task import INSTRUCTIONS, TOOLS
 
 
-def build(url, option):
+def build(url, option, database):
     model = OpenAIChatModel("bench", provider=OpenAIProvider(base_url=url, api_key="unused"))
     agent = Agent(model, instructions=INSTRUCTIONS, tools=TOOLS)
 
