@@ -5,6 +5,7 @@ import select
 import ssl
 import weakref
 from contextlib import suppress
+from functools import partial
 from importlib.metadata import version
 from typing import Any
 
@@ -31,7 +32,7 @@ class FastPool(AiohttpTransport):
         session = aiohttp.ClientSession(
             connector=self._connector,
             cookie_jar=aiohttp.DummyCookieJar(),  # agents with different keys share connections
-            response_class=_Response,
+            middlewares=[self._connector.watch],
             max_line_size=MAX_HEAD_BYTES,
             max_field_size=MAX_HEAD_BYTES,
             max_headers=MAX_HEADERS,
@@ -57,6 +58,7 @@ class FastPool(AiohttpTransport):
 
 class _OneConnection(aiohttp.TCPConnector):
     _wire: asyncio.Transport | None = None
+    _body: aiohttp.StreamReader | None = None  # of the latest response on it
 
     async def connect(self, req: aiohttp.ClientRequest, traces: Any, timeout: aiohttp.ClientTimeout) -> Connection:
         # aiohttp misses that the server has hung up if the loop has not run since, as after a blocking input().
@@ -64,8 +66,24 @@ class _OneConnection(aiohttp.TCPConnector):
             self.hang_up()
         # Each step of connecting has the limit to itself.
         connection = await super().connect(req, traces, aiohttp.ClientTimeout(sock_connect=timeout.sock_connect))
-        self._wire = connection.transport
+        if connection.transport is not self._wire:
+            self._wire, self._body = connection.transport, None
+            if connection.protocol is not None and (lost := connection.protocol.closed):
+                lost.add_done_callback(partial(self._on_lost, self._wire))
         return connection
+
+    async def watch(self, request: aiohttp.ClientRequest, send: aiohttp.ClientHandlerType) -> aiohttp.ClientResponse:
+        response = await send(request)
+        response.reason = None  # httpx-aiohttp fails on one that is not UTF-8
+        self._body = response.content
+        return response
+
+    def _on_lost(self, wire: asyncio.Transport | None, lost: asyncio.Future[None]) -> None:
+        """After a chunk that it cannot parse, aiohttp hangs up and leaves the body's reader waiting."""
+        if not lost.cancelled():
+            lost.exception()  # or asyncio would log it
+        if wire is self._wire and self._body and not self._body.is_eof() and not self._body.exception():
+            self._body.set_exception(aiohttp.ClientPayloadError("the body is not valid HTTP"))
 
     def hang_up(self) -> None:
         """aiohttp's own way waits for the server, to read what is unsent and to end TLS."""
@@ -76,13 +94,6 @@ class _OneConnection(aiohttp.TCPConnector):
 
     def __del__(self, _warnings: Any = None) -> None:
         """Logs nothing, for the same reason as the session. asyncio closes the socket as it is freed."""
-
-
-class _Response(aiohttp.ClientResponse):
-    async def start(self, connection: Connection) -> aiohttp.ClientResponse:
-        await super().start(connection)
-        self.reason = None  # httpx-aiohttp fails on one that is not UTF-8
-        return self
 
 
 def _is_readable(wire: asyncio.Transport) -> bool:
