@@ -346,7 +346,7 @@ async def test_a_reset_is_worth_retrying(raw, any_tls):
         connection.sendall(CHUNKED)
         connection.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
 
-    with pytest.raises(ProviderError, match="cut off|the request failed") as caught:
+    with pytest.raises(ProviderError, match=r"cut off|the request failed") as caught:
         await ask(raw(reset, any_tls).llm())
     assert caught.value.retryable
 
