@@ -102,7 +102,9 @@ class RawServer:
         return llm("chat", None, api_base=self.url, **options)
 
     def has_clients(self):
-        return any(x.raddr and x.raddr.port == self.port for x in psutil.Process().net_connections("tcp4"))
+        process = psutil.Process()
+        connections = getattr(process, "net_connections", None) or process.connections  # its name before psutil 6
+        return any(x.raddr and x.raddr.port == self.port for x in connections("tcp4"))
 
 
 @pytest.fixture
