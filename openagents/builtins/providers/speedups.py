@@ -18,7 +18,7 @@ from httpx_aiohttp import AiohttpTransport
 MAX_HEAD_BYTES = 100 * 1024  # httpx's limit on a response's headers
 MAX_HEADERS = 1024
 MAX_WHOLE_BODY_BYTES = 2**20  # aiohttp warns of a larger one, unless it comes as a stream
-OLDEST = {"httpx-aiohttp": (0, 3), "aiohttp": (3, 13, 5)}
+OLDEST = {"httpx-aiohttp": (0, 3), "aiohttp": (3, 14)}
 
 for name, oldest in OLDEST.items():  # another package may have brought them, without the extra's lower bounds
     if tuple(map(int, re.findall(r"\d+", version(name)))) < oldest:
