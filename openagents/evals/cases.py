@@ -3,6 +3,7 @@
 import csv
 import json
 import os
+import sys
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, TextIO
@@ -22,6 +23,8 @@ FENCE = "```"  # around cases that were pasted from a chat
 
 def load_cases(source: Cases) -> list[Case]:
     """A case with no id is given its index."""
+    if (pandas := sys.modules.get("pandas")) and isinstance(source, pandas.DataFrame):
+        source = source.astype(object).where(source.notna(), None).to_dict("records")
     if isinstance(source, str | os.PathLike):
         label, placed = f"{source}, ", _read(Path(source).expanduser())
     elif isinstance(source, Iterable) and not isinstance(source, Mapping):
@@ -73,6 +76,12 @@ def inputs(case: Case) -> list[str]:
     return [*case["input"]] if isinstance(case["input"], list | tuple) else [case["input"]]
 
 
+def own_fields(case: Case) -> Case:
+    """What a report shows of a case."""
+    hidden = ("id", "recorded_session")
+    return {name: value for name, value in case.items() if name not in hidden and not isinstance(value, Agent)}
+
+
 def _read(path: Path) -> list[tuple[str, Any]]:
     readers = {".jsonl": _json_lines, ".ndjson": _json_lines, ".csv": _table, ".tsv": _table}
     if path.suffix.lower() not in readers:
@@ -88,6 +97,12 @@ def _read(path: Path) -> list[tuple[str, Any]]:
 
 def _json_lines(file: TextIO) -> Iterator[tuple[int, Any]]:
     for number, line in enumerate(file, 1):
+        if line.strip() in ("[", "[{", "{"):  # every line after it would be one more error
+            yield (
+                number,
+                ValueError("this JSON is spread over lines. Write each case whole on one, with no [ ] around."),
+            )
+            return
         if line.strip() and not line.lstrip().startswith(("#", "//", FENCE)):
             try:
                 yield number, json.loads(line.rstrip(), object_pairs_hook=_without_repeats)

@@ -4,6 +4,7 @@ import inspect
 import re
 from collections.abc import Callable, Iterable, Mapping
 from decimal import Decimal
+from difflib import get_close_matches
 from functools import partial
 from itertools import count, groupby
 from numbers import Real
@@ -13,7 +14,6 @@ from pydantic import BaseModel
 
 from openagents import Agent, ConfigError, RunResult
 from openagents.concurrency.threads import call
-from openagents.errors import suggest
 from openagents.journal.reader import RunLog
 from openagents.journal.records import Result, Start, as_text, through_json
 from openagents.registry import entry_for
@@ -73,28 +73,34 @@ def _wanted(name: str, function: Any) -> list[str]:
         elif each.name in ARGUMENTS and each.kind in (each.POSITIONAL_OR_KEYWORD, each.KEYWORD_ONLY):
             wanted.append(each.name)
         elif each.default is each.empty:
-            hint = suggest(each.name, ARGUMENTS)
+            hint = f"A check takes any of: {', '.join(ARGUMENTS)}. The fields of a case are in case."
+            for nearest in get_close_matches(each.name, ARGUMENTS, 1, cutoff=0.75):
+                hint = f'Did you mean "{nearest}"?' if nearest != each.name else "Make it a plain parameter."
             raise ConfigError(f'The check "{name}" takes "{each.name}", which it cannot be given by name. {hint}')
     return [each for each in wanted if each not in bound]
 
 
-def called(tool: str | Callable[..., Any], /, **params: Any) -> Callable[..., bool]:
-    """A check that the tool was called, with at least these arguments. A call that was refused does not count."""
-    name, wanted = tool if isinstance(tool, str) else entry_for("tool", tool).name, through_json(params)
+class Called:
+    """An experiment reads `tool`, to tell a misspelled name from an agent that never makes the call."""
 
-    def check(result: RunResult[Any]) -> bool:
+    def __init__(self, tool: str, params: dict[str, Any]) -> None:
+        self.tool, self.params, self.__name__ = tool, params, f"called_{tool}"
+
+    def __call__(self, result: RunResult[Any]) -> bool:
         for _, records in groupby(result.records, lambda record: record.turn):
             log = RunLog([*records])
             for effect in log.effects.values():
-                if (ended := effect.get(Result)) and ended.call.tool == name:
+                if (ended := effect.get(Result)) and ended.call.tool == self.tool:
                     decision = log.decisions.get(ended.call.id)
                     was_made = effect.get(Start) or (decision and decision.answer)
-                    if was_made and wanted.items() <= ended.call.params.items():
+                    if was_made and self.params.items() <= ended.call.params.items():
                         return True
         return False
 
-    check.__name__ = f"called_{name}"
-    return check
+
+def called(tool: str | Callable[..., Any], /, **params: Any) -> Callable[..., bool]:
+    """A check that the tool was called, with at least these arguments. A call that was refused does not count."""
+    return Called(tool if isinstance(tool, str) else entry_for("tool", tool).name, through_json(params))
 
 
 class Verdict(BaseModel):
@@ -116,7 +122,8 @@ class Judge:
             | ({"calls": [[x.tool, x.params] for x in message.tool_calls]} if message.tool_calls else {})
             for message in result.messages
         ]
-        return as_text({"conversation": conversation} | ({} if expected is None else {"expected": expected}))
+        is_blank = expected is None or (isinstance(expected, str) and not expected)  # as an empty cell is
+        return as_text({"conversation": conversation} | ({} if is_blank else {"expected": expected}))
 
     async def __call__(self, result: RunResult[Any], expected: Any = None) -> bool:
         return (await self.agent.run(self.question(result, expected), output_type=Verdict)).passed

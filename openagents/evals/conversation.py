@@ -11,7 +11,7 @@ from openagents.errors import describe
 from openagents.evals.playback import NotRecorded, Playback
 from openagents.evals.variants import Subject
 from openagents.journal.reader import RunLog
-from openagents.journal.records import Stop
+from openagents.journal.records import Ask, End, Start, Stop
 
 ACCOUNT_STATUSES = (401, 402, 403)
 
@@ -28,7 +28,10 @@ class Paused(Failed):
 
 
 class Conversation:
-    """`logs` has every run, a failed one included, and `results` those that completed."""
+    """`logs` has every run, a failed one included, and `results` those that completed.
+
+    `is_reused` holds while every run was found finished in the store.
+    """
 
     def __init__(
         self, subject: Subject, session_id: str, metadata: Mapping[str, str], playback: Playback | None = None
@@ -38,6 +41,7 @@ class Conversation:
         self.playback = playback
         self.logs: list[RunLog] = []
         self.results: list[RunResult[Any]] = []
+        self.is_reused = True
 
     async def say(self, text: str, **options: Any) -> Any:
         """The agent's output. Raises `Failed`."""
@@ -48,6 +52,7 @@ class Conversation:
             if _stands(stop):
                 self.logs.append(log)
                 raise Failed(f"{stop.error_type}: {stop.error}")
+        self.is_reused &= bool(records) and records[-1].kind == End.kind
         options |= {"agent_id": self.agent_id, "session_id": self.session_id, "run_id": run_id}
         try:
             result = await self.runtime.run_detailed(text, metadata=self.metadata, **options)
@@ -76,6 +81,11 @@ class Conversation:
 
     def usage(self) -> Usage:
         return sum((log.usage() for log in self.logs), Usage())
+
+    def tool_names(self) -> set[str]:
+        """Of those that a model was offered, or that ran."""
+        offered = {tool.name for log in self.logs for ask in log.of(Ask) for tool in ask.tools}
+        return offered | {start.call.tool for log in self.logs for start in log.of(Start)}
 
     def seconds(self) -> float:
         """Without the time for which a run stood still."""

@@ -13,9 +13,9 @@ import anyio
 
 from openagents import Agent, ConfigError, Message, Runtime, StoreError, ToolSpec, Usage, registry
 from openagents.concurrency.threads import call
-from openagents.errors import describe, sole
-from openagents.evals.cases import Case, Cases, inputs, load_cases
-from openagents.evals.checks import Check, Judge, Score, Verdict, named_checks
+from openagents.errors import describe, sole, suggest
+from openagents.evals.cases import Case, Cases, inputs, load_cases, own_fields
+from openagents.evals.checks import Called, Check, Judge, Score, Verdict, named_checks
 from openagents.evals.conversation import Conversation, Failed, Paused
 from openagents.evals.fingerprint import digest, fingerprint
 from openagents.evals.playback import Playback
@@ -58,15 +58,34 @@ async def evaluate(
     if not subjects:
         raise ConfigError("There are no variants. Give an agent, or a mapping of names to agents.")
     named, loaded = named_checks(checks), load_cases(cases)
-    if not any("expected" in case for case in loaded):
-        for name, check in named.items():
-            if "expected" in check.wanted and not isinstance(check.function, Judge):
-                warnings.warn(f'The check "{name}" takes expected, which no case has. It gets None.', stacklevel=2)
+    for doubt in _doubts_before(loaded, named):
+        warnings.warn(doubt, stacklevel=2)
     experiment = Experiment(subjects, loaded, named, repeats, store)
     async with experiment.closing:
         with progress_bar(len(experiment.rows), progress) as advance:
             await experiment.run(concurrency, advance)
-    return Report(experiment.rows, experiment.traces, experiment.other_usage)
+    return Report(
+        experiment.rows,
+        experiment.traces,
+        experiment.other_usage,
+        cases={case["id"]: own_fields(case) for case in loaded},
+        reused=experiment.reused,
+        warnings=[*experiment.doubts()],
+    )
+
+
+def _doubts_before(cases: list[Case], checks: dict[str, Check]) -> Iterator[str]:
+    if not any("expected" in case for case in cases):
+        for name, check in checks.items():
+            if "expected" in check.wanted and not isinstance(check.function, Judge):
+                yield f'The check "{name}" takes expected, which no case has. It gets None.'
+    # By itself, "user" may be a field of the user's own.
+    meant_to_talk = [case for case in cases if "max_turns" in case or isinstance(case.get("user"), Runtime)]
+    if silent := [case["id"] for case in meant_to_talk if not isinstance(case.get("user"), Agent)]:
+        yield (
+            f"Case {silent[0]!r:.100} has no simulated user, so it ends after its input. "
+            'Give "user" as Agent(llm=..., instructions="Who to play").'
+        )
 
 
 async def _close(owned: Any) -> None:
@@ -100,6 +119,8 @@ class Experiment:
             self.closing.push_async_callback(_close, self.store)
         self.rows: list[Row] = [{}] * (len(subjects) * len(cases) * repeats)
         self.traces, self.other_usage = Traces(), Usage()
+        self.reused = dict.fromkeys(subjects, 0)
+        self._tool_names = set[str]()
         self._runtimes: dict[tuple[Runtime, bool], Runtime] = {}
         # All before anything runs. Without a store each is new, since a memory may remember a session's id.
         helpers = [check.function.agent for check in checks.values() if isinstance(check.function, Judge)]
@@ -121,6 +142,18 @@ class Experiment:
                     tasks.start_soon(work)
         except BaseExceptionGroup as group:
             raise (error := sole(group)) from error.__cause__
+
+    def doubts(self) -> Iterator[str]:
+        """Reasons why the pass rates may not mean what they seem to."""
+        if not (scored := [row for row in self.rows if not row["error"]]):
+            return
+        if not any(x is None or isinstance(x, bool) for row in scored for x in row["scores"].values()):
+            yield "No check returned True or False, so every run that reached an answer passed."
+        for name, check in self.checks.items():
+            if not isinstance(check.function, Called) or any(row["scores"][name] for row in scored):
+                continue
+            if (tool := check.function.tool) not in self._tool_names:
+                yield f'"{name}" looks for "{tool}", a tool that no run was offered. {suggest(tool, self._tool_names)}'
 
     def _trials(self) -> Iterator[Trial]:
         """The variants take turns, so that a server's slow hour falls on them all."""
@@ -172,11 +205,14 @@ class Experiment:
                         raise
                     except Exception as error:
                         scores[name] = None
-                        errors.append(f'The check "{name}" raised {describe(error)}')
+                        fault = f"failed. {error}" if isinstance(error, Failed) else f"raised {describe(error)}"
+                        errors.append(f'The check "{name}" {fault}')
             for each in () if self.is_stored else (conversation, *helpers):
                 await each.runtime.delete_session(each.session_id)
         self.traces.add(trial.row_index, [log.records for each in (conversation, *helpers) for log in each.logs])
         self.other_usage += sum((each.usage() for each in helpers), Usage())
+        self.reused[trial.variant] += conversation.is_reused
+        self._tool_names |= conversation.tool_names()
         return labels | {
             "output": output,
             "error": "\n".join(errors) or None,
@@ -202,6 +238,8 @@ class Experiment:
                 if isinstance(failure, Paused) and any(each.tool == HANG_UP.name for each in failure.calls):
                     return
                 raise Failed(f"The simulated user failed. {failure}") from failure
+            if not text.strip():  # a vendor would refuse the message, and the agent would get the blame
+                return
             await conversation.say(text)
 
     async def _score(self, check: Check, case: Case, conversation: Conversation, helpers: list[Conversation]) -> Score:

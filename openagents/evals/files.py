@@ -3,7 +3,6 @@
 import csv
 import json
 from collections.abc import Sequence
-from dataclasses import asdict
 from pathlib import Path
 from typing import Any, TextIO
 
@@ -27,18 +26,12 @@ def write_json_lines(rows: Sequence[dict[str, Any]], file: TextIO) -> None:
         print(json.dumps(plain, ensure_ascii=False, default=to_jsonable_python), file=file)
 
 
-def write_csv(rows: Sequence[dict[str, Any]], file: TextIO) -> None:
-    """Each score and each count of usage has a column."""
-    checks = {name: None for row in rows for name in row["scores"]}
+def write_csv(table: Sequence[dict[str, Any]], file: TextIO) -> None:
     # Quoted, so that a spreadsheet which splits on ";" finds no cell inside a text.
     writer = csv.writer(file, quoting=csv.QUOTE_NONNUMERIC)
-    for index, row in enumerate(rows):
-        cells = {name: value for name, value in row.items() if name not in ("scores", "usage")}
-        cells |= {f"scores.{name}": row["scores"].get(name) for name in checks}
-        cells |= {f"usage.{name}": amount for name, amount in asdict(row["usage"]).items()}
-        if index == 0:
-            writer.writerow(map(_cell, cells))
-        writer.writerow(map(_cell, cells.values()))
+    columns = {name: None for row in table for name in row}
+    writer.writerow(map(_cell, columns))
+    writer.writerows([_cell(row.get(name)) for name in columns] for row in table)
 
 
 def _cell(value: Any) -> Any:

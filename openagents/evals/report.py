@@ -7,8 +7,9 @@ import tempfile
 import weakref
 import zlib
 from collections import Counter
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass
+from numbers import Integral
 from pathlib import Path
 from statistics import fmean
 from typing import Any
@@ -44,15 +45,31 @@ class Trace:
 
     runs: list[list[Record]]
 
+    def __repr__(self) -> str:
+        return views.runs_text(self.runs)
+
     def _repr_html_(self) -> str:
         return views.runs_html(self.runs)
 
 
 class Report:
-    """`rows` go by variant, case and repeat. `other_usage` is what judges and simulated users spent."""
+    """`rows` go by variant, case and repeat. `other_usage` is what judges and simulated users spent.
 
-    def __init__(self, rows: list[Row], traces: Traces, other_usage: Usage) -> None:
-        self.rows, self.other_usage, self._traces = rows, other_usage, traces
+    `reused` counts each variant's rows that came whole from the store.
+    """
+
+    def __init__(
+        self,
+        rows: list[Row],
+        traces: Traces,
+        other_usage: Usage,
+        *,
+        cases: Mapping[Any, Mapping[str, Any]],
+        reused: dict[str, int],
+        warnings: list[str],
+    ) -> None:
+        self.rows, self.other_usage, self.reused, self.warnings = rows, other_usage, reused, warnings
+        self._traces, self._cases = traces, cases
         self._in_order = rows[:]  # the user may sort `rows`
         by_variant: dict[str, list[Row]] = {}
         for row in rows:
@@ -93,9 +110,21 @@ class Report:
             "worse": [case for case, change in changes.items() if change < 0],
         }
 
+    def table(self) -> list[Row]:
+        """The rows made flat, with a column for each score, each count of usage and each field of the cases."""
+        checks = {name: None for row in self.rows for name in row["scores"]}
+        fields = {name: None for case in self._cases.values() for name in case}
+        return [
+            {name: value for name, value in row.items() if name not in ("scores", "usage")}
+            | {f"scores.{name}": row["scores"].get(name) for name in checks}
+            | {f"usage.{name}": amount for name, amount in asdict(row["usage"]).items()}
+            | {f"case.{name}": self._cases[row["case"]].get(name) for name in fields}
+            for row in self.rows
+        ]
+
     def trace(self, row: Row | int) -> Trace:
-        """The runs behind a row, given as itself or as its index in `rows`. A notebook displays them."""
-        row = self.rows[row] if isinstance(row, int) else row
+        """The runs behind a row, given as itself or as its index in `rows`."""
+        row = self.rows[int(row)] if isinstance(row, int | Integral) else row  # a data frame's index is no int
         for index, each in enumerate(self._in_order):
             if all(each[name] == row[name] for name in ("variant", "case", "repeat")):
                 return Trace(self._traces.get(index))
@@ -110,12 +139,16 @@ class Report:
         with target.open("w", encoding=encoding, errors="backslashreplace", newline="") as file:
             if suffix == ".html":
                 file.writelines(views.page(self._findings(), self._traces.get))
+            elif suffix == ".csv":
+                files.write_csv(self.table(), file)
             else:
-                (files.write_csv if suffix == ".csv" else files.write_json_lines)(self.rows, file)
+                files.write_json_lines(self.rows, file)
 
     def _findings(self) -> views.Findings:
         comparisons = [self.compare(variant=name) for name in [*self.summary][1:]]
-        return views.Findings(self._in_order, self.summary, comparisons, self.other_usage)
+        return views.Findings(
+            self._in_order, self.summary, comparisons, self.other_usage, self._cases, self.reused, self.warnings
+        )
 
     def __repr__(self) -> str:
         return views.text(self._findings())

@@ -25,4 +25,5 @@ def subject_of(name: str, variant: Any) -> Subject:
             if agent_id not in (ids := [agent.id for agent in runtime.config.agents]):
                 raise ConfigError(f'The variant "{name}" has no agent "{agent_id}". {suggest(agent_id, ids)}')
             return Subject(runtime, agent_id)
-    raise ConfigError(f'The variant "{name}" is a {type(variant).__name__}. Give an Agent or a Runtime.')
+    kind = type(variant).__name__
+    raise ConfigError(f'The variant "{name}" is a {kind}. Give an Agent or a Runtime, or several as {{"NAME": agent}}.')

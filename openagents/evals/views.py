@@ -1,7 +1,7 @@
 """A report as text, and as HTML that needs no script."""
 
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -12,6 +12,7 @@ from openagents.display import result_html
 from openagents.display.markup import badge, card, escape, facts, header
 from openagents.display.text import brief, count, duration, exact, tokens
 from openagents.display.timeline import PAGE
+from openagents.display.tree import traces
 
 NOTEBOOK_ROWS = 50
 LISTED_CASES = 20
@@ -24,6 +25,9 @@ class Findings(NamedTuple):
     summary: dict[str, dict[str, Any]]
     comparisons: list[dict[str, Any]]
     other_usage: Usage
+    cases: Mapping[Any, Mapping[str, Any]]
+    reused: Mapping[str, int]
+    warnings: Sequence[str]
 
 
 def _table(findings: Findings) -> list[list[str]]:
@@ -31,12 +35,17 @@ def _table(findings: Findings) -> list[list[str]]:
     repeats = findings.rows[-1]["repeat"] + 1
     ks = [repeats] if repeats > 1 else []
     errors = Counter(row["variant"] for row in findings.rows if row["error"])
+    numeric = {name for row in findings.rows for name, x in row["scores"].items() if not isinstance(x, bool | None)}
+
+    def mean(name: str, value: float | None) -> str:
+        return "" if value is None else format(value, ".4g" if name in numeric else ".1%")
+
     table = [["variant", "passed", "95% interval", *(f"pass^{k}" for k in ks), *checks, "errors", "tokens"]]
     for name, figures in findings.summary.items():
-        (low, high), means = figures["interval"], map(figures["scores"].get, checks)
+        low, high = figures["interval"]
         table.append([
             str(name), f"{figures['pass_rate']:.1%}", f"{low:.1%} to {high:.1%}",
-            *(f"{figures['pass_hat_k'][k]:.1%}" for k in ks), *("" if x is None else f"{x:.4g}" for x in means),
+            *(f"{figures['pass_hat_k'][k]:.1%}" for k in ks), *(mean(x, figures["scores"].get(x)) for x in checks),
             str(errors[name]), tokens(figures["usage"]) or "0",
         ])  # fmt: skip
     return table
@@ -48,6 +57,8 @@ def _size(findings: Findings) -> str:
 
 
 def _notes(findings: Findings) -> Iterator[tuple[str, str]]:
+    for warning in findings.warnings:
+        yield "Warning", warning
     for each in findings.comparisons:
         low, high = each["interval"]
         doubt = ", so it may be chance" if low <= 0 <= high else ""
@@ -62,6 +73,9 @@ def _notes(findings: Findings) -> Iterator[tuple[str, str]]:
     errors = Counter(brief(row["error"], 300) for row in findings.rows if row["error"])
     for error, times in errors.most_common(LISTED_ERRORS):
         yield "Error", f"{count(times, 'row')}: {error}"
+    if any(findings.reused.values()):
+        each_has = count(len(findings.rows) // len(findings.summary), "row")
+        yield "From the store", ", ".join(f"{rows:,} of {each_has} of {name}" for name, rows in findings.reused.items())
     if spent := tokens(findings.other_usage):
         yield "Other tokens", f"{spent}, by judges and simulated users"
 
@@ -72,6 +86,18 @@ def text(findings: Findings) -> str:
     lines = ["  ".join(x + " " * (width - cell_len(x)) for x, width in zip(row, widths, strict=True)) for row in table]
     notes = [exact(f"{label}: {note}") for label, note in _notes(findings)]
     return "\n".join([_size(findings), *map(str.rstrip, lines), *notes])
+
+
+def runs_text(runs: Sequence[list[Record]]) -> str:
+    lines = []
+    for trace in (trace for run in runs for trace in traces(run)):
+        for guide, span in trace.root.walk():
+            words = [span.kind, span.name, span.status if span.status != "completed" else "", span.summary]
+            lines.append(guide + "  ".join(brief(word) for word in words if word))
+            if span.kind == "tool":
+                lines[-1] += "".join(f" → {brief(span.details[x])}" for x in ("Result", "Error") if x in span.details)
+        lines += [f"{label}: {brief(value, 500)}" for label, value in trace.root.details.items()]
+    return "\n".join(lines)
 
 
 def runs_html(runs: Sequence[list[Record]]) -> str:
@@ -86,7 +112,7 @@ def page(findings: Findings, runs_of: RunsOf) -> Iterator[str]:
 
 
 def fragment(findings: Findings, runs_of: RunsOf, most_rows: int) -> Iterator[str]:
-    """In pieces, since a page may hold thousands of traces. The failed rows come first."""
+    """In pieces, since a page may hold thousands of traces."""
     shared_style = card().partition("<div")[0]
     yield f"<style>{Path(__file__).with_name('style.css').read_text(encoding='utf-8')}</style>"
     notes = "".join(facts({label: note}) for label, note in _notes(findings))
@@ -95,12 +121,23 @@ def fragment(findings: Findings, runs_of: RunsOf, most_rows: int) -> Iterator[st
         _table_html(findings),
         notes and f'<div class="oa-notes">{notes}</div>',
     )
-    rows = sorted(enumerate(findings.rows), key=lambda pair: pair[1]["passed"])
+    rows = _in_reading_order(findings)
     aside = f"the first {most_rows} of {len(rows):,}: save() writes them all" if len(rows) > most_rows else ""
     yield card(header("rows", "", aside=aside)).removeprefix(shared_style).removesuffix("</div>")
     for index, row in rows[:most_rows]:
-        yield _row_html(row, runs_html(runs_of(index)).replace(shared_style, ""))
+        yield _row_html(row, findings.cases[row["case"]], runs_html(runs_of(index)).replace(shared_style, ""))
     yield "</div>"
+
+
+def _in_reading_order(findings: Findings) -> list[tuple[int, dict[str, Any]]]:
+    """A case's rows stand together. Cases that got worse come first, then better, then the others that failed."""
+    worse, better = ({case for each in findings.comparisons for case in each[way]} for way in ("worse", "better"))
+    failed = {row["case"] for row in findings.rows if not row["passed"]}
+    ranks = {
+        case: (case not in worse, case not in better, case not in failed, position)
+        for position, case in enumerate(findings.cases)
+    }
+    return sorted(enumerate(findings.rows), key=lambda pair: ranks[pair[1]["case"]])
 
 
 def _table_html(findings: Findings) -> str:
@@ -117,12 +154,15 @@ def _table_html(findings: Findings) -> str:
     return f'<div class="oa-summary"><table>{"".join(f"<tr>{line}</tr>" for line in lines)}</table></div>'
 
 
-def _row_html(row: dict[str, Any], trace: str) -> str:
+def _row_html(row: dict[str, Any], case: Mapping[str, Any], trace: str) -> str:
     details = {label: value for label, value in (("Error", row["error"]), ("Scores", row["scores"])) if value}
+    details |= {f"case.{name}": value for name, value in case.items()}
+    unmet = ", ".join(str(name) for name, score in row["scores"].items() if score is False or score is None)
     return (
         f'<details class="oa-trial"><summary><span class="oa-what">{badge("passed" if row["passed"] else "failed")}'
         f"<b>{escape(row['variant'])}</b><b>case {escape(row['case'])}</b>"
-        f'<span class="oa-dim oa-kind">repeat {row["repeat"]} · {duration(row["seconds"] * 1000)}</span>'
+        f'<span class="oa-dim oa-kind">repeat {row["repeat"]} · {duration(row["seconds"] * 1000)}'
+        f"{unmet and f' · failed {escape(unmet)}'}</span>"
         f'<span class="oa-dim">{escape(brief(row["error"] or row["output"]))}</span></span></summary>'
         f"{facts(details)}{trace}</details>"
     )

@@ -44,6 +44,7 @@ async def test_files_read_as_people_save_them(tmp_path, name, text):
         ("c.csv", b"input\n", "there are no cases"),
         ("c.jsonl", b'{"input": "a"}\n\n{"input": }\n[]\n', "(?s)line 3: this is not JSON.*line 4: a case is"),
         ("c.jsonl", b'{"input": "a"}\n{"input": 5}', 'line 2: "input" is 5'),
+        ("c.jsonl", b'[\n{"input": "a"},\n{"input": "b"}\n]', r"^[^\n]*line 1: this JSON is spread over lines[^\n]*$"),
         ("c.xlsx", b"", "ends in .jsonl or .csv"),
     ],
 )
@@ -52,3 +53,21 @@ async def test_a_bad_row_is_named_before_any_model_is_asked(tmp_path, name, cont
     with pytest.raises(ConfigError, match=message):
         await evaluate(Agent(llm=(llm := Model())), tmp_path / name)
     assert llm.requests == []
+
+
+@pytest.mark.real
+async def test_a_data_frame_gives_cases_and_takes_the_table():
+    pandas = pytest.importorskip("pandas")
+    frame = pandas.DataFrame({"id": [5, 6, 7], "input": ["a", "b", "c"], "topic": ["x", "y", None]})
+    report = await evaluate(Agent(llm=Model()), frame, [lambda output: output == "A"])
+    table = pandas.DataFrame(report.table())
+    assert [(row["case"], row["case.topic"]) for row in report.table()] == [(5, "x"), (6, "y"), (7, None)]
+    assert table.groupby("case.topic")["passed"].mean().to_dict() == {"x": 1, "y": 0}
+    assert table["usage.total_tokens"].sum() == 36
+    assert report.trace(table.index.to_numpy()[1]) == report.trace(table.iloc[1]) == report.trace(1)
+
+
+async def test_a_case_that_was_meant_to_have_a_simulated_user_is_told_of():
+    with pytest.warns(UserWarning, match="Case 'b' has no simulated user"):
+        cases = [{"input": "hi", "user": "ada"}, {"id": "b", "input": "hi", "user": "A rude customer", "max_turns": 3}]
+        await evaluate(Agent(llm="mock"), cases)

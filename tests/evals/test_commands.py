@@ -29,6 +29,20 @@ def test_eval_gates_on_the_pass_rate(project, capsys):
     assert main([*command, "--min-pass-rate", "90"]) == 1 and "from 0 to 1" in capsys.readouterr().err
 
 
+def test_a_baseline_is_not_held_to_the_pass_rate(project, capsys):
+    options = ["cases.csv", "--check", "my_checks:has", "--min-pass-rate", "0.5", "--baseline"]
+    assert main(["eval", "agent.json", *options, "bare.json"]) == 0
+    assert main(["eval", "bare.json", *options, "agent.json"]) == 1
+    assert 'pass rate of "bare.json:assistant"' in capsys.readouterr().err
+
+
+def test_eval_warns_beside_its_json_and_keeps_the_cases(project, capsys):
+    assert main(["eval", "agent.json", "cases.csv", "--json"]) == 0
+    assert "warning: No check" in capsys.readouterr().err
+    assert main(["eval", "agent.json", "cases.csv", "--save", str(project / "cases.csv")]) == 1
+    assert "overwrite" in capsys.readouterr().err and (project / "cases.csv").read_text().startswith("input,")
+
+
 def test_export_has_the_instructions_and_tools_of_each_turn(project, capsys):
     for instructions, text in (("Old.", "/tool calc 6*7"), ("Old.", "hi"), ("New.", "bye")):
         config = {"llm": "mock", "tools": ["calc"], "session": "sqlite", "instructions": instructions}
