@@ -1,7 +1,7 @@
 """The part of a provider that is the same in every protocol: its options, and the making of one request."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any, ClassVar
 
@@ -94,6 +94,7 @@ class WireProvider:
     def _use(self, endpoint: Endpoint) -> None:
         self.endpoint, self.origin = endpoint, f"{self.model}@{endpoint.address}"
         self.history_cache = HistoryCache()
+        self._latest_tools = b"", b""  # the JSON of the tools as they were given, and as they were sent
         self.vendor_name = endpoint.vendor.name if endpoint.vendor else ""
         self.learned = learned_about(self.origin, endpoint.url.params.get("api-version", ""), endpoint.transport)
 
@@ -213,18 +214,29 @@ class WireProvider:
         fields |= self.fields(request, stream, schema, refused)
         if request.tools:
             fields["tool_choice"] = self._choice(request)
-        tools = [self.tool(portable_name(tool.name), tool) for tool in request.tools] + fields.pop("tools", [])
+        own_tools = fields.pop("tools", [])
         for extra in (self.body, request.options.get("body") or {}):
             for name, value in extra.items():
                 own = fields.get(name)
                 if isinstance(own, dict) and isinstance(value, dict) and "type" not in value:
                     value = own | value  # such as an effort beside the output format
                 fields[name] = value
-        fields["tools"] = [*tools, *(fields.get("tools") or ())] or None  # the user's add to the agent's
+        more_tools = [*own_tools, *(fields.pop("tools", None) or ())]  # the user's add to the agent's
         parts = [unbracketed({name: value for name, value in fields.items() if value is not None})]
+        if tools := b",".join(filter(None, [self._tools(request.tools), unbracketed(more_tools)])):
+            parts.append(b'"tools":[%s]' % tools)
         if self.history_field not in fields:
             parts.append(b'"%s":[%s]' % (self.history_field.encode(), self.history(request, refused)))
         return b"{%s}" % b",".join(filter(None, parts))
+
+    def _tools(self, tools: Sequence[ToolSpec]) -> bytes:
+        """Rewriting the schemas costs far more than finding that they have not changed."""
+        given = json_bytes([(tool.name, tool.description, tool.parameters) for tool in tools])
+        known, sent = self._latest_tools
+        if given != known:
+            sent = unbracketed([self.tool(portable_name(tool.name), tool) for tool in tools])
+            self._latest_tools = given, sent
+        return sent
 
     def _choice(self, request: Request) -> Any:
         wanted = request.options.get("tool_choice")
