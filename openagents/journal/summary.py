@@ -6,6 +6,8 @@ from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field, fields
 from typing import Any, Literal, Self
 
+from pydantic_core import from_json, to_json
+
 from openagents.errors import StoreError
 from openagents.journal.reader import KINDS, MAX_TIME, parse
 from openagents.journal.records import NEWEST_FORMAT, Pending
@@ -20,9 +22,20 @@ READ_KINDS = frozenset(
 USAGE_FIELDS = frozenset(each.name for each in fields(Usage))
 MALFORMED = (ValueError, TypeError, LookupError, AttributeError, ArithmeticError, RecursionError)
 
-# An integer too long for Python to read stays text, as the reader leaves it.
-_decode = json.JSONDecoder(parse_int=lambda digits: digits if len(digits) > 4300 else int(digits)).decode
-_encode = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
+
+def _decode(text: str) -> Any:
+    try:
+        return from_json(text)
+    except (ValueError, TypeError):  # pydantic is faster, but refuses lone surrogates and what is very deep or long
+        # An integer too long for Python to read stays text, as the reader leaves it.
+        return json.loads(text, parse_int=lambda digits: digits if len(digits) > 4300 else int(digits))
+
+
+def _encode(value: dict[str, Any]) -> str:
+    try:
+        return to_json(value, ensure_ascii=True).decode()
+    except ValueError:
+        return json.dumps(value, separators=(",", ":"))
 
 
 @dataclass

@@ -59,22 +59,22 @@ class PostgresStore(DatabaseStore):
 
     def _commit(self, batch: list[Change]) -> list[Any]:
         folded: dict[Change, Summary] = {}
-        attempts = 0
+        keys, attempts = {change: _key(change.session_id) for change in batch}, 0
 
         def apply(connection: Any) -> list[Any]:
             nonlocal attempts
             attempts += 1
             for change in batch:
                 if change.records and connection.has_format_2 and change not in folded:
-                    folded[change] = self._summary_before(connection, change).fold(change.records)
-            changes = json.dumps([_described(change, folded.get(change)) for change in batch])
+                    folded[change] = self._summary_before(connection, change, keys[change]).fold(change.records)
+            changes = json.dumps([_described(change, keys[change], folded.get(change)) for change in batch])
             values = {"changes": changes, "process": self._database.process, "lease": self._lease}
             return list(connection.execute(sql.COMMIT[connection.has_format_2], values, prepare=True).fetchall())
 
         succeeded = {key: rest for key, *rest in self._database.run(apply)}
         outcomes: list[Any] = []
         for change in batch:
-            row, lease = succeeded.get(_key(change.session_id)), (change.session_id, change.owner)
+            row, lease = succeeded.get(keys[change]), (change.session_id, change.owner)
             try:
                 if change.method == "acquire":
                     outcomes.append((True, self._take(lease, *row)) if row else (False, None))
@@ -99,9 +99,9 @@ class PostgresStore(DatabaseStore):
                 return error
         return to_last(last if next_position else None, lease[0], PLACE)
 
-    def _summary_before(self, connection: Any, change: Change) -> Summary:
+    def _summary_before(self, connection: Any, change: Change, key: bytes) -> Summary:
         summary = self._summaries.pop((change.session_id, change.owner), None) or Summary()
-        return _caught_up(connection, _key(change.session_id), summary, change.records[0].position)
+        return _caught_up(connection, key, summary, change.records[0].position)
 
     def _is_stored(self, change: Change) -> bool:
         first, last = change.records[0], change.records[-1]
@@ -229,16 +229,21 @@ def _caught_up(connection: Any, key: bytes, summary: Summary, next_position: int
     return summary
 
 
-def _described(change: Change, summary: Summary | None) -> dict[str, Any]:
+def _described(change: Change, key: bytes, summary: Summary | None) -> dict[str, Any]:
     """A change as the statement reads it. JSON is much cheaper to send than arrays."""
-    session_id, records = change.session_id, change.records
-    described: dict[str, Any] = {"method": change.method, "owner": change.owner}
-    described |= {"session": _hex(_key(session_id)), "session_id": _hex(to_bytes(session_id))}
+    ids = {"session": _hex(key), "session_id": _hex(to_bytes(change.session_id))}
+    described: dict[str, Any] = {"method": change.method, "owner": change.owner, **ids}
     if change.method == "append":
-        rows = [r._asdict() | {"run": _hex(_key(r.run_id)), "run_id": _hex(to_bytes(r.run_id))} for r in records]
-        described |= {"first": records[0].position, "next": records[-1].position + 1, "records": rows}
+        described["records"] = rows = [*map(_row, change.records)]
+        described["first"], described["next"] = rows[0]["position"], rows[-1]["position"] + 1
         described["ended"] = [row["run"] for row in rows if row["kind"] == "end"]
     return described | _listing(summary) if summary else described
+
+
+def _row(record: Record) -> dict[str, Any]:
+    position, turn, run_id, kind, data = record
+    run = {"run": _hex(_key(run_id)), "run_id": _hex(to_bytes(run_id))}
+    return {"position": position, "turn": turn, "kind": kind, "data": data, **run}
 
 
 def _listing(summary: Summary) -> dict[str, Any]:
