@@ -1,4 +1,4 @@
-"""What the stores cost: python -m tests.benchmarks.stores [listing] [upgrade] [turns]"""
+"""What the stores cost: python -m tests.benchmarks.stores [listing] [upgrade]"""
 
 import argparse
 import json
@@ -11,14 +11,10 @@ from contextlib import closing
 from pathlib import Path
 from statistics import median
 
-import anyio
-
-from openagents import Record, Runtime, registry
-from tests.fleet.plugins import config
+from openagents import Record, registry
 from tests.fleet.servers import ROOT, postgres_server
-from tests.fleet.throughput import TURNS, converse
 
-TENANTS, ROUNDS = 4, 3
+TENANTS = 4
 
 
 def new_store(kind, place):
@@ -86,26 +82,8 @@ def upgrade(folder, copies=25_000):
     store.aclose()
 
 
-def turns(folder, sessions=50):
-    """The PostgreSQL row of tests.fleet.throughput, alone."""
-
-    async def measure(dsn):
-        rates, cpu_ms = [], []
-        async with Runtime.from_config(config(dsn)) as runtime:
-            await converse(runtime, 10, 0)
-            for _ in range(ROUNDS):
-                started, cpu = time.perf_counter(), time.process_time()
-                await converse(runtime, sessions, 0)
-                rates.append(sessions * TURNS / (time.perf_counter() - started))
-                cpu_ms.append((time.process_time() - cpu) * 1000 / (sessions * TURNS))
-        print(f"PostgreSQL: {median(rates):.0f} turns a second, {median(cpu_ms):.1f} ms of CPU a turn")
-
-    with postgres_server() as server:
-        anyio.run(measure, server.new_database())
-
-
 if __name__ == "__main__":
-    probes = {probe.__name__: probe for probe in (upgrade, listing, turns)}
+    probes = {probe.__name__: probe for probe in (upgrade, listing)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("probes", nargs="*", default=list(probes))
     with tempfile.TemporaryDirectory() as scratch:
