@@ -6,6 +6,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 from openagents import registry
+from tests.fleet.servers import postgres_programs, postgres_server
 
 settings.register_profile(
     "quick", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
@@ -53,6 +54,17 @@ def shared():
     if not folder.is_dir():
         pytest.skip("there is no shared folder beside the checkout")
     return folder
+
+
+@pytest.fixture(scope="session")
+def postgres():
+    """A server, in which each test makes its own database."""
+    pytest.importorskip("psycopg")
+    if not postgres_programs():
+        pytest.skip("PostgreSQL is not installed")
+    # No test cuts the power, and flushing every database after a crash can take longer than a lease lasts.
+    with postgres_server(fsync=False) as server:
+        yield server
 
 
 @pytest.hookimpl(wrapper=True)

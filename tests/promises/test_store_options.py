@@ -16,20 +16,10 @@ from openagents.builtins.stores.sqlite import SQLiteStore
 from openagents.journal.summary import summarize
 from openagents.testing import call, check_session_store, scripted
 from openagents.testing.store_options import check_optional_methods
-from tests.fleet.servers import postgres_programs, postgres_server
 
 pytestmark = pytest.mark.anyio
 
 BEGIN, END = ("begin", {"agent_id": "a"}), ("end", {"status": "completed"})
-
-
-@pytest.fixture(scope="module")
-def postgres():
-    pytest.importorskip("psycopg")
-    if not postgres_programs():
-        pytest.skip("PostgreSQL is not installed")
-    with postgres_server(fsync=False) as server:
-        yield server
 
 
 @pytest.fixture(params=["in_memory", "sqlite", pytest.param("postgres", marks=pytest.mark.real)])

@@ -1,27 +1,22 @@
 import pytest
 
 from openagents import registry
-from tests.fleet.servers import postgres_programs, postgres_server
+from tests.fleet.servers import sql
 from tests.runs.parts import ReleasedStore
 
 SLOWER = [pytest.param(name, marks=pytest.mark.real) for name in ("sqlite", "released", "postgres")]
 
 
 @pytest.fixture(scope="session")
-def postgres():
-    pytest.importorskip("psycopg")
-    if not postgres_programs():
-        pytest.skip("PostgreSQL is not installed")
-    with postgres_server(fsync=False) as server:
-        yield server.new_database()
+def reused_dsn(postgres):
+    """A database for each test would take longer to remove than the tests do to run."""
+    return postgres.new_database()
 
 
 @pytest.fixture
-def empty_postgres(postgres):
-    """A database for each test would take longer to remove than the tests do to run."""
-    with pytest.importorskip("psycopg").connect(postgres) as connection:
-        connection.execute("DROP SCHEMA public CASCADE; CREATE SCHEMA public")
-    return {"type": "postgres", "config": {"dsn": postgres}}
+def empty_postgres(reused_dsn):
+    sql(reused_dsn, "DROP SCHEMA public CASCADE; CREATE SCHEMA public")
+    return {"type": "postgres", "config": {"dsn": reused_dsn}}
 
 
 @pytest.fixture(params=["in_memory", *SLOWER])

@@ -7,7 +7,6 @@ import time
 import httpx
 import pytest
 
-from tests.fleet.servers import postgres_programs, postgres_server
 from tests.server.helpers import OPENAGENTS, events, serving
 
 pytestmark = pytest.mark.real
@@ -54,13 +53,8 @@ def project(folder, store="sqlite"):
 @pytest.fixture(params=["sqlite", "postgres"])
 def store(request):
     if request.param == "sqlite":
-        yield {"type": "sqlite", "config": {"lease_ms": 2000}}
-        return
-    pytest.importorskip("psycopg")
-    if not postgres_programs():
-        pytest.skip("PostgreSQL is not installed")
-    with postgres_server(fsync=False) as server:
-        yield {"type": "postgres", "config": {"dsn": server.new_database(), "lease_ms": 2000}}
+        return {"type": "sqlite", "config": {"lease_ms": 2000}}
+    return {"type": "postgres", "config": {"dsn": request.getfixturevalue("postgres").new_database(), "lease_ms": 2000}}
 
 
 def until(is_so):
