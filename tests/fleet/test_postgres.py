@@ -12,7 +12,7 @@ from pathlib import Path
 import anyio
 import pytest
 
-from openagents import Agent, ConfigError, LeaseLost, Record, Runtime, StoreError, registry, tool
+from openagents import Agent, ConfigError, LeaseLost, Record, Reply, Runtime, StoreError, ToolCall, registry, tool
 from openagents.journal.summary import summarize
 from openagents.testing import call, check_session_store, scripted
 from tests.fleet.plugins import ask, config, eventually, notes
@@ -417,3 +417,41 @@ def test_one_failure_fails_no_other_change(new_store, spoiled):
     assert [type(future.exception()) for future in futures[1:3]] == [LeaseLost, StoreError if spoiled else LeaseLost]
     assert futures[4].result() == (True, record(0)) and not store.is_held("d")
     assert store.sessions() == ["a"]
+
+
+NOTE_STARTS = """
+    CREATE TABLE starts (session bytea, written pg_lsn);
+    CREATE FUNCTION note_start() RETURNS trigger LANGUAGE plpgsql AS
+        'BEGIN INSERT INTO starts VALUES (NEW.session, pg_current_wal_insert_lsn()); RETURN NULL; END';
+    CREATE TRIGGER noted AFTER INSERT ON openagents_records
+        FOR EACH ROW WHEN (NEW.kind = 'start') EXECUTE FUNCTION note_start();
+"""
+IS_FLUSHED = """
+    SELECT written <= pg_current_wal_flush_lsn() FROM starts JOIN openagents_sessions USING (session)
+    WHERE session_id = %s
+"""
+
+
+async def test_no_tool_starts_before_its_record_is_flushed(dsn, new_store):
+    """Each tool asks the server whether its record is committed, and the log flushed past it."""
+    import psycopg
+
+    sql(dsn, f"ALTER DATABASE {dsn.rpartition('/')[2]} SET synchronous_commit = off")
+    store, seen = new_store(), []
+    store.sessions()
+    sql(dsn, NOTE_STARTS)
+
+    async def model(request):
+        last = request.messages[-1]
+        return "done" if last.role == "tool" else Reply(tool_calls=[ToolCall("charge", {"label": last.text})])
+
+    async def charge(label: str):
+        seen.append(observer.execute(IS_FLUSHED, [label.encode()]).fetchall())
+
+    with psycopg.connect(dsn, autocommit=True) as observer:
+        async with Agent(llm=model, tools=[charge], session=store) as agent, anyio.create_task_group() as tasks:
+            for number in range(32):
+                tasks.start_soon(lambda name=str(number): agent.run(name, session_id=name))
+    assert seen == [[(True,)]] * 32
+    [(transactions,)] = sql(dsn, "SELECT count(DISTINCT xmin::text) FROM starts")
+    assert transactions < 32
