@@ -92,6 +92,21 @@ def test_one_failure_fails_no_other_change_and_a_loop_is_woken_once(store, spoil
     assert store.sessions() == ["a"] and store.read("a") == records
 
 
+def test_a_caller_cannot_stop_the_writer_with_its_future_or_its_callback(store, caplog):
+    def closed_loop(callback):
+        raise RuntimeError("Event loop is closed")
+
+    all_queued, woken = threading.Event(), threading.Event()
+    store.submit("acquire", "first", "me", wake=(lambda callback: callback(), all_queued.wait)).result()
+    given_up = store.submit("acquire", "a", "me", wake=(closed_loop, print))
+    store.submit("acquire", "b", "me", wake=(lambda callback: callback(), woken.set))
+    was_cancelled = given_up.cancel()
+    all_queued.set()
+    assert woken.wait(30) and "Event loop is closed" in caplog.text
+    assert not was_cancelled and given_up.result() == (True, None)
+    assert store.acquire("c", "me")
+
+
 async def test_runs_that_wait_to_write_hold_no_threads(store, outsider):
     asked, go = [], anyio.Event()
 

@@ -1,6 +1,7 @@
 """One thread that commits all waiting changes together."""
 
 import copy
+import logging
 import threading
 import time
 from collections.abc import Callable, Sequence
@@ -53,6 +54,7 @@ class Writer:
         self._idle_s = IDLE_S
 
     def submit(self, change: Change) -> None:
+        change.future.set_running_or_notify_cancel()  # a cancelled future would refuse its outcome
         with self._changed:
             if self._thread is None:
                 thread = threading.Thread(target=self._work, name="openagents-writer", daemon=True)
@@ -116,7 +118,10 @@ def settle(outcomes: list[tuple[Change, Any]]) -> None:
             call_soon, callback = change.wake
             by_loop.setdefault(call_soon, []).append(callback)
     for call_soon, callbacks in by_loop.items():
-        call_soon(partial(_call_each, callbacks))
+        try:
+            call_soon(partial(_call_each, callbacks))
+        except Exception:  # it must not end the writer, or keep other loops from waking
+            logging.getLogger("openagents").exception("A caller of the session store could not be woken.")
 
 
 def _call_each(callbacks: list[Callback]) -> None:
