@@ -1,5 +1,6 @@
 """Makes cases of stored sessions, and answers an agent's calls from what those recorded."""
 
+import sys
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -12,6 +13,15 @@ from openagents.journal.records import Pending, Result, Start
 from openagents.signatures import explain
 
 
+class Proposal(BaseModel):
+    """The arguments that an approver replaced, and what the model then read, if it was the caller."""
+
+    model_config = ConfigDict(extra="forbid")
+
+    params: dict[str, Any]
+    told: str | None = None
+
+
 class RecordedCall(BaseModel):
     model_config = ConfigDict(extra="forbid")
 
@@ -20,6 +30,18 @@ class RecordedCall(BaseModel):
     result: Any = None
     error: str | None = None
     idempotent: bool = False
+    proposed: Proposal | None = None
+
+    def answer_to(self, pending: Pending) -> dict[str, Any] | None:
+        """The decision that plays this call back. None if the pending call is another."""
+        if self.tool != pending.call.tool:
+            return None
+        asked, told = (pending.given, pending.call.params), None
+        if self.params not in asked:
+            if not (self.proposed and self.proposed.params in asked):
+                return None
+            told = self.proposed.told
+        return {"result": told or self.result} if self.error is None else {"error": told or self.error}
 
 
 class Recording(BaseModel):
@@ -73,13 +95,17 @@ async def cases_from_sessions(
 def _calls(log: RunLog) -> Iterable[RecordedCall]:
     for effect in log.effects.values():
         if result := effect.get(Result):
-            start = effect.get(Start)
+            start, proposed = effect.get(Start), None
+            if result.edited:
+                told = result.message(sys.maxsize).text if result.is_outermost else None
+                proposed = Proposal(params=log.gated[result.call.id].call.params, told=told)
             yield RecordedCall(
                 tool=result.call.tool,
                 params=result.call.params,
                 result=result.shown or result.result,
                 error=result.error,
                 idempotent=bool(start and start.idempotent),
+                proposed=proposed,
             )
 
 
@@ -89,25 +115,23 @@ class Playback:
     def __init__(self, recording: Mapping[str, Any]) -> None:
         self.recording = check_recording(recording)
         self._unused = [*self.recording.calls]
-        self._answers: dict[str, RecordedCall] = {}
+        self._answers: dict[str, dict[str, Any]] = {}
 
     def decisions(self, log: RunLog) -> dict[str, dict[str, Any]]:
         """For the calls that wait. Those decided already use up their answers too, as a resumed experiment needs."""
         for call_id, pending in log.gated.items():
             if call_id not in self._answers:
                 self._answers[call_id] = self._answer(pending)
-        answers = {call.id: self._answers[call.id] for call in log.undecided}
-        return {key: {"result": x.result} if x.error is None else {"error": x.error} for key, x in answers.items()}
+        return {call.id: self._answers[call.id] for call in log.undecided}
 
-    def _answer(self, pending: Pending) -> RecordedCall:
-        def matches(call: RecordedCall) -> bool:
-            return call.tool == pending.call.tool and call.params in (pending.given, pending.call.params)
-
+    def _answer(self, pending: Pending) -> dict[str, Any]:
         for index, call in enumerate(self._unused):
-            if matches(call):
-                return self._unused.pop(index)
-        earlier = [*filter(matches, self.recording.calls)]
-        if earlier and earlier[-1].idempotent:
-            return earlier[-1]
+            if answer := call.answer_to(pending):
+                del self._unused[index]
+                return answer
+        earlier = [(call, answer) for call in self.recording.calls if (answer := call.answer_to(pending))]
+        for call, answer in earlier[-1:]:
+            if call.idempotent:
+                return answer
         fault = "was made more often than it was recorded" if earlier else "was not recorded"
         raise NotRecorded(f"The call {pending.call.tool}({arguments(pending.given):.500}) {fault}, so it did not run.")

@@ -75,7 +75,7 @@ def _notes(findings: Findings) -> Iterator[tuple[str, str]]:
         yield "Error", f"{count(times, 'row')}: {error}"
     if any(findings.reused.values()):
         each_has = count(len(findings.rows) // len(findings.summary), "row")
-        yield "From the store", ", ".join(f"{rows:,} of {each_has} of {name}" for name, rows in findings.reused.items())
+        yield "Reused", ", ".join(f"{rows:,} of {each_has} of {name}" for name, rows in findings.reused.items())
     if spent := tokens(findings.other_usage):
         yield "Other tokens", f"{spent}, by judges and simulated users"
 
@@ -156,7 +156,6 @@ def _table_html(findings: Findings) -> str:
 
 def _row_html(row: dict[str, Any], case: Mapping[str, Any], trace: str) -> str:
     details = {label: value for label, value in (("Error", row["error"]), ("Scores", row["scores"])) if value}
-    details |= {f"case.{name}": value for name, value in case.items()}
     unmet = ", ".join(str(name) for name, score in row["scores"].items() if score is False or score is None)
     return (
         f'<details class="oa-trial"><summary><span class="oa-what">{badge("passed" if row["passed"] else "failed")}'
@@ -164,5 +163,5 @@ def _row_html(row: dict[str, Any], case: Mapping[str, Any], trace: str) -> str:
         f'<span class="oa-dim oa-kind">repeat {row["repeat"]} · {duration(row["seconds"] * 1000)}'
         f"{unmet and f' · failed {escape(unmet)}'}</span>"
         f'<span class="oa-dim">{escape(brief(row["error"] or row["output"]))}</span></span></summary>'
-        f"{facts(details)}{trace}</details>"
+        f"{facts(details)}{facts(case)}{trace}</details>"
     )

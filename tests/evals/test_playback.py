@@ -67,3 +67,23 @@ async def test_a_call_that_was_not_recorded_fails_its_row():
     assert "refund(order=8) was not recorded" in other["error"] and handed["error"] == other["error"]
     assert "more often" in twice["error"] and reads["passed"] and shop.done == []
     assert await target.run("hi") == "still open"
+
+
+@pytest.mark.parametrize("decision", [True, False, {"approved": True, "params": {"cents": 4}}, {"result": "by hand"}])
+async def test_the_same_agent_reads_the_same_whatever_the_approver_decided(decision):
+    paid = []
+
+    @tool(approval=True)
+    def refund(cents: int) -> str:
+        paid.append(cents)
+        return f"refunded {cents}"
+
+    agent = Agent(llm="mock", tools=[refund])
+    [pending] = (await agent.run_detailed("/tool refund 9", session_id="s")).calls
+    await agent.resume("s", {pending.id: decision})
+    cases, before = json.loads(json.dumps(await cases_from_sessions(agent))), paid[:]
+    [row] = (await evaluate(agent, cases, [exact])).rows
+    assert row["passed"] and paid == before, row
+    if before == [4]:
+        better = Agent(llm=scripted(call("refund", cents=4), lambda request: request.messages[-1].text), tools=[refund])
+        assert (await evaluate(better, cases)).rows[0]["output"] == "refunded 4"

@@ -34,7 +34,7 @@ async def test_the_page_leads_with_what_got_worse_and_says_what_was_wanted():
     old, new = answering(lambda x: x if x in "bc" else x.upper()), answering(lambda x: x if x in "bd" else x.upper())
     page = (await evaluate({"old": old, "new": new}, cases_of(*"abcd"), [exact]))._repr_html_()
     assert re.findall(r"<b>(old|new)</b><b>case (\w)", page) == [(x, case) for case in "dcba" for x in ("old", "new")]
-    assert page.count("failed exact") == 4 and re.search(r"case\.expected</div><div[^>]*>D<", page)
+    assert page.count("failed exact") == 4 and re.search(r">expected</div><div[^>]*>D<", page)
 
 
 async def test_a_share_is_printed_as_a_percentage_and_a_mean_as_a_number():
@@ -65,9 +65,9 @@ async def test_it_says_how_many_rows_came_from_the_store(tmp_path):
         variants = {"same": answering(), "edited": answering(instructions=instructions)}
         return await evaluate(variants, cases_of(*words), store=tmp_path / "e.db")
 
-    assert "From the store" not in str(await run("Old.", "a", "b"))
+    assert "Reused" not in str(await run("Old.", "a", "b"))
     report = await run("New.", "a", "b", "c")
-    assert report.reused == {"same": 2, "edited": 0} and "From the store: 2 of 3 rows of same" in str(report)
+    assert report.reused == {"same": 2, "edited": 0} and "Reused: 2 of 3 rows of same" in str(report)
 
 
 async def test_a_judge_is_not_told_that_an_empty_cell_is_the_answer():
