@@ -35,9 +35,8 @@ class Steps:
             while True:
                 yield await call(react, context)
 
-        is_generator = any(map(inspect.isasyncgenfunction, (react, unwrap(react), type(react).__call__)))
         self._name = name
-        self._generator: AsyncGenerator[Any, Any] = react(context) if is_generator else repeated()
+        self._generator: AsyncGenerator[Any, Any] = react(context) if _is_generator(react) else repeated()
 
     async def next(self, reply: Any, check: Callable[[], None] = lambda: None) -> Action:
         """Send or throw in the reply to the last action. `check` raises what the pattern may have swallowed."""
@@ -62,6 +61,11 @@ class Steps:
             await self._generator.aclose()
         except* GeneratorExit:  # as a task group of the pattern's own wraps it
             pass
+
+
+def _is_generator(react: Any) -> bool:
+    is_one = inspect.isasyncgenfunction
+    return is_one(react) or is_one(unwrap(react)) or is_one(type(react).__call__)
 
 
 def _parse(value: object) -> Action:

@@ -1,4 +1,4 @@
-"""One inspection of a callable gives its JSON Schema, its validation and what to inject."""
+"""One inspection of a callable gives its JSON Schema, the model that validates it, and what to inject."""
 
 import inspect
 import re
@@ -16,7 +16,6 @@ import docstring_parser
 import typing_extensions
 from pydantic import BaseModel, ConfigDict, Field, PydanticUserError, TypeAdapter, ValidationError, create_model
 from pydantic.json_schema import GenerateJsonSchema
-from pydantic_core import to_json
 
 from openagents.errors import ConfigError, describe, suggest
 
@@ -55,7 +54,7 @@ class Signature:
         self.fields: dict[str, tuple[Any, Any]] = {}
         self.is_open = False
         # What a partial has fixed is the developer's choice, and not the model's to see or change.
-        self._fixed = target.keywords if isinstance(target, partial) else {}
+        self.fixed = target.keywords if isinstance(target, partial) else {}
         self._namespace = dict(namespace)
         # The parser dedents again, which would flatten a docstring that is only a section.
         docs = ["\n" + (inspect.getdoc(x) or "") for x in (unwrap(target), function)]
@@ -65,7 +64,7 @@ class Signature:
         except ValueError as error:
             raise ConfigError(f"{self.label} has no signature. Wrap it in a function.") from error
         for parameter in parameters:
-            if parameter.name not in self._fixed:
+            if parameter.name not in self.fixed:
                 self._add(parameter, function)
 
     def _add(self, parameter: inspect.Parameter, function: Any) -> None:
@@ -113,7 +112,7 @@ class Signature:
         return model
 
     @cached_property
-    def _model(self) -> type[BaseModel]:
+    def model(self) -> type[BaseModel]:
         try:
             return self._build(list(self.fields))
         except (PydanticUserError, NameError, TypeError):
@@ -134,27 +133,9 @@ class Signature:
             def handle_invalid_for_json_schema(self, schema: Any, error_info: str) -> dict[str, Any]:
                 return {}  # an option that only Python can give
 
-        schema = self._model.model_json_schema(schema_generator=Lenient)
+        schema = self.model.model_json_schema(schema_generator=Lenient)
         del schema["title"]
         return schema
-
-    def validate(self, values: Mapping[str, Any]) -> dict[str, Any]:
-        """Return the arguments, typed and with defaults, or raise pydantic's `ValidationError`."""
-        if self.is_constructor and not (self.fields or values):
-            return {}
-        if self.is_constructor:
-            model = self._model.model_validate(values)
-        else:
-            model = self._model.model_validate_json(to_json(values))
-        arguments = dict(zip(self.fields, vars(model).values(), strict=True))
-        return {**(model.model_extra or {}), **arguments, **self._fixed} if self.is_open else arguments
-
-    def bind(self, function: Callable[..., Any], arguments: dict[str, Any], *supplies: object) -> "partial[Any]":
-        """An injected parameter is given the supply of its type, or else the first."""
-        keywords = {**arguments}
-        for name, wanted in self.injected.items():
-            keywords[name] = next((supply for supply in supplies if isinstance(supply, wanted)), supplies[0])
-        return partial(function, *[keywords.pop(name) for name in self.positional], **keywords)
 
 
 def resolve(parameter: inspect.Parameter, function: Any, namespace: Mapping[str, Any]) -> tuple[Any, Exception | None]:

@@ -1,4 +1,4 @@
-"""What every tool's arguments go through: plain slips are repaired, and numbers must be finite."""
+"""Turns given values into a plugin's arguments. For a tool, plain slips are repaired and numbers must be finite."""
 
 import math
 from collections import deque
@@ -7,15 +7,38 @@ from contextlib import suppress
 from copy import deepcopy
 from dataclasses import fields, is_dataclass
 from decimal import Decimal
+from functools import partial
 from typing import Any
 
 from pydantic import BaseModel, ValidationError
-from pydantic_core import ErrorDetails, from_json
+from pydantic_core import ErrorDetails, from_json, to_json
 
 from openagents.protocols import Tool
-from openagents.signatures import Location, path_text
+from openagents.signatures import Location, Signature, path_text
 
 MAX_REPAIRS = 4  # each round may uncover slips one level deeper
+
+
+def typed(signature: Signature, values: Mapping[str, Any]) -> dict[str, Any]:
+    """The arguments, typed and with defaults. Raises pydantic's `ValidationError`."""
+    if not signature.is_constructor:
+        model = signature.model.model_validate_json(to_json(values))
+    elif signature.fields or values:
+        model = signature.model.model_validate(values)
+    else:
+        return {}  # without building a model
+    arguments = dict(zip(signature.fields, vars(model).values(), strict=True))
+    return {**(model.model_extra or {}), **arguments, **signature.fixed} if signature.is_open else arguments
+
+
+def bound(
+    signature: Signature, function: Callable[..., Any], arguments: dict[str, Any], *supplies: object
+) -> "partial[Any]":
+    """The call, ready to make. An injected parameter is given the supply of its type, or else the first."""
+    keywords = {**arguments}
+    for name, wanted in signature.injected.items():
+        keywords[name] = next((supply for supply in supplies if isinstance(supply, wanted)), supplies[0])
+    return partial(function, *[keywords.pop(name) for name in signature.positional], **keywords)
 
 
 def validator(tool: Tool) -> Callable[[dict[str, Any]], dict[str, Any]]:

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 from openagents import registry
 from openagents.concurrency.threads import call
 from openagents.config import tools
+from openagents.config.arguments import bound
 from openagents.config.models import AgentConfig, LLMConfig, Recipe, ToolConfig
 from openagents.config.prices import Listing, listing
 from openagents.config.transfers import transfer_tool
@@ -97,7 +98,7 @@ class Builder:
         entry, instance = recipe.entry, recipe.entry.target
         try:
             if entry.constructor:
-                instance = entry.constructor.bind(entry.target, recipe.arguments, self.host)()
+                instance = bound(entry.constructor, entry.target, recipe.arguments, self.host)()
             entry.check(instance)
             _check_arguments(entry, instance)
         except Exception as error:

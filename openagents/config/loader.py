@@ -12,6 +12,7 @@ from pydantic import BaseModel, ValidationError
 
 from openagents import registry
 from openagents.config.adapters import adapted
+from openagents.config.arguments import typed
 from openagents.config.forms import SHARED_KEYS, spell_out, spell_out_llm
 from openagents.config.models import AgentConfig, Limits, LLMConfig, Recipe, Reference, Resolvable, RuntimeConfig
 from openagents.config.prices import NEEDS_PRICES, listing
@@ -253,7 +254,7 @@ class Loader:
             whole = entry.takes_whole_config
             keys = other_keys | (set() if whole else {*entry.constructor.fields})
             try:
-                arguments = entry.constructor.validate({"config": options} if whole else options)
+                arguments = typed(entry.constructor, {"config": options} if whole else options)
             except ValidationError as error:
                 found = [(place[whole:], fault) for place, fault in faults(error, lambda place: () if place else keys)]
         for place, fault in found:

@@ -11,7 +11,7 @@ from pydantic import ValidationError
 from openagents import registry
 from openagents.concurrency.threads import call
 from openagents.config.adapters import Methods, adapted
-from openagents.config.arguments import validator
+from openagents.config.arguments import bound, typed, validator
 from openagents.config.models import ToolConfig, ToolOptions
 from openagents.config.predicates import check_predicate, gate
 from openagents.errors import ConfigError
@@ -99,8 +99,8 @@ def _plain(entry: registry.Entry, instance: Any, config: ToolConfig, host: Host)
     options = _options(entry, instance, config)
     tool = Tool(config.id or entry.name, description, parameters, partial(call, invoke), **options)
     if signature := entry.signature:
-        tool.validate = signature.validate
-        tool.invoke = lambda arguments, context: call(signature.bind(invoke, arguments, context, host))
+        tool.validate = partial(typed, signature)
+        tool.invoke = lambda arguments, context: call(bound(signature, invoke, arguments, context, host))
     elif len(inspect.signature(invoke).parameters) == 1:
         tool.invoke = lambda params, context: call(invoke, params)
     return tool

@@ -1,14 +1,15 @@
 """`context.ask`: one journaled effect, however many requests it takes to get a usable reply."""
 
 import logging
+from collections.abc import Sequence
 from dataclasses import replace
+from functools import lru_cache
 from typing import Any
 
 from openagents.context import Context, as_messages
-from openagents.engine.briefing import note_briefing
 from openagents.engine.control import take_steering
 from openagents.engine.models import Exchange, written_call
-from openagents.engine.replay import Scope
+from openagents.engine.replay import Scope, digest
 from openagents.engine.run import Run
 from openagents.engine.sending import Fold, Sender, reviewed
 from openagents.engine.shaping import models_for, release
@@ -21,6 +22,7 @@ from openagents.outputs import output_type
 PROVIDER_OPTIONS = ("tool_choice", "headers", "query", "body", "temperature", "max_tokens")
 NOT_A_CALL = 'That was only text, so "{}" did not run. Make a real tool call, or else answer in plain words.'
 CHECK_TEMPLATE = "Check that the server's chat template supports tools."
+ID_LENGTH, REMEMBERED = 12, 64
 log = logging.getLogger("openagents")
 
 
@@ -158,7 +160,7 @@ class Question:
         record.kept, record.prompt, record.offered = self.keep, self.prompt or (), offered if has_strayed else None
         record.folded = sender.folded if reply.tool_calls else None
         record.private, record.spoken, record.sample = run.is_private, spoken, run.sample
-        note_briefing(record, sender.instructions, request.tools, run.briefings)
+        _note_briefing(record, sender.instructions, request.tools, run.briefings)
         return record
 
     def _fault(self, reply: Reply) -> str | None:
@@ -176,3 +178,34 @@ class Question:
         except (TypeError, ValueError):
             own.malformed = call.params if isinstance(call.params, str) else "(not a JSON object that can be read)"
         return own
+
+
+def _note_briefing(record: Ask, instructions: str, tools: Sequence[ToolSpec], known: set[str]) -> None:
+    """A request's instructions and tools are journaled once for each change, and named by an id after that."""
+    if instructions:
+        record.instructions_id = _text_id(instructions)
+        record.instructions = "" if record.instructions_id in known else instructions
+    if tools:
+        record.tools_id, specs = _offer(tools)
+        record.tools = () if record.tools_id in known else specs
+    known.update((record.instructions_id, record.tools_id))
+
+
+@lru_cache(REMEMBERED)
+def _text_id(text: str) -> str:
+    return digest(text, ID_LENGTH)
+
+
+# Hashing the schemas for every ask would cost more than the rest of its record. An entry keeps its schemas alive,
+# so that no other object takes their ids.
+_offers: dict[tuple[tuple[str, str, int], ...], tuple[str, list[ToolSpec], object]] = {}
+
+
+def _offer(tools: Sequence[ToolSpec]) -> tuple[str, list[ToolSpec]]:
+    key = tuple([(tool.name, tool.description, id(tool.parameters)) for tool in tools])
+    if (offer := _offers.get(key)) is None:
+        if len(_offers) >= REMEMBERED:
+            _offers.clear()
+        specs = [ToolSpec(tool.name, tool.description, through_json(tool.parameters)) for tool in tools]
+        offer = _offers[key] = digest(repr(specs), ID_LENGTH), specs, [tool.parameters for tool in tools]
+    return offer[0], offer[1]

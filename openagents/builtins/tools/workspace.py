@@ -17,6 +17,7 @@ from openagents.builtins.tools.command import Commands
 from openagents.builtins.tools.fence import DENY
 from openagents.builtins.tools.files import DeleteFile, EditFile, GrepFiles, ListFiles, ReadFile, WriteFile
 from openagents.builtins.tools.selection import Selection
+from openagents.config.arguments import typed
 
 
 def _as_line(command: object) -> object:
@@ -112,4 +113,4 @@ def _as_tool(name: str, part: Any, needs_approval: bool) -> Tool:
         options["approval"] = True
     reads = isinstance(part, ReadFile | ListFiles | GrepFiles)
     options |= {"read_only": reads, "sequential": not reads}
-    return Tool(name, entry.description, entry.signature.schema, invoke, entry.signature.validate, **options)
+    return Tool(name, entry.description, entry.signature.schema, invoke, partial(typed, entry.signature), **options)
