@@ -206,9 +206,8 @@ def _add(entry: Entry) -> None:
             "Give one another name=, or pass replace=True to the one that should win."
         )
     code = getattr(entry.target, "__code__", None)
-    if not (
-        inspect.isfunction(entry.target) and code and code.co_varnames[:1] == ("self",)
-    ):  # a method needs its object
+    is_method = inspect.isfunction(entry.target) and code and code.co_varnames[:1] == ("self",)
+    if not is_method:  # which needs its object
         table[key] = entry
     # Options stay on the object: a function whose entry was replaced must still need its approval.
     with suppress(AttributeError, TypeError):

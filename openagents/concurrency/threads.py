@@ -100,6 +100,19 @@ def loop_caller() -> Callable[[Callable[[], object]], bool]:
     return partial(_schedule, getattr(token, "call_soon_threadsafe", None) or token.run_sync_soon)
 
 
+def on_this_loop(function: Callable[..., None]) -> Callable[..., None]:
+    """The function for any thread to call: at once on the current loop's thread, and soon from another."""
+    call_soon, thread = loop_caller(), threading.get_ident()
+
+    def relay(*args: Any) -> None:
+        if threading.get_ident() == thread:
+            function(*args)
+        else:
+            call_soon(partial(function, *args))
+
+    return relay
+
+
 def _schedule(call_soon: Callable[..., object], function: Callable[[], object]) -> bool:
     with suppress(RuntimeError):
         call_soon(function)

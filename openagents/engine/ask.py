@@ -187,7 +187,7 @@ def _note_briefing(record: Ask, instructions: str, tools: Sequence[ToolSpec], kn
         record.instructions = "" if record.instructions_id in known else instructions
     if tools:
         record.tools_id, specs = _offer(tools)
-        record.tools = () if record.tools_id in known else specs
+        record.tools = [] if record.tools_id in known else specs
     known.update((record.instructions_id, record.tools_id))
 
 

@@ -3,18 +3,15 @@
 import json
 import random
 import re
-import threading
 import time
-from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
-from functools import partial
 from traceback import format_exception
 from typing import Any
 
 import anyio
 
-from openagents.concurrency.threads import call, loop_caller
+from openagents.concurrency.threads import call, on_this_loop
 from openagents.config.build import Model
 from openagents.config.models import Prices
 from openagents.engine.replay import since
@@ -58,18 +55,6 @@ class Exchange:
     def emit(self, name: EventName, data: EventData) -> Event | None:
         return self.run.emit(name, data, self.key, self.parent_span)
 
-    def _delta_receiver(self) -> Callable[[str, str], None]:
-        """Events are emitted on the run's loop, and a sync provider is on a thread."""
-        call_soon, thread = loop_caller(), threading.get_ident()
-
-        def receive(kind: str, text: str) -> None:
-            if threading.get_ident() == thread:
-                self._on_delta(kind, text)
-            else:
-                call_soon(partial(self._on_delta, kind, text))
-
-        return receive
-
     def _on_delta(self, kind: str, text: str) -> None:
         if kind == "text" and self._held is not None:
             self._held = text = self._held + text
@@ -112,7 +97,7 @@ class Exchange:
             self._started = self.emit("model.started", self._names(model) | {"messages": shown}), time.perf_counter()
         event, started = self._started
         is_heard = event and (run.job.listener or run.bus.wants("model.delta"))
-        request.on_delta = self._delta_receiver() if is_heard else None
+        request.on_delta = on_this_loop(self._on_delta) if is_heard else None  # a sync provider is on a thread
         with run.around(event):
             reply = await self._retrying(_meant_for(model, request, self._first))
         usage = Usage() + reply.usage  # a provider may hand out the same objects again
@@ -126,9 +111,8 @@ class Exchange:
             ask_key=self.key, provider=model.provider, model=model.config.model, vendor=model.vendor, usage=usage,
             finish_reason=reply.finish_reason, ms=since(started),
         )  # fmt: skip
-        is_capped = reply.tool_calls and usage.output_tokens == request.options.get(
-            "max_tokens", model.config.max_tokens
-        )  # so its last call may be cut
+        cap = request.options.get("max_tokens", model.config.max_tokens)
+        is_capped = reply.tool_calls and usage.output_tokens == cap  # so its last call may be cut
         finish_reason = "length" if is_capped else reply.finish_reason
         own = reply.reasoning, reply.origin, reply.native
         return Reply(reply.text or "", reply.tool_calls, finish_reason, Usage() + usage, *own)
@@ -139,11 +123,8 @@ class Exchange:
             if self.said and self.run.job.detached:
                 self.said.clear()
                 self.emit("model.restarted", {})
-            started, self.was_heard, self._held = (
-                self.run.replay.backend.current_time(),
-                bool(self.said),
-                "" if request.tools else None,
-            )
+            started = self.run.replay.backend.current_time()
+            self.was_heard, self._held = bool(self.said), "" if request.tools else None
             try:
                 return await _complete(self.model, request)
             except ProviderError as error:

@@ -11,6 +11,7 @@ from hashlib import blake2b
 from typing import Any, Literal, NoReturn, TypeVar, cast
 
 import anyio
+import sniffio
 from anyio.lowlevel import cancel_shielded_checkpoint, checkpoint
 
 from openagents.engine.failures import as_error, as_failure
@@ -47,6 +48,11 @@ def digest(text: str, length: int) -> str:
 
 def since(started: float) -> float:
     return int((time.perf_counter() - started) * 1e6) / 1000
+
+
+def task_getter() -> Callable[[], object]:
+    home = "trio.lowlevel" if sniffio.current_async_library() == "trio" else "asyncio"
+    return cast("Callable[[], object]", sys.modules[home].current_task)
 
 
 def spawn_order() -> int | None:
@@ -137,9 +143,8 @@ class Replay:
 
     def __init__(self, journal: Journal, state: State, log: RunLog | None) -> None:
         self.journal, self.state, self.log = journal, state, log
-        self.backend = (
-            anyio.lowlevel.current_token().backend_class
-        )  # anyio's look-up of it was a tenth of a call's cost
+        # Looked up once, since anyio's own look-ups would be a tenth of a call's cost.
+        self.backend, self.current_task = anyio.lowlevel.current_token().backend_class, task_getter()
         self.recorded = log.effects if log else {}
         self.decisions = log.decisions.copy() if log else {}
         self.new_decisions: list[Decision] = []
@@ -278,7 +283,7 @@ class Scope:
         self._forks: set[int] = set()
         self._arrived: dict[int, Sequence[tuple[str, Any]]] = {}
         self._keyed: dict[int, list[Effect]] = {}
-        self._task = replay.backend.get_current_task().id
+        self._task = id(replay.current_task())
         self._failures: list[tuple[BaseException, Effect, Part]] = []
         self._active = 0
         self._idle: anyio.Event | None = None
@@ -300,7 +305,7 @@ class Scope:
     async def effects(self, *wanted: tuple[str, Any]) -> list[Effect]:
         """Key each (label, arguments) by its parent, its hash and how often that has occurred."""
         self.record_failures()
-        forked = self.replay.backend.get_current_task().id != self._task
+        forked = id(self.replay.current_task()) != self._task
         if not forked or (order := spawn_order()) is None or order in self._forks:
             return self._key(wanted, forked)
         # Tasks that start together are keyed in the order of their spawning, by the first of them to wake.
@@ -381,7 +386,7 @@ class Scope:
             raise
         else:
             outcome.state = None if kind is Ask or replay.state.is_empty else replay.state.commit()
-            outcome.ms = outcome.ms or round((replay.backend.current_time() - started) * 1000, 3)
+            outcome.ms = outcome.ms or int((replay.backend.current_time() - started) * 1e6) / 1000
             replay.add(effect, outcome)
             await replay.flush()
             if replay.state.fault:

@@ -133,10 +133,8 @@ def _message(job: Job) -> Message:
 
 
 def is_retry(job: Job, log: RunLog) -> bool:
-    if (
-        log.end and (log.begin.addressed or log.begin.agent_id) != job.agent_id
-    ):  # for an unfinished run, that is a ReplayError
-        return False
+    if log.end and (log.begin.addressed or log.begin.agent_id) != job.agent_id:
+        return False  # for an unfinished run, that is a ReplayError
     return bool(through_json([log.begin.message, *log.begin.history]) == through_json([_message(job), *job.history]))
 
 

@@ -5,12 +5,10 @@ So a call with a `Start` and no `Result` may have run, and `Call._admit` runs it
 
 import logging
 import math
-import threading
 import time
 from collections.abc import Callable, Collection
 from copy import deepcopy
 from dataclasses import dataclass, replace
-from functools import partial
 from itertools import groupby, pairwise
 from typing import Any
 
@@ -19,7 +17,7 @@ from anyio.lowlevel import checkpoint
 from pydantic import ValidationError
 
 from openagents.actions import Continue
-from openagents.concurrency.threads import loop_caller
+from openagents.concurrency.threads import on_this_loop
 from openagents.context import Context, ToolResult
 from openagents.engine.approval import approved_arguments, refuse_edit, store_decisions
 from openagents.engine.handoff import note_transfer
@@ -206,19 +204,13 @@ class Call:
 
     def _progress_reporter(self) -> Callable[[Any], None]:
         """Events are emitted on the run's loop, and a tool may be on a thread."""
-        call_soon, thread = loop_caller(), threading.get_ident()
 
+        @on_this_loop
         def emit(progress: Any) -> None:
             if not self.effect.outcome:
                 self._emit("tool.progress", {"progress": progress})
 
-        def report(data: Any) -> None:
-            if threading.get_ident() == thread:
-                emit(through_json(data))
-            else:
-                call_soon(partial(emit, through_json(data)))
-
-        return report
+        return lambda data: emit(through_json(data))
 
     async def _is_held_up(self) -> bool:
         """Wait for the calls that come first. True if one of them did not end."""

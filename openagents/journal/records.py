@@ -419,7 +419,7 @@ class Ask(Finish):
     instructions_id: str = ""
     tools_id: str = ""
     instructions: str = ""
-    tools: Sequence[ToolSpec] = ()
+    tools: list[ToolSpec] = field(default_factory=list)
 
     @property
     def spelled_out(self) -> list[str]:

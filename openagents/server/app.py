@@ -88,9 +88,8 @@ def guarded_app(
     runs = [route for operation, route in routes if operation.method == "POST" and operation.runs]
     runs += [other] if "POST" in (other.methods or ()) else []
     middleware = [Middleware(Guard, access, runtime, public, runs)]
-    if (
-        origins := access.cors_origins
-    ):  # outside the guard: a preflight has no key, and a page must be able to read a 401
+    # Outside the guard: a preflight has no key, and a page must be able to read a 401.
+    if origins := access.cors_origins:
         cors = Middleware(
             CORSMiddleware, origins, allow_methods=["GET", "POST", "DELETE"], allow_headers=["*"],
             allow_credentials="*" not in origins, expose_headers=["retry-after", "x-should-retry"],
