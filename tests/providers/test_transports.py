@@ -14,7 +14,7 @@ import subprocess
 import sys
 import threading
 import traceback
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 
 import anyio
 import psutil
@@ -24,6 +24,7 @@ from openagents import Agent, Message, ProviderError
 from openagents.builtins.providers import attempt, transport
 from tests.providers.helpers import Answer, Fake, ask, llm, says, streams
 
+aiohttp = pytest.importorskip("aiohttp")
 httpx_aiohttp = pytest.importorskip("httpx_aiohttp")
 pytestmark = [pytest.mark.anyio, pytest.mark.filterwarnings("error")]
 
@@ -246,7 +247,23 @@ async def test_a_broken_response_is_worth_retrying_and_shows_no_key(raw, name):
     assert KEY not in "".join(traceback.format_exception(error)) + repr(error.__cause__)
 
 
-async def test_a_bad_chunk_in_mid_stream_fails_at_once(raw):
+async def test_a_key_that_comes_back_in_place_of_a_response_is_in_no_traceback(raw):
+    echo = raw(lambda connection: (connection.sendall(read_head(connection).encode()), echo.over.wait()))
+    with pytest.raises(ProviderError, match=r"status line.*key=\*\*\*") as caught:
+        await ask(echo.llm(query={"key": KEY}))
+    assert KEY not in "".join(traceback.format_exception(caught.value))
+
+
+async def test_framing_that_only_httpx_forgives_is_refused_with_the_way_out(raw, speedups):
+    server = raw(whole(framed(OK, b""), headers=b"transfer-encoding: chunked\r\n"))
+    with pytest.raises(ProviderError, match="OPENAGENTS_NO_SPEEDUPS=1") if speedups else nullcontext():
+        assert (await ask(server.llm())).text == "ok"
+
+
+@pytest.mark.parametrize("compiled", [True, False])
+async def test_a_bad_chunk_in_mid_stream_fails_at_once(raw, monkeypatch, compiled):
+    if not compiled:  # as on a platform for which aiohttp has no wheel
+        monkeypatch.setattr(aiohttp.client_proto, "HttpResponseParser", aiohttp.http_parser.HttpResponseParserPy)
     heard = threading.Event()
 
     def stumble(connection):
@@ -288,15 +305,19 @@ async def test_a_large_reply_is_read_whole_though_the_server_hangs_up_at_once(ra
 @pytest.mark.parametrize("start", [None, b"", CHUNKED], ids=["unread", "unanswered", "unfinished"])
 async def test_silence_ends_the_request_and_frees_its_socket(raw, any_tls, start):
     def fall_silent(connection):
+        read_request(connection)
+        connection.sendall(whole())
         if start is not None:
             read_request(connection)
             connection.sendall(start)
         server.over.wait()
 
     server = raw(fall_silent, any_tls)
-    with pytest.raises(ProviderError, match="of silence") as caught:
-        await ask(server.llm(timeout_ms=50, body={"padding": "a" * (2**23 if start is None else 1)}))
-    assert caught.value.retryable and not server.has_clients()
+    async with Agent(llm=server.llm()) as patient:
+        await patient.run("hi")  # opens the connection, which on a busy machine takes longer than the limit below
+        with pytest.raises(ProviderError, match="of silence") as caught:
+            await ask(server.llm(timeout_ms=50, body={"padding": "a" * (2**23 if start is None else 1)}))
+        assert caught.value.retryable and not server.has_clients()
 
 
 async def test_a_cancelled_task_frees_its_socket(raw, any_tls):
@@ -319,6 +340,18 @@ async def test_connecting_and_the_handshake_are_given_up(raw, tls, monkeypatch):
                 await ask(llm("chat", None, api_base=base))
             assert caught.value.retryable
     assert not mute.has_clients()
+
+
+async def test_looking_up_a_name_is_given_up(raw, monkeypatch):
+    def stall(*given, **options):
+        server.over.wait(5)
+        raise socket.gaierror
+
+    server = raw(whole())
+    monkeypatch.setattr(transport, "CONNECT_S", 0.05)
+    with monkeypatch.context() as patch, pytest.raises(ProviderError, match="trying to connect"):
+        patch.setattr(socket, "getaddrinfo", stall)
+        await ask(llm("chat", None, api_base=f"http://localhost:{server.port}", timeout_ms=2000))
 
 
 @pytest.mark.parametrize("farewell", [b"", whole(b"", b"408 Timeout")], ids=["silently", "with a 408"])

@@ -5,6 +5,7 @@ import re
 import select
 import ssl
 import weakref
+from collections.abc import AsyncIterator
 from contextlib import suppress
 from functools import partial
 from importlib.metadata import version
@@ -13,6 +14,7 @@ from typing import Any
 import aiohttp
 import httpx
 from aiohttp.connector import Connection
+from aiohttp.http import HttpProcessingError
 from httpx_aiohttp import AiohttpTransport
 
 MAX_HEAD_BYTES = 100 * 1024  # httpx's limit on a response's headers
@@ -29,7 +31,12 @@ class FastPool(AiohttpTransport):
     """Serves one request at a time."""
 
     def __init__(self, trust: ssl.SSLContext, proxy: httpx.Proxy | None, idle_s: float) -> None:
-        self._connector = _OneConnection(ssl=trust, keepalive_timeout=idle_s, use_dns_cache=False)
+        self._connector = _OneConnection(
+            ssl=trust,
+            keepalive_timeout=idle_s,
+            use_dns_cache=False,
+            resolver=aiohttp.ThreadedResolver(),  # the system's, even where aiodns is installed
+        )
         session = aiohttp.ClientSession(
             connector=self._connector,
             cookie_jar=aiohttp.DummyCookieJar(),  # agents with different keys share connections
@@ -46,10 +53,13 @@ class FastPool(AiohttpTransport):
         if int(request.headers["content-length"]) <= MAX_WHOLE_BODY_BYTES:
             request.read()
         try:
-            return await super().handle_async_request(request)
+            response = await super().handle_async_request(request)
         except (httpx.TransportError, aiohttp.ClientError) as error:
             # Without its cause, which quotes the URL and holds the headers.
             raise _as_httpx_says(error.__cause__ if isinstance(error, httpx.TransportError) else error) from None
+        assert self._connector.response
+        response.stream = _Body(self._connector.response)
+        return response
 
     async def aclose(self) -> None:
         self._connector.hang_up()
@@ -57,34 +67,53 @@ class FastPool(AiohttpTransport):
         await asyncio.sleep(0)  # asyncio closes a socket on the loop's next pass
 
 
+class _Body(httpx.AsyncByteStream):
+    """httpx-aiohttp's lets the errors of aiohttp's uncompiled parser through."""
+
+    def __init__(self, response: aiohttp.ClientResponse) -> None:
+        self._response = response
+
+    async def __aiter__(self) -> AsyncIterator[bytes]:
+        try:
+            while chunk := await self._response.content.readany():
+                yield chunk
+        except (aiohttp.ClientError, HttpProcessingError) as error:
+            raise _as_httpx_says(error) from None
+
+    async def aclose(self) -> None:
+        self._response.release()
+        await self._response.wait_for_close()
+
+
 class _OneConnection(aiohttp.TCPConnector):
     _wire: asyncio.Transport | None = None
-    _body: aiohttp.StreamReader | None = None  # of the latest response on it
+    response: aiohttp.ClientResponse | None = None  # the latest on it
 
     async def connect(self, req: aiohttp.ClientRequest, traces: Any, timeout: aiohttp.ClientTimeout) -> Connection:
         # aiohttp misses that the server has hung up if the loop has not run since, as after a blocking input().
         if self._wire and (self._wire.is_closing() or _is_readable(self._wire)):
             self.hang_up()
-        # Each step of connecting has the limit to itself.
-        connection = await super().connect(req, traces, aiohttp.ClientTimeout(sock_connect=timeout.sock_connect))
+        # As in httpx, the whole may take twice as long as one step. Only that limit covers the name's look-up.
+        step_s = timeout.sock_connect or 0
+        connection = await super().connect(req, traces, aiohttp.ClientTimeout(connect=2 * step_s, sock_connect=step_s))
         if connection.transport is not self._wire:
-            self._wire, self._body = connection.transport, None
+            self._wire, self.response = connection.transport, None
             if connection.protocol is not None and (lost := connection.protocol.closed):
                 lost.add_done_callback(partial(self._on_lost, self._wire))
         return connection
 
     async def watch(self, request: aiohttp.ClientRequest, send: aiohttp.ClientHandlerType) -> aiohttp.ClientResponse:
-        response = await send(request)
+        self.response = response = await send(request)
         response.reason = None  # httpx-aiohttp fails on one that is not UTF-8
-        self._body = response.content
         return response
 
     def _on_lost(self, wire: asyncio.Transport | None, lost: asyncio.Future[None]) -> None:
         """After a chunk that it cannot parse, aiohttp hangs up and leaves the body's reader waiting."""
         if not lost.cancelled():
             lost.exception()  # or asyncio would log it
-        if wire is self._wire and self._body and not self._body.is_eof() and not self._body.exception():
-            self._body.set_exception(aiohttp.ClientPayloadError("the body is not valid HTTP"))
+        body = self.response.content if self.response and wire is self._wire else None
+        if body and not body.is_eof() and not body.exception():
+            body.set_exception(aiohttp.ClientPayloadError("the body is not valid HTTP"))
 
     def hang_up(self) -> None:
         """aiohttp's own way waits for the server, to read what is unsent and to end TLS."""
@@ -115,9 +144,12 @@ def _as_httpx_says(error: BaseException | None) -> httpx.TransportError:
         case aiohttp.ClientHttpProxyError():
             return httpx.ProxyError(f"{error.status} {error.message}")
         case aiohttp.ClientResponseError():
-            return httpx.RemoteProtocolError(" ".join(error.message.split()) or "the response is not HTTP")
+            fault = " ".join(error.message.split()) or "the response is not HTTP"
+            return httpx.RemoteProtocolError(f"{fault}; OPENAGENTS_NO_SPEEDUPS=1 selects a more lenient parser")
         case aiohttp.ServerDisconnectedError():
             return httpx.RemoteProtocolError("Server disconnected without sending a response.")
         case aiohttp.InvalidURL():
             return httpx.LocalProtocolError("the address is not valid")
-    return httpx.ReadError(str(getattr(error, "__cause__", None) or error) or "the connection was lost")
+    cause = getattr(error, "__cause__", None) or error
+    words = cause.message if isinstance(cause, HttpProcessingError) else str(cause)
+    return httpx.ReadError(words.strip() or "the connection was lost")

@@ -147,6 +147,8 @@ class Endpoint:
         except ProviderError as error:
             error.status = attempt.status
             error.args = (self._explained(error, request),)
+            if (cause := str(error.__cause__)) != _masked(cause, request, is_about_the_key=False):
+                raise error from None  # a traceback would show the cause
             raise
 
     async def _on_own_pool(self, attempt: Attempt, request: httpx.Request) -> None:
