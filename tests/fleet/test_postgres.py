@@ -421,8 +421,11 @@ def test_one_failure_fails_no_other_change(new_store, spoiled):
 
 NOTE_STARTS = """
     CREATE TABLE starts (session bytea, written pg_lsn);
-    CREATE FUNCTION note_start() RETURNS trigger LANGUAGE plpgsql AS
-        'BEGIN INSERT INTO starts VALUES (NEW.session, pg_current_wal_insert_lsn()); RETURN NULL; END';
+    CREATE FUNCTION note_start() RETURNS trigger LANGUAGE plpgsql AS 'BEGIN
+        INSERT INTO starts VALUES (NEW.session, pg_current_wal_insert_lsn());
+        PERFORM pg_sleep(0.02);  -- so that a tool that does not wait is sure to come first
+        RETURN NULL;
+    END';
     CREATE TRIGGER noted AFTER INSERT ON openagents_records
         FOR EACH ROW WHEN (NEW.kind = 'start') EXECUTE FUNCTION note_start();
 """
