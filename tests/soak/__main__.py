@@ -11,31 +11,33 @@ import signal
 import sys
 import tempfile
 import time
+from contextlib import ExitStack
 from pathlib import Path
 
 import anyio
 
+from tests.fleet.servers import postgres_server
 from tests.soak.audit import audit
 from tests.soak.worker import Witness, build, work
 
 
-def soak(store, witness, *, kills, processes, sessions, interval_ms, seed):
+def soak(store, witness, *, kills, processes, clients, sessions, interval_ms, seed):
     """Returns the number of kills, how much happened, and the counts that must be zero."""
     # Workers are forked with everything imported, so that kills land in runs rather than in start-up.
     runtime, forks = build(store, witness), multiprocessing.get_context("fork")
     for backend in ("asyncio", "trio"):
         anyio.run(anyio.sleep, 0, backend=backend)
-    progress, stopping = [forks.RawValue("i") for _ in range(processes)], forks.RawValue("b")
+    progress, stopping = [forks.RawArray("i", clients) for _ in range(processes)], forks.RawValue("b")
 
-    def start(client):
-        arguments = store, witness, seed, client, sessions, progress[client], stopping
+    def start(process):
+        arguments = store, witness, seed, process, sessions, progress[process], stopping
         worker = forks.Process(target=work, args=arguments, daemon=True)
         worker.start()
         return worker
 
     # Workers inherit the handler, so a signal to the whole group lets them finish their turns too.
     signal.signal(signal.SIGTERM, lambda *_: setattr(stopping, "value", True))
-    chance, workers, done = random.Random(seed), [start(client) for client in range(processes)], 0
+    chance, workers, done = random.Random(seed), [start(process) for process in range(processes)], 0
     while done < kills and not stopping.value:
         done += 1
         time.sleep(chance.expovariate(1000 / interval_ms))
@@ -62,13 +64,18 @@ def main():
     parser = argparse.ArgumentParser(prog="python -m tests.soak", description=__doc__.splitlines()[0])
     parser.add_argument("--kills", type=int, default=1000)
     parser.add_argument("--processes", type=int, default=4)
+    parser.add_argument("--clients", type=int, default=1, help="in each process; their writes share transactions")
     parser.add_argument("--sessions", type=int, default=6, help="how many sessions the processes compete for")
     parser.add_argument("--interval-ms", type=float, default=150, help="the mean time between kills")
     parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("--store", type=json.loads, help='a config\'s "session", as JSON (default: a new SQLite file)')
+    place = parser.add_mutually_exclusive_group()
+    place.add_argument("--store", type=json.loads, help='a config\'s "session", as JSON (default: a new SQLite file)')
+    place.add_argument("--postgres", action="store_true", help="start a PostgreSQL server, and use that")
     options, started = vars(parser.parse_args()), time.monotonic()
-    with tempfile.TemporaryDirectory() as folder:
+    with tempfile.TemporaryDirectory() as folder, ExitStack() as servers:
         store = options.pop("store") or {"type": "sqlite", "config": {"path": f"{folder}/sessions.db"}}
+        if options.pop("postgres"):
+            store = {"type": "postgres", "config": {"dsn": servers.enter_context(postgres_server()).new_database()}}
         kills, activity, failures = soak(store, Witness(Path(folder, "witness.jsonl")), **options)
     print(f"{kills} SIGKILLs to {options['processes']} processes in {time.monotonic() - started:.0f} s")
     for name, number in (activity | failures).items():

@@ -1,3 +1,4 @@
+import json
 import subprocess
 import sys
 from pathlib import Path
@@ -21,6 +22,17 @@ def test_a_short_soak_breaks_no_promise():
     assert counts["turns sent again after a kill"] and counts["calls reported as unknown"]
     assert counts["runs recovered"] and counts["runs stopped"] and counts["steering messages taken"]
     assert counts["handoffs"] and counts["edited calls"] and counts["results given from outside"]
+
+
+@pytest.mark.parametrize("on_postgres", [False, True])
+def test_kills_amid_shared_transactions_break_no_promise(request, on_postgres):
+    options = ["--kills", "15", "--clients", "8", "--sessions", "96", "--interval-ms", "500"]
+    if on_postgres:
+        dsn = request.getfixturevalue("postgres").new_database()
+        options += ["--store", json.dumps({"type": "postgres", "config": {"dsn": dsn}})]
+    status, counts = soak(*options)
+    assert status == 0, counts
+    assert counts["turns sent again after a kill"] and counts["non-idempotent calls"]
 
 
 def test_the_soak_fails_a_store_that_dies_with_its_process():

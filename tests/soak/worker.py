@@ -1,4 +1,4 @@
-"""One process of the soak: a client that sends turns, with the agent that serves them.
+"""One process of the soak: clients that send turns, with the agent that serves them.
 
 What really happens goes to a witness file, apart from the store under test.
 """
@@ -149,23 +149,29 @@ async def send(runtime, witness, session_id, plan):
             continue
 
 
-def work(store, witness, seed, client, sessions, progress, stopping):
-    """Carry on from the turn that this client's last life was sending. `progress` is in shared memory."""
+def work(store, witness, seed, process, sessions, progress, stopping):
+    """Carry on from the turns that this process's last life was sending. `progress` is in shared memory."""
+
+    async def client(runtime, index):
+        for number in count(progress[index]):
+            session_id, plan = turn(seed, process * len(progress) + index, number, sessions)
+            witness.note("sent", plan["id"], session_id)
+            outcome, output = await send(runtime, witness, session_id, plan)
+            witness.note(outcome, plan["id"], output)
+            progress[index] = number + 1
+            if stopping.value:
+                return
 
     async def main():
         async with build(store, witness) as runtime, anyio.create_task_group() as tasks:
             tasks.start_soon(meddle, runtime, witness, sessions)
-            for number in count(progress.value):
-                session_id, plan = turn(seed, client, number, sessions)
-                witness.note("sent", plan["id"], session_id)
-                outcome, output = await send(runtime, witness, session_id, plan)
-                witness.note(outcome, plan["id"], output)
-                progress.value = number + 1
-                if stopping.value:
-                    return tasks.cancel_scope.cancel()
+            async with anyio.create_task_group() as clients:
+                for index in range(len(progress)):
+                    clients.start_soon(client, runtime, index)
+            tasks.cancel_scope.cancel()
 
     try:
-        anyio.run(main, backend=("asyncio", "trio")[client % 2])
+        anyio.run(main, backend=("asyncio", "trio")[process % 2])
     except Exception as error:
         witness.note("error", repr(error), os.getpid())
         raise
