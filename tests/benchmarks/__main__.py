@@ -1,4 +1,4 @@
-"""Client CPU for each model call, against a bare loop and the peers; then how the product scales.
+"""Client CPU for each model call, against a bare loop and the peers.
 
 uv run --group peers --extra speedups python -m tests.benchmarks
 """
@@ -9,7 +9,7 @@ from pathlib import Path
 from statistics import median
 
 from tests.benchmarks import report
-from tests.benchmarks.race import CONTESTANTS, WORKLOADS, python, race
+from tests.benchmarks.race import CONTESTANTS, WORKLOADS, race
 
 
 def collect(options):
@@ -28,13 +28,12 @@ def collect(options):
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=5)
-    parser.add_argument("--only", nargs="+", choices=CONTESTANTS, help="these contestants, and no scaling figures")
+    parser.add_argument("--only", nargs="+", choices=CONTESTANTS, help="these contestants alone")
     parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=WORKLOADS)
     parser.add_argument("--against", type=Path, metavar="PATH", help="race another checkout of the project too")
     parser.add_argument("--save", type=Path, metavar="FILE", help="write every sample to this JSON file")
     parser.add_argument("--load", type=Path, metavar="FILE", help="report saved samples, and measure nothing")
     parser.add_argument("--chart", type=Path, metavar="FILE", help="draw the chart to this file")
-    parser.add_argument("--no-scaling", action="store_true", help="stop after the race")
     options = parser.parse_args()
     if not options.load:
         report.print_versions()
@@ -44,6 +43,3 @@ if __name__ == "__main__":
     report.print_ratios(medians)
     if options.chart:
         report.draw_chart(medians, options.chart)
-    if not (options.only or options.load or options.no_scaling):
-        for probe in ("in_flight", "flat_memory", "long_session", "search", "vector"):
-            print(python("tests.benchmarks.scaling", probe), end="", flush=True)

@@ -30,14 +30,14 @@ class Contestant(NamedTuple):
 
 PEERS_ON_SQLITE = {
     "agno on SQLite": Contestant("with_agno", RUSH_AND_SHORT, on_sqlite=True),
-    "LangGraph on SQLite": Contestant("with_langgraph", RUSH_AND_SHORT, on_sqlite=True, every=2),
+    "LangGraph on SQLite": Contestant("with_langgraph", RUSH_AND_SHORT, on_sqlite=True, every=3),
 }
 # Those that cost far more than the best decide no ratio, and would take most of the time.
 PEERS = {
     "agno": Contestant("with_agno", BUT_RUSH),
-    "openai-agents": Contestant("with_openai_agents", BUT_RUSH, every=2),
-    "LangGraph": Contestant("with_langgraph", BUT_RUSH, every=2),
-    "pydantic-ai": Contestant("with_pydantic_ai", BUT_RUSH, every=2),
+    "openai-agents": Contestant("with_openai_agents", BUT_RUSH, every=3),
+    "LangGraph": Contestant("with_langgraph", BUT_RUSH, every=3),
+    "pydantic-ai": Contestant("with_pydantic_ai", BUT_RUSH, every=3),
 }
 CONTESTANTS = {
     "OpenAgents on SQLite": Contestant("ours", on_sqlite=True),

@@ -30,11 +30,11 @@ BELOW_PEERS = {"short": 3.5, "long": 8, "stream": 6, "crowd": 4, "start": 2.5, "
 RATIOS = [
     *(Ratio("rush", disk, [memory], at_most=1.8) for disk, memory in zip(OURS_ON_SQLITE, OURS, strict=True)),
     Ratio("rush", "OpenAgents on SQLite", [*PEERS_ON_SQLITE], times_below=3.5),
+    Ratio("short", "OpenAgents on SQLite", [*PEERS_ON_SQLITE]),
+    *(Ratio(column, ours, ["other checkout on SQLite"], at_most=1) for ours in OURS_ON_SQLITE for column in COLUMNS),
     Ratio("short", "OpenAgents", ["bare httpx"], at_most=1),
     *(Ratio(column, "OpenAgents", [*PEERS], times_below=target) for column, target in BELOW_PEERS.items()),
-    *(Ratio(column, ours, ["other checkout on SQLite"], at_most=1) for ours in OURS_ON_SQLITE for column in COLUMNS),
     *(Ratio(column, ours, ["other checkout"], at_most=1) for ours in OURS for column in COLUMNS),
-    Ratio("short", "OpenAgents on SQLite", [*PEERS_ON_SQLITE]),
     Ratio("short", "over TLS", ["bare httpx over TLS"]),
     Ratio("short", "on trio", ["without speedups"]),
 ]

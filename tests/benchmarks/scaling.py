@@ -1,8 +1,10 @@
-"""How memory and time grow with the job. Each probe runs in a process of its own."""
+"""How memory and time grow with the job: python -m tests.benchmarks.scaling [PROBE]"""
 
+import argparse
 import gc
 import os
 import random
+import subprocess
 import sys
 import tempfile
 import time
@@ -103,7 +105,7 @@ async def vector(folder):
         vectors = np.random.default_rng(0).standard_normal((count, 384), np.float32)
         vectors /= np.linalg.norm(vectors, axis=1, keepdims=True)
         file, owner, times = VectorFile(folder / f"{count}.db"), Owner("user", "u"), []
-        file.add(owner, "model", [f"memory {n}" for n in range(count)], vectors)
+        file.add(owner, "model", [f"memory {n}" for n in range(count)], vectors, "run")
         for n in range(10):
             started = time.perf_counter()
             assert file.nearest(owner, "model", vectors[n], 5, 0)[0][1] == f"memory {n}"
@@ -112,5 +114,12 @@ async def vector(folder):
 
 
 if __name__ == "__main__":
-    with tempfile.TemporaryDirectory() as scratch:
-        anyio.run(globals()[sys.argv[1]], Path(scratch))
+    probes = {probe.__name__: probe for probe in (in_flight, flat_memory, long_session, search, vector)}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("probe", nargs="?", choices=probes, help="default: each, in a process of its own")
+    if chosen := parser.parse_args().probe:
+        with tempfile.TemporaryDirectory() as scratch:
+            anyio.run(probes[chosen], Path(scratch))
+    else:
+        for name in probes:
+            subprocess.run([sys.executable, "-m", "tests.benchmarks.scaling", name], check=True)
