@@ -10,7 +10,6 @@ from typing import Any
 import httpx
 
 from openagents import ProviderError
-from openagents.builtins.providers.overflow import is_overflow
 
 # The server refused what the model wrote, and the model may do better next time.
 BAD_GENERATION = re.compile(
@@ -39,6 +38,8 @@ def from_status(status: int, headers: httpx.Headers, body: bytes) -> ProviderErr
 
 def from_payload(payload: Any, status: int | None = None) -> ProviderError:
     """Without a `status` the error came inside a successful response, and its own code decides."""
+    from openagents.builtins.providers.overflow import is_overflow  # its patterns are slow to compile
+
     if isinstance(payload, list) and payload:
         payload = payload[0]
     if isinstance(payload, dict) and payload.get("error"):
