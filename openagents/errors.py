@@ -128,10 +128,11 @@ class SessionPaused(SessionError):
 class RunClosed(SessionError):
     """The run was closed before it finished. `calls` are those of its tool calls that did finish."""
 
-    def __init__(self, run_id: str, calls: Sequence[ToolCall]) -> None:
+    def __init__(self, run_id: str, calls: Sequence[ToolCall], unknown: Sequence[ToolCall] = ()) -> None:
+        caution = f" Check these first, since their outcome is unknown: {list_calls(unknown)}." if unknown else ""
         super().__init__(
             f"Run {run_id!r} was closed before it finished; start a new run. "
-            f"Its finished tool calls: {list_calls(calls) or 'none'}."
+            f"Its finished tool calls: {list_calls(calls) or 'none'}.{caution}"
         )
         self.run_id = run_id
         self.calls = list(calls)

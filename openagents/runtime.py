@@ -35,7 +35,6 @@ from openagents.errors import (
     LimitExceeded,
     OpenAgentsError,
     Pause,
-    RunClosed,
     SessionError,
     suggest,
 )
@@ -406,7 +405,7 @@ class Runtime:
                         await shaping.release(run.setup.given_models)
                 stopped = RunLog(journal.records)
                 await close(journal, stopped)
-                raise RunClosed(stopped.run_id, stopped.finished_calls)
+                raise stopped.closed_error()
 
 
 def _output(result: RunResult[Any]) -> Any:

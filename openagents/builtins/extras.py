@@ -16,7 +16,8 @@ def require(module: str, extra: str) -> None:
     if not found:
         raise ConfigError(
             f'this needs the "{extra}" extra, since {module} is not installed. '
-            f'In your clone of the project, run: pip install ".[{extra}]"'
+            f'In your clone of the project, run: pip install ".[{extra}]", or with uv: uv run --extra {extra} ... '
+            f'Without a clone: pip install "openagents-sdk[{extra}] @ git+URL"'
         )
 
 

@@ -67,5 +67,5 @@ def init(args: Namespace) -> None:
             path.write_text(text, encoding="utf-8")
             print(visible(f"Wrote {path}"))
     config = shlex.quote(str(folder / "agent.json"))
-    print(visible(f"\nTry it, with no API key. In a browser:\n  openagents serve {config}"))
+    print(visible(f"\nTry it, with no API key. In a browser, with the extra `serve`:\n  openagents serve {config}"))
     print(visible(f'Or here:\n  openagents run {config} "/tool word_count one two three"'))

@@ -119,7 +119,7 @@ class _Builder:
                 span.details |= {"Result": part.shown or part.result, **_attached(part.attachments)}
                 span.attachments = part.attachments
             case kinds.Result():
-                span.status, span.details["Error"] = "denied" if part.outcome == "denied" else "failed", part.error
+                span.status, span.details["Error"] = part.outcome, part.error
             case kinds.Inject():
                 _describe_memory(span, part)
             case kinds.Handoff():

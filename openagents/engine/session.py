@@ -18,7 +18,6 @@ from openagents.errors import (
     ConfigError,
     NoSuchSession,
     ReplayError,
-    RunClosed,
     SessionError,
     SessionPaused,
     StoreError,
@@ -221,7 +220,7 @@ async def close(journal: Journal, log: RunLog) -> End:
 
 def _ended(job: Job, log: RunLog, end: End, bus: EventBus) -> RunResult[Any]:
     if end.status != "completed":
-        raise RunClosed(log.run_id, log.finished_calls)
+        raise log.closed_error()
     output = stored_output(end, job.output_type)
     if job.listener:  # observers were told when it happened; only this caller needs the answer again
         told = partial(

@@ -1,6 +1,6 @@
 """Tool calls. A call's start is on disk before its tool runs, and its result is recorded after.
 
-So a call with a `Start` and no `Result` may have run, and `Call._admit` runs it again only if it is idempotent.
+So a call with a `Start` and no `Result` may have run, and `Call._admit` runs it again only if `_is_safe_to_repeat`.
 """
 
 import logging
@@ -176,9 +176,8 @@ class Call:
 
     async def settle(self) -> None:
         effect, is_new = self.effect, self.effect.outcome is None
-        may_run_again = bool(self.tool and self.tool.idempotent)
         try:
-            self.result = await self.scope.perform(effect, Result, self._live, reenter=may_run_again)
+            self.result = await self.scope.perform(effect, Result, self._live, reenter=self._is_safe_to_repeat())
             if is_new:
                 self.run.announce(self.result, effect.key, self.scope.span)
             else:
@@ -197,6 +196,11 @@ class Call:
             if await self._is_held_up():
                 self.stopped = self.stopped or Pause()
             self.ended.set()
+
+    def _is_safe_to_repeat(self) -> bool:
+        """A tool that has been made idempotent since the call started did not use its key that time."""
+        start = self.effect.get(Start)
+        return bool(self.tool and self.tool.idempotent) and not (start and start.idempotent is False)
 
     def _emit(self, name: EventName, data: EventData) -> None:
         data = {"call_id": self.call.id, "tool": self.call.tool, **data}
@@ -292,8 +296,8 @@ class Call:
         return admitted
 
     async def _admit(self, context: Context) -> tuple[Tool, dict[str, Any]]:
-        """The tool and its arguments, once hooks, validation and approval have had their say."""
-        if (start := self.effect.get(Start)) and not (self.tool and self.tool.idempotent):
+        """The tool and its arguments, unless an earlier start, hooks, validation or approval forbid the call."""
+        if (start := self.effect.get(Start)) and not self._is_safe_to_repeat():
             self.call = start.call  # as a hook or an approver left it
             raise ToolError(UNKNOWN, outcome="unknown")
         if self.call.malformed is not None:
@@ -339,7 +343,7 @@ class Call:
         if is_first:
             self.run.check_budgets(more_tool_calls=1)
             self.run.spend(Usage(tool_calls=1))
-        start = Start(call=self.call, idempotent=tool.idempotent, read_only=tool.read_only, reruns=self.reruns)
+        start = Start(call=self.call, idempotent=bool(tool.idempotent), read_only=tool.read_only, reruns=self.reruns)
         replay.add(self.effect, start)
         try:
             await replay.flush()

@@ -7,7 +7,7 @@ from functools import cache
 from types import UnionType
 from typing import Any, Literal, TypeVar, cast, get_args, get_origin
 
-from openagents.errors import Outcome, StoreError
+from openagents.errors import Outcome, RunClosed, StoreError
 from openagents.journal import records as kinds
 from openagents.journal.records import (
     FORMAT,
@@ -229,9 +229,15 @@ class RunLog:
                 boundary.hand_to(handoff)
         return boundary
 
-    @property
-    def finished_calls(self) -> list[ToolCall]:
-        return [result.call for result in self.of(Result) if result.finished]
+    def closed_error(self) -> RunClosed:
+        """What a caller who asks for this run is told, once it has been closed."""
+        finished = [result.call for result in self.of(Result) if result.finished]
+        unknown = []
+        for effect in self.effects.values():
+            start, result = effect.get(Start), effect.get(Result)
+            if start and not (start.read_only or start.reruns) and (result is None or result.outcome == "unknown"):
+                unknown.append(start.call)
+        return RunClosed(self.run_id, finished, unknown)
 
     @property
     def status(self) -> Literal["completed", "closed", "paused", "unfinished"]:

@@ -351,13 +351,13 @@ class Pending(Part):
 class Start(Part):
     kind, durable = "start", True
     call: ToolCall
-    idempotent: bool = False
+    idempotent: bool | None = None  # as the tool was then. Older records may not say
     read_only: bool = False
     reruns: bool = False  # the pattern's own code answers it, and runs again in every replay
 
     def event(self) -> Announcement:
         names: EventData = {"call_id": self.call.id, "tool": self.call.tool}
-        return "tool.started", {**names, "params": self.call.params, "idempotent": self.idempotent}
+        return "tool.started", {**names, "params": self.call.params, "idempotent": bool(self.idempotent)}
 
 
 @dataclass(kw_only=True)

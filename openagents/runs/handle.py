@@ -12,7 +12,7 @@ from typing import Any, Generic, TypeVar
 from openagents.concurrency.threads import call_store
 from openagents.engine.control import Control
 from openagents.engine.failures import as_error
-from openagents.errors import ConfigError, OpenAgentsError, RunClosed, RuntimeClosed, SessionError
+from openagents.errors import ConfigError, OpenAgentsError, RuntimeClosed, SessionError
 from openagents.events import Event
 from openagents.journal import access
 from openagents.journal.following import Follower, Tail
@@ -87,7 +87,7 @@ class Run(Generic[T]):
     def _result_in(self, log: RunLog) -> RunResult[T]:
         last, output = log.entries[-1], None
         if log.status == "closed":
-            raise RunClosed(log.run_id, log.finished_calls)
+            raise log.closed_error()
         if isinstance(last, Stop) and last.failure:
             error = as_error(last.failure)
             if isinstance(error, OpenAgentsError):

@@ -5,8 +5,9 @@ import asyncio
 import anyio
 import pytest
 
-from openagents import Agent, Final, LimitExceeded, ProviderError, StoreError, ToolCall, tool
+from openagents import Agent, Final, LimitExceeded, ProviderError, RunClosed, StoreError, ToolCall, tool
 from openagents.builtins.stores.in_memory import InMemoryStore
+from openagents.display import trace_page
 from openagents.testing import call, scripted
 
 pytestmark = pytest.mark.anyio
@@ -210,3 +211,41 @@ async def test_a_tool_that_awaits_a_cancelled_task_keeps_its_place_in_the_result
         yield Final([result["error"] is None for result in results])
 
     assert await replayed(pattern=plan, tools=[doomed, charge]) == [False, True]
+
+
+async def cut_off_while_paying(store, paid, **options):
+    async def pay():
+        paid.append("first")
+        scope.cancel()
+        await anyio.sleep_forever()
+
+    async with Agent(llm="mock", tools=[{"impl": pay, **options}], session=store) as agent:
+        with anyio.CancelScope() as scope:
+            await agent.run("/tool pay", session_id="s", run_id="r")
+
+
+@pytest.mark.parametrize("option", ["idempotent", "read_only"])
+@pytest.mark.parametrize("then, now", [(False, True), (True, False), (True, True)])
+async def test_a_cut_call_runs_again_only_if_it_was_and_is_safe_to(option, then, now):
+    store, paid = InMemoryStore(), []
+    await cut_off_while_paying(store, paid, **{option: then})
+
+    async def pay():
+        paid.append("again")
+
+    async with Agent(llm="mock", tools=[{"impl": pay, option: now}], session=store) as agent:
+        result = await agent.run_detailed(session_id="s")
+    assert paid == (["first", "again"] if then and now else ["first"])
+    assert ('<span class="oa-badge" data-word="unknown">' in trace_page(result.records)) == (paid == ["first"])
+
+
+@pytest.mark.parametrize("read_only", [False, True])
+async def test_a_closed_run_names_the_call_that_may_have_happened(read_only):
+    store = InMemoryStore()
+    await cut_off_while_paying(store, [], read_only=read_only)
+    async with Agent(llm="mock", session=store) as agent:
+        await agent.run("Never mind", session_id="s")
+        with pytest.raises(RunClosed) as closed:
+            await agent.run("/tool pay", session_id="s", run_id="r")
+    assert closed.value.calls == []
+    assert ("pay" in str(closed.value)) is not read_only
