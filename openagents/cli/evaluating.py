@@ -22,7 +22,7 @@ def command(args: Namespace) -> int:
         if path.expanduser().resolve() == Path(args.cases).expanduser().resolve():
             raise ConfigError(f"--save {path} would overwrite the cases. Give another name.")
     with redirect_stdout(sys.stderr):  # what tools and checks print must not spoil the report
-        report, candidates = anyio.run(_evaluate, args)
+        report = anyio.run(_evaluate, args)
     if args.json:
         comparisons = [report.compare(variant=name) for name in [*report.summary][1:]]
         print_json({"summary": report.summary, "comparisons": comparisons, "rows": report.rows})
@@ -33,28 +33,23 @@ def command(args: Namespace) -> int:
     for path in args.save:
         report.save(path)
         note(f"Wrote {path}")
-    rates = {name: report.summary[name]["pass_rate"] for name in candidates}
-    under = {name: rate for name, rate in rates.items() if rate < args.min_pass_rate}
+    under = {name: x["pass_rate"] for name, x in report.summary.items() if x["pass_rate"] < args.min_pass_rate}
     for name, rate in under.items():
         note(f'error: the pass rate of "{name}" is {rate:.4g}, under --min-pass-rate {args.min_pass_rate:g}.')
     return 1 if under else 0
 
 
-async def _evaluate(args: Namespace) -> tuple[Report, list[str]]:
-    """The report, and the variants that are held to the rate. A poor baseline is no reason to refuse its cure."""
+async def _evaluate(args: Namespace) -> Report:
     configs = {path: load(path) for path in (*args.baseline, args.config)}
     checks = [import_path(path, configs[args.config].folder) for path in args.check]
     async with AsyncExitStack() as closing:
-        variants, candidates = {}, []
+        variants = {}
         for path, config in configs.items():
             if not args.agent and len(config.agents) > 1:
                 ids = ", ".join(agent.id for agent in config.agents)
                 raise ConfigError(f"{path} has several agents. Give --agent, once or more, with one of: {ids}.")
             runtime = await closing.enter_async_context(Runtime(config))
             for agent_id in args.agent or [config.agents[0].id]:
-                name = f"{path}:{agent_id}" if len(configs) > 1 else agent_id
-                variants[name] = runtime, agent_id
-                if path == args.config:
-                    candidates.append(name)
+                variants[f"{path}:{agent_id}" if len(configs) > 1 else agent_id] = runtime, agent_id
         options = {"repeats": args.repeats, "concurrency": args.concurrency, "store": args.store}
-        return await evaluate(variants, args.cases, checks, **options), candidates
+        return await evaluate(variants, args.cases, checks, **options)

@@ -29,13 +29,6 @@ def test_eval_gates_on_the_pass_rate(project, capsys):
     assert main([*command, "--min-pass-rate", "90"]) == 1 and "from 0 to 1" in capsys.readouterr().err
 
 
-def test_a_baseline_is_not_held_to_the_pass_rate(project, capsys):
-    options = ["cases.csv", "--check", "my_checks:has", "--min-pass-rate", "0.5", "--baseline"]
-    assert main(["eval", "agent.json", *options, "bare.json"]) == 0
-    assert main(["eval", "bare.json", *options, "agent.json"]) == 1
-    assert 'pass rate of "bare.json:assistant"' in capsys.readouterr().err
-
-
 def test_eval_warns_beside_its_json_and_keeps_the_cases(project, capsys):
     assert main(["eval", "agent.json", "cases.csv", "--json"]) == 0
     assert "warning: No check" in capsys.readouterr().err
