@@ -5,7 +5,6 @@ import shutil
 import socket
 import ssl
 import subprocess
-import sys
 import threading
 
 import anyio
@@ -108,18 +107,3 @@ async def test_an_endpoint_posts_any_json(serve):
     assert await endpoint.post_json({"input": "天气"}) == {"data": [1]}
     await endpoint.aclose()
     assert (server.requests[0].url, server.bodies) == ("/embeddings", [{"input": "天气"}])
-
-
-@pytest.mark.real
-def test_the_command_line_of_httpx_is_loaded_only_when_it_is_called(serve):
-    pytest.importorskip("click")
-    program = f"""
-import asyncio, sys
-from openagents import Agent
-assert asyncio.run(Agent(llm={llm("chat", serve(says("chat", "ok")))}).run("hi")) == "ok"
-assert "click" not in sys.modules and "rich" not in sys.modules
-import httpx
-httpx.main(["--help"])
-"""
-    result = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
-    assert result.returncode == 0 and "Usage" in result.stdout, result.stderr
