@@ -6,11 +6,13 @@ import socket
 import ssl
 import subprocess
 import threading
+from types import SimpleNamespace
 
 import anyio
 import pytest
 
 from openagents import Agent, ProviderError
+from openagents.builtins.providers import pools
 from openagents.builtins.providers.transport import Endpoint
 from tests.providers.helpers import ask, llm, refuses, says, sse, streams
 
@@ -22,6 +24,16 @@ async def test_one_connection_serves_every_kind_of_reply_until_aclose(api, serve
     async with Agent(llm=llm(api, server, max_retries=1)) as agent:
         assert [await agent.run("hi") for _ in range(3)] == ["ok"] * 3
     assert server.opened == 1 and server.all_closed()
+
+
+async def test_a_connection_is_replaced_once_it_has_been_idle_for_30_seconds(serve, monkeypatch):
+    first, other, opened = serve(says("chat", "ok")), serve(says("chat", "ok")), []
+    async with Agent(llm="inherit") as agent:
+        for second, server in ((0, first), (10, first), (31, other), (45, first), (74, first)):
+            monkeypatch.setattr(pools, "time", SimpleNamespace(monotonic=lambda now=second: now))
+            await agent.run("hi", llm=llm("chat", server))
+            opened.append(first.opened)
+    assert opened == [1, 1, 1, 2, 2]
 
 
 async def test_requests_in_flight_have_a_connection_each_and_keep_it(serve):

@@ -10,7 +10,9 @@ from collections.abc import AsyncGenerator, Iterable
 import anyio
 import httpx
 
-from openagents.builtins.providers.routes import IDLE_S, Route
+from openagents.builtins.providers.routes import Route
+
+IDLE_S = 30
 
 
 class IdlePools:
@@ -22,7 +24,9 @@ class IdlePools:
         self.closer = self._until_the_end_of(loop)
 
     async def take(self, route: Route) -> httpx.AsyncBaseTransport:
-        if (now := time.monotonic()) > self._swept + IDLE_S:
+        now, idle = time.monotonic(), self._idle.get(route)
+        is_latest_stale = idle and now > idle[-1][0] + IDLE_S
+        if is_latest_stale or now > self._swept + IDLE_S:
             self._swept = now
             await self.close([*self._idle], used_before=now - IDLE_S)
         idle = self._idle.get(route)

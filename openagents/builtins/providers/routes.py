@@ -13,7 +13,6 @@ from urllib.request import proxy_bypass_environment  # type: ignore[attr-defined
 import httpx
 import sniffio
 
-IDLE_S = 30
 THIS_MACHINE = ("localhost", "127.0.0.1", "::1")
 
 
@@ -44,6 +43,7 @@ class Route(NamedTuple):
         return (self.proxy or "").partition("://")[2].rpartition("@")[2].rstrip("/")
 
     def new_pool(self) -> httpx.AsyncBaseTransport:
+        """It keeps its connection until `IdlePools` closes it."""
         proxy = None
         if self.proxy:
             trust = _trusting(self.ca_file, self.ca_folder) if self.proxy.startswith("https:") else None
@@ -52,12 +52,12 @@ class Route(NamedTuple):
         # aiohttp has no SOCKS, and would not check an https:// proxy against the same certificates.
         suits_aiohttp = sniffio.current_async_library() == "asyncio" and (not proxy or proxy.url.scheme == "http")
         if self.wants_speedups and suits_aiohttp and (fast_pool := _fast_pool()):
-            return fast_pool(verify, proxy, IDLE_S)
-        return httpx.AsyncHTTPTransport(verify, proxy=proxy, limits=httpx.Limits(keepalive_expiry=IDLE_S))
+            return fast_pool(verify, proxy)
+        return httpx.AsyncHTTPTransport(verify, proxy=proxy, limits=httpx.Limits(keepalive_expiry=None))
 
 
 @lru_cache(1)
-def _fast_pool() -> Callable[[ssl.SSLContext, httpx.Proxy | None, float], httpx.AsyncBaseTransport] | None:
+def _fast_pool() -> Callable[[ssl.SSLContext, httpx.Proxy | None], httpx.AsyncBaseTransport] | None:
     try:
         from openagents.builtins.providers.speedups import FastPool
     except ImportError:

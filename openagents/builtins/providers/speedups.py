@@ -20,6 +20,7 @@ from httpx_aiohttp import AiohttpTransport
 MAX_HEAD_BYTES = 100 * 1024  # httpx's limit on a response's headers
 MAX_HEADERS = 1024
 MAX_WHOLE_BODY_BYTES = 2**20  # aiohttp warns of a larger one, unless it comes as a stream
+KEEP_S = 86_400  # in effect for ever: asyncio would hold on to every cancelled timer that is due after this one
 OLDEST = {"httpx-aiohttp": (0, 3), "aiohttp": (3, 14)}
 
 for name, oldest in OLDEST.items():  # another package may have brought them, without the extra's lower bounds
@@ -30,10 +31,10 @@ for name, oldest in OLDEST.items():  # another package may have brought them, wi
 class FastPool(AiohttpTransport):
     """Serves one request at a time."""
 
-    def __init__(self, trust: ssl.SSLContext, proxy: httpx.Proxy | None, idle_s: float) -> None:
+    def __init__(self, trust: ssl.SSLContext, proxy: httpx.Proxy | None) -> None:
         self._connector = _OneConnection(
             ssl=trust,
-            keepalive_timeout=idle_s,
+            keepalive_timeout=KEEP_S,
             use_dns_cache=False,
             resolver=aiohttp.ThreadedResolver(),  # the system's, even where aiodns is installed
         )
