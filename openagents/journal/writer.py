@@ -125,7 +125,8 @@ class Journal:
                 return is_held
 
         async def submit_once() -> bool:
-            is_held, last = await self._through_writer("acquire")
+            with anyio.CancelScope(shield=True):
+                is_held, last = await self._through_writer("acquire")
             if isinstance(last, StoreError):
                 raise last
             self.last = last or self.last
@@ -140,7 +141,7 @@ class Journal:
             await anyio.sleep(delay := min(delay * 1.5, 0.05))
 
     async def _through_writer(self, method: str, batch: Sequence[Record] = ()) -> Any:
-        """Wait for the store's own writer, which takes no thread of ours."""
+        """Wait for the store's own writer, which takes no thread of ours. Call it in a shielded scope."""
         assert self._submit
         if (call_soon := _loop_callers.get(None)) is None:
             _loop_callers.set(call_soon := loop_caller())
@@ -150,8 +151,7 @@ class Journal:
         )
         self._submitted = future, len(batch)
         try:
-            with anyio.CancelScope(shield=True):
-                await done.wait()
+            await done.wait()
         except BaseException:  # asyncio's own cancellation passes through shields. Threads see to the rest.
             self._submit = None
             raise
@@ -170,7 +170,7 @@ class Journal:
         with self._closing():
             await self.flush()
         self._closed = True
-        with self._closing():
+        with self._closing(), anyio.CancelScope(shield=True):
             await (self._through_writer("release") if self._submit else call_store(self.store, self._release))
 
     def _close(self) -> None:
