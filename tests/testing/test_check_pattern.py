@@ -42,6 +42,15 @@ def test_the_readme_shows_that_same_failure():
     assert shown in (ROOT / "docs/testing.md").read_text(encoding="utf-8")
 
 
+def test_virtual_time_does_not_count_towards_being_stuck():
+    async def patient(context):
+        await anyio.sleep(2 * clock.MAX_WALL_S)
+        time.sleep(0.12)  # long enough for the check to look at its watch
+        yield Final("done")
+
+    assert check_pattern(patient, [], scenario=Scenario()).runs
+
+
 def test_a_scenario_is_its_own_source_code():
     huge, failure = strategies.TEXTS[2], ProviderError("Busy.", status=503, retryable=True)
     replies = [huge + "!", [call("send", text=huge), ToolCall("send", malformed="{")], Reply("a", [], "length"), None]
