@@ -1,5 +1,6 @@
 """Draining: after SIGTERM or Ctrl-C the run under way may finish, and after a second signal it may not."""
 
+import asyncio
 import os
 import signal
 import threading
@@ -16,6 +17,7 @@ from openagents.cli.common import note
 GRACE_S = 30
 # After a second signal, the time in which to record the run's state and stop child processes.
 CLEANUP_S = 1
+WAKE_S = 0.2
 
 
 class Drain:
@@ -32,13 +34,19 @@ class Drain:
     def listening(self) -> Iterator[None]:
         # Plain handlers and timers, because a plugin that blocks the event loop must not block the exit.
         earlier = {number: signal.signal(number, self._on_signal) for number in (signal.SIGINT, signal.SIGTERM)}
+        self._keep_awake()
         try:
             yield
         finally:
+            self._waker.cancel()
             for number, handler in earlier.items():
                 signal.signal(number, handler)
             for timer in self._timers:
                 timer.cancel()
+
+    def _keep_awake(self) -> None:
+        """A signal that lands on another thread is handled only when this one next wakes."""
+        self._waker = asyncio.get_running_loop().call_later(WAKE_S, self._keep_awake)
 
     def prompt(self, text: str) -> str | None:
         """A line from the user, or None after the end of input or a signal. No run is under way meanwhile."""

@@ -26,6 +26,19 @@ def test_the_answer_streams_and_a_signal_lets_it_finish(spawn, tmp_path):
     assert (process.stdout.read(), process.wait(20)) == ("second\n", 0)
 
 
+def test_a_signal_that_lands_on_a_tools_thread_is_heard(spawn, tmp_path):
+    (tmp_path / "struck.py").write_text(
+        "import signal, threading, time\n"
+        "def wait():\n"
+        "    for _ in range(2):\n"
+        "        time.sleep(0.5)\n"
+        "        signal.pthread_kill(threading.get_ident(), signal.SIGINT)\n"
+        "    time.sleep(60)\n"
+    )
+    (tmp_path / "struck.json").write_text('{"llm": "mock", "tools": [{"impl": "struck:wait"}]}')
+    assert spawn("run", tmp_path / "struck.json", "/tool wait").wait(20) == 130
+
+
 def test_a_second_signal_leaves_a_run_that_resumes(spawn, cli, config):
     process = spawn("run", config, "/tool wait", "--session", "s")
     read_until(process.stderr, "waiting")
