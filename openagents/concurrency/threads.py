@@ -104,11 +104,11 @@ def on_this_loop(function: Callable[..., None]) -> Callable[..., None]:
     """The function for any thread to call: at once on the current loop's thread, and soon from another."""
     call_soon, thread = loop_caller(), threading.get_ident()
 
-    def relay(*args: Any) -> None:
+    def relay(*args: Any, **kwargs: Any) -> None:
         if threading.get_ident() == thread:
-            function(*args)
+            function(*args, **kwargs)
         else:
-            call_soon(partial(function, *args))
+            call_soon(partial(function, *args, **kwargs))
 
     return relay
 

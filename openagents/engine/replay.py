@@ -386,7 +386,7 @@ class Scope:
             raise
         else:
             outcome.state = None if kind is Ask or replay.state.is_empty else replay.state.commit()
-            outcome.ms = outcome.ms or int((replay.backend.current_time() - started) * 1e6) / 1000
+            outcome.ms = outcome.ms or round((replay.backend.current_time() - started) * 1000, 3)
             replay.add(effect, outcome)
             await replay.flush()
             if replay.state.fault:

@@ -201,7 +201,7 @@ class Journal:
     def add(self, entry: Entry) -> None:
         if self.records and self.records[-1].kind == End.kind:
             return  # from a task that outlived its pattern
-        entry.at, entry.resumed, self._resumed = int(time.time() * 1e4) / 1e4, self._resumed, False
+        entry.at, entry.resumed, self._resumed = round(time.time(), 4), self._resumed, False
         position = self.last.position + 1 if self.last else 0
         self.last = Record(position, self.turn, self.run_id, entry.kind, encode(entry))
         entry.position = position
