@@ -131,16 +131,8 @@ def build_parser() -> ArgumentParser:
 
     schema = command("schema", "schema:command", "print the JSON Schema of a config, for editors", config=None)
 
-    add_serve_arguments(serve := command("serve", "services:serve", "serve the agents over HTTP"))
-    add_mcp_arguments(mcp := command("mcp", "services:mcp", "offer the agents and tools to MCP clients"))
-    for each in (serve, mcp):
-        meaning = "is given each HTTP request, and returns its caller's metadata"
-        each.add_argument("--authenticate", metavar="MODULE:FUNCTION", help=meaning)
-    meaning = "let pages of this origin call the server; repeatable"
-    serve.add_argument(
-        "--cors-origin", dest="cors_origins", metavar="ORIGIN", action="append", default=[], help=meaning
-    )
-    serve.add_argument("--reload", action="store_true", help="start again when the config or its plugins change")
+    add_serve_arguments(command("serve", "services:serve", "serve the agents over HTTP"))
+    add_mcp_arguments(command("mcp", "services:mcp", "offer the agents and tools to MCP clients"))
     command("worker", "services:worker", "execute the runs that the temporal runner sends")
 
     for each in (run, chat):

@@ -20,6 +20,11 @@ LOOPBACK = "127.0.0.1"
 def add_serve_arguments(parser: ArgumentParser) -> None:
     parser.add_argument("--port", type=int, default=8000, help="0 picks a free one (default: %(default)s)")
     _add_shared_arguments(parser)
+    meaning = "let pages of this origin call the server; repeatable"
+    parser.add_argument(
+        "--cors-origin", dest="cors_origins", metavar="ORIGIN", action="append", default=[], help=meaning
+    )
+    parser.add_argument("--reload", action="store_true", help="start again when the config or its plugins change")
 
 
 def add_mcp_arguments(parser: ArgumentParser) -> None:
@@ -75,6 +80,7 @@ def _add_shared_arguments(parser: ArgumentParser) -> None:
     add("--max-runs", type=_positive, default=MAX_RUNS, metavar="N", help=f"HTTP runs at once{default}")
     add("--max-body-bytes", type=_positive, default=MAX_BODY_BYTES, metavar="N", help=f"HTTP request size{default}")
     add("--grace-s", type=float, default=30, metavar="S", help=f"time for runs to finish after SIGTERM{default}")
+    add("--authenticate", metavar="MODULE:FUNCTION", help="is given each HTTP request, and returns its caller")
 
 
 def _positive(text: str) -> int:
