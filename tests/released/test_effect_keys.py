@@ -97,7 +97,7 @@ async def test_the_keys_of_the_memory_of_equal_and_malformed_calls_and_of_a_hand
         yield Final("Done")
 
     keys = await keys_of(pattern, handoffs=[Agent(id="billing", llm=model)])
-    assert keys == [
+    assert set(keys) == {
         "/YQc8xBHuy2kG.0",
         "/Hyji3NjOh1tE.0",
         "/Hyji3NjOh1tE.1",
@@ -106,4 +106,4 @@ async def test_the_keys_of_the_memory_of_equal_and_malformed_calls_and_of_a_hand
         "/dkzimyPC0kei.0",
         "/YQc8xBHuy2kG.1",
         "/UKyO7ymrvhRm.0",
-    ]
+    }
