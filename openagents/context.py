@@ -99,7 +99,7 @@ class Context(Injected):
     """`state` is the session's and is stored; `scratch` and `deps` last for the run.
 
     `session_id` is None in a run without a session. `output` is set in `writeback`, and
-    `idempotency_key` there and in a tool.
+    `idempotency_key` there and in a tool. `user` is what a server's `authenticate` said of the session's user.
     """
 
     agent_id: str
@@ -108,6 +108,7 @@ class Context(Injected):
     input_text: str
     deps: Any
     metadata: Mapping[str, str]
+    user: Mapping[str, str] | None = None
     state = Shared[dict[str, Any]]()
     scratch = Shared[dict[str, Any]]()
     history: History

@@ -10,9 +10,13 @@ Outcome = Literal["succeeded", "failed", "denied", "withheld", "unknown"]
 
 
 class OpenAgentsError(Exception):
-    """The root of the tree. If it ended a run, `usage` is what that run had spent."""
+    """The root of the tree. If it ended a run, `usage` is what that run had spent.
+
+    If its message quotes another exception, which may hold a key, `summary` is the message without that quote.
+    """
 
     usage: Usage | None = None
+    summary: str | None = None
 
     def __reduce__(self) -> tuple[Any, ...]:
         # Subclasses have constructors of their own, which pickle and copy would call wrongly.
@@ -37,13 +41,17 @@ class InvalidAction(OpenAgentsError):
 
 
 class ToolError(OpenAgentsError):
-    """A tool call failed. Raised in a tool, its message goes to the model as written, with no retry."""
+    """A tool call failed. Raised in a tool, its message goes to the model as written.
+
+    With no `outcome`, it is "unknown" if the exception being handled means "sent and not answered", and else "failed".
+    """
 
     outcome: Outcome = "failed"
 
-    def __init__(self, *args: object, outcome: Outcome = "failed") -> None:
+    def __init__(self, *args: object, outcome: Outcome | None = None) -> None:
         super().__init__(*args)
-        self.outcome = outcome
+        if outcome:
+            self.outcome = outcome
 
 
 class Refused(OpenAgentsError):
@@ -91,12 +99,14 @@ class ApprovalRequired(OpenAgentsError):
     """The run is paused until `calls` are decided."""
 
     def __init__(self, session_id: str, run_id: str, calls: Sequence[ToolCall]) -> None:
-        super().__init__(
-            f"Session {session_id!r} is paused for approval of {list_calls(calls)}. "
-            "Continue with resume(session_id=..., decisions={call_id: True or False})."
-            + ' An external call takes {"result": ...} in place of True.'
-            * any(call.external for call in calls)
-        )
+        sentences = [
+            f"Session {session_id!r} is paused for approval of {list_calls(calls)}.",
+            *dict.fromkeys(call.reason for call in calls if call.reason),
+            "Continue with resume(session_id=..., decisions={call_id: True or False}).",
+        ]
+        if any(call.external for call in calls):
+            sentences.append('An external call takes {"result": ...} in place of True.')
+        super().__init__(" ".join(sentences))
         self.session_id = session_id
         self.run_id = run_id
         self.calls = list(calls)
@@ -111,6 +121,10 @@ class NoSuchSession(SessionError):
 
     def __init__(self, session_id: str | None) -> None:
         super().__init__(f"There is no session {session_id!r}. Check the id and the store.")
+
+
+class NotAllowed(SessionError):
+    """A user asked for what only an operator may do. Nothing was changed."""
 
 
 class SessionPaused(SessionError):
@@ -182,6 +196,14 @@ def sole(error: BaseException) -> BaseException:
         return error
     leaves = [sole(inner) for inner in error.exceptions]
     return min(leaves, key=lambda leaf: (not isinstance(leaf, Exception), not isinstance(leaf, Pause | HandedOff)))
+
+
+def public_text(error: BaseException) -> str:
+    """What a model, a client, an event or the journal may be told of an exception."""
+    error = sole(error)
+    if isinstance(error, OpenAgentsError):
+        return error.summary or str(error)
+    return type(error).__name__
 
 
 def describe(error: BaseException) -> str:

@@ -9,6 +9,8 @@ from typing import Any, Literal
 
 NO_RESULT = "This call was interrupted before it ran."
 
+Approver = Literal["operator", "user"]
+
 
 @dataclass(slots=True)
 class Attachment:
@@ -35,7 +37,8 @@ class ToolCall:
 
     The engine mints `id`; `provider_id` is what the model's server called it. `malformed` holds
     arguments that were not a JSON object: such a call never runs, and the model is told why.
-    A call that awaits a decision says whose it is, and whether it is `external`: one that needs a result.
+    A call that awaits a decision says whose it is, whether it is `external` (one that needs a result), and who
+    its `approver` is. If it would repeat calls that are in doubt, `repeats` has their ids and `reason` says so.
     """
 
     tool: str
@@ -45,6 +48,9 @@ class ToolCall:
     malformed: str | None = field(default=None, repr=False)
     agent_id: str = field(default="", repr=False, compare=False, metadata={"exclude": True})
     external: bool = field(default=False, repr=False, compare=False, metadata={"exclude": True})
+    approver: Approver = field(default="operator", repr=False, compare=False, metadata={"exclude": True})
+    reason: str | None = field(default=None, repr=False, compare=False, metadata={"exclude": True})
+    repeats: Sequence[str] = field(default=(), repr=False, compare=False, metadata={"exclude": True})
 
 
 @dataclass(slots=True)

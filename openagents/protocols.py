@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 from openagents.events import Event
-from openagents.messages import Attachment, Message, Reply, Request, ToolCall, ToolSpec
+from openagents.messages import Approver, Attachment, Message, Reply, Request, ToolCall, ToolSpec
 from openagents.records import Record, RunResult
 
 Decisions = Mapping[str, bool | str | Mapping[str, Any]]
@@ -23,11 +23,12 @@ class Hook(Protocol):
     Return a replacement, or None to change nothing; raise `Refused` to refuse.
     """
 
+    async def on_input(self, text: str, context: Any) -> str | None: ...
     async def before_model(self, request: Request, context: Any) -> Request | None: ...
     async def after_model(self, reply: Reply, context: Any) -> Reply | None: ...
     async def before_tool(self, call: ToolCall, context: Any) -> ToolCall | None: ...
     async def after_tool(self, result: Any, call: ToolCall, context: Any) -> Any: ...
-    async def on_tool_error(self, error: str, call: ToolCall, context: Any) -> str | None: ...
+    async def on_tool_error(self, error: str, exception: BaseException, call: ToolCall, context: Any) -> str | None: ...
     async def on_output(self, output: Any, context: Any) -> Any: ...
 
 
@@ -97,6 +98,8 @@ class Job:
     tools: Sequence[ToolSpec] = field(default=(), compare=False)
     owner: Mapping[str, str] | None = field(default=None, compare=False)  # metadata that the session must have
     detached: bool = field(default=False, compare=False)  # begun with `start`, so no caller's going away cancels it
+    is_user: bool = field(default=False, compare=False)  # `owner` is a server's user, who has no operator's powers
+    replacing: str | None = field(default=None, compare=False)  # the run to rewind to before, as this one begins
 
 
 class Runner(Protocol):
@@ -117,11 +120,12 @@ class Tool(ToolSpec):
     approval: bool | Callable[..., bool | Awaitable[bool]] = False
     idempotent: bool = False
     timeout_ms: int | None = 600_000
-    retries: int = 0
+    retries: int | None = None
     read_only: bool = field(default=False, compare=False)
     sequential: bool = field(default=False, compare=False)
     enabled: bool | Callable[[Any], bool | Awaitable[bool]] = field(default=True, compare=False)
     external: bool = field(default=False, compare=False)
+    approver: Approver = field(default="operator", compare=False)
 
     def __post_init__(self) -> None:
         self.idempotent = self.idempotent or self.read_only

@@ -39,7 +39,7 @@ class RunResult(Generic[T]):
 
 @dataclass(slots=True)
 class SessionInfo:
-    """A session, and the state of its last run. `calls` await a decision."""
+    """A session, and the state of its last run. `calls` await a decision, and those `in_doubt` await `settle`."""
 
     session_id: str
     turns: int
@@ -51,3 +51,4 @@ class SessionInfo:
     metadata: dict[str, str] = field(default_factory=dict, compare=False)
     detail: Literal["running", "crashed", "shutdown", "cancelled", "failed"] | None = field(default=None, compare=False)
     usage: Usage = field(default_factory=Usage, compare=False)
+    in_doubt: list[ToolCall] = field(default_factory=list, compare=False)

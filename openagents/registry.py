@@ -12,6 +12,7 @@ from importlib import import_module
 from typing import Any, TypedDict, TypeVar, Unpack, overload
 
 from openagents.errors import ConfigError, describe, suggest
+from openagents.messages import Approver
 from openagents.signatures import Signature, injected, is_dict, local_names, resolve, summary, unwrap
 
 __all__ = ["Entry", "get", "isolated", "list"]
@@ -29,8 +30,17 @@ METHODS = {
     "session_store": ("acquire", "release", "append", "read", "last", "sessions", "delete"),
     "runner": ("run",),
 }
-TOOL_ATTRIBUTES = ("approval", "idempotent", "timeout_ms", "retries")  # options that a class may also set
-TOOL_OPTIONS = (*TOOL_ATTRIBUTES, "read_only", "sequential", "enabled", "external")
+TOOL_OPTIONS = (
+    "approval",
+    "approver",
+    "idempotent",
+    "timeout_ms",
+    "retries",
+    "read_only",
+    "sequential",
+    "enabled",
+    "external",
+)
 
 
 class Options(TypedDict, total=False):
@@ -38,6 +48,7 @@ class Options(TypedDict, total=False):
     description: str
     replace: bool
     approval: bool | Callable[..., bool | Awaitable[bool]]
+    approver: Approver
     idempotent: bool
     timeout_ms: int
     retries: int

@@ -69,6 +69,7 @@ class RunOptions(TypedDict, total=False):
     limits: Mapping[str, Any] | None
     metadata: Mapping[str, str] | None
     tools: Sequence[ToolSpec] | None
+    replacing: str | None
 
 
 class Runtime:
@@ -316,10 +317,11 @@ class Runtime:
     def _announce(self, name: EventName) -> None:
         self.events.publish(Event(name, None, "", {}, **self.events.stamp()))
 
-    def _for_caller(self, metadata: Mapping[str, str]) -> Self:
+    def _for_caller(self, metadata: Mapping[str, str], *, is_user: bool = False) -> Self:
         """This runtime as one caller of a server sees it: it stamps that caller's sessions, and hides all others."""
         view, sessions = copy(self), copy(self._sessions)
         sessions.owner = shaping.checked_metadata(metadata)
+        sessions.is_user = is_user
         view._sessions, view._reach = sessions, replace(self._reach, close=sessions.close)
         return view
 
@@ -357,6 +359,7 @@ class Runtime:
         job.metadata = shaping.checked_metadata(job.metadata) if job.metadata else {}
         if owner := self._sessions.owner:
             job.owner, job.metadata = owner, {**job.metadata, **owner}
+        job.is_user = self._sessions.is_user
         job.tools = shaping.checked_tools(job.tools) if job.tools else ()
         return job
 

@@ -15,6 +15,7 @@ from pydantic import (
 )
 
 from openagents.config.variables import Expanded
+from openagents.messages import Approver
 from openagents.registry import Entry
 
 
@@ -84,6 +85,7 @@ class Reference(Resolvable):
 class ToolOptions(Section):
     description: str | None = None
     approval: Any = None
+    approver: Approver | None = None
     idempotent: bool | None = None
     timeout_ms: Positive | None = None
     retries: Count | None = None

@@ -72,10 +72,10 @@ def _both(first: Any, second: Any) -> Any:
 
 def _options(entry: registry.Entry, instance: Any, config: ToolConfig) -> dict[str, Any]:
     """The config outranks the decorator, and the decorator outranks the class."""
-    options = {name: getattr(instance, name) for name in registry.TOOL_ATTRIBUTES if hasattr(instance, name)}
+    options = {name: getattr(instance, name) for name in registry.TOOL_OPTIONS if hasattr(instance, name)}
     options |= {name: entry.options[name] for name in registry.TOOL_OPTIONS if name in entry.options}
     options |= {name: value for name in registry.TOOL_OPTIONS if (value := getattr(config, name)) is not None}
-    own_switch = entry.options.get("enabled", True)
+    own_switch = entry.options.get("enabled", getattr(instance, "enabled", True))
     if not (isinstance(own_switch, bool) or callable(own_switch)):  # any text would count as true
         raise ConfigError(f'enabled of "{entry.name}" must be True, False or a function of the context.')
     # Configs spell out "enabled": true as a matter of course, so that must not lift a rule on who may call.

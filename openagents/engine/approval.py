@@ -10,7 +10,7 @@ from openagents.engine.replay import Scope
 from openagents.engine.run import Run
 from openagents.errors import Pause, ReplayError, SessionError, ToolError, list_calls
 from openagents.journal.reader import RunLog
-from openagents.journal.records import NEWEST_FORMAT, Decision, Effect, Pending, canonical, through_json
+from openagents.journal.records import Decision, Effect, Pending, canonical, through_json
 from openagents.messages import ToolCall
 from openagents.protocols import Job, Tool
 
@@ -64,9 +64,9 @@ def _parse(choice: object, pending: Pending) -> Decision:
         case {"approved": False, "reason": str() as reason, **rest} if not rest:
             decision.reason = reason
         case {"approved": True, "params": dict() as params, **rest} if not rest:
-            decision.approved, decision.params, decision.format = True, params, NEWEST_FORMAT
+            decision.approved, decision.params = True, params
         case {"result": _, **rest} | {"error": str(), **rest} if not rest:
-            decision.approved, decision.answer, decision.format = "result" in (given or ()), given, NEWEST_FORMAT
+            decision.approved, decision.answer = "result" in (given or ()), given
         case str():
             _refuse_for_external(call)
         case _:
@@ -122,7 +122,7 @@ async def approved_arguments(
             raise ToolError(f'"{call.tool}" needs approval, which only an idempotent tool can wait for.')
         pending = Pending(call=shown, given=call.params, order=effect.order, agent_id=run.setup.agent_id)
         if tool.external:
-            pending.external, pending.format = True, NEWEST_FORMAT
+            pending.external = True
         replay.add(effect, pending)
         await replay.flush()
         run.announce(pending, effect.key, scope.span)

@@ -106,7 +106,7 @@ class Question:
         """Ask until the reply is usable."""
         run, spoken = self.run, self.stream and not self.run.is_private
         # What may yet be rejected or rewritten is held back until it is settled.
-        is_raw = spoken and "after_model" not in run.agent.hooks
+        is_raw = spoken and "after_model" not in run.hooks
         live = () if not is_raw else ("reasoning", "tool_call") if self.output else ("text", "reasoning", "tool_call")
         exchange = Exchange(run, key, self.scope.span, live)
         extra, tools, retries_left = self.prompt[:], self.tools, run.setup.limits.output_retries

@@ -14,7 +14,7 @@ from openagents.concurrency.threads import call_store, loop_caller
 from openagents.engine.run import Run
 from openagents.errors import StoreError
 from openagents.journal import access
-from openagents.journal.records import NEWEST_FORMAT, Steer
+from openagents.journal.records import FORMAT, Steer
 from openagents.journal.writer import Journal
 from openagents.messages import Message
 
@@ -90,7 +90,7 @@ class Control:
         if "text" in signal:
             if signal["steer_id"] not in self._seen:
                 self._seen.add(signal["steer_id"])
-                run.steering.append(Steer(format=NEWEST_FORMAT, id=signal["steer_id"], text=signal["text"]))
+                run.steering.append(Steer(format=FORMAT, id=signal["steer_id"], text=signal["text"]))
             return
         self.is_stopping = True
         self.scope.deadline = min(self.scope.deadline, self._clock() + signal["grace_s"])

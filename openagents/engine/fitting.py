@@ -8,7 +8,7 @@ from openagents.engine.memory import ASIDE, Shown
 from openagents.engine.models import Exchange, generated
 from openagents.engine.window import GONE, Line, Plan
 from openagents.errors import ProviderError
-from openagents.journal.records import NEWEST_FORMAT, Sample, Trim
+from openagents.journal.records import FORMAT, Sample, Trim
 from openagents.messages import Message, Reply, Request
 
 Summarizer = Callable[[list[Message], str], Awaitable[str]]
@@ -31,7 +31,7 @@ class Fitting:
         self.may_compact = self.run.setup.limits.compaction != "off"
         trim = self.run.trim
         if not (trim and self.may_compact):
-            trim = Trim(format=NEWEST_FORMAT, owner=self.run.key, repairs=trim.repairs if trim else {})
+            trim = Trim(format=FORMAT, owner=self.run.key, repairs=trim.repairs if trim else {})
         self.trim = self.opening = self._recorded = trim
         self._applied: tuple[Trim, int, list[Message]] | None = None
 

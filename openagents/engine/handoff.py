@@ -3,7 +3,7 @@
 from openagents.config.build import BuiltAgent, handed_to
 from openagents.engine.run import Run
 from openagents.journal.reader import RunLog
-from openagents.journal.records import LABELS, NEWEST_FORMAT, Ask, Effect, Handoff, Result, SubAgent
+from openagents.journal.records import FORMAT, LABELS, Ask, Effect, Handoff, Result, SubAgent
 from openagents.messages import ToolCall
 
 
@@ -43,7 +43,7 @@ async def hand_off(run: Run, target: BuiltAgent) -> None:
     [effect] = await run.scope.effects((LABELS["handoff"].format(target.config.id), None))
 
     async def record() -> Handoff:
-        return Handoff(format=NEWEST_FORMAT, owner=run.key, from_agent=source, agent_id=target.config.id)
+        return Handoff(format=FORMAT, owner=run.key, from_agent=source, agent_id=target.config.id)
 
     is_new = effect.outcome is None
     handoff = await run.scope.perform(effect, Handoff, record)
@@ -53,6 +53,7 @@ async def hand_off(run: Run, target: BuiltAgent) -> None:
         run.holder_id = handoff.agent_id
     given_tools = [tool for tool in run.setup.given_tools if tool.name not in target.tools]
     run.agent, run.setup = target, run.setup.for_agent(target, run.setup.limits)
+    run.hooks = target.hooks
     run.setup.given_tools, context.tools = given_tools, run.setup.tools
     run.check_prices(run.setup.models)
     context.agent_id, context.memory_view, context.tool_results = target.config.id, {}, []

@@ -15,7 +15,7 @@ async def settle_answer(run: Run, content: Any) -> Any:
         checked = run.output.parse(content) if run.output else content
         text = draft = as_text(through_json(content))
         output = checked
-        if "on_output" in run.agent.hooks:
+        if "on_output" in run.hooks:
             before = through_json(checked)  # a hook may edit it in place
             output = await run.hook("on_output", checked, run.context)
             text = draft if (after := through_json(output)) == before else as_text(after)

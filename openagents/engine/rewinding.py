@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from openagents.errors import ConfigError, NoSuchSession, SessionError
 from openagents.journal.reader import RunLog, parse
-from openagents.journal.records import NEWEST_FORMAT, Boundary, End, Pending, Rewind, Start, SubAgent
+from openagents.journal.records import FORMAT, Boundary, End, Pending, Rewind, Start, SubAgent
 from openagents.journal.writer import Journal
 from openagents.messages import ToolCall
 
@@ -41,7 +41,7 @@ def check_turn(turn: object, count: int) -> int:
 async def cut(journal: Journal, turn: int, read_only: Collection[str]) -> Cut:
     """`read_only` names today's such tools, since the first release did not record it."""
     now, turns = await turns_of(journal)
-    rewind = Rewind(format=NEWEST_FORMAT, state_turn=None, turns=turn, status="closed", run_id="", agent_id="")
+    rewind = Rewind(format=FORMAT, state_turn=None, turns=turn, status="closed", run_id="", agent_id="")
     if turn:
         [record] = await journal.read(turns[turn - 1], kind=End.kind)
         end = parse(record, End)
@@ -53,7 +53,7 @@ async def cut(journal: Journal, turn: int, read_only: Collection[str]) -> Cut:
         calls += (own := _effects_on_the_world(log, read_only))
         undone += [*log.begin.undone, *own]
     undone += now.undone
-    rewind.format, rewind.metadata = NEWEST_FORMAT, now.metadata
+    rewind.format, rewind.metadata = FORMAT, now.metadata
     rewind.undone = [*{call.id: call for call in undone}.values()][-MAX_UNDONE:]
     return Cut(rewind, turns[turn - 1] if turn else -1, run_ids, calls)
 

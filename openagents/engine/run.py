@@ -76,6 +76,7 @@ class Run:
         self.journal = journal = replay.journal
         journal.stored_turns = begin.stored_turns
         self.setup = setup
+        self.hooks = agent.hooks
         self.steering = [*replay.log.of(Steer)] if replay.log and not effect else []
         self.steered: list[Message] = []
         self.is_shutting_down: Callable[[], bool] = lambda: False
@@ -139,11 +140,11 @@ class Run:
     @property
     def is_private(self) -> bool:
         """Whether a hook may yet withhold what the model says: this agent's answer, or its result as a tool."""
-        return "on_output" in self.agent.hooks or (bool(self.key) and self.is_private_to_parents)
+        return "on_output" in self.hooks or (bool(self.key) and self.is_private_to_parents)
 
     @property
     def is_private_to_parents(self) -> bool:
-        return any("on_output" in run.agent.hooks or "after_tool" in run.agent.hooks for run in self.lineage[:-1])
+        return any("on_output" in run.hooks or "after_tool" in run.hooks for run in self.lineage[:-1])
 
     def window_of(self, model: Model) -> int | None:
         """In tokens. What a server has stated outranks a list, which may not know how it is set up."""
@@ -191,7 +192,7 @@ class Run:
         """Pass the first value through the hooks at this point."""
         arguments = dict(zip(HOOK_ARGUMENTS[point], values, strict=True))
         subject = HOOK_ARGUMENTS[point][0]
-        for name, method, wanted in self.agent.hooks.get(point, ()):
+        for name, method, wanted in self.hooks.get(point, ()):
             with blame(f'hook "{name}"'):
                 replacement = await self.call_in_time(partial(method, **{key: arguments[key] for key in wanted}))
                 if subject in ("request", "reply", "call") and not isinstance(replacement, type(values[0]) | None):

@@ -160,7 +160,7 @@ class Sender:
         # Notes and summaries have records of their own. A pattern's own system message may quote a draft.
         has_own_system = bool(self.instead and self.instead[0].role == "system")
         self.instructions = "" if has_own_system else self.run.setup.instructions
-        if "before_model" in self.run.agent.hooks:
+        if "before_model" in self.run.hooks:
             request.messages = [replace(message) for message in messages]  # it may edit them in place
             request.tools = [ToolSpec(tool.name, tool.description, deepcopy(tool.parameters)) for tool in tools]
             request = await self.run.hook("before_model", request, self.context)
@@ -175,7 +175,7 @@ class Sender:
 
 
 async def reviewed(context: Context, reply: Reply) -> Reply:
-    if "after_model" not in context._run.agent.hooks:
+    if "after_model" not in context._run.hooks:
         return reply
     text, reasoning = reply.text, reply.reasoning
     reply = replace(cast(Reply, await context._run.hook("after_model", reply, context)), output=None)

@@ -159,6 +159,7 @@ async def _new_run(journal: Journal, asked: Job, host: Host, addressed: BuiltAge
         tools=job.tools or (), with_deps=job.deps is not None, with_llm=job.llm is not None, started=job.detached,
         **before.handed_on(),
     )  # fmt: skip
+    begin.format = FORMAT
     begin.metadata = dict(job.metadata) or None
     replay = Replay(journal, await _opening_state(journal, begin), None)
     journal.begin_turn(begin.nonce if job.run_id is None else job.run_id)

@@ -100,7 +100,9 @@ def external_tools(specs: Sequence[ToolSpec], agent: BuiltAgent) -> list[Tool]:
         if spec.name in names:
             raise ConfigError(f'tools: agent "{agent.config.id}" already has a tool named "{spec.name}". Rename yours.')
         names.append(spec.name)
-    tools = [Tool(spec.name, spec.description, spec.parameters, _never, external=True) for spec in specs]
+    tools = [
+        Tool(spec.name, spec.description, spec.parameters, _never, external=True, approver="user") for spec in specs
+    ]
     # Checked without the caller's schema, whose patterns could take for ever to match.
     return [replace(tool, validate=validator(replace(tool, parameters={}))) for tool in tools]
 

@@ -241,7 +241,7 @@ class Call:
         except (ToolError, Refused) as error:
             result = self._failed(error)
         # Outside the handler, or the log of a hook that fails would have the tool's exception as its context.
-        if result.error is not None and result.outcome != "denied" and "on_tool_error" in self.run.agent.hooks:
+        if result.error is not None and result.outcome != "denied" and "on_tool_error" in self.run.hooks:
             result.error = await self._shown_error(result.error, context)
         result.edited = bool(decision and decision.params is not None)
         result.finished, result.ms = self._finished, since(self._began)
@@ -321,7 +321,7 @@ class Call:
 
     async def _checked(self, context: Context) -> tuple[Tool, dict[str, Any]]:
         name = self.call.tool
-        if "before_tool" in self.run.agent.hooks:
+        if "before_tool" in self.run.hooks:
             changed = await self.run.hook("before_tool", deepcopy(self.call), context)
             self.call = replace(self.call, tool=changed.tool, params=through_json(changed.params))
         tool = self._find_tool(name.offered if isinstance(name, Unoffered) else self.run.setup.tools)
@@ -386,16 +386,16 @@ class Call:
                 raise ToolError(UNKNOWN, outcome="unknown") from caught
             may_have_called = context._scope.counts or replay.recorded
             made = RunLog(self.run.journal.records).calls_inside(self.effect.key) if may_have_called else ""
-            if made or attempt >= tool.retries or not tool.idempotent:  # another attempt would repeat its calls
+            if made or attempt >= (tool.retries or 0) or not tool.idempotent:  # another attempt would repeat its calls
                 raise ToolError(fault + made, outcome="failed" if self._finished else "unknown") from cause
             delay, attempt = backoff(attempt) / 5, attempt + 1
-            fault = "withheld" if "on_tool_error" in self.run.agent.hooks else fault
+            fault = "withheld" if "on_tool_error" in self.run.hooks else fault
             self._emit("tool.retry", {"error": fault, "attempt": attempt, "delay_ms": delay * 1000})
             await anyio.sleep(delay)
 
     async def _shown(self, value: Any, context: Context) -> Result:
         """What hooks let through, as JSON and attachments."""
-        if "after_tool" in self.run.agent.hooks:
+        if "after_tool" in self.run.hooks:
             try:
                 value = await self.run.hook("after_tool", value, self.call, context)
             except OpenAgentsError as error:

@@ -11,7 +11,6 @@ from openagents.errors import Outcome, RunClosed, StoreError
 from openagents.journal import records as kinds
 from openagents.journal.records import (
     FORMAT,
-    NEWEST_FORMAT,
     Ask,
     Begin,
     Boundary,
@@ -54,7 +53,7 @@ def parse(record: Record, expected: type[E]) -> E:
     try:
         # An integer too long for Python to read stays text, as `through_json` leaves it.
         data = json.loads(record.data, parse_int=lambda digits: digits if len(digits) > 4300 else int(digits))
-        if data.get("format", FORMAT) > NEWEST_FORMAT:
+        if data.get("format", FORMAT) > FORMAT:
             raise StoreError(f"This session has the newer format {data['format']}. Upgrade openagents to open it.")
         entry = _decoder(KINDS[record.kind])(data)
         if not (isinstance(entry, expected) and _is_sound(entry)):

@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field, fields, replace
+from dataclasses import dataclass, field, replace
 from decimal import Decimal
 from typing import Any, ClassVar, Literal, TypeVar
 
@@ -12,8 +12,7 @@ from openagents.errors import Outcome
 from openagents.events import EventData, EventName
 from openagents.messages import Attachment, Message, Reply, ToolCall, ToolSpec, Turn, Usage
 
-# A session stays in the first format, which the first release reads, until it needs a newer kind of record.
-FORMAT, NEWEST_FORMAT = 1, 2
+FORMAT = 3
 MAX_DEPTH = 200
 MAX_BRIEFINGS = 16
 MAX_INT_BITS = 14_000  # Python reads no longer integer back from JSON
@@ -22,6 +21,25 @@ LABELS = {
     "model": "a model call", "memory": "the memory", "tool": 'the tool "{}"', "agent": 'the agent "{}"',
     "once": 'once("{}")', "handoff": 'the handoff to "{}"',
 }  # fmt: skip
+# They hash these fields of its arguments too, so a new field of a message must stay out.
+HASHED_FIELDS: dict[type, tuple[str, ...]] = {
+    Message: ("role", "text", "tool_calls", "attachments", "call_id", "is_error", "reasoning", "origin", "native"),
+    ToolCall: ("tool", "params", "id", "provider_id", "malformed"),
+    Attachment: ("media_type", "data", "url", "name"),
+    Reply: ("text", "tool_calls", "finish_reason", "usage", "reasoning", "origin", "native", "output"),
+    Usage: (
+        "input_tokens",
+        "output_tokens",
+        "cached_tokens",
+        "cache_write_tokens",
+        "reasoning_tokens",
+        "total_tokens",
+        "model_calls",
+        "tool_calls",
+        "cost",
+    ),
+    Turn: ("input", "output", "messages", "run_id", "agent_id", "status"),
+}
 KEPT_EMPTY = ("tool", "malformed", "media_type")
 
 Announcement = tuple[EventName, EventData]
@@ -53,8 +71,8 @@ def _key(key: Any) -> str:
 
 def plain(value: Any) -> Any:
     """One step towards JSON. Effect keys hash this form of messages, so it must never change."""
-    if type(value) in (Message, ToolCall, Attachment, Reply, Usage, Turn):
-        items = {each.name: getattr(value, each.name) for each in fields(value) if each.compare}
+    if names := HASHED_FIELDS.get(type(value)):
+        items = {name: getattr(value, name) for name in names}
         return {name: x for name, x in items.items() if x or (x == "" and name in KEPT_EMPTY) or type(value) is Turn}
     # The str of an array leaves out its middle.
     return to_jsonable_python(value, fallback=lambda odd: odd.tolist() if hasattr(odd, "tolist") else str(odd))
@@ -135,7 +153,7 @@ class Boundary(Entry):
         return turns
 
     def hand_to(self, handoff: "Handoff") -> None:
-        self.format, self.holder = NEWEST_FORMAT, handoff.agent_id
+        self.holder = handoff.agent_id
         self.handed_on_by = sorted({*self.handed_on_by, handoff.from_agent})
 
     def handed_on(self) -> dict[str, Any]:
@@ -275,7 +293,6 @@ class Decision(Entry):
     by: str = ""
     params: dict[str, Any] | None = None
     answer: dict[str, Any] | None = None
-    format: int = FORMAT
 
     @property
     def verdict(self) -> str:
@@ -337,7 +354,6 @@ class Pending(Part):
     order: int
     agent_id: str = ""
     external: bool = False
-    format: int = FORMAT
 
     def shown(self) -> ToolCall:
         return replace(self.call, agent_id=self.agent_id, external=self.external)

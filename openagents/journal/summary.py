@@ -10,7 +10,7 @@ from pydantic_core import from_json, to_json
 
 from openagents.errors import StoreError
 from openagents.journal.reader import KINDS, MAX_TIME, parse
-from openagents.journal.records import NEWEST_FORMAT, Pending
+from openagents.journal.records import FORMAT, Pending
 from openagents.messages import Usage
 from openagents.records import Record, SessionInfo
 
@@ -99,7 +99,7 @@ class Summary:
             self.updated = float(data["at"])
             if record.kind not in READ_KINDS:
                 return
-            if data.get("format", NEWEST_FORMAT) > NEWEST_FORMAT:
+            if data.get("format", FORMAT) > FORMAT:
                 self.damage = f"has the newer format {data['format']}. Upgrade openagents to open it."
             else:
                 self._apply(record, data)

@@ -238,10 +238,10 @@ class Journal:
             status=status, agent_id=begin.agent_id, input=begin.message.text, output=output, messages=messages,
             usage=usage, **begin.handed_on(),
         )  # fmt: skip
+        end.format = FORMAT
         end.state_turn = begin.state_turn if snapshot is None else self.turn
         end.metadata = dict(metadata or {}) or None
         for entry in self._entries:
-            end.format = max(end.format, getattr(entry, "format", FORMAT))
             if isinstance(entry, Ask) and (new := entry.spelled_out):
                 end.briefings = [*end.briefings, *new][-MAX_BRIEFINGS:]
             match entry:

@@ -4,7 +4,7 @@ from openagents.engine.failures import as_stop
 from openagents.engine.run import Run
 from openagents.engine.session import unfinished_run
 from openagents.errors import ConfigError, SessionError
-from openagents.journal.records import NEWEST_FORMAT, Finish, Recovery, Stop
+from openagents.journal.records import FORMAT, Finish, Recovery, Stop
 from openagents.journal.writer import Journal
 from openagents.protocols import Job
 
@@ -30,7 +30,7 @@ async def begin_recovery(run: Run) -> None:
     for entry in run.replay.log.entries if run.replay.log else ():
         fruitless = 0 if isinstance(entry, Finish) else fruitless + isinstance(entry, Recovery)
     if fruitless < MAX_FRUITLESS:
-        run.journal.add(Recovery(format=NEWEST_FORMAT))
+        run.journal.add(Recovery(format=FORMAT))
         return await run.journal.flush()
     error = SessionError(f"The run was recovered {MAX_FRUITLESS} times and finished nothing. Resume or abandon it.")
     run.journal.add(as_stop(error))

@@ -48,6 +48,7 @@ class Sessions:
     """With an `owner`, a session whose metadata lacks any of it does not exist, and its id cannot be taken."""
 
     owner: Mapping[str, str] | None = None
+    is_user = False
 
     def __init__(
         self, store: SessionStore, admission: Admission, agents: Mapping[str, BuiltAgent], plugins: Sequence[Any]

@@ -25,13 +25,13 @@ async def test_the_config_outranks_the_decorator_and_read_only_implies_idempoten
     assert await options_of({"impl": look, "idempotent": False, "retries": 0}) == [False, False, True]
 
 
-async def test_attributes_of_those_names_mean_something_else():
+async def test_a_class_may_set_them_as_attributes():
     class Database:
         read_only = sequential = True
 
         def invoke(self, sql: str): ...
 
-    assert await options_of(Database) == [False, False, False]
+    assert await options_of(Database) == [True, True, True]
 
 
 def test_the_options_do_not_count_in_equality():

@@ -11,7 +11,7 @@ import pytest
 
 from openagents import Agent, Final, LimitExceeded, Message, OutputError, ProviderError, Reply, Usage, tool
 from tests.providers.helpers import Fake, listen, refuses
-from tests.window.vendor import SOUND, Vendor, extends, read, records, trims
+from tests.window.vendor import SOUND, Vendor, extends, read, trims
 
 pytestmark = pytest.mark.anyio
 both_kinds = pytest.mark.parametrize("compaction", ["clear", "summarize"])
@@ -264,18 +264,6 @@ async def test_a_reply_that_met_a_cap_costs_no_history():
         with pytest.raises(OutputError):
             await agent.run("tell", session_id="s")
         assert len(requests) == 2 and await trims(agent) == []
-
-
-async def test_a_session_is_in_format_1_until_it_compacts():
-    async def formats():
-        return {json.loads(record.data).get("format") for record in await records(agent)} - {None}
-
-    vendor = Vendor()
-    async with vendor.agent(llm={"context_window": 2000}) as agent:
-        await turns(agent, vendor, 2)
-        assert await formats() == {1}
-        await turns(agent, vendor, 6)
-        assert await formats() == {1, 2}
 
 
 async def test_a_stored_session_in_format_2_goes_on_from_its_compaction(tmp_path):

@@ -3,7 +3,7 @@
 from openagents import tool
 
 
-@tool(external=True, idempotent=True, read_only=True)
+@tool(external=True, idempotent=True, read_only=True, approver="user")
 def ask_user(question: str, choices: list[str] | None = None) -> str:
     """Ask the user a question, when you cannot go on without the answer.
 
