@@ -104,6 +104,7 @@ class Context(Injected):
 
     agent_id: str
     session_id: str | None
+    session_nonce: str  # tells the session from any other that has had its id
     run_id: str
     input_text: str
     deps: Any

@@ -20,6 +20,7 @@ class Host(Injected):
 
     `folder` is what relative paths start from, and `env` the environment with the `.env` file.
     `private_paths` are files that tools must keep from the model; a plugin adds its own as it is built.
+    `protected_paths` are files that the model may read but not change, since they decide what runs.
     """
 
     store: SessionStore  # built before the other plugins
@@ -29,6 +30,7 @@ class Host(Injected):
         self.folder = config.folder
         self.env: Mapping[str, str] = config._env
         self.private_paths: set[Path] = {config._file} if config._file else set()
+        self.protected_paths: set[Path] = set()
         self._windows: dict[str, int] = {}  # the token limits that servers have stated, by model and server
         self._background = Background()
 

@@ -54,6 +54,7 @@ async def cut(journal: Journal, turn: int, read_only: Collection[str]) -> Cut:
         undone += [*log.begin.undone, *own]
     undone += now.undone
     rewind.format, rewind.metadata = FORMAT, now.metadata
+    rewind.session_nonce = now.session_nonce
     rewind.undone = [*{call.id: call for call in undone}.values()][-MAX_UNDONE:]
     return Cut(rewind, turns[turn - 1] if turn else -1, run_ids, calls)
 

@@ -107,7 +107,7 @@ class Run:
             "session_id": None if begin.sessionless else journal.session_id,  # a pause may have made one since
             "history": History(journal, 0 if parent else begin.turns_before(journal.turn)), "tools": setup.tools,
             "metadata": MappingProxyType(job.metadata), "_shared": shared, "_engine": engine, "_run": self,
-            "_scope": self.scope,
+            "_scope": self.scope, "session_nonce": begin.session_nonce,
         })  # fmt: skip
 
     async def finish_setup(self) -> None:

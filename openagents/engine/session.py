@@ -141,7 +141,7 @@ async def _new_run(journal: Journal, asked: Job, host: Host, addressed: BuiltAge
     unfinished = await unfinished_run(journal)
     if unfinished and unfinished.undecided:
         raise SessionPaused(journal.session_id or "", unfinished.undecided)
-    before = Boundary(format=FORMAT, state_turn=None)
+    before = Boundary(format=FORMAT, state_turn=None, session_nonce=os.urandom(8).hex())
     if journal.last:
         before = unfinished.boundary() if unfinished else parse(journal.last, Boundary)
     is_handed_on = addressed.config.id in before.handed_on_by

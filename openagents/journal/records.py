@@ -141,6 +141,7 @@ class Boundary(Entry):
     dropped: Sequence[Sequence[int]] = ()
     undone: Sequence[ToolCall] = ()
     briefings: Sequence[str] = ()  # the ids of the latest instructions and tools that an ask's record spells out
+    session_nonce: str = ""  # tells the session from any other that has had its id
 
     def turns_before(self, stored_turn: int) -> int:
         return stored_turn - sum(stop - start for start, stop in self.dropped)
