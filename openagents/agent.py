@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any, Self
 
 from openagents.config.loader import Loader
+from openagents.config.models import AgentConfig, RuntimeConfig
 from openagents.context import Context
 from openagents.protocols import Job
 from openagents.runtime import Runtime
@@ -20,6 +21,7 @@ class Agent:
 
     idempotent = True  # as a tool: its effects are journaled, so entering it again repeats nothing
     timeout_ms = None  # its own limits bound it
+    _is_built = False
 
     def __init__(
         self,
@@ -48,16 +50,30 @@ class Agent:
             "handoffs": handoffs, "prepare": prepare, **other_fields,
         }  # fmt: skip
         config = Loader("", Path.cwd(), dict(os.environ)).load({k: v for k, v in fields.items() if v is not None})
-        self._adopt(Runtime(config))
-        self.name = self._built.config.id
+        owned = Runtime(config)
+        self.name = owned._agent(None).config.id
         self.description = description or f"Hand a task to the agent {name or self.name}, and get its answer."
+        self._adopt(owned)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        """The agent is built already, so an assignment would be ignored. A subclass may add attributes of its own."""
+        is_field = name in AgentConfig.model_fields or name in RuntimeConfig.model_fields
+        is_stray = type(self) is Agent and not hasattr(self, name)
+        if self._is_built and (is_field or is_stray):
+            raise AttributeError(
+                f'An Agent does not change once it is built, so "{name}" cannot be set. Build another Agent. To vary '
+                "its runs, give instructions as a function of the context, or pass llm= or limits= to run."
+            )
+        super().__setattr__(name, value)
 
     def _adopt(self, owned: Runtime) -> None:
+        vars(self).pop("_is_built", None)
         self.runtime, self._built = owned, owned._agent(None)
         self.events = owned.events
         self.run, self.run_sync, self.run_detailed = owned.run, owned.run_sync, owned.run_detailed
         self.stream, self.resume, self.abandon, self.aclose = owned.stream, owned.resume, owned.abandon, owned.aclose
         self.start, self.attach = owned.start, owned.attach
+        self._is_built = True
 
     async def invoke(self, task: str, context: Context) -> Any:
         """Run as a sub-agent.

@@ -4,59 +4,113 @@ import json
 import re
 from collections.abc import Callable
 from contextlib import suppress
-from functools import lru_cache
+from functools import cached_property, lru_cache, partial
 from typing import Any
 
 from pydantic import PydanticUserError, ValidationError
 
 from openagents.errors import ConfigError, OutputError
 from openagents.journal.records import End, as_text, through_json
-from openagents.signatures import Untitled, adapter, explain
+from openagents.signatures import Untitled, adapter, explain, local_names
+from openagents.unions import Unions, with_names
 
 WRAPPING = re.compile(r"(?s)\s*(?:<think>.*?</think>\s*)?(?:```(?:json)?)?")
 
 
 class OutputType:
-    """`schema` always describes an object, since providers demand one: other values go under "value"."""
+    """A type or a JSON Schema that an answer must fit.
 
-    def __init__(
-        self, declared: dict[str, Any], validate: Callable[[str], Any], adopt: Callable[[Any], Any] | None = None
-    ) -> None:
-        self.declared, self.schema, self._validate, self._adopt = declared, declared, validate, adopt
-        root = declared.get("$defs", {}).get(declared.get("$ref", "").rpartition("/")[2])
-        if isinstance(root, dict):
-            self.schema = {**root, "$defs": declared["$defs"]}  # a recursive model
-        self._wrapped = self.schema.get("type", "object" if "properties" in self.schema else None) != "object"
-        if self._wrapped:
-            inner = {key: value for key, value in declared.items() if key not in ("$defs", "definitions")}
-            shape = {"properties": {"value": inner}, "required": ["value"], "additionalProperties": False}
-            self.schema = {"type": "object", **shape, **{k: v for k, v in declared.items() if k not in inner}}
-        self.instruction = f"Give your final answer as JSON alone, matching this schema:\n{as_text(self.schema)}"
+    Attributes:
+        declared: Its JSON Schema, which is all that a process without the type needs.
+        shown: That as the model is shown it. Providers demand an object, so other values go under "value".
+        schema: What effect keys hash, so it must never change: `shown`, but with unions as pydantic writes them.
+    """
 
-    def _load(self, value: Any) -> Any:
-        """Validate a value. Raises `ValueError`, worded for the model."""
-        try:
-            return self._validate(json.dumps(through_json(value)))
-        except ValidationError as error:
-            raise ValueError(explain(error)) from error
+    def __init__(self, schema: dict[str, Any], validate: Callable[[Any], Any]) -> None:
+        self._validate = validate
+        self.declared = schema
+        self.schema = self.shown = _as_object(schema)
+        self._is_wrapped = not _is_object(_unfolded(schema))
+
+    @cached_property
+    def instruction(self) -> str:
+        return f"Give your final answer as JSON alone, matching this schema:\n{as_text(self.shown)}"
 
     def parse(self, content: Any) -> Any:
-        """Validate an answer, which as text may be fenced, wrapped or a bare word."""
+        """Validate an answer, which as text may be fenced, wrapped or a bare word.
+
+        Raises `ValueError`, worded for the model.
+        """
+        return self._parse(content, self._validate)
+
+    def parse_recorded(self, content: Any) -> Any:
+        """An answer that was accepted when it was given."""
+        return self.parse(content)
+
+    def as_text(self, content: Any) -> str:
+        """An answer as text from which `parse` gives it back."""
+        return as_text(with_names(through_json(content), content, self.declared))
+
+    def _parse(self, content: Any, validate: Callable[[Any], Any]) -> Any:
+        def load(value: Any) -> Any:
+            try:
+                return validate(through_json(value))
+            except ValidationError as error:
+                raise ValueError(explain(error)) from error
+
         if not isinstance(content, str):
-            with suppress(ValidationError):  # an instance is taken as it is, and not validated twice
-                if self._adopt:
-                    return self._adopt(content)
-            return self._load(content)
+            return load(with_names(through_json(content), content, self.declared))
         text = WRAPPING.sub("", content, count=1).rstrip().removesuffix("```").strip()
         try:
             value = json.loads(text)
         except (ValueError, RecursionError) as error:
             try:
-                return self._load(text)
+                return load(text)
             except ValueError as fault:
                 raise ValueError(f"It is not valid JSON ({error}). {fault}") from error
-        is_wrapped = self._wrapped and isinstance(value, dict) and value.keys() == {"value"}
-        return self._load(value["value"] if is_wrapped else value)
+        is_wrapped = self._is_wrapped and isinstance(value, dict) and value.keys() == {"value"}
+        return load(value["value"] if is_wrapped else value)
+
+
+class PythonType(OutputType):
+    def __init__(self, wanted: Any) -> None:
+        self._adapter = adapter(wanted)
+        schema = self._adapter.json_schema(schema_generator=Untitled)
+        self._unions = Unions(self._adapter, schema, partial(adapter, names=local_names(wanted)))
+        super().__init__(self._unions.schema, self._unions.validate_json)
+        self.schema = _as_object(schema)
+
+    def parse(self, content: Any) -> Any:
+        if not isinstance(content, str):
+            with suppress(ValidationError):  # an instance is taken as it is, and not validated twice
+                return self._unions.validate_python(content)
+        return super().parse(content)
+
+    def parse_recorded(self, content: Any) -> Any:
+        """Earlier releases let pydantic pick a union's member, and their runs went on with its pick."""
+        try:
+            return self.parse(content)
+        except ValueError:
+            return self._parse(content, lambda value: self._adapter.validate_json(json.dumps(value)))
+
+
+def _unfolded(schema: dict[str, Any]) -> dict[str, Any]:
+    """That of a recursive model is only a reference to its definition."""
+    root = schema.get("$defs", {}).get(schema.get("$ref", "").rpartition("/")[2])
+    return {**root, "$defs": schema["$defs"]} if isinstance(root, dict) else schema
+
+
+def _is_object(schema: dict[str, Any]) -> bool:
+    return bool(schema["type"] == "object") if "type" in schema else "properties" in schema
+
+
+def _as_object(schema: dict[str, Any]) -> dict[str, Any]:
+    if _is_object(unfolded := _unfolded(schema)):
+        return unfolded
+    definitions = {key: value for key, value in schema.items() if key in ("$defs", "definitions")}
+    inner = {key: value for key, value in schema.items() if key not in definitions}
+    shape = {"properties": {"value": inner}, "required": ["value"], "additionalProperties": False}
+    return {"type": "object", **shape, **definitions}
 
 
 def output_type(wanted: Any) -> OutputType | None:
@@ -75,7 +129,7 @@ def output_type(wanted: Any) -> OutputType | None:
 def stored_output(end: End, wanted: Any) -> Any:
     """An ended run's output: as JSON, or as the wanted type."""
     try:
-        return typed.parse(end.messages[-1].text) if (typed := output_type(wanted)) else end.output
+        return typed.parse_recorded(end.messages[-1].text) if (typed := output_type(wanted)) else end.output
     except ValueError as fault:
         raise OutputError(f"The stored output of this run is not of this type: {fault}") from fault
 
@@ -83,8 +137,7 @@ def stored_output(end: End, wanted: Any) -> Any:
 @lru_cache(256, typed=True)
 def _for_type(wanted: Any) -> OutputType:
     try:
-        typed = adapter(wanted)
-        return OutputType(typed.json_schema(schema_generator=Untitled), typed.validate_json, typed.validate_python)
+        return PythonType(wanted)
     except (PydanticUserError, NameError) as error:
         raise ConfigError(f"output_type {wanted!r} has no JSON form. Use plain data or a model.") from error
 
@@ -95,8 +148,8 @@ def _for_schema(text: str) -> OutputType:
 
     check = schema_validator(schema := json.loads(text))
 
-    def validate(answer: str) -> Any:
-        check(value := json.loads(answer))
+    def validate(value: Any) -> Any:
+        check(value)
         return value
 
     return OutputType(schema, validate)

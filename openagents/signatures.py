@@ -4,10 +4,9 @@ import inspect
 import re
 import sys
 import typing
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import is_dataclass
-from enum import Enum
 from functools import cached_property, partial
 from types import ModuleType, SimpleNamespace, UnionType
 from typing import Annotated, Any, Literal
@@ -18,10 +17,9 @@ from pydantic import BaseModel, ConfigDict, Field, PydanticUserError, TypeAdapte
 from pydantic.json_schema import GenerateJsonSchema
 
 from openagents.errors import ConfigError, describe, suggest
+from openagents.unions import Unions
 
 Location = tuple[str | int, ...]
-# A parameter named "context" is the model's to fill if it has one of these types.
-DATA = (str, int, float, Sequence, Enum, BaseModel)
 PARAMETER_NOTES = re.compile(
     r"""^(Args|Arguments|Parameters|Params|Attributes):[ ]*$ (\n+[ \t].* | \n[a-z_]\w*:[ ].*)*  # Google
       | ^(Parameters|Attributes)\n-+$ (\n+[ \t].* | \n+[\w*, ]+[ ]:.* | \n+\w+$(?!\n-))*         # NumPy
@@ -81,10 +79,10 @@ class Signature:
         if parameter.kind is parameter.POSITIONAL_ONLY:
             self.positional.append(name)
         annotation, error = resolve(parameter, function, self._namespace)
-        is_data = any(issubclass(kind, DATA) for kind in classes(annotation))
+        is_untyped = not error and annotation in (Any, Any | None, object)
         if wanted := injected(annotation):
             self.injected[name] = wanted
-        elif name == "context" and not (is_data or self.is_constructor):
+        elif name == "context" and is_untyped and not self.is_constructor:
             self.injected[name] = Injected
         elif error and not self.is_constructor:
             raise self._unusable(name, f"{describe(error)}. Define or import its type at run time.") from error
@@ -93,6 +91,8 @@ class Signature:
             self.fields[name] = (Any if error else annotation, default)
 
     def _unusable(self, name: str, why: str) -> ConfigError:
+        if name == "context":
+            why += " For the run's context, type it as openagents.Context."
         return ConfigError(f'parameter "{name}" of {self.label} cannot work: {why}')
 
     def _build(self, names: list[str]) -> type[BaseModel]:
@@ -126,7 +126,15 @@ class Signature:
             raise
 
     @cached_property
+    def unions(self) -> Unions:
+        return Unions(TypeAdapter(self.model), self._declared, partial(adapter, names=self._namespace))
+
+    @property
     def schema(self) -> dict[str, Any]:
+        return self._declared if self.is_constructor else self.unions.schema
+
+    @cached_property
+    def _declared(self) -> dict[str, Any]:
         class Lenient(Untitled):
             ignored_warning_kinds = {"non-serializable-default", "skipped-choice"}  # noqa: RUF012
 
@@ -250,8 +258,9 @@ def accept_typed_dicts(annotation: Any, namespace: dict[str, Any], seen: tuple[A
         accept_typed_dicts(inner, namespace, (*seen, annotation))
 
 
-def adapter(annotation: Any) -> TypeAdapter[Any]:
-    accept_typed_dicts(annotation, namespace := local_names(annotation))
+def adapter(annotation: Any, names: Mapping[str, Any] | None = None) -> TypeAdapter[Any]:
+    namespace = {**(names or {}), **local_names(annotation)}
+    accept_typed_dicts(annotation, namespace)
     typed = TypeAdapter(annotation)
     typed.rebuild(_types_namespace=namespace)
     return typed

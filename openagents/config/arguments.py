@@ -11,7 +11,7 @@ from functools import partial
 from typing import Any
 
 from pydantic import BaseModel, ValidationError
-from pydantic_core import ErrorDetails, from_json, to_json
+from pydantic_core import ErrorDetails, from_json
 
 from openagents.protocols import Tool
 from openagents.signatures import Location, Signature, path_text
@@ -22,7 +22,7 @@ MAX_REPAIRS = 4  # each round may uncover slips one level deeper
 def typed(signature: Signature, values: Mapping[str, Any]) -> dict[str, Any]:
     """The arguments, typed and with defaults. Raises pydantic's `ValidationError`."""
     if not signature.is_constructor:
-        model = signature.model.model_validate_json(to_json(values))
+        model = signature.unions.validate_json(values)
     elif signature.fields or values:
         model = signature.model.model_validate(values)
     else:

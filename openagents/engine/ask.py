@@ -50,7 +50,7 @@ async def ask(context: Context, arguments: dict[str, Any]) -> Reply:
     )
     if question.output and reply.complete and not reply.tool_calls:
         try:
-            reply.output = question.output.parse(reply.text)
+            reply.output = question.output.parse_recorded(reply.text)
         except ValueError as fault:
             raise OutputError(
                 f"The recorded reply is not of this output type: {fault}", text="" if record.private else reply.text

@@ -12,13 +12,14 @@ from openagents.messages import Message, unsaid
 async def settle_answer(run: Run, content: Any) -> Any:
     _refuse_incomplete(run, content)
     try:
-        checked = run.output.parse(content) if run.output else content
-        text = draft = as_text(through_json(content))
+        checked = _checked(run, content)
+        text = draft = _as_text(run, content)
         output = checked
         if "on_output" in run.hooks:
-            before = through_json(checked)  # a hook may edit it in place
+            before = _as_text(run, checked)  # a hook may edit it in place
             output = await run.hook("on_output", checked, run.context)
-            text = draft if (after := through_json(output)) == before else as_text(after)
+            if (after := _as_text(run, output)) != before:
+                text = after
     except (ValueError, RecursionError) as fault:
         raise OutputError(f'The answer of the pattern "{run.agent.pattern.name}" is invalid: {fault}') from fault
     messages = as_messages(run.context.messages)
@@ -37,6 +38,19 @@ async def settle_answer(run: Run, content: Any) -> Any:
     run.context.messages[:] = messages
     run.final_text = "" if run.key else unsaid(text, run.streamed)
     return output
+
+
+def _checked(run: Run, content: Any) -> Any:
+    if run.output is None:
+        return content
+    ask = run.last_ask
+    if ask and ask.key in run.replay.recorded and isinstance(content, str) and content == ask.reply.text:
+        return run.output.parse_recorded(content)
+    return run.output.parse(content)
+
+
+def _as_text(run: Run, value: Any) -> str:
+    return run.output.as_text(value) if run.output else as_text(through_json(value))
 
 
 def _refuse_incomplete(run: Run, content: Any) -> None:

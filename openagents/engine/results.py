@@ -7,17 +7,28 @@ import csv
 import io
 from base64 import b64decode
 from collections.abc import Iterable
-from dataclasses import fields, is_dataclass
+from contextlib import suppress
+from dataclasses import dataclass, field, fields, is_dataclass
+from itertools import islice
 from typing import Any
 
 from pydantic import BaseModel
 
 from openagents.journal.records import MAX_DEPTH, Result, as_text, through_json
 from openagents.messages import Attachment, ToolCall
+from openagents.tables import is_series, is_table, towards_json
 
 MAX_ROWS, MAX_COLUMNS, MAX_CELL_CHARS, MAX_TABLE_CHARS = 100, 50, 200, 20_000
 MAX_IMAGES, MAX_IMAGE_BYTES = 20, 5_000_000
 SIGNATURES = {b"\x89PNG\r\n\x1a\n": "image/png", b"\xff\xd8\xff": "image/jpeg"}
+
+
+@dataclass
+class Gallery:
+    """A result's attachments. `figures` has the text that stands for each figure, which many parts may share."""
+
+    attachments: list[Attachment]
+    figures: dict[Any, str | None] = field(default_factory=dict)
 
 
 def as_result(call: ToolCall, value: Any) -> Result:
@@ -26,12 +37,12 @@ def as_result(call: ToolCall, value: Any) -> Result:
     if attachments := [part for part in parts if isinstance(part, Attachment)]:
         rest = [part for part in parts if not isinstance(part, Attachment)]
         value = rest[0] if len(rest) == 1 else rest or "The result is attached."
-    result, shown = _forms(value, attachments, 0)
+    result, shown = _forms(value, Gallery(attachments), 0)
     text = None if shown is result else as_text(shown)
     return Result(call=call, result=result, error=None, attachments=attachments or (), shown=text)
 
 
-def _forms(value: Any, attachments: list[Attachment], depth: int) -> tuple[Any, Any]:
+def _forms(value: Any, gallery: Gallery, depth: int) -> tuple[Any, Any]:
     """The value as JSON for the pattern, and for the model. They are one object if they do not differ."""
     result: Any
     shown: Any
@@ -41,26 +52,31 @@ def _forms(value: Any, attachments: list[Attachment], depth: int) -> tuple[Any, 
         raise ValueError(f"it nests more than {MAX_DEPTH} levels, or contains itself")
     if isinstance(value, dict | list | tuple):
         items = value.values() if isinstance(value, dict) else value
-        pairs = [_forms(item, attachments, depth + 1) for item in items]
+        pairs = [_forms(item, gallery, depth + 1) for item in items]
         result, shown = [pair[0] for pair in pairs], [pair[1] for pair in pairs]
         if isinstance(value, dict):
             keys = [key if type(key) is str else _key(key) for key in value]
             result, shown = dict(zip(keys, result, strict=True)), dict(zip(keys, shown, strict=True))
         return result, result if all(pair[0] is pair[1] for pair in pairs) else shown
     try:
-        shown = _view(value, attachments)
+        if _holds_figures(value):
+            return _forms(towards_json(value), gallery, depth + 1)
+        shown = _view(value, gallery)
     except Exception:  # it only looked like a table or an image
         shown = None
     try:
         result = through_json(value, depth)
     except Exception:
         if shown is None and (inside := _fields(value)) is not None:
-            return _forms(inside, attachments, depth + 1)
+            return _forms(inside, gallery, depth + 1)
+        if is_table(value) or is_series(value):  # one odd cell must not cost the others
+            with suppress(Exception):
+                return _forms(towards_json(value), Gallery([]), depth + 1)[0], shown or _stand_in(value)
         result = shown or _stand_in(value)
     else:
         if shown is None and isinstance(result, dict) and (inside := _fields(value)):
             # Only those that it serialises, since it may keep others to itself.
-            odd = {key: _forms(inside[key], attachments, depth + 1) for key in result if key in inside}
+            odd = {key: _forms(inside[key], gallery, depth + 1) for key in result if key in inside}
             views = {key: view for key, (own, view) in odd.items() if view is not own and own == result[key]}
             shown = result | views if views else None
     return result, result if shown is None else shown
@@ -87,34 +103,54 @@ def _stand_in(value: Any) -> str:
     return f"[a {type(value).__name__} that cannot be shown]"
 
 
-def _view(value: Any, attachments: list[Attachment]) -> Any:
+def _figure(value: Any) -> Any:
+    """The figure that it is, or is a part of."""
+    figure = value if hasattr(value, "savefig") else getattr(value, "figure", None)
+    return figure if hasattr(figure, "savefig") else None
+
+
+def _holds_figures(value: Any) -> bool:
+    """Whether it is an array or a Series of axes, as `df.hist()` gives."""
+    if not hasattr(type(value), "dtype") or getattr(value.dtype, "kind", None) != "O":
+        return False
+    return any(_figure(item) is not None or _holds_figures(item) for item in islice(value, 1))
+
+
+def _view(value: Any, gallery: Gallery) -> str | None:
     """The text that stands for a table or an image, and None for anything else."""
-    kind = type(value)  # a table's own attributes include its columns
-    if hasattr(kind, "to_frame") and hasattr(kind, "dtype"):
+    if is_series(value):
         return _table(value.to_frame())
-    if hasattr(kind, "columns") and (hasattr(kind, "iloc") or hasattr(kind, "iter_rows")):
+    if is_table(value):
         return _table(value)
-    if not isinstance(value, Attachment):
-        content = _image(value)
-        media_type = next((name for start, name in SIGNATURES.items() if content.startswith(start)), None)
-        if media_type is None:
-            return None
-        if len(content) > MAX_IMAGE_BYTES:
-            return f"[an image of {len(content)} bytes, left out: the limit is {MAX_IMAGE_BYTES}]"
-        value = Attachment.from_bytes(content, media_type)
+    if isinstance(value, Attachment):
+        return _attach(value, gallery.attachments)
+    if (figure := _figure(value)) is None:
+        return _attach_image(_image(value), gallery.attachments)
+    if figure not in gallery.figures:
+        figure.savefig(file := io.BytesIO(), format="png", bbox_inches="tight")
+        gallery.figures[figure] = _attach_image(file.getvalue(), gallery.attachments)
+    return gallery.figures[figure]
+
+
+def _attach_image(content: bytes, attachments: list[Attachment]) -> str | None:
+    media_type = next((name for start, name in SIGNATURES.items() if content.startswith(start)), None)
+    if media_type is None:
+        return None
+    if len(content) > MAX_IMAGE_BYTES:
+        return f"[an image of {len(content)} bytes, left out: the limit is {MAX_IMAGE_BYTES}]"
+    return _attach(Attachment.from_bytes(content, media_type), attachments)
+
+
+def _attach(attachment: Attachment, attachments: list[Attachment]) -> str:
     if len(attachments) >= MAX_IMAGES:
         return f"[left out: a result may have {MAX_IMAGES} attachments]"
-    attachments.append(value)
-    return f"[attachment {len(attachments)}: {value.name or value.media_type}]"
+    attachments.append(attachment)
+    return f"[attachment {len(attachments)}: {attachment.name or attachment.media_type}]"
 
 
 def _image(value: Any) -> bytes:
     if isinstance(value, bytes | bytearray):
         return bytes(value)
-    figure = value if hasattr(value, "savefig") else getattr(value, "figure", None)
-    if figure is not None and hasattr(figure, "savefig"):
-        figure.savefig(file := io.BytesIO(), format="png", bbox_inches="tight")
-        return file.getvalue()
     for method in ("_repr_png_", "_repr_jpeg_"):
         drawn = getattr(value, method)() if hasattr(value, method) else None
         if content := drawn[0] if isinstance(drawn, tuple) else drawn:  # metadata may come second

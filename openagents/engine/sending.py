@@ -156,7 +156,7 @@ class Sender:
     async def _request(self, system: str, summary: str, messages: list[Message], tools: list[ToolSpec]) -> Request:
         system = _with_summary(system, summary if self.instead is None else "")
         messages = well_formed([Message("system", system), *messages] if system else messages)
-        request = Request(messages, tools, self.output.schema if self.output else None, {**self.options})
+        request = Request(messages, tools, self.output.shown if self.output else None, {**self.options})
         # Notes and summaries have records of their own. A pattern's own system message may quote a draft.
         has_own_system = bool(self.instead and self.instead[0].role == "system")
         self.instructions = "" if has_own_system else self.run.setup.instructions

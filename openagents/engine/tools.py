@@ -17,6 +17,7 @@ from anyio.lowlevel import checkpoint
 from pydantic import ValidationError
 
 from openagents.actions import Continue
+from openagents.concurrency.figures import OwnFigures
 from openagents.concurrency.threads import on_this_loop
 from openagents.context import Context, ToolResult
 from openagents.engine.approval import approved_arguments, refuse_edit, store_decisions
@@ -177,7 +178,8 @@ class Call:
     async def settle(self) -> None:
         effect, is_new = self.effect, self.effect.outcome is None
         try:
-            self.result = await self.scope.perform(effect, Result, self._live, reenter=self._is_safe_to_repeat())
+            with OwnFigures():
+                self.result = await self.scope.perform(effect, Result, self._live, reenter=self._is_safe_to_repeat())
             if is_new:
                 self.run.announce(self.result, effect.key, self.scope.span)
             else:

@@ -9,7 +9,7 @@ from pydantic import BaseModel, ConfigDict, ValidationError
 from openagents import Agent, Runtime, SessionError
 from openagents.display.text import arguments
 from openagents.journal.reader import RunLog
-from openagents.journal.records import Pending, Result, Start
+from openagents.journal.records import Ask, Pending, Result, Start
 from openagents.signatures import explain
 
 
@@ -93,6 +93,8 @@ async def cases_from_sessions(
 
 
 def _calls(log: RunLog) -> Iterable[RecordedCall]:
+    """A call of the model's is answered with what the model read, and a script's or a pattern's with the value."""
+    made_by_model = {call.id for ask in log.of(Ask) for call in ask.reply.tool_calls}
     for effect in log.effects.values():
         if result := effect.get(Result):
             start, proposed = effect.get(Start), None
@@ -102,7 +104,7 @@ def _calls(log: RunLog) -> Iterable[RecordedCall]:
             yield RecordedCall(
                 tool=result.call.tool,
                 params=result.call.params,
-                result=result.shown or result.result,
+                result=result.shown if result.shown and result.call.id in made_by_model else result.result,
                 error=result.error,
                 idempotent=bool(start and start.idempotent),
                 proposed=proposed,

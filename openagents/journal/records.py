@@ -11,6 +11,7 @@ from pydantic_core import to_jsonable_python
 from openagents.errors import Outcome
 from openagents.events import EventData, EventName
 from openagents.messages import Attachment, Message, Reply, ToolCall, ToolSpec, Turn, Usage
+from openagents.tables import towards_json
 
 FORMAT = 3
 MAX_DEPTH = 200
@@ -74,8 +75,7 @@ def plain(value: Any) -> Any:
     if names := HASHED_FIELDS.get(type(value)):
         items = {name: getattr(value, name) for name in names}
         return {name: x for name, x in items.items() if x or (x == "" and name in KEPT_EMPTY) or type(value) is Turn}
-    # The str of an array leaves out its middle.
-    return to_jsonable_python(value, fallback=lambda odd: odd.tolist() if hasattr(odd, "tolist") else str(odd))
+    return to_jsonable_python(value, fallback=towards_json)
 
 
 canonical = json.JSONEncoder(separators=(",", ":"), default=plain, sort_keys=True).encode

@@ -225,3 +225,17 @@ async def test_deleting_a_session_and_resuming_nothing():
     assert await agent.runtime.transcript("s") == [] and await agent.runtime.session("s") is None
     with pytest.raises(SessionError, match="no run to resume"):
         await agent.resume("s")
+
+
+def test_assigning_to_an_agents_field_is_an_error():
+    class Desk(Agent):
+        def __init__(self):
+            super().__init__(llm="mock")
+            self.floor = 3
+
+    for name in ("instructions", "tools", "llm", "name", "runtime", "session"):
+        for agent in (Agent(llm="mock"), Desk()):
+            with pytest.raises(AttributeError, match=f'"{name}" cannot be set. Build another Agent'):
+                setattr(agent, name, "x")
+    with pytest.raises(AttributeError, match="max_steps"):
+        Agent(llm="mock").max_steps = 3

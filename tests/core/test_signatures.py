@@ -100,6 +100,26 @@ async def test_the_context_is_injected_and_hidden():
         assert (spec.parameters["properties"], reply.text) == ({}, expected)
 
 
+async def test_a_parameter_named_context_is_the_models_if_it_has_a_type_of_its_own():
+    def mapping(context: dict[str, str]):
+        return context
+
+    def record(context: Point | None = None):
+        return {"x": context.x}
+
+    def day(context: date):
+        return context.year
+
+    assert (await outcome(mapping, context={"a": "b"}))[1].text == '{"a": "b"}'
+    assert (await outcome(record, context={"x": 1}))[1].text == '{"x": 1}'
+    assert (await outcome(day, context="2030-01-01"))[1].text == "2030"
+
+    def unknown(context: Ticket): ...  # noqa: F821
+
+    with pytest.raises(ConfigError, match=r"type it as openagents\.Context"):
+        Agent(llm="mock", tools=[unknown])
+
+
 async def test_methods_partials_and_callable_objects():
     class Shop:
         def price(self, item: str, key: str = "") -> str:

@@ -218,5 +218,5 @@ def _brief(result: Any) -> str:
 
 
 def _value(result: Any) -> Any:
-    """A table's own text leaves out its middle without a word, so a script gets what a model would."""
+    """Where the result is only the `str` of an object, as of an image, a script gets what a model would."""
     return result.shown if result.shown and isinstance(result["result"], str) else result["result"]
