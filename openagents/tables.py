@@ -5,6 +5,7 @@ They are known by their methods, so none of their libraries is imported.
 
 import math
 from collections.abc import Iterable
+from datetime import datetime, timedelta
 from typing import Any
 
 MAX_CELLS = 1_000_000
@@ -74,13 +75,18 @@ def _has_labels(data: Any) -> bool:
 def _cells(column: Any) -> list[Any]:
     """Each kind of missing value is None."""
     cells = zip(column.tolist(), column.isna().tolist(), strict=True)
-    return [None if is_missing else _in_full(cell) for cell, is_missing in cells]
+    return [None if is_missing else in_full(cell) for cell, is_missing in cells]
 
 
-def _in_full(cell: Any) -> Any:
-    """Taken as a `datetime` or a `timedelta`, one of pandas's would lose its nanoseconds."""
-    has_nanoseconds = getattr(cell, "nanosecond", 0) or getattr(cell, "nanoseconds", 0)
-    return cell.isoformat() if has_nanoseconds else cell
+def in_full(value: Any) -> Any:
+    """The times of pandas pass for a `datetime` or a `timedelta`, which has no nanoseconds and is never missing."""
+    if not isinstance(value, datetime | timedelta):
+        return value
+    time: Any = value
+    if time != time:
+        return None
+    has_nanoseconds = getattr(time, "nanosecond", 0) or getattr(time, "nanoseconds", 0)
+    return time.isoformat() if has_nanoseconds else time
 
 
 def _name(label: Any) -> str:
@@ -106,7 +112,7 @@ def _array(array: Any) -> Any:
     if not (fields or getattr(array.dtype, "kind", None) in ("M", "m")):
         return array.tolist()
     if array.ndim:
-        return [*array]
+        return [*map(in_full, array)]
     if fields:
         return [array[name] for name in fields]
     if array.dtype.name.endswith(FINER_THAN_DATETIME):

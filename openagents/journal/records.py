@@ -11,7 +11,7 @@ from pydantic_core import to_jsonable_python
 from openagents.errors import Outcome
 from openagents.events import EventData, EventName
 from openagents.messages import Attachment, Message, Reply, ToolCall, ToolSpec, Turn, Usage
-from openagents.tables import towards_json
+from openagents.tables import in_full, towards_json
 
 FORMAT = 3
 MAX_DEPTH = 200
@@ -75,7 +75,7 @@ def plain(value: Any) -> Any:
     if names := HASHED_FIELDS.get(type(value)):
         items = {name: getattr(value, name) for name in names}
         return {name: x for name, x in items.items() if x or (x == "" and name in KEPT_EMPTY) or type(value) is Turn}
-    return to_jsonable_python(value, fallback=towards_json)
+    return to_jsonable_python(in_full(value), fallback=towards_json)
 
 
 canonical = json.JSONEncoder(separators=(",", ":"), default=plain, sort_keys=True).encode

@@ -83,6 +83,7 @@ async def test_a_tables_labels_gaps_and_times_are_kept():
         {"city": "a", "n": 2**60, "v": 0.5, "day": "2030-01-01T00:00:00.000000001"},
         {"city": "b", "n": None, "v": None, "day": None},
     ]
+    assert await value_of([days, [*days]]) == [["2030-01-01T00:00:00.000000001", None]] * 2
     totals = table.groupby("city").agg({"v": ["sum", "count"]})
     assert (await value_of(totals))[0] == {"city": "a", "v,sum": 0.5, "v,count": 1}
     twins = pandas.DataFrame([[1, 2, b"\xff"]], columns=["index", "index", "raw"], index=[2020])
