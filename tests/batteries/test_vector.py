@@ -49,16 +49,17 @@ async def tell(agent, *texts, session_id="s", **options):
         await agent.run(text, session_id=session_id, **options)
 
 
-async def test_the_nearest_memories_are_recalled_after_a_restart(vector, llm, path):
-    agent = Agent(llm=llm, memory=vector())
+async def test_the_nearest_memories_are_recalled_after_a_restart(vector, llm, path, tmp_path):
+    store = {"type": "sqlite", "config": {"path": tmp_path / "sessions.db"}}
+    agent = Agent(llm=llm, memory=vector(), session=store)
     assert not path.parent.exists()
     await tell(agent, "the dog next door barks", "I like tea", "my dog is called Rex", "a dog", "我住在北京")
-    restarted = Agent(llm=llm, memory=vector(top_k=2))
+    restarted = Agent(llm=llm, memory=vector(top_k=2), session=store)
     await tell(restarted, "what is my dog called")
     assert llm.recalled == [DOG, "User: a dog\nAssistant: Noted."]
     await tell(restarted, "北京")
     assert llm.recalled == ["User: 我住在北京\nAssistant: Noted."]
-    await tell(Agent(llm=llm, memory=vector(min_score=0.9)), "dog food prices")
+    await tell(Agent(llm=llm, memory=vector(min_score=0.9), session=store), "dog food prices")
     assert llm.recalled == []
 
 
@@ -117,7 +118,7 @@ async def test_no_user_means_no_memories_even_in_a_users_session(deps, vector, l
     assert "was given no user" in caplog.text
 
 
-@pytest.mark.parametrize("deps", [None, {"user_id": "the approver"}])
+@pytest.mark.parametrize("deps", [{"role": "staff"}, {"user_id": "the approver"}])
 async def test_a_resumed_turn_is_stored_for_the_user_who_began_it(deps, vector, path, charges):
     agent = Agent(llm="mock", memory=vector(user_id="anyone"), tools=[{"type": "charge", "approval": True}])
     with pytest.raises(ApprovalRequired) as paused:
@@ -151,19 +152,21 @@ async def test_what_is_said_again_is_the_latest(vector, llm):
 
 @pytest.mark.parametrize("change", ["name", "width"])
 async def test_a_changed_model_is_refused_until_it_may_reembed(change, vector, llm, server, path):
-    await tell(Agent(llm=llm, memory=vector(model="old")), "my dog is called Rex", "tea")
+    await tell(Agent(llm=llm, memory=vector(user_id="ann", model="old")), "my dog is called Rex", "tea")
     model, server.width = ("new", 1536) if change == "name" else ("old", 999)
     with pytest.raises(ConfigError, match=rf'"old" \(1536 dim.*"{model}" \({server.width} dim.*reembed'):
-        await tell(Agent(llm=llm, memory=vector(model=model)), "dog")
-    await tell(Agent(llm=llm, memory=vector(model=model, reembed=True)), "dog")
+        await tell(Agent(llm=llm, memory=vector(user_id="ann", model=model)), "dog")
+    await tell(Agent(llm=llm, memory=vector(user_id="ann", model=model, reembed=True)), "dog")
     assert llm.recalled == [DOG]
     assert sql(path, "SELECT model, count(*) FROM memories GROUP BY 1") == [
         (f'"{model}" ({server.width} dimensions)', 3)
     ]
 
 
+@pytest.mark.real
 async def test_a_warm_reader_sees_what_others_add_delete_and_replace(vector, llm, path):
-    reader, writer = Agent(llm=llm, memory=vector(top_k=1)), Agent(llm=llm, memory=vector())
+    reader = Agent(llm=llm, memory=vector(user_id="ann", top_k=1))
+    writer = Agent(llm=llm, memory=vector(user_id="ann"))
     await tell(reader, "tea", "coffee")
     await tell(writer, "my dog is called Rex")
     await tell(reader, "Rex dog called what")
@@ -185,6 +188,7 @@ async def test_many_writers_may_create_the_file_together(vector, llm, path):
     assert sql(path, "SELECT count(*) FROM memories") == [(8,)]
 
 
+@pytest.mark.real
 async def test_long_empty_and_broken_text(vector, llm, server):
     agent = Agent(llm=llm, memory=vector(top_k=1))
     await tell(agent, "", "\ud800 \0", "filler " * 4000 + "the code is swordfish " + "filler " * 4000)
@@ -225,6 +229,21 @@ async def test_the_stored_format_is_still_read(vector, llm, server, path):
     assert llm.recalled == [DOG]
 
 
+async def test_a_session_from_an_earlier_release_keeps_its_memories(vector, llm, server, path, tmp_path):
+    path.parent.mkdir()
+    journal = shutil.copy(FIXTURE.with_name("journal-v2.db"), tmp_path)
+    sql(shutil.copy(FIXTURE, path), """UPDATE memories SET owner = '["session", "paused"]'""")
+    server.width = 64
+    await tell(Agent(llm=llm, memory=vector()), "dog called", session_id="paused")
+    assert llm.recalled == []
+    async with Agent(llm=llm, memory=vector(top_k=1), session={"type": "sqlite", "config": {"path": journal}}) as agent:
+        await agent.runtime.abandon("paused")
+        await tell(agent, "dog called", session_id="paused")
+        assert llm.recalled == [DOG]
+        await agent.runtime.delete_session("paused")
+    assert sql(path, "SELECT text FROM memories") == []
+
+
 @pytest.mark.parametrize(
     ("statement", "fault"),
     [
@@ -258,6 +277,8 @@ async def test_file_tools_keep_away_from_the_memory(vector, tmp_path, path):
         ("vector", {"api_base": "http://127.0.0.1/v1"}, "numpy", r"\.\[vector\]"),
         ("vector", {}, "onnxruntime", r"\.\[onnx\].*api_base"),
         ("vector", {"scope": "session", "user_id": "ann"}, None, "user_id has no effect"),
+        ("vector", {"scope": "session", "by": ["user"]}, None, "by has no effect"),
+        ("vector", {"user_id": "ann", "by": ["team"]}, None, "user_id has no effect"),
         ("vector", {"api_key_env": "KEY"}, None, "needs api_base"),
         ("mem0", {}, "mem0", r"\.\[mem0\]"),
     ],
@@ -306,9 +327,8 @@ async def test_some_turns_are_forgotten_and_then_the_rest(names_its_runs, vector
     assert sql(path, "SELECT text FROM memories UNION ALL SELECT run FROM sources") == []
 
 
-async def test_deleting_also_forgets_what_outlived_an_earlier_journal(vector, llm):
+async def test_deleting_also_forgets_what_outlived_an_earlier_journal(vector, llm, path):
     await tell(Agent(llm=llm, memory=vector()), "my dog is called Rex")
     async with Agent(llm=llm, memory=vector()) as restarted:
         await restarted.runtime.delete_session("s")
-        await tell(restarted, "dog called")
-    assert llm.recalled == []
+    assert b"Rex" not in path.read_bytes()

@@ -1,26 +1,27 @@
 """Memories that the mem0 library extracts, stores and finds."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from datetime import datetime
 from functools import partial
+from hashlib import sha256
 from pathlib import Path
 from typing import Annotated, Any, TypeVar
-from urllib.parse import quote
+from urllib.parse import quote, unquote
 
 import anyio
 from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt
 
 from openagents import ConfigError, Host, OpenAgentsError, memory
 from openagents.builtins.extras import require
-from openagents.builtins.memories.mem0_client import Client, erase_memories, erase_messages
-from openagents.builtins.memories.recall import Dropped, Owner, Recall, Scope, passages
+from openagents.builtins.memories.mem0_client import Client, erase_memories, erase_messages, ids_with_messages
+from openagents.builtins.memories.owners import Owner
+from openagents.builtins.memories.recall import Dropped, Keys, Recall, Scope, passages
 
 T = TypeVar("T")
 
 OPENAI_URL = "https://api.openai.com/v1"
 # mem0 embeds all that it is given at once. OpenAI's embedders take 8,192 tokens, and a token is at least a byte.
 PART_BYTES, OVERLAP_BYTES = 8000, 200
-MAX_LISTED = 10_000  # the most that some vector stores return
 
 
 class Component(BaseModel):
@@ -38,7 +39,8 @@ class Mem0(Recall):
 
     Args:
         scope: Whose memories are recalled: the "session"'s (the default) or the "user"'s.
-        user_id: The user, where neither deps nor state names one. It implies the scope "user".
+        user_id: The user, where the run names none. It implies the scope "user".
+        by: The metadata keys that tell users apart, where no server has; by default tenant and user.
         top_k: The most memories to recall.
         window_size: How many recent turns to show.
         infer: Have mem0's model extract facts. If false, turns are stored as they are.
@@ -66,9 +68,10 @@ class Mem0(Recall):
         reranker: Component | None = None,
         history_db_path: Path | None = None,
         custom_instructions: str | None = None,
+        by: Keys | None = None,
     ) -> None:
         require("mem0", "mem0")
-        super().__init__(host, scope, user_id, top_k, window_size)
+        super().__init__(host, scope, user_id, by, top_k, window_size)
         self.infer, self.path, history = infer, path, history_db_path or path / "history.db"
         self.settings: dict[str, Any] = {
             "embedder": _model_settings(host, "embedder", embedder or Component(), is_used=True),
@@ -90,30 +93,48 @@ class Mem0(Recall):
         def add(mem0: Any, messages: list[dict[str, str]], part: int) -> None:
             mark = {"openagents_key": f"{key}.{part}"}  # mem0 itself would store a repeat
             if not mem0.get_all(filters=_ids(owner) | mark, top_k=1)["results"]:
-                mem0.add(messages, **_ids(owner), metadata=mark | _source(run_id), infer=self.infer)
+                metadata = mark | _source(run_id) | _marks(owner)
+                mem0.add(messages, **_ids(owner), metadata=metadata, infer=self.infer)
 
         verbatim = [[{"role": "user", "content": text}] for text in passages(said, answer)]
         for part, messages in enumerate(_parts(said, answer) if self.infer else verbatim):
             await self._call(partial(add, messages=messages, part=part))
 
-    async def forget(self, owner: Owner, dropped: Dropped | None) -> None:
-        def is_dropped(found: dict[str, Any]) -> bool:
+    async def forget_session(self, session_id: str, dropped: Dropped | None) -> None:
+        def is_dropped(payload: dict[str, Any]) -> bool:
+            if not is_its(payload):
+                return False
             if dropped is None:
                 return True
-            if run := (found.get("metadata") or {}).get("openagents_run"):
+            if run := payload.get("openagents_run"):
                 return {"openagents_run": run} in sources
-            return datetime.fromisoformat(found["created_at"]).timestamp() >= dropped.since
+            return datetime.fromisoformat(payload["created_at"]).timestamp() >= dropped.since
+
+        def is_its(ids: Mapping[str, Any]) -> bool:
+            return "run_id" in ids and ids["run_id"].partition("=")[0] == _escaped(session_id)
 
         def erase(mem0: Any) -> None:
-            erased: set[str] = set()  # a store on a server may list a memory for a while after its removal
-            for filters in [_ids(owner), *(_ids(owner) | source for source in sources)]:
-                listed = partial(mem0.get_all, filters=filters, top_k=MAX_LISTED)
-                while batch := {found["id"] for found in listed()["results"] if is_dropped(found)} - erased:
-                    erase_memories(mem0, batch)
-                    erased |= batch
-            erase_messages(mem0, _ids(owner), dropped.since if dropped else 0)
+            for filters in (_ids(session), _marks(session)):
+                for source in [{}, *sources]:
+                    erase_memories(mem0, filters | source, is_dropped)
+            for ids in filter(is_its, ids_with_messages(mem0)):
+                erase_messages(mem0, ids, dropped.since if dropped else 0)
 
+        session = Owner("session", session_id)
         sources = [_source(run_id) for run_id in dropped.run_ids] if dropped else []
+        await self._call(erase)
+
+    async def forget_matching(self, where: Mapping[str, str]) -> None:
+        def is_theirs(ids: Mapping[str, Any]) -> bool:
+            return "user_id" in ids and _user(ids["user_id"]).has(where)
+
+        def erase(mem0: Any) -> None:
+            for filters in (_ids(user), _marks(user)):
+                erase_memories(mem0, filters, is_theirs)
+            for ids in filter(is_theirs, ids_with_messages(mem0)):
+                erase_messages(mem0, ids, 0)
+
+        user = Owner.of_user(where)
         await self._call(erase)
 
     async def _call(self, work: Callable[[Any], T]) -> T:
@@ -127,10 +148,13 @@ class Mem0(Recall):
         try:
             return await anyio.to_thread.run_sync(call, abandon_on_cancel=True)
         except Exception as error:
-            fault = f"{type(error).__name__}: {error}"
+            kind = type(error).__name__
+            fault = f"{kind}: {error}"
         for secret in _secrets(self.settings):  # servers quote the keys that they refuse
             fault = fault.replace(secret, "***")
-        raise OpenAgentsError(f"mem0 failed with {fault.rstrip('.')}. Check the memory's settings")
+        failure = OpenAgentsError(f"mem0 failed with {fault.rstrip('.')}. Check the memory's settings")
+        failure.summary = f"mem0 failed with {kind}. Check the memory's settings"
+        raise failure
 
     def aclose(self) -> None:
         with Client.lock:
@@ -207,7 +231,26 @@ def _secrets(settings: dict[str, Any]) -> Iterator[str]:
 
 
 def _ids(owner: Owner) -> dict[str, str]:
-    return {"user_id" if owner.scope == "user" else "run_id": _escaped(owner.id)}
+    """An escaped id has no "=", so no owner can pass for one of another kind."""
+    if owner.kind == "identity":
+        return {"user_id": owner.id}
+    if owner.kind == "user":
+        return {"user_id": _escaped(owner.id)}
+    return {"run_id": f"{_escaped(owner.id)}={owner.nonce}" if owner.nonce else _escaped(owner.id)}
+
+
+def _user(user_id: str) -> Owner:
+    if "=" in user_id:
+        return Owner("identity", user_id)
+    return Owner("user", unquote(user_id, errors="surrogatepass"))
+
+
+def _marks(owner: Owner) -> dict[str, str]:
+    """What to find an owner's memories by when a part of its id is known. Stores are strict about field names."""
+    if owner.kind == "session":
+        return {"openagents_session": _escaped(owner.id)}
+    fields = {key: sha256(_escaped(key).encode()).hexdigest()[:16] for key in owner.identity}
+    return {f"openagents_{fields[key]}": _escaped(value) for key, value in owner.identity.items()}
 
 
 def _source(run_id: str) -> dict[str, str]:

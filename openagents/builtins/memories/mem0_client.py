@@ -3,13 +3,16 @@
 import os
 import threading
 import warnings
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from datetime import UTC, datetime
 from importlib import import_module
 from pathlib import Path
 from typing import Any, ClassVar
+from urllib.parse import parse_qsl
 
 from openagents.builtins.private_files import create_file, create_folder, restrict
+
+MAX_LISTED = 10_000  # the most that some vector stores return
 
 
 class Client:
@@ -71,12 +74,28 @@ class OneAtATime:
         return locked
 
 
-def erase_memories(mem0: Any, memory_ids: Iterable[str]) -> None:
-    """mem0's own deletion keeps the text in its history."""
+def erase_memories(mem0: Any, filters: dict[str, str], is_wanted: Callable[[dict[str, Any]], bool]) -> None:
+    """Remove the memories that match `filters`, and whose payload is wanted."""
     _ = mem0.entity_store  # it unlinks a memory's entities only once this is open
-    for memory_id in memory_ids:
-        mem0.delete(memory_id)
-        _erase_rows(mem0, "DELETE FROM history WHERE memory_id = ?", memory_id)
+    erased: set[str] = set()  # a store on a server may list a memory for a while after its removal
+    while batch := {found.id for found in _listed(mem0, filters) if is_wanted(found.payload)} - erased:
+        for memory_id in batch:
+            mem0.delete(memory_id)
+            _erase_rows(mem0, "DELETE FROM history WHERE memory_id = ?", memory_id)  # which still has the text
+        erased |= batch
+
+
+def _listed(mem0: Any, filters: dict[str, str]) -> Any:
+    """mem0's own listing takes only a whole id. Some stores put their list inside another."""
+    found = mem0.vector_store.list(filters=filters, top_k=MAX_LISTED)
+    return found[0] if found and isinstance(found[0], list | tuple) else found or []
+
+
+def ids_with_messages(mem0: Any) -> list[dict[str, str]]:
+    """The ids of each owner whose last messages mem0 keeps."""
+    with mem0.db._lock:
+        scopes = mem0.db.connection.execute("SELECT DISTINCT session_scope FROM messages").fetchall()
+    return [dict(parse_qsl(scope.replace("+", "%2B"))) for [scope] in scopes]  # mem0 leaves a "+" as it is
 
 
 def erase_messages(mem0: Any, ids: dict[str, str], since: float) -> None:

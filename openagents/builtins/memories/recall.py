@@ -1,21 +1,19 @@
-"""What the memories that search past turns share: whose memories they are, and the recent turns."""
+"""What the memories that search past turns share: when they search, store and forget, and the recent turns."""
 
 import json
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
-from typing import Literal, NamedTuple
+from typing import Annotated, Literal, NamedTuple
 
 from anyio import to_thread
+from pydantic import Field
 
 from openagents import ConfigError, Context, Host, Message, Turn
+from openagents.builtins.memories.owners import DEFAULT_KEYS, Owner, caller_key, identity_of, with_user
 
 Scope = Literal["session", "user"]
+Keys = Annotated[list[str], Field(min_length=1)]
 PASSAGE_CHARS, OVERLAP_CHARS, MAX_MESSAGE_CHARS = 800, 100, 100_000
-
-
-class Owner(NamedTuple):
-    scope: Scope
-    id: str
 
 
 class Dropped(NamedTuple):
@@ -28,10 +26,16 @@ class Dropped(NamedTuple):
 class Recall(ABC):
     """Shows the recent turns and, as the note "recalled", the owner's memories that are nearest to the input."""
 
-    def __init__(self, host: Host, scope: Scope | None, user_id: str | None, top_k: int, window_size: int) -> None:
-        if scope == "session" and user_id is not None:
-            raise ConfigError('user_id has no effect with the scope "session". Remove one of the two.')
-        self.scope: Scope = scope or ("session" if user_id is None else "user")
+    def __init__(
+        self, host: Host, scope: Scope | None, user_id: str | None, by: list[str] | None, top_k: int, window_size: int
+    ) -> None:
+        user_options = [name for name, value in {"user_id": user_id, "by": by}.items() if value is not None]
+        if scope == "session" and user_options:
+            raise ConfigError(f'{user_options[0]} has no effect with the scope "session". Remove one of the two.')
+        self.scope: Scope = scope or ("user" if user_options else "session")
+        self.by = by or DEFAULT_KEYS
+        if user_id is not None and {"user", "user_id"}.isdisjoint(self.by):
+            raise ConfigError('user_id has no effect unless "by" lists "user". Add that, or remove user_id.')
         self.user_id, self.top_k, self.window_size = user_id, top_k, window_size
         self._host = host
         self._with_one_memory = {agent.id for agent in host.config.agents if len(agent.memory) == 1}
@@ -45,13 +49,17 @@ class Recall(ABC):
         """Remember a turn. A repeat has the same `key`."""
 
     @abstractmethod
-    async def forget(self, owner: Owner, dropped: Dropped | None) -> None:
-        """Remove the memories that only the dropped runs gave the owner; with None, all of them."""
+    async def forget_session(self, session_id: str, dropped: Dropped | None) -> None:
+        """Remove the memories that only the dropped runs gave; with None, those of any session that had this id."""
+
+    @abstractmethod
+    async def forget_matching(self, where: Mapping[str, str]) -> None:
+        """Remove the memories of each owner that `has` these values."""
 
     async def inject(self, context: Context) -> None:
         view = context.memory_view
         if self.scope == "user":
-            context.state.pop(_caller_key(context), None)
+            context.state.pop(caller_key(context), None)
         # A later memory may show fewer turns than this one chose, and then none may be left out as shown.
         is_settled = "history" in view or context.agent_id in self._with_one_memory
         if "history" not in view:
@@ -71,12 +79,20 @@ class Recall(ABC):
     async def forget_turns(self, session_id: str, run_ids: Sequence[str]) -> None:
         """Forget these runs of a session. A user's memories outlast the session, and stay."""
         if self.scope == "session":
-            await self.forget(Owner("session", session_id), await to_thread.run_sync(self._part, session_id, run_ids))
+            await self.forget_session(session_id, await to_thread.run_sync(self._part, session_id, run_ids))
+
+    async def forget_users(self, where: Mapping[str, str]) -> None:
+        """Forget every user whose identity has all of these values."""
+        if not where:
+            raise ConfigError('An empty "where" would forget every user. Name some, as in {"user": "ada"}.')
+        await self.forget_matching(with_user(where))
 
     def _part(self, session_id: str, run_ids: Sequence[str]) -> Dropped | None:
         """None if no run is left. Then all must go, since the memories may be older than the journal."""
         named = set(run_ids)
         begins = self._host.store.read(session_id, kind="begin")
+        if named and not begins:  # the session is in the store of the agent that delegates to this one
+            return Dropped(run_ids, 0)
         if all(begin.run_id in named for begin in begins):
             return None
         times = (json.loads(begin.data)["at"] for begin in begins if begin.run_id in named)
@@ -84,20 +100,8 @@ class Recall(ABC):
 
     def _owner(self, context: Context) -> Owner | None:
         if self.scope == "session":
-            return None if context.session_id is None else Owner("session", context.session_id)
-        deps, state = context.deps, context.state
-        caller = deps.get("user_id") if isinstance(deps, Mapping) else getattr(deps, "user_id", None)
-        if caller is not None:
-            # A run may be resumed without its deps, and its turn is still this user's.
-            state.setdefault(_caller_key(context), str(caller))
-        sources = (state.get(_caller_key(context)), state.get("user_id"), self.user_id)
-        user = str(next((source for source in sources if source is not None), ""))
-        if not user.strip():
-            raise ConfigError(
-                'A memory with the scope "user" was given no user, so it recalled and stored nothing. '
-                'Pass deps={"user_id": ...} to the run, or set user_id in context.state or in the memory\'s config'
-            )
-        return Owner("user", user)
+            return None if context.session_id is None else Owner("session", context.session_id, context.session_nonce)
+        return Owner.of_user(identity_of(context, self.by, self.user_id))
 
 
 def passages(said: str, answer: str) -> list[str]:
@@ -105,10 +109,6 @@ def passages(said: str, answer: str) -> list[str]:
     text = f"User: {_clean(said)}\nAssistant: {_clean(answer)}"
     starts = range(0, max(len(text) - OVERLAP_CHARS, 1), PASSAGE_CHARS - OVERLAP_CHARS)
     return [text[start : start + PASSAGE_CHARS] for start in starts]
-
-
-def _caller_key(context: Context) -> str:
-    return f"recall:{context.agent_id}"
 
 
 def _answer(messages: list[Message]) -> str:

@@ -1,5 +1,6 @@
 """Recall by meaning, from a file that outlives the process."""
 
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated
 
@@ -8,7 +9,8 @@ from pydantic import Field, NonNegativeInt
 
 from openagents import ConfigError, Host, memory
 from openagents.builtins.extras import require
-from openagents.builtins.memories.recall import Dropped, Owner, Recall, Scope, passages
+from openagents.builtins.memories.owners import Owner
+from openagents.builtins.memories.recall import Dropped, Keys, Recall, Scope, passages
 
 BATCH = 32
 Name = Annotated[str, Field(min_length=1)]
@@ -20,7 +22,8 @@ class Vector(Recall):
 
     Args:
         scope: Whose memories are recalled: the "session"'s (the default) or the "user"'s.
-        user_id: The user, where neither deps nor state names one. It implies the scope "user".
+        user_id: The user, where the run names none. It implies the scope "user".
+        by: The metadata keys that tell users apart, where no server has; by default tenant and user.
         top_k: The most passages to recall.
         min_score: The cosine similarity that a passage must exceed.
         window_size: How many recent turns to show.
@@ -45,12 +48,13 @@ class Vector(Recall):
         api_base: Name | None = None,
         api_key_env: Name | None = None,
         reembed: bool = False,
+        by: Keys | None = None,
     ) -> None:
         require("numpy", "vector" if api_base else "onnx")
         from openagents.builtins.memories.embedders import Local, Remote
         from openagents.builtins.memories.vector_file import VectorFile
 
-        super().__init__(host, scope, user_id, top_k, window_size)
+        super().__init__(host, scope, user_id, by, top_k, window_size)
         if api_key_env and not api_base:
             raise ConfigError("api_key_env needs api_base, the endpoint that the key is for.")
         self.min_score, self.reembed = min_score, reembed
@@ -72,8 +76,11 @@ class Vector(Recall):
             model, vectors = await self.embedder.embed(batch)
             await to_thread.run_sync(self.file.add, owner, model, batch, vectors, run_id)
 
-    async def forget(self, owner: Owner, dropped: Dropped | None) -> None:
-        await to_thread.run_sync(self.file.forget, owner, dropped)
+    async def forget_session(self, session_id: str, dropped: Dropped | None) -> None:
+        await to_thread.run_sync(self.file.forget_session, session_id, dropped)
+
+    async def forget_matching(self, where: Mapping[str, str]) -> None:
+        await to_thread.run_sync(self.file.forget_users, where)
 
     async def _check_model(self, owner: Owner, model: str) -> None:
         while stale := await to_thread.run_sync(self.file.of_other_models, owner, model, BATCH):

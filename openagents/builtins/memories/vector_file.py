@@ -4,7 +4,7 @@ import json
 import sqlite3
 import threading
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
 from hashlib import sha256
 from pathlib import Path
@@ -13,7 +13,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from openagents import OpenAgentsError
-from openagents.builtins.memories.recall import Dropped, Owner
+from openagents.builtins.memories.owners import Owner
+from openagents.builtins.memories.recall import Dropped
 from openagents.builtins.private_files import create_file
 
 Vectors = NDArray[np.float32]
@@ -80,26 +81,28 @@ class VectorFile:
             database.executemany(
                 "INSERT INTO memories VALUES (NULL, ?, ?, ?, ?, ?, ?) ON CONFLICT DO UPDATE SET at = excluded.at", rows
             )
-            if owner.scope == "session":
+            if owner.kind == "session":
                 _ensure_sources(database)
                 sources = ((_key(owner), _digest(text), json.dumps(run_id)) for text in texts)
                 database.executemany("INSERT OR IGNORE INTO sources VALUES (?, ?, ?)", sources)
 
-    def forget(self, owner: Owner, dropped: Dropped | None) -> None:
-        """Remove the passages that no run but the dropped ones said; with None, all of the owner's."""
+    def forget_session(self, session_id: str, dropped: Dropped | None) -> None:
+        """Remove the passages that no run but the dropped ones said; with None, all that the id has."""
         if not self.path.exists():
             return
         with self._open() as database:
             database.execute("BEGIN IMMEDIATE")
-            if dropped is None:
-                database.execute("DELETE FROM memories WHERE owner = ?", [_key(owner)])
-                return
-            _ensure_sources(database)
-            runs = json.dumps([json.dumps(run_id) for run_id in dropped.run_ids])
-            database.execute(FORGET, {"owner": _key(owner), "runs": runs, "since": dropped.since})
-            database.execute(
-                "DELETE FROM sources WHERE owner = ? AND run IN (SELECT value FROM json_each(?))", (_key(owner), runs)
-            )
+            for owner in _owners(database, "session", session_id):
+                _forget(database, owner, dropped)
+
+    def forget_users(self, where: Mapping[str, str]) -> None:
+        if not self.path.exists():
+            return
+        with self._open() as database:
+            database.execute("BEGIN IMMEDIATE")
+            for owner in (*_owners(database, "user"), *_owners(database, "identity")):
+                if owner.has(where):
+                    _forget(database, owner, None)
 
     def of_other_models(self, owner: Owner, model: str, limit: int) -> list[tuple[str, str]]:
         """The model and text of some of the owner's memories that `model` did not embed."""
@@ -191,8 +194,27 @@ def _ensure_sources(database: sqlite3.Connection) -> None:
         database.execute(statement)
 
 
+def _owners(database: sqlite3.Connection, *first_fields: str) -> list[Owner]:
+    """Those whose key starts with these fields, which is a range of the index."""
+    start = json.dumps(first_fields).removesuffix("]")
+    keys = database.execute("SELECT DISTINCT owner FROM memories WHERE owner BETWEEN ? AND ?", (start, f"{start}~"))
+    return [Owner(*json.loads(key)) for [key] in keys]
+
+
+def _forget(database: sqlite3.Connection, owner: Owner, dropped: Dropped | None) -> None:
+    if dropped is None:
+        database.execute("DELETE FROM memories WHERE owner = ?", [_key(owner)])
+        return
+    _ensure_sources(database)
+    runs = json.dumps([json.dumps(run_id) for run_id in dropped.run_ids])
+    database.execute(FORGET, {"owner": _key(owner), "runs": runs, "since": dropped.since})
+    database.execute(
+        "DELETE FROM sources WHERE owner = ? AND run IN (SELECT value FROM json_each(?))", (_key(owner), runs)
+    )
+
+
 def _key(owner: Owner) -> str:
-    return json.dumps(owner)
+    return json.dumps(owner if owner.nonce else [owner.kind, owner.id])
 
 
 def _digest(text: str) -> bytes:
