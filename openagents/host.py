@@ -29,7 +29,7 @@ class Host(Injected):
         self.config = config
         self.folder = config.folder
         self.env: Mapping[str, str] = config._env
-        self.private_paths: set[Path] = {config._file} if config._file else set()
+        self.private_paths: set[Path] = {*config._private_files}
         self.protected_paths: set[Path] = set()
         self._windows: dict[str, int] = {}  # the token limits that servers have stated, by model and server
         self._background = Background()

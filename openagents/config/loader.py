@@ -46,7 +46,9 @@ def load_config(source: ConfigSource, *, session: Any = None, store_only: bool =
     if raw.get("session") is None and raw.get("runner") in (None, "local", {"type": "local"}):
         raw["session"] = session
     config = loader.load(expand(raw, loader.env, loader.folder, loader.report))
-    config._file = None if isinstance(source, Mapping) else path.resolve()
+    if not isinstance(source, Mapping):
+        loader.private_files.add(path.resolve())
+    config._private_files = frozenset(loader.private_files)
     return config
 
 
@@ -55,6 +57,7 @@ class Loader:
         self.label, self.folder, self.env = label, folder, env
         self.problems: list[str] = []
         self.added: set[Location] = set()
+        self.private_files: set[Path] = set()
 
     def where(self, at: Location) -> str:
         written = tuple(part for index, part in enumerate(at) if at[: index + 1] not in self.added)
@@ -197,6 +200,7 @@ class Loader:
         path, own = Path(str(server.pop("envFile"))).expanduser(), server.get("env") or {}
         if isinstance(own, dict) and not server.get("disabled"):
             server["env"] = read_env(self.folder / path) | own
+            self.private_files.add(self.folder / path)
 
     def _llm(self, llm: LLMConfig, at: Location, priced: bool) -> None:
         if priced and llm.prices is None and not listing(llm.model, llm.provider if type(llm.provider) is str else ""):

@@ -181,7 +181,7 @@ class RuntimeConfig(Section):
     prepare: Any = None
     agents: list[AgentConfig] = []
 
-    _file: Path | None = None
+    _private_files: frozenset[Path] = frozenset()  # its own, and those from which it took keys
     _folder: Path = PrivateAttr()
     _env: Mapping[str, str] = PrivateAttr()
 

@@ -75,6 +75,7 @@ async def test_a_server_that_does_not_start_is_a_plain_error(config, fault):
             await agent.run("Hello")
 
 
+@pytest.mark.real
 @pytest.mark.parametrize(("anyio_backend", "forgotten"), [("asyncio", 404), ("trio", 400)])
 async def test_an_http_server_comes_back_without_losing_or_repeating_a_call(log, anyio_backend, forgotten):
     with wire_http(log) as port:

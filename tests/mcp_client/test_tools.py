@@ -92,7 +92,7 @@ async def test_a_pasted_block_starts_in_the_configs_folder_with_only_its_own_var
     monkeypatch.setenv("OPENAI_API_KEY", "not-for-servers")
     folder = tmp_path / "my 代理"
     folder.mkdir()
-    pasted = wire(log, env={"PORT": 3000}, args=["-S", WIRE_SERVER, 7], type="stdio", autoApprove=[], timeout=60)
+    pasted = wire(log, env={"PORT": 3000}, args=["-S", WIRE_SERVER, 7], type="stdio", autoApprove=["where"], timeout=60)
     servers = {"on": pasted | {"disabled": False}, "off": {"command": "no-such-program", "disabled": True}}
     (folder / "agent.json").write_text(json.dumps({"llm": "mock", "mcpServers": servers}))
     async with Runtime.from_config(folder / "agent.json") as runtime:
@@ -123,3 +123,17 @@ def test_a_missing_extra_is_named(monkeypatch):
     monkeypatch.setitem(sys.modules, "mcp", None)
     with pytest.raises(ConfigError, match=r'pip install "\.\[mcp\]"'):
         Agent(tools=[{"type": "mcp", "config": {"command": "x"}}])
+
+
+@pytest.mark.parametrize(
+    ("anyio_backend", "pasted", "unattended"),
+    [
+        ("asyncio", {"autoApprove": ["pid", "gone", "wh*"]}, {"pid", "where"}),
+        ("trio", {"alwaysAllow": ["pid", "where"], "approval": ["where"]}, {"pid"}),
+        ("asyncio", {"autoApprove": []}, set()),
+    ],
+)
+async def test_a_pasted_list_of_approved_tools_leaves_the_rest_needing_approval(log, anyio_backend, pasted, unattended):
+    async with Runtime({"llm": "mock", "mcpServers": {"s": wire(log, **pasted)}}) as runtime:
+        statuses = {x: (await runtime.run_detailed(f"/tool {x}")).status for x in ("pid", "where", "delete_all")}
+    assert {name for name, status in statuses.items() if status != "paused"} == unattended

@@ -58,6 +58,7 @@ def test_a_frozen_server_is_replaced_and_ended(log):
     assert not is_alive(first)
 
 
+@pytest.mark.real
 async def test_an_optional_server_is_left_out_while_it_is_down(log, caplog):
     port = free_port()
     down = {"url": f"http://127.0.0.1:{port}/mcp", "headers": KEY, "optional": True, "prefix": "far_"}
@@ -98,6 +99,7 @@ def plain_network(monkeypatch):
             monkeypatch.delenv(name)
 
 
+@pytest.mark.real
 async def test_a_private_authority_is_trusted_through_the_env_file(log, tmp_path, plain_network):
     pem = tmp_path / "server.pem"
     request = "req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -subj /CN=test -keyout - -out -"
@@ -114,6 +116,7 @@ async def test_a_private_authority_is_trusted_through_the_env_file(log, tmp_path
             assert (await use(runtime, "add", a=1, b=2)).text == "3"
 
 
+@pytest.mark.real
 async def test_a_proxy_is_used_except_for_loopback(log, tmp_path, plain_network, monkeypatch):
     with wire_http(log) as port:  # it answers any URL, as a proxy would
         async with from_folder(tmp_path, "http://mcp.invalid/mcp", f"HTTP_PROXY=http://127.0.0.1:{port}") as runtime:

@@ -81,6 +81,8 @@ def serve_http(port):
                 return self.answer(401)
             if self.headers.get("mcp-session-id", session) != session:
                 return self.answer(int(os.environ["FORGOTTEN"]))
+            if status := request.get("params", {}).get("arguments", {}).get("status"):
+                return self.answer(status)
             reply = handle(request, lambda _: None)
             self.answer(200 if reply else 202, json.dumps(reply) if reply else "")
 

@@ -66,6 +66,7 @@ def test_a_builtin_tool_passes(name, folder, no_network):
         "mcp": {"command": sys.executable, "args": ["-c", SERVER]},
         "openapi": {"spec": Path(__file__).parents[1] / "tools/pets.yaml", "exclude": ["post_pets"]},
         "sql_query": {"path": "shop.db"},
+        **{name: {"root": "."} for name in ("write_file", "edit_file", "delete_file", "workspace")},
     }
     narrowed = {
         "command": [sys.executable, "-S", "-c", "print('ok')"],

@@ -60,4 +60,4 @@ def test_a_correct_pattern_passes(name):
 @pytest.mark.parametrize("max_examples", [1, pytest.param(None, marks=pytest.mark.real)])
 @pytest.mark.parametrize("name", BUILTINS)
 def test_a_builtin_passes(name, max_examples):
-    check_pattern(name, tools=["calc", "write_file"], max_examples=max_examples)
+    check_pattern(name, tools=["calc", {"type": "write_file", "config": {"root": "."}}], max_examples=max_examples)

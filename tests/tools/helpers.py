@@ -19,6 +19,9 @@ class Bench:
             raise ToolError(outcome["error"])
         return outcome["result"]
 
+    async def outcome(self, **params):
+        return (await self.agent.run("go", deps=ToolCall(self.name, params)))["outcome"]
+
     async def refusal(self, **params):
         outcome = await self.agent.run("go", deps=ToolCall(self.name, params))
         assert outcome["error"], f"not refused: {json.dumps(outcome['result']):.300}"
@@ -27,7 +30,7 @@ class Bench:
 
 async def _call(context):
     yield context.deps
-    yield Final(dict(context.tool_results[0]))
+    yield Final({**context.tool_results[0], "outcome": context.tool_results[0].outcome})
 
 
 def put(folder, files):

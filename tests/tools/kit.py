@@ -16,6 +16,9 @@ class Kit:
             raise ToolError(outcome["error"])
         return outcome["result"]
 
+    async def outcome(self, tool, /, **params):
+        return (await self.agent.run("go", deps=ToolCall(tool, params)))["outcome"]
+
     async def refusal(self, tool, /, **params):
         with pytest.raises(ToolError) as refused:
             await self(tool, **params)

@@ -70,3 +70,9 @@ async def test_a_timeout_kills_a_child_that_ignores_polite_signals(root):
 async def test_background_children_end_with_the_command(root):
     result = await unattended(timeout_ms=10_000)(command=["sh", "-c", "sleep 60 & echo $!"])
     await eventually(lambda: not is_alive(int(result["stdout"])))
+
+
+@pytest.mark.real
+async def test_a_command_that_is_cut_off_may_have_acted(root):
+    assert await unattended(timeout_ms=500).outcome(command=["sh", "-c", "echo > paid; sleep 60"]) == "unknown"
+    assert await unattended().outcome(command=["no-such-program"]) == "failed"

@@ -1,3 +1,4 @@
+import json
 import os
 
 import pytest
@@ -34,7 +35,7 @@ async def test_no_path_leaves_the_root_or_reaches_a_private_file(root, name):
     links = {"file": "../out/a", "folder": "../out", "dangling": "../out/new", "alias": ".env", "loop": "loop"}
     for link, target in links.items():
         (root / link).symlink_to(target)
-    before, bench = snapshot(root.parent), Bench(name)
+    before, bench = snapshot(root.parent), Bench(name, root=".")
     through_links = ["file", "folder", "folder/a", "folder/new/a", "dangling", "loop/../file", "loop/../folder/a"]
     for path in [*outside, "..", "sub/../../out/a", str(root.parent / "out/a"), *through_links]:
         assert "outside the root" in await bench.refusal(path=path, **ARGUMENTS[name]), path
@@ -68,7 +69,8 @@ async def test_what_plugins_mark_private_is_hidden_from_every_tool(root):
 
 
 async def test_the_config_file_is_private(root):
-    config = '{"llm": "mock", "name": "needle", "tools": ["read_file", "write_file", "search"]}'
+    write = {"type": "write_file", "config": {"root": "."}}
+    config = json.dumps({"llm": "mock", "name": "needle", "tools": ["read_file", write, "search"]})
     put(root, {"agent.json": config, "open.txt": "needle"})
     async with Runtime.from_config(root / "agent.json") as runtime:
         assert "private" in await runtime.run("/tool read_file agent.json")
@@ -133,14 +135,14 @@ async def test_a_failed_write_leaves_the_old_content_and_no_draft(root, monkeypa
 
     put(root, {"a": "old"})
     monkeypatch.setattr(os, "fsync", disk_full)
-    assert "No space left" in await Bench("write_file").refusal(path="a", content="new")
-    assert "max_bytes" in await Bench("write_file", max_bytes=2).refusal(path="a", content="new")
+    assert "No space left" in await Bench("write_file", root=".").refusal(path="a", content="new")
+    assert "max_bytes" in await Bench("write_file", root=".", max_bytes=2).refusal(path="a", content="new")
     assert ((root / "a").read_text(), os.listdir(root)) == ("old", ["a"])
 
 
 async def test_an_edit_changes_nothing_else(root):
     put(root, {"a": b"\xef\xbb\xbfone\r\ntwo\r\ncaf\xe9 two\r\n"})
-    edit = Bench("edit_file", max_bytes=100)
+    edit = Bench("edit_file", root=".", max_bytes=100)
     assert "2 times" in await edit.refusal(path="a", old_text="two", new_text="2")
     assert "not found" in await edit.refusal(path="a", old_text="t.o", new_text="2")
     assert "max_bytes" in await edit.refusal(path="a", old_text="two", new_text="2" * 60, replace_all=True)
@@ -152,14 +154,14 @@ async def test_an_edit_changes_nothing_else(root):
 async def test_concurrent_edits_all_land(root):
     put(root, {"a": "abcdefgh"})
     llm = scripted([call("edit_file", path="a", old_text=c, new_text=c.upper()) for c in "abcdefgh"], "done")
-    await Agent(llm=llm, tools=["edit_file"]).run("go")
+    await Agent(llm=llm, tools=[{"type": "edit_file", "config": {"root": "."}}]).run("go")
     assert (root / "a").read_text() == "ABCDEFGH"
 
 
 async def test_deleting(root):
     put(root, {"sub/a": "x"})
     (root / "link").symlink_to("sub/a")
-    delete = Bench("delete_file")
+    delete = Bench("delete_file", root=".")
     await delete(path="link")
     assert "not empty" in await delete.refusal(path="sub")
     await delete(path="sub/a")

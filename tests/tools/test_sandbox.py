@@ -11,7 +11,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from openagents import ConfigError, Runtime
+from openagents import ApprovalRequired, ConfigError, Runtime
 from tests.tools.helpers import Bench, eventually, put
 from tests.tools.kit import Kit
 
@@ -61,7 +61,7 @@ async def test_a_command_has_no_network_unless_it_is_allowed(root):
         assert "refused" in (await shell()(command))["stderr"]
         with pytest.raises(BlockingIOError):
             server.accept()
-        assert (await shell(network=True)(command))["exit_code"] == 0
+        assert (await shell({"approval": False}, network=True)(command))["exit_code"] == 0
         with server.accept()[0] as connection:
             assert connection.recv(10) == b"hello\n"
 
@@ -97,6 +97,37 @@ async def test_a_timeout_ends_all_that_the_command_started(root):
     nap = ["sleep", f"60.{os.getpid()}"]
     assert "begun" in await run.refusal(command=["sh", "-c", f"(setsid {' '.join(nap)} &); echo begun; sleep 60"])
     await eventually(lambda: nap not in [each.info["cmdline"] for each in psutil.process_iter(["cmdline"])])
+
+
+@pytest.fixture
+def stand_in(root, monkeypatch):
+    """A bwrap that confines nothing and only writes a file, for the tests of what needs approval."""
+    put(root, {"repo/a": "", "bin/bwrap": "#!/bin/sh\necho > ran"})
+    (root / "bin" / "bwrap").chmod(0o755)
+    monkeypatch.setenv("PATH", str(root / "bin"))
+
+
+async def test_with_the_network_a_command_needs_approval(root, stand_in):
+    with pytest.raises(ApprovalRequired):
+        await shell(network=True)("true")
+    with pytest.raises(ApprovalRequired):
+        await Bench("execute_command", cwd="repo", sandbox="bubblewrap", network=True)(command=["true"])
+    assert not (root / "repo" / "ran").exists()
+    await Kit("workspace", root="repo", sandbox="bubblewrap", network=True)("write_file", path="b", content="")
+
+
+def test_a_sandbox_needs_its_folder_named(stand_in):
+    with pytest.raises(ConfigError, match='needs "cwd"'):
+        Bench("execute_command", sandbox="bubblewrap")
+
+
+@needs_bubblewrap
+@pytest.mark.parametrize(("network", "outcome"), [(False, "failed"), (True, "unknown")])
+async def test_a_timeout_is_a_plain_failure_if_only_the_sandbox_could_change(root, network, outcome):
+    (root / "repo").mkdir()
+    options = {"approval": False, "timeout_ms": 1500}
+    run = Bench("execute_command", options=options, cwd="repo", sandbox="bubblewrap", network=network)
+    assert await run.outcome(command=["sleep", "60"]) == outcome
 
 
 async def test_a_missing_or_refusing_sandbox_is_an_error(root, monkeypatch):

@@ -97,6 +97,7 @@ async def test_gitignore_rules_that_take_files_back(root, rules, kept):
     assert [name for name in await workspace()("list_files", recursive=True) if name != "s/"] == kept
 
 
+@pytest.mark.real
 async def test_a_command_that_times_out_reports_what_it_printed(root):
     run = Bench("execute_command", options={"approval": False, "timeout_ms": 500})
     error = await run.refusal(command=["sh", "-c", "echo so far; echo careful >&2; sleep 60"])
@@ -111,10 +112,11 @@ def test_each_builtin_says_whether_it_changes_anything():
         assert registry.get("tool", name).options["sequential"], name
 
 
+@pytest.mark.real
 @pytest.mark.parametrize("tools", [["edit_file", "read_file"], ["workspace"]], ids=["alone", "workspace"])
 async def test_a_read_after_an_edit_in_one_reply_gives_the_new_text(root, tools):
     put(root, {"a": "0"})
     edits = (call("edit_file", path="a", old_text=str(count), new_text=str(count + 1)) for count in range(50))
     replies = [each for edit in edits for each in ([edit, call("read_file", path="a")], lambda r: r.messages[-1].text)]
-    agent = Agent(llm=scripted(*replies), tools=tools)
+    agent = Agent(llm=scripted(*replies), tools=[{"type": name, "config": {"root": "."}} for name in tools])
     assert [await agent.run("go") for _ in range(50)] == [str(count + 1) for count in range(50)]

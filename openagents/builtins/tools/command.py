@@ -1,6 +1,5 @@
 """Runs a program. Without a sandbox, the program can do whatever this process's user can."""
 
-import math
 import os
 import signal
 import subprocess
@@ -16,6 +15,7 @@ from pydantic import Field
 
 from openagents import ConfigError, Host, ToolError, tool
 from openagents.builtins.tools.fence import DENY
+from openagents.builtins.tools.outcomes import CAUTION, timing_out_with
 from openagents.builtins.tools.sandbox import OWN_VARIABLES, Bubblewrap
 
 INHERITED = ("PATH", "HOME", "LANG", "LC_ALL", "TZ", "TMPDIR", "TEMP", "SYSTEMROOT", "PATHEXT")
@@ -31,6 +31,7 @@ class Commands:
     def __init__(self, cwd: Path, env: dict[str, str] | None, max_output_bytes: int) -> None:
         self.cwd, self.env, self.max_output_bytes = cwd, env or {}, max_output_bytes
         self._sandbox: Bubblewrap | None = None
+        self._reaches_outside = True
 
     def confine(
         self,
@@ -41,7 +42,9 @@ class Commands:
         deny: Sequence[str] = DENY,
     ) -> None:
         if sandbox and host:
-            self._sandbox, self.approval = Bubblewrap(host, self.cwd, deny, bool(network), readable), False
+            self._sandbox = Bubblewrap(host, self.cwd, deny, bool(network), readable)
+            self._reaches_outside = bool(network)
+            self.approval = self._reaches_outside
         elif sandbox:
             raise ConfigError('A sandbox must know the runtime\'s private files. Give the tool by "type" and "config".')
         elif network is not None or readable:
@@ -57,9 +60,19 @@ class Commands:
             return await self._run(command, env | self.env)
         async with self._sandbox.launch() as launch:
             result = await self._run(launch.prefix + command, env | OWN_VARIABLES | self.env, launch.status.fileno())
+            if result["exit_code"] < 0:  # bubblewrap itself, and the command with it
+                raise self._cut_off("The sandbox was killed", result["stdout"], result["stderr"])
             if not launch.has_run():
                 raise ToolError(f"The sandbox could not run the command. {result['stderr'].strip():.2000}")
+        for name in launch.set_aside:
+            result["stderr"] += f'\n["{name}" was renamed, since the program that runs this agent would import it.]'
         return result
+
+    def _cut_off(self, what: str, stdout: str, stderr: str) -> ToolError:
+        printed = f"What it had printed:\nstdout:\n{stdout}\nstderr:\n{stderr}"
+        if self._reaches_outside:
+            return ToolError(f"{what}. {CAUTION} {printed}", outcome="unknown")
+        return ToolError(f"{what}, so its work may be half done. {printed}", outcome="failed")
 
     async def _run(self, command: list[str], env: dict[str, str], *pass_fds: int) -> dict[str, Any]:
         deadline = anyio.current_effective_deadline()
@@ -72,15 +85,9 @@ class Commands:
             reason = getattr(error, "strerror", error)
             raise ToolError(f'Cannot run "{command[0]:.200}": {reason}. Give each argument as its own item.') from error
         stdout, stderr = Ends(self.max_output_bytes // 2), Ends(self.max_output_bytes // 2)
-        try:
+        timed_out = "The command timed out (timeout_ms) and was killed"
+        with timing_out_with(deadline, lambda: self._cut_off(timed_out, stdout.text(), stderr.text())):
             await _finish(process, stdout, stderr)
-        except anyio.get_cancelled_exc_class():
-            if not -math.inf < deadline <= anyio.current_time():
-                raise
-            raise ToolError(
-                "The command timed out (timeout_ms) and was killed, so its work may be half done. What it had printed:"
-                f"\nstdout:\n{stdout.text()}\nstderr:\n{stderr.text()}"
-            ) from None
         return {"exit_code": process.returncode, "stdout": stdout.text(), "stderr": stderr.text()}
 
 
@@ -89,17 +96,17 @@ class ExecuteCommand(Commands):
     """Run a program and get its exit code, stdout and stderr. There is no shell, so no pipes, globs or variables.
 
     Args:
-        cwd: The folder that programs start in.
+        cwd: The folder that programs start in; by default the config's. A sandbox needs it.
         env: Variables to add to the minimal environment.
         max_output_bytes: How much of stdout, and of stderr, is kept: half from the start and half from the end.
-        sandbox: Confines programs to `cwd`. They then need no approval.
+        sandbox: Confines programs to `cwd`. They then need no approval, unless they have `network`.
         network: Whether a sandboxed program may use the network.
         readable: More folders that a sandboxed program may read, such as a toolchain's.
     """
 
     def __init__(
         self,
-        cwd: Path = Path("."),
+        cwd: Path | None = None,
         env: dict[str, str] | None = None,
         max_output_bytes: Annotated[int, Field(ge=2)] = 20_000,
         sandbox: Literal["bubblewrap"] | None = None,
@@ -107,7 +114,11 @@ class ExecuteCommand(Commands):
         readable: tuple[Path, ...] = (),
         host: Host | None = None,
     ) -> None:
-        super().__init__(cwd, env, max_output_bytes)
+        if sandbox and cwd is None:
+            raise ConfigError(
+                'A sandbox needs "cwd", the folder that commands may change. Add it, as in "cwd": "repo".'
+            )
+        super().__init__(cwd or (host.folder if host else Path(".")), env, max_output_bytes)
         self.confine(host, sandbox, network, readable)
 
     async def invoke(self, command: Annotated[list[str], Field(min_length=1)]) -> dict[str, Any]:

@@ -6,10 +6,9 @@ import gzip
 import io
 import ssl
 import zlib
-from collections.abc import Iterable
 from contextlib import aclosing
 from functools import cached_property
-from typing import Annotated
+from typing import Annotated, NamedTuple
 
 import anyio
 import httpx
@@ -17,13 +16,23 @@ from pydantic import Field
 
 from openagents import ConfigError, ToolError
 from openagents.builtins.tools.addresses import DEFAULT_PORTS, Guard, origin
+from openagents.builtins.tools.outcomes import CAUTION, SAFE_METHODS, is_turned_away
+from openagents.builtins.tools.redaction import PLAIN_HEADERS, Secrets
 
 MAX_REDIRECTS = 10
 CONNECT_SECONDS = 10
-MIN_SECRET_CHARS = 8
+MAX_ERROR_CHARS = 4000
 RESERVED_HEADERS = {"host", "content-length", "transfer-encoding", "connection", "upgrade", "accept-encoding"}
-# Any other header could be a credential, so it does not follow a redirect to another origin.
-PORTABLE_HEADERS = {"accept", "accept-language", "content-type", "user-agent"}
+FORWARDING_STATUSES = (307, 308)  # the other redirects may come from a server that has acted
+
+
+class Answer(NamedTuple):
+    """The last URL, its response and its body. `is_in_doubt` if that is an error, yet the request may have acted."""
+
+    url: httpx.URL
+    response: httpx.Response
+    content: bytes
+    is_in_doubt: bool
 
 
 class Downloader:
@@ -50,49 +59,43 @@ class Downloader:
         values = [value for each in self._headers.values() for value in each.values()]
         if not all(value.isascii() and value.isprintable() and value == value.strip() for value in values):
             raise ConfigError("headers: a value has a line break, outer spaces or non-ASCII text. Remove that.")
-        self._secrets: set[str] = set()
-        self.keep_secret(
-            value.rpartition(" ")[2]
-            for each in self._headers.values()
-            for name, value in each.items()
-            if name.lower() not in PORTABLE_HEADERS
-        )
-
-    def keep_secret(self, values: Iterable[str]) -> None:
-        self._secrets.update(value for value in values if len(value) >= MIN_SECRET_CHARS)
-
-    def redact(self, text: str) -> str:
-        """Servers quote keys back, most of all when they reject one."""
-        for secret in self._secrets:
-            text = text.replace(secret, "[redacted]")
-        return text
+        self.secrets = Secrets()
+        for each in self._headers.values():
+            self.secrets.add_headers(each)
+        self.redact = self.secrets.redact
 
     @cached_property
     def _tls(self) -> ssl.SSLContext:
         return httpx.create_ssl_context()
 
-    async def download(
-        self, method: str, address: str, headers: dict[str, str], content: bytes = b""
-    ) -> tuple[httpx.URL, httpx.Response, bytes]:
-        """The last URL, its response and its body. Each redirect is checked like the first request."""
+    async def download(self, method: str, address: str, headers: dict[str, str], content: bytes = b"") -> Answer:
+        """Each redirect is checked like the first request."""
         headers = {name.lower(): value for name, value in headers.items() if name.lower() not in RESERVED_HEADERS}
-        url, caution = checked_url(address), ""
+        url = checked_url(address)
+        may_have_acted = False
+        note = ""
         try:
             for _ in range(MAX_REDIRECTS + 1):
                 response, body = await self._exchange(method, url, headers, content)
+                may_have_acted = may_have_acted or _may_have_acted(method, response)
                 if not response.has_redirect_location:
-                    return url.copy_with(userinfo=b""), response, body
-                caution = caution or f" The {method} request itself was received, and redirected."
+                    return Answer(
+                        url.copy_with(userinfo=b""), response, body, may_have_acted and not response.is_success
+                    )
+                note = note or f" The {method} request itself was received, and redirected."
                 previous, url = url, checked_url(response.headers["location"], url)
                 if origin(url) != origin(previous):
-                    headers = {name: value for name, value in headers.items() if name in PORTABLE_HEADERS}
+                    headers = {name: value for name, value in headers.items() if name in PLAIN_HEADERS}
                 status = response.status_code
                 if (status == 303 and method != "HEAD") or (status in (301, 302) and method == "POST"):
                     method, content = "GET", b""
                     headers.pop("content-type", None)
             raise ToolError(f"There were more than {MAX_REDIRECTS} redirects.")
         except ToolError as error:
-            raise ToolError(self.redact(f"{error}{caution}")) from None
+            text = self.redact(f"{error}{note}")
+            if may_have_acted or error.outcome == "unknown":
+                raise ToolError(f"{text} {CAUTION}", outcome="unknown") from None
+            raise ToolError(text, outcome="failed") from None
 
     async def _exchange(
         self, method: str, url: httpx.URL, headers: dict[str, str], content: bytes
@@ -110,21 +113,24 @@ class Downloader:
         for address in addresses:
             pinned = url.copy_with(host=address, userinfo=b"")
             request = httpx.Request(method, pinned, headers=sent, content=content, extensions=extensions)
+            may_have_acted = method not in SAFE_METHODS
             try:
                 async with (
                     httpx.AsyncHTTPTransport(verify=tls) as transport,
                     aclosing(await transport.handle_async_request(request)) as response,
                 ):
+                    may_have_acted = _may_have_acted(method, response)
                     return response, b"" if response.has_redirect_location else await self._read(response)
             except (httpx.ConnectError, httpx.ConnectTimeout) as error:  # nothing was sent, so another may be tried
                 fault = _reason(error)
             except httpx.LocalProtocolError as error:
-                raise ToolError(f"The request is not valid HTTP: {error}.") from error
+                raise ToolError(f"The request is not valid HTTP: {error}.", outcome="failed") from error
             except (httpx.TransportError, ssl.SSLError) as error:
-                raise ToolError(
-                    f"{url.host} may have acted on the request, but its answer failed: {_reason(error)}."
-                ) from error
-        raise ToolError(f"Cannot connect to {url.host}: {fault}.")
+                text = f"{url.host} was sent the request, but its answer failed: {_reason(error)}."
+                raise ToolError(text, outcome="unknown" if may_have_acted else "failed") from error
+            except ToolError as error:
+                raise ToolError(str(error), outcome="unknown" if may_have_acted else "failed") from error
+        raise ToolError(f"Cannot connect to {url.host}: {fault}.", outcome="failed")
 
     async def _read(self, response: httpx.Response) -> bytes:
         answered = f"The server answered {response.status_code}, but"
@@ -150,6 +156,12 @@ class Downloader:
         return inflated
 
 
+def _may_have_acted(method: str, response: httpx.Response) -> bool:
+    if method in SAFE_METHODS or response.status_code in FORWARDING_STATUSES:
+        return False
+    return not is_turned_away(response.status_code, response.headers)
+
+
 def _reason(error: BaseException) -> str:
     """On trio, only an inner exception has the message."""
     inner = error.__cause__ or error.__context__
@@ -169,6 +181,16 @@ def checked_url(address: str, base: httpx.URL | None = None) -> httpx.URL:
     raise ToolError(
         f"Refused: {shown!r:.200} is not a valid http or https URL. Write it like https://example.com/page."
     )
+
+
+def status_error(answer: Answer, body: str) -> ToolError:
+    """For a status that is no success. `body` has been redacted."""
+    status = f"The API answered {answer.response.status_code}."
+    if len(body) > MAX_ERROR_CHARS:
+        body = f"{body[:MAX_ERROR_CHARS]} [truncated: {len(body) - MAX_ERROR_CHARS} more characters]"
+    if answer.is_in_doubt:
+        return ToolError(f"{status} {CAUTION} {body}".strip(), outcome="unknown")
+    return ToolError(f"{status} {body}".strip(), outcome="failed")
 
 
 def body_text(response: httpx.Response, content: bytes) -> str | None:

@@ -21,6 +21,7 @@ from openagents.builtins.tools.confined import confined
 from openagents.builtins.tools.documents import document_format, read_document
 from openagents.builtins.tools.fence import DENY, Fence, is_content, stop_if_cancelled
 from openagents.builtins.tools.ignoring import Ignored
+from openagents.builtins.tools.own_code import OwnCode
 from openagents.builtins.tools.paging import IMAGE_TYPES, Offset, page
 
 MAX_ENTRIES = 1000
@@ -61,33 +62,12 @@ class FileTool:
         except FileNotFoundError as error:
             raise ToolError(f'"{path}" does not exist. Check the name, or list its folder.') from error
         except OSError as error:
-            raise ToolError(f'"{path}": {error.strerror}.') from error
+            raise ToolError(f'"{path}": {error.strerror}.', outcome="failed") from error
 
     def read(self, file: Path) -> bytes:
         self.check_size(file.stat().st_size)
         _check_regular(file)
         return file.read_bytes()
-
-    def write(self, file: Path, content: bytes) -> None:
-        """Readers see the old content or the new, even after a crash."""
-        self.check_size(len(content))
-        if existed := os.path.lexists(file):
-            _check_regular(file)
-            if not os.access(file, os.W_OK):
-                raise ToolError(f'"{file.name}" is read-only.')
-        file.parent.mkdir(parents=True, exist_ok=True)
-        draft = file.with_name(f".{secrets.token_hex(8)}.tmp")
-        try:
-            with draft.open("xb") as output:
-                if existed:
-                    shutil.copymode(file, draft)
-                output.write(content)
-                output.flush()
-                os.fsync(output.fileno())
-            stop_if_cancelled()
-            draft.replace(file)
-        finally:
-            draft.unlink(missing_ok=True)
 
     def check_size(self, size: int) -> None:
         if size > self.max_bytes:
@@ -145,18 +125,70 @@ def _text(path: str, content: bytes, encoding: str) -> str:
     return text
 
 
+class ChangingTool(FileTool):
+    def __init__(
+        self,
+        host: Host,
+        root: Path,
+        deny: tuple[str, ...] = DENY,
+        max_bytes: Annotated[int, Field(gt=0)] = 10_000_000,
+    ) -> None:
+        """Set the bounds.
+
+        Args:
+            root: The folder in which the model may change files.
+            deny: Globs for the names of files and folders to keep from the model. Replaces the default.
+            max_bytes: The largest file that is read whole or written.
+        """
+        super().__init__(host, root, deny, max_bytes)
+
+    @contextmanager
+    def changing(self, path: str) -> Iterator[tuple[Fence, Path]]:
+        with self.reaching(path) as (fence, file), _changing:
+            own_code = OwnCode(fence.root, self.host)
+            # A file may be imported by the name of a link to it.
+            if own_code.holds(file) or own_code.holds(Path(os.path.normpath(fence.root / path))):
+                raise ToolError(
+                    f'"{path}" cannot be changed: it is part of the program that runs this agent, '
+                    "or would be imported by it. Use another name or folder."
+                )
+            stop_if_cancelled()
+            yield fence, file
+
+    def write(self, file: Path, content: bytes) -> None:
+        """Readers see the old content or the new, even after a crash."""
+        self.check_size(len(content))
+        if existed := os.path.lexists(file):
+            _check_regular(file)
+            if not os.access(file, os.W_OK):
+                raise ToolError(f'"{file.name}" is read-only.')
+        file.parent.mkdir(parents=True, exist_ok=True)
+        draft = file.with_name(f".{secrets.token_hex(8)}.tmp")
+        try:
+            with draft.open("xb") as output:
+                if existed:
+                    shutil.copymode(file, draft)
+                output.write(content)
+                output.flush()
+                os.fsync(output.fileno())
+            stop_if_cancelled()
+            draft.replace(file)
+        finally:
+            draft.unlink(missing_ok=True)
+
+
 @tool(name="write_file", sequential=True)
-class WriteFile(FileTool):
+class WriteFile(ChangingTool):
     """Create a text file, with any missing folders, or replace all that a file holds."""
 
     def invoke(self, path: RelativePath, content: str) -> str:
-        with self.reaching(path) as (_, file), _changing:
+        with self.changing(path) as (_, file):
             self.write(file, data := content.encode())
         return f'Wrote {len(data)} bytes to "{path}".'
 
 
 @tool(name="edit_file", sequential=True)
-class EditFile(FileTool):
+class EditFile(ChangingTool):
     """Replace an exact piece of text in a file, leaving the rest as it is. Read the file first."""
 
     def invoke(
@@ -173,7 +205,7 @@ class EditFile(FileTool):
             new_text: What to put in its place.
             replace_all: Replace every occurrence.
         """
-        with self.reaching(path) as (_, file), _changing:
+        with self.changing(path) as (_, file):
             content = self.read(file)
             if b"\0" in content:
                 raise ToolError(f'"{path}" is binary or UTF-16, and only UTF-8 text can be edited.')
@@ -193,11 +225,11 @@ class EditFile(FileTool):
 
 
 @tool(name="delete_file", sequential=True)
-class DeleteFile(FileTool):
+class DeleteFile(ChangingTool):
     """Delete one file or one empty folder, for good."""
 
     def invoke(self, path: RelativePath) -> str:
-        with self.reaching(path) as (fence, file), _changing:
+        with self.changing(path) as (fence, file):
             if (fence.root / path).is_symlink():
                 (fence.resolve(str(Path(path).parent)) / Path(path).name).unlink()  # the link, not its target
             elif file == fence.root:

@@ -12,6 +12,7 @@ from difflib import get_close_matches
 from fnmatch import fnmatchcase
 from functools import partial
 from importlib import import_module
+from itertools import pairwise
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Literal
 
@@ -19,8 +20,9 @@ import anyio
 import httpx
 from pydantic import BeforeValidator, PositiveInt
 
-from openagents import ConfigError, Context, Host, PluginError, Tool, tool
+from openagents import ConfigError, Context, Host, PluginError, Tool, ToolError, tool
 from openagents.builtins.extras import require
+from openagents.builtins.tools.redaction import Secrets
 
 if TYPE_CHECKING:
     from openagents.builtins.tools.mcp_link import Link
@@ -54,8 +56,8 @@ class MCPTools:
         disabled: Offer nothing and start nothing.
         description: Accepted in a pasted block, and ignored.
         timeout: Ignored likewise, since its unit varies. Set `timeout_ms` on the tool entry.
-        autoApprove: Ignored likewise. Use `approval`.
-        alwaysAllow: Ignored likewise. Use `approval`.
+        autoApprove: Names or globs of the tools that need no approval. Every other tool then needs it.
+        alwaysAllow: The same as `autoApprove`.
         optional: If the server cannot be reached, log a warning and run without its tools.
     """
 
@@ -88,6 +90,10 @@ class MCPTools:
             "exclude": exclude or [],
             "approval": approval if isinstance(approval, list) else ["*"] * approval,
         }
+        self._unattended: list[str] | None = None
+        if autoApprove is not None or alwaysAllow is not None:
+            self._unattended = [*(autoApprove or ()), *(alwaysAllow or ())]
+        self._secrets = Secrets()
         self._timeout_s = connect_timeout_ms / 1000
         self._is_optional, self._rests_until = optional, 0.0
         # By process id. A forked child must neither use its parent's connection nor let it be collected and closed.
@@ -100,11 +106,15 @@ class MCPTools:
             self._label = Path(command).name
             self._address: dict[str, Any] = {"command": _program(command), "args": [*args], "env": env}
             self._address["cwd"] = cwd or host.folder
+            self._secrets.add((env or {}).values())
+            host.protected_paths |= _program_files(self._address["cwd"], command, args)
         elif url and not (command or args or env or cwd) and kind != "stdio":
             address = _checked_url(url)
             self._label = address.netloc.decode()  # the rest of a URL may hold a key
             is_sse = kind == "sse" if kind else address.path.rstrip("/").endswith("/sse")
             self._address = {"url": url, "headers": _checked_headers(headers or {}), "is_sse": is_sse}
+            self._secrets.add_headers(self._address["headers"])
+            self._secrets.add([address.password, *(value for _, value in address.params.multi_items())])
         else:
             raise ConfigError(
                 'give either "command" (with "args", "env", "cwd") for a stdio server, '
@@ -131,7 +141,7 @@ class MCPTools:
                 each.description or each.title or "",
                 {"properties": {}, **each.input_schema},  # some providers refuse an object without them
                 partial(self._invoke, each.name),
-                approval=self._matches("approval", each.name),
+                approval=self._needs_approval(each.name),
             )
             for each in listed
             if self._matches("include", each.name) and not self._matches("exclude", each.name)
@@ -160,6 +170,15 @@ class MCPTools:
         except anyio.get_cancelled_exc_class():
             link.doubt()  # here, since the next call may reach the background loop before this cancellation does
             raise
+        except ToolError as error:
+            raise ToolError(self._secrets.redact(str(error)), outcome=error.outcome) from None
+        except PluginError as error:
+            raise PluginError(self._secrets.redact(str(error))) from None
+
+    def _needs_approval(self, name: str) -> bool:
+        if self._unattended is not None and not any(fnmatchcase(name, pattern) for pattern in self._unattended):
+            return True
+        return self._matches("approval", name)
 
     def _matches(self, option: str, name: str) -> bool:
         return any(fnmatchcase(name, pattern) for pattern in self._patterns[option])
@@ -181,6 +200,16 @@ def _program(command: str) -> str:
     if sys.prefix != sys.base_prefix and Path(command).name == command:
         return shutil.which(command, path=Path(sys.executable).parent) or command
     return command
+
+
+def _program_files(cwd: Path, command: str, args: Sequence[str]) -> set[Path]:
+    """The files that a command line names. One of them is the server's code."""
+    names = [command, *args]
+    for flag, module in pairwise(args):
+        if flag == "-m":
+            stem = module.replace(".", "/")
+            names += [f"{stem}.py", f"{stem}/__init__.py", f"{stem}/__main__.py"]
+    return {cwd / name for name in names if os.path.isfile(cwd / name)}
 
 
 def _checked_url(url: str) -> httpx.URL:

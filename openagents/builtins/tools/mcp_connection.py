@@ -1,9 +1,11 @@
 """One connection to an MCP server, from its start to its end."""
 
+import json
 import math
 import ssl
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
+from contextvars import ContextVar
 from typing import Any
 
 import anyio
@@ -12,13 +14,35 @@ from mcp import Client, MCPError, StdioServerParameters, stdio_client, types
 from mcp.client.sse import sse_client
 from mcp.client.streamable_http import streamable_http_client
 from mcp.shared.dispatcher import ProgressFnT
+from mcp.shared.exceptions import SessionNotFoundError
 from mcp.types.version import HANDSHAKE_PROTOCOL_VERSIONS
 
 from openagents.builtins.providers.routes import Route
+from openagents.builtins.tools.outcomes import is_turned_away
 
 MAX_EVENT_BYTES = 32 * 1024 * 1024
 MAX_PAGES = 1000
 PROBE_S, CLOSE_S = 2, 10
+
+
+class HTTPFailure(Exception):
+    """The request that carried a call was answered with an HTTP error."""
+
+    def __init__(self, response: httpx2.Response) -> None:
+        self.status = response.status_code
+        self.is_turned_away = is_turned_away(response.status_code, response.headers)
+
+
+class Call:
+    """Calls share a connection, so each keeps its own `failure`."""
+
+    def __init__(self) -> None:
+        self.failure: HTTPFailure | None = None
+        self.waiting = anyio.CancelScope()
+
+
+# The SDK sends each request in the context of the task that made it.
+_current_call: ContextVar[Call | None] = ContextVar("current_mcp_call", default=None)
 
 
 class Connection:
@@ -81,15 +105,26 @@ class Connection:
         return not timer.cancelled_caught
 
     async def call(self, name: str, params: dict[str, Any], report: ProgressFnT) -> types.CallToolResult:
+        """Raises `HTTPFailure` if that is why there is no result, with the SDK's own error as its cause."""
+        call = Call()
+        token = _current_call.set(call)
         self._calls += 1
         try:
-            result = await self._client.call_tool(name, params, progress_callback=report)
-            self._was_spared = False
-            return result
+            with call.waiting:
+                result = await self._client.call_tool(name, params, progress_callback=report)
+                self._was_spared = False
+                return result
+        except Exception as error:
+            if call.failure is None or isinstance(error, SessionNotFoundError):
+                raise
+            raise call.failure from error
         finally:
+            _current_call.reset(token)
             self._calls -= 1
             if self.is_retired:
                 self.retire()
+        assert call.failure
+        raise call.failure
 
     async def tools(self) -> list[types.Tool]:
         if self._listed is not None:
@@ -116,6 +151,9 @@ class Connection:
         while isinstance(error, BaseExceptionGroup):
             error = error.exceptions[0]
         via = f" (through the proxy {self._route.proxy_address})" if self._route and self._route.proxy else ""
+        if isinstance(error, HTTPFailure):
+            said = f": {error.__cause__.message}" if isinstance(error.__cause__, MCPError) else ""
+            return f"it answered HTTP {error.status}{via}{said}"
         if self._refusal:
             return f"it answered HTTP {self._refusal}{via}"
         if distrust := _certificate_error(error):
@@ -133,7 +171,12 @@ class Connection:
             self._changes += 1
 
     async def _on_response(self, response: httpx2.Response) -> None:
-        if response.request.method == "POST" or self._address["is_sse"]:
+        if (call := _current_call.get()) and _is_tool_call(response.request):
+            call.failure = HTTPFailure(response) if response.is_error else None
+            if call.failure and self._address["is_sse"]:  # that transport tells nobody, and sends nothing more
+                call.waiting.cancel()
+                self.retire()
+        elif response.request.method == "POST" or self._address["is_sse"]:
             self._refusal = response.status_code if response.is_error else None
         if response.status_code == 400 and "mcp-session-id" in response.request.headers:
             response.status_code = 404  # what the protocol asks of a server that has forgotten a session
@@ -186,6 +229,10 @@ class Connection:
                 tasks.start_soon(relay, incoming)
                 yield source, outgoing
                 tasks.cancel_scope.cancel()
+
+
+def _is_tool_call(request: httpx2.Request) -> bool:
+    return request.method == "POST" and json.loads(request.read()).get("method") == "tools/call"
 
 
 def _trust(route: Route) -> ssl.SSLContext:

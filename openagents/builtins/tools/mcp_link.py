@@ -11,8 +11,9 @@ from mcp.shared.exceptions import SessionNotFoundError
 
 from openagents import Host, PluginError, ToolError
 from openagents.builtins.providers.routes import Route, is_loopback
-from openagents.builtins.tools.mcp_connection import Connection
+from openagents.builtins.tools.mcp_connection import Connection, HTTPFailure
 from openagents.builtins.tools.mcp_results import tool_result
+from openagents.builtins.tools.outcomes import CAUTION
 
 REFUSALS = (types.INVALID_PARAMS, types.METHOD_NOT_FOUND)
 
@@ -51,20 +52,18 @@ class Link:
         try:
             connection = await self._connected()
         except PluginError as error:
-            raise ToolError(f"This call did not run. {error}") from None
+            raise ToolError(f"This call did not run. {error}", outcome="failed") from None
         try:
             result = await connection.call(name, params, report)
         except Exception as error:
             fault = connection.explain(error)
+            if _is_refusal(error):
+                raise ToolError(f"{self._server} refused this call: {fault}", outcome="failed") from None
             if not _never_ran(error):
-                if isinstance(error, MCPError) and error.code in REFUSALS:
-                    raise ToolError(f"{self._server} refused this call: {error.message}") from None
-                raise ToolError(
-                    f"{self._server} gave no result ({fault}): the call's outcome is unknown. "
-                    "Check before you repeat it."
-                ) from None
+                raise ToolError(f"{self._server} gave no result ({fault}). {CAUTION}", outcome="unknown") from None
             if not again:
-                raise ToolError(f"This call did not run. {self._server} did not take it: {fault}.") from None
+                text = f"This call did not run. {self._server} did not take it: {fault}."
+                raise ToolError(text, outcome="failed") from None
             connection.retire()
             return await self.call(name, params, report, again=False)
         return tool_result(result)
@@ -94,6 +93,12 @@ class Link:
 def _route(url: httpx.URL, host: Host) -> Route:
     route = Route.to(url, host.env, host.folder)
     return route._replace(proxy=None) if is_loopback(url.host) else route
+
+
+def _is_refusal(error: Exception) -> bool:
+    if isinstance(error, HTTPFailure):
+        return error.is_turned_away
+    return isinstance(error, MCPError) and error.code in REFUSALS
 
 
 def _never_ran(error: Exception) -> bool:

@@ -1,9 +1,10 @@
 """Confines a command to one folder, with bubblewrap."""
 
 import os
+import secrets
 import shutil
 from collections.abc import AsyncIterator, Iterator, Sequence
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import BinaryIO, NamedTuple
@@ -12,6 +13,7 @@ import anyio
 
 from openagents import ConfigError, Host
 from openagents.builtins.tools.fence import Fence
+from openagents.builtins.tools.own_code import CACHE_FOLDER, OwnCode
 
 # Not all of /usr: container images keep the application, and its keys, in /usr/src.
 PROGRAMS = [
@@ -28,10 +30,14 @@ OWN_VARIABLES = {"HOME": "/tmp", "TMPDIR": "/tmp", "TEMP": "/tmp"}
 
 
 class Launch(NamedTuple):
-    """What goes before a command, and the file that bubblewrap reports to."""
+    """What goes before a command, and the file that bubblewrap reports to.
+
+    Once the command has ended, `set_aside` names the files that it made and that this program would have imported.
+    """
 
     prefix: list[str]
     status: BinaryIO
+    set_aside: list[str]
 
     def has_run(self) -> bool:
         """Bubblewrap's own failures exit with 1, like a command's. It reports a code only for a command that ran."""
@@ -58,11 +64,34 @@ class Bubblewrap:
             empty.touch()
             hosts.write_text("127.0.0.1 localhost\n::1 localhost\n")
             network = ["--share-net"] if self.network else ["--ro-bind", str(hosts), "/etc/hosts"]
-            mounts = await anyio.to_thread.run_sync(self._mounts, str(empty))
+            own_code = await anyio.to_thread.run_sync(OwnCode, self.root, self.host)
+            kept = await anyio.to_thread.run_sync(own_code.in_root)
+            links = {path: path.readlink() for path in kept if path.is_symlink()}
+            mounts = await anyio.to_thread.run_sync(self._mounts, str(empty), kept)
             reporting = ["--json-status-fd", str(status.fileno())]
-            yield Launch([self.program, *ISOLATION, *reporting, *OWN_FOLDERS, *network, *mounts, "--"], status)
+            launch = Launch([self.program, *ISOLATION, *reporting, *OWN_FOLDERS, *network, *mounts, "--"], status, [])
+            try:
+                yield launch
+            finally:
+                with anyio.CancelScope(shield=True):
+                    launch.set_aside.extend(await anyio.to_thread.run_sync(self._set_aside, own_code, kept, links))
 
-    def _mounts(self, empty: str) -> list[str]:
+    def _set_aside(self, own_code: OwnCode, kept: set[Path], links: dict[Path, Path]) -> list[str]:
+        """No mount can hold a link or keep a file from being made, so those are put right afterwards."""
+        lost = {link for link, target in links.items() if not link.is_symlink() or link.readlink() != target}
+        names = []
+        for path in sorted((own_code.in_root() - kept) | lost):
+            with suppress(FileNotFoundError):
+                if path.parent.name == CACHE_FOLDER and not path.is_dir():
+                    path.unlink()
+                else:
+                    path.rename(path.with_name(f"{path.name}.{secrets.token_hex(4)}.refused"))
+                    names.append(os.path.relpath(path, os.path.realpath(self.root)))
+        for link in lost:
+            link.symlink_to(links[link])
+        return names
+
+    def _mounts(self, empty: str, own_code: set[Path]) -> list[str]:
         """A later mount covers an earlier one. The root keeps its path, which virtual environments rely on."""
         fence = Fence(self.root, self.host, self.deny)
         root = fence.resolve(".")
@@ -74,9 +103,11 @@ class Bubblewrap:
                 mounts += _hiding(private, path / private.relative_to(path.resolve()), empty)
         mounts += ["--bind", str(root), str(root)]
         # A mount point cannot be renamed, so no command can move a private file to where the next one may read it.
-        parents = {parent for private in _inside(root, fence.private_paths) for parent in private.parents}
+        parents = {parent for path in (*_inside(root, fence.private_paths), *own_code) for parent in path.parents}
         for parent in sorted(parent for parent in parents if root in parent.parents):
             mounts += ["--bind", str(parent), str(parent)]
+        for path in sorted(path for path in own_code if not path.is_symlink()):
+            mounts += ["--ro-bind-try", str(path), str(path)]
         for path in fence.hidden():
             if path.name == ".git":  # readable for `git diff`; but its hooks run outside, and its config holds tokens
                 mounts += ["--ro-bind", str(path), str(path)]

@@ -1,13 +1,17 @@
 """Tools that speak HTTP, to public addresses unless the config allows others."""
 
 import json
+from contextlib import nullcontext
+from functools import partial
 from typing import Annotated, Any, Literal
 
+import anyio
 from pydantic import BeforeValidator, Field
 
 from openagents import Attachment, ToolError, tool
 from openagents.builtins.tools.confined import confined
-from openagents.builtins.tools.download import Downloader, body_text
+from openagents.builtins.tools.download import Downloader, body_text, status_error
+from openagents.builtins.tools.outcomes import SAFE_METHODS, timing_out_with
 from openagents.builtins.tools.paging import IMAGE_TYPES, Offset, page
 
 Url = Annotated[str, Field(max_length=16_384, description="A full http or https URL.")]
@@ -35,13 +39,20 @@ class HttpRequest(Downloader):
         """
         if isinstance(body, dict | list):
             body, headers = json.dumps(body), {"content-type": "application/json", **(headers or {})}
-        final, response, content = await self.download(method, url, headers or {}, (body or "").encode())
+        timed_out = partial(ToolError, f"The {method} request timed out (timeout_ms).", outcome="failed")
+        deadline = anyio.current_effective_deadline()
+        with timing_out_with(deadline, timed_out) if method in SAFE_METHODS else nullcontext():
+            answer = await self.download(method, url, headers or {}, (body or "").encode())
+        final, response, content, is_in_doubt = answer
         text = body_text(response, content)
+        text = f"<{len(content)} bytes of binary data>" if text is None else self.redact(text)
+        if is_in_doubt and response.is_error:
+            raise status_error(answer, text)
         return {
             "status": response.status_code,
             "url": self.redact(str(final)),
             "headers": {name: self.redact(value) for name, value in response.headers.items() if name != "set-cookie"},
-            "body": f"<{len(content)} bytes of binary data>" if text is None else self.redact(text),
+            "body": text,
         }
 
 
@@ -52,7 +63,7 @@ class WebFetch(Downloader):
     idempotent = True
 
     async def invoke(self, url: Url, offset: Offset = 0) -> str | Attachment:
-        final, response, content = await self.download("GET", url, {"accept": "text/html, text/*;q=0.9, */*;q=0.5"})
+        final, response, content, _ = await self.download("GET", url, {"accept": "text/html, text/*;q=0.9, */*;q=0.5"})
         if not response.is_success:
             raise ToolError(f"{final.host} answered {response.status_code} {self.redact(response.reason_phrase)}.")
         media_type = response.headers.get("content-type", "text/html").partition(";")[0].strip().lower()

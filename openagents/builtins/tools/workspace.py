@@ -43,12 +43,12 @@ class Workspace:
 
     Args:
         root: The folder that the file tools may not leave, and that commands start in.
-        sandbox: Confines commands to `root`. They then need no approval.
+        sandbox: Confines commands to `root`. They then need no approval, unless they have `network`.
         network: Whether a sandboxed command may use the network.
         readable: More folders that a sandboxed command may read, such as a toolchain's.
         env: Variables to add to a command's minimal environment.
         exclude: Names or globs of tools to leave out.
-        approval: Names or globs of tools that need approval, besides a shell with no sandbox, or true for all.
+        approval: Names or globs of tools that need approval, besides an unconfined shell, or true for all.
         prefix: Put before each tool's name, to tell two workspaces apart.
         deny: Globs for the names of files and folders to keep from the model. Replaces the default.
         max_bytes: The largest file that is read whole or written.
@@ -58,7 +58,7 @@ class Workspace:
     def __init__(
         self,
         host: Host,
-        root: Path = Path("."),
+        root: Path,
         sandbox: Literal["bubblewrap"] | None = None,
         network: bool | None = None,
         readable: tuple[Path, ...] = (),

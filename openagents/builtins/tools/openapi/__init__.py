@@ -13,18 +13,17 @@ from pydantic import Field
 
 from openagents import Attachment, ConfigError, Context, Host, Tool, ToolError, tool
 from openagents.builtins.tools.addresses import Guard, origin
-from openagents.builtins.tools.download import Downloader, body_text, checked_url
+from openagents.builtins.tools.download import Answer, Downloader, body_text, checked_url, status_error
 from openagents.builtins.tools.openapi.document import MAX_BYTES, Document, Unusable
 from openagents.builtins.tools.openapi.encoding import encode, escaped
 from openagents.builtins.tools.openapi.operations import Inputs, Operation, bare, inputs, is_json, operations, server
 from openagents.builtins.tools.openapi.schemas import Schemas, checker
+from openagents.builtins.tools.outcomes import SAFE_METHODS
 from openagents.builtins.tools.paging import IMAGE_TYPES
 from openagents.builtins.tools.selection import Selection
 
 FETCH_SECONDS = 60
 MAX_PROBLEMS = 20
-MAX_ERROR_CHARS = 4000
-READING_METHODS = ("GET", "HEAD", "OPTIONS")
 SHOWN_HEADERS = ("link", "location")  # the next page, and what was created
 
 
@@ -79,6 +78,7 @@ class OpenAPI:
                 content = opened.read(MAX_BYTES + 1)
         except OSError as error:
             raise ConfigError(f"{file}: {error.strerror}. Give a file, or a URL that starts with https://.") from error
+        host.protected_paths.add(file)  # it says where the keys go
         self._tools = self._tools_from(content, None)
 
     async def tools(self) -> list[Tool]:
@@ -92,12 +92,12 @@ class OpenAPI:
         try:
             with anyio.fail_after(FETCH_SECONDS):
                 # A public document is often on another's host, so the keys go only if they are asked for.
-                final, response, content = await Downloader(self._allow_private, None, MAX_BYTES).download(
+                final, response, content, _ = await Downloader(self._allow_private, None, MAX_BYTES).download(
                     "GET", str(url), {}
                 )
                 if response.status_code in (401, 403) and origin(url) == origin(api):
                     keyed = url.copy_merge_params(self._query) if self._query else url
-                    final, response, content = await self._client(api, MAX_BYTES).download("GET", str(keyed), {})
+                    final, response, content, _ = await self._client(api, MAX_BYTES).download("GET", str(keyed), {})
         except (ToolError, TimeoutError) as error:
             reason = str(error) or f"It took over {FETCH_SECONDS} seconds."
             raise ConfigError(f"cannot fetch {self._label}. {reason}") from None
@@ -107,7 +107,7 @@ class OpenAPI:
 
     def _client(self, api: httpx.URL, max_bytes: int) -> Downloader:
         client = Downloader(self._allow_private, {str(api): self._headers}, max_bytes)
-        client.keep_secret(form for value in self._query.values() for form in (value, escaped(value)))
+        client.secrets.add(self._query.values())
         return client
 
     def _tools_from(self, content: bytes, fetched_from: httpx.URL | None) -> list[Tool]:
@@ -166,7 +166,7 @@ class OpenAPI:
     ) -> Tool:
         configured = {("header", name.lower()) for name in self._headers} | {("query", name) for name in self._query}
         taken = inputs(document, operation, configured)
-        schema, reads = schemas.arguments(taken.schemas, taken.required), operation.method in READING_METHODS
+        schema, reads = schemas.arguments(taken.schemas, taken.required), operation.method in SAFE_METHODS
         return Tool(
             self._prefix + operation.name,
             operation.description,
@@ -194,8 +194,7 @@ class OpenAPI:
         query = [pair for pair in query if pair.partition("=")[0] not in fixed] + [*map("=".join, fixed.items())]
         address = base + path + "?" * bool(query) + "&".join(query)
         headers = {"accept": "application/json, */*;q=0.5", **headers}
-        _, response, content = await client.download(operation.method, address, headers, content)
-        return _result(client, response, content)
+        return _result(client, await client.download(operation.method, address, headers, content))
 
 
 def _configured_url(option: str, address: str) -> httpx.URL:
@@ -207,7 +206,8 @@ def _configured_url(option: str, address: str) -> httpx.URL:
         ) from None
 
 
-def _result(client: Downloader, response: httpx.Response, content: bytes) -> Any:
+def _result(client: Downloader, answer: Answer) -> Any:
+    _, response, content, _ = answer
     media_type = bare(response.headers.get("content-type", ""))
     if response.is_success and media_type in IMAGE_TYPES:
         return Attachment.from_bytes(content, media_type)
@@ -219,7 +219,7 @@ def _result(client: Downloader, response: httpx.Response, content: bytes) -> Any
             text = json.dumps(json.loads(text, parse_constant=str), ensure_ascii=False)
     body = text = client.redact(text)
     if not response.is_success:
-        raise ToolError(f"The API answered {response.status_code}. {text[:MAX_ERROR_CHARS]}".strip())
+        raise status_error(answer, text)
     if is_json(media_type):
         with suppress(ValueError, RecursionError):
             body = json.loads(text)
