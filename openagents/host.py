@@ -31,7 +31,6 @@ class Host(Injected):
         self.env: Mapping[str, str] = config._env
         self.private_paths: set[Path] = {*config._private_files}
         self.protected_paths: set[Path] = set()
-        self._windows: dict[str, int] = {}  # the token limits that servers have stated, by model and server
         self._background = Background()
 
     def import_object(self, path: str) -> Any:

@@ -57,6 +57,11 @@ class Model:
         is_needed = self.config.model and not (self.config.prices and self.config.context_window)
         return listing(self.config.model, self.vendor) if is_needed else None
 
+    @property
+    def window(self) -> int | None:
+        """In tokens, as it is configured or listed."""
+        return self.config.context_window or (self.listing.context_window if self.listing else None)
+
 
 @dataclass(slots=True)
 class BuiltAgent:

@@ -218,7 +218,8 @@ def _trim_span(trim: kinds.Trim, now: float) -> Span:
         trim.summary and f"a summary of {count(len(trim.summary), 'character')}",
     ]
     kind = "repair" if repairs and not any(changes) else "compaction"
-    summary = ", ".join(str(change) for change in (*changes, *repairs) if change) or "the model's limit was learned"
+    uncut = "the model's limit was learned" if trim.windows else "nothing is left out"
+    summary = ", ".join(str(change) for change in (*changes, *repairs) if change) or uncut
     return Span(kind, "", now, now, "completed", summary=summary, details={"Changes": summary})
 
 

@@ -3,9 +3,12 @@
 from collections.abc import Awaitable, Callable
 from dataclasses import replace
 
-from openagents.engine import reshaping, window
+from openagents.config.build import Model
+from openagents.engine import window
 from openagents.engine.memory import ASIDE, Shown
 from openagents.engine.models import Exchange, generated
+from openagents.engine.replay import digest
+from openagents.engine.run import Run
 from openagents.engine.window import GONE, Line, Plan
 from openagents.errors import ProviderError
 from openagents.journal.records import FORMAT, Sample, Trim
@@ -15,25 +18,49 @@ Summarizer = Callable[[list[Message], str], Awaitable[str]]
 
 KEEP = 0.3  # of the room, after a compaction: rare and deep is what keeps the server's cache useful
 MAX_REPLY_ROOM, MIN_SUMMARY_CHARS = 8192, 400
+LEFT_OUT = "[Earlier messages of this conversation are left out.]"
+TOO_LARGE = (
+    "The instructions, the tools, the input and the prompt do not fit in llm.context_window ({} tokens). Send less."
+)
 
 
 class Fitting:
-    """`trim` is what the next request is made with. `fixed` is the size of its system message and tools,
-    and `cap` the most tokens that the reply may have.
+    """One ask's conversation, as one model is sent it.
+
+    Attributes:
+        trim: What the next request is made with.
+        corrections: How many of the last messages are about a reply that could not be used.
+        fixed: The size of the system message and the tools, and `added` that of what hooks add.
+        cap: The most tokens that the reply may have.
+        guesses: How many changes `trim` has that a refusal only suggested. With any, it is not journaled.
     """
 
     def __init__(
-        self, exchange: Exchange, turns: list[Shown], fixed: int, cap: int | None, summarize: Summarizer | None
-    ):
-        self.exchange, self.run, self.model = exchange, exchange.run, exchange.model
-        self.turns, self.fixed, self.cap, self.summarize = turns, fixed, cap, summarize
+        self,
+        exchange: Exchange,
+        turns: list[Shown],
+        corrections: int,
+        fixed: int,
+        cap: int | None,
+        summarize: Summarizer | None,
+    ) -> None:
+        self.exchange = exchange
+        self.run = exchange.run
+        self.model = exchange.model
+        self.turns = turns
+        self.corrections = corrections
+        self.fixed = fixed
+        self.added = 0
+        self.cap = cap
+        self.summarize = summarize
+        self.guesses = 0
         self.is_aside = turns[-1].name.startswith(ASIDE)
         self.may_compact = self.run.setup.limits.compaction != "off"
         trim = self.run.trim
         if not (trim and self.may_compact):
             trim = Trim(format=FORMAT, owner=self.run.key, repairs=trim.repairs if trim else {})
         self.trim = self.opening = self._recorded = trim
-        self._applied: tuple[Trim, int, list[Message]] | None = None
+        self._applied: tuple[Trim, list[Message]] | None = None
 
     @property
     def repairs(self) -> list[str]:
@@ -42,30 +69,56 @@ class Fitting:
     def lines(self) -> list[Line]:
         return window.lines_of(self.turns, self.trim.cuts)
 
+    def plan(self) -> Plan:
+        return Plan(self.lines(), self.trim, self.corrections)
+
     def messages(self) -> list[Message]:
-        """They are measured and then sent, so they are kept until `trim` is replaced or turns are dropped."""
-        if not (self._applied and self._applied[0] is self.trim and self._applied[1] == len(self.turns)):
+        """They are measured and then sent, so they are kept until `trim` is replaced."""
+        if not (self._applied and self._applied[0] is self.trim):
             cuts, repairs = self.trim.cuts, {*self.repairs}
-            shown = [window.shown(line, cuts.get(line.key), repairs) for line in self.lines()]
-            self._applied = self.trim, len(self.turns), shown
-        return self._applied[2]
+            self._applied = self.trim, [window.shown(line, cuts.get(line.key), repairs) for line in self.lines()]
+        return self._applied[1]
+
+    @property
+    def preface(self) -> str:
+        """What joins the system message, in place of the messages that are gone."""
+        if not self.is_aside and self.trim.summary:
+            return f"[Summary of the earlier conversation]\n{self.trim.summary}"
+        has_unread_turns = self.trim.first_turn > 0 and not self.is_aside
+        is_shorter = len(self.messages()) < sum(len(turn.messages) for turn in self.turns)
+        return LEFT_OUT if has_unread_turns or is_shorter else ""
 
     @property
     def _overhead(self) -> int:
-        return self.fixed + (0 if self.is_aside else window.bytes_in(self.trim.summary))
+        return self.fixed + self.added + window.bytes_in(self.preface)
 
     def size(self) -> int:
         return self._overhead + sum(map(window.size_of, self.messages()))
 
     def least_size(self) -> int:
         """What no compaction takes away."""
-        plan = Plan(self.lines(), self.trim)
-        return self._overhead + plan.total(plan.input)
+        plan = self.plan()
+        return self._overhead + plan.total(plan.asked)
 
-    def _window(self) -> int | None:
-        """What the session once met gives way to a configured window, since a server can be given a larger one."""
-        met = None if self.model.config.context_window else self.trim.windows.get(self.model.origin)
-        return min(filter(None, [self.run.window_of(self.model), met]), default=None)
+    def measure(self, request: Request) -> bool:
+        """Allow for what hooks did to this request. False if there are none."""
+        if "before_model" not in self.run.hooks:
+            return False
+        self.added = max(self.added + window.size_of_request(request) - self.size(), 0)
+        self.cap = request.options.get("max_tokens") or self.cap
+        return True
+
+    @property
+    def _window_key(self) -> str:
+        """A server can be given a larger window, so what the session met lapses when the configured one changes."""
+        configured = self.model.config.context_window
+        return f"{self.model.origin} {configured}" if configured else self.model.origin
+
+    def known_window(self) -> int | None:
+        return min(filter(None, [self.model.window, self.trim.windows.get(self._window_key)]), default=None)
+
+    def learn_window(self, tokens: int) -> None:
+        self.trim = replace(self.trim, windows=self.trim.windows | {self._window_key: tokens})
 
     def room(self, tokens: int) -> float:
         """The bytes that a request may take, and leave room for the reply."""
@@ -76,38 +129,30 @@ class Fitting:
         """An estimate may be too high, so only what is well over the window is never tried."""
         return window.tokens_in(self.least_size(), self.run.sample) > 1.25 * tokens
 
-    async def make_room(self) -> None:
-        """Compact if the request would not fit the known window."""
-        tokens = self._window()
+    async def make_room(self) -> bool:
+        """Compact if the request would not fit the known window. False if that changes nothing."""
+        tokens = self.known_window()
         if tokens is None or not self.may_compact or self.size() <= self.room(tokens):
-            return
-        if not self.is_hopeless(tokens):
-            await self.compact(self.room(tokens), KEEP)
-            await self.record()
-        elif tokens == self.model.config.context_window:
-            why = f"The input, instructions and tools do not fit in llm.context_window ({tokens} tokens). Send less."
-            raise ProviderError(why, context_overflow=True)
-
-    async def accept(self, request: Request, reply: Reply) -> None:
-        """The server answered: keep what that took, learn from its count, and undo any renaming of keys."""
-        if "keys" in self.repairs:
-            names = {plain: key for key, plain in reshaping.plain_names(request).items()}
-            reply.tool_calls = [replace(x, params=reshaping.renamed(x.params, names)) for x in reply.tool_calls]
+            return False
+        if self.is_hopeless(tokens):
+            if tokens == self.model.config.context_window:
+                raise ProviderError(TOO_LARGE.format(tokens), context_overflow=True)
+            return False
+        is_changed = await self.compact(self.room(tokens), KEEP)
         await self.record()
-        if (tokens := reply.usage.total_tokens - generated(reply.usage)) and self._window():
-            size = sum(map(window.size_of, request.messages)) + window.size_of_tools(request.tools)
-            self.run.sample = Sample(size, max(min(tokens, size + 1000), size // 8))
+        return is_changed
 
     async def compact(self, room: float, keep: float) -> bool:
         """False if it changes nothing."""
-        lines, summary = self.lines(), self.trim.summary
-        (plan := Plan(lines, self.trim)).fit(room - self._overhead, keep, clear=not self.summarize)
+        plan, summary = self.plan(), self.trim.summary
+        plan.fit(room - self._overhead, keep, clear=not self.summarize)
         if self.summarize and plan.dropped:
-            going = self.messages()[: lines.index(plan.dropped[-1]) + 1]
-            if written := await self.summarize(going, summary):
-                summary = written[: max(int(room * KEEP / 2), MIN_SUMMARY_CHARS)]
+            going = self.messages()[: self.lines().index(plan.dropped[-1]) + 1]
+            if written := await self.summarize(going, self.preface):
+                summary = window.clipped(written, max(int(room * KEEP / 2), MIN_SUMMARY_CHARS))
             else:
-                (plan := Plan(lines, self.trim)).fit(room - self._overhead, keep, clear=True)
+                plan = self.plan()
+                plan.fit(room - self._overhead, keep, clear=True)
         if plan.cuts == self.trim.cuts:
             return False
         self.trim = window.pruned(replace(self.trim, cuts=plan.cuts, summary=summary), self.turns)
@@ -116,11 +161,51 @@ class Fitting:
     async def record(self) -> None:
         """Journal `trim`, so that later asks, turns and resumes start from it."""
         trim, before = self.trim, self._recorded
-        if trim is before:
+        if trim is before or self.guesses:
             return
         self.run.trim = self._recorded = trim
         self.run.journal.add(replace(trim, position=0))
         await self.run.replay.flush()
-        if trim is not self.opening and trim.cuts != before.cuts:
-            gone = [x for x in self.turns if trim.cuts.get(x.name) == GONE and before.cuts.get(x.name) != GONE]
+        if trim is not self.opening:
+            self.announce_cuts(before)
+
+    def announce_cuts(self, before: Trim) -> None:
+        cuts = self.trim.cuts
+        if cuts != before.cuts:
+            gone = [x for x in self.turns if cuts.get(x.name) == GONE and before.cuts.get(x.name) != GONE]
             self.exchange.emit("model.trimmed", {"count": len(gone)})
+
+
+def drop_old_guesses(run: Run) -> None:
+    """Format 2 journaled guesses, and did not mark them. So its trim is made anew, wherever that costs nothing."""
+    trim = run.trim
+    if trim is None or trim.format > 2:
+        return
+    knows_window = bool(trim.windows or run.setup.models[0].window)
+    knew_window = run.sample is not None  # format 2 took samples only then
+    if trim.summary and (knows_window or knew_window):
+        return  # what it covers may be more than one request can summarize
+    if trim.cuts and knew_window and not knows_window:
+        return  # it was made for a window that is no longer known
+    run.opening_trim = None
+    run.trim = Trim(format=FORMAT)
+    run.journal.add(replace(run.trim))
+
+
+def short_name(model: Model) -> str:
+    """For a `Sample`, which every ask's record holds."""
+    return digest(model.origin, 6)
+
+
+def sampled(before: Sample | None, model: Model, request: Request, reply: Reply, *, ends_streak: bool) -> Sample:
+    """What is known once this request has been answered."""
+    sample = replace(before) if before else Sample(0, 0)
+    size = window.size_of_request(request)
+    if counted := reply.usage.total_tokens - generated(reply.usage):
+        sample.size = size
+        sample.tokens = max(min(counted, size + 1000), size // 8)
+    name = short_name(model)
+    sample.largest = sample.largest | {name: max(sample.largest.get(name, 0), round(window.tokens_in(size, sample)))}
+    if ends_streak:
+        sample.streak = None
+    return sample

@@ -74,15 +74,27 @@ def conversation(run: Run, extra: list[Message]) -> list[Shown]:
         stored = {
             id(turn): number for turns in (run.journal.loaded, run.trimmed_turns) for number, turn in turns.items()
         }
-        turns = _named(items, "", stored, run.journal.notes)[run.dropped_turns :]
+        turns = _named(items, "", stored, run.journal.notes)
     own = Shown(f"/{len(context.history)}", as_messages([*context.messages, *extra]), _input_note(run))
     return [*turns, own]
 
 
-def aside(messages: list[Message]) -> list[Shown]:
+def aside(given: list[Message], extra: list[Message]) -> list[Shown]:
     """The turns of an ask that brings its own messages. Cuts to them leave the conversation alone."""
-    *earlier, last = _named(messages, ASIDE, {}, {}) or [Shown(f"{ASIDE}/", [])]
-    return [*earlier, last._replace(name=f"{last.name}-last")]  # it may be gone from a longer list, but not from this
+    start = _start_of_question(given)
+    *earlier, last = _named(given[: start + 1], ASIDE, {}, {}) or [Shown(f"{ASIDE}/", [])]
+    # It has a name of its own, since it may be gone from a longer list, but not from this.
+    return [*earlier, Shown(f"{last.name}-last", [*last.messages, *given[start + 1 :], *extra])]
+
+
+def _start_of_question(messages: list[Message]) -> int:
+    """The user message that is most of the list, as a document is. Failing that, the first of the last ones."""
+    sizes = {index: len(message.text) for index, message in enumerate(messages) if message.role == "user"}
+    total = sum(len(message.text) for message in messages)
+    start = max(sizes, default=0)
+    while start - 1 in sizes:
+        start -= 1
+    return next((index for index, size in sizes.items() if index < start and 2 * size > total), start)
 
 
 def _named(items: Sequence[Any], space: str, stored: dict[int, int], notes: dict[int, str]) -> list[Shown]:

@@ -4,6 +4,7 @@ import json
 import random
 import re
 import time
+from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import replace
 from traceback import format_exception
@@ -16,7 +17,7 @@ from openagents.config.build import Model
 from openagents.config.models import Prices
 from openagents.engine.replay import since
 from openagents.engine.run import Run, failure
-from openagents.errors import OpenAgentsError, ProviderError, describe, sole
+from openagents.errors import OpenAgentsError, ProviderError, describe, public_text, sole
 from openagents.events import Event, EventData, EventName
 from openagents.journal.records import Ask, Spent
 from openagents.messages import Reply, Request, Usage
@@ -126,7 +127,7 @@ class Exchange:
             started = self.run.replay.backend.current_time()
             self.was_heard, self._held = bool(self.said), "" if request.tools else None
             try:
-                return await _complete(self.model, request)
+                return await _complete(self.model, request, self.run.agent.hosts[0].env)
             except ProviderError as error:
                 delay = backoff(attempt) if error.retry_after is None else error.retry_after
                 hopeless = not error.retryable or error.context_overflow or delay > MAX_RETRY_AFTER_S
@@ -183,22 +184,36 @@ def _meant_for(model: Model, request: Request, first: Model) -> Request:
     return replace(request, options=options)
 
 
-async def _complete(model: Model, request: Request) -> Reply:
+async def _complete(model: Model, request: Request, env: Mapping[str, str]) -> Reply:
     try:
         reply = await call(model.complete, request)
     except Exception as error:
+        told = error if isinstance(error, OpenAgentsError) else _foreign(model, error)
         # Servers quote the keys that they refuse, and a traceback shows an error's causes too.
-        if (key := model.config.api_key) and key in "".join(format_exception(type(error), error, None, limit=0)):
-            own = error if isinstance(error, ProviderError) else ProviderError(describe(error))
-            hidden = ProviderError(str(own).replace(key, "***"))
-            vars(hidden).update({name: getattr(own, name) for name in vars(hidden)})
-            raise hidden from None
-        if isinstance(error, OpenAgentsError):
+        key = model.config.api_key or env.get(model.config.api_key_env or "", "").strip()
+        if key and key in "".join(format_exception(type(error), error, None, limit=0)):
+            raise _without_key(told, key) from None
+        if told is error:
             raise
-        raise ProviderError(f'The provider "{model.provider}" raised {describe(error)}') from sole(error)
+        raise told from sole(error)
     if not isinstance(reply, Reply | str):
         raise ProviderError(f'The provider "{model.provider}" must return a Reply or a string.')
     return Reply(reply) if isinstance(reply, str) else reply
+
+
+def _foreign(model: Model, error: Exception) -> ProviderError:
+    """Its words may hold any secret, such as a URL's, so only the caller and the log get them."""
+    told = ProviderError(f'The provider "{model.provider}" raised {describe(error)}')
+    told.summary = f'The provider "{model.provider}" raised {public_text(error)}'
+    return told
+
+
+def _without_key(error: OpenAgentsError, key: str) -> ProviderError:
+    hidden = ProviderError(str(error).replace(key, "***"))
+    if isinstance(error, ProviderError):
+        vars(hidden).update({name: getattr(error, name) for name in vars(hidden)})
+    hidden.summary = error.summary and error.summary.replace(key, "***")
+    return hidden
 
 
 def generated(usage: Usage) -> int:

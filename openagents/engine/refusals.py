@@ -3,6 +3,7 @@
 import re
 
 from openagents.errors import ProviderError
+from openagents.journal.records import as_text
 from openagents.messages import Request
 
 STATUSES = (400, 413, 415, 422)
@@ -23,6 +24,9 @@ SETTINGS = r"temperature|top_[pk]|tool_choice|max_\w*tokens|api.key|credit|billi
 # A chat template refuses with a 500, a router that has no model for images with a 404, and a moderator with a 403.
 UNDER_ANY_STATUS = r"must alternate|\broles?\b.{0,40}(alternate|not supported)|image input|multi-?modal"
 MODERATED = r"flagged|moderation"
+# No wait helps a request that is larger than a whole minute's allowance.
+TOKEN_RATE = r"tokens per min|\bTPM\b|input_token_count"
+ERROR_CODE = re.compile(r"\(\d+\)")  # as in MiniMax's "context window exceeds limit (2013)"
 NUMBER = r"(\d(?:[\d,]*\d)?)(k\b)?(?![\d,]*\d| ?(?:bytes|char|[kmg]i?b))"
 WINDOW_FORMS = (
     r"(?:\d|tokens) > ?" + NUMBER,
@@ -57,11 +61,26 @@ def hinted(error: ProviderError) -> list[str]:
 
 
 def stated_window(error: ProviderError, request: Request) -> int | None:
-    """The token limit in a server's own words. Other sessions will go by it, so an echo of the request is not one."""
+    """The token limit in a server's own words. What it quotes from the request is not one."""
     words = str(error).lower()
-    for form in WINDOW_FORMS if "token" in words or "context" in words else ():
+    if "token" not in words:
+        words = ERROR_CODE.sub("", words) if "context" in words else ""
+    for form in WINDOW_FORMS:
         for match in re.finditer(form, words):
             tokens = int(match[1].replace(",", "")) * (1000 if match[2] else 1)
-            if tokens >= MIN_WINDOW and not any(match[0] in message.text.lower() for message in request.messages):
+            if tokens >= MIN_WINDOW and match[0] not in _words_of(request):
                 return tokens
     return None
+
+
+def is_over_rate(error: ProviderError, request: Request, tokens: float) -> bool:
+    """Whether this request, of about `tokens`, is by itself more than the rate limit that refused it."""
+    limit = stated_window(error, request) if says(error, TOKEN_RATE) else None
+    return limit is not None and tokens > limit
+
+
+def _words_of(request: Request) -> str:
+    texts = [message.text for message in request.messages]
+    calls = [call.params for message in request.messages for call in message.tool_calls]
+    tools = [[tool.description, tool.parameters] for tool in request.tools]
+    return " ".join([*texts, as_text([calls, tools, request.output_schema])]).lower()

@@ -1,84 +1,161 @@
 """Repairs a request that a server refused. Every repair is a change to the run's `Trim`.
 
-A refusal's words only say which to try first. Apart from an overflow's, a repair is journaled only once the
-server has answered.
+A refusal may pass by itself, so an answer to a changed request does not prove that the change was needed. A change
+that takes something from the model is therefore a guess: it serves one ask, and the next is sent without it. It is
+journaled only after a streak of asks have needed the same. Every other one of those is first sent once more as it is,
+so that a server which fails the first few requests of each ask makes no streak.
 """
 
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
 from openagents.engine import refusals, reshaping, window
-from openagents.engine.fitting import KEEP, Fitting
+from openagents.engine.fitting import KEEP, Fitting, sampled, short_name
 from openagents.engine.models import generated
-from openagents.engine.window import GONE, NO_ATTACHMENTS, NO_REASONING, STUB, Line, Plan
+from openagents.engine.window import GONE, NO_ATTACHMENTS, NO_REASONING, STUB, Line
 from openagents.errors import ProviderError
-from openagents.journal.records import Sample, Trim
+from openagents.journal.records import Streak, Trim
 from openagents.messages import Reply, Request
 
 # For each refusal of size in one ask: the part of the refused size to aim below, and the part of that to keep.
 SHRINKING = [(1.0, 0.6), (0.7, 0.4), (0.35, KEEP), (0.15, KEEP), (0.05, KEEP), (0.01, 0)]
 GUESSED_SHRINKING = [(1.0, 0.6), (0.35, KEEP), (0.05, KEEP), (0.005, 0)]
+HARMLESS = ("keys", "roles", "reasoning")  # these take nothing from the conversation, so a server's word is enough
 GUESSES = ["keys", "roles", "reasoning", "attachments"]
 LAST_GUESSES = ["keywords", "system role", "tool roles"]  # a server that does not need them is the worse for them
-MIN_GUESSED_BYTES, HUGE_INPUT_BYTES, MAX_WINDOWS = 2000, 1_000_000, 1024
+NAMED_STREAK, UNNAMED_STREAK = 3, 5  # the asks that it takes, when the server names a cause and when it does not
+MIN_GUESSED_BYTES, HUGE_INPUT_BYTES = 2000, 1_000_000
 
 
 class Repairing(Fitting):
-    _shrinks = 0
-    _has_retried = _is_last_resort = False
+    _shrinks = _resends = _refused_tokens = 0
+    _is_last_resort = False
+    _cause = ""  # what the latest refusal that led to a guess named, if anything
+    _status: int | None = None
+    _unrepaired: Trim | None = None  # as it was at the first refusal
     _uncut: Trim | None = None  # the guesses so far, before any of them took text away
     _turn_cuts: Iterator[dict[str, int]]
 
     async def repair(self, request: Request, error: ProviderError) -> bool:
         """Change `trim` so that the server may take the request. False if nothing is left to try."""
+        self._unrepaired = self._unrepaired or self.trim
+        self._status = error.status
+        self.measure(request)
         if error.context_overflow:
-            return await self._repair_size(request, error)
+            return self.may_compact and await self._repair_size(request, error)
         hinted = refusals.hinted(error)
-        if self._try(hinted, request, oldest_first=refusals.says(error, refusals.TOO_MANY)):
-            return True
+        named = next((kind for kind in hinted if self._needed(kind, request)), None)
+        if named in HARMLESS:
+            return self._try(hinted, request)
+        if named:
+            is_oldest_first = refusals.says(error, refusals.TOO_MANY)
+            return self._resend() or self._counted(named, self._try(hinted, request, oldest_first=is_oldest_first))
         if not refusals.invites_guesses(error) or ("attachments" in hinted and self.lines()[-1].message.attachments):
             return False
-        if self.trim is self.opening and not self._has_retried:  # a refusal that passes must not cost the history
-            has_guess = any(self._needed(kind, request) for kind in GUESSES) or self._closed_turns()
-            self._has_retried = bool(has_guess) or self._is_worth_shrinking()
-            return self._has_retried
-        return await self._guess(request)
+        has_guess = any(self._needed(kind, request) for kind in GUESSES) or self._has_lasted()
+        if not (has_guess or self.guesses or self._is_worth_shrinking()):
+            return False
+        return self._resend(at_least=1) or self._counted("", await self._guess(request))
+
+    async def accept(self, request: Request, reply: Reply) -> None:
+        """The server answered: keep what is proven, learn from its count, and undo any renaming of keys."""
+        if "keys" in self.repairs:
+            names = {plain: key for key, plain in reshaping.plain_names(request).items()}
+            reply.tool_calls = [replace(x, params=reshaping.renamed(x.params, names)) for x in reply.tool_calls]
+        streak = self._longer_streak() if self.guesses and not self.is_aside else None
+        sample = self.run.sample = sampled(self.run.sample, self.model, request, reply, ends_streak=not self.is_aside)
+        if streak and streak.asks >= (NAMED_STREAK if self._cause else UNNAMED_STREAK):
+            self.guesses = 0
+            if streak.tokens:
+                self.learn_window(streak.tokens)
+                sample.largest[short_name(self.model)] = 0  # the server may once have taken more
+        elif self.guesses:
+            sample.streak = streak or sample.streak
+            self.announce_cuts(self._recorded)
+            await self._take_back(self._unrepaired or self.opening)
+        await self.record()
+        self._unrepaired = self._uncut = None
+        self._resends = self._refused_tokens = 0
 
     async def give_up(self, error: ProviderError) -> None:
-        """Take back what did not help. If the run's input is to blame, later turns must not carry it."""
-        if not refusals.is_refusal(error):
-            return
-        if not (self.run.key or self.is_aside or self.run.last_ask):
-            message = self.run.begin.message
-            size = window.bytes_in(message.text)
-            is_bulk = 2 * size > self.fixed + window.size_of(message)
-            if is_bulk and (error.context_overflow or (size > HUGE_INPUT_BYTES and refusals.invites_guesses(error))):
+        """Take back what did not help. If the run's input can never be sent, later turns must not carry it."""
+        if refusals.is_refusal(error):
+            await self._take_back(self.opening)
+            if self._is_input_too_large(error):
                 self.run.input_fault = "size"
-            elif message.attachments and (error.context_overflow or "attachments" in refusals.hinted(error)):
-                self.run.input_fault = "attachments"
-        self.trim = self.opening
+        elif self.guesses:
+            await self._take_back(self._unrepaired or self.opening)
+
+    async def _take_back(self, trim: Trim) -> None:
+        self.trim = trim
+        self.guesses = self._shrinks = 0
+        self._is_last_resort = False
         await self.record()
 
+    def _is_input_too_large(self, error: ProviderError) -> bool:
+        if self.run.key or self.is_aside or self.run.last_ask:
+            return False
+        if not (error.context_overflow or refusals.invites_guesses(error)):
+            return False
+        size = window.bytes_in(self.run.begin.message.text)
+        if tokens := self.known_window():
+            return window.tokens_in(size, self.run.sample) > tokens
+        return size > HUGE_INPUT_BYTES
+
+    @property
+    def _streak(self) -> Streak | None:
+        return self.run.sample.streak if self.run.sample else None
+
+    def _longer_streak(self) -> Streak:
+        way, before = f"{self._status}:{self._cause}:{self.guesses}", self._streak
+        if before is None or before.way != way:
+            return Streak(way, 1, self._refused_tokens)
+        return Streak(way, before.asks + 1, min(before.tokens, self._refused_tokens))
+
+    def _resend(self, at_least: int = 0) -> bool:
+        """Whether to send the request again as it is, before the first guess."""
+        for_streak = self._streak.asks % 2 if self._streak and not self.is_aside else 0
+        if self.guesses or self._resends >= at_least + for_streak:
+            return False
+        self._resends += 1
+        return True
+
+    def _counted(self, cause: str, is_changed: bool) -> bool:
+        self._cause = cause
+        self.guesses += is_changed
+        return is_changed
+
     async def _guess(self, request: Request) -> bool:
-        """Guesses at the form add up. Each guess that takes text away is undone before the next kind."""
+        """Guesses at the form add up. Each guess that takes something away is undone before the next kind."""
         if self._uncut is None:
             if self._try(GUESSES, request):
                 return True
             self._uncut, self._turn_cuts = self.trim, self._without_closed_turns()
         if not self._is_last_resort:
             if not self._shrinks:
-                self.trim = self._uncut
+                self.trim = self._with_attachments(self._uncut)
                 if cuts := next(self._turn_cuts, None):
                     self.trim = replace(self.trim, cuts=self.trim.cuts | cuts)
                     return True
-            # One such refusal may have had another cause, so only a second sets a limit.
-            may_shrink = self._shrinks or self._is_worth_shrinking()
-            if may_shrink and await self._shrink(GUESSED_SHRINKING, learn=bool(self.opening.cuts)):
+            if (self._shrinks or self._is_worth_shrinking()) and await self._shrink(GUESSED_SHRINKING):
                 return True
             self.trim, self._is_last_resort = self._uncut, True
-        return bool(self._closed_turns()) and self._try(LAST_GUESSES, request)
+        return self._has_lasted() and self._try(LAST_GUESSES, request)
+
+    def _with_attachments(self, trim: Trim) -> Trim:
+        """Without the guesses at attachments, which did not help."""
+        origin = self.model.origin
+        earlier = self.opening.repairs.get(origin, [])
+        kept = [x for x in trim.repairs.get(origin, []) if x in earlier or not x.startswith(NO_ATTACHMENTS)]
+        return replace(trim, repairs=trim.repairs | {origin: kept})
+
+    def _has_lasted(self) -> bool:
+        """Whether the refusals may go on from before: the last turn did not finish, or the last ask needed a guess."""
+        return self._streak is not None or any(turn.is_closed for turn in self.turns[-2:-1])
 
     def _is_worth_shrinking(self) -> bool:
+        if self.model.config.context_window and not self._has_lasted():  # the request was made to fit it
+            return False
         return self.may_compact and self.size() >= MIN_GUESSED_BYTES and self.size() > self.least_size()
 
     def _try(self, kinds: list[str], request: Request, *, oldest_first: bool = False) -> bool:
@@ -100,7 +177,8 @@ class Repairing(Fitting):
 
     def _suspects(self, oldest_first: bool) -> list[Line]:
         """Whose attachments go next: the older half, or else the likeliest and then twice as many."""
-        plan = Plan(self.lines(), self.trim)
+        plan = self.plan()
+        plan.unseen += plan.asked[1:]  # only the attachments of the run's input must stay
         if oldest_first:
             held = self._attached(plan.older) or self._attached(plan.unseen)
             return held[: (len(held) + 1) // 2]
@@ -111,67 +189,56 @@ class Repairing(Fitting):
     def _attached(self, lines: Iterable[Line]) -> list[Line]:
         return [x for x in lines if window.shown(x, self.trim.cuts.get(x.key), self.repairs).attachments]
 
-    def _closed_turns(self) -> int:
-        """How many of the turns just before this one did not finish: the refusal may go on from those."""
-        earlier = self.turns[:-1]
-        return next((index for index, turn in enumerate(reversed(earlier)) if not turn.is_closed), len(earlier))
-
     def _without_closed_turns(self) -> Iterator[dict[str, int]]:
-        """First without what they were told, then without them, then without the answer before them."""
-        if self.may_compact and (count := self._closed_turns()):
-            earlier = self.turns[:-1]
-            names = {turn.name for turn in earlier[-count:]}
-            yield {x.key: STUB for x in self.lines() if x.turn in names and x.message.role != "assistant"}
-            yield dict.fromkeys(names, GONE)
-            if len(earlier) > count:
-                yield dict.fromkeys([*names, earlier[-count - 1].name], GONE)
+        """The latest turns that did not finish: without what they were told, then without them, then also without
+        the answer before them. Last, without any such turn or answer.
+        """
+        earlier = self.turns[:-1]
+        closed = [index for index, turn in enumerate(earlier) if turn.is_closed]
+        if not (closed and self.may_compact and self._has_lasted()):
+            return
+        start = closed[-1]
+        while start - 1 in closed:
+            start -= 1
+        names = [turn.name for turn in earlier[start : closed[-1] + 1]]
+        yield {x.key: STUB for x in self.lines() if x.turn in names and x.message.role != "assistant"}
+        yield dict.fromkeys(names, GONE)
+        if start > 0:
+            yield dict.fromkeys([*names, earlier[start - 1].name], GONE)
+        if closed[0] < start:
+            yield {turn.name: GONE for index, turn in enumerate(earlier) if index in closed or index + 1 in closed}
 
     async def _repair_size(self, request: Request, error: ProviderError) -> bool:
-        if not self.may_compact:
-            return self._drop_half()
-        if tokens := refusals.stated_window(error, request):
-            is_changed = await self._fit_stated(tokens)
-        else:
-            sizes = [*map(_attached_bytes, self._attached(self.lines()))]
-            is_bulky = sum(sizes) > self.size()  # so the limit is more likely on bytes than on tokens
-            is_changed = is_bulky and self._try(["attachments"], request, oldest_first=2 * sizes[-1] <= sum(sizes))
-            is_changed = is_changed or await self._shrink(SHRINKING, learn=True)
-        if is_changed:
-            await self.record()
-        return is_changed
-
-    async def _fit_stated(self, tokens: int) -> bool:
-        if len(self.run.windows) >= MAX_WINDOWS:
-            self.run.windows.clear()
-        self.run.windows[self.model.origin] = tokens
-        self._learn(tokens)
-        if self.is_hopeless(tokens):
-            return False
-        if self.size() <= self.room(tokens):  # the estimate was too low
-            self.run.sample = Sample(self.size(), int(tokens * 1.05))
-        if self._shrinks == 0 and await self.compact(self.room(tokens), KEEP):
-            self._shrinks = 1
+        tokens = refusals.stated_window(error, request)
+        if tokens and not self._shrinks and self._is_credible(tokens):
+            if self.is_hopeless(tokens):
+                return False
+            self.learn_window(tokens)
+            if await self.make_room():
+                return True
+        if self._resend():
             return True
-        return await self._shrink(SHRINKING, learn=False)
+        sizes = [*map(_attached_bytes, self._attached(self.lines()))]
+        is_bulky = not tokens and sum(sizes) > self.size()  # so the limit is more likely on bytes than on tokens
+        if is_bulky and self._try(["attachments"], request, oldest_first=2 * sizes[-1] <= sum(sizes)):
+            return self._counted("bytes", True)
+        self._refused_tokens = int(window.tokens_in(self.size(), self.run.sample))
+        is_contradicted = tokens or self.model.config.context_window  # so its word counts for no more than none
+        return self._counted("" if is_contradicted else "size", await self._shrink(SHRINKING))
 
-    def _drop_half(self) -> bool:
-        """Without compaction, the oldest turns go from this run's requests alone."""
-        if (earlier := len(self.turns) - 1) < 1 or self.is_aside:
-            return False
-        self.run.dropped_turns += (count := max(earlier // 2, 1))
-        del self.turns[:count]
-        self.exchange.emit("model.trimmed", {"count": count})
-        return True
+    def _is_credible(self, tokens: int) -> bool:
+        """A window is not below a request that was answered, and it explains why this one was not."""
+        largest = self.run.sample.largest.get(short_name(self.model), 0) if self.run.sample else 0
+        return tokens >= largest and self.size() > self.room(tokens)
 
     async def repair_cut(self, request: Request, reply: Reply) -> bool:
         """Make room for a reply that met the end of the window. False if it met a cap, or no room can be made."""
         if not self.may_compact or self._shrinks > 2 or not self._met_window(request, reply):
             return False
-        total = reply.usage.total_tokens
-        self.run.sample, self._shrinks = Sample(self.size(), total - generated(reply.usage)), self._shrinks + 1
-        if not await self.compact(self.room(total), KEEP):
+        self._shrinks += 1
+        if not await self.compact(self.room(reply.usage.total_tokens), KEEP):
             return False
-        self._learn(total)
+        self.learn_window(reply.usage.total_tokens)
         await self.record()
         return True
 
@@ -179,16 +246,18 @@ class Repairing(Fitting):
         """Servers do not say which limit cut a reply. But caps and windows are both round numbers."""
         written, total, config = generated(reply.usage), reply.usage.total_tokens, self.model.config
         bodies = getattr(config, "body", None) or {}, request.options.get("body") or {}
-        if not total or any(written in body.values() for body in bodies) or written >= (self.cap or total):
+        if (
+            not total
+            or any(written in body.values() for body in bodies)
+            or written >= min(self.cap or total, total / 2)
+        ):
             return False
-        if total % 512 in (0, 511) or total == config.context_window:
-            return written < total / 2
-        return written < total / 8 and written % 50 != 0 and written % 64 != 0
+        if total == self.known_window():
+            return True
+        is_total_round = total % 512 in (0, 511) or total % 1000 in (0, 999)
+        return is_total_round and written % 50 != 0 and written % 64 != 0
 
-    def _learn(self, tokens: int) -> None:
-        self.trim = replace(self.trim, windows=self.trim.windows | {self.model.origin: tokens})
-
-    async def _shrink(self, steps: list[tuple[float, float]], *, learn: bool) -> bool:
+    async def _shrink(self, steps: list[tuple[float, float]]) -> bool:
         """Compact for a window that is smaller than this request, by an unknown amount."""
         size, least = self.size(), self.least_size()
         if size - least < least / 4:  # little can be gained, so it is not worth several uploads
@@ -197,8 +266,6 @@ class Repairing(Fitting):
             part, keep = steps[self._shrinks]
             self._shrinks += 1
             if await self.compact(least + (size - least) * part, keep):
-                if learn:
-                    self._learn(int(window.tokens_in(size, self.run.sample)))
                 return True
         return False
 

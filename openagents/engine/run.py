@@ -89,8 +89,7 @@ class Run:
         self.stray_calls: list[ToolCall] = []
         self.last_ask: Ask | None = None
         self.streamed = self.final_text = ""
-        self.steps = self.asks = self.dropped_turns = 0
-        self.windows = agent.hosts[0]._windows
+        self.steps = self.asks = 0
         self.opening_trim: Trim | None = None
         self.trim, self.sample = replay.log.fitting(key) if replay.log else (None, None)
         self.sample = self.sample or (None if effect else begin.sample)
@@ -145,12 +144,6 @@ class Run:
     @property
     def is_private_to_parents(self) -> bool:
         return any("on_output" in run.hooks or "after_tool" in run.hooks for run in self.lineage[:-1])
-
-    def window_of(self, model: Model) -> int | None:
-        """In tokens. What a server has stated outranks a list, which may not know how it is set up."""
-        listed = model.listing.context_window if model.listing else None
-        configured, stated = model.config.context_window, self.windows.get(model.origin)
-        return min(configured, stated) if configured and stated else configured or stated or listed
 
     @property
     def is_observed(self) -> bool:

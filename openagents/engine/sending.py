@@ -10,13 +10,14 @@ from typing import Any, cast
 from openagents.config.build import Model
 from openagents.context import Context, as_messages
 from openagents.engine import memory
+from openagents.engine.fitting import sampled
 from openagents.engine.models import Exchange
-from openagents.engine.refusals import is_refusal
+from openagents.engine.refusals import is_over_rate, is_refusal
 from openagents.engine.repair import Repairing
 from openagents.engine.reshaping import reshaped
 from openagents.engine.run import Run
-from openagents.engine.window import bytes_in, size_of_tools
-from openagents.errors import ProviderError
+from openagents.engine.window import bytes_in, size_of_request, size_of_tools, tokens_in
+from openagents.errors import ProviderError, public_text
 from openagents.messages import Message, Reply, Request, ToolSpec, well_formed
 from openagents.outputs import OutputType
 
@@ -66,7 +67,9 @@ class Sender:
             except ProviderError as error:
                 if fallback is None or exchange.was_heard:
                     raise
-                exchange.fall_back(fallback, str(error))
+                if error.summary:  # no event has the whole of it
+                    log.warning("A fallback is asked, since the model failed.", exc_info=error)
+                exchange.fall_back(fallback, public_text(error))
         assert request
         return request, reply
 
@@ -80,21 +83,21 @@ class Sender:
             summarize = partial(self._summarize, exchange, system, tools) if wants_summary else None
             cap = self.options.get("max_tokens") or model.config.max_tokens
             fixed = bytes_in(system) + size_of_tools(self.fold(tools) if self.fold else tools)
-            return Repairing(exchange, turns, fixed, cap, summarize)
+            has_prompt = bool(extra) and extra[0].role == "user"
+            return Repairing(exchange, turns, len(extra) - has_prompt, fixed, cap, summarize)
 
-        fitting = fit() if run.trim or run.window_of(model) else None
+        fitting = fit() if run.trim or model.window else None
         try:
             while True:
                 run.check_budgets()
                 if fitting:
-                    if not self.is_summary:  # it is the start of a request that fitted, and must stay so
-                        await fitting.make_room()
-                    request = await self._request(system, fitting.trim.summary, fitting.messages(), tools)
+                    request = await self._fitted_request(fitting, system, tools)
                 else:
                     request = await self._request(system, "", memory.as_sent(turns), tools)
                 try:
                     reply = await exchange.send(reshaped(request, fitting.repairs) if fitting else request)
                 except ProviderError as error:
+                    error.context_overflow |= is_over_rate(error, request, self._tokens_in(request))
                     if exchange.was_heard or not is_refusal(error):
                         raise
                     exchange.fail(error)
@@ -103,6 +106,8 @@ class Sender:
                     continue
                 if fitting:
                     await fitting.accept(request, reply)
+                else:
+                    run.sample = sampled(run.sample, model, request, reply, ends_streak=self.instead is None)
                 if self._is_empty(reply) and empty_replies < model.config.max_retries:
                     await exchange.discard()
                     exchange.announce_retry(ProviderError(EMPTY), empty_replies := empty_replies + 1, 0)
@@ -116,6 +121,19 @@ class Sender:
                 await fitting.give_up(error)
             raise
 
+    async def _fitted_request(self, fitting: Repairing, system: str, tools: list[ToolSpec]) -> Request:
+        """Only a request that has passed the hooks shows how much they add, so it may have to be made again."""
+        if self.is_summary:  # it is the start of a request that fitted, and must stay so
+            return await self._request(system, fitting.preface, fitting.messages(), tools)
+        await fitting.make_room()
+        while True:
+            request = await self._request(system, fitting.preface, fitting.messages(), tools)
+            if not (fitting.measure(request) and await fitting.make_room()):
+                return request
+
+    def _tokens_in(self, request: Request) -> float:
+        return tokens_in(size_of_request(request), self.run.sample)
+
     def _is_empty(self, reply: Reply) -> bool:
         """Silence is a fair answer once something has been said or done."""
         if reply.tool_calls or reply.text.strip() or not reply.complete or not self.expects_words:
@@ -123,10 +141,10 @@ class Sender:
         return not self.run.usage.tool_calls and all(message.role == "user" for message in self.context.messages)
 
     async def _summarize(
-        self, exchange: Exchange, system: str, tools: list[ToolSpec], going: list[Message], earlier: str
+        self, exchange: Exchange, system: str, tools: list[ToolSpec], going: list[Message], preface: str
     ) -> str:
         """An ask that begins as the last one did, so that the server's cache covers it. Empty if it fails."""
-        messages = [Message("system", _with_summary(system, earlier)), *going, Message("user", SUMMARIZE)]
+        messages = [Message("system", _joined(system, preface)), *going, Message("user", SUMMARIZE)]
         options = {name: value for name, value in self.options.items() if name not in ("tool_choice", "max_tokens")}
         sender = replace(self, instead=messages, output=None, options=options, expects_words=False, is_summary=True)
         aside = Exchange(self.run, exchange.key, exchange.parent_span, ())
@@ -150,11 +168,11 @@ class Sender:
         else:
             if given and given[0].role == "system":
                 system, given = [given[0].text], given[1:]
-            turns = memory.aside([*given, *extra])
-        return "\n\n".join(filter(None, [*system, self.output.instruction if self.output else ""])), turns
+            turns = memory.aside(given, extra)
+        return _joined(*system, self.output.instruction if self.output else ""), turns
 
-    async def _request(self, system: str, summary: str, messages: list[Message], tools: list[ToolSpec]) -> Request:
-        system = _with_summary(system, summary if self.instead is None else "")
+    async def _request(self, system: str, preface: str, messages: list[Message], tools: list[ToolSpec]) -> Request:
+        system = _joined(system, preface)
         messages = well_formed([Message("system", system), *messages] if system else messages)
         request = Request(messages, tools, self.output.shown if self.output else None, {**self.options})
         # Notes and summaries have records of their own. A pattern's own system message may quote a draft.
@@ -184,5 +202,5 @@ async def reviewed(context: Context, reply: Reply) -> Reply:
     return reply
 
 
-def _with_summary(system: str, summary: str) -> str:
-    return f"{system}\n\n[Summary of the earlier conversation]\n{summary}".lstrip() if summary else system
+def _joined(*parts: str) -> str:
+    return "\n\n".join(filter(None, parts))

@@ -10,6 +10,7 @@ from openagents.concurrency.bus import EventBus
 from openagents.config.build import BuiltAgent
 from openagents.engine import shaping
 from openagents.engine.approval import new_decisions
+from openagents.engine.fitting import drop_old_guesses
 from openagents.engine.handoff import reachable
 from openagents.engine.nested import ENGINE
 from openagents.engine.replay import Replay, State
@@ -174,6 +175,8 @@ async def _with_trim(run: Run) -> Run:
         records = await run.journal.read(run.begin.trim_turn, kind=Trim.kind)
         run.opening_trim = next((trim for x in reversed(records) if not (trim := parse(x, Trim)).owner), None)
         run.trim = run.trim or run.opening_trim
+        if not run.is_resumed:
+            drop_old_guesses(run)
     return run
 
 

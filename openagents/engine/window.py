@@ -6,12 +6,13 @@ themselves are never changed. Sizes are in bytes of UTF-8, which the server's ow
 
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
+from itertools import dropwhile, takewhile
 from typing import Any, NamedTuple
 from zlib import crc32
 
 from openagents.engine.memory import Shown, with_note
 from openagents.journal.records import Kept, Sample, Trim, as_text
-from openagents.messages import Message, ToolSpec
+from openagents.messages import Message, Request, ToolSpec
 
 MESSAGE_BYTES, ATTACHMENT_BYTES, BYTES_PER_TOKEN = 16, 6000, 4
 PRIOR_BYTES = 4000  # so that the fixed overhead of a small request is not taken for dense text
@@ -81,6 +82,10 @@ def _cut(value: Any, chars: int, named: str) -> Any:
     return f"{text[: chars // 2]}\n{note}\n{text[-chars // 2 :]}"
 
 
+def clipped(text: str, chars: int) -> str:
+    return text if len(text) <= chars else f"{text[:chars]}\n[The rest is cut to fit.]"
+
+
 def without_attachments(message: Message, why: str) -> Message:
     kinds = ", ".join(attachment.media_type for attachment in message.attachments)
     return replace(message, text=f"{message.text}\n[An attachment ({kinds}) is left out: {why}.]", attachments=())
@@ -101,6 +106,10 @@ def size_of_tools(tools: Sequence[ToolSpec]) -> int:
     return sum(len(tool.name) + bytes_in(tool.description) + bytes_in(str(tool.parameters)) for tool in tools)
 
 
+def size_of_request(request: Request) -> int:
+    return sum(map(size_of, request.messages)) + size_of_tools(request.tools)
+
+
 def tokens_in(size: float, sample: Sample | None) -> float:
     known = sample or Sample(0, 0)
     rate = (known.tokens + PRIOR_BYTES / BYTES_PER_TOKEN) / (known.size + PRIOR_BYTES)
@@ -113,17 +122,24 @@ def size_for(tokens: float, sample: Sample | None) -> float:
 
 
 class Plan:
-    """One compaction. The last turn is the run's own: its input is kept, and so is what the model has yet to see."""
+    """One compaction. The last turn is the run's own, and it ends in `corrections` messages about a bad reply.
 
-    def __init__(self, lines: list[Line], trim: Trim) -> None:
+    Attributes:
+        asked: The run's input and the latest prompt, which are never cut.
+        unseen: What the model has yet to see, which is cut only if it is too large by itself.
+    """
+
+    def __init__(self, lines: list[Line], trim: Trim, corrections: int) -> None:
         self.cuts = trim.cuts.copy()
         self.sizes = {line.key: size_of(shown(line, self.cuts.get(line.key))) for line in lines}
         self.own = lines[-1].turn if lines else ""
         first = next((index for index, line in enumerate(lines) if line.turn == self.own), 0)
         replies = [index for index in range(first + 1, len(lines)) if lines[index].message.role == "assistant"]
         latest = replies[-1] if replies else first + 1
-        self.input, self.unseen = lines[first : first + 1], lines[latest:]
-        self.older = lines[:first] + lines[first + 1 : latest]
+        asked = {first, *_latest_prompt(lines, first, len(lines) - corrections)}
+        self.asked = [line for index, line in enumerate(lines) if index in asked]
+        self.unseen = [line for index, line in enumerate(lines) if index >= latest and index not in asked]
+        self.older = [line for index, line in enumerate(lines[:latest]) if index not in asked]
         self.dropped: list[Line] = []
 
     def total(self, lines: Sequence[Line]) -> int:
@@ -131,7 +147,7 @@ class Plan:
 
     def fit(self, room: float, keep: float, *, clear: bool) -> None:
         """Leave the older messages `keep` of the room that the others do not need."""
-        room -= self.total(self.input)
+        room -= self.total(self.asked)
         if self.total(self.unseen) > room:
             self._share(room * 0.6)
         spare = max(room - self.total(self.unseen), 0)
@@ -189,16 +205,23 @@ class Plan:
     def _units(self) -> Iterator[list[Line]]:
         """What goes together: an earlier turn, or in the run's own a message with the results of its calls."""
         unit: list[Line] = []
-        prompts = [line for line in self.older if line.turn == self.own and line.message.role == "user"]
         for line in self.older:
-            if prompts and line is prompts[-1]:  # the model may still be working on it
-                continue
             if unit and (line.turn != unit[0].turn or (line.turn == self.own and line.message.role != "tool")):
                 yield unit
                 unit = []
             unit.append(line)
         if unit:
             yield unit
+
+
+def _latest_prompt(lines: list[Line], start: int, stop: int) -> Iterator[int]:
+    """The indexes of the last user messages in this range that stand together."""
+    backwards = range(stop - 1, start, -1)
+
+    def is_users(index: int) -> bool:
+        return lines[index].message.role == "user"
+
+    return takewhile(is_users, dropwhile(lambda index: not is_users(index), backwards))
 
 
 def pruned(trim: Trim, turns: Sequence[Shown]) -> Trim:

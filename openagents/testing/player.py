@@ -182,7 +182,7 @@ class Player:
         running = [start for x in before.effects.values() if (start := x.get(Start)) and not x.outcome]
         unknown = any(not start.idempotent for start in running)
         raced = first.cancelled_itself and trial.effects
-        # The engine drops old turns for a model that asks it to, and forgets that it did.
+        # The engine cuts a request that is refused for its size, and may not journal that it did.
         trimmed = any(getattr(move, "context_overflow", False) for move in first.run.scenario.replies)
         if not (unknown or raced or trimmed) and (found := judging.difference(first, trial)):
             raise Broken(laws.RESUMES, f"{found} {judging.USE_ONCE}")

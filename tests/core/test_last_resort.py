@@ -5,6 +5,7 @@ import socket
 import subprocess
 import sys
 
+import pytest
 import trio
 import trio.testing
 
@@ -44,6 +45,7 @@ def test_a_silent_server_leaves_time_for_the_fallback_with_the_default_limits():
     assert seconds >= 300
 
 
+@pytest.mark.real
 def test_the_command_prints_the_answer_and_not_only_the_draft(tmp_path):
     (tmp_path / "revising.py").write_text(PATTERN)
     agent = {"id": "a", "llm": {"provider": "mock"}, "pattern": {"impl": "revising:revise"}}

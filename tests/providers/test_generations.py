@@ -28,34 +28,43 @@ async def test_tokens_that_the_cap_does_not_bound_cut_nothing():
     assert (await ask(llm("messages", Fake(answer), max_tokens=16))).finish_reason == "tool_calls"
 
 
-async def test_think_tags_are_reasoning_only_when_asked_for(api):
+async def test_a_reply_that_opens_with_a_think_tag_is_reasoning_unless_that_is_off(api):
     fake = Fake(says(api, "<think>\nHm.\n</think>\n\nYes."))
-    assert (await ask(llm(api, fake))).text.startswith("<think>")
-    reply = await ask(llm(api, fake, think_tags=True))
+    assert (await ask(llm(api, fake, think_tags=False))).text.startswith("<think>")
+    reply = await ask(llm(api, fake))
     assert (reply.text, reply.reasoning) == ("Yes.", "Hm.")
-    async with Agent(llm=llm(api, fake, think_tags=True)) as agent:
+    async with Agent(llm=llm(api, fake)) as agent:
         for _ in range(2):
             await agent.run("hi", session_id="s")
     assert "Yes." in str(fake.bodies[-1]) and "Hm." not in str(fake.bodies[-1])
 
 
 @pytest.mark.parametrize(
-    ("written", "reasoning", "text"),
+    ("think_tags", "written", "reasoning", "text"),
     [
-        (" \n<think>a </b> < c</think>\n Use <think>.", "a </b> < c", "Use <think>."),
-        (" <thin ice", "", " <thin ice"),
-        (" <thi", "", " <thi"),
-        ("Say <think>x</think>", "", "Say <think>x</think>"),
+        (None, " \n<think>a </b> < c</think>\n Use <think>.", "a </b> < c", "Use <think>."),
+        (None, " <thin ice", "", " <thin ice"),
+        (None, "It ends with </think>.", "", "It ends with </think>."),
+        (True, "Hm, a < b, I would say.</think>\n\nYes </think>", "Hm, a < b, I would say.", "Yes </think>"),
+        (True, "<think>Hm.</think>Yes.", "Hm.", "Yes."),
+        (True, " An answer with no tag at all </thi", "", " An answer with no tag at all </thi"),
+        (True, " <thi", "", " <thi"),
+        (True, "Say <think>x</think>", "", "Say <think>x</think>"),
     ],
 )
-@settings(max_examples=10)
+@settings(max_examples=6)
 @given(cuts=st.sets(st.integers(1, 40)))
-def test_think_tags_in_a_stream_survive_any_split(written, reasoning, text, cuts):
+def test_think_tags_in_a_stream_survive_any_split(think_tags, written, reasoning, text, cuts):
     pieces = [written[start:stop] for start, stop in pairwise([0, *sorted(cuts), None])]
-    agent, events = Agent(llm=llm("chat", Fake(streams("chat", *pieces)), think_tags=True)), []
+    agent, events = Agent(llm=llm("chat", Fake(streams("chat", *pieces)), think_tags=think_tags)), []
     anyio.run(listen, agent, events)
     assert ("".join(texts(events, "model.reasoning_delta")), "".join(texts(events))) == (reasoning, text)
     assert texts(events, "model.completed") == [text]
+
+
+async def test_reasoning_may_have_only_its_closing_tag(api):
+    reply = await ask(llm(api, Fake(says(api, "Hm.\n</think>\n\nYes.")), think_tags=True))
+    assert (reply.text, reply.reasoning) == ("Yes.", "Hm.")
 
 
 async def test_thinking_that_never_ends_is_no_answer():

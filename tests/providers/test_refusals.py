@@ -25,6 +25,7 @@ OVERFLOWS = [
     "input length and `max_tokens` exceed context limit: 199000 + 8192 > 200000",
     "This conversation does not fit in the window.",
     "The messages and tools together exceed this model's context window.",
+    "Request too large for m on tokens per minute (TPM): Limit 6000, Requested 9000",
     "Context size has been exceeded.",
     "输入内容超过模型最大长度",
 ]
@@ -36,7 +37,7 @@ OTHERS = [
     "context deadline exceeded",
     "Your request exceeded your current quota",
     "Too many tokens, please wait before trying again.",
-    "Request too large for m on tokens per minute (TPM): Limit 6000, Requested 9000",
+    "Rate limit reached for m on tokens per minute (TPM): Limit 6000, Used 5000, Requested 2000",
     "messages.1.content.0: Invalid `signature` in `thinking` block. The block is bound to a different conversation.",
     "Conversation roles must alternate user/assistant/user/assistant/...",
 ]

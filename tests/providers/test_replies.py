@@ -269,10 +269,10 @@ async def test_usage(api, body, usage):
     assert (await reply_to(api, body)).usage == usage
 
 
-async def test_thinking_parts_are_reasoning_and_inline_tags_are_text():
+async def test_thinking_parts_are_reasoning():
     parts = [
         {"type": "thinking", "thinking": [{"type": "text", "text": "Hm."}]},
-        {"type": "text", "text": "<think>x</think>"},
+        {"type": "text", "text": "Yes."},
     ]
     reply = await reply_to("chat", completion(content=parts))
-    assert (reply.reasoning, reply.text) == ("Hm.", "<think>x</think>")
+    assert (reply.reasoning, reply.text) == ("Hm.", "Yes.")

@@ -68,3 +68,36 @@ def test_a_provider_says_who_serves_it_and_not_with_what_key(build):
         provider = build(name, api_base=api_base, api_key="secret")
         assert provider.vendor_name == vendor_name
         assert provider.origin.startswith("m@http") and "secret" not in f"{provider.origin} {provider!r}"
+
+
+@pytest.mark.parametrize("is_quoted", [True, False], ids=["quoted from the first request", "after an answer"])
+@pytest.mark.parametrize(
+    ("api", "words"),
+    [
+        ("chat", "stream_options"),
+        ("chat", "max_completion_tokens"),
+        ("chat", "Use the Responses API."),
+        ("responses", "include"),
+        ("messages", "cache_control"),
+    ],
+)
+async def test_one_sessions_refusal_changes_no_other_sessions_requests(api, words, is_quoted):
+    def server(seen):
+        return says("responses" if seen.url.endswith("responses") else api, "ok")
+
+    troubled = Fake(*[server] * (not is_quoted), refuses(f"Invalid: {words}"), server)
+    well = Fake(server)
+    for fake in (troubled, well):
+        async with Agent(llm=llm(api, fake, stream=True, max_tokens=5)) as agent:
+            for text in [words] if is_quoted else ["hi", "hi"]:
+                await agent.run(text)
+            await agent.run("hi")
+    assert troubled.bodies[-1] == well.bodies[-1]
+
+
+async def test_a_vague_refusal_does_not_turn_off_an_output_format():
+    fake = Fake(refuses("Provider returned error"), says("chat", '{"a": 1}'))
+    async with Agent(llm=llm("chat", fake)) as agent:
+        for _ in range(2):
+            await agent.run("hi", output_type=dict[str, int])
+    assert "response_format" in fake.bodies[-1]

@@ -352,6 +352,7 @@ async def test_looking_up_a_name_is_given_up(raw, monkeypatch):
     with monkeypatch.context() as patch, pytest.raises(ProviderError, match="trying to connect"):
         patch.setattr(socket, "getaddrinfo", stall)
         await ask(llm("chat", None, api_base=f"http://localhost:{server.port}", timeout_ms=2000))
+    server.over.set()  # or the loop would wait for that thread as it ends
 
 
 @pytest.mark.parametrize("farewell", [b"", whole(b"", b"408 Timeout")], ids=["silently", "with a 408"])
@@ -428,6 +429,7 @@ async def test_a_tunnel_gives_the_login_to_the_proxy_and_the_key_to_the_server(s
     assert (await ask(llm("chat", server))).text == "ok" and len(heads) == 2
 
 
+@pytest.mark.real
 async def test_more_than_a_hundred_requests_are_in_flight_at_once(raw):
     together = threading.Barrier(101, timeout=30)
     server = raw(lambda connection: (read_request(connection), together.wait(), connection.sendall(whole())))

@@ -70,7 +70,8 @@ async def test_a_type_that_strictness_would_change_is_not_strict():
 
 
 async def test_a_server_that_refuses_the_format_is_asked_without_it(api):
-    fake = Fake(lambda seen: refuses("This is unavailable now") if FORMAT[api] in seen.body else says(api, PARIS))
+    refusal = refuses("This response_format type is unavailable now")
+    fake = Fake(lambda seen: refusal if FORMAT[api] in seen.body else says(api, PARIS))
     async with Agent(llm=llm(api, fake)) as agent:
         for _ in range(2):
             assert (await agent.run("hi", output_type=City)).name == "Paris"

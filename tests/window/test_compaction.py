@@ -155,14 +155,79 @@ async def test_a_summary_that_fails_gives_way_to_clearing():
     assert "cleared" in vendor.last
 
 
-async def test_off_drops_old_turns_for_one_run_and_cuts_nothing():
+async def test_off_cuts_nothing_and_raises_an_overflow():
     vendor = Vendor(window=2000)
     async with vendor.agent(runtime={"compaction": "off"}) as agent:
-        await turns(agent, vendor, 8)
-        assert len(vendor.refused) >= 3 and "cleared" not in str(vendor.accepted)
-        with pytest.raises(ProviderError):
-            await turns(agent, vendor, 1, [20_000])
+        with pytest.raises(ProviderError, match="maximum context length"):
+            await turns(agent, vendor, 8)
         assert await trims(agent) == []
+    assert len(vendor.refused) == 1 and all(extends(*pair) for pair in pairwise(vendor.accepted))
+
+
+LONG = Message("user", "Count the words. " + "word " * 4000)
+QUESTION = Message("user", "How many?")
+
+
+async def appending(context):
+    context.messages.append(LONG)
+    return await context.ask()
+
+
+@pytest.mark.parametrize(
+    ("words", "window"), [("openai", 2000), ("openai", None), ("no limit", None), ("no hint", None)]
+)
+@pytest.mark.parametrize(
+    "asking",
+    [
+        lambda context: context.ask(LONG.text),
+        lambda context: context.ask(LONG.text, keep=True),
+        lambda context: context.ask([LONG, QUESTION]),
+        lambda context: context.ask([LONG, Message("assistant", "I have read it."), QUESTION]),
+        appending,
+    ],
+)
+async def test_a_prompt_that_cannot_fit_is_an_error_and_costs_no_history(asking, words, window):
+    async def pattern(context):
+        return Final((await (asking(context) if context.input_text == "long" else context.ask())).text)
+
+    vendor = Vendor(words=words, window=2000)
+    async with vendor.agent(pattern=pattern, llm={"context_window": window}) as agent:
+        await agent.run("first", session_id="s")
+        with pytest.raises(ProviderError):
+            await agent.run("long", session_id="s")
+        await agent.run("next", session_id="s")
+    assert len(vendor.accepted) == 2
+    assert [x["content"] for x in vendor.accepted[-1]["messages"][::2]] == ["first", "long", "next"]
+
+
+async def test_a_prompt_stays_whole_through_a_retry_while_the_history_goes():
+    async def pattern(context):
+        if len(context.history) == 4:
+            await context.ask(LONG.text[:5000], output_type=dict[str, int], tools=[])
+        return Final("x" * 1000)
+
+    vendor = Vendor(window=2000)
+    async with vendor.agent(pattern=pattern, llm={"context_window": 2000}) as agent:
+        await turns(agent, vendor, 5, [])
+    assert [LONG.text[:5000] in str(body) for body in vendor.accepted] == [True, True]
+    assert "message 0." not in vendor.last and "left out" in vendor.last
+
+
+@pytest.mark.parametrize("window", [6000, None])
+@pytest.mark.parametrize("place", ["system", "last", "tools"])
+async def test_room_is_made_for_what_a_hook_adds(place, window):
+    def before_model(request):
+        added = "rule " * 2400
+        if place == "tools":
+            request.tools[0].description += added
+        else:
+            request.messages.insert(0 if place == "system" else 99, Message(place.replace("last", "user"), added))
+
+    vendor = Vendor(window=6000)
+    async with vendor.agent(hooks=[before_model], llm={"context_window": window}) as agent:
+        await turns(agent, vendor, 8, [2000])
+    assert len(vendor.refused) == (window is None) and vendor.last.count("rule ") == 2400
+    assert read(2000) in vendor.last
 
 
 async def test_off_or_a_larger_window_takes_effect_in_a_compacted_session(tmp_path):

@@ -2,6 +2,7 @@
 
 from contextlib import suppress
 
+import pytest
 from anyio.from_thread import start_blocking_portal
 from hypothesis import settings
 from hypothesis import strategies as st
@@ -122,7 +123,8 @@ class Sessions(RuleBasedStateMachine):
         assert "save room" not in self.vendor.last
 
 
-def test_the_next_plain_message_is_always_answered(anyio_backend):
+@pytest.mark.parametrize("examples", [3, pytest.param(40, marks=pytest.mark.real)])
+def test_the_next_plain_message_is_always_answered(anyio_backend, examples):
     with start_blocking_portal(anyio_backend) as portal:
         machine = type("Sessions", (Sessions,), {"portal": portal})
-        run_state_machine_as_test(machine, settings=settings(max_examples=12, stateful_step_count=10))
+        run_state_machine_as_test(machine, settings=settings(max_examples=examples, stateful_step_count=10))

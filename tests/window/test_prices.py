@@ -53,6 +53,7 @@ async def test_the_window_of_a_known_model(options, compacts):
         assert bool(await trims(agent)) == compacts
 
 
+@pytest.mark.real
 def test_the_list_is_not_loaded_until_a_model_needs_it():
     code = (
         "import sys, openagents; openagents.Agent(llm='ollama:m'); openagents.Agent(llm='mock').run_sync('hi');"

@@ -176,6 +176,15 @@ def extends(before, after):
     return head == before["messages"] and all(before.get(key) == after.get(key) for key in ("system", "tools"))
 
 
+async def chat(agent, count, size=0, session_id="s"):
+    for index in range(count):
+        await agent.run(f"message {index}." + "x" * size, session_id=session_id)
+
+
+def has_all(vendor, count):
+    return all(f"message {index}." in vendor.last for index in range(count))
+
+
 async def records(agent, session_id="s"):
     runs = [turn.run_id for turn in await agent.runtime.transcript(session_id)] or [None]
     return [record for run_id in runs for record in await agent.runtime.records(session_id, run_id)]

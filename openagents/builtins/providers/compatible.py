@@ -24,21 +24,28 @@ class OpenAICompatible(ChatCompletions):
 
     async def respond(self, request: Request) -> Reply:
         """Moves to the Responses API when the server says to, as OpenAI does for tools on its newer models."""
-        if self.learned.needs_responses and self._settings(request) in self.learned.needs_responses:
+        settings = self._settings(request)
+        if settings in self.learned.needs_responses:
             return await self._through_responses(request)
+        form = f"tools={bool(request.tools)} settings={settings}"
         try:
-            return await super().respond(request)
+            reply = await super().respond(request)
         except ProviderError as error:
-            if error.status not in (400, 404) or error.retryable or not POINTS_TO_RESPONSES.search(str(error)):
+            advice = POINTS_TO_RESPONSES.search(str(error))
+            if error.status not in (400, 404) or error.retryable or not advice:
                 raise
             refusal = error
+        else:
+            self.learned.note_answer(form)
+            return reply
         try:
             reply = await self._through_responses(request)
         except ProviderError as error:
             if error.status in (404, 405):  # a gateway passed on the advice, and has no such path itself
                 raise refusal from None
             raise
-        self.learned.needs_responses = with_facts(self.learned.needs_responses, [self._settings(request)])
+        if self.learned.is_lesson(form, [advice[0]], request):
+            self.learned.needs_responses = with_facts(self.learned.needs_responses, [settings])
         return reply
 
     def _settings(self, request: Request) -> str:

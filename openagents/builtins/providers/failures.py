@@ -19,6 +19,7 @@ BAD_GENERATION = re.compile(
 )
 WAIT_IN_WORDS = re.compile(r"(?:try again|retry) (?:in|after) (\d+(?:\.\d+)?) ?(ms|s|seconds?)\b", re.IGNORECASE)
 WINDOW_FIELDS = ("n_ctx", "context_length", "context_window", "max_context_length", "max_model_len")
+EXCERPT_CHARS = 4000
 OUT_OF_CREDIT = ("insufficient_quota", "enforced_spend_limit_reached")
 PERMANENT_KINDS = re.compile(r"invalid|auth|permission|not_found|billing|policy|filter|too_large|unsupported")
 
@@ -77,7 +78,10 @@ def cut_short() -> ProviderError:
 
 def excerpt(text: str) -> str:
     """The words of a body that is not JSON, such as a gateway's HTML page."""
-    return " ".join(re.sub(r"<[^<>]*>", " ", text[:4000]).split())
+    words = re.sub(r"<[^<>]*>", " ", text[:EXCERPT_CHARS]).split()
+    if len(text) > EXCERPT_CHARS and len(words) > 1:
+        words.pop()  # it may be half of a key, which could not be masked
+    return " ".join(words)
 
 
 def _inner(fields: dict[str, Any], outer: str, name: str) -> Any:

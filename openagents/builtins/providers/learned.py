@@ -1,4 +1,7 @@
-"""What servers have taught this process. It outlives providers, since one may be built for a single run."""
+"""What servers have taught this process. It outlives providers, since one may be built for a single run.
+
+Every session goes by it, so a refusal teaches only what no conversation can have caused: see `Learned.is_lesson`.
+"""
 
 import hashlib
 import weakref
@@ -6,6 +9,8 @@ from collections.abc import Iterable
 from functools import lru_cache
 
 import httpx
+
+from openagents import Request
 
 MAX_MODELS = 1024
 MAX_FACTS = 256  # of each kind, for one model
@@ -19,6 +24,18 @@ class Learned:
         self.is_llama_cpp = False
         self.refused: frozenset[str] = frozenset()  # the names of fields, and fingerprints of output schemas
         self.needs_responses: frozenset[str] = frozenset()  # fingerprints of settings
+        self.answered: frozenset[str] = frozenset()  # the forms of the requests that it has answered
+
+    def note_answer(self, form: str) -> None:
+        if form not in self.answered:
+            self.answered = with_facts(self.answered, [form])
+
+    def is_lesson(self, form: str, named: Iterable[str], request: Request) -> bool:
+        """Not if the server has answered a request of this form, or may only have quoted the words that it `named`."""
+        if form in self.answered:
+            return False
+        content = repr([request.messages, request.tools, request.output_schema]).lower()
+        return not any(word.lower() in content for word in named)
 
 
 def learned_about(origin: str, api_version: str, transport: httpx.AsyncBaseTransport | None) -> Learned:

@@ -37,11 +37,15 @@ THROTTLED = re.compile(
     r"rate.?limit|throttl|too many requests|(tokens|requests) per (sec|min|hour|day)|\b[TR]P[MD]\b|please wait",
     re.IGNORECASE,
 )
+# Groq's and OpenAI's words for a rate limit. No wait helps a request that is over it by itself.
+ALLOWANCE = re.compile(r"\(TP[MD]\): Limit (\d{1,12}), (?:Used \d+, )?Requested ~?(\d{1,12})", re.IGNORECASE)
 
 
 def is_overflow(status: int | None, codes: str, message: str) -> bool:
     message = message[:MAX_CHARS]
     words = f"{codes} {message}"
+    if allowance := ALLOWANCE.search(message):
+        return int(allowance[2]) > int(allowance[1])
     if status == 429 or THROTTLED.search(words):
         return False
     if status == 413 or CERTAIN.search(words):

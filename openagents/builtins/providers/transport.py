@@ -12,8 +12,8 @@ from collections.abc import Mapping
 from contextlib import suppress
 from copy import copy
 from pathlib import Path
+from traceback import format_exception
 from typing import Any
-from urllib.parse import quote
 
 import anyio
 import httpx
@@ -22,15 +22,15 @@ from pydantic_core import to_json
 from openagents import ConfigError, ProviderError
 from openagents.builtins.providers.attempt import CONNECT_S, Attempt
 from openagents.builtins.providers.keys import checked_key, usual_variable, why_no_key
+from openagents.builtins.providers.masking import KEY_HEADERS, Secrets
 from openagents.builtins.providers.pools import idle_pools
 from openagents.builtins.providers.reading import LLAMA_CPP, Reader
 from openagents.builtins.providers.routes import Route, is_loopback
 from openagents.builtins.providers.vendors import AZURE, OLLAMA, Vendor, serving
+from openagents.errors import describe, public_text
 
 MAX_MESSAGE_CHARS = 2000
 TIMEOUT_MS = 300_000
-KEY_HEADERS = {"authorization", "api-key", "x-api-key"}
-SECRET_NAME = re.compile(r"key|token|auth|secret|sig|password|cookie|code", re.IGNORECASE)
 
 
 def json_bytes(value: Any) -> bytes:
@@ -121,8 +121,12 @@ class Endpoint:
         reader: Reader,
         headers: Mapping[str, str] | None = None,
         query: Mapping[str, str] | None = None,
+        fields: Mapping[str, Any] | None = None,
     ) -> None:
-        """Send `body` and feed the answer to `reader`, with `headers` and `query` added for this request."""
+        """Send `body` and feed the answer to `reader`, with `headers` and `query` added for this request.
+
+        `fields` are those of the body that the user wrote, which may hold keys too.
+        """
         all_headers = self._headers | _checked(headers or {}) | {"content-length": str(len(body))}
         url = self.url.copy_merge_params(query) if query else self.url
         request = httpx.Request(
@@ -144,12 +148,18 @@ class Endpoint:
                 if attempt.status is None:
                     raise
                 raise ProviderError(f"the reply is not in this API's form ({error!r}). Check the provider.") from error
-        except ProviderError as error:
-            error.status = attempt.status
-            error.args = (self._explained(error, request),)
-            if (cause := str(error.__cause__)) != _masked(cause, request, is_about_the_key=False):
+        except Exception as error:
+            secrets = Secrets(request, fields or {})
+            if isinstance(error, ProviderError):
+                error.status = attempt.status
+                error.args = (self._explained(error, request, secrets),)
+            if not secrets.are_in("".join(format_exception(type(error), error, None, limit=0))):
+                raise
+            if isinstance(error, ProviderError):
                 raise error from None  # a traceback would show the cause
-            raise
+            hidden = ProviderError(f"{self.address}: {secrets.masked(describe(error))}")
+            hidden.summary = f"{self.address}: {public_text(error)}"
+            raise hidden from None
 
     async def _on_own_pool(self, attempt: Attempt, request: httpx.Request) -> None:
         idle = await idle_pools()
@@ -168,10 +178,10 @@ class Endpoint:
                 with anyio.CancelScope(shield=True):
                     await pool.aclose()
 
-    def _explained(self, error: ProviderError, request: httpx.Request) -> str:
+    def _explained(self, error: ProviderError, request: httpx.Request, secrets: Secrets) -> str:
         """The error's message with where it happened and what to do, and without secrets."""
         status = error.status
-        message = _masked(str(error), request, is_about_the_key=status in (401, 403))[:MAX_MESSAGE_CHARS]
+        message = secrets.masked(str(error), is_about_the_key=status in (401, 403))[:MAX_MESSAGE_CHARS]
         if status in (401, 403) and not KEY_HEADERS & request.headers.keys():
             message += f" (No key was sent: {self._why_no_key})"
         elif status and (300 <= status < 400 or status in (404, 405)):
@@ -207,14 +217,3 @@ def _checked(headers: Mapping[str, str]) -> dict[str, str]:
         if not (re.fullmatch(r"[\w!#$%&'*+.^`|~-]+", name, re.ASCII) and str(value).strip().isprintable()):
             raise ConfigError(f"The header {name!r} cannot be sent. Give a plain name, and a value on one line.")
     return {name.lower(): str(value).strip() for name, value in headers.items()}
-
-
-def _masked(message: str, request: httpx.Request, is_about_the_key: bool) -> str:
-    """Servers quote the keys that they refuse. A short one, such as "none", may also be an ordinary word."""
-    for name, value in [*request.headers.items(), *request.url.params.multi_items()]:
-        secret = value.rpartition(" ")[2]
-        if SECRET_NAME.search(name) and len(secret) >= 8:
-            message = message.replace(secret, "***").replace(quote(secret, safe=""), "***")
-        elif name in KEY_HEADERS and secret and is_about_the_key:
-            message = re.sub(rf"(?<!\w){re.escape(secret)}(?!\w)", "***", message)
-    return message

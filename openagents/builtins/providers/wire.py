@@ -21,6 +21,7 @@ from openagents.errors import suggest
 Json = dict[str, Any]
 MISTRAL_ID = re.compile(r"[A-Za-z0-9]{9}")
 CAP_FIELDS = ("max_tokens", "max_completion_tokens", "max_output_tokens")
+NAMES_FORMAT = re.compile(r"schema|format|output_config|grammar|structured|json", re.IGNORECASE)
 CONTINUE = Message("user", "Continue.")
 
 
@@ -60,7 +61,7 @@ class WireProvider:
         body: dict[str, Any] | None = None,
         transport: httpx.AsyncBaseTransport | None = None,
         api_key: str | None = None,
-        think_tags: bool = False,
+        think_tags: bool | None = None,
     ) -> None:
         """Check the options and find the key.
 
@@ -78,7 +79,7 @@ class WireProvider:
             body: Extra fields of the request's JSON; null removes a field.
             transport: An httpx transport to send requests through, in Python. It stays yours to close.
             api_key: The key itself, which outranks `api_key_env`.
-            think_tags: Whether text between <think> and </think> at the start of a reply is its reasoning.
+            think_tags: Whether a reply's reasoning ends at </think>; by default only if the reply opens with <think>.
         """
         endpoint = Endpoint(
             host.env, self.base(api_base, host.env), self.path, api_key_env=api_key_env, vendor=self.vendor,
@@ -157,13 +158,14 @@ class WireProvider:
         elif last.role == "user" and not all(map(can_send, last.attachments)):
             kinds = ", ".join(x.media_type for x in last.attachments if not can_send(x))
             raise ConfigError(f"An attachment of type {kinds} cannot be sent. Use {', '.join(IMAGES)} or {PDF}.")
-        if not self.think_tags:
+        if self.think_tags is False:
             return await self.respond(request)
-        tags = request.on_delta and ThinkTags(request.on_delta)
+        may_start_inside = self.think_tags is True
+        tags = request.on_delta and ThinkTags(request.on_delta, may_start_inside)
         reply = await self.respond(replace(request, on_delta=tags.feed) if tags else request)
         if tags:
             tags.finish()
-        move_to_reasoning(reply)
+        move_to_reasoning(reply, may_start_inside)
         return reply
 
     async def respond(self, request: Request) -> Reply:
@@ -174,7 +176,8 @@ class WireProvider:
         # With tools on offer, a server's own output format can keep the model from calling them.
         schema = None if request.tools else request.output_schema
         schema_key = "" if schema is None else fingerprint(json_bytes(schema))
-        refused, options = self.learned.refused, request.options
+        known = refused = self.learned.refused
+        options, fields = request.options, self.extra_fields(request)
         refusal, sent = None, b""
         while True:
             body = self._body(request, None if schema_key in refused else schema, refused)
@@ -182,7 +185,7 @@ class WireProvider:
                 raise refusal
             reader, sent = self.reader(request.on_delta), body
             try:
-                await self.endpoint.post(body, reader, options.get("headers"), options.get("query"))
+                await self.endpoint.post(body, reader, options.get("headers"), options.get("query"), fields)
                 break
             except ProviderError as error:
                 if error.status not in (400, 422) or error.context_overflow:
@@ -192,8 +195,12 @@ class WireProvider:
                 # A complaint about the change itself says less than the one that led to it.
                 refusal = refusal if refusal and named & refused else error
                 refused |= named - refused or {schema_key}
-        if refusal and not refusal.retryable:
-            self.learned.refused = with_facts(self.learned.refused, refused)
+        form = f"stream={self._is_streamed(request)} cap={bool(self.output_cap(request))} schema={schema_key}"
+        if refusal is None:
+            self.learned.note_answer(form)
+        elif not refusal.retryable and self.learned.is_lesson(form, (refused - known) - {""}, request):
+            unnamed = () if NAMES_FORMAT.search(str(refusal)) else [schema_key]
+            self.learned.refused = with_facts(self.learned.refused, refused.difference(unnamed))
         reply = reader.result
         reply.origin = self.origin
         if reply.finish_reason == "tool_calls" and (cap := self.output_cap(request)) and reader.reached(cap):
@@ -204,8 +211,11 @@ class WireProvider:
             call.tool = names.get(call.tool, call.tool)
         return reply, reader
 
+    def _is_streamed(self, request: Request) -> bool:
+        return request.on_delta is not None if self.stream is None else self.stream
+
     def _body(self, request: Request, schema: Json | None, refused: frozenset[str]) -> bytes:
-        stream = request.on_delta is not None if self.stream is None else self.stream
+        stream = self._is_streamed(request)
         fields: Json = {
             "model": self.model,
             "temperature": self.option(request, "temperature"),
