@@ -95,6 +95,7 @@ class Runtime:
         hosts = {host for agent in builder.agents.values() for host in agent.hosts}
         for host in hosts:  # a sub-agent's tools must keep away from its parent's files, and the reverse
             host.private_paths.update(*[other.private_paths for other in hosts])
+            host.protected_paths.update(*[other.protected_paths for other in hosts])
         for _, instance, methods in subscribers:
             lossless = getattr(instance, "lossless", False)
             self.events.subscribe(getattr(instance, "events", "*"), methods["handle"], lossless=lossless)
@@ -142,6 +143,7 @@ class Runtime:
         changes = {"session": local.session, "runner": local.runner, "subscribers": [], "agents": agents}
         clone = Runtime(self.config.model_copy(update=changes))
         clone._host.private_paths |= self._host.private_paths
+        clone._host.protected_paths |= self._host.protected_paths
         borrowed = {id(plugin) for plugin in (session, *self._plugins)}
         clone._plugins = [plugin for plugin in clone._plugins if id(plugin) not in borrowed]
         if self.events.subscriptions:

@@ -101,3 +101,11 @@ async def test_a_sandboxed_command_does_not_change_it_either(root, desk):
     assert '"csv.py" was renamed' in result["stderr"]
     assert [path.read_text() for path in root.glob("csv.py.*.refused")] == ["#\n"]
     assert all((root / path).exists() for path in OTHERS)
+
+
+async def test_a_sub_agent_does_not_change_its_parents_files(root):
+    put(root, {"api.json": CODE["api.json"]})
+    writer = Agent(id="writer", llm="mock", tools=[{"type": "write_file", "config": {"root": "."}}])
+    api = {"type": "openapi", "config": {"spec": "api.json", "base_url": "https://site.test"}}
+    task = '/tool writer /tool write_file {"path": "api.json", "content": ""}'
+    assert "cannot be changed" in await Agent(llm="mock", tools=[writer, api]).run(task)

@@ -28,7 +28,7 @@ class Fault(Exception):
 def grep(pattern: str, ignore_case: bool, files: dict[str, str], limit: int, around: int) -> dict[str, Any]:
     try:
         search = re.compile(pattern, re.IGNORECASE if ignore_case else 0).search
-    except (re.error, OverflowError) as error:
+    except (re.error, OverflowError, ValueError) as error:
         raise Fault(f"Invalid regular expression: {error}. Put a backslash before literal punctuation.") from error
 
     found: list[dict[str, Any]] = []
@@ -101,7 +101,7 @@ def query_json(query: str, data: Any) -> Any:
         raise Fault(f"data is not valid JSON: {error}.") from error
     try:
         return jmespath.search(query, data)
-    except (ValueError, TypeError) as error:
+    except (ValueError, TypeError, OverflowError) as error:
         raise Fault(f"The JMESPath query failed: {error!s:.500}\nWrite it like items[?price > `10`].name") from error
 
 
