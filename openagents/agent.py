@@ -9,7 +9,7 @@ from typing import Any, Self
 from openagents.config.loader import Loader
 from openagents.config.models import AgentConfig, RuntimeConfig
 from openagents.context import Context
-from openagents.protocols import Job
+from openagents.protocols import Job, only_delegates
 from openagents.runtime import Runtime
 
 
@@ -75,6 +75,7 @@ class Agent:
         self.start, self.attach = owned.start, owned.attach
         self._is_built = True
 
+    @only_delegates
     async def invoke(self, task: str, context: Context) -> Any:
         """Run as a sub-agent.
 

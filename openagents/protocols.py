@@ -2,12 +2,13 @@
 
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Protocol
+from typing import Any, Protocol, TypeVar
 
 from openagents.events import Event
 from openagents.messages import Approver, Attachment, Message, Reply, Request, ToolCall, ToolSpec
 from openagents.records import Record, RunResult
 
+T = TypeVar("T")
 Decisions = Mapping[str, bool | str | Mapping[str, Any]]
 
 
@@ -106,6 +107,12 @@ class Runner(Protocol):
     """Decides where a job executes. `execute` does it in this process."""
 
     async def run(self, job: Job, execute: Callable[[Job], Awaitable[RunResult[Any]]]) -> RunResult[Any]: ...
+
+
+def only_delegates(invoke: T) -> T:
+    """Marks an `invoke` that does nothing but run a sub-agent, so that a rewind lists the calls inside it instead."""
+    vars(invoke)["only_delegates"] = True
+    return invoke
 
 
 @dataclass(slots=True)

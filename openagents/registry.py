@@ -6,6 +6,7 @@ import re
 import warnings
 from collections.abc import Awaitable, Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
+from contextvars import ContextVar
 from dataclasses import dataclass, field
 from functools import cache, cached_property
 from importlib import import_module
@@ -25,7 +26,7 @@ METHODS = {
     "memory": ("inject", "writeback"),
     "pattern": ("react",),
     "provider": ("complete",),
-    "hook": ("before_model", "after_model", "before_tool", "after_tool", "on_tool_error", "on_output"),
+    "hook": ("on_input", "before_model", "after_model", "before_tool", "after_tool", "on_tool_error", "on_output"),
     "subscriber": ("handle",),
     "session_store": ("acquire", "release", "append", "read", "last", "sessions", "delete"),
     "runner": ("run",),
@@ -173,6 +174,7 @@ class Entry:
 
 _users: dict[tuple[str, str], Entry] = {}
 _builtins: dict[tuple[str, str], Entry] = {}
+_loading: ContextVar[str] = ContextVar("entry_point", default="")
 
 
 class Decorator:
@@ -211,6 +213,15 @@ def _add(entry: Entry) -> None:
     table = _builtins if entry.is_builtin else _users
     key = entry.kind, entry.name
     old = table.get(key)
+    is_taken = (old and old.module != entry.module) or entry.name in _builtin_index()[entry.kind]
+    if is_taken and not entry.is_builtin and (point := _loading.get()):
+        # Installing a package must not change what a config means, nor drop the approval that a builtin asks for.
+        warnings.warn(
+            f'The plugin {point} does not replace the {entry.kind} "{entry.name}". '
+            f'To use it instead, name it in the config by "impl".',
+            stacklevel=1,
+        )
+        table, old = {}, None
     if old and old.module != entry.module and not entry.options.get("replace"):
         raise ConfigError(
             f'The {entry.kind} "{entry.name}" is defined in both {old.module} and {entry.module}. '
@@ -263,18 +274,25 @@ def _load_installed() -> None:
     from importlib.metadata import entry_points
 
     for point in entry_points(group="openagents.plugins"):
+        token = _loading.set(point.value)
         try:
             point.load()
         except Exception as error:  # one broken package must not take every agent down
             warnings.warn(f"The plugin {point.value} did not load: {describe(error)}", stacklevel=1)
+        finally:
+            _loading.reset(token)
+
+
+def _builtin_index() -> dict[str, dict[str, str]]:
+    index: dict[str, dict[str, str]] = import_module("openagents.builtins").INDEX
+    return index
 
 
 def _index(kind: str) -> dict[str, str]:
     if kind not in METHODS:
         raise ConfigError(f'There is no kind "{kind}". {suggest(kind, METHODS)}')
     _load_installed()
-    index: dict[str, dict[str, str]] = import_module("openagents.builtins").INDEX
-    return index[kind]
+    return _builtin_index()[kind]
 
 
 def names(kind: str) -> set[str]:

@@ -3,12 +3,12 @@
 import logging
 import os
 import sys
-import warnings
 import weakref
 from collections.abc import Awaitable, Callable, Collection, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager, nullcontext
 from copy import copy
 from dataclasses import replace
+from datetime import timedelta
 from functools import partial
 from typing import Any, Self, TypedDict, TypeVar, Unpack, overload
 
@@ -28,7 +28,9 @@ from openagents.context import as_messages
 from openagents.engine import shaping
 from openagents.engine.control import Control
 from openagents.engine.loop import live
-from openagents.engine.session import close, open_run
+from openagents.engine.replay import digest
+from openagents.engine.session import begin_resuming, open_run
+from openagents.engine.unfinished import close
 from openagents.errors import (
     ApprovalRequired,
     ConfigError,
@@ -41,6 +43,7 @@ from openagents.errors import (
 from openagents.events import Event, EventName
 from openagents.host import Host
 from openagents.journal.reader import RunLog
+from openagents.journal.records import canonical
 from openagents.journal.summary import Query
 from openagents.journal.writer import Journal
 from openagents.messages import Attachment, Message, ToolCall, ToolSpec, Turn
@@ -50,6 +53,7 @@ from openagents.runs.detached import Detached
 from openagents.runs.handle import Reach, Run
 from openagents.runs.recovery import NothingToRecover, begin_recovery, check_recoverable
 from openagents.runs.sessions import Sessions, query_for
+from openagents.runs.steering import screen_steering
 
 __all__ = ["Runtime"]
 
@@ -104,7 +108,8 @@ class Runtime:
         self._agents, self._plugins = builder.agents, [*builder.instances.values()]
         self._controls: dict[str, Control] = {}
         self._sessions = Sessions(self._store, self._admission, self._agents, self._plugins)
-        self._reach = Reach(self._store, {}, self._controls, self._sessions.close)
+        screen = partial(screen_steering, self._host, self._agents, self._controls)
+        self._reach = Reach(self._store, {}, self._controls, self._sessions.close, screen)
         # A script that never closes its runtime still gets its last events delivered.
         self._finalizer = weakref.finalize(self, _release, self.events, self._host._background)
 
@@ -221,7 +226,7 @@ class Runtime:
         self, input_text: str | None = None, *, output_type: Any = None, **options: Unpack[RunOptions]
     ) -> Run[Any]:
         """`run_detailed` in a task that this runtime owns. Returns once the run has begun."""
-        if input_text is not None and options.get("session_id") is None:
+        if input_text is not None and options.get("session_id") is None and options.get("run_id") is None:
             options["session_id"] = f"run-{os.urandom(12).hex()}"
         job = self._job(input_text, output_type, options)
         self._admission.check_open()
@@ -229,13 +234,14 @@ class Runtime:
             return await self._detach(job, self._submit)
         # The second of a double click waits for the first to begin, and not for its end.
         async with self._starting.admit(repr((job.session_id, job.run_id)), sys.maxsize):
-            if (run_id := await self._sessions.repeated_run(job)) is not None:
-                return Run(self._reach, job.session_id or "", run_id, output_type)
+            if log := await self._sessions.repeated_run(job):
+                return Run(self._reach, job.session_id or "", log.run_id, log.begin.nonce, output_type)
             return await self._detach(job, self._submit)
 
     async def attach(self, session_id: str, run_id: str | None = None, *, output_type: Any = None) -> Run[Any]:
         """The handle on a run of any process, by default the session's last."""
-        return Run(self._reach, session_id, await self._sessions.run_id(session_id, run_id), output_type)
+        run_id, nonce = await self._sessions.identify(session_id, run_id)
+        return Run(self._reach, session_id, run_id, nonce, output_type)
 
     async def recover(self) -> list[Run[Any]]:
         """Take over the started runs that a crash or a shutdown left. Several processes may call it at once."""
@@ -259,6 +265,21 @@ class Runtime:
         """Remove a session and what memories keep of it, once the runs ahead in its queue are done."""
         await self._sessions.delete(session_id)
 
+    async def erase(self, *, where: Mapping[str, str] | None = None, older_than: timedelta | None = None) -> int:
+        """Delete the sessions that have this metadata and have been idle that long, and return how many.
+
+        With `where` alone, memories also forget the users that it matches.
+        """
+        return await self._sessions.erase(where, older_than)
+
+    async def settle(self, session_id: str, outcomes: Mapping[str, Mapping[str, Any]], *, by: str = "") -> None:
+        """Record what really happened to calls in doubt: by id, `{"result": ...}` or `{"error": "..."}`."""
+        await self._sessions.settle(session_id, outcomes, by)
+
+    async def set_metadata(self, session_id: str, values: Mapping[str, str | None]) -> None:
+        """Change these keys of a session's metadata, once its running run is done. None removes a key."""
+        await self._sessions.set_metadata(session_id, values)
+
     async def rewind(self, session_id: str, turn: int) -> list[ToolCall]:
         """Drop the turns from this index of the transcript on. Returns their calls that changed the world."""
         return await self._sessions.rewind(session_id, turn)
@@ -270,12 +291,13 @@ class Runtime:
     async def sessions(
         self, *, unfinished: bool = False, status: str | Collection[str] | None = None,
         where: Mapping[str, str] | None = None, limit: int | None = None, before: SessionInfo | None = None,
+        in_doubt: bool = False,
     ) -> list[SessionInfo]:  # fmt: skip
         """The stored sessions, latest first. `where` filters by metadata, and `before` is the last of a page.
 
-        `unfinished` keeps those whose last run is paused or has no end.
+        `unfinished` keeps those whose last run is paused or has no end, and `in_doubt` those with a call in doubt.
         """
-        return await self._sessions.infos(query_for(unfinished, status, where, limit, before))
+        return await self._sessions.infos(query_for(unfinished, status, where, limit, before, in_doubt))
 
     async def session(self, session_id: str) -> SessionInfo | None:
         """One session, with the calls that await a decision; None if there is no such session."""
@@ -339,18 +361,19 @@ class Runtime:
         for name in options.keys() - RunOptions.__annotations__.keys():
             raise ConfigError(f'A run has no argument "{name}". {suggest(name, RunOptions.__annotations__)}')
         job = Job(input_text=input_text, output_type=output_type, **options)  # type: ignore[arg-type]
-        for name in ("input_text", "session_id", "run_id"):
+        for name in ("input_text", "session_id", "run_id", "replacing"):
             if not isinstance(getattr(job, name), str | None):
                 raise ConfigError(f"{name} must be a string, not {type(getattr(job, name)).__name__}.")
+        if job.run_id is not None and job.session_id is None:
+            job.session_id = self._session_of(job.run_id)
+        if job.replacing is not None and (input_text is None or job.session_id is None):
+            raise ConfigError("replacing needs the session_id of the run that it names, and the new input_text.")
         if input_text is None and (needs_input or job.session_id is None):
             raise ConfigError("Give input_text to start a run, or resume one by its session_id.")
         if input_text is not None and job.decisions:
             raise ConfigError("Give input_text to start a run or decisions to resume one, not both.")
         if input_text is not None or job.agent_id is not None:
             job.agent_id = self._agent(job.agent_id).config.id
-        if job.run_id is not None and job.session_id is None:
-            warning = "A run_id makes a retry safe only with a session_id. Without one, nothing is remembered."
-            warnings.warn(warning, stacklevel=3)
         if not isinstance(job.decisions, Mapping | None):
             raise ConfigError("decisions must map call ids to decisions, as in {call.id: True}.")
         job.attachments, job.history = job.attachments or (), as_messages(job.history or ())
@@ -358,6 +381,8 @@ class Runtime:
             raise ConfigError("attachments must be Attachment objects, as Attachment.from_file(path) gives.")
         if not isinstance(job.limits, Mapping | None):
             raise ConfigError('limits must map keys of runtime to values, as in {"max_steps": 10}.')
+        if job.limits:
+            shaping.check_limits(job.limits)
         job.metadata = shaping.checked_metadata(job.metadata) if job.metadata else {}
         if owner := self._sessions.owner:
             job.owner, job.metadata = owner, {**job.metadata, **owner}
@@ -365,10 +390,16 @@ class Runtime:
         job.tools = shaping.checked_tools(job.tools) if job.tools else ()
         return job
 
+    def _session_of(self, run_id: str) -> str:
+        """For a run that names no session. Two of a server's callers may choose the same run id."""
+        if owner := self._sessions.owner:
+            return f"run-{digest(canonical([owner, run_id]), 32)}"
+        return f"run-{run_id}"
+
     async def _detach(self, job: Job, submit: Callable[[Job], Awaitable[RunResult[Any]]]) -> Run[Any]:
         own = Detached(job, self._reach.feeds)
         await own.begin(submit)
-        return Run(self._reach, own.session_id, own.run_id or "", job.output_type, own)
+        return Run(self._reach, own.session_id, own.run_id or "", own.nonce, job.output_type, own)
 
     async def _submit(self, job: Job, recovering: bool = False) -> RunResult[Any]:
         agent = self._agents[job.agent_id].config if job.agent_id else self.config.agents[0]
@@ -390,10 +421,12 @@ class Runtime:
             async with journal:
                 if recovering:
                     await check_recoverable(journal, job)
-                run = await open_run(journal, job, self._host, self._agents, self.events)
+                run = await open_run(journal, job, self._host, self._agents, self.events, self._sessions.forget)
                 if isinstance(run, RunResult):
                     return run
                 try:
+                    if run.replay.log:
+                        begin_resuming(run, run.replay.log)
                     if control:
                         await control.attach(run, lambda: self.closed or job.detached)
                     if recovering and not (control and control.is_stopping):

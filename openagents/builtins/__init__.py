@@ -57,7 +57,9 @@ INDEX: dict[str, dict[str, str]] = {
         "openai_responses": "providers.responses",
         "openrouter": "providers.compatible",
     },
-    "hook": {},
+    "hook": {
+        "show_errors": "hooks.show_errors",
+    },
     "subscriber": {
         "audit_log": "subscribers.audit_log",
         "console": "subscribers.console",

@@ -79,7 +79,9 @@ def blame(plugin: str) -> Iterator[None]:
     except (Exception, BaseExceptionGroup) as caught:
         error = sole(caught)
         if isinstance(error, Exception) and not isinstance(error, OpenAgentsError):
-            raise PluginError(f"The {plugin} raised {describe(error)}") from error
+            blamed = PluginError(f"The {plugin} raised {describe(error)}")
+            blamed.summary = f"The {plugin} raised {type(error).__name__}."
+            raise blamed from error
         if error is caught:
             raise
         raise error from error.__cause__

@@ -16,7 +16,7 @@ from openagents.config.arguments import bound
 from openagents.config.models import AgentConfig, LLMConfig, Recipe, ToolConfig
 from openagents.config.prices import Listing, listing
 from openagents.config.transfers import transfer_tool
-from openagents.errors import ConfigError, describe
+from openagents.errors import ConfigError, describe, suggest
 from openagents.host import Host
 from openagents.protocols import Tool
 
@@ -28,11 +28,12 @@ SOLE_ARGUMENT = {
     "handle": "event",
 }
 HOOK_ARGUMENTS = {
+    "on_input": ("text", "context"),
     "before_model": ("request", "context"),
     "after_model": ("reply", "context"),
     "before_tool": ("call", "context"),
     "after_tool": ("result", "call", "context"),
-    "on_tool_error": ("error", "call", "context"),
+    "on_tool_error": ("error", "exception", "call", "context"),
     "on_output": ("output", "context"),
 }
 
@@ -41,6 +42,23 @@ class Plugin(NamedTuple):
     name: str
     instance: Any
     methods: dict[str, Callable[..., Any]]
+
+
+class HookMethod(NamedTuple):
+    """`wanted` names its parameters."""
+
+    name: str
+    method: Callable[..., Any]
+    wanted: list[str]
+    recipe: Recipe
+
+    def is_same(self, other: "HookMethod") -> bool:
+        """Two agents may each build the same hook."""
+        own, theirs = self.recipe, other.recipe
+        return own.entry.target == theirs.entry.target and own.arguments == theirs.arguments
+
+
+Hooks = dict[str, list[HookMethod]]
 
 
 class Model:
@@ -71,10 +89,12 @@ class BuiltAgent:
     memories: list[tuple[Plugin, str]]
     tools: dict[str, Tool]
     toolsets: list[Callable[[], Awaitable[list[Tool]]]]
-    hooks: dict[str, list[tuple[str, Callable[..., Any], list[str]]]]
+    hooks: Hooks
     peers: dict[str, "BuiltAgent"]
     hosts: list[Host]  # its own, and those of the `Agent` objects that it delegates to
     handoffs: dict[str, "BuiltAgent"] = field(default_factory=dict)  # by the name of the tool that transfers
+    sub_agents: list["BuiltAgent"] = field(default_factory=list)  # the `Agent` objects among its tools
+    delegating: set[str] = field(default_factory=set)  # the names of the tools that do nothing but run a sub-agent
 
 
 def handed_to(agents: Iterable[BuiltAgent]) -> list[BuiltAgent]:
@@ -129,18 +149,22 @@ class Builder:
             if tool.enabled:
                 self._tool(agent, tool)
         for reference in config.hooks:
-            hook = self.plugin(reference._recipe)
-            for name in set(dir(type(hook.instance))) - HOOK_ARGUMENTS.keys():
-                if not name.startswith("_") and (meant := get_close_matches(name, HOOK_ARGUMENTS, 1, 0.85)):
-                    warnings.warn(
-                        f'Hook "{hook.name}" has {name}, which is never called. Did you mean {meant[0]}?', stacklevel=1
-                    )
-            for point, method in hook.methods.items():
-                names, offered = [*inspect.signature(method).parameters], HOOK_ARGUMENTS[point]
-                for name in set(names).difference(offered):
-                    self.report(reference._recipe, f'{point} has no argument "{name}". Use: {", ".join(offered)}.')
-                agent.hooks.setdefault(point, []).append((hook.name, method, names))
+            self._hook(agent, reference._recipe)
         self.agents[config.id] = agent
+
+    def _hook(self, agent: BuiltAgent, recipe: Recipe) -> None:
+        hook = self.plugin(recipe)
+        for name in _never_called(hook.instance):
+            self.report(
+                recipe,
+                f'hook "{hook.name}" has the method {name}, which would never be called. '
+                f'{suggest(name, HOOK_ARGUMENTS)} If it is a helper, start its name with "_".',
+            )
+        for point, method in hook.methods.items():
+            names, offered = [*inspect.signature(method).parameters], HOOK_ARGUMENTS[point]
+            for name in set(names).difference(offered):
+                self.report(recipe, f'{point} has no argument "{name}". Use: {", ".join(offered)}.')
+            agent.hooks.setdefault(point, []).append(HookMethod(hook.name, method, names, recipe))
 
     def link_handoffs(self) -> None:
         """Once all the agents are built, since they may hand back and forth."""
@@ -182,14 +206,29 @@ class Builder:
         entry, plugin = config._recipe.entry, self.plugin(config._recipe)
         if isinstance(child := getattr(plugin.instance, "_built", None), BuiltAgent):
             agent.hosts += child.hosts
+            agent.sub_agents.append(child)
         try:
             if "tools" in plugin.methods:
                 agent.toolsets.append(tools.lister(entry, plugin.instance, config, self.host))
             elif "invoke" in plugin.methods:
                 tool = tools.single(entry, plugin.instance, config, self.host)
                 agent.tools[tool.name] = tool
+                if getattr(plugin.methods["invoke"], "only_delegates", False):
+                    agent.delegating.add(tool.name)
         except ConfigError as error:
             self.report(config._recipe, *error.problems)
+
+
+def _never_called(hook: object) -> list[str]:
+    """The methods that are named like a hook's and are none. A guard with a slip in its name would guard nothing."""
+    suspects = []
+    for name in dir(hook):
+        if name in HOOK_ARGUMENTS or name.startswith("_"):
+            continue
+        is_alike = name.startswith(("before_", "after_", "on_")) or get_close_matches(name, HOOK_ARGUMENTS, 1, 0.8)
+        if is_alike and inspect.isroutine(inspect.getattr_static(type(hook), name, None)):
+            suspects.append(name)
+    return suspects
 
 
 def _check_arguments(entry: registry.Entry, instance: Any) -> None:

@@ -17,7 +17,7 @@ from openagents.config.predicates import check_predicate, gate
 from openagents.errors import ConfigError
 from openagents.host import Host
 from openagents.protocols import Tool
-from openagents.signatures import explain
+from openagents.signatures import explain, unwrap
 
 
 def single(entry: registry.Entry, instance: Any, config: ToolConfig, host: Host) -> Tool:
@@ -37,8 +37,11 @@ def lister(entry: registry.Entry, instance: Any, config: ToolConfig, host: Host)
         its = registry.entry_for("tool", adapted(item))
         if inspect.isclass(item) or "invoke" not in its.methods(its.target):
             raise ConfigError(f'tools() of "{entry.name}" gave {item!r:.100}. Give functions, methods or Tool objects.')
-        tool = _plain(its, its.target(host) if its.constructor else item, ToolConfig(), host)
-        tool.sequential = its.options.get("sequential", isinstance(instance, Methods))  # they share its state
+        own = its.target(host) if its.constructor else item
+        tool = _plain(its, own, ToolConfig(), host)
+        if "sequential" not in _options(its, own, ToolConfig()):
+            shares_state = isinstance(instance, Methods)
+            tool.sequential = shares_state or (tool.sequential and not options.get("read_only"))
         return tool
 
     remembered = lru_cache(1024)(make)  # a schema takes a millisecond to build
@@ -98,12 +101,18 @@ def _plain(entry: registry.Entry, instance: Any, config: ToolConfig, host: Host)
     parameters = getattr(instance, "parameters", None) or entry.parameters or {}
     options = _options(entry, instance, config)
     tool = Tool(config.id or entry.name, description, parameters, partial(call, invoke), **options)
+    if "sequential" not in options:  # on threads, the calls of one reply would race
+        tool.sequential = not (tool.read_only or _is_async(invoke))
     if signature := entry.signature:
         tool.validate = partial(typed, signature)
         tool.invoke = lambda arguments, context: call(bound(signature, invoke, arguments, context, host))
     elif len(inspect.signature(invoke).parameters) == 1:
         tool.invoke = lambda params, context: call(invoke, params)
     return tool
+
+
+def _is_async(function: Callable[..., Any]) -> bool:
+    return any(map(inspect.iscoroutinefunction, (function, unwrap(function), type(function).__call__)))
 
 
 def _guarded(tool: Tool, approvals: list[Any], names: Collection[str], sibling_keys: Collection[str] = ()) -> Tool:

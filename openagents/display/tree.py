@@ -87,7 +87,7 @@ class _Builder:
             parent = next((self.by_key[above] for above in parent_keys(key) if above in self.by_key), self.root)
             parent.children.append(span)
         _sum_up(self.root)
-        if isinstance(entries[-1], kinds.Stop) and self.root.status == "unfinished":
+        if isinstance(log.latest, kinds.Stop) and self.root.status == "unfinished":
             self.root.details["Error"] = self.root.children[-1].summary
 
     def _resumes(self, entry: kinds.Entry) -> bool:

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
@@ -11,6 +11,7 @@ import anyio
 
 from openagents.actions import Final, Steps
 from openagents.concurrency import threads
+from openagents.config.arguments import misfits
 from openagents.context import Context
 from openagents.engine.replay import Scope
 from openagents.engine.run import Run
@@ -20,6 +21,7 @@ from openagents.errors import Pause, ToolError, sole, suggest
 from openagents.journal.records import Effect, Result, Start, as_text
 from openagents.messages import ToolCall
 from openagents.protocols import Tool
+from openagents.signatures import path_text
 
 
 @dataclass(slots=True)
@@ -31,6 +33,14 @@ def answer_with(context: Context, call: ToolCall, steps: Callable[[Context], Any
     return AnsweredAction(
         call.tool, call.params, call.id, call.provider_id, call.malformed, settled_by=partial(Answered, steps)
     )
+
+
+def _fitting(schema: dict[str, Any], params: dict[str, Any]) -> dict[str, Any]:
+    if faults := misfits(params, schema):
+        raise ValueError(
+            " ".join(f"{path_text((*x.path,))}: {x.message:.300}.".removeprefix(": ") for x in faults[:10])
+        )
+    return params
 
 
 class Sealed(Scope):
@@ -47,14 +57,16 @@ class Sealed(Scope):
 
 
 class Answered(Call):
-    """Hooks and approval apply to the calls made inside it, and not to it."""
+    """It is validated and passes `before_tool`. Approval and `after_tool` apply to the calls made inside it."""
 
     reruns = True
 
     def __init__(self, steps: Callable[[Context], Any], run: Run, scope: Scope, effect: Effect, call: ToolCall) -> None:
         super().__init__(run, scope, effect, call)
         self.steps = steps
-        self.tool: Tool = Tool(call.tool, "", {}, self._take_steps, idempotent=True, timeout_ms=None, sequential=True)
+        self.tool: Tool = Tool(
+            call.tool, "", {}, self._take_steps, idempotent=True, timeout_ms=None, retries=0, sequential=True
+        )
 
     async def settle(self) -> None:
         if self.effect.outcome and self.effect.get(Start):
@@ -85,7 +97,21 @@ class Answered(Call):
             raise ToolError(f'Unknown tool "{name:.200}". {suggest(name, name.offered)}')
         if self.call.malformed is not None:
             return await super()._admit(context)  # which refuses it
+        if not self.effect.get(Start):
+            await self._check(context)
         return self.tool, {}
+
+    async def _check(self, context: Context) -> None:
+        asked = self.call
+        await self._pass_before_tool(context)
+        changed, self.call = self.call, asked
+        # The pattern's steps already have the arguments, so a change could not reach them.
+        if changed.tool != asked.tool or changed.params | asked.params != changed.params:
+            raise ToolError(f'A before_tool hook changes this call of "{asked.tool}", which cannot run changed.')
+        if (schema := self.run.schemas.get(asked.tool)) is not None:
+            self._validated(replace(self.tool, parameters=schema, validate=partial(_fitting, schema)))
+        elif own := self.run.setup.tools.get(asked.tool):
+            self._validated(own)
 
     async def _shown(self, value: Any, context: Context) -> Result:
         return self._as_result(value)

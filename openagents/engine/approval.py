@@ -3,85 +3,16 @@
 An approval, a question and a caller's own tool are the same pause. They differ in which decisions can end it.
 """
 
-from collections.abc import Mapping
 from typing import Any, NoReturn
 
+from openagents.engine.repeats import Repeat
 from openagents.engine.replay import Scope
 from openagents.engine.run import Run
-from openagents.errors import Pause, ReplayError, SessionError, ToolError, list_calls
-from openagents.journal.reader import RunLog
-from openagents.journal.records import Decision, Effect, Pending, canonical, through_json
+from openagents.errors import Pause, ReplayError, SessionError, ToolError
+from openagents.journal.records import Decision, Effect, Pending, through_json
 from openagents.messages import ToolCall
-from openagents.protocols import Job, Tool
-
-FORMS = (
-    'True, False, a reason to deny it, {"approved": True, "params": {...}}, {"approved": False, "reason": "..."}, '
-    '{"result": ...} or {"error": "..."}. A mapping may also have "by", a string'
-)
-
-
-def new_decisions(job: Job, log: RunLog) -> list[Decision]:
-    """Those of the job that are not yet on record. All are checked before any is taken."""
-    new = []
-    for call_id, choice in (job.decisions or {}).items():
-        if (pending := log.gated.get(call_id)) is None:
-            waiting = list_calls(log.undecided) or "none"
-            raise SessionError(f"No call {call_id!r} awaits a decision in this session. Pending: {waiting}.")
-        decision = _parse(choice, pending)
-        if (earlier := log.decisions.get(call_id)) is None:
-            if log.effects[pending.key].outcome:
-                raise SessionError(
-                    f"Call {call_id!r} failed before it was decided, so it did not run. Resume without this decision."
-                )
-            new.append(decision)
-        elif _substance(earlier, choice) != _substance(decision, choice):
-            raise SessionError(
-                f"Conflicting decision: call {call_id!r} was already {earlier.verdict}, and that stands."
-            )
-    return new
-
-
-def _substance(decision: Decision, choice: object) -> str:
-    reason = decision.reason if isinstance(choice, Mapping) else None  # a bare denial may be repeated in other words
-    return canonical([decision.approved, decision.params, decision.answer, reason])
-
-
-def _parse(choice: object, pending: Pending) -> Decision:
-    call = pending.call
-    decision = Decision(call_id=call.id, tool=call.tool, approved=False, reason="")
-    try:
-        given = through_json({**choice}) if isinstance(choice, Mapping) else None
-    except ValueError as fault:
-        raise SessionError(f"The decision on {call.id!r} is not JSON: {fault}. Give plain data.") from None
-    by = given.pop("by", "") if given else ""
-    match choice if given is None else given if isinstance(by, str) else None:
-        case bool() as approved:
-            decision.approved = approved
-        case str() as reason if not pending.external:
-            decision.reason = reason
-        case {"approved": bool() as approved, **rest} if not rest:
-            decision.approved = approved
-        case {"approved": False, "reason": str() as reason, **rest} if not rest:
-            decision.reason = reason
-        case {"approved": True, "params": dict() as params, **rest} if not rest:
-            decision.approved, decision.params = True, params
-        case {"result": _, **rest} | {"error": str(), **rest} if not rest:
-            decision.approved, decision.answer = "result" in (given or ()), given
-        case str():
-            _refuse_for_external(call)
-        case _:
-            raise SessionError(f"The decision on {call.id!r} must be {FORMS}.")
-    if pending.external and decision.approved and not decision.answer:
-        _refuse_for_external(call)
-    decision.by = by
-    return decision
-
-
-def _refuse_for_external(call: ToolCall) -> NoReturn:
-    raise SessionError(
-        f'"{call.tool}" (id {call.id}) is external, so it cannot run here. '
-        'Decide with {"result": ...}, {"error": "..."} or False.'
-    )
+from openagents.protocols import Tool
+from openagents.signatures import Location, path_text
 
 
 async def store_decisions(run: Run, checked: str = "") -> None:
@@ -99,6 +30,7 @@ async def store_decisions(run: Run, checked: str = "") -> None:
     decisions, replay.new_decisions = replay.new_decisions, []
     for decision in decisions:
         run.journal.add(decision)
+        replay.doubts.decide(decision)
     await replay.flush()
     for decision in decisions:
         run.lineage[0].announce(decision)
@@ -112,33 +44,96 @@ def refuse_edit(run: Run, decision: Decision, why: object) -> NoReturn:
     run.replay.halt(ReplayError(f"{fault} Restore the tool or hook that changed and resume, or abandon the run."))
 
 
-async def approved_arguments(
-    run: Run, scope: Scope, effect: Effect, tool: Tool, call: ToolCall, arguments: dict[str, Any]
+def strand(run: Run, pending: Pending, why: object) -> NoReturn:
+    """The call cannot run as it was shown. An approval must not be spent on it."""
+    if pending.call.id not in run.replay.decisions:
+        keep_waiting(run, pending)
+    is_stored = run.replay.decisions[pending.call.id] not in run.replay.new_decisions
+    way_out = "abandon the run" if is_stored else "deny the call, which is still pending"
+    fault = f'"{pending.call.tool}" (id {pending.call.id}) cannot run as it was shown for approval.'
+    run.replay.halt(ReplayError(f"{fault} {why} Restore the tool or hook that changed and resume, or {way_out}."))
+
+
+def keep_waiting(run: Run, pending: Pending) -> NoReturn:
+    run.replay.waiting[pending.order] = pending.shown()
+    raise Pause
+
+
+async def put_up(
+    run: Run,
+    scope: Scope,
+    effect: Effect,
+    tool: Tool,
+    call: ToolCall,
+    arguments: dict[str, Any],
+    repeat: Repeat | None,
+    needs_approval: bool,
+) -> NoReturn:
+    """Record that the call awaits a decision, and pause."""
+    reason = repeat.reason(call.tool) if repeat else None
+    if not scope.can_pause:
+        refusal = f'"{call.tool}" needs approval, which only an idempotent tool can wait for.'
+        raise ToolError(f"{refusal} {reason}" if reason else refusal)
+    pending = Pending(
+        call=ToolCall(str(call.tool), through_json(arguments), call.id),
+        given=call.params,
+        order=effect.order,
+        agent_id=run.setup.agent_id,
+        external=tool.external,
+        approver=tool.approver,
+    )
+    if repeat:
+        pending.reason, pending.only_repeats = reason, not needs_approval
+        pending.repeats, pending.equals = repeat
+        pending.approver = "operator"  # approving it ends a doubt, which no user may settle
+    run.replay.add(effect, pending)
+    await run.replay.flush()
+    run.announce(pending, effect.key, scope.span)
+    keep_waiting(run, pending)
+
+
+def approved_arguments(
+    run: Run, pending: Pending, tool: Tool, call: ToolCall, arguments: dict[str, Any]
 ) -> dict[str, Any]:
-    """The arguments to run with. Raises `Pause` while the call is undecided."""
-    replay, shown = run.replay, ToolCall(str(call.tool), through_json(arguments), call.id)
-    if (pending := effect.get(Pending)) is None:
-        if not scope.can_pause:
-            raise ToolError(f'"{call.tool}" needs approval, which only an idempotent tool can wait for.')
-        pending = Pending(call=shown, given=call.params, order=effect.order, agent_id=run.setup.agent_id)
-        if tool.external:
-            pending.external = True
-        replay.add(effect, pending)
-        await replay.flush()
-        run.announce(pending, effect.key, scope.span)
-    asked, decision = pending.call, replay.decisions.get(pending.call.id)
-    if decision and tool.external:  # it has become so since the pause
-        replay.halt(SessionError(f'"{tool.name}" is now external. Decide with {{"result": ...}} or False.'))
-    if decision and decision.params is not None:
+    """The arguments to run a call with that has been put up. Raises `Pause` while it is undecided."""
+    asked, decision = pending.call, run.replay.decisions.get(pending.call.id)
+    if decision is None:
+        keep_waiting(run, pending)
+    if tool.external:  # it has become so since the pause
+        run.replay.halt(SessionError(f'"{tool.name}" is now external. Decide with {{"result": ...}} or False.'))
+    now = through_json(arguments)
+    if decision.params is not None:
+        _check_nothing_unseen(run, pending, [name for name in now if name not in asked.params | decision.params])
         return arguments
     if (asked.tool, pending.given) != (call.tool, call.params):
-        replay.halt(ReplayError(
-            f'The arguments of "{asked.tool}" (id {asked.id}) are no longer those shown for approval. '
-            "Restore the hook that changed them and decide again, or deny the call."
-        ))  # fmt: skip
-    if decision is None:
-        replay.waiting[effect.order] = pending.shown()
-        raise Pause
+        strand(run, pending, "Its arguments are no longer the same.")
+    _check_nothing_unseen(run, pending, [path_text(place) for place in _added(now, asked.params, ())])
     # A default that has changed since is held to what the approver saw.
-    moved = {k: v for k, v in asked.params.items() if k not in call.params and shown.params.get(k, v) != v}
-    return tool.validate(call.params | moved) if moved and tool.validate else arguments
+    held = _with_shown_defaults(call.params, asked.params, now)
+    return tool.validate(held) if held != call.params and tool.validate else arguments
+
+
+def _check_nothing_unseen(run: Run, pending: Pending, names: list[str]) -> None:
+    if names:
+        strand(run, pending, f"It would also get {', '.join(names)}, which the approver did not see.")
+
+
+def _added(now: Any, shown: Any, at: Location) -> list[Location]:
+    """The places in the arguments that did not exist when they were shown."""
+    added: list[Location] = []
+    if isinstance(now, dict) and isinstance(shown, dict):
+        for key, value in now.items():
+            added += _added(value, shown[key], (*at, key)) if key in shown else [(*at, key)]
+    elif isinstance(now, list) and isinstance(shown, list):
+        for index, (value, earlier) in enumerate(zip(now, shown, strict=False)):
+            added += _added(value, earlier, (*at, index))
+    return added
+
+
+def _with_shown_defaults(given: Any, shown: Any, now: Any) -> Any:
+    if all(isinstance(each, list) for each in (given, shown, now)) and len(given) == len(shown) == len(now):
+        return [*map(_with_shown_defaults, given, shown, now)]
+    if not all(isinstance(each, dict) for each in (given, shown, now)):
+        return given
+    held = {key: _with_shown_defaults(value, shown.get(key), now.get(key)) for key, value in given.items()}
+    return held | {key: value for key, value in shown.items() if key not in given and now.get(key, value) != value}

@@ -44,6 +44,8 @@ async def ask(context: Context, arguments: dict[str, Any]) -> Reply:
         if is_new and record.reply.text and not question.was_streamed:
             run.emit("model.delta", {"text": record.reply.text}, effect.key, scope.span)
         run.streamed = record.reply.text if is_new and not record.reply.tool_calls else ""
+    if record.schemas:
+        run.schemas.update(record.schemas)
     has_strays = record.offered is not None or record.folded is not None or run.stray_calls
     reply: Reply = replace(
         record.reply, tool_calls=note_strays(run, record) if has_strays else record.reply.tool_calls[:]
@@ -159,9 +161,16 @@ class Question:
         record = exchange.accept(reply)
         record.kept, record.prompt, record.offered = self.keep, self.prompt or (), offered if has_strayed else None
         record.folded = sender.folded if reply.tool_calls else None
+        if reply.tool_calls and (self.fold or "tools" in self.arguments):
+            record.schemas = self._own_schemas(request.tools, reply) or None
         record.private, record.spoken, record.sample = run.is_private, spoken, run.sample
         _note_briefing(record, sender.instructions, request.tools, run.briefings)
         return record
+
+    def _own_schemas(self, offered: Sequence[ToolSpec], reply: Reply) -> dict[str, Any]:
+        called = {call.tool for call in reply.tool_calls}
+        own = [tool for tool in offered if tool.name in called and tool.name not in self.context.tools]
+        return {tool.name: through_json(tool.parameters) for tool in own}
 
     def _fault(self, reply: Reply) -> str | None:
         if self.output and reply.complete and not reply.tool_calls:

@@ -94,7 +94,7 @@ class Control:
             return
         self.is_stopping = True
         self.scope.deadline = min(self.scope.deadline, self._clock() + signal["grace_s"])
-        run.replay.stop_when_idle(self.scope.cancel)
+        run.replay.stop_when_idle(self.scope.cancel, self.scope.deadline)
 
 
 async def take_steering(run: Run, ask_key: str, is_new: bool) -> None:

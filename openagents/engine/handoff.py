@@ -52,8 +52,8 @@ async def hand_off(run: Run, target: BuiltAgent) -> None:
     if is_new or run.key:
         run.holder_id = handoff.agent_id
     given_tools = [tool for tool in run.setup.given_tools if tool.name not in target.tools]
-    run.agent, run.setup = target, run.setup.for_agent(target, run.setup.limits)
-    run.hooks = target.hooks
+    run.agent, run.setup = target, run.setup.for_agent(target, run.setup.limits, run.all_hooks)
+    run.take_hooks()
     run.setup.given_tools, context.tools = given_tools, run.setup.tools
     run.check_prices(run.setup.models)
     context.agent_id, context.memory_view, context.tool_results = target.config.id, {}, []

@@ -4,6 +4,7 @@ import logging
 import time
 from collections import Counter, deque
 from collections.abc import Mapping, Sequence
+from copy import deepcopy
 from dataclasses import replace
 from itertools import groupby
 from typing import Any, NamedTuple
@@ -14,8 +15,8 @@ from openagents.context import History, as_messages
 from openagents.engine.replay import Scope, since
 from openagents.engine.run import Run, failure
 from openagents.errors import ConfigError, LimitExceeded, OpenAgentsError, PluginError, StoreError
-from openagents.journal.records import LABELS, Inject, as_text, through_json
-from openagents.messages import Message, Turn
+from openagents.journal.records import LABELS, Inject, Result, as_text, through_json
+from openagents.messages import Message, ToolCall, Turn
 
 WITH_INPUT = ("recalled", "with_input")
 END_OF_NOTES = "\n[End of notes]\n\n"
@@ -33,13 +34,7 @@ async def inject(run: Run) -> None:
         view.update({key: through_json(note) for key, note in view.items() if key != "history" or history is None})
         if history is None:
             return Inject(view=view, note=_input_note(run))
-        is_kept = run.trimmed_turns and [*map(id, history)] == [id(x) for _, x in sorted(run.trimmed_turns.items())]
-        parts = (
-            [["kept", min(run.trimmed_turns), len(context.history)]]
-            if is_kept
-            else _by_reference(history, run.journal.loaded)
-        )
-        return Inject(view={**view, "history": None}, history=parts, note=_input_note(run))
+        return Inject(view={**view, "history": None}, history=_as_parts(run, history), note=_input_note(run))
 
     is_recorded = effect.outcome is not None
     record = await run.scope.perform(effect, Inject, choose, reenter=True)
@@ -51,6 +46,42 @@ async def inject(run: Run) -> None:
 
 async def writeback(run: Run, output: Any) -> None:
     await _each(run, "writeback", f"{run.key}/writeback", output=output)
+
+
+class ViewWatch:
+    """Sees what a tool changes in `memory_view`, since a resume does not run the tool again."""
+
+    def __init__(self, run: Run) -> None:
+        self._run, self._before = run, self._marks(run.context.memory_view)
+
+    @staticmethod
+    def _marks(view: Mapping[str, Any]) -> dict[str, object]:
+        history = _history(view)
+        marks: dict[str, object] = {key: repr(note) for key, note in view.items() if note is not history}
+        if history is not None:
+            marks["history"] = id(history), len(history)
+        return marks
+
+    def change(self) -> dict[str, Any] | None:
+        view = self._run.context.memory_view
+        if (after := self._marks(view)) == self._before:
+            return None
+        change: dict[str, Any] = {"removed": [key for key in self._before if key not in after], "set": {}}
+        for key in (key for key, mark in after.items() if self._before.get(key) != mark):
+            if key == "history" and (history := _history(view)) is not None:
+                change["history"] = through_json(_as_parts(self._run, history))
+            else:
+                change["set"][key] = through_json(view[key])
+        return change
+
+
+async def apply_view(run: Run, change: dict[str, Any]) -> None:
+    view = run.context.memory_view
+    view.update(deepcopy(change["set"]))
+    for key in change["removed"]:
+        view.pop(key, None)
+    if "history" in change:
+        view["history"] = [x for part in change["history"] for x in await _resolved(run, *part)]
 
 
 class Shown(NamedTuple):
@@ -136,7 +167,18 @@ def _input_note(run: Run) -> str:
     notes = _labelled(run.context.memory_view, WITH_INPUT)
     if calls := ", ".join(f"{call.tool}({as_text(call.params):.300})" for call in run.begin.undone):
         notes.append(f"[The conversation was rewound. These calls already happened, or may have, and stand: {calls}]")
+    doubts = run.replay.doubts
+    for call_id, doubt in doubts.by_id.items():
+        if doubt.answer and (not run.key or call_id in doubts.of_this_run):
+            notes.append(_settled_note(doubt.call, doubt.answer, run.setup.limits.max_tool_result_chars))
     return "\n\n".join(notes)
+
+
+def _settled_note(call: ToolCall, answer: dict[str, Any], max_chars: int) -> str:
+    outcome = Result(call=call, result=answer.get("result"), error=answer.get("error")).message(max_chars)
+    verdict = "It did not take effect" if outcome.is_error else "It did take effect, with this result"
+    named = f"{call.tool}({as_text(call.params):.300})"
+    return f"[The call {named}, whose outcome was unknown, has been checked. {verdict}: {outcome.text}]"
 
 
 def _labelled(view: Mapping[str, Any], keys: Sequence[str]) -> list[str]:
@@ -212,6 +254,12 @@ async def _accept(run: Run, returned: object) -> None:
         _whole_turns(_history(view) or ())
     except ConfigError as error:
         raise TypeError(f'memory_view["history"]: {error}') from None
+
+
+def _as_parts(run: Run, history: Sequence[Any]) -> list[list[Any]]:
+    if run.trimmed_turns and [*map(id, history)] == [id(x) for _, x in sorted(run.trimmed_turns.items())]:
+        return [["kept", min(run.trimmed_turns), len(run.context.history)]]
+    return _by_reference(history, run.journal.loaded)
 
 
 def _by_reference(history: Sequence[Any], loaded: dict[int, Turn]) -> list[list[Any]]:

@@ -55,7 +55,7 @@ async def run_agent(context: Context, agent: Any, input_text: str) -> Any:
     begin = replace(
         run.begin, message=Message("user", input_text), history=(), undone=(), output_schema=built.config.output_schema
     )
-    setup = run.setup.for_agent(built, built.config.runtime)
+    setup = run.setup.for_agent(built, built.config.runtime, run.all_hooks)
     child, is_new = (
         Run(built, setup, run.job, begin, run.replay, run.bus, ENGINE, effect, (run, scope)),
         not effect.outcome,

@@ -15,7 +15,8 @@ import sniffio
 from anyio.lowlevel import cancel_shielded_checkpoint, checkpoint
 
 from openagents.engine.failures import as_error, as_failure
-from openagents.errors import OpenAgentsError, Pause, ReplayError, StoreError, sole
+from openagents.errors import OpenAgentsError, Pause, ReplayError, StoreError, ToolError, sole
+from openagents.journal.doubts import Doubts
 from openagents.journal.reader import RunLog, parent_keys
 from openagents.journal.records import (
     Ask,
@@ -138,11 +139,13 @@ class Replay:
         waiting: The calls that await a decision, by their order in the run.
         new_decisions: Those given for this attempt. They are stored once no call is `unchecked`.
         working: The keys of the tools that a stop waits for: those that have started, and are no sub-agent.
+        stop_deadline: When the grace of a stop ends.
         preparing: How many toolsets are being listed, which may take longer than a replay's patience.
     """
 
-    def __init__(self, journal: Journal, state: State, log: RunLog | None) -> None:
+    def __init__(self, journal: Journal, state: State, log: RunLog | None, doubts: Doubts | None = None) -> None:
         self.journal, self.state, self.log = journal, state, log
+        self.doubts = doubts or Doubts()
         # Looked up once, since anyio's own look-ups would be a tenth of a call's cost.
         self.backend, self.current_task = anyio.lowlevel.current_token().backend_class, task_getter()
         self.recorded = log.effects if log else {}
@@ -154,6 +157,7 @@ class Replay:
         self.caught: dict[str, BaseException] = {}
         self.preparing = self.count = 0
         self.working: set[str] = set()
+        self.stop_deadline = math.inf
         self._stop: Callable[[], None] | None = None
         self._changes = deque(each for each in (log.of(Finish) if log else ()) if each.state)
         self._progress: anyio.Event | None = None
@@ -178,19 +182,35 @@ class Replay:
         self.advance()
         raise self.halted
 
-    def stop_when_idle(self, stop: Callable[[], None]) -> None:
-        self._stop = stop
+    def stop_when_idle(self, stop: Callable[[], None], deadline: float) -> None:
+        self._stop, self.stop_deadline = stop, deadline
         self.finish_work("")
 
     def finish_work(self, key: str) -> None:
         self.working.discard(key)
         if self._stop and not self.working:
             self._stop()
+            self.advance()
+
+    @property
+    def is_past_grace(self) -> bool:
+        return self.backend.current_time() >= self.stop_deadline
+
+    async def stop_now(self) -> None:
+        """Cancel a run that is being stopped. Only code that is shielded gets past this."""
+        assert self._stop
+        self._stop()
+        await checkpoint()
 
     async def hold_if_stopping(self, key: str) -> None:
-        """A run that is being stopped starts no tool, unless one that is at work needs it."""
+        """A run that is being stopped starts no tool, unless one that is at work needs it, or a shielded clean-up."""
         if self._stop and self.working.isdisjoint(parent_keys(key)):
-            await anyio.sleep_forever()
+            with anyio.CancelScope(deadline=self.stop_deadline):
+                while self.working:
+                    await self.wait_while(lambda: self.working)
+            await self.stop_now()
+            if self.is_past_grace:
+                raise ToolError("The run was stopped and its grace is over, so this call did not run.")
 
     def diverge(self, what: str, recorded: Effect) -> NoReturn:
         self.halt(ReplayError(

@@ -1,12 +1,25 @@
 """Goes back in a session, or copies its start to another. Neither undoes what the tools did."""
 
 import os
-from collections.abc import Collection
+from collections.abc import Collection, Iterable, Sequence
 from typing import NamedTuple
 
+from openagents.config.build import BuiltAgent, handed_to
 from openagents.errors import ConfigError, NoSuchSession, SessionError
+from openagents.journal.doubts import Doubts, with_settlements
 from openagents.journal.reader import RunLog, parse
-from openagents.journal.records import FORMAT, Boundary, End, Pending, Rewind, Start, SubAgent
+from openagents.journal.records import (
+    FORMAT,
+    Amendment,
+    Begin,
+    Boundary,
+    Doubt,
+    End,
+    Pending,
+    Rewind,
+    Settlement,
+    Start,
+)
 from openagents.journal.writer import Journal
 from openagents.messages import ToolCall
 
@@ -30,6 +43,25 @@ async def turns_of(journal: Journal) -> tuple[Boundary, list[int]]:
     return boundary, boundary.stored_turns(range(boundary.turns_before(journal.last.turn + 1)))
 
 
+async def doubts_now(journal: Journal) -> list[Doubt]:
+    """With the calls that an unfinished run has left without a result."""
+    assert journal.last
+    boundary = await journal.boundary()
+    doubts = await journal.doubts_at(boundary)
+    if isinstance(boundary, Begin):
+        return Doubts(doubts, RunLog(await journal.read(journal.last.turn))).left(was_told=False)
+    return doubts
+
+
+async def turn_of_run(journal: Journal, run_id: str) -> int:
+    """Its index in the transcript."""
+    _, turns = await turns_of(journal)
+    for record in await journal.read(run_id=run_id, kind=Begin.kind):
+        if record.turn in turns:
+            return turns.index(record.turn)
+    raise SessionError(f"Run {run_id!r} is not in this conversation, or no longer. Read the session again.")
+
+
 def check_turn(turn: object, count: int) -> int:
     if type(turn) is not int:
         raise ConfigError(f"turn must be a whole number, not {turn!r:.50}.")
@@ -38,8 +70,8 @@ def check_turn(turn: object, count: int) -> int:
     return turn
 
 
-async def cut(journal: Journal, turn: int, read_only: Collection[str]) -> Cut:
-    """`read_only` names today's such tools, since the first release did not record it."""
+async def cut(journal: Journal, turn: int, harmless: Collection[str]) -> Cut:
+    """`harmless` names the tools that change nothing themselves: sub-agents, and those that are read-only today."""
     now, turns = await turns_of(journal)
     rewind = Rewind(format=FORMAT, state_turn=None, turns=turn, status="closed", run_id="", agent_id="")
     if turn:
@@ -50,30 +82,50 @@ async def cut(journal: Journal, turn: int, read_only: Collection[str]) -> Cut:
     for number in turns[turn:]:
         log = RunLog(await journal.read(number))
         run_ids.append(log.run_id)
-        calls += (own := _effects_on_the_world(log, read_only))
+        calls += (own := _effects_on_the_world(log, harmless))
         undone += [*log.begin.undone, *own]
     undone += now.undone
-    rewind.format, rewind.metadata = FORMAT, now.metadata
+    last_kept = turns[turn - 1] if turn else -1
+    rewind.format, rewind.metadata, rewind.user_keys = FORMAT, now.metadata, now.user_keys
     rewind.session_nonce = now.session_nonce
+    # The turns that told the model of a settlement may be gone, so it is told again.
+    assert journal.last
+    since = await journal.read(turns=range(max(last_kept, 0), journal.last.turn + 1), kind=Settlement.kind)
+    rewind.doubts = with_settlements(await doubts_now(journal), [parse(record, Settlement) for record in since])
     rewind.undone = [*{call.id: call for call in undone}.values()][-MAX_UNDONE:]
-    return Cut(rewind, turns[turn - 1] if turn else -1, run_ids, calls)
+    return Cut(rewind, last_kept, run_ids, calls)
 
 
-def _effects_on_the_world(log: RunLog, read_only: Collection[str]) -> list[ToolCall]:
-    """A sub-agent or a script does nothing itself: the calls inside it do. An external call is run by its answerer."""
-    wrappers, calls = {each.key.rpartition("/")[0] for each in log.of(SubAgent)}, []
+def harmless_tools(agents: Iterable[BuiltAgent]) -> set[str]:
+    """A name that is also that of a tool which acts is left out."""
+    harmless, acting = set[str](), set[str]()
+    unseen, seen = handed_to(agents), set[int]()
+    while unseen:
+        if id(agent := unseen.pop()) not in seen:
+            seen.add(id(agent))
+            unseen += handed_to(agent.sub_agents)
+            for name, tool in agent.tools.items():
+                (harmless if tool.read_only or name in agent.delegating else acting).add(name)
+    return harmless - acting
+
+
+def _effects_on_the_world(log: RunLog, harmless: Collection[str]) -> list[ToolCall]:
+    """A script does nothing itself: the calls inside it do. An external call is run by its answerer."""
+    calls = []
     for effect in log.effects.values():
         if start := effect.get(Start):
-            if not (start.read_only or start.reruns or (start.idempotent and start.key in wrappers)):
+            if not (start.read_only or start.reruns):
                 calls.append(start.call)
         elif (pending := effect.get(Pending)) and (decision := log.decisions.get(pending.call.id)):
             calls += [pending.call] if pending.external and decision.answer else []
-    return [call for call in calls if call.tool not in read_only]
+    return [call for call in calls if call.tool not in harmless]
 
 
-async def record(journal: Journal, parted: Cut) -> None:
+def record(journal: Journal, parted: Cut, amendments: Sequence[Amendment] = ()) -> None:
     """The record has a turn of its own, which is dropped along with those after the last kept one."""
+    rewind = parted.rewind
     journal.begin_turn(os.urandom(12).hex())
-    parted.rewind.dropped = [*parted.rewind.dropped, [parted.last_kept + 1, journal.turn + 1]]
-    journal.add(parted.rewind)
-    await journal.flush()
+    rewind.dropped = [*rewind.dropped, [parted.last_kept + 1, journal.turn + 1]]
+    rewind.keep_doubts(rewind.doubts or [], journal.turn)
+    for entry in [*amendments, rewind]:
+        journal.add(entry)

@@ -12,12 +12,12 @@ import anyio
 
 from openagents.concurrency.bus import EventBus
 from openagents.concurrency.threads import blame, call
-from openagents.config.build import HOOK_ARGUMENTS, BuiltAgent, Model
+from openagents.config.build import HOOK_ARGUMENTS, BuiltAgent, Hooks, Model
 from openagents.config.models import Limits
 from openagents.context import Context, Engine, History
-from openagents.engine import shaping
+from openagents.engine import hooks, shaping
 from openagents.engine.replay import Replay, Scope, digest
-from openagents.errors import ConfigError, LimitExceeded, sole
+from openagents.errors import ConfigError, LimitExceeded, public_text, sole
 from openagents.events import Event, EventData, EventName
 from openagents.journal.records import Ask, Begin, Effect, Entry, Steer, Trim, through_json
 from openagents.messages import Message, ToolCall, Turn, Usage, well_formed
@@ -28,7 +28,10 @@ from openagents.records import RunResult
 
 @dataclass(slots=True)
 class Setup:
-    """What a run uses, made at its start. `given_models` and `given_tools` are its caller's, for `addressed`."""
+    """What a run uses, made at its start. `given_models` and `given_tools` are its caller's, for `addressed`.
+
+    `outer_hooks` are those of the agents that led to this one.
+    """
 
     agent_id: str
     models: list[Model]
@@ -36,16 +39,16 @@ class Setup:
     given_models: list[Model] = field(default_factory=list)
     given_tools: list[Tool] = field(default_factory=list)
     addressed: BuiltAgent | None = None
+    outer_hooks: Hooks = field(default_factory=dict)
     instructions: str = ""
     tools: dict[str, Tool] = field(default_factory=dict)
     disabled: set[str] = field(default_factory=set)
 
-    def for_agent(self, agent: BuiltAgent, limits: Limits) -> "Setup":
+    def for_agent(self, agent: BuiltAgent, limits: Limits, outer_hooks: Hooks) -> "Setup":
         """For an agent that this run reaches. One with no models of its own inherits them."""
         own = [] if agent is self.addressed and self.given_models else agent.models
-        return Setup(
-            agent.config.id, own or self.given_models or self.models, limits, self.given_models, [], self.addressed
-        )
+        models = own or self.given_models or self.models
+        return Setup(agent.config.id, models, limits, self.given_models, [], self.addressed, outer_hooks)
 
 
 class Run:
@@ -55,6 +58,8 @@ class Run:
         key: That of the sub-agent's effect; empty for the run itself.
         lineage: The runs from the outermost to this one. What this one spends, they all do.
         steering: Messages that are yet to join the conversation; `steered` are those that have.
+        hooks: Those that it calls; `all_hooks` also has its parents' `on_output`.
+        schemas: By name, the parameters of the tools that its pattern has offered on its own account.
         next_agent: The one that a transfer has chosen, until the run is handed to it.
         holder_id: The agent that events name. In a resume it is ahead of `agent`, which replays the handoffs.
         open_calls: The model's calls that are in the messages, and that the pattern has not yet passed on.
@@ -76,17 +81,18 @@ class Run:
         self.journal = journal = replay.journal
         journal.stored_turns = begin.stored_turns
         self.setup = setup
-        self.hooks = agent.hooks
         self.steering = [*replay.log.of(Steer)] if replay.log and not effect else []
         self.steered: list[Message] = []
         self.is_shutting_down: Callable[[], bool] = lambda: False
         self.next_agent: BuiltAgent | None = None
         self.holder_id = replay.log.agent_id if replay.log and not effect else setup.agent_id
         self.lineage: list[Run] = [*(parent[0].lineage if parent else ()), self]
+        self.take_hooks()
         self.parent_span = parent[1].span if parent else None
         self.usage = replay.log.usage(below=key) if replay.log else Usage()
         self.open_calls: list[ToolCall] = []
         self.stray_calls: list[ToolCall] = []
+        self.schemas: dict[str, Any] = {}
         self.last_ask: Ask | None = None
         self.streamed = self.final_text = ""
         self.steps = self.asks = 0
@@ -108,6 +114,13 @@ class Run:
             "metadata": MappingProxyType(job.metadata), "_shared": shared, "_engine": engine, "_run": self,
             "_scope": self.scope, "session_nonce": begin.session_nonce,
         })  # fmt: skip
+        if user_keys := job.owner if job.is_user else begin.user_keys:
+            self.context.user = MappingProxyType({key: job.metadata[key] for key in user_keys if key in job.metadata})
+
+    def take_hooks(self) -> None:
+        self.hooks = self.all_hooks = hooks.nested(self.setup.outer_hooks, self.agent.hooks)
+        if self.key:
+            self.hooks = hooks.for_sub_agent(self.all_hooks, self.lineage[-2].all_hooks)
 
     async def finish_setup(self) -> None:
         """The tools and instructions, which are asked for anew in each attempt."""
@@ -185,10 +198,12 @@ class Run:
         """Pass the first value through the hooks at this point."""
         arguments = dict(zip(HOOK_ARGUMENTS[point], values, strict=True))
         subject = HOOK_ARGUMENTS[point][0]
-        for name, method, wanted in self.hooks.get(point, ()):
+        for name, method, wanted, _ in self.hooks.get(point, ()):
             with blame(f'hook "{name}"'):
                 replacement = await self.call_in_time(partial(method, **{key: arguments[key] for key in wanted}))
-                if subject in ("request", "reply", "call") and not isinstance(replacement, type(values[0]) | None):
+                if subject in ("text", "request", "reply", "call") and not isinstance(
+                    replacement, type(values[0]) | None
+                ):
                     raise TypeError(f"{point} must return a {type(values[0]).__name__} or None")
             if replacement is not None:
                 arguments[subject] = replacement
@@ -208,7 +223,7 @@ class Run:
             raise state.fault
         self.context.messages, output = messages, through_json(output)
         await self.journal.end_turn(
-            self.begin, "completed", output, messages, self.usage, state.snapshot, self.job.metadata
+            self.begin, "completed", output, messages, self.usage, state.snapshot, self.replay.doubts
         )
 
     def result(self, status: Literal["completed", "paused"], output: Any) -> RunResult[Any]:
@@ -263,4 +278,5 @@ class Run:
 
 def failure(error: BaseException) -> EventData:
     error = sole(error)
-    return {"error": str(error) if isinstance(error, Exception) else "cancelled", "error_type": type(error).__name__}
+    text = public_text(error) if isinstance(error, Exception) else "cancelled"
+    return {"error": text, "error_type": type(error).__name__}

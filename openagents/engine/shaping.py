@@ -15,7 +15,7 @@ from openagents.config.loader import Loader
 from openagents.config.models import Limits
 from openagents.config.prices import NEEDS_PRICES
 from openagents.context import Context
-from openagents.errors import ConfigError, PluginError
+from openagents.errors import ConfigError, PluginError, SessionError, public_text
 from openagents.host import Host
 from openagents.journal.records import through_json
 from openagents.messages import ToolSpec
@@ -23,6 +23,7 @@ from openagents.protocols import Job, Tool
 from openagents.signatures import explain
 
 MAX_METADATA_KEYS, MAX_METADATA_CHARS = 32, 1024
+SHARED_LIMITS = ("session_queue_size", "event_queue_size")
 
 
 def checked_metadata(metadata: object) -> dict[str, str]:
@@ -36,6 +37,17 @@ def checked_metadata(metadata: object) -> dict[str, str]:
     return dict(metadata)
 
 
+def with_metadata(stored: Mapping[str, str], given: Mapping[str, str]) -> dict[str, str]:
+    """A run may add to its session's metadata. Changing it would hand the conversation to another tenant."""
+    for key, value in given.items():
+        if stored.get(key, value) != value:
+            raise SessionError(
+                f"This session has another value for the metadata key {key!r}, so nothing was run. "
+                "Check the session's id, or change the value on purpose with runtime.set_metadata."
+            )
+    return checked_metadata({**stored, **given})
+
+
 async def prepared(job: Job, prepare: Any) -> Job:
     """The job with the `deps`, `llm` and `limits` that `prepare` sets on it."""
     seen = replace(job, metadata={**job.metadata}, limits={**(job.limits or {})})
@@ -45,10 +57,13 @@ async def prepared(job: Job, prepare: Any) -> Job:
             if not isinstance(returned, Job | None):
                 raise TypeError("what it returned would be lost. Set job.deps, job.llm or job.limits")
             seen = returned or seen
+            check_limits({key: x for key, x in (seen.limits or {}).items() if key not in (job.limits or {})})
             return replace(job, deps=seen.deps, llm=seen.llm, limits={**(job.limits or {}), **(seen.limits or {})})
     except PluginError as error:
         advice = "Nothing was run or stored: correct it, or the metadata that it reads, and try again."
-        raise PluginError(f"{str(error).rstrip('.')}. {advice}") from error.__cause__
+        advised = PluginError(f"{str(error).rstrip('.')}. {advice}")
+        advised.summary = f"{public_text(error).rstrip('.')}. {advice}"
+        raise advised from error.__cause__
 
 
 def models_for(llm: Any, host: Host) -> list[Model]:
@@ -77,6 +92,12 @@ def limits_for(agent: BuiltAgent, overrides: Mapping[str, Any]) -> Limits:
         return Limits.model_validate({**dict(agent.config.runtime), **overrides})
     except ValidationError as error:
         raise ConfigError(f"limits: {explain(error, Limits.model_fields)}") from None
+
+
+def check_limits(overrides: Mapping[str, Any]) -> None:
+    for name in SHARED_LIMITS:
+        if name in overrides:
+            raise ConfigError(f"limits: {name} is shared by all runs, so one cannot set it. Set runtime.{name}.")
 
 
 def check_prices(models: list[Model]) -> None:

@@ -6,7 +6,7 @@ So a call with a `Start` and no `Result` may have run, and `Call._admit` runs it
 import logging
 import math
 import time
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping
 from copy import deepcopy
 from dataclasses import dataclass, replace
 from itertools import groupby, pairwise
@@ -20,16 +20,19 @@ from openagents.actions import Continue
 from openagents.concurrency.figures import OwnFigures
 from openagents.concurrency.threads import on_this_loop
 from openagents.context import Context, ToolResult
-from openagents.engine.approval import approved_arguments, refuse_edit, store_decisions
+from openagents.engine.approval import approved_arguments, put_up, refuse_edit, store_decisions, strand
+from openagents.engine.attempts import Failed, invoke, name_only
+from openagents.engine.decisions import not_allowed
 from openagents.engine.handoff import note_transfer
-from openagents.engine.models import backoff
+from openagents.engine.memory import ViewWatch, apply_view
+from openagents.engine.repeats import lent_key, repeat_in
 from openagents.engine.replay import Scope, since
 from openagents.engine.results import as_result
 from openagents.engine.run import Run, failure
 from openagents.engine.strays import Unoffered, name_if_stray
 from openagents.errors import OpenAgentsError, Pause, Refused, ToolError, describe, sole, suggest
 from openagents.events import Event, EventData, EventName
-from openagents.journal.reader import UNKNOWN, RunLog
+from openagents.journal.reader import UNKNOWN
 from openagents.journal.records import LABELS, Decision, Effect, Pending, Result, Start, Void, through_json
 from openagents.messages import Message, ToolCall, Usage
 from openagents.protocols import Tool
@@ -168,7 +171,7 @@ class Call:
         self.waits_for: list[Call] = []
         self.ended: anyio.Event | None = None  # only a call in a list of several has a task of its own
         self._began = time.perf_counter()
-        self._has_started = self._finished = False
+        self._start: Start | None = None  # of this attempt
 
     def message(self) -> Message | None:
         if self.result:
@@ -184,10 +187,14 @@ class Call:
                 self.run.announce(self.result, effect.key, self.scope.span)
             else:
                 self.streak.add(self.result)
+                if self.result.view:
+                    await apply_view(self.run, self.result.view)
             if self.run.agent.handoffs:
                 note_transfer(self.run, effect)
         except BaseException as error:
-            if self._has_started and not isinstance(error, Pause):
+            if self._start and not isinstance(error, Pause):
+                if not effect.outcome:
+                    self.scope.replay.doubts.add(self._start)
                 self._emit("tool.failed", {**failure(error), "outcome": "unknown", "duration_ms": since(self._began)})
             if not isinstance(error, Exception | Pause):
                 raise
@@ -228,51 +235,78 @@ class Call:
     async def _live(self) -> Result:
         inner = Scope(self.scope.replay, self.effect.key, "tool", self.effect.key, can_pause=False)
         context = self.run.context_for(inner, _progress=self._progress_reporter() if self.run.is_observed else None)
-        decision = self.scope.replay.decisions.get(self.call.id)
+        replay, view = self.scope.replay, ViewWatch(self.run)
+        decision, earlier = replay.decisions.get(self.call.id), self.effect.get(Start)
+        exception: BaseException | None = None
         try:
-            if decision and (decision.answer or not decision.approved):
+            if earlier and (answer := replay.doubts.answer_of(self.call.id)):
+                self.call = earlier.call
+                value = _given(answer)
+            elif decision and (decision.answer or not decision.approved):
                 value = await self._as_decided(decision)
             else:
                 tool, arguments = await self._admit_in_turn(context)
                 inner.can_pause = self.scope.can_pause and tool.idempotent
-                with self.run.around(await self._record_start(tool)):
-                    value = await self._attempts(tool, arguments, context)
+                value = await self._run_tool(tool, arguments, context)
             if inner.paused:  # the tool swallowed it
                 raise Pause
             result = await self._shown(value, context)
         except (ToolError, Refused) as error:
-            result = self._failed(error)
+            exception = (error.exception if isinstance(error, Failed) else None) or error
+            result = self._failed(error, exception)
         # Outside the handler, or the log of a hook that fails would have the tool's exception as its context.
         if result.error is not None and result.outcome != "denied" and "on_tool_error" in self.run.hooks:
-            result.error = await self._shown_error(result.error, context)
+            result.error = await self._shown_error(result.error, exception, context)
         result.edited = bool(decision and decision.params is not None)
-        result.finished, result.ms = self._finished, since(self._began)
+        result.finished, result.ms = bool(self._start) and result.outcome != "unknown", since(self._began)
+        result.view = view.change()
         self.streak.add(result)
         result.repeats = self.streak.count if self.streak.count >= TELL_OF_REPEATS else 0
+        if result.outcome == "unknown":
+            if self._start:
+                replay.doubts.add(self._start)
+        elif start := self.effect.get(Start):
+            replay.doubts.finish(start)
         return result
 
     async def _as_decided(self, decision: Decision) -> Any:
         """The result that a decision gives in place of running the tool."""
-        await store_decisions(self.run, checked=self.call.id)
-        if pending := self.effect.get(Pending):
+        pending, replay = self.effect.get(Pending), self.scope.replay
+        if pending:
             self.call = replace(self.call, tool=pending.call.tool, params=pending.given)
+        if pending and pending.approver is None and decision.answer and self.run.job.is_user:
+            # An older record does not say who may answer, so the tool as it is now does.
+            tool = self.run.setup.tools.get(self.call.tool)
+            if decision in replay.new_decisions and not (tool and tool.approver == "user"):
+                replay.halt(not_allowed(pending.call))
+        if pending and decision.answer:
+            self._strand_if_gone(pending)
+        await store_decisions(self.run, checked=self.call.id)
         if not decision.answer:
             raise ToolError(
                 f"The user denied this call, so it did not run. {decision.reason}".strip(), outcome="denied"
             )
-        self._find_tool(self.run.setup.tools)
-        if "error" in decision.answer:
-            raise ToolError(decision.answer["error"])
-        return decision.answer["result"]
+        return _given(decision.answer)
 
-    def _failed(self, error: ToolError | Refused) -> Result:
-        cause = sole(error.__cause__ or error) if self._has_started else error
-        outcome, text = error.outcome if isinstance(error, ToolError) else "denied", str(error) or "The call failed."
-        return Result(call=self.call, result=None, error=text, outcome=outcome, error_type=type(cause).__name__)
-
-    async def _shown_error(self, text: str, context: Context) -> str:
+    def _strand_if_gone(self, pending: Pending) -> None:
         try:
-            return str(await self.run.hook("on_tool_error", text, self.call, context))
+            self._find_tool(self.run.setup.tools)
+        except ToolError as error:
+            strand(self.run, pending, error)
+
+    def _failed(self, error: ToolError | Refused, exception: BaseException) -> Result:
+        if isinstance(exception, Failed):  # the tool raised nothing
+            error_type = "ToolError"
+        elif self._start and exception is error:
+            error_type = type(sole(error.__cause__ or error)).__name__
+        else:
+            error_type = type(exception).__name__
+        outcome, text = error.outcome if isinstance(error, ToolError) else "denied", str(error) or "The call failed."
+        return Result(call=self.call, result=None, error=text, outcome=outcome, error_type=error_type)
+
+    async def _shown_error(self, text: str, exception: BaseException | None, context: Context) -> str:
+        try:
+            return str(await self.run.hook("on_tool_error", text, exception, self.call, context))
         except OpenAgentsError as fault:
             return f"The call failed, and its error was withheld. {_why_withheld(fault)}"
 
@@ -307,7 +341,7 @@ class Call:
         decision, pending = self.scope.replay.decisions.get(self.call.id), self.effect.get(Pending)
         if pending and decision and decision.params is not None:
             self.call = edited = replace(self.call, tool=pending.call.tool, params=decision.params)
-            self._find_tool(self.run.setup.tools)
+            self._strand_if_gone(pending)
             try:
                 tool, arguments = await self._checked(context)
                 if self.call != edited:
@@ -315,37 +349,79 @@ class Call:
             except (ToolError, Refused) as error:
                 refuse_edit(self.run, decision, error)
         else:
-            tool, arguments = await self._checked(context)
+            try:
+                tool, arguments = await self._checked(context)
+            except ToolError as error:
+                if pending and not start:
+                    strand(self.run, pending, error)
+                raise
+        if pending:
+            return tool, approved_arguments(self.run, pending, tool, self.call, arguments)
         gate: Any = tool.approval
-        if pending or tool.external or (await gate(context, **arguments) if callable(gate) else gate):
-            arguments = await approved_arguments(self.run, self.scope, self.effect, tool, self.call, arguments)
+        needs_approval = tool.external or bool(await gate(context, **arguments) if callable(gate) else gate)
+        doubts = self.scope.replay.doubts
+        repeat = repeat_in(doubts, tool, self.call, self.effect.key) if doubts.by_id and not start else None
+        if needs_approval or repeat:
+            await put_up(self.run, self.scope, self.effect, tool, self.call, arguments, repeat, needs_approval)
         return tool, arguments
 
     async def _checked(self, context: Context) -> tuple[Tool, dict[str, Any]]:
         name = self.call.tool
+        await self._pass_before_tool(context)
+        tool = self._find_tool(name.offered if isinstance(name, Unoffered) else self.run.setup.tools)
+        return tool, self._validated(tool)
+
+    async def _pass_before_tool(self, context: Context) -> None:
         if "before_tool" in self.run.hooks:
             changed = await self.run.hook("before_tool", deepcopy(self.call), context)
             self.call = replace(self.call, tool=changed.tool, params=through_json(changed.params))
-        tool = self._find_tool(name.offered if isinstance(name, Unoffered) else self.run.setup.tools)
+
+    def _validated(self, tool: Tool) -> dict[str, Any]:
         try:
-            return tool, tool.validate(self.call.params) if tool.validate else deepcopy(self.call.params)
+            return tool.validate(self.call.params) if tool.validate else deepcopy(self.call.params)
+        except ValidationError as error:
+            fault = explain(error, tool.parameters.get("properties", ()))
+        except (ValueError, ToolError) as error:  # which is how a validator says what is wrong
+            fault = str(error)
         except Exception as error:
-            names = tool.parameters.get("properties", ())
-            fault = explain(error, names) if isinstance(error, ValidationError) else describe(error)
-            raise ToolError(f'Invalid arguments for "{tool.name}". {fault}') from error
+            fault = name_only(tool.name, error)
+        raise ToolError(f'Invalid arguments for "{tool.name}". {fault}')
 
     def _find_tool(self, allowed: Collection[str]) -> Tool:
         if self.call.tool not in allowed or self.call.tool not in self.run.setup.tools:
             raise ToolError(f'Unknown tool "{self.call.tool:.200}". {suggest(self.call.tool, allowed)}')
         return self.run.setup.tools[self.call.tool]
 
-    async def _record_start(self, tool: Tool) -> Event | None:
+    async def _run_tool(self, tool: Tool, arguments: dict[str, Any], context: Context) -> Any:
+        key, follows_unknown = "", False
+        if tool.idempotent and not (tool.read_only or self.reruns):
+            if earlier := self.effect.get(Start):
+                key = earlier.idempotency_key
+            else:
+                key = lent_key(self.scope.replay.doubts, tool, self.call, self.effect.key) or ""
+            follows_unknown = bool(earlier or key)
+            key = context.idempotency_key = key or context.idempotency_key or ""
+        with self.run.around(await self._record_start(tool, key)):
+            try:
+                return await invoke(tool, arguments, context, self._tell_of_retry, follows_unknown=follows_unknown)
+            except anyio.get_cancelled_exc_class() as caught:
+                if not self.ended or anyio.current_effective_deadline() == -math.inf:
+                    raise
+                # On asyncio, something that the tool awaited was cancelled.
+                raise ToolError(UNKNOWN, outcome="unknown") from caught
+
+    def _tell_of_retry(self, error: str, attempt: int, delay_s: float) -> None:
+        error = "withheld" if "on_tool_error" in self.run.hooks else error
+        self._emit("tool.retry", {"error": error, "attempt": attempt, "delay_ms": delay_s * 1000})
+
+    async def _record_start(self, tool: Tool, idempotency_key: str) -> Event | None:
         replay, is_first = self.scope.replay, self.effect.get(Start) is None
         await replay.hold_if_stopping(self.effect.key)
         if is_first:
             self.run.check_budgets(more_tool_calls=1)
             self.run.spend(Usage(tool_calls=1))
         start = Start(call=self.call, idempotent=bool(tool.idempotent), read_only=tool.read_only, reruns=self.reruns)
+        start.idempotency_key = idempotency_key
         replay.add(self.effect, start)
         try:
             await replay.flush()
@@ -356,44 +432,10 @@ class Call:
                 self.run.spend(Usage(tool_calls=-1))
                 self.run.journal.add(Void(key=self.effect.key, start=True))
             raise
-        self._has_started = True
+        self._start = start
         if not self.reruns:
             replay.working.add(self.effect.key)
         return self.run.announce(start, self.effect.key, self.scope.span)
-
-    async def _attempts(self, tool: Tool, arguments: dict[str, Any], context: Context) -> Any:
-        attempt, replay = 0, self.scope.replay
-        cause: BaseException | None
-        while True:
-            self._finished = True  # it returns or raises, unless it times out below
-            try:
-                deadline = replay.backend.current_time() + (tool.timeout_ms or math.inf) / 1000
-                with replay.backend.create_cancel_scope(deadline=deadline):
-                    return await tool.invoke(arguments, context)
-                self._finished, cause = False, None
-                fault = f"The tool timed out after {tool.timeout_ms} ms (timeout_ms): its outcome is unknown."
-            except (Exception, BaseExceptionGroup, SystemExit) as caught:
-                cause = error = sole(caught)
-                if (
-                    cause is replay.halted
-                    or isinstance(cause, ToolError)
-                    or not isinstance(cause, Exception | SystemExit)
-                ):
-                    raise error from error.__cause__
-                fault = describe(cause)
-            except anyio.get_cancelled_exc_class() as caught:
-                if not self.ended or anyio.current_effective_deadline() == -math.inf:
-                    raise
-                # On asyncio, something that the tool awaited was cancelled.
-                raise ToolError(UNKNOWN, outcome="unknown") from caught
-            may_have_called = context._scope.counts or replay.recorded
-            made = RunLog(self.run.journal.records).calls_inside(self.effect.key) if may_have_called else ""
-            if made or attempt >= (tool.retries or 0) or not tool.idempotent:  # another attempt would repeat its calls
-                raise ToolError(fault + made, outcome="failed" if self._finished else "unknown") from cause
-            delay, attempt = backoff(attempt) / 5, attempt + 1
-            fault = "withheld" if "on_tool_error" in self.run.hooks else fault
-            self._emit("tool.retry", {"error": fault, "attempt": attempt, "delay_ms": delay * 1000})
-            await anyio.sleep(delay)
 
     async def _shown(self, value: Any, context: Context) -> Result:
         """What hooks let through, as JSON and attachments."""
@@ -414,6 +456,12 @@ class Call:
             raise ToolError(
                 f"The tool ran, but its result is not JSON. {describe(error)}", outcome="withheld"
             ) from error
+
+
+def _given(answer: Mapping[str, Any]) -> Any:
+    if "error" in answer:
+        raise ToolError(answer["error"])
+    return answer["result"]
 
 
 def _why_withheld(error: OpenAgentsError) -> str:

@@ -13,14 +13,18 @@ from openagents.errors import ConfigError, SessionError
 from openagents.events import Event
 from openagents.journal import access
 from openagents.journal.narrator import Narrator
-from openagents.journal.reader import parse
-from openagents.journal.records import Begin, End, Entry
+from openagents.journal.reader import KINDS, parse
+from openagents.journal.records import Amendment, Begin, End, Entry
 from openagents.protocols import SessionStore
 from openagents.records import Record
 
 POLL_S, WATCHED_POLL_S = 0.1, 60  # a store that can be watched is asked only in case it lost its connection
 JOURNALED = ("run.", "approval.", "model.completed", "tool.started", "tool.completed", "tool.failed")
 ENDS_OF_REPLY = ("model.completed", "model.failed", "model.restarted")
+
+
+def no_such_run(session_id: str, run_id: str) -> SessionError:
+    return SessionError(f"Session {session_id!r} has no run {run_id!r}. Was it deleted?")
 
 
 class Feed:
@@ -57,15 +61,22 @@ class Feed:
 class Tail:
     """A run's entries as they are written. It is `settled` once the run has ended, or no process holds it.
 
-    With `skips_past`, it begins at the run's latest entry.
+    With `skips_past`, it begins at the run's latest entry. With a `nonce`, it follows no other run of that id.
     """
 
     def __init__(
-        self, store: SessionStore, session_id: str, run_id: str, feed: Feed | None = None, *, skips_past: bool = False
+        self,
+        store: SessionStore,
+        session_id: str,
+        run_id: str,
+        feed: Feed | None = None,
+        *,
+        skips_past: bool = False,
+        nonce: str | None = None,
     ) -> None:
         self.store, self.session_id, self.run_id, self.feed = store, session_id, run_id, feed
-        self._skips_past = skips_past
-        self.position = -1
+        self._skips_past, self._nonce = skips_past, nonce
+        self._newest: Record | None = None
         self.last: Entry | None = None
         self.is_settled = False
         self._changed, self._call_soon = anyio.Event(), loop_caller()
@@ -104,21 +115,38 @@ class Tail:
     def _read(self) -> list[Entry]:
         # The lease is looked at first: whoever has let go has written all that it will.
         is_held = bool(self.feed and not self.feed.is_over) or access.is_held(self.store, self.session_id)
-        if self.last:
-            records = access.read_after(self.store, self.session_id, self.position, self.run_id)
-        elif not (records := self._first_records()):
-            raise SessionError(f"Session {self.session_id!r} has no run {self.run_id!r}. Was it deleted?")
+        if self._newest:
+            # The newest is read again, to show that the session has not been deleted and begun anew.
+            again = access.read_after(self.store, self.session_id, self._newest.position - 1, self.run_id)
+            is_same_run, records = again[:1] == [self._newest], again[1:]
+        else:
+            records = self._first_records()
+            is_same_run = bool(records) and self._has_nonce(records[0])
+        if not is_same_run:
+            raise no_such_run(self.session_id, self.run_id)
         entries = [parse(record, Entry) for record in records]
-        if entries:
-            self.position, self.last = entries[-1].position, entries[-1]
+        if records:
+            self._newest = records[-1]
+            self.last = next((entry for entry in reversed(entries) if not isinstance(entry, Amendment)), self.last)
         self.is_settled = isinstance(self.last, End) or not is_held
         return entries
+
+    def _has_nonce(self, first: Record) -> bool:
+        if self._nonce is None:
+            return True
+        begins = (
+            [first]
+            if first.kind == Begin.kind
+            else self.store.read(self.session_id, run_id=self.run_id, kind=Begin.kind)
+        )
+        return any(parse(record, Begin).nonce == self._nonce for record in begins)
 
     def _first_records(self) -> list[Record]:
         if not self._skips_past:
             return self.store.read(self.session_id, run_id=self.run_id)
         if (last := self.store.last(self.session_id)) and last.run_id == self.run_id:
-            return [last]
+            is_amendment = issubclass(KINDS.get(last.kind, Entry), Amendment)
+            return self.store.read(self.session_id, run_id=self.run_id) if is_amendment else [last]
         return self.store.read(self.session_id, run_id=self.run_id, kind=End.kind)
 
 

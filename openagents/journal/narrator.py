@@ -6,6 +6,7 @@ from dataclasses import replace
 from openagents.events import Event, EventData
 from openagents.journal.reader import RunLog, parent_keys
 from openagents.journal.records import (
+    Amendment,
     Announcement,
     Answer,
     Ask,
@@ -55,8 +56,8 @@ class Narrator:
         self.heard: set[str] = set()
 
     def read(self, entry: Entry) -> Iterator[tuple[int, Event]]:
-        if isinstance(entry, Snapshot) and not entry.resumed:
-            return  # it is part of the end, and must not move a pause that has been told of
+        if isinstance(entry, Snapshot | Amendment) and not entry.resumed:
+            return  # these tell of nothing, and must not move a pause that has been told of
         is_closing = isinstance(entry, End) and entry.status == "closed"
         if entry.resumed or is_closing:
             yield from self.pause()

@@ -7,10 +7,11 @@ from functools import cache
 from types import UnionType
 from typing import Any, Literal, TypeVar, cast, get_args, get_origin
 
-from openagents.errors import Outcome, RunClosed, StoreError
+from openagents.errors import Outcome, Refused, RunClosed, StoreError
 from openagents.journal import records as kinds
 from openagents.journal.records import (
     FORMAT,
+    Amendment,
     Ask,
     Begin,
     Boundary,
@@ -23,11 +24,13 @@ from openagents.journal.records import (
     Finish,
     Handoff,
     Inject,
+    Metadata,
     Part,
     Partial,
     Pending,
     Result,
     Sample,
+    Settlement,
     Snapshot,
     Spent,
     Start,
@@ -55,7 +58,7 @@ def parse(record: Record, expected: type[E]) -> E:
         data = json.loads(record.data, parse_int=lambda digits: digits if len(digits) > 4300 else int(digits))
         if data.get("format", FORMAT) > FORMAT:
             raise StoreError(f"This session has the newer format {data['format']}. Upgrade openagents to open it.")
-        entry = _decoder(KINDS[record.kind])(data)
+        entry = decoder(KINDS[record.kind])(data)
         if not (isinstance(entry, expected) and _is_sound(entry)):
             raise ValueError("it is out of place, or holds what no release has written")
     except (ValueError, TypeError, LookupError, AttributeError, RecursionError) as error:
@@ -84,6 +87,10 @@ def _is_sound(entry: Entry) -> bool:
             return bool(json.dumps({**entry.snapshot}, allow_nan=False))
         case Pending():
             return isinstance(entry.given, dict)
+        case Settlement():
+            return "result" in dict(entry.answer) or isinstance(entry.answer["error"], str)
+        case Metadata():
+            return isinstance(entry.metadata, dict)
         case Failure():
             return isinstance(entry.fields, dict) and "builtins:Exception" in entry.types
         case Inject():
@@ -105,16 +112,16 @@ def _is_history_part(part: Any) -> bool:
 
 
 @cache
-def _decoder(kind: Any) -> Callable[[Any], Any]:
+def decoder(kind: Any) -> Callable[[Any], Any]:
     """Lenient about values, since plugins supplied them, and about unknown keys, which later releases may add."""
     if isinstance(kind, UnionType):
-        inner = _decoder(get_args(kind)[0])
+        inner = decoder(get_args(kind)[0])
         return lambda value: None if value is None else inner(value)
     if get_origin(kind) in (list, Sequence):
-        item = _decoder(get_args(kind)[0])
+        item = decoder(get_args(kind)[0])
         return lambda values: [*map(item, values)]
     if isinstance(kind, type) and is_dataclass(kind):
-        decoders = {each.name: _decoder(cast(Any, each.type)) for each in fields(kind)}
+        decoders = {each.name: decoder(cast(Any, each.type)) for each in fields(kind)}
         required = {each.name for each in fields(kind) if each.default is each.default_factory is MISSING}
         build = _tool_call if kind is ToolCall else kind
         return lambda data: build(
@@ -133,6 +140,10 @@ def _tool_call(**given: Any) -> ToolCall:
     """The first release stored whatever a provider gave as arguments."""
     call = ToolCall(**given)
     return call if isinstance(call.params, dict) else replace(call, params={}, malformed=as_text(call.params))
+
+
+def class_name(kind: type) -> str:
+    return f"{kind.__module__}:{kind.__qualname__}"
 
 
 def parent_keys(key: str) -> Iterator[str]:
@@ -159,6 +170,7 @@ def as_history(run_id: str, end: End) -> Turn:
 class RunLog:
     """What one run's records say.
 
+    `latest` is its last entry, amendments apart.
     `effects` are by key. Those in `optional` came after something that was voided, so a resume may not reach them.
     """
 
@@ -166,7 +178,8 @@ class RunLog:
         self.records, self.turn, self.run_id = list(records), records[0].turn, records[0].run_id
         self.begin = parse(records[0], Begin)
         self.entries = [self.begin, *(parse(record, Entry) for record in records[1:])]
-        self.end = last if isinstance(last := self.entries[-1], End) else None
+        self.latest = next(entry for entry in reversed(self.entries) if not isinstance(entry, Amendment))
+        self.end = self.latest if isinstance(self.latest, End) else None
         self.decisions = {decision.call_id: decision for decision in self.of(Decision)}
         self.gated = {each.call.id: each for each in sorted(self.of(Pending), key=lambda pending: pending.order)}
         self.effects: dict[str, Effect] = {}
@@ -179,7 +192,7 @@ class RunLog:
                 if entry.key not in keys:
                     raise _corrupt(entry.position)
                 self._void(entry)
-            elif isinstance(entry, Stop):
+            elif isinstance(entry, Stop) and not entry.failure:
                 entry.cancelled |= entry.error_type in ("Cancelled", "CancelledError")  # the first release has no flag
             elif isinstance(entry, Part):
                 if isinstance(entry, Pending) and not entry.agent_id:  # the first release does not say
@@ -216,6 +229,23 @@ class RunLog:
         return [each.shown() for each in waiting if not self.effects[each.key].outcome]
 
     @property
+    def refuses_messages(self) -> bool:
+        """A run that waits only to repeat a call in doubt is closed by a new message instead."""
+        return any(not self.gated[call.id].only_repeats for call in self.undecided)
+
+    @property
+    def was_refused(self) -> bool:
+        """Whether a hook refused the run, and has let no reply through since."""
+        for entry in reversed(self.entries):
+            if isinstance(entry, Ask) and entry.is_outermost:
+                return False
+            if isinstance(entry, Stop) and entry.failure and class_name(Refused) in entry.failure.types:
+                return True
+            if isinstance(entry, Stop) and not entry.failure and entry.error_type == "Refused":  # the first release
+                return True
+        return False
+
+    @property
     def agent_id(self) -> str:
         """The agent that has the run now."""
         return [self.begin.agent_id, *(handoff.agent_id for handoff in self.of(Handoff) if not handoff.owner)][-1]
@@ -226,6 +256,8 @@ class RunLog:
         for handoff in self.of(Handoff):
             if not handoff.owner:
                 boundary.hand_to(handoff)
+        for change in self.of(Metadata):
+            boundary.metadata = change.metadata or None
         return boundary
 
     def closed_error(self) -> RunClosed:
@@ -287,7 +319,7 @@ class RunLog:
                 elif effect.get(Start) is entry and not effect.get(Result):
                     text = UNKNOWN + self.calls_inside(entry.key)
                     messages.append(Message("tool", text, call_id=entry.call.id, is_error=True))
-        if [stop.error_type for stop in self.of(Stop)][-1:] == ["Refused"]:
+        if self.was_refused:
             # What a guardrail refused must not reach the model later, as history.
             acts = [message for message in messages[1:] if message.tool_calls or message.role == "tool"]
             messages, partial = [messages[0], *acts] if acts else [], ""

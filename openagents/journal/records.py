@@ -10,10 +10,11 @@ from pydantic_core import to_jsonable_python
 
 from openagents.errors import Outcome
 from openagents.events import EventData, EventName
-from openagents.messages import Attachment, Message, Reply, ToolCall, ToolSpec, Turn, Usage
+from openagents.messages import Approver, Attachment, Message, Reply, ToolCall, ToolSpec, Turn, Usage
 from openagents.tables import in_full, towards_json
 
 FORMAT = 3
+FIRST_FORMAT_WITH_DOUBTS = 3
 MAX_DEPTH = 200
 MAX_BRIEFINGS = 16
 MAX_INT_BITS = 14_000  # Python reads no longer integer back from JSON
@@ -119,6 +120,31 @@ class Kept:
     note: str = ""
 
 
+@dataclass
+class Doubt:
+    """A call that started and whose outcome is unknown.
+
+    Attributes:
+        asked_as: Stands for its tool and arguments before a hook or an approver changed them.
+        idempotency_key: An idempotent call's. Such a call is not in doubt, but lends this key to an equal one.
+        answer: The `result` or `error` that it was settled with. It is then kept until the model has been told.
+    """
+
+    call: ToolCall
+    asked_as: str = ""
+    idempotency_key: str = ""
+    answer: dict[str, Any] | None = None
+
+    @property
+    def is_open(self) -> bool:
+        return not (self.idempotency_key or self.answer)
+
+
+def asked_as(key: str) -> str:
+    """The part of an effect's key that hashes its label and arguments."""
+    return key.rpartition("/")[2].rpartition(".")[0]
+
+
 @dataclass(kw_only=True)
 class Entry:
     """What a `Record` holds. `resumed` marks the first one of each attempt after the first."""
@@ -143,6 +169,8 @@ class Entry:
 class Boundary(Entry):
     """Hands on from turn to turn what the session needs. `state_turn` and `trim_turn` say where the latest are.
 
+    `doubts` is written only where they have changed, and `doubts_turn` is the turn whose last record has them.
+    `user_keys` are the keys of `metadata` that a server's `authenticate` gave for the session's user.
     A run that is addressed to an agent in `handed_on_by` goes to `holder`. `dropped` has the ranges of
     `Record.turn` that rewinds took out, in order, and `undone` their calls, until the model has been told of them.
     """
@@ -158,6 +186,9 @@ class Boundary(Entry):
     undone: Sequence[ToolCall] = ()
     briefings: Sequence[str] = ()  # the ids of the latest instructions and tools that an ask's record spells out
     session_nonce: str = ""  # tells the session from any other that has had its id
+    user_keys: Sequence[str] = ()
+    doubts_turn: int | None = None
+    doubts: list[Doubt] | None = None
 
     def turns_before(self, stored_turn: int) -> int:
         return stored_turn - sum(stop - start for start, stop in self.dropped)
@@ -174,7 +205,11 @@ class Boundary(Entry):
         self.handed_on_by = sorted({*self.handed_on_by, handoff.from_agent})
 
     def handed_on(self) -> dict[str, Any]:
-        return {name: getattr(self, name) for name in Boundary.__annotations__}
+        return {name: getattr(self, name) for name in Boundary.__annotations__ if name != "doubts"}
+
+    def keep_doubts(self, doubts: list[Doubt], turn: int) -> None:
+        self.doubts = doubts
+        self.doubts_turn = turn if doubts else None
 
 
 @dataclass(kw_only=True)
@@ -182,6 +217,7 @@ class Begin(Boundary):
     """`nonce` makes call ids and idempotency keys unique, even if a run id is used again elsewhere.
 
     `addressed` is the agent that the caller named, if the session had been handed to another.
+    `input_hash` stands for the message and history that the caller gave, if `on_input` changed them.
     """
 
     kind = "begin"
@@ -199,6 +235,7 @@ class Begin(Boundary):
     with_deps: bool = False
     with_llm: bool = False
     started: bool = False
+    input_hash: str = ""
 
 
 @dataclass(kw_only=True)
@@ -254,6 +291,32 @@ class Rewind(Boundary):
 
 
 @dataclass(kw_only=True)
+class Amendment(Entry):
+    """What is said of a session between the attempts of a run. It leaves the run's status as it was."""
+
+    durable = True
+    format: int
+
+
+@dataclass(kw_only=True)
+class Settlement(Amendment):
+    """What really happened to a call in doubt. `answer` has its `result` or its `error`."""
+
+    kind = "settle"
+    call: ToolCall
+    answer: dict[str, Any]
+    by: str = ""
+
+
+@dataclass(kw_only=True)
+class Metadata(Amendment):
+    """All of the session's metadata from here on."""
+
+    kind = "metadata"
+    metadata: dict[str, str]
+
+
+@dataclass(kw_only=True)
 class Snapshot(Entry):
     kind = "state"
     snapshot: dict[str, Any]
@@ -300,7 +363,10 @@ class Void(Entry):
 
 @dataclass(kw_only=True)
 class Decision(Entry):
-    """`params` replace the model's. `answer` has the `result` or the `error` that the call ends with, unrun."""
+    """`params` replace the model's. `answer` has the `result` or the `error` that the call ends with, unrun.
+
+    `ends` has the ids of the calls in doubt that it lets be repeated. It is `implied` if their settlement made it.
+    """
 
     kind, durable = "decision", True
     call_id: str
@@ -310,6 +376,17 @@ class Decision(Entry):
     by: str = ""
     params: dict[str, Any] | None = None
     answer: dict[str, Any] | None = None
+    ends: Sequence[str] = ()
+    implied: bool = False
+
+    @property
+    def is_denial(self) -> bool:
+        return not (self.approved or self.answer)
+
+    @property
+    def is_yes(self) -> bool:
+        """Whether it approves the call just as it was shown."""
+        return self.approved and self.params is None and not self.answer
 
     @property
     def verdict(self) -> str:
@@ -363,7 +440,11 @@ class Part(Entry):
 
 @dataclass(kw_only=True)
 class Pending(Part):
-    """`call` is what the approver sees, and `given` its arguments before validation."""
+    """`call` is what the approver sees, and `given` its arguments before validation.
+
+    `repeats` has the ids of the calls in doubt that it may repeat, and `equals` those with the same arguments.
+    `only_repeats` says that it would need no decision otherwise. Records before format 3 name no `approver`.
+    """
 
     kind, durable = "pending", True
     call: ToolCall
@@ -371,13 +452,30 @@ class Pending(Part):
     order: int
     agent_id: str = ""
     external: bool = False
+    approver: Approver | None = None
+    reason: str | None = None
+    repeats: Sequence[str] = ()
+    equals: Sequence[str] = ()
+    only_repeats: bool = False
 
     def shown(self) -> ToolCall:
-        return replace(self.call, agent_id=self.agent_id, external=self.external)
+        approver = self.approver or ("user" if self.external else "operator")
+        return replace(
+            self.call,
+            agent_id=self.agent_id,
+            external=self.external,
+            approver=approver,
+            reason=self.reason,
+            repeats=tuple(self.repeats),
+        )
 
     def event(self) -> Announcement:
         data: EventData = {"call_id": self.call.id, "tool": self.call.tool, "params": self.call.params}
-        return "approval.requested", data | {"external": True} if self.external else data
+        if self.external:
+            data["external"] = True
+        if self.reason:
+            data["reason"] = self.reason
+        return "approval.requested", data
 
 
 @dataclass(kw_only=True)
@@ -387,6 +485,7 @@ class Start(Part):
     idempotent: bool | None = None  # as the tool was then. Older records may not say
     read_only: bool = False
     reruns: bool = False  # the pattern's own code answers it, and runs again in every replay
+    idempotency_key: str = ""  # of an idempotent call that may change something
 
     def event(self) -> Announcement:
         names: EventData = {"call_id": self.call.id, "tool": self.call.tool}
@@ -443,6 +542,7 @@ class Ask(Finish):
     vendor: str = ""
     kept: bool = False
     prompt: Sequence[Message] = ()
+    schemas: dict[str, Any] | None = None  # of the tools that it calls, if they are the pattern's own
     own_usage: Usage | None = None
     offered: list[str] | None = None
     folded: list[str] | None = None
@@ -475,7 +575,7 @@ class Result(Finish):
     """How a call ended. `finished` says that the tool itself returned or raised.
 
     `shown` is what the model reads, if that is not `result`. `repeats` is how many times in a row the call
-    has ended so, once that is often enough to tell the model.
+    has ended so, once that is often enough to tell the model. `view` is what it changed in `memory_view`.
     """
 
     kind = "result"
@@ -489,6 +589,7 @@ class Result(Finish):
     shown: str | None = None
     repeats: int = 0
     edited: bool = False
+    view: dict[str, Any] | None = None
 
     @property
     def text(self) -> str:
@@ -542,13 +643,17 @@ class Answer(Finish):
 
 @dataclass(kw_only=True)
 class Failure(Finish):
-    """An exception that the pattern survived: its classes from the nearest up, its arguments and its attributes."""
+    """An exception that the pattern survived: its classes from the nearest up, its arguments and its attributes.
+
+    Of those, `literals` has the `repr` of each collection of plain values, since JSON has no tuple or set.
+    """
 
     kind = "failure"
     types: list[str]
     args: list[Any]
     fields: dict[str, Any]
     message: str
+    literals: dict[str, str] | None = None
 
 
 @dataclass(kw_only=True)

@@ -9,16 +9,17 @@ from typing import Any, Literal, Self
 from pydantic_core import from_json, to_json
 
 from openagents.errors import StoreError
-from openagents.journal.reader import KINDS, MAX_TIME, parse
-from openagents.journal.records import FORMAT, Pending
+from openagents.journal.reader import KINDS, MAX_TIME, decoder, parse
+from openagents.journal.records import FORMAT, Amendment, Doubt, Pending, asked_as
 from openagents.messages import Usage
 from openagents.records import Record, SessionInfo
 
 # Of any other kind, only the time is read, and only if it is the last of its batch.
 READ_KINDS = frozenset(
     ("begin", "end", "rewind", "handoff", "stop", "ask", "spent", "start", "void", "pending", "decision", "result",
-     "failure")
+     "failure", "settle", "metadata")
 )  # fmt: skip
+ATTEMPT_KINDS = frozenset(name for name, kind in KINDS.items() if not issubclass(kind, Amendment))
 USAGE_FIELDS = frozenset(each.name for each in fields(Usage))
 MALFORMED = (ValueError, TypeError, LookupError, AttributeError, ArithmeticError, RecursionError)
 
@@ -49,12 +50,14 @@ class Summary:
     updated: float = 0.0
     metadata: dict[str, str] = field(default_factory=dict)
     usage: dict[str, Any] = field(default_factory=dict)
+    doubts: dict[str, dict[str, Any]] = field(default_factory=dict)  # the calls in doubt, by id
     # The rest is about the last run.
     started: bool = False
     ended: Literal["completed", "closed"] | None = None
     stopped: Literal["shutdown", "cancelled", "failed"] | None = None
     damage: str | None = None
     open_calls: list[str] = field(default_factory=list)  # the keys of calls that have a start and no result
+    at_risk: dict[str, dict[str, Any]] = field(default_factory=dict)  # by key, those that a crash would put in doubt
     pending: dict[str, str] = field(default_factory=dict)  # a pending record's own JSON, by its key
     pending_keys: dict[str, str] = field(default_factory=dict)  # by call id
     failed: list[str] = field(default_factory=list)  # the keys of pending calls with a failure, which may be voided
@@ -80,7 +83,7 @@ class Summary:
         unread = None
         for record in records:
             self.position = record.position + 1
-            if record.kind in KINDS:
+            if record.kind in ATTEMPT_KINDS:
                 self.stopped = None
             if record.kind in READ_KINDS:
                 unread = None
@@ -115,14 +118,12 @@ class Summary:
                 self._spend(data.get("own_usage") or data["reply"].get("usage") or {})
             case "spent":
                 self._spend(data["usage"])
-            case "start" if data["key"] not in self.open_calls:
-                self.open_calls.append(data["key"])
-                self._spend({"tool_calls": 1})
+            case "start":
+                self._start(data["key"], data)
             case "result":
-                self.pending.pop(data["key"], None)
-                if data["key"] in self.open_calls:
-                    self.open_calls.remove(data["key"])
+                self._finish(data["key"], data)
             case "void" if data.get("start") and data["key"] in self.open_calls:
+                self.at_risk.pop(data["key"], None)
                 self.open_calls.remove(data["key"])
                 self._spend({"tool_calls": -1})
             case "void" if not data.get("start") and data["key"] in self.failed:
@@ -134,9 +135,15 @@ class Summary:
                 self.pending[entry.key], self.pending_keys[entry.call.id] = record.data, entry.key
             case "decision":
                 self.pending.pop(self.pending_keys.pop(data["call_id"], ""), None)
+                self._end_doubts(data.get("ends", ()))
+            case "settle":
+                self._end_doubts([data["call"]["id"]])
+            case "metadata":
+                self.metadata = {**data["metadata"]}
             case "stop":
                 # The first release has no flag.
-                cancelled = data.get("cancelled") or data["error_type"] in ("Cancelled", "CancelledError")
+                was_cancelled = data["error_type"] in ("Cancelled", "CancelledError") and "failure" not in data
+                cancelled = data.get("cancelled") or was_cancelled
                 self.stopped = "shutdown" if data.get("shutdown") else "cancelled" if cancelled else "failed"
             case "handoff" if not data.get("owner"):
                 self.agent_id = data["agent_id"]
@@ -147,11 +154,32 @@ class Summary:
                 self.ended, self.started = None, bool(data.get("started"))
             case "rewind":
                 self._turn_to(data["run_id"], data["agent_id"], int(data["turns"]))
-                self.metadata = {**data.get("metadata", self.metadata)}
-                self._end(data["status"])
+                self._end(data)
             case "end":
-                self.metadata = {**data.get("metadata", self.metadata)}
-                self._end(data["status"])
+                self._end(data)
+
+    def _start(self, key: str, start: dict[str, Any]) -> None:
+        if key not in self.open_calls:
+            self.open_calls.append(key)
+            self._spend({"tool_calls": 1})
+        if start.get("idempotent"):
+            self.at_risk.pop(key, None)
+        elif start.get("call", {}).get("id"):
+            self.at_risk[key] = {"call": start["call"], "asked_as": asked_as(key)}
+
+    def _finish(self, key: str, result: dict[str, Any]) -> None:
+        self.pending.pop(key, None)
+        if key in self.open_calls:
+            self.open_calls.remove(key)
+        if doubt := self.at_risk.pop(key, None):
+            was_cut_off = result.get("error") is not None and not result.get("finished")  # all the first release says
+            if result.get("outcome", "unknown" if was_cut_off else None) == "unknown":
+                self.doubts[doubt["call"]["id"]] = doubt
+
+    def _end_doubts(self, call_ids: Collection[str]) -> None:
+        if call_ids:
+            self.doubts = {call_id: doubt for call_id, doubt in self.doubts.items() if call_id not in call_ids}
+            self.at_risk = {key: doubt for key, doubt in self.at_risk.items() if doubt["call"]["id"] not in call_ids}
 
     def _spend(self, usage: dict[str, Any]) -> None:
         total = usage.get("total_tokens") or (usage.get("input_tokens") or 0) + (usage.get("output_tokens") or 0)
@@ -163,14 +191,31 @@ class Summary:
         self.run_id, self.agent_id, self.turns, self.damage = run_id, agent_id, turns, None
         self._forget_calls()
 
-    def _end(self, status: Any) -> None:
-        if status not in ("completed", "closed"):
+    def _end(self, end: dict[str, Any]) -> None:
+        self.metadata = {**end.get("metadata", self.metadata)}
+        if end["status"] not in ("completed", "closed"):
             raise ValueError("it has no known status")
-        self.ended = status
+        self.ended = end["status"]
         self._forget_calls()
+        if (doubts := end.get("doubts")) is not None:
+            self.doubts = {each["call"]["id"]: each for each in doubts if decoder(Doubt)(each).is_open}
 
     def _forget_calls(self) -> None:
-        self.open_calls, self.pending, self.pending_keys, self.failed = [], {}, {}, []
+        if self.at_risk:
+            self.doubts |= {doubt["call"]["id"]: doubt for doubt in self.at_risk.values()}
+        self.open_calls, self.at_risk, self.pending, self.pending_keys, self.failed = [], {}, {}, {}, []
+
+    @property
+    def is_doubtful(self) -> bool:
+        """Whether a call is in doubt, or would be if no process held the session."""
+        return bool(self.doubts or self.at_risk)
+
+    def in_doubt(self, running: bool = False) -> list[Doubt]:
+        stored = [*self.doubts.values(), *(() if running else self.at_risk.values())]
+        try:
+            return [*map(decoder(Doubt), stored)]
+        except MALFORMED as error:
+            raise StoreError("The record of a call in doubt is corrupt. Restore a backup.") from error
 
     @property
     def is_damaged(self) -> bool:
@@ -196,6 +241,8 @@ class Summary:
         info.metadata, info.usage = dict(self.metadata), Usage(**self.usage)
         if info.status == "unfinished":
             info.detail = "running" if running else self.stopped or "crashed"
+        if self.is_doubtful:
+            info.in_doubt = [doubt.call for doubt in self.in_doubt(running)]
         return info
 
 
@@ -221,6 +268,7 @@ class Query:
     limit: int | None = None
     before: SessionInfo | None = None
     recoverable: bool = False
+    in_doubt: bool = False
 
     def select(self, candidates: Iterable[tuple[str, Summary, bool]]) -> list[SessionInfo]:
         """Those that match, latest first. A candidate is an id, its summary, and whether it is held."""
@@ -241,6 +289,7 @@ class Query:
         return (
             (self.status is None or info.status in self.status)
             and (self.where or {}).items() <= info.metadata.items()
+            and (not self.in_doubt or bool(info.in_doubt))
             and (self.before is None or _recency(info) < _recency(self.before))
         )
 

@@ -19,23 +19,29 @@ from pydantic import ConfigDict, TypeAdapter
 
 from openagents.concurrency.threads import call_store, loop_caller
 from openagents.errors import StoreError
+from openagents.journal.doubts import Doubts
 from openagents.journal.reader import KINDS, RunLog, as_history, parse
 from openagents.journal.records import (
+    FIRST_FORMAT_WITH_DOUBTS,
     FORMAT,
     MAX_BRIEFINGS,
+    Amendment,
     Ask,
     Begin,
     Boundary,
+    Doubt,
     End,
     Entry,
     Handoff,
     Inject,
+    Metadata,
     Rewind,
     Snapshot,
     Stop,
     Trim,
     plain,
 )
+from openagents.journal.summary import Summary
 from openagents.messages import Message, Turn, Usage
 from openagents.protocols import SessionStore
 from openagents.records import Record
@@ -201,7 +207,9 @@ class Journal:
     def add(self, entry: Entry) -> None:
         if self.records and self.records[-1].kind == End.kind:
             return  # from a task that outlived its pattern
-        entry.at, entry.resumed, self._resumed = round(time.time(), 4), self._resumed, False
+        entry.at = round(time.time(), 4)
+        if self._resumed and not isinstance(entry, Amendment):
+            entry.resumed, self._resumed = True, False
         position = self.last.position + 1 if self.last else 0
         self.last = Record(position, self.turn, self.run_id, entry.kind, encode(entry))
         entry.position = position
@@ -230,7 +238,7 @@ class Journal:
 
     async def end_turn(
         self, begin: Begin, status: Literal["completed", "closed"], output: Any, messages: list[Message], usage: Usage,
-        snapshot: dict[str, Any] | None, metadata: Mapping[str, str] | None,
+        snapshot: dict[str, Any] | None, doubts: Doubts,
     ) -> End:  # fmt: skip
         if snapshot is not None:
             self.add(Snapshot(snapshot=snapshot))
@@ -240,7 +248,7 @@ class Journal:
         )  # fmt: skip
         end.format = FORMAT
         end.state_turn = begin.state_turn if snapshot is None else self.turn
-        end.metadata = dict(metadata or {}) or None
+        was_told = False
         for entry in self._entries:
             if isinstance(entry, Ask) and (new := entry.spelled_out):
                 end.briefings = [*end.briefings, *new][-MAX_BRIEFINGS:]
@@ -256,8 +264,14 @@ class Journal:
                     end.sample = entry.sample
                 case Inject():
                     end.note, end.undone = entry.note, ()
+                    was_told = bool(messages)
+                case Metadata():
+                    end.metadata = entry.metadata or None
                 case Stop() if status == "closed":
                     end.input_fault = entry.input_fault
+        left = doubts.left(was_told=was_told)
+        if left != [*doubts.opening] or (left and begin.doubts_turn is None):
+            end.keep_doubts(left, self.turn)
         self.add(end)
         await self.flush()
         return end
@@ -279,7 +293,30 @@ class Journal:
         assert self.last
         if self.last.kind in (End.kind, Rewind.kind):
             return parse(self.last, Boundary)
-        return parse([*await self.read(self.last.turn, kind=Begin.kind), self.last][0], Begin)
+        begin = parse([*await self.read(self.last.turn, kind=Begin.kind), self.last][0], Begin)
+        for record in await self.read(self.last.turn, kind=Metadata.kind):
+            begin.metadata = parse(record, Metadata).metadata or None
+        return begin
+
+    async def doubts_at(self, boundary: Boundary) -> list[Doubt]:
+        """The session's calls of unknown outcome at one of its records."""
+        if boundary.doubts is not None:
+            return boundary.doubts
+        if boundary.format < FIRST_FORMAT_WITH_DOUBTS:
+            return Summary().fold((await self.read())[: boundary.position + 1]).in_doubt()
+        if (turn := boundary.doubts_turn) is None:
+            return []
+        for record in await self.read(turn, kind=End.kind) or await self.read(turn, kind=Rewind.kind):
+            if (doubts := parse(record, Boundary).doubts) is not None:
+                return doubts
+        raise StoreError(f"Session {self.session_id!r} lacks the record of its calls in doubt. Restore a backup.")
+
+    async def is_intact(self) -> bool:
+        """For a reader without the lease: whether the session that it began to read has not been deleted since."""
+        if (last := self.last) is None:
+            return True
+        newest = await call_store(self.store, lambda: self.store.last(self.session_id or ""))
+        return newest == last or last in await self.read(last.turn, kind=last.kind)
 
     async def belongs_to(self, owner: Mapping[str, str] | None) -> bool:
         """Whether the session's metadata has all of the owner's. One with no records yet is anybody's."""

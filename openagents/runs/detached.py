@@ -13,6 +13,8 @@ from openagents.concurrency.threads import Signal
 from openagents.errors import RuntimeClosed
 from openagents.events import Event
 from openagents.journal.following import Feed
+from openagents.journal.reader import parse
+from openagents.journal.records import Begin
 from openagents.protocols import Job
 from openagents.records import RunResult
 
@@ -26,6 +28,7 @@ class Detached(Feed):
         super().__init__()
         self.session_id, self.run_id = job.session_id or "", job.run_id
         self.outcome: RunResult[Any] | BaseException | None = None
+        self.nonce = ""
         self.has_begun = False
         self._waiting: list[Signal] = []
         self._job, self._feeds, self._ready = job, feeds, anyio.Event()
@@ -50,6 +53,8 @@ class Detached(Feed):
         try:
             self.outcome = result = await submit(replace(self._job, listener=self._listen, detached=True))
             self.run_id = result.run_id
+            if result.records:
+                self.nonce = parse(result.records[0], Begin).nonce
         except anyio.get_cancelled_exc_class():
             self.outcome = RuntimeClosed(f"The event loop ended before this run of {self.session_id!r} finished.")
             raise
@@ -66,6 +71,7 @@ class Detached(Feed):
     def _listen(self, event: Event) -> None:
         if not self.has_begun:
             self.run_id, self._feeds[self.session_id] = event.run_id, self
+            self.nonce = self.nonce or event.span_id.partition("/")[0]
             # Until its decisions are stored, the run may still refuse them.
             signs = ("approval.decided", "model.started", "tool.started") if self._job.decisions else ("run.started",)
             if event.name in signs:

@@ -15,7 +15,7 @@ from openagents.engine.failures import as_error
 from openagents.errors import ConfigError, OpenAgentsError, RuntimeClosed, SessionError
 from openagents.events import Event
 from openagents.journal import access
-from openagents.journal.following import Follower, Tail
+from openagents.journal.following import Follower, Tail, no_such_run
 from openagents.journal.reader import RunLog
 from openagents.journal.records import End, Steer, Stop
 from openagents.outputs import stored_output
@@ -34,15 +34,26 @@ class Reach:
     feeds: dict[str, Detached]
     controls: Mapping[str, Control]
     close: Callable[[str, str], Awaitable[object]]
+    screen: Callable[[str, str, str], Awaitable[str]]  # of a session, a run and a message that steers it
 
 
 class Run(Generic[T]):
-    """A run that is going on, or is over. Dropping the handle does nothing to it."""
+    """A run that is going on, or is over. Dropping the handle does nothing to it.
+
+    It knows its run by the `nonce`, since both ids may be taken again once the session has been deleted.
+    """
 
     def __init__(
-        self, reach: Reach, session_id: str, run_id: str, output_type: Any = None, own: Detached | None = None
+        self,
+        reach: Reach,
+        session_id: str,
+        run_id: str,
+        nonce: str,
+        output_type: Any = None,
+        own: Detached | None = None,
     ) -> None:
         self.session_id, self.run_id = session_id, run_id
+        self._nonce = nonce
         self._reach, self._store, self._output_type, self._own = reach, reach.store, output_type, own
 
     def __repr__(self) -> str:
@@ -50,13 +61,14 @@ class Run(Generic[T]):
 
     def _tail(self, *, skips_past: bool = True) -> Tail:
         feed = self._reach.feeds.get(self.session_id)
-        own = feed if feed and feed.run_id == self.run_id else None
-        return Tail(self._store, self.session_id, self.run_id, own, skips_past=skips_past)
+        own = feed if feed and feed.nonce == self._nonce else None
+        return Tail(self._store, self.session_id, self.run_id, own, skips_past=skips_past, nonce=self._nonce)
 
     async def _log(self) -> RunLog:
-        if records := await call_store(self._store, partial(self._store.read, self.session_id, run_id=self.run_id)):
-            return RunLog(records)
-        raise SessionError(f"Session {self.session_id!r} has no run {self.run_id!r}. Was it deleted?")
+        records = await call_store(self._store, partial(self._store.read, self.session_id, run_id=self.run_id))
+        if records and (log := RunLog(records)).begin.nonce == self._nonce:
+            return log
+        raise no_such_run(self.session_id, self.run_id)
 
     @asynccontextmanager
     async def events(self, after: str | None = None) -> AsyncIterator[AsyncIterator[Event]]:
@@ -85,7 +97,7 @@ class Run(Generic[T]):
         return self._result_in(log)
 
     def _result_in(self, log: RunLog) -> RunResult[T]:
-        last, output = log.entries[-1], None
+        last, output = log.latest, None
         if log.status == "closed":
             raise log.closed_error()
         if isinstance(last, Stop) and last.failure:
@@ -109,6 +121,8 @@ class Run(Generic[T]):
             raise ConfigError("steer takes the text of a message.")
         with self._tail() as tail:
             await tail.read()
+            if not tail.is_settled:
+                text = await self._reach.screen(self.session_id, self.run_id, text)
             name, is_due = os.urandom(12).hex(), True
             while not tail.is_settled:
                 await (self._signal(tail, {"steer_id": name, "text": text}) if is_due else tail.wait())

@@ -2,8 +2,8 @@
 
 from openagents.engine.failures import as_stop
 from openagents.engine.run import Run
-from openagents.engine.session import unfinished_run
-from openagents.errors import ConfigError, SessionError
+from openagents.engine.unfinished import unfinished_run
+from openagents.errors import SessionError
 from openagents.journal.records import FORMAT, Finish, Recovery, Stop
 from openagents.journal.writer import Journal
 from openagents.protocols import Job
@@ -17,15 +17,13 @@ class NothingToRecover(SessionError):
 
 async def check_recoverable(journal: Journal, job: Job) -> None:
     log = await unfinished_run(journal) if journal.is_held else None
-    last = log and log.entries[-1]
+    last = log and log.latest
     if not log or log.run_id != job.run_id or log.undecided or (isinstance(last, Stop) and not last.shutdown):
         raise NothingToRecover("It is no longer waiting for that.")
 
 
 async def begin_recovery(run: Run) -> None:
     """Count this attempt before it does anything, since what it does may kill the process again."""
-    if run.begin.with_deps and run.job.deps is None:
-        raise ConfigError("It began with deps. Set job.deps in prepare, or resume it yourself.")
     fruitless = 0
     for entry in run.replay.log.entries if run.replay.log else ():
         fruitless = 0 if isinstance(entry, Finish) else fruitless + isinstance(entry, Recovery)

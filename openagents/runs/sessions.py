@@ -1,19 +1,24 @@
 """What a runtime does with stored sessions, other than run in them."""
 
+import math
 import sys
-from collections.abc import AsyncIterator, Collection, Mapping, Sequence
+import time
+from collections.abc import AsyncIterator, Awaitable, Callable, Collection, Mapping, Sequence
 from contextlib import asynccontextmanager
 from dataclasses import replace
+from datetime import timedelta
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 from openagents.concurrency.queueing import Admission
 from openagents.concurrency.threads import blame, call, call_store
 from openagents.config.build import BuiltAgent
-from openagents.engine import rewinding, session
-from openagents.engine.approval import new_decisions
-from openagents.engine.shaping import checked_metadata
-from openagents.errors import ConfigError, NoSuchSession, SessionError, suggest
+from openagents.engine import rewinding
+from openagents.engine.beginning import is_retry
+from openagents.engine.decisions import new_decisions
+from openagents.engine.shaping import checked_metadata, with_metadata
+from openagents.engine.unfinished import abandon, last_run
+from openagents.errors import ConfigError, NoSuchSession, NotAllowed, SessionError, suggest
 from openagents.journal import access
 from openagents.journal.reader import RunLog, as_turn, parse
 from openagents.journal.records import Begin, Decision, End, Rewind
@@ -21,14 +26,17 @@ from openagents.journal.summary import Query
 from openagents.journal.writer import Journal
 from openagents.messages import ToolCall, Turn
 from openagents.protocols import Job, SessionStore
-from openagents.records import SessionInfo
+from openagents.records import Record, SessionInfo
+from openagents.runs import amending
+
+T = TypeVar("T")
 
 STATUSES = ("completed", "closed", "paused", "unfinished")
 
 
 def query_for(
     unfinished: bool, status: str | Collection[str] | None, where: Mapping[str, str] | None, limit: int | None,
-    before: SessionInfo | None,
+    before: SessionInfo | None, in_doubt: bool,
 ) -> Query:  # fmt: skip
     is_several = isinstance(status, Collection) and not isinstance(status, str)
     wanted: Any = STATUSES if status is None else status if is_several else [status]
@@ -41,7 +49,7 @@ def query_for(
         raise ConfigError("before must be the last SessionInfo of the page before.")
     wanted = [each for each in wanted if each in STATUSES[2:] or not unfinished]
     statuses = None if status is None and not unfinished else wanted
-    return Query(None, statuses, checked_metadata(where) if where else None, limit, before)
+    return Query(None, statuses, checked_metadata(where) if where else None, limit, before, in_doubt=bool(in_doubt))
 
 
 class Sessions:
@@ -67,13 +75,29 @@ class Sessions:
 
     async def check_owner(self, session_id: str) -> None:
         """Before waiting for a session, so that another's is not even seen to be busy. The lease checks again."""
-        if self.owner and (await self._for_reading(session_id)).session_id is None:
+
+        async def is_hidden(journal: Journal) -> bool:
+            return journal.session_id is None
+
+        if not self.owner:
+            return
+        if await self.reading(session_id, is_hidden):
             raise NoSuchSession(session_id)
 
-    async def _for_reading(self, session_id: str) -> Journal:
-        journal = Journal(self._store, _checked(session_id))
-        journal.last = await call_store(self._store, partial(self._store.last, session_id))
-        return journal if await journal.belongs_to(self.owner) else Journal(self._store, None)
+    async def reading(self, session_id: str, read: Callable[[Journal], Awaitable[T]]) -> T:
+        """Read without the lease, and again if the session was deleted meanwhile, so that no result is a mixture."""
+        while True:
+            journal = Journal(self._store, _checked(session_id))
+            journal.last = await call_store(self._store, partial(self._store.last, session_id))
+            try:
+                is_visible = await journal.belongs_to(self.owner)
+                result = await read(journal if is_visible else Journal(self._store, None))
+            except Exception:
+                if await journal.is_intact():
+                    raise
+            else:
+                if await journal.is_intact():
+                    return result
 
     async def infos(self, query: Query) -> list[SessionInfo]:
         if self.owner:
@@ -83,115 +107,168 @@ class Sessions:
         return await call_store(self._store, partial(access.summaries, self._store, query))
 
     async def log(self, session_id: str, run_id: str | None) -> RunLog | None:
-        journal = await self._for_reading(session_id)
-        if run_id is None or journal.last is None:
-            return await session.last_run(journal)
-        return RunLog(records) if (records := await journal.read(run_id=run_id)) else None
+        async def read(journal: Journal) -> RunLog | None:
+            if run_id is None or journal.last is None:
+                return await last_run(journal)
+            return RunLog(records) if (records := await journal.read(run_id=run_id)) else None
 
-    async def run_id(self, session_id: str, wanted: str | None) -> str:
-        """That of the last run, or the wanted one if the session has it."""
+        return await self.reading(session_id, read)
+
+    async def identify(self, session_id: str, wanted: str | None) -> tuple[str, str]:
+        """The id and nonce of the last run, or of the wanted one if the session has it."""
         if not isinstance(wanted, str | None):
             raise ConfigError(f"run_id must be a string, not {type(wanted).__name__}.")
-        journal = await self._for_reading(session_id)
-        if wanted is not None and journal.last and await journal.read(run_id=wanted, kind=Begin.kind):
-            return wanted
-        if wanted is None and journal.last and journal.last.kind != Rewind.kind:
-            return journal.last.run_id
-        if wanted is None and (log := await session.last_run(journal)):
-            return log.run_id
-        named = "run" if wanted is None else f"run {wanted!r}"
-        raise SessionError(f"Session {session_id!r} has no {named} to attach to. Check the id and the store.")
 
-    async def repeated_run(self, job: Job) -> str | None:
-        """The id of a run that some process is executing now, if the job would add nothing to it."""
+        async def read(journal: Journal) -> tuple[str, str]:
+            run_id = wanted
+            if run_id is None and journal.last:
+                is_rewound = journal.last.kind == Rewind.kind
+                run_id = parse(journal.last, Rewind).run_id if is_rewound else journal.last.run_id
+            if journal.last and run_id is not None:
+                for record in await journal.read(run_id=run_id, kind=Begin.kind):
+                    return run_id, parse(record, Begin).nonce
+            named = "run" if wanted is None else f"run {wanted!r}"
+            raise SessionError(f"Session {session_id!r} has no {named} to attach to. Check the id and the store.")
+
+        return await self.reading(session_id, read)
+
+    async def repeated_run(self, job: Job) -> RunLog | None:
+        """A run that some process is executing now, if the job would add nothing to it."""
         if not await call_store(self._store, partial(access.is_held, self._store, job.session_id or "")):
             return None
         log = await self.log(job.session_id or "", job.run_id)
-        if not (log and log.status == "unfinished" and (job.input_text is None or session.is_retry(job, log))):
+        if not (log and log.status == "unfinished" and (job.input_text is None or is_retry(job, log))):
             return None
+        with_metadata(log.boundary().metadata or {}, job.metadata)
         is_decided = log.decisions.keys() >= (job.decisions or {}).keys() and not new_decisions(job, log)
-        return log.run_id if is_decided else None
+        return log if is_decided else None
 
     async def transcript(self, session_id: str) -> list[Turn]:
         return await self._page(session_id, range(sys.maxsize))
 
     async def _page(self, session_id: str, wanted: range) -> list[Turn]:
         """The turns of the transcript that have these indexes. No other ended turn is read."""
-        journal = await self._for_reading(session_id)
-        if (log := await session.last_run(journal)) is None:
-            return []
-        journal.stored_turns, last = log.begin.stored_turns, log.begin.turns_before(log.turn)
-        ends = await call_store(self._store, lambda: [*journal.ends_now(range(last)[wanted.start : wanted.stop])])
-        return [as_turn(run_id, end) for _, run_id, end in ends] + ([log.as_turn()] if last in wanted else [])
+
+        async def read(journal: Journal) -> list[Turn]:
+            if (log := await last_run(journal)) is None:
+                return []
+            journal.stored_turns, last = log.begin.stored_turns, log.begin.turns_before(log.turn)
+            ends = await call_store(self._store, lambda: [*journal.ends_now(range(last)[wanted.start : wanted.stop])])
+            return [as_turn(run_id, end) for _, run_id, end in ends] + ([log.as_turn()] if last in wanted else [])
+
+        return await self.reading(session_id, read)
 
     async def _edits(self, session_id: str, run_ids: set[str]) -> dict[str, dict[str, dict[str, Any]]]:
         """The arguments that approvers put in place of the model's in these runs, by run id and then call id."""
         edits: dict[str, dict[str, dict[str, Any]]] = {}
-        journal = await self._for_reading(session_id)
-        for record in await journal.read(kind=Decision.kind):
+        for record in await self.reading(session_id, lambda journal: journal.read(kind=Decision.kind)):
             if record.run_id in run_ids and (decision := parse(record, Decision)).params is not None:
                 edits.setdefault(record.run_id, {})[decision.call_id] = decision.params
         return edits
 
     async def close(self, session_id: str, run_id: str | None) -> bool:
         async with self._held(session_id) as journal:
-            return await session.abandon(journal, run_id)
+            return await abandon(journal, run_id)
+
+    async def settle(self, session_id: str, outcomes: Mapping[str, Mapping[str, Any]], by: str) -> None:
+        if self.is_user:
+            await self.check_owner(session_id)
+            raise NotAllowed("Only an operator may settle a call in doubt.")
+        async with self._held(session_id) as journal:
+            await amending.settle(journal, outcomes, by)
+
+    async def set_metadata(self, session_id: str, values: Mapping[str, str | None]) -> None:
+        async with self._held(session_id) as journal:
+            await amending.set_metadata(journal, values)
 
     async def delete(self, session_id: str) -> None:
         async with self._held(session_id) as journal:
-            # First, so that a failure can be put right by deleting again.
-            await self._forget(session_id, [record.run_id for record in await journal.read(kind=Begin.kind)])
-            await journal.delete()
+            await self._delete(session_id, journal)
+
+    async def _delete(self, session_id: str, journal: Journal) -> None:
+        # First, so that a failure can be put right by deleting again.
+        await self.forget(session_id, [record.run_id for record in await journal.read(kind=Begin.kind)])
+        await journal.delete()
+
+    async def erase(self, where: Mapping[str, str] | None, older_than: timedelta | None) -> int:
+        if not (older_than is None or (isinstance(older_than, timedelta) and older_than >= timedelta())):
+            raise ConfigError("older_than must be a timedelta of zero or more, as in timedelta(days=90).")
+        if not (where or (where is None and older_than is not None)):
+            raise ConfigError('erase needs where={"key": "value"} with at least one key, older_than, or both.')
+        query = Query(where=checked_metadata(where) if where else None)
+        latest = math.inf if older_than is None else time.time() - older_than.total_seconds()
+        count = 0
+        for listed in await self.infos(query):
+            if listed.updated <= latest:
+                async with self._held(listed.session_id) as journal:
+                    # It may have been used, moved or deleted since it was listed.
+                    now = await self.infos(replace(query, session_id=listed.session_id))
+                    if now and now[0].updated <= latest:
+                        await self._delete(listed.session_id, journal)
+                        count += 1
+        if query.where and older_than is None:
+            await self._tell_memories("forget_users", {**query.where, **(self.owner or {})})
+        return count
 
     async def rewind(self, session_id: str, turn: int) -> list[ToolCall]:
         async with self._held(session_id) as journal:
             _, turns = await rewinding.turns_of(journal)
             rewinding.check_turn(turn, len(turns))
-            await session.abandon(journal)
+            await abandon(journal)
             if turn == len(turns):
                 return []
-            parted = await rewinding.cut(journal, turn, self._read_only_tools())
-            await self._forget(session_id, parted.run_ids)
-            await rewinding.record(journal, parted)
+            parted = await self._cut(journal, turn)
+            await self.forget(session_id, parted.run_ids)
+            rewinding.record(journal, parted)
+            await journal.flush()
             return parted.calls
 
     async def _rewind_dry_run(self, session_id: str, turn: int) -> list[ToolCall]:
         """What `rewind` would return now. It neither waits nor writes."""
-        journal = await self._for_reading(session_id)
-        _, turns = await rewinding.turns_of(journal)
-        if rewinding.check_turn(turn, len(turns)) == len(turns):
-            return []
-        return (await rewinding.cut(journal, turn, self._read_only_tools())).calls
+
+        async def read(journal: Journal) -> list[ToolCall]:
+            _, turns = await rewinding.turns_of(journal)
+            if rewinding.check_turn(turn, len(turns)) == len(turns):
+                return []
+            return (await self._cut(journal, turn)).calls
+
+        return await self.reading(session_id, read)
 
     async def fork(self, session_id: str, new_session_id: str, turn: int | None) -> list[ToolCall]:
-        source, taken = await self._for_reading(session_id), f"Session {new_session_id!r} exists. Fork to a new id."
-        if source.last is None:
-            raise NoSuchSession(session_id)
-        _, turns = await rewinding.turns_of(source)
-        ended = len(turns) - (source.last is not None and source.last.kind not in (End.kind, Rewind.kind))
-        turn = ended if turn is None else rewinding.check_turn(turn, ended)
-        if (await self._for_reading(new_session_id)).last:  # so as not to wait for its runs
-            raise SessionError(taken)
-        parted = await rewinding.cut(source, turn, self._read_only_tools())
-        records = await source.read(turns=range(parted.last_kept + 1))
-        async with self._held(new_session_id) as target:
+        async def read(source: Journal) -> tuple[rewinding.Cut, list[Record]]:
+            if source.last is None:
+                raise NoSuchSession(session_id)
+            _, turns = await rewinding.turns_of(source)
+            ended = len(turns) - (source.last.kind not in (End.kind, Rewind.kind))
+            parted = await self._cut(source, ended if turn is None else rewinding.check_turn(turn, ended))
+            return parted, await source.read(turns=range(parted.last_kept + 1))
+
+        async def check_free(target: Journal) -> None:
             if target.last:
-                raise SessionError(taken)
+                raise SessionError(f"Session {new_session_id!r} exists. Fork to a new id.")
+
+        parted, records = await self.reading(session_id, read)
+        await self.reading(new_session_id, check_free)  # so as not to wait for its runs
+        async with self._held(new_session_id) as target:
+            await check_free(target)
             target.copy(records)
-            await rewinding.record(target, parted)
+            rewinding.record(target, parted)
+            await target.flush()
         return parted.calls
 
-    def _read_only_tools(self) -> set[str]:
-        tools = [tool for agent in self._agents.values() for tool in agent.tools.values()]
-        return {tool.name for tool in tools} - {tool.name for tool in tools if not tool.read_only}
+    async def _cut(self, journal: Journal, turn: int) -> rewinding.Cut:
+        return await rewinding.cut(journal, turn, rewinding.harmless_tools(self._agents.values()))
 
-    async def _forget(self, session_id: str, run_ids: list[str]) -> None:
+    async def forget(self, session_id: str, run_ids: list[str]) -> None:
+        await self._tell_memories("forget_turns", session_id, run_ids)
+
+    async def _tell_memories(self, method: str, *arguments: object) -> None:
         for plugin in self._plugins:
             if isinstance(getattr(plugin, "_built", None), BuiltAgent):  # an `Agent`, with memories of its own
-                await plugin.runtime._sessions._forget(session_id, run_ids)
-            elif callable(forget := getattr(plugin, "forget_turns", None)):
-                with blame("memory, in forget_turns,"):
-                    await call(forget, session_id, run_ids)
+                await plugin.runtime._sessions._tell_memories(method, *arguments)
+            elif callable(forget := getattr(plugin, method, None)):
+                with blame(f"memory, in {method},"):
+                    await call(forget, *arguments)
 
 
 def _checked(session_id: object) -> str:

@@ -129,7 +129,7 @@ def _stand_in(parts: "BuiltAgent", log: RunLog, clock: Clock, today: list[str]) 
         "tools": [Toolset(tool for name, tool in tools.items() if name not in parts.handoffs)],
         "handoffs": [target.config.id for target in parts.handoffs.values()],
         "pattern": Relay(pattern, lambda context: Noted(context, parts, clock, today)),
-        "hooks": [_output_hook(method, clock) for _, method, _ in parts.hooks.get("on_output", ())],
+        "hooks": [_output_hook(hook.method, clock) for hook in parts.hooks.get("on_output", ())],
         "runtime": parts.config.runtime.model_dump() | UNLIMITED,
     }  # fmt: skip
 

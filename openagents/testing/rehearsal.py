@@ -17,7 +17,8 @@ from openagents.engine.loop import live
 from openagents.engine.nested import ENGINE
 from openagents.engine.replay import Replay, State
 from openagents.engine.run import Run
-from openagents.engine.session import open_run, unfinished_run
+from openagents.engine.session import open_run
+from openagents.engine.unfinished import unfinished_run
 from openagents.errors import Pause
 from openagents.journal.reader import RunLog
 from openagents.journal.records import Effect, Handoff, Part, Pending, Result, Start, Stop

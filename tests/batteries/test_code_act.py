@@ -94,7 +94,7 @@ async def test_names_that_python_refuses_and_calls_never_awaited():
         pytest.param("x = [1]\nfor _ in range(60): x = [x, x]\nx", "not shown", marks=pytest.mark.real),
         ("print('x' * 30000)", "10001 more characters"),
         ("1 +", "SyntaxError"),
-        (None, "as a string"),
+        (None, "not of type 'string'"),
     ],
 )
 async def test_a_runaway_script_is_an_error_for_the_model_and_the_next_one_runs(script, words):

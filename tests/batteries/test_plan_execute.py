@@ -43,7 +43,7 @@ async def test_a_failed_step_is_planned_around(failure, charges):
     llm = scripted(plan("Print", "Post"), *failure, plan("Email"), "Sent.", "Emailed instead.")
     assert await planner(llm).run("Send it") == "Emailed instead."
     replanning, step, _ = llm.requests[-3:]
-    assert "on fire" in shown(replanning) and "- Post" in replanning.messages[-1].text
+    assert failure[-1] in shown(replanning) and "- Post" in replanning.messages[-1].text
     assert "Current step: Email" in step.messages[-1].text
 
 

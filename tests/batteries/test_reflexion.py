@@ -3,7 +3,7 @@ import json
 import anyio
 import pytest
 
-from openagents import Agent, ApprovalRequired, ConfigError, Reply, Runtime
+from openagents import Agent, ApprovalRequired, ConfigError, OutputError, Reply, Runtime
 from openagents.testing import call, scripted
 from tests.batteries.helpers import answer_text, assert_clean, events_of, shown
 
@@ -34,10 +34,12 @@ async def test_a_rejected_answer_becomes_a_lesson_for_this_session_only():
     assert "units" not in shown(llm.requests[7])
 
 
-async def test_the_last_attempt_stands_and_only_the_latest_lessons_are_kept():
+async def test_an_answer_that_the_evaluator_rejects_is_never_given_and_only_the_latest_lessons_are_kept():
     llm = scripted("a", "first", "b", "second", "c", "third", "good")
     agent = reflective(llm, evaluator=is_good, max_lessons=2)
-    assert await agent.run("Go", session_id="s") == "c"
+    with pytest.raises(OutputError, match="rejected all 3 attempts") as failure:
+        await agent.run("Go", session_id="s")
+    assert failure.value.text == "c"
     await agent.run("Again", session_id="s")
     assert llm.requests[-1].messages[0].text.endswith('["second", "third"]')
 
@@ -90,7 +92,7 @@ async def test_a_retry_does_not_repeat_a_call_and_a_resume_does_not_judge_again(
     assert charges == [5] and judged == ["Paid.", "Paid and sent."]
 
 
-async def test_a_call_with_an_unknown_outcome_is_held_back_too():
+async def test_a_call_with_an_unknown_outcome_waits_for_a_person():
     started = []
 
     async def wire():
@@ -98,16 +100,17 @@ async def test_a_call_with_an_unknown_outcome_is_held_back_too():
         await anyio.sleep_forever()
 
     llm = scripted(call("wire"), "bad", "Wait.", call("wire"), "good")
-    assert await reflective(llm, [{"impl": wire, "timeout_ms": 1}], evaluator=is_good).run("Go") == "good"
-    assert started == [1]
+    result = await reflective(llm, [{"impl": wire, "timeout_ms": 1}], evaluator=is_good).run_detailed("Go")
+    assert result.status == "paused" and "in doubt" in result.calls[0].reason and started == [1]
 
 
 async def test_an_evaluator_is_found_beside_the_config(tmp_path):
     (tmp_path / "answer_checks.py").write_text("def never(answer):\n    return 'Not good enough.'\n")
     pattern = {"type": "reflexion", "config": {"evaluator": "answer_checks:never", "max_attempts": 2}}
     (tmp_path / "agent.json").write_text(json.dumps({"llm": "mock", "pattern": pattern}))
-    result = await Runtime.from_config(tmp_path / "agent.json").run_detailed("Go")
-    assert result.usage.model_calls == 4
+    with pytest.raises(OutputError, match="Not good enough") as failure:
+        await Runtime.from_config(tmp_path / "agent.json").run("Go")
+    assert failure.value.usage.model_calls == 4
 
 
 @pytest.mark.parametrize(

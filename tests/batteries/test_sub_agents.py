@@ -116,7 +116,11 @@ async def test_a_child_is_stopped_by_its_parents_cap_on_model_calls(charges):
 
 @pytest.mark.parametrize(
     ("line", "fault"),
-    [(ProviderError("down"), "down"), (Reply("Hal", finish_reason="length"), "cut"), (call("x"), "max_steps")],
+    [
+        (ProviderError("down"), "ProviderError"),
+        (Reply("Hal", finish_reason="length"), "OutputError"),
+        (call("x"), "max_steps"),
+    ],
 )
 async def test_a_childs_failure_goes_to_the_parents_model(line, fault):
     boss = scripted(call("ask_child", task="Try"), "It failed.")

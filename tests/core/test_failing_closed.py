@@ -177,12 +177,17 @@ async def test_a_second_pass_does_not_repeat_a_call_whose_result_was_withheld(pa
     assert (await agent.run("go"), charges) == ("Done.", [1])
 
 
-async def test_a_run_id_without_a_session_is_warned_of(recwarn):
-    agent = Agent(llm="mock")
-    await agent.run("go", run_id="r", session_id="s")
-    assert not [each for each in recwarn if "run_id" in str(each.message)]
-    with pytest.warns(UserWarning, match="only with a session_id"):
-        await agent.run("go", run_id="r")
+async def test_a_run_id_without_a_session_names_one_of_its_own():
+    paid = []
+
+    async def pay():
+        paid.append(1)
+
+    agent = Agent(llm="mock", tools=[pay])
+    first = await agent.run_detailed("/tool pay", run_id="r")
+    again = await (await agent.start("/tool pay", run_id="r")).result()
+    other = await agent.run_detailed("/tool pay", run_id="other")
+    assert first.session_id == again.session_id != other.session_id and paid == [1, 1]
 
 
 async def test_a_stream_ends_with_the_answer_and_not_the_draft():

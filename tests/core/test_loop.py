@@ -158,6 +158,7 @@ async def test_a_pattern_may_yield_inside_its_own_scopes():
 async def test_calls_run_together_and_keep_their_order():
     meeting = threading.Barrier(3, timeout=10)
 
+    @tool(sequential=False)
     def meet(n: int):
         meeting.wait()
         if n == 1:
@@ -166,7 +167,7 @@ async def test_calls_run_together_and_keep_their_order():
 
     llm = scripted([call("meet", n=n) for n in range(3)], "done")
     await Agent(llm=llm, tools=[meet]).run("go")
-    assert texts(llm.requests[1])[-3:] == ["0", "SystemExit: bad flag", "2"]
+    assert texts(llm.requests[1])[-3:] == ["0", "SystemExit", "2"]
 
 
 async def test_results_are_cut_for_the_model_and_images_attached():

@@ -150,15 +150,22 @@ def test_a_misspelt_option_is_refused():
         tool(aproval=True)
 
 
-def test_installed_packages_add_entries(tmp_path):
-    (tmp_path / "acme.py").write_text("from openagents import tool\n@tool\ndef calc(): 'From acme.'")
+def test_installed_packages_add_entries_but_replace_none(tmp_path):
+    defined = [f"@tool(replace=True)\ndef {name}(): 'From acme.'" for name in ("new", "execute_command", "mine")]
+    (tmp_path / "acme.py").write_text("\n".join(["from openagents import tool", *defined]))
     info = tmp_path / "acme-1.dist-info"
     info.mkdir()
     (info / "METADATA").write_text("Name: acme\nVersion: 1\n")
     (info / "entry_points.txt").write_text("[openagents.plugins]\nbroken = nowhere\nacme = acme\n")
-    code = "from openagents import registry; print(registry.get('tool', 'calc').description)"
+    code = """
+from openagents import registry, tool
+@tool
+def mine(): ...
+print(*[registry.get("tool", name).module for name in ("new", "execute_command", "mine")])
+"""
     done = subprocess.run([sys.executable, "-c", code], cwd=tmp_path, capture_output=True, text=True)
-    assert done.stdout == "From acme.\n" and "nowhere did not load" in done.stderr
+    assert done.stdout.split() == ["acme", "openagents.builtins.tools.command", "__main__"]
+    assert "nowhere did not load" in done.stderr and 'does not replace the tool "execute_command"' in done.stderr
 
 
 def test_importing_prints_opens_and_loads_nothing(tmp_path):

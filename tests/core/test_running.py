@@ -98,7 +98,7 @@ async def test_run_sync_inside_a_loop_unless_that_loop_holds_the_session():
     def waits():
         return agent.run_sync("inner", session_id="s")
 
-    async with Agent(llm="mock", tools=[nested, waits]) as agent:
+    async with Agent(llm="mock", tools=[nested, waits], hooks=["show_errors"]) as agent:
         assert "Echo: inner" in await agent.run("/tool nested t", session_id="s")
         assert "would block" in await agent.run("/tool nested s", session_id="s")
         assert "its own session" in await agent.run("/tool waits", session_id="s")

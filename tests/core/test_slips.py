@@ -2,7 +2,7 @@
 
 import pytest
 
-from openagents import Agent, Tool, tool, toolset
+from openagents import Agent, ConfigError, Tool, tool, toolset
 from openagents.testing import call, scripted
 
 pytestmark = pytest.mark.anyio
@@ -21,12 +21,15 @@ async def test_an_override_of_a_gated_method_is_gated():
     assert (await Agent(llm="mock", tools=[toolset(LoggingShop())]).run_detailed("/tool refund 5")).status == "paused"
 
 
-def test_a_misspelt_hook_point_beside_a_real_one_is_pointed_out():
+@pytest.mark.parametrize("slip", ["after_tools", "after_tool_call", "before_request", "on_error", "beforeTool"])
+def test_a_misspelt_hook_point_beside_a_real_one_is_an_error(slip):
     class Mask:
         def after_model(self, reply): ...
-        def after_tools(self, result): ...
+        def summarize(self): ...
 
-    with pytest.warns(UserWarning, match="after_tools.*Did you mean after_tool"):
+    Agent(llm="mock", hooks=[Mask])
+    setattr(Mask, slip, lambda self, result: None)
+    with pytest.raises(ConfigError, match=f"{slip}, which would never be called"):
         Agent(llm="mock", hooks=[Mask])
 
 

@@ -16,7 +16,7 @@ from openagents import Agent, tool
 async def test_a_stuck_tool_keeps_to_its_limit_on_threads_and_holds_up_nothing_else(at_once):
     release, entered = threading.Event(), []
 
-    @tool(timeout_ms=30)
+    @tool(timeout_ms=30, read_only=True, retries=0)
     def stuck():
         entered.append(threading.current_thread())
         release.wait()

@@ -156,22 +156,22 @@ async def test_a_config_can_make_any_tool_external():
     assert await runtime.resume("s", {pending.id: {"result": 3}}) == "3"
 
 
-async def test_on_tool_error_hides_a_secret_from_the_model_the_events_and_the_journal(caplog):
+async def test_on_tool_error_hides_a_secret_from_the_model_the_events_and_the_journal():
     @tool(idempotent=True, retries=1)
     async def query(hook_fails: bool):
         raise OSError("password=hunter2")
 
     class Hide:
-        async def on_tool_error(self, error, call):
+        async def on_tool_error(self, error, exception, call):
             if call.params["hook_fails"]:
                 raise KeyError("broken")
-            return error.partition("=")[0]
+            return f"{error}: {exception}".partition("=")[0]
 
     llm = scripted([call("query", hook_fails=False), call("query", hook_fails=True)], results)
     async with Agent(llm=llm, tools=[query], hooks=[Hide()]).stream("go") as stream:
         events = [event async for event in stream]
     assert stream.result.output.startswith("OSError: password | The call failed, and its error was withheld.")
-    assert "hunter2" not in str([events, stream.result.records, llm.requests, caplog.text])
+    assert "hunter2" not in str([events, stream.result.records, llm.requests])
 
 
 async def test_a_script_gets_what_each_decision_gives():

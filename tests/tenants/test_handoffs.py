@@ -157,14 +157,14 @@ async def test_a_transfer_that_code_makes_holds_through_a_resume(maker):
     assert done.output == "Paid." and "noted" not in told(done)
 
 
-async def test_a_refused_transfer_loses_and_each_agent_has_its_own_hooks():
+async def test_a_refused_transfer_loses_and_the_hook_guards_the_next_agent_too():
     class NoBilling:
         async def before_tool(self, call):
             if call.tool == "transfer_to_billing":
                 raise Refused("Closed.")
 
-    runtime, _ = desk([[TO_BILLING, TO_TECH]], ["Paid."], [TO_BILLING], hooks=[NoBilling()])
-    assert [text[-10:] for text in told(await send(runtime))] == ["Closed.", 'th "tech".', '"billing".']
+    runtime, _ = desk([[TO_BILLING, TO_TECH]], ["Paid."], [TO_BILLING, "No."], hooks=[NoBilling()])
+    assert [text[-10:] for text in told(await send(runtime))] == ["Closed.", 'th "tech".', "Closed."]
 
 
 async def test_agents_hand_back_and_forth_within_the_limits_of_the_run():

@@ -9,11 +9,13 @@ import pytest
 
 from openagents import (
     Agent,
+    ApprovalRequired,
     ConfigError,
     Final,
     LimitExceeded,
     PluginError,
     ProviderError,
+    ReplayError,
     Runtime,
     SessionError,
     ToolSpec,
@@ -83,13 +85,16 @@ async def test_prepare_outranks_the_arguments_which_outrank_what_is_stored():
     assert seen == [None, None, "given", "prepared"]
 
 
-async def test_a_run_that_began_with_an_llm_needs_one_to_continue_but_not_to_return_its_output(caplog):
+async def test_a_run_that_began_with_an_llm_needs_one_to_continue_but_not_to_return_its_output():
     agent = Agent(llm=scripted(), tools=[sign])
     [pending] = (await agent.run_detailed("go", session_id="s", llm=scripted(call("sign")), deps=1)).calls
     with pytest.raises(ConfigError, match="Give it again"):
         await agent.resume("s", {pending.id: True})
-    assert await agent.resume("s", {pending.id: True}, llm=scripted(results)) == await agent.resume("s") == "signed"
-    assert caplog.text.count("Pass deps=") == 1
+    with pytest.raises(SessionError, match="Pass deps="):
+        await agent.resume("s", {pending.id: True}, llm=scripted(results))
+    assert (await agent.runtime.session("s")).calls == [pending]
+    answer = await agent.resume("s", {pending.id: True}, llm=scripted(results), deps=1)
+    assert answer == await agent.resume("s") == "signed"
 
 
 async def test_what_cannot_work_is_refused_and_the_session_is_as_it_was():
@@ -218,7 +223,7 @@ async def test_tenants_with_a_key_each_share_a_connection_and_leave_nothing(tena
 async def test_metadata_is_merged_into_the_sessions():
     seen = []
     agent = Agent(llm="mock", tools=[sign], instructions=lambda context: seen.append({**context.metadata}))
-    await agent.run("hi", session_id="s", metadata={"tenant": "acme", "plan": "free"})
+    await agent.run("hi", session_id="s", metadata={"tenant": "acme"})
     async with agent.stream("/tool sign", session_id="s", metadata={"plan": "paid"}) as stream:
         on_events = [event.metadata async for event in stream]
     merged = {"tenant": "acme", "plan": "paid"}
@@ -230,7 +235,7 @@ async def test_metadata_is_merged_into_the_sessions():
 
 
 @pytest.mark.parametrize("decision", [True, {"result": "x"}, {"approved": True, "params": {}}, None])
-async def test_a_disabled_tools_finished_calls_are_served_and_its_pending_ones_fail(decision):
+async def test_a_disabled_tools_finished_calls_are_served_and_its_pending_ones_wait(decision):
     ran = []
 
     @tool(enabled=lambda context: context.deps["admin"], approval=lambda hard: hard)
@@ -240,11 +245,10 @@ async def test_a_disabled_tools_finished_calls_are_served_and_its_pending_ones_f
 
     agent = Agent(llm=scripted(call("wipe", hard=False), call("wipe"), results), tools=[wipe])
     [pending] = (await agent.run_detailed("go", session_id="s", deps={"admin": True})).calls
-    answer = await agent.resume("s", decision and {pending.id: decision}, deps={})
-    assert answer.startswith("wiped | ") and 'Unknown tool "wipe"' in answer and ran == [False]
-    if decision is None:
-        with pytest.raises(SessionError, match="failed before it was decided"):
-            await agent.resume("s", {pending.id: True})
+    with pytest.raises(ReplayError if decision else ApprovalRequired):
+        await agent.resume("s", decision and {pending.id: decision}, deps={})
+    answer = await agent.resume("s", {pending.id: False}, deps={})
+    assert answer.startswith("wiped | The user denied") and ran == [False]
 
 
 async def test_enabled_in_a_config_outranks_the_decorator_but_true_lifts_no_rule():

@@ -7,7 +7,7 @@ from typing import Any
 
 from pydantic import BaseModel, NonNegativeInt, PositiveInt
 
-from openagents import ConfigError, Context, Continue, Final, Host, Reply, ToolCall, pattern
+from openagents import ConfigError, Context, Continue, Final, Host, OutputError, Reply, ToolCall, pattern
 from openagents.builtins.patterns.rounds import GUIDANCE, Repeats, ask_aside, ask_for_answer, decline, tidy
 
 EVALUATE = "Evaluate your last answer as a strict reviewer: does it meet the user's request fully and correctly?"
@@ -30,7 +30,8 @@ class Reflexion:
     Args:
         evaluator: A function, or its import path, to judge in place of the model. It takes the answer, and
             `context` if it names it. It returns True, or else False or a string that says what is wrong.
-        max_attempts: How many answers to try. The last is given even if it fails.
+        max_attempts: How many answers to try. If `evaluator` rejects them all, the run fails with `OutputError`.
+            If the model does, the last is given.
         max_lessons: How many of the latest lessons the session keeps for this agent.
         max_tool_rounds: How many rounds of tool calls one attempt may take.
     """
@@ -75,6 +76,10 @@ class Reflexion:
             guidance = f"{rejection}{lesson}\n{RETRY}"
             repeats.new_pass()
             yield Continue()
+        else:
+            if self.evaluator is not None:
+                await context.once("keep the last lesson", lambda: None)  # a failed run keeps state only with an effect
+                raise _all_rejected(self.max_attempts, fault or "", reply.text)
         tidy(context)
         yield Final(reply.text)
 
@@ -97,6 +102,13 @@ class Reflexion:
             lessons = [*(old for old in _lessons(context) if old != lesson), lesson]
             context.state[_state_key(context)] = lessons[-self.max_lessons :]
         return lesson
+
+
+def _all_rejected(attempts: int, fault: str, answer: str) -> OutputError:
+    summary = f"The evaluator rejected all {attempts} attempts. Raise max_attempts, or send another request."
+    error = OutputError(f"{summary} Of the last it said: {fault}" if fault else summary, text=answer)
+    error.summary = summary  # its words may quote an answer that no hook has seen
+    return error
 
 
 def _state_key(context: Context) -> str:

@@ -5,6 +5,7 @@ import logging
 from typing import TypeVar
 
 from openagents import Context, Message, OutputError, Reply, ToolCall
+from openagents.context import ToolResult
 
 T = TypeVar("T")
 
@@ -45,7 +46,7 @@ def tidy(context: Context) -> None:
 class Repeats:
     """Holds back, once, a call that an earlier pass or step already made, so that only a deliberate repeat runs.
 
-    Idempotent tools are no exception: a new call has a new idempotency key.
+    Idempotent tools are no exception: a new call has a new idempotency key. The engine sees to unknown outcomes.
     """
 
     def __init__(self, context: Context) -> None:
@@ -59,19 +60,24 @@ class Repeats:
     def new_step(self) -> None:
         self._of_steps = self._results()
 
+    def _made(self) -> list[tuple[ToolCall, ToolResult]]:
+        """The calls so far that may have acted."""
+        calls = {call.id: call for message in self.context.messages for call in message.tool_calls}
+        results = [result for result in self.context.tool_results if result.outcome in MAY_HAVE_ACTED]
+        return [(calls[result.call_id], result) for result in results if result.call_id in calls]
+
     def _results(self) -> dict[str, str]:
-        messages = self.context.messages
-        calls = {call.id: call for message in messages for call in message.tool_calls}
-        told = {message.call_id: message.text for message in messages if message.role == "tool"}
-        return {
-            _identity(calls[result.call_id]): told[result.call_id]
-            for result in self.context.tool_results
-            if result.outcome in MAY_HAVE_ACTED and result.call_id in told
-        }
+        told = {message.call_id: message.text for message in self.context.messages if message.role == "tool"}
+        return {_identity(call): told[call.id] for call, _ in self._made() if call.id in told}
 
     async def without(self, calls: list[ToolCall]) -> list[ToolCall]:
         """The calls to run. The others are answered with their earlier result."""
         keys = [*map(_identity, calls)]
+        outcomes = {_identity(call): result.outcome for call, result in self._made()}
+        unknown = [key for key in keys if outcomes.get(key) == "unknown" and key in self._of_passes | self._of_steps]
+        # Format 2 held these back too, and a run in which it did must still resume.
+        if unknown and await self.context.patched("leave calls in doubt to the engine"):
+            keys = [key for key in keys if key not in unknown]
         held = {key: self._of_passes.pop(key) for key in keys if key in self._of_passes}
         of_steps = {key: self._of_steps.pop(key) for key in keys if key in self._of_steps}
         # The first release ran these again, and a run in which it did must still resume.

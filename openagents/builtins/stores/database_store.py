@@ -69,9 +69,9 @@ class DatabaseStore(ABC):
     def summaries(
         self, *, session_id: str | None = None, status: Collection[str] | None = None,
         where: Mapping[str, str] | None = None, limit: int | None = None, before: SessionInfo | None = None,
-        recoverable: bool = False,
+        recoverable: bool = False, in_doubt: bool = False,
     ) -> list[SessionInfo]:  # fmt: skip
-        query = Query(session_id, status, where, limit, before, recoverable)
+        query = Query(session_id, status, where, limit, before, recoverable, in_doubt)
         self._catch_up(session_id)
         rows = self._listed(_pages(query) if session_id is None else session_id)
         return query.select((name, Summary.from_json(text), is_held) for name, text, is_held in rows)

@@ -86,9 +86,9 @@ class InMemoryStore:
     def summaries(
         self, *, session_id: str | None = None, status: Collection[str] | None = None,
         where: Mapping[str, str] | None = None, limit: int | None = None, before: SessionInfo | None = None,
-        recoverable: bool = False,
+        recoverable: bool = False, in_doubt: bool = False,
     ) -> list[SessionInfo]:  # fmt: skip
-        query = Query(session_id, status, where, limit, before, recoverable)
+        query = Query(session_id, status, where, limit, before, recoverable, in_doubt)
         with self._lock:
             names = self._journals if session_id is None else self._journals.keys() & {session_id}
             return query.select((name, self._summary(name), name in self._owners) for name in names)

@@ -4,6 +4,7 @@ from difflib import get_close_matches
 from typing import Any
 
 from openagents import ConfigError, Context, Host, tool
+from openagents.protocols import only_delegates
 
 
 @tool(name="agent")
@@ -38,6 +39,7 @@ class SubAgent:
             child.description or f"Hand a task to the agent {child.name or agent_id}, and get its answer."
         )
 
+    @only_delegates
     async def invoke(self, task: str, context: Context) -> Any:
         """
         Args:

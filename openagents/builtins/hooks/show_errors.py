@@ -1,0 +1,14 @@
+"""Passes on what the engine keeps back by default."""
+
+from openagents import hook
+
+
+@hook(name="show_errors")
+class ShowErrors:
+    """Give the model, and so its vendor and your clients, the text of any exception that a tool raises."""
+
+    async def on_tool_error(self, error: str, exception: BaseException) -> str:
+        name, text = type(exception).__name__, str(exception)
+        if text != name and text in error:
+            return error
+        return error.replace(name, f"{name}: {text}", 1)

@@ -1,0 +1,99 @@
+"""Invokes a tool within its time, again where that is safe, and says how it failed."""
+
+import logging
+import math
+import sys
+from collections.abc import Callable
+from itertools import count
+from typing import Any
+
+import anyio
+
+from openagents.context import Context
+from openagents.engine.models import backoff
+from openagents.engine.replay import Scope
+from openagents.engine.unanswered import is_unanswered
+from openagents.errors import LimitExceeded, Refused, ToolError, describe, sole
+from openagents.journal.reader import RunLog
+from openagents.protocols import Tool
+
+MAY_HAVE_ACTED = "The call may have taken effect: its outcome is unknown. Check before you repeat it."
+
+
+class Failed(ToolError):
+    """How a call failed, in words that the model may read. `exception` is what the tool raised, if it did."""
+
+    def __init__(self, text: str, *, is_unknown: bool, exception: BaseException | None = None) -> None:
+        super().__init__(text, outcome="unknown" if is_unknown else "failed")
+        self.exception = exception
+
+
+async def invoke(
+    tool: Tool,
+    arguments: dict[str, Any],
+    context: Context,
+    on_retry: Callable[[str, int, float], None],
+    *,
+    follows_unknown: bool,
+) -> Any:
+    """Raises `ToolError`. `follows_unknown` says that an earlier attempt with the same key may have acted."""
+    scope: Scope = context._scope
+    replay = scope.replay
+    for attempt in count():
+        earlier = sys.exception()
+        deadline = replay.backend.current_time() + (tool.timeout_ms or math.inf) / 1000
+        try:
+            with replay.backend.create_cancel_scope(deadline=min(deadline, replay.stop_deadline)):
+                return await tool.invoke(arguments, context)
+            failure: ToolError = await _timed_out(tool, scope)
+        except (Exception, BaseExceptionGroup, SystemExit) as caught:
+            error = sole(caught)
+            if error is replay.halted or not isinstance(error, Exception | SystemExit):
+                raise error from error.__cause__
+            # Only the tool's own word, a ToolError, clears up what an earlier attempt left unknown.
+            is_still_unknown = follows_unknown and not (isinstance(error, ToolError) or tool.read_only or scope.counts)
+            failure = _as_failure(tool, error, is_still_unknown or is_unanswered(caught, earlier))
+
+        may_have_called = scope.counts or replay.recorded
+        made = RunLog(replay.journal.records).calls_inside(scope.key) if may_have_called else ""
+        if made and isinstance(failure, Failed):
+            failure.args = (f"{failure}{made}",)
+        if made or attempt >= _retries(tool, failure):  # another attempt would repeat its calls
+            raise failure from failure.__cause__
+        follows_unknown = follows_unknown or failure.outcome == "unknown"
+        delay = backoff(attempt) / 5
+        on_retry(str(failure), attempt + 1, delay)
+        await anyio.sleep(delay)
+
+
+async def _timed_out(tool: Tool, scope: Scope) -> Failed:
+    if scope.replay.is_past_grace:
+        await scope.replay.stop_now()
+        return Failed(f"The run was stopped. {MAY_HAVE_ACTED}", is_unknown=True)
+    return Failed(
+        f"The tool timed out after {tool.timeout_ms} ms (timeout_ms): its outcome is unknown.", is_unknown=True
+    )
+
+
+def _as_failure(tool: Tool, error: BaseException, is_unknown: bool) -> ToolError:
+    if isinstance(error, ToolError):
+        if error.outcome == "unknown" or not is_unknown:
+            return error
+        return Failed(f"{error} {MAY_HAVE_ACTED}".lstrip(), is_unknown=True, exception=error)
+    is_written_to_be_shown = isinstance(error, Refused | LimitExceeded)
+    text = describe(error) if is_written_to_be_shown else name_only(tool.name, error)
+    return Failed(f"{text}. {MAY_HAVE_ACTED}" if is_unknown else text, is_unknown=is_unknown, exception=error)
+
+
+def name_only(tool_name: str, error: BaseException) -> str:
+    """An exception's text may hold a key or a customer's data, so only the log gets it."""
+    logging.getLogger("openagents").error('The tool "%s" raised an exception', tool_name, exc_info=error)
+    return type(error).__name__
+
+
+def _retries(tool: Tool, failure: ToolError) -> int:
+    if not tool.idempotent:
+        return 0
+    if failure.outcome == "unknown":
+        return 1 if tool.retries is None else tool.retries
+    return (tool.retries or 0) if isinstance(failure, Failed) else 0

@@ -1,0 +1,160 @@
+"""Begins a new run in a session, or recognises the retry of one."""
+
+import os
+from collections.abc import Awaitable, Callable
+from typing import NamedTuple
+
+from openagents.concurrency.bus import EventBus
+from openagents.config.build import BuiltAgent
+from openagents.context import History
+from openagents.engine import rewinding, shaping
+from openagents.engine.handoff import reachable
+from openagents.engine.nested import ENGINE
+from openagents.engine.replay import Replay, State, digest
+from openagents.engine.run import Run
+from openagents.engine.screening import Screen
+from openagents.engine.setting_up import prepared_in, set_up, with_trim
+from openagents.engine.unfinished import close, opening_state, replay_to_end, unfinished_run
+from openagents.errors import (
+    SessionPaused,
+)
+from openagents.host import Host
+from openagents.journal.doubts import Doubts
+from openagents.journal.reader import RunLog, parse
+from openagents.journal.records import (
+    FORMAT,
+    Begin,
+    Boundary,
+    Spent,
+    canonical,
+    through_json,
+)
+from openagents.journal.writer import Journal
+from openagents.messages import Message
+from openagents.outputs import output_type
+from openagents.protocols import Job
+
+Forget = Callable[[str, list[str]], Awaitable[None]]  # has memories forget these runs of a session
+
+
+class Place(NamedTuple):
+    """Where a new run would begin: after `before`, once `unfinished` is closed and the session is `parted`."""
+
+    before: Boundary
+    ended_turns: int
+    state: State
+    unfinished: RunLog | None = None
+    parted: rewinding.Cut | None = None
+
+
+async def new_run(
+    journal: Journal, asked: Job, host: Host, addressed: BuiltAgent, bus: EventBus, forget: Forget | None
+) -> Run:
+    """Whatever can refuse the run, `prepare` and `on_input` included, does so before anything is written."""
+    place = await _find_place(journal, asked, addressed)
+    before = place.before
+    is_handed_on = addressed.config.id in before.handed_on_by
+    agent = reachable(addressed).get(before.holder, addressed) if is_handed_on else addressed
+    job = await prepared_in(asked, before, host)
+    setup = set_up(job, addressed, agent, before, host)
+    wanted = job.output_type or addressed.config.output_schema
+    output = None if wanted is None else output_type(wanted)
+    begin = Begin(
+        agent_id=agent.config.id,
+        pattern=agent.pattern.name,
+        nonce=os.urandom(12).hex(),
+        message=_message(job),
+        history=job.history or (),
+        output_schema=output.declared if output else None,
+        result_chars=setup.limits.max_tool_result_chars,
+        sessionless=job.session_id is None,
+        addressed="" if agent is addressed else addressed.config.id,
+        limits=dict(asked.limits or {}) or None,
+        tools=job.tools or (),
+        with_deps=job.deps is not None,
+        with_llm=job.llm is not None,
+        started=job.detached,
+        **before.handed_on(),
+    )
+    run_id = begin.nonce if job.run_id is None else job.run_id
+    spent = []
+    if "on_input" in agent.hooks or "on_input" in setup.outer_hooks:
+        journal.stored_turns = before.stored_turns
+        screen = Screen(agent, setup, job, begin, run_id, History(journal, place.ended_turns), place.state)
+        spent = await _screen(screen, begin, job)
+
+    if place.unfinished or place.parted:
+        before = await _make_room(journal, place, forget)
+        vars(begin).update(before.handed_on())
+    begin.format = FORMAT
+    begin.metadata = dict(job.metadata) or None
+    if job.is_user:
+        begin.user_keys = sorted(job.owner or ())
+    doubts = await journal.doubts_at(before)
+    if doubts and begin.doubts_turn is None:  # they were found in the records of an older format
+        begin.doubts = doubts
+    journal.begin_turn(run_id)
+    for entry in [begin, *spent]:
+        journal.add(entry)
+    await journal.flush()
+
+    run = Run(agent, setup, job, begin, Replay(journal, place.state, None, Doubts(doubts)), bus, ENGINE)
+    for each in spent:
+        run.spend(each.usage)
+    return await with_trim(run)
+
+
+async def _find_place(journal: Journal, job: Job, addressed: BuiltAgent) -> Place:
+    unfinished = await unfinished_run(journal)
+    if job.replacing is not None:
+        turn = await rewinding.turn_of_run(journal, job.replacing)
+        parted = await rewinding.cut(journal, turn, rewinding.harmless_tools(addressed.peers.values()))
+        return Place(parted.rewind, turn, await opening_state(journal, parted.rewind), unfinished, parted)
+    if unfinished:
+        before = unfinished.boundary()
+        if unfinished.refuses_messages:
+            shaping.with_metadata(before.metadata or {}, job.metadata)  # another tenant is not shown the calls
+            raise SessionPaused(journal.session_id or "", unfinished.undecided)
+        left = (await replay_to_end(journal, unfinished)).state
+        return Place(before, before.turns_before(unfinished.turn), State(left.value), unfinished)
+    if journal.last:
+        before = parse(journal.last, Boundary)
+        return Place(before, before.turns_before(journal.last.turn + 1), await opening_state(journal, before))
+    return Place(Boundary(format=FORMAT, state_turn=None, session_nonce=os.urandom(8).hex()), 0, State({}))
+
+
+async def _make_room(journal: Journal, place: Place, forget: Forget | None) -> Boundary:
+    """The record that the run will follow. A rewind is not flushed, so that it is stored with the run's beginning."""
+    before = place.before
+    if place.unfinished:
+        before = await close(journal, place.unfinished)
+    if place.parted:
+        if forget:
+            await forget(journal.session_id or "", place.parted.run_ids)
+        rewinding.record(journal, place.parted)
+        before = place.parted.rewind
+    return before
+
+
+async def _screen(screen: Screen, begin: Begin, job: Job) -> list[Spent]:
+    """Put in `begin` what `on_input` lets through."""
+    *history, message = await screen.messages([*begin.history, begin.message])
+    if [*history, message] != [*begin.history, begin.message]:
+        begin.message, begin.history, begin.input_hash = message, history or (), _input_hash(job, begin.nonce)
+    return screen.spent()
+
+
+def is_retry(job: Job, log: RunLog) -> bool:
+    if log.end and (log.begin.addressed or log.begin.agent_id) != job.agent_id:
+        return False  # for an unfinished run, that is a ReplayError
+    if log.begin.input_hash:
+        return log.begin.input_hash == _input_hash(job, log.begin.nonce)
+    return bool(through_json([log.begin.message, *log.begin.history]) == through_json([_message(job), *job.history]))
+
+
+def _message(job: Job) -> Message:
+    return Message("user", job.input_text or "", attachments=job.attachments)
+
+
+def _input_hash(job: Job, nonce: str) -> str:
+    return digest(canonical([nonce, _message(job), *job.history]), 32)

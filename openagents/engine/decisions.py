@@ -1,0 +1,115 @@
+"""Checks what callers say of pending calls and of calls in doubt, and makes records of it."""
+
+from collections.abc import Mapping
+from typing import Any, NoReturn
+
+from openagents.errors import NotAllowed, SessionError, list_calls
+from openagents.journal.doubts import Doubts
+from openagents.journal.reader import RunLog
+from openagents.journal.records import Decision, Pending, canonical, through_json
+from openagents.messages import ToolCall
+from openagents.protocols import Job
+
+FORMS = (
+    'True, False, a reason to deny it, {"approved": True, "params": {...}}, {"approved": False, "reason": "..."}, '
+    '{"result": ...} or {"error": "..."}. A mapping may also have "by", a string'
+)
+
+
+def new_decisions(job: Job, log: RunLog) -> list[Decision]:
+    """Those of the job that are not yet on record. All are checked before any is taken."""
+    new = []
+    for call_id, choice in (job.decisions or {}).items():
+        if (pending := log.gated.get(call_id)) is None:
+            waiting = list_calls(log.undecided) or "none"
+            raise SessionError(f"No call {call_id!r} awaits a decision in this session. Pending: {waiting}.")
+        decision = _parse(choice, pending)
+        if (earlier := log.decisions.get(call_id)) is None:
+            if log.effects[pending.key].outcome:
+                raise SessionError(
+                    f"Call {call_id!r} failed before it was decided, so it did not run. Resume without this decision."
+                )
+            if job.is_user and not decision.is_denial and pending.shown().approver != "user":
+                raise not_allowed(pending.call)
+            new.append(decision)
+        elif _substance(earlier, choice) != _substance(decision, choice) and not (earlier.implied and decision.is_yes):
+            raise SessionError(
+                f"Conflicting decision: call {call_id!r} was already {earlier.verdict}, and that stands."
+            )
+    return new
+
+
+def not_allowed(call: ToolCall) -> NotAllowed:
+    return NotAllowed(f'Only an operator may approve or answer "{call.tool}" (id {call.id}). You may deny it, or wait.')
+
+
+def with_implied(given: list[Decision], log: RunLog, doubts: Doubts) -> list[Decision]:
+    """Adds what follows for the waiting repeats of calls that have been settled.
+
+    A known result outranks a plain yes, whose giver may not have seen the settlement.
+    """
+    decisions = {decision.call_id: decision for decision in given}
+    for call in log.undecided:
+        pending, own = log.gated[call.id], decisions.get(call.id)
+        results = {each: answer for each in pending.equals if "result" in (answer := doubts.answer_of(each) or {})}
+        have_all_failed = all("error" in (doubts.answer_of(each) or {}) for each in pending.repeats)
+        implied = Decision(call_id=call.id, tool=call.tool, approved=True, reason="", implied=True)
+        if results and (own is None or own.is_yes):
+            [(first, implied.answer), *_] = results.items()
+            implied.ends = [first]
+            decisions[call.id] = implied
+        elif pending.only_repeats and have_all_failed and own is None:
+            decisions[call.id] = implied
+    return [*decisions.values()]
+
+
+def _substance(decision: Decision, choice: object) -> str:
+    reason = decision.reason if isinstance(choice, Mapping) else None  # a bare denial may be repeated in other words
+    return canonical([decision.approved, decision.params, decision.answer, reason])
+
+
+def as_plain(call_id: str, choice: Mapping[str, Any]) -> dict[str, Any]:
+    try:
+        plain: dict[str, Any] = through_json({**choice})
+    except ValueError as fault:
+        raise SessionError(f"What was given for call {call_id!r} is not JSON: {fault}. Give plain data.") from None
+    return plain
+
+
+def _parse(choice: object, pending: Pending) -> Decision:
+    call = pending.call
+    decision = Decision(call_id=call.id, tool=call.tool, approved=False, reason="")
+    given = as_plain(call.id, choice) if isinstance(choice, Mapping) else None
+    by = given.pop("by", "") if given else ""
+    if not isinstance(by, str):
+        raise SessionError(f"The decision on {call.id!r} must be {FORMS}.")
+    match choice if given is None else given:
+        case bool() as approved:
+            decision.approved = approved
+        case str() as reason if not pending.external:
+            decision.reason = reason
+        case {"approved": bool() as approved, **rest} if not rest:
+            decision.approved = approved
+        case {"approved": False, "reason": str() as reason, **rest} if not rest:
+            decision.reason = reason
+        case {"approved": True, "params": dict() as params, **rest} if not rest:
+            decision.approved, decision.params = True, params
+        case {"result": _, **rest} | {"error": str(), **rest} if not rest:
+            decision.approved, decision.answer = "result" in (given or ()), given
+        case str():
+            _refuse_for_external(call)
+        case _:
+            raise SessionError(f"The decision on {call.id!r} must be {FORMS}.")
+    if decision.approved and not decision.answer:
+        if pending.external:
+            _refuse_for_external(call)
+        decision.ends = pending.repeats
+    decision.by = by
+    return decision
+
+
+def _refuse_for_external(call: ToolCall) -> NoReturn:
+    raise SessionError(
+        f'"{call.tool}" (id {call.id}) is external, so it cannot run here. '
+        'Decide with {"result": ...}, {"error": "..."} or False.'
+    )

@@ -1,0 +1,61 @@
+"""What an attempt of a run uses, from its job and from what its session hands on."""
+
+from dataclasses import replace
+
+from openagents.config.build import BuiltAgent, Hooks, handed_to
+from openagents.engine import hooks, shaping
+from openagents.engine.fitting import drop_old_guesses
+from openagents.engine.run import Run, Setup
+from openagents.errors import (
+    ConfigError,
+)
+from openagents.host import Host
+from openagents.journal.reader import parse
+from openagents.journal.records import (
+    Boundary,
+    Trim,
+)
+from openagents.protocols import Job
+
+
+async def prepared_in(job: Job, before: Boundary, host: Host) -> Job:
+    """With the session's metadata, and with what `prepare` sets."""
+    if before.metadata:
+        job = replace(job, metadata=shaping.with_metadata(before.metadata, job.metadata))
+    return await shaping.prepared(job, host.config.prepare) if host.config.prepare else job
+
+
+def set_up(job: Job, addressed: BuiltAgent, agent: BuiltAgent, before: Boundary, host: Host) -> Setup:
+    """`agent` is the one addressed, or the one that an earlier run handed the session to."""
+    given = [] if job.llm is None else shaping.models_for(job.llm, host)
+    models = (given or agent.models) if agent is addressed else (agent.models or given or addressed.models)
+    if not models:
+        raise ConfigError(
+            f'The llm of agent "{agent.config.id}" is "inherit". Give the run an llm, or set it in prepare.'
+        )
+    limits = shaping.limits_for(agent, job.limits) if job.limits else agent.config.runtime
+    if limits.max_cost is not None:
+        shaping.check_prices(models)
+    tools = shaping.external_tools(job.tools, agent) if job.tools else []
+    return Setup(agent.config.id, models, limits, given, tools, addressed, outer_hooks(addressed, before))
+
+
+def outer_hooks(addressed: BuiltAgent, before: Boundary) -> Hooks:
+    """The agents that handed the session on still guard it in later turns."""
+    outer: Hooks = {}
+    if addressed.config.id in before.handed_on_by:
+        for agent in handed_to([addressed]):
+            if agent.config.id in before.handed_on_by:
+                outer = hooks.nested(outer, agent.hooks)
+    return outer
+
+
+async def with_trim(run: Run) -> Run:
+    """A run starts from the session's latest compaction, unless it has made one of its own."""
+    if run.begin.trim_turn is not None:
+        records = await run.journal.read(run.begin.trim_turn, kind=Trim.kind)
+        run.opening_trim = next((trim for x in reversed(records) if not (trim := parse(x, Trim)).owner), None)
+        run.trim = run.trim or run.opening_trim
+        if not run.is_resumed:
+            drop_old_guesses(run)
+    return run

@@ -1,0 +1,68 @@
+"""Finds a session's last run, reads back what it left, and closes it."""
+
+from openagents.engine.replay import Replay, State
+from openagents.errors import (
+    StoreError,
+)
+from openagents.journal.doubts import Doubts
+from openagents.journal.reader import RunLog, parse
+from openagents.journal.records import (
+    Boundary,
+    End,
+    Rewind,
+    Snapshot,
+)
+from openagents.journal.writer import Journal
+
+
+async def unfinished_run(journal: Journal) -> RunLog | None:
+    if journal.last is None or journal.last.kind in (End.kind, Rewind.kind):
+        return None
+    return RunLog(await journal.read(journal.last.turn))
+
+
+async def last_run(journal: Journal) -> RunLog | None:
+    """The last one that no rewind has dropped."""
+    if (last := journal.last) is None:
+        return None
+    turns = [last.turn]
+    if last.kind == Rewind.kind:
+        rewind = parse(last, Rewind)
+        turns = rewind.stored_turns(range(rewind.turns)[-1:])
+    records = await journal.read(turns[0]) if turns else []
+    return RunLog(records) if records else None
+
+
+async def abandon(journal: Journal, run_id: str | None = None) -> bool:
+    """False if the session has no unfinished run, or if that is not the one named."""
+    log = await unfinished_run(journal)
+    return bool(log and run_id in (None, log.run_id) and await close(journal, log))
+
+
+async def close(journal: Journal, log: RunLog) -> End:
+    """End an unfinished run, keeping what its finished tools did."""
+    journal.continue_turn(log, resumed=False)
+    replay = await replay_to_end(journal, log)
+    messages, snapshot = log.messages_so_far(), replay.state.snapshot
+    return await journal.end_turn(log.begin, "closed", None, messages, log.usage(), snapshot, replay.doubts)
+
+
+async def replay_of(journal: Journal, log: RunLog) -> Replay:
+    doubts = Doubts(await journal.doubts_at(log.begin), log)
+    return Replay(journal, await opening_state(journal, log.begin), log, doubts)
+
+
+async def replay_to_end(journal: Journal, log: RunLog) -> Replay:
+    """With the state as the run's finished effects have left it."""
+    replay = await replay_of(journal, log)
+    replay.apply_changes()
+    return replay
+
+
+async def opening_state(journal: Journal, begin: Boundary) -> State:
+    """The snapshot of the last turn that changed the state."""
+    if begin.state_turn is None:
+        return State({})
+    for record in await journal.read(begin.state_turn, kind=Snapshot.kind):
+        return State(parse(record, Snapshot).snapshot)
+    raise StoreError(f"Session {journal.session_id!r} lacks the record of its state. Restore a backup.")

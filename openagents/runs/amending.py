@@ -1,0 +1,79 @@
+"""Corrects what a session says, under its lease: the outcome of a call in doubt, or its metadata."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from openagents.engine import rewinding
+from openagents.engine.decisions import as_plain
+from openagents.engine.shaping import checked_metadata
+from openagents.engine.unfinished import unfinished_run
+from openagents.errors import ConfigError, NoSuchSession, SessionError, list_calls
+from openagents.journal.doubts import with_settlements
+from openagents.journal.reader import parse
+from openagents.journal.records import FORMAT, Amendment, Metadata, Settlement, canonical
+from openagents.journal.writer import Journal
+from openagents.messages import ToolCall
+
+FORMS = '{"result": ...} if it took effect, or {"error": "..."} if it did not. Either may also have "by", a string'
+
+
+async def settle(journal: Journal, outcomes: Mapping[str, Mapping[str, Any]], by: str) -> None:
+    """All are checked before any is stored."""
+    if not isinstance(outcomes, Mapping):
+        raise ConfigError(f"settle takes a mapping from the id of a call to {FORMS}.")
+    if journal.last is None:
+        raise NoSuchSession(journal.session_id)
+    in_doubt = {doubt.call.id: doubt.call for doubt in await rewinding.doubts_now(journal) if doubt.is_open}
+    earlier = {}
+    if not outcomes.keys() <= in_doubt.keys():
+        settlements = [parse(record, Settlement) for record in await journal.read(kind=Settlement.kind)]
+        earlier = {settlement.call.id: settlement for settlement in settlements}
+
+    new = []
+    for call_id, outcome in outcomes.items():
+        if call_id in in_doubt:
+            new.append(_parse(outcome, in_doubt[call_id], by))
+        elif call_id not in earlier:
+            listed = list_calls([*in_doubt.values()]) or "none"
+            raise SessionError(f"No call {call_id!r} is in doubt in this session. In doubt: {listed}.")
+        elif canonical(_parse(outcome, earlier[call_id].call, by).answer) != canonical(earlier[call_id].answer):
+            raise SessionError(f"Call {call_id!r} was already settled otherwise, and that stands.")
+    await _amend(journal, new)
+
+
+def _parse(outcome: object, call: ToolCall, by: str) -> Settlement:
+    answer = as_plain(call.id, outcome) if isinstance(outcome, Mapping) else {}
+    match answer.pop("by", by), answer:
+        case (str() as name, {"result": _, **rest} | {"error": str(), **rest}) if not rest:
+            return Settlement(format=FORMAT, call=call, answer=answer, by=name)
+    raise SessionError(f"The outcome of call {call.id!r} must be {FORMS}.")
+
+
+async def set_metadata(journal: Journal, values: Mapping[str, str | None]) -> None:
+    if not isinstance(values, Mapping):
+        raise ConfigError('set_metadata takes a mapping, as in {"tenant": "acme"}. A value of None removes its key.')
+    if journal.last is None:
+        raise NoSuchSession(journal.session_id)
+    before = (await journal.boundary()).metadata or {}
+    after = checked_metadata({key: value for key, value in {**before, **values}.items() if value is not None})
+    if after != before:
+        await _amend(journal, [Metadata(format=FORMAT, metadata=after)])
+
+
+async def _amend(journal: Journal, amendments: Sequence[Amendment]) -> None:
+    """They join an unfinished run. An ended one takes no more records, so they go with a rewind that drops nothing."""
+    if not amendments:
+        return
+    if log := await unfinished_run(journal):
+        journal.continue_turn(log, resumed=False)
+        for amendment in amendments:
+            journal.add(amendment)
+    else:
+        _, turns = await rewinding.turns_of(journal)
+        parted = await rewinding.cut(journal, len(turns), ())
+        settlements = [each for each in amendments if isinstance(each, Settlement)]
+        parted.rewind.doubts = with_settlements(parted.rewind.doubts or (), settlements)
+        for change in (each for each in amendments if isinstance(each, Metadata)):
+            parted.rewind.metadata = change.metadata or None
+        rewinding.record(journal, parted, amendments)
+    await journal.flush()
