@@ -30,6 +30,10 @@ async def check(case, config):
         assert caught.value.status == case["status"], case["id"]
         return
     reply = await ask(config)
+    if expected["text"].startswith("<think>"):
+        reasoning, _, text = expected["text"].removeprefix("<think>").partition("</think>")
+        assert reply.reasoning == reasoning.strip(), case["id"]
+        expected = expected | {"text": text.lstrip()}
     assert {
         "text": reply.text,
         "tool_calls": [{"name": call.tool, "arguments": call.params} for call in reply.tool_calls],
