@@ -30,6 +30,11 @@ def failing(request):
     raise RuntimeError(f"GET https://models.example/?key={KEY} failed")
 
 
+async def test_a_foreign_exception_is_quoted_only_to_the_caller():
+    error, public = await told({"provider": failing})
+    assert KEY in error and KEY not in public and "RuntimeError" in public
+
+
 async def test_a_foreign_exception_that_a_fallback_makes_good_is_logged(caplog):
     _, public = await told({"provider": failing, "fallbacks": ["mock"]})
     assert KEY in caplog.text and KEY not in public and "RuntimeError" in public
