@@ -230,7 +230,7 @@ class Process:
             if not self.dead:
                 world.returned.add(label)
             if name == "explode":
-                raise RuntimeError(f"did {label}, badly")
+                raise ToolError(f"did {label}, badly")
             return f"did {label}"
 
         return invoke
