@@ -1,6 +1,7 @@
 """The commands and their arguments. Each names the function that runs it, which is imported on use."""
 
 from argparse import Action, ArgumentParser, ArgumentTypeError, Namespace
+from datetime import timedelta
 from pathlib import Path
 from typing import Any
 
@@ -29,6 +30,22 @@ def _whole(text: str) -> int:
     return int(text)
 
 
+def _age(text: str) -> timedelta:
+    units = {"s": "seconds", "m": "minutes", "h": "hours", "d": "days"}
+    amount, unit = text[:-1], text[-1:]
+    if not (amount.isdecimal() and len(amount) <= 6 and unit in units):
+        raise ArgumentTypeError("give a whole number and one of the units s, m, h and d, such as 90d")
+    return timedelta(**{units[unit]: int(amount)})
+
+
+def _add_for_calls(parser: ArgumentParser, *options: tuple[str, str, str]) -> None:
+    """Options that each take a call's id and a value."""
+    for option, value, meaning in options:
+        parser.add_argument(
+            f"--{option}", metavar=("CALL_ID", value), nargs=2, action="append", default=[], help=meaning
+        )
+
+
 def build_parser() -> ArgumentParser:
     parser = ArgumentParser(prog="openagents", description="Run and inspect the agents of a JSON config.")
     parser.add_argument("--version", action=Version, nargs=0, help="show the version and exit")
@@ -52,12 +69,15 @@ def build_parser() -> ArgumentParser:
     chat = command("chat", "running:chat", "talk to an agent, approving its calls and answering its questions")
     chat.add_argument("--session", metavar="ID", help="the conversation to continue; default: a new one")
 
-    sessions = command("sessions", "stored:sessions", "list the stored sessions, and the calls that await approval")
+    sessions = command(
+        "sessions", "stored:sessions", "list the stored sessions, with their pending calls and those in doubt"
+    )
     sessions.add_argument("--session", metavar="ID", help="show this session's turns instead")
     meaning = "only those that are completed, closed, paused or unfinished; may be repeated"
     sessions.add_argument("--status", action="append", help=meaning)
     meaning = "only those with this metadata; may be repeated"
     sessions.add_argument("--metadata", metavar="KEY=VALUE", type=_pair, action="append", default=[], help=meaning)
+    sessions.add_argument("--in-doubt", action="store_true", help="only those with a call whose outcome is unknown")
     sessions.add_argument("--limit", metavar="N", type=_whole, help="only the latest N")
     sessions.add_argument("--before", metavar="ID", help="the next page: those listed after this session")
 
@@ -67,17 +87,32 @@ def build_parser() -> ArgumentParser:
         meaning = f"{decision} these calls; with no id, all that await a decision"
         resume.add_argument(f"--{decision}", metavar="CALL_ID", nargs="*", action="extend", help=meaning)
     resume.add_argument("--reason", metavar="TEXT", help="what the model is told of the denied calls")
-    for option, value, meaning in (
+    _add_for_calls(
+        resume,
         ("edit", "JSON", "approve the call, with this object in place of all its arguments"),
         ("result", "TEXT", "do not run the call, and give this as its result: the answer to a question, say"),
         ("result-json", "JSON", "as --result, for a result that is not text"),
         ("error", "TEXT", "do not run the call, and have it fail with this text"),
-    ):
-        resume.add_argument(
-            f"--{option}", metavar=("CALL_ID", value), nargs=2, action="append", default=[], help=meaning
-        )
+    )
     resume.add_argument("--by", metavar="NAME", help="who decided, for the journal")
     resume.add_argument("--abandon", action="store_true", help="close the run, keeping what its finished tools did")
+
+    settle = command("settle", "changing:settle", "record what really happened to calls in doubt")
+    _add_for_calls(
+        settle,
+        ("result", "TEXT", "the call took effect, and this is its result"),
+        ("result-json", "JSON", "as --result, for a result that is not text"),
+        ("error", "TEXT", "the call did not take effect, for this reason"),
+    )
+    settle.add_argument("--by", metavar="NAME", default="", help="who found out, for the journal")
+
+    erase = command("erase", "changing:erase", "delete the matching sessions, and what memories keep of their users")
+    meaning = "the sessions with this metadata; may be repeated"
+    erase.add_argument(
+        "--where", "--metadata", metavar="KEY=VALUE", type=_pair, action="append", default=[], help=meaning
+    )
+    meaning = "only those that have been idle this long, such as 90d; users' memories then stay"
+    erase.add_argument("--older-than", metavar="AGE", type=_age, help=meaning)
 
     attach = command("attach", "running:attach", "follow a run of any process; leaving does not stop it")
     stop = command("stop", "changing:stop", "stop a run of any process, and close it")
@@ -88,7 +123,7 @@ def build_parser() -> ArgumentParser:
     fork = command("fork", "changing:fork", "copy a session's turns to a new session")
     fork.add_argument("--to", metavar="ID", required=True, help="the new session")
     fork.add_argument("--turn", metavar="N", type=_whole, help="how many turns to copy; default: all that have ended")
-    for each in (attach, stop, rewind, fork):
+    for each in (settle, attach, stop, rewind, fork):
         each.add_argument("--session", metavar="ID", required=True, help="the session")
     for each in (attach, stop):
         each.add_argument("--run", metavar="ID", help="default: the session's last")
@@ -142,6 +177,6 @@ def build_parser() -> ArgumentParser:
         each.add_argument("--metadata", metavar="KEY=VALUE", type=_pair, action="append", default=[], help=meaning)
     for each in (listing, schema):
         each.add_argument("config", metavar="CONFIG", nargs="?", help="include this config's own plugins")
-    for each in (run, resume, sessions, listing, attach, stop, rewind, fork):
+    for each in (run, resume, sessions, listing, settle, erase, attach, stop, rewind, fork):
         each.add_argument("--json", action="store_true", help="print JSON")
     return parser

@@ -60,7 +60,8 @@ def print_json(value: Any) -> None:
 
 def _plain(value: Any) -> Any:
     if isinstance(value, ToolCall):
-        return {name: getattr(value, name) for name in ("id", "tool", "params", "agent_id", "external")}
+        shown = {name: getattr(value, name) for name in ("id", "tool", "params", "agent_id", "external")}
+        return shown | {"reason": value.reason, "repeats": value.repeats} if value.repeats else shown
     return to_jsonable_python(value, fallback=str)
 
 
@@ -87,6 +88,16 @@ def explain_pause(config: str, session_id: str, calls: Sequence[ToolCall]) -> No
     note(f'Session "{exact(session_id)}" is paused for {"a decision on" if external else "approval of"}:')
     for call in calls:
         note(f"  {call.id}  {call_line(call)}")
+        if call.reason:
+            note(f"    {call.reason}")
     options = [f"--approve {gated}", f"--deny {gated} --reason TEXT"] if gated else []
     options += [f"--result {call_id} TEXT" for call_id in external]
     note("Decide with:" + "".join(f"\n  {command_line('resume', config, session_id)} {each}" for each in options))
+    explain_settling(config, session_id, [*dict.fromkeys(call_id for call in calls for call_id in call.repeats)])
+
+
+def explain_settling(config: str, session_id: str, call_ids: Sequence[str]) -> None:
+    if call_ids:
+        options = [f"--{option} {call_id} TEXT" for call_id in call_ids for option in ("result", "error")]
+        lines = [f"\n  {command_line('settle', config, session_id)} {each}" for each in options]
+        note("Record whether a call in doubt took effect, or failed, with:" + "".join(lines))

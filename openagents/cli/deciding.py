@@ -52,8 +52,11 @@ def _with_data(args: Namespace) -> list[tuple[str, dict[str, Any]]]:
     edits = [(call_id, _json("--edit", text)) for call_id, text in args.edit]
     if not all(isinstance(params, dict) for _, params in edits):
         raise ConfigError("""--edit takes all the arguments as one JSON object, such as '{"cents": 500}'.""")
+    return [*((call_id, {"approved": True, "params": params}) for call_id, params in edits), *outcomes(args)]
+
+
+def outcomes(args: Namespace) -> list[tuple[str, dict[str, Any]]]:
     return [
-        *((call_id, {"approved": True, "params": params}) for call_id, params in edits),
         *((call_id, {"result": text}) for call_id, text in args.result),
         *((call_id, {"result": _json("--result-json", text)}) for call_id, text in args.result_json),
         *((call_id, {"error": text}) for call_id, text in args.error),
@@ -79,6 +82,8 @@ def from_person(calls: Sequence[ToolCall], drain: Drain) -> dict[str, Any] | Non
 
 def _verdict(call: ToolCall, drain: Drain) -> bool | str | None:
     """Only a yes approves."""
+    if call.reason:
+        note(call.reason)
     note(f"Approve {call_line(call)}?")
     answer = _answer("[y]es, [N]o, or a reason to deny: ", drain)
     return None if answer is None else VERDICTS.get(answer.lower(), answer)

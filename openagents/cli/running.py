@@ -11,7 +11,18 @@ import anyio
 
 from openagents import ConfigError, OpenAgentsError, RunResult, Runtime, SessionPaused
 from openagents.cli import deciding
-from openagents.cli.common import command_line, existing, explain_pause, load, note, print_json, report, standing
+from openagents.cli.common import (
+    call_line,
+    command_line,
+    existing,
+    explain_pause,
+    explain_settling,
+    load,
+    note,
+    print_json,
+    report,
+    standing,
+)
 from openagents.cli.signals import Drain
 from openagents.display.streaming import print_events, relay
 from openagents.display.text import brief, exact
@@ -118,10 +129,11 @@ async def _request(runtime: Runtime, session_id: str, agent_id: str, text: str) 
         note(f"There is no turn to {command[1:]}.")
         return {}
     sent = RunLog(await runtime.records(session_id)).begin
-    calls = await runtime.rewind(session_id, len(turns) - 1)
+    go_back = runtime._sessions._rewind_dry_run if command == "/retry" else runtime.rewind
+    calls = await go_back(session_id, len(turns) - 1)
     note(f'Took back "{brief(sent.message.text, 60)}".' + (f" {standing(calls)}" if calls else ""))
     again = {"input_text": sent.message.text, "attachments": sent.message.attachments, "agent_id": agent_id}
-    return again if command == "/retry" else {}
+    return again | {"replacing": turns[-1].run_id} if command == "/retry" else {}
 
 
 def _message(drain: Drain) -> str | None:
@@ -151,6 +163,10 @@ async def _turn(runtime: Runtime, args: Namespace, **request: Any) -> int:
         note("error: the message was not sent.")
         explain_pause(args.config, error.session_id, error.calls)
         return 1
+    if result.status == "completed" and args.session is not None and (info := await runtime.session(args.session)):
+        for call in info.in_doubt:
+            note(f"The outcome of {call_line(call)} (id {call.id}) is unknown.")
+        explain_settling(args.config, args.session, [call.id for call in info.in_doubt])
     return _conclude(result, args)
 
 

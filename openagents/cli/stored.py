@@ -17,16 +17,20 @@ from openagents.display.text import as_text, exact, visible
 
 
 def sessions(args: Namespace) -> None:
-    is_filtered = bool(args.status or args.metadata or args.limit is not None or args.before is not None)
+    is_filtered = bool(
+        args.status or args.metadata or args.in_doubt or args.limit is not None or args.before is not None
+    )
     if is_filtered and args.session is not None:
-        raise ConfigError("--session shows one session's turns. Leave out --status, --metadata, --limit and --before.")
+        raise ConfigError("--session shows one session's turns. Leave out the options that filter the list.")
 
     async def show() -> None:
         async with Runtime(load(args.config, store_only=True)) as runtime:
             if args.session is None:
                 before = None if args.before is None else await existing(runtime, args.before)
                 where = dict(args.metadata)
-                infos = await runtime.sessions(status=args.status, where=where, limit=args.limit, before=before)
+                infos = await runtime.sessions(
+                    status=args.status, where=where, limit=args.limit, before=before, in_doubt=args.in_doubt
+                )
                 _print_sessions(infos, args.json, is_filtered)
             else:
                 await existing(runtime, args.session)
@@ -37,7 +41,7 @@ def sessions(args: Namespace) -> None:
 
 def _print_sessions(infos: Sequence[SessionInfo], as_json: bool, is_filtered: bool) -> None:
     if as_json:
-        print_json([asdict(info) | {"calls": info.calls} for info in infos])
+        print_json([asdict(info) | {"calls": info.calls, "in_doubt": info.in_doubt} for info in infos])
     elif not infos and is_filtered:
         note("No session matches.")
     elif not infos:
@@ -50,7 +54,10 @@ def _print_sessions(infos: Sequence[SessionInfo], as_json: bool, is_filtered: bo
             rows.append(
                 [info.session_id, info.agent_id, str(info.turns), info.status, updated, *spent, info.detail or ""]
             )
-            rows += [[f"  {call.id}  {call_line(call)}"] for call in info.calls]
+            rows += [[f"  {call.id}  {call_line(call)}  in doubt"] for call in info.in_doubt]
+            for call in info.calls:
+                repeats = f"  may repeat {', '.join(call.repeats)}" if call.repeats else ""
+                rows.append([f"  {call.id}  {call_line(call)}{repeats}"])
         print_table(rows)
 
 
@@ -67,22 +74,22 @@ def _print_turns(turns: Sequence[Turn], as_json: bool) -> None:
 
 
 def trace(args: Namespace) -> None:
-    records = anyio.run(_records, args)
+    records, info = anyio.run(_records, args)
     if args.html is None:
-        print_trace(records)
+        print_trace(records, info)
     elif args.html == "-":
-        sys.stdout.write(trace_page(records))
+        sys.stdout.write(trace_page(records, info))
     else:
-        Path(args.html).write_text(trace_page(records), encoding="utf-8")
+        Path(args.html).write_text(trace_page(records, info), encoding="utf-8")
         note(f"Wrote {args.html}")
 
 
-async def _records(args: Namespace) -> list[Record]:
+async def _records(args: Namespace) -> tuple[list[Record], SessionInfo]:
     async with Runtime(load(args.config, store_only=True)) as runtime:
         infos = await runtime.sessions() if args.session is None else [await existing(runtime, args.session)]
         for info in infos:
             if records := await runtime.records(info.session_id, args.run):
-                return records
+                return await runtime._sessions.with_settlements(info.session_id, records), info
     if args.run is None:
         raise SessionError("No run is stored yet. A run is kept if it has a session: give `run` --session ID.")
     raise SessionError(f'There is no run "{args.run}". `sessions` with --session ID lists the runs of a session.')

@@ -6,7 +6,7 @@ from rich.cells import cell_len
 from rich.console import Console
 from rich.text import Text
 
-from openagents import Record
+from openagents import Record, SessionInfo
 from openagents.display.text import arguments, brief, duration, exact, tokens
 from openagents.display.tree import Span, traces
 
@@ -14,9 +14,9 @@ KIND_STYLES = {"model": "blue", "tool": "cyan", "agent": "magenta", "handoff": "
 STATUS_STYLES = {"completed": "green", "failed": "red", "denied": "red"}
 
 
-def print_trace(records: Sequence[Record]) -> None:
+def print_trace(records: Sequence[Record], session: SessionInfo | None = None) -> None:
     console = Console()
-    for trace in traces(records):
+    for trace in traces(records, session):
         for guide, span in trace.root.walk():
             line = Text.assemble((guide, "dim"), _heading(span))
             if span is trace.root:

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from datetime import datetime
 from typing import Any
 
-from openagents import Record, RunResult
+from openagents import Record, RunResult, SessionInfo
 from openagents.display.markup import badge, card, escape, facts, header, images
 from openagents.display.text import arguments, brief, count, duration, exact, tokens
 from openagents.display.tree import Span, Trace, traces
@@ -25,9 +25,12 @@ PAGE = """<!doctype html>
 """
 
 
-def trace_page(records: Sequence[Record]) -> str:
-    """One self-contained HTML page for a run's records, from `runtime.records()` or `RunResult.records`."""
-    runs = traces(records)
+def trace_page(records: Sequence[Record], session: SessionInfo | None = None) -> str:
+    """One self-contained HTML page for a run's records, from `runtime.records()` or `RunResult.records`.
+
+    With `session`, from `runtime.session()`, it marks just the calls that are in doubt now.
+    """
+    runs = traces(records, session)
     title = "Trace of " + (", ".join(f"run {run.run_id}" for run in runs) or "no run")
     return PAGE.format(title=escape(brief(title)), body="".join(map(_trace, runs)) or "There are no records.")
 

@@ -5,9 +5,10 @@ from dataclasses import dataclass, field
 from itertools import groupby, pairwise
 from typing import Any
 
-from openagents import Attachment, Record, Usage
+from openagents import Attachment, Record, SessionInfo, Usage
 from openagents.display.text import arguments, brief, count, duration
 from openagents.journal import records as kinds
+from openagents.journal.doubts import Doubts
 from openagents.journal.reader import RunLog, parent_keys, parse
 
 WITHHELD = "(not shown, since a hook reviews it)"
@@ -49,24 +50,32 @@ class Trace:
     idle_ms: float = 0
 
 
-def traces(records: Sequence[Record]) -> list[Trace]:
-    """One for each run among the records. Those that a rewind among them dropped are marked."""
-    found: dict[int, Trace] = {}
+def traces(records: Sequence[Record], session: SessionInfo | None = None) -> list[Trace]:
+    """One for each run among the records. Those that a rewind among them dropped are marked.
+
+    Only `session` can tell that a call without a result is no longer running, or that a later turn ended a doubt.
+    """
+    found: dict[int, _Builder] = {}
     runs = []
-    for turn, [first, *rest] in groupby(records, lambda record: record.turn):
-        if first.kind != kinds.Rewind.kind:
-            found[turn] = _Builder(RunLog([first, *rest])).trace
+    for turn, group in groupby(records, lambda record: record.turn):
+        of_turn = [*group]
+        if of_turn[0].kind == kinds.Begin.kind:
+            found[turn] = _Builder(RunLog(of_turn))
             runs.append(found[turn])
-            continue
-        for start, stop in parse(first, kinds.Rewind).dropped:
-            for dropped in [each for each in found if start <= each < stop]:
-                found.pop(dropped).root.details["Dropped"] = "the session was rewound to before this run"
-    return runs
+        elif of_turn[-1].kind == kinds.Rewind.kind:
+            for start, stop in parse(of_turn[-1], kinds.Rewind).dropped:
+                for dropped in [each for each in found if start <= each < stop]:
+                    found.pop(dropped).root.details["Dropped"] = "the session was rewound to before this run"
+    settlements = [parse(record, kinds.Settlement) for record in records if record.kind == kinds.Settlement.kind]
+    for run in runs:
+        run.mark_doubts({settlement.call.id: settlement for settlement in settlements}, session)
+    return [run.trace for run in runs]
 
 
 class _Builder:
     def __init__(self, log: RunLog) -> None:
-        begin, entries = log.begin, [entry for entry in log.entries if not isinstance(entry, kinds.Snapshot)]
+        begin = log.begin
+        entries = [entry for entry in log.entries if not isinstance(entry, kinds.Snapshot | kinds.Amendment)]
         given = {"Input": begin.message.text, **_attached(begin.message.attachments)}
         self.root = Span("run", begin.agent_id, 0, 0, details=given)
         self.trace = Trace(log.run_id, begin.pattern, begin.at, self.root)
@@ -74,6 +83,7 @@ class _Builder:
         self.gated: dict[str, tuple[Span, float]] = {}
         self.placed: list[tuple[str, Span]] = []
         self.partial = ""
+        self.log = log
         for earlier, entry in pairwise(entries):
             took = getattr(entry, "ms", 0)
             if isinstance(earlier, kinds.Stop) or self._resumes(entry):
@@ -89,6 +99,28 @@ class _Builder:
         _sum_up(self.root)
         if isinstance(log.latest, kinds.Stop) and self.root.status == "unfinished":
             self.root.details["Error"] = self.root.children[-1].summary
+
+    def mark_doubts(self, settlements: dict[str, kinds.Settlement], session: SessionInfo | None) -> None:
+        log, in_doubt = self.log, []
+        if session:
+            open_ids = {call.id for call in session.in_doubt}
+        else:
+            open_ids = {call_id for call_id, doubt in Doubts((), log).by_id.items() if doubt.is_open}
+        for key, effect in log.effects.items():
+            start, result = effect.get(kinds.Start), effect.get(kinds.Result)
+            if start is None or start.idempotent or key not in self.by_key:
+                continue
+            span = self.by_key[key]
+            may_be_running = result is None and not (log.end or isinstance(log.latest, kinds.Stop))
+            if settlement := settlements.get(start.call.id):
+                _describe_settlement(span, settlement)
+            elif start.call.id in open_ids and (session or not may_be_running):
+                span.note = "in doubt"
+                in_doubt.append(f"{start.call.tool}({arguments(start.call.params)}), id {start.call.id}")
+            elif result and result.outcome == "unknown":
+                span.note = "repeat approved"
+        if in_doubt:
+            self.root.details["In doubt"] = "\n".join(in_doubt)
 
     def _resumes(self, entry: kinds.Entry) -> bool:
         """Whether this record shows that the run stood still since the one before."""
@@ -113,6 +145,8 @@ class _Builder:
                 _describe_ask(span, part)
             case kinds.Pending():
                 span.status, self.gated[part.call.id] = "paused", (span, part.at)
+                if part.reason:
+                    span.note, span.details["Reason"] = "a repeat", part.reason
             case kinds.Start():
                 span.usage.tool_calls = 1
             case kinds.Result(error=None):
@@ -200,11 +234,20 @@ def _describe_ask(span: Span, ask: kinds.Ask) -> None:
 def _describe_decision(span: Span, asked: float, decision: kinds.Decision) -> None:
     """A given result is shown from the call's own record, where it has passed `after_tool`."""
     by = decision.by and f" by {brief(decision.by, 60)}"
+    by = " by a settlement" if decision.implied else by
     span.status = "approved" if decision.approved else "denied"
     span.details["Decision"] = f"{decision.verdict}{by} after {duration((decision.at - asked) * 1000)}"
     span.note = decision.verdict + by if decision.approved or decision.answer else by and f"decided{by}"
     if decision.params is not None:
         span.details |= {"Proposed": span.details["Arguments"], "Arguments": decision.params}
+
+
+def _describe_settlement(span: Span, settlement: kinds.Settlement) -> None:
+    by = settlement.by and f" by {brief(settlement.by, 60)}"
+    if "error" in settlement.answer:
+        span.note, span.details["Settled"] = f"settled as failed{by}", settlement.answer["error"]
+    else:
+        span.note, span.details["Settled"] = f"settled as done{by}", settlement.answer["result"]
 
 
 def _trim_span(trim: kinds.Trim, now: float) -> Span:

@@ -1,5 +1,6 @@
 """Recognises a call that would repeat one of unknown outcome."""
 
+from collections.abc import Collection
 from contextlib import suppress
 from typing import NamedTuple
 
@@ -23,13 +24,13 @@ class Repeat(NamedTuple):
         )
 
 
-def repeat_in(doubts: Doubts, tool: Tool, call: ToolCall, key: str) -> Repeat | None:
+def repeat_in(doubts: Doubts, tool: Tool, call: ToolCall, key: str, exempt: Collection[str]) -> Repeat | None:
     """A model rewords its arguments, so within one run any call of the tool counts."""
     if tool.read_only:
         return None
     repeat = Repeat([], [])
     for call_id, doubt in doubts.by_id.items():
-        if doubt.call.tool == call.tool and doubts.may_have_acted(doubt):
+        if doubt.call.tool == call.tool and doubts.may_have_acted(doubt) and call_id not in exempt:
             is_equal = _is_equal(doubt, tool, call, key)
             if is_equal:
                 repeat.equals.append(call_id)

@@ -6,7 +6,7 @@ So a call with a `Start` and no `Result` may have run, and `Call._admit` runs it
 import logging
 import math
 import time
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from copy import deepcopy
 from dataclasses import dataclass, replace
 from itertools import groupby, pairwise
@@ -125,7 +125,7 @@ def _put_in_order(calls: list["Call"]) -> None:
         if call.tool and call.tool.sequential:
             call.waits_for, barrier, since_barrier = [*barrier, *since_barrier], [call], []
         else:
-            call.waits_for = barrier
+            call.waits_for, call.beside = barrier, since_barrier
             since_barrier.append(call)
     for earlier, call in pairwise(calls):
         if call.streak is earlier.streak and call.run.setup.limits.max_repeats:  # which needs the earlier result
@@ -169,6 +169,7 @@ class Call:
         self.result: Result | None = None
         self.stopped: Exception | Pause | None = None
         self.waits_for: list[Call] = []
+        self.beside: Sequence[Call] = ()
         self.ended: anyio.Event | None = None  # only a call in a list of several has a task of its own
         self._began = time.perf_counter()
         self._start: Start | None = None  # of this attempt
@@ -359,8 +360,11 @@ class Call:
             return tool, approved_arguments(self.run, pending, tool, self.call, arguments)
         gate: Any = tool.approval
         needs_approval = tool.external or bool(await gate(context, **arguments) if callable(gate) else gate)
-        doubts = self.scope.replay.doubts
-        repeat = repeat_in(doubts, tool, self.call, self.effect.key) if doubts.by_id and not start else None
+        repeat = None
+        if self.scope.replay.doubts.by_id and not start:
+            # Calls that set off together repeat none of each other, however soon one of them fails.
+            beside = {other.call.id for other in self.beside if other._start}
+            repeat = repeat_in(self.scope.replay.doubts, tool, self.call, self.effect.key, beside)
         if needs_approval or repeat:
             await put_up(self.run, self.scope, self.effect, tool, self.call, arguments, repeat, needs_approval)
         return tool, arguments

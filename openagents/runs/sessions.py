@@ -21,7 +21,7 @@ from openagents.engine.unfinished import abandon, last_run
 from openagents.errors import ConfigError, NoSuchSession, NotAllowed, SessionError, suggest
 from openagents.journal import access
 from openagents.journal.reader import RunLog, as_turn, parse
-from openagents.journal.records import Begin, Decision, End, Rewind
+from openagents.journal.records import Begin, Decision, End, Rewind, Settlement
 from openagents.journal.summary import Query
 from openagents.journal.writer import Journal
 from openagents.messages import ToolCall, Turn
@@ -113,6 +113,11 @@ class Sessions:
             return RunLog(records) if (records := await journal.read(run_id=run_id)) else None
 
         return await self.reading(session_id, read)
+
+    async def with_settlements(self, session_id: str, run: list[Record]) -> list[Record]:
+        """A run's records, and those that have settled calls since it ended, for its trace."""
+        settlements = await self.reading(session_id, lambda journal: journal.read(kind=Settlement.kind))
+        return run + [record for record in settlements if run and record.turn > run[-1].turn]
 
     async def identify(self, session_id: str, wanted: str | None) -> tuple[str, str]:
         """The id and nonce of the last run, or of the wanted one if the session has it."""

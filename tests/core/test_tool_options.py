@@ -3,6 +3,7 @@
 import pytest
 
 from openagents import Agent, ConfigError, Final, Tool, load_config, provider, tool
+from openagents.testing import call, scripted
 
 pytestmark = pytest.mark.anyio
 
@@ -62,3 +63,42 @@ async def test_a_provider_that_names_the_context_window_is_given_it():
 
     assert await Agent(llm={"provider": Sized, "context_window": 4096}).run("hi") == "4096"
     assert await Agent(llm={"provider": "mock", "context_window": 4096}).run("hi")
+
+
+async def test_a_synchronous_function_is_sequential_unless_it_only_reads():
+    def write(): ...
+    async def send(): ...
+
+    class Reader:
+        def tools(self):
+            return [write]
+
+    assert [(await options_of(each))[2] for each in (write, Reader, send)] == [True, True, False]
+    for option in ({"read_only": True}, {"sequential": False}):
+        assert [(await options_of({"impl": each, **option}))[2] for each in (write, Reader)] == [False, False]
+
+
+async def test_a_class_that_is_disabled_or_external_does_not_run():
+    class Wipe:
+        enabled = False
+
+        def invoke(self):
+            raise AssertionError
+
+    class Remote(Wipe):
+        enabled = external = True
+
+    agent = Agent(llm=scripted(call("Wipe"), call("Remote")), tools=[Wipe, Remote])
+    result = await agent.run_detailed("go")
+    assert "Unknown tool" in result.messages[2].text and result.calls[0].external
+
+
+@pytest.mark.parametrize("name", ["session_queue_size", "event_queue_size"])
+async def test_a_limit_that_all_runs_share_cannot_be_set_for_one(name):
+    def prepare(job):
+        job.limits = {name: 1}
+
+    with pytest.raises(ConfigError, match=f"runtime.{name}"):
+        await Agent(llm="mock").run("hi", limits={name: 1})
+    with pytest.raises(ConfigError, match=f"runtime.{name}"):
+        await Agent(llm="mock", prepare=prepare).run("hi")
