@@ -101,6 +101,8 @@ class Job:
     detached: bool = field(default=False, compare=False)  # begun with `start`, so no caller's going away cancels it
     is_user: bool = field(default=False, compare=False)  # `owner` is a server's user, who has no operator's powers
     replacing: str | None = field(default=None, compare=False)  # the run to rewind to before, as this one begins
+    # Awaited with the run's id once the journal has the run, and before this attempt does anything in it.
+    on_open: Callable[[str], Awaitable[None]] | None = field(default=None, repr=False, compare=False)
 
 
 class Runner(Protocol):

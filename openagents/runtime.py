@@ -423,8 +423,12 @@ class Runtime:
                     await check_recoverable(journal, job)
                 run = await open_run(journal, job, self._host, self._agents, self.events, self._sessions.forget)
                 if isinstance(run, RunResult):
+                    if job.on_open:
+                        await job.on_open(run.run_id)
                     return run
                 try:
+                    if job.on_open:
+                        await job.on_open(journal.run_id)
                     if run.replay.log:
                         begin_resuming(run, run.replay.log)
                     if control:

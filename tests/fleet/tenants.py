@@ -13,9 +13,13 @@ class Keyed:
     async def complete(self, request):
         if request.messages[-1].text == "Have you the key?":
             return Reply(str(self.api_key == KEY))
+        if request.messages[-1].text == "Fail with the key.":
+            raise ValueError(f"401 for https://example.com/?key={self.api_key}")
         return await plugins.model(request)
 
 
 def prepare(job):
+    if job.input_text == "Prepare with the key.":
+        raise ValueError(KEY)
     job.llm = {"provider": Keyed, "api_key": KEY}
     job.deps = [job.deps, job.metadata.get("tenant")]

@@ -68,7 +68,7 @@ async def test_runs_execute_on_the_worker_with_its_deps_and_subscribers(runtime,
     assert seen == [{"pid": worker.pid, "session": session}]
     with pytest.raises(ConfigError, match="factory"):
         await runtime.run("hello", deps=object())
-    with pytest.raises(PluginError, match="tenant"):
+    with pytest.raises(PluginError, match="deps factory raised KeyError"):
         await runtime.run("hello", session_id="no deps")
 
 

@@ -7,6 +7,7 @@ import anyio
 import pytest
 
 from openagents import RunClosed, Runtime, SessionError
+from openagents.errors import NotAllowed
 from tests.fleet.plugins import ask, eventually, notes, temporal_config
 from tests.fleet.servers import Workers
 
@@ -92,6 +93,40 @@ async def test_the_worker_checks_the_owner(runtime, pool, session):
     with pytest.raises(SessionError, match=session):
         await bob.start("theirs", session_id=session)
     assert [turn.input for turn in await runtime.transcript(session)] == ["mine"]
+
+
+async def test_the_worker_knows_a_user_from_an_operator(runtime, session, tmp_path):
+    user, operator = (runtime._for_caller({"user": "ada"}, is_user=is_user) for is_user in (True, False))
+    [call] = (await user.run_detailed(ask("refund", log=tmp_path / "log"), session_id=session)).calls
+    with pytest.raises(NotAllowed):
+        await user.resume(session, {call.id: True})
+    assert notes(tmp_path / "log") == []
+    assert await operator.resume(session, {call.id: True}) == "charged"
+
+
+async def test_a_run_replaces_another(runtime, session):
+    for text in ("one", "two"):
+        await runtime.run(text, session_id=session, run_id=text)
+    async with runtime.stream("again", session_id=session, replacing="two") as stream:
+        names = [event.name async for event in stream]
+    assert (names[0], names[-1]) == ("run.started", "run.completed")
+    assert [turn.output for turn in await runtime.transcript(session)] == ["one after 0", "again after 1"]
+
+
+async def test_a_session_that_is_deleted_after_its_workers_death_stays_deleted(runtime, pool, session, tmp_path):
+    log, gate = tmp_path / "log", tmp_path / "gate"
+    run = await runtime.start(ask("charge", log=log, until=gate), session_id=session)
+    await eventually(lambda: notes(log))
+    pool.processes[-1].kill()
+    async with Runtime.from_config(pool.path) as other:
+        assert await (await other.attach(session)).stop(grace_s=0)
+        await other.delete_session(session)
+    gate.touch()
+    pool.start()
+    with pytest.raises(SessionError, match="deleted"):
+        await run.result()
+    assert await runtime.run("next", session_id=session) == "next after 0"  # it queues behind any retry
+    assert len(notes(log)) == 1
 
 
 @pytest.mark.parametrize("anyio_backend", ["asyncio"])

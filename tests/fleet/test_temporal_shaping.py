@@ -6,7 +6,7 @@ from datetime import date
 import anyio
 import pytest
 
-from openagents import ConfigError, Job, LimitExceeded, Message, Runtime, SessionPaused, ToolCall, ToolSpec
+from openagents import ConfigError, LimitExceeded, OpenAgentsError, Runtime, SessionPaused, ToolSpec
 from openagents.builtins.runners.temporal import wire
 from tests.fleet.plugins import ask, notes, temporal_config
 from tests.fleet.servers import Workers
@@ -66,6 +66,9 @@ async def test_no_key_reaches_the_history(pool, temporal, anyio_backend):
         with pytest.raises(ConfigError, match="prepare"):
             await runtime.run("hello", llm={"provider": "openai", "api_key": KEY}, **ids)
         assert await runtime.run("Have you the key?", **ids) == "True"
+        for text in ("Prepare with the key.", "Fail with the key."):
+            with pytest.raises(OpenAgentsError, match="ValueError"):
+                await runtime.run(text, **ids)
     client = await Client.connect(temporal)
     with anyio.fail_after(30):
         while not (found := [each async for each in client.list_workflows() if "/keyed/" in each.id]):
@@ -79,15 +82,17 @@ async def test_no_key_reaches_the_history(pool, temporal, anyio_backend):
     assert b"Have you the key?" in whole and KEY.encode() not in whole
 
 
-def test_payloads_keep_the_first_format_until_they_need_more():
-    def sent(**fields):
-        return json.loads(zlib.decompress(wire.pack_job(Job(**fields), None)))
-
-    history = [Message("assistant", tool_calls=[ToolCall("pay", {}, "c")])]
-    plain = sent(decisions={"c": "No"}, history=history)
-    assert plain["format"] == 1 and not plain.keys() & {"limits", "metadata", "tools"}
-    assert [*plain["history"][0]["tool_calls"][0]] == ["tool", "params", "id", "provider_id", "malformed"]
-    job, _ = wire.unpack_job(zlib.compress(json.dumps(plain).encode()))
-    assert (job.decisions, job.history[0].tool_calls[0].id, job.limits, job.metadata) == ({"c": "No"}, "c", None, {})
-    newer = [{"limits": {"max_steps": 1}}, {"metadata": {"a": "b"}}, {"decisions": {"c": {"result": 1}}}]
-    assert [sent(**fields)["format"] for fields in newer] == [2, 2, 2]
+def test_a_job_that_an_older_release_queued_is_taken():
+    ids = {"agent_id": None, "session_id": "s", "input_text": None, "run_id": None}
+    first = {
+        "format": 1,
+        **ids,
+        "decisions": {"c": "No"},
+        "attachments": [],
+        "history": [],
+        "schema": None,
+        "type": None,
+    }
+    second = first | {"format": 2, "owner": {"user": "ada"}}
+    jobs = [wire.unpack_job(zlib.compress(json.dumps(sent).encode()))[0] for sent in (first, second)]
+    assert [(job.decisions, job.is_user) for job in jobs] == [({"c": "No"}, False), ({"c": "No"}, True)]

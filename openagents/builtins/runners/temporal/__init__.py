@@ -26,8 +26,9 @@ Name = Annotated[str, Field(min_length=1, max_length=200)]
 
 # Set while `work` builds its runtime, to learn which runner that has.
 _built: ContextVar[list["TemporalRunner"]] = ContextVar("built_runners")
-# The job that a worker was sent. A run's arguments cannot carry its `owner` and `detached`.
+# The job that a worker was sent, for the fields that a run's arguments cannot carry.
 received: ContextVar[Job | None] = ContextVar("received_job", default=None)
+NOT_ARGUMENTS = ("listener", "owner", "is_user", "detached", "on_open")
 
 
 @runner(name="temporal")
@@ -75,7 +76,7 @@ class TemporalRunner:
         if self.is_worker:
             if sent := received.get():
                 received.set(None)  # or the runs that its tools begin would inherit it
-                job = replace(job, owner=sent.owner, detached=sent.detached)
+                job = replace(job, **{name: getattr(sent, name) for name in NOT_ARGUMENTS})
             return await execute(job)
         if job.deps is not None:
             raise ConfigError('deps cannot be sent to a worker. Name a factory in the runner\'s config, as "deps".')

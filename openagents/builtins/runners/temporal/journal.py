@@ -13,7 +13,8 @@ from anyio.to_thread import run_sync
 
 from openagents import Event, Job, Message, RunClosed, RunResult, SessionError, SessionStore, StoreError, Usage
 from openagents.builtins.runners.temporal import wire
-from openagents.journal.following import Cursor, Feed, Follower, Tail
+from openagents.errors import public_text
+from openagents.journal.following import Cursor, Feed, Follower, Tail, no_such_run
 from openagents.journal.reader import RunLog
 from openagents.journal.records import End, Entry, Pending, Rewind
 
@@ -99,13 +100,15 @@ class RunJournal:
                     await self._read()
                 await self._forget(outcome)
             ending = "run.cancelled" if isinstance(error, RunClosed) else "run.failed"
-            self._end(ending, {"error": str(error), "error_type": type(error).__name__})
+            self._end(ending, {"error": public_text(error), "error_type": type(error).__name__})
             raise error
         if (log := await self._read()) is None:
             raise StoreError(
                 f"A worker finished run {self._run_id!r}, but it is not in this process's session store. "
                 "Callers and workers must share one store, and each config needs its own task_queue."
             )
+        if outcome.get("nonce", log.begin.nonce) != log.begin.nonce:  # the ids have been taken again, maybe by another
+            raise no_such_run(self.session_id, log.run_id)
         if paused := outcome.get("paused"):
             calls = [log.gated[call_id].shown() for call_id in paused["calls"]]
             usage, messages = Usage(**paused["usage"]), [*map(Message.parse, paused["messages"])]

@@ -5,7 +5,7 @@ import sys
 import zlib
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
-from dataclasses import asdict, fields
+from dataclasses import asdict
 from typing import Any
 
 from pydantic_core import to_jsonable_python
@@ -24,12 +24,12 @@ from openagents import (
     ToolSpec,
     Usage,
 )
+from openagents.errors import public_text
 from openagents.journal.records import through_json
 
-# A job has the newer format only if it uses what a worker of the first release would ignore: that worker refuses it.
-FORMAT, NEWEST_FORMAT = 1, 2
+FORMAT = 3
 MAX_BYTES = 2_000_000  # Temporal refuses a payload above 2 MiB
-PLAIN_FIELDS = ("agent_id", "session_id", "input_text", "run_id")
+PLAIN_FIELDS = ("agent_id", "session_id", "input_text", "run_id", "replacing")
 
 
 def _pack(data: dict[str, Any], convert: Any) -> bytes:
@@ -40,26 +40,32 @@ def _pack(data: dict[str, Any], convert: Any) -> bytes:
 
 def unpack(payload: bytes) -> dict[str, Any]:
     data: dict[str, Any] = json.loads(zlib.decompress(payload))
-    if data["format"] > NEWEST_FORMAT:
+    if data["format"] > FORMAT:
         raise ConfigError("Callers and workers run different releases of openagents. Upgrade the older ones.")
     return data
 
 
 def pack_job(job: Job, schema: dict[str, Any] | None) -> bytes:
     kind = job.output_type
-    data: dict[str, Any] = {name: getattr(job, name) for name in PLAIN_FIELDS} | {
-        "decisions": dict(job.decisions or {}), "attachments": [*job.attachments], "history": job.history,
-        "schema": schema, "type": [kind.__module__, kind.__name__] if isinstance(kind, type) else None,
-    }  # fmt: skip
-    shaping: dict[str, Any]
-    shaping = {"limits": {**(job.limits or {})}, "metadata": {**job.metadata}, "tools": [*map(asdict, job.tools)]}
-    shaping |= {"owner": {**(job.owner or {})}, "detached": job.detached}
-    mappings = {call_id: each for call_id, each in data["decisions"].items() if isinstance(each, Mapping)}
-    if mappings or any(shaping.values()):
-        data |= {"format": NEWEST_FORMAT, **shaping}
+    data: dict[str, Any] = {name: getattr(job, name) for name in PLAIN_FIELDS}
+    data |= {
+        "attachments": [*job.attachments],
+        "history": job.history,
+        "schema": schema,
+        "type": [kind.__module__, kind.__name__] if isinstance(kind, type) else None,
+        "limits": {**(job.limits or {})},
+        "metadata": {**job.metadata},
+        "tools": [*job.tools],
+        "owner": {**(job.owner or {})},
+        "is_user": job.is_user,
+        "detached": job.detached,
+    }
     try:
-        data["decisions"] |= {call_id: through_json({**each}) for call_id, each in mappings.items()}
-        payload = _pack(data, _fields)
+        data["decisions"] = {
+            call_id: through_json({**each}) if isinstance(each, Mapping) else each
+            for call_id, each in (job.decisions or {}).items()
+        }
+        payload = _pack(data, asdict)
     except (TypeError, ValueError) as error:
         raise ConfigError("A run's decisions, limits, history and attachments must be plain data.") from error
     if len(payload) > MAX_BYTES:
@@ -75,13 +81,20 @@ def unpack_job(payload: bytes) -> tuple[Job, Any]:
     """The job, with a schema as its output type; and what this process has under the name of the caller's type."""
     data = unpack(payload)
     module, name = data["type"] or ("", "")
+    # A job that an older release queued lacks the newer fields. Its owner, if it has one, is a user.
     job = Job(
-        **{name: data[name] for name in PLAIN_FIELDS}, decisions=data["decisions"], output_type=data["schema"],
+        **{name: data.get(name) for name in PLAIN_FIELDS},
+        decisions=data["decisions"],
+        output_type=data["schema"],
         attachments=[Attachment(**item) for item in data["attachments"]],
-        history=[*map(Message.parse, data["history"])], limits=data.get("limits"),
-        metadata=data.get("metadata", {}), tools=[ToolSpec(**spec) for spec in data.get("tools", ())],
-        owner=data.get("owner") or None, detached=data.get("detached", False),
-    )  # fmt: skip
+        history=[*map(Message.parse, data["history"])],
+        limits=data.get("limits") or None,
+        metadata=data.get("metadata", {}),
+        tools=[ToolSpec(**spec) for spec in data.get("tools", ())],
+        owner=data.get("owner") or None,
+        is_user=data.get("is_user", bool(data.get("owner"))),
+        detached=data.get("detached", False),
+    )
     return job, getattr(sys.modules.get(module), "__dict__", {}).get(name)
 
 
@@ -94,15 +107,11 @@ def pack_outcome(outcome: dict[str, Any]) -> bytes:
     return payload
 
 
-def _fields(value: Any) -> dict[str, Any]:
-    """Without those added since the first release, whose callers and workers would fail on them."""
-    return {each.name: getattr(value, each.name) for each in fields(value) if each.compare}
-
-
 def _plain(value: Any) -> Any:
     if isinstance(value, Message | ToolCall | Attachment | Usage):
-        return _fields(value)
-    return to_jsonable_python(value, fallback=repr, bytes_mode="base64")
+        return asdict(value)
+    # The repr of an exception, or of a client, may hold a key.
+    return to_jsonable_python(value, fallback=lambda odd: type(odd).__name__, bytes_mode="base64")
 
 
 def _shortened(value: Any, longest: int) -> Any:
@@ -124,13 +133,12 @@ def _family(kind: type[OpenAgentsError]) -> Iterator[type[OpenAgentsError]]:
 
 
 def from_error(error: OpenAgentsError) -> dict[str, Any]:
+    """Temporal's history keeps this, so it quotes no other exception."""
     attributes = {}
     for name, value in vars(error).items():
         with suppress(TypeError, ValueError):  # a user's subclass may hold anything
             attributes[name] = json.loads(json.dumps(value, default=_plain))
-    data = {"types": [*map(_name, type(error).__mro__)], "message": str(error), "attributes": attributes}
-    calls = error.calls if isinstance(error, ApprovalRequired | SessionPaused) else ()
-    return data | {"pending": {call.id: {"agent_id": call.agent_id, "external": call.external} for call in calls}}
+    return {"types": [*map(_name, type(error).__mro__)], "message": public_text(error), "attributes": attributes}
 
 
 def as_error(data: dict[str, Any]) -> OpenAgentsError:
@@ -142,7 +150,8 @@ def as_error(data: dict[str, Any]) -> OpenAgentsError:
     if data["attributes"].get("usage"):
         error.usage = Usage(**data["attributes"]["usage"])
     if isinstance(error, ApprovalRequired | SessionPaused | RunClosed):
-        calls, pending = data["attributes"].get("calls", ()), data.get("pending", {})
-        error.calls = [ToolCall(**call | pending.get(call["id"], {})) for call in calls]
+        error.calls = [ToolCall(**call) for call in data["attributes"].get("calls", ())]
+        for call in error.calls:
+            call.repeats = tuple(call.repeats)
     assert isinstance(error, OpenAgentsError)
     return error

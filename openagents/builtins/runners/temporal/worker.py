@@ -4,7 +4,7 @@ import inspect
 import logging
 import signal
 import sys
-from dataclasses import fields
+from dataclasses import fields, replace
 from datetime import timedelta
 from functools import partial
 from typing import Any
@@ -12,19 +12,49 @@ from typing import Any
 import anyio
 from anyio.to_thread import run_sync
 from temporalio import activity
-from temporalio.exceptions import ApplicationError
+from temporalio.exceptions import ApplicationError, TemporalError
 from temporalio.worker import UnsandboxedWorkflowRunner, Worker
 
-from openagents import Job, LeaseLost, OpenAgentsError, PluginError, Runtime, StoreError
-from openagents.builtins.runners.temporal import TemporalRunner, known_type, received, wire
+from openagents import Job, LeaseLost, OpenAgentsError, PluginError, RunResult, Runtime, SessionError, StoreError
+from openagents.builtins.runners.temporal import NOT_ARGUMENTS, TemporalRunner, known_type, received, wire
 from openagents.builtins.runners.temporal.client import connect
 from openagents.builtins.runners.temporal.journal import forget
 from openagents.builtins.runners.temporal.workflow import SessionWorkflow
+from openagents.builtins.stores.rows import to_bytes, to_text
+from openagents.errors import public_text
+from openagents.journal.reader import parse
+from openagents.journal.records import Begin
 
 DRAIN_S = 30
 STORE_ATTEMPTS = 5
-NO_ARGUMENTS = ("listener", "owner", "detached")
 log = logging.getLogger("openagents")
+
+
+class Progress:
+    """Once a run is in the journal, its heartbeats carry its id, and Temporal gives that to the next attempt.
+
+    So an attempt can tell a run that has been deleted from one that never began.
+    """
+
+    def __init__(self) -> None:
+        self._details = [*activity.info().heartbeat_details]
+
+    @property
+    def run_id(self) -> str | None:
+        return to_text(self._details[0]) if self._details else None
+
+    def beat(self) -> None:
+        activity.heartbeat(*self._details)
+
+    async def confirm(self) -> None:
+        """A heartbeat that is waited for. It raises if the task has been cancelled, or given to another worker."""
+        handle = activity.client().get_async_activity_handle(task_token=activity.info().task_token)
+        await handle.heartbeat(*self._details)
+
+    async def note_open(self, run_id: str) -> None:
+        self._details = [to_bytes(run_id)]
+        self.beat()  # in place of one that the SDK may be holding back, which would erase the id
+        await self.confirm()
 
 
 class Activities:
@@ -35,12 +65,12 @@ class Activities:
 
     @activity.defn(name="openagents.run")
     async def run(self, request: bytes) -> bytes:
-        # A worker that wakes from a stall finds tasks that were since cancelled or given to others. This fails those.
-        await activity.client().get_async_activity_handle(task_token=activity.info().task_token).heartbeat()
+        progress = Progress()
+        await progress.confirm()  # a worker that wakes from a stall finds tasks that are no longer its own
         outcomes: list[dict[str, Any] | ApplicationError] = []
 
         async def execute() -> None:
-            outcomes.append(await self._outcome(request))
+            outcomes.append(await self._outcome(request, progress))
             tasks.cancel_scope.cancel()
 
         # Temporal cancels this task asyncio's way, which passes through shields; the run's task is spared that.
@@ -48,32 +78,46 @@ class Activities:
             tasks.start_soon(execute)
             while True:
                 await anyio.sleep(self.heartbeat_s)
-                activity.heartbeat()
+                progress.beat()
         if isinstance(outcomes[0], ApplicationError):
             raise outcomes[0]
         return wire.pack_outcome(outcomes[0] | {"attempt": activity.info().attempt})
 
-    async def _outcome(self, request: bytes) -> dict[str, Any] | ApplicationError:
+    async def _outcome(self, request: bytes, progress: Progress) -> dict[str, Any] | ApplicationError:
         """A run's own failure is an outcome, so Temporal retries only what another attempt may mend."""
         try:
-            job = await self._job(request)
-            options = {field.name: getattr(job, field.name) for field in fields(job) if field.name not in NO_ARGUMENTS}
-            received.set(job)
-            result = await self._runtime.run_detailed(**options)
+            result = await self._execute(await self._job(request), progress)
+        except TemporalError as error:  # from `note_open`, so the run has done nothing yet
+            return ApplicationError("Temporal did not take a heartbeat.", type=type(error).__name__)
         except OpenAgentsError as error:
+            if isinstance(error, PluginError) or error.summary:  # its cause stays in this process
+                log.warning("A run failed: %s", error, exc_info=True)
             is_early = activity.info().attempt < STORE_ATTEMPTS
             if isinstance(error, LeaseLost) or (isinstance(error, StoreError) and is_early):
-                return ApplicationError(str(error), type=type(error).__name__)
-            if isinstance(error, PluginError):  # its cause stays in this process
-                log.warning("A run failed: %s", error, exc_info=True)
+                return ApplicationError(public_text(error), type=type(error).__name__)
             return {"error": wire.from_error(error)}
         except Exception as error:
             log.exception("A run failed")
-            return {"error": wire.from_error(OpenAgentsError(f"The worker raised {error!r}. See its log."))}
-        if result.status == "completed":
-            return {"run_id": result.run_id}
-        paused = {"calls": [call.id for call in result.calls], "usage": result.usage, "messages": result.messages}
-        return {"run_id": result.run_id, "paused": paused}
+            return {"error": wire.from_error(OpenAgentsError(f"The worker raised {public_text(error)}. See its log."))}
+        outcome: dict[str, Any] = {"run_id": result.run_id, "nonce": parse(result.records[0], Begin).nonce}
+        if result.status == "paused":
+            calls = [call.id for call in result.calls]
+            outcome["paused"] = {"calls": calls, "usage": result.usage, "messages": result.messages}
+        return outcome
+
+    async def _execute(self, job: Job, progress: Progress) -> RunResult[Any]:
+        if (run_id := progress.run_id) is not None:  # a resume cannot begin the run again
+            job = replace(job, input_text=None, run_id=run_id, replacing=None)
+        job.on_open = progress.note_open
+        received.set(job)
+        options = {each.name: getattr(job, each.name) for each in fields(job) if each.name not in NOT_ARGUMENTS}
+        try:
+            result: RunResult[Any] = await self._runtime.run_detailed(**options)
+        except SessionError:
+            if run_id is not None and not await self._runtime.records(job.session_id or "", run_id):
+                raise SessionError(f"Run {run_id!r} was cut off, and its session has been deleted since.") from None
+            raise
+        return result
 
     async def _job(self, request: bytes) -> Job:
         job, namesake = wire.unpack_job(request)
@@ -86,12 +130,19 @@ class Activities:
             except OpenAgentsError:
                 raise
             except Exception as error:
-                raise PluginError(f"The runner's deps factory raised {error!r}") from error
+                raise PluginError(
+                    f"The runner's deps factory raised {public_text(error)}. See the worker's log."
+                ) from error
         return job
 
     @activity.defn(name="openagents.forget")
     async def forget(self, session_id: str) -> None:
-        if not await run_sync(forget, self._runner.host.store, session_id):
+        try:
+            is_done = await run_sync(forget, self._runner.host.store, session_id)
+        except Exception as error:  # Temporal would keep its text, and that of its causes
+            log.exception("A temporary session was not deleted")
+            raise ApplicationError(public_text(error), type=type(error).__name__) from None
+        if not is_done:
             raise ApplicationError("The session is still in use.")
 
 
