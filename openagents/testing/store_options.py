@@ -10,6 +10,7 @@ from uuid import uuid4
 
 from openagents import Record
 from openagents.errors import describe
+from openagents.journal.access import knows_format_3
 from openagents.journal.summary import Query, Summary
 from openagents.testing.laws import ERRORS
 from openagents.testing.search import Broken, brief
@@ -27,6 +28,10 @@ Step = tuple[str, dict[str, Any]]  # a record's kind and data
 END: Step = "end", {"status": "completed"}
 ASK: Step = "ask", {"key": "/a", "reply": {"usage": {"input_tokens": 3, "output_tokens": 4}}}
 PENDING: Step = "pending", {"key": "/b", "call": {"tool": "pay", "id": "1"}, "given": {}, "order": 0}
+CALL = {"tool": "pay", "id": "2"}
+START: Step = "start", {"key": "/c", "call": CALL}
+TIMEOUT: Step = "result", {"key": "/c", "call": CALL, "error": "Timed out.", "outcome": "unknown"}
+SETTLE: Step = "settle", {"call": CALL, "answer": {"result": "paid"}}
 
 
 def check_optional_methods(stores: list[Any]) -> None:
@@ -96,6 +101,13 @@ def _summaries(sessions: Sessions) -> None:
         "not started": [begin], "shut down": [started, ("stop", {"error_type": "Cancelled", "shutdown": True})],
         "failed": [started, ("stop", {"error_type": "KeyError"})], "running": [started], "deleted": [begin],
     }  # fmt: skip
+    is_current = knows_format_3(sessions.reader.summaries)
+    if is_current:
+        courses["running"].append(START)
+        courses["cut off"] = [begin, START]
+        courses["timed out"] = [begin, START, TIMEOUT, END]
+        courses["settled"] = [begin, START, TIMEOUT, SETTLE]
+        courses["renamed"] = [begin, ("metadata", {"metadata": {"check": sessions.prefix, "tenant": "b"}})]
     ids = {name: sessions.new(name, *steps) for name, steps in courses.items()}
     sessions.writer.delete(ids["deleted"], OWNER)
     for name in ids.keys() - {"running"}:
@@ -103,15 +115,17 @@ def _summaries(sessions: Sessions) -> None:
     kept = [session_id for session_id in sessions.journals if session_id != ids["deleted"]]
     candidates = [(each, Summary().fold(sessions.journals[each]), each == ids["running"]) for each in kept]
     ours = Query(where={"check": sessions.prefix})
+    of_doubts = [replace(ours, in_doubt=True, limit=limit) for limit in (None, 1, 2)] if is_current else []
     for query in (
-        ours, replace(ours, status=["paused"]), replace(ours, status=["unfinished", "completed"], limit=4),
+        *of_doubts, ours, replace(ours, status=["paused"]), replace(ours, status=["unfinished", "completed"], limit=4),
         replace(ours, status=[]), replace(ours, recoverable=True), replace(ours, recoverable=True, limit=1),
         Query(where={"check": sessions.prefix, "tenant": "b"}), *(Query(session_id=each) for each in ids.values()),
         *(replace(ours, before=info, limit=2) for info in ours.select(candidates)),
     ):  # fmt: skip
         wanted = query.select(each for each in candidates if query.session_id in (None, each[0]))
-        if [*map(astuple, got := sessions.reader.summaries(**vars(query)))] != [*map(astuple, wanted)]:
-            detail = f"summaries with {vars(query)} gave {brief(got, 600)}, not {brief(wanted, 600)}."
+        filters = {name: value for name, value in vars(query).items() if is_current or name != "in_doubt"}
+        if [*map(astuple, got := sessions.reader.summaries(**filters))] != [*map(astuple, wanted)]:
+            detail = f"summaries with {filters} gave {brief(got, 600)}, not {brief(wanted, 600)}."
             raise Broken(SUMMARIES, detail.replace(sessions.prefix, ""))
 
 

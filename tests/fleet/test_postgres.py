@@ -101,7 +101,7 @@ def test_racing_stores_create_the_tables_once(postgres, new_store):
         [thread.start() for thread in threads]
         [thread.join() for thread in threads]
         assert sorted(taken) == [False] * 7 + [True]
-        assert sql(dsn, "SELECT version FROM openagents_schema") == [(1,)]
+        assert sql(dsn, "SELECT version FROM openagents_schema") == [(3,)]
 
 
 async def test_a_dead_owner_is_replaced_long_before_its_lease_ends(dsn, tmp_path):
@@ -239,8 +239,8 @@ def test_the_password_is_in_no_error_or_log(postgres, template, caplog):
 
 def test_newer_tables_are_refused(dsn, new_store):
     new_store().sessions()
-    sql(dsn, "UPDATE openagents_schema SET version = 2")
-    with pytest.raises(StoreError, match=r"version 2.*Upgrade"):
+    sql(dsn, "UPDATE openagents_schema SET version = 4")
+    with pytest.raises(StoreError, match=r"version 4.*Upgrade"):
         new_store().sessions()
 
 
@@ -370,23 +370,23 @@ async def test_format_2_tables_open(dsn, new_store):
     assert_whole(store)
 
 
-@pytest.mark.parametrize("anyio_backend", ["asyncio"])
-async def test_a_role_that_may_not_upgrade_writes_format_1_and_others_list_it(dsn, new_store):
-    load_fixture(dsn, 1)
+def test_a_role_that_may_not_upgrade_is_told_who_may(dsn, new_store):
+    load_fixture(dsn, 2)
     sql(dsn, "CREATE ROLE clerk LOGIN; GRANT SELECT, INSERT, UPDATE, DELETE ON ALL TABLES IN SCHEMA public TO clerk")
-    limited, owner = dsn.replace("postgres@", "clerk@"), new_store()
-    async with Runtime.from_config(config(limited)) as runtime:
-        with pytest.raises(NotImplementedError):
-            new_store(limited).summaries()
-        [call] = (await runtime.session("会话")).calls
-        assert await runtime.resume("会话", {call.id: True}) == "charged 7"
-        assert_whole(owner)  # which upgrades, while the other has its connections open
-        assert await runtime.run("again", session_id="会话") == "again after 2"
-        assert_whole(owner)
-        with pytest.raises(NotImplementedError):  # until it is granted the new tables
-            new_store(limited).signals("s", "r")
-        await runtime.delete_session("会话")
-    assert owner.summaries() == [] == sql(dsn, "SELECT 1 FROM openagents_listing")
+    limited = new_store(dsn.replace("postgres@", "clerk@"))
+    with pytest.raises(StoreError, match="as the role that owns the tables"):
+        limited.sessions()
+    new_store().sessions()
+    assert_whole(limited)
+    assert limited.acquire("s", "clerk")
+
+
+@pytest.mark.parametrize("anyio_backend", ["asyncio"])
+async def test_a_read_only_server_lists_sessions_whose_summaries_lag(dsn, new_store):
+    load_fixture(dsn, 2)
+    new_store().sessions()
+    async with Runtime.from_config(config(f"{dsn}?options=-cdefault_transaction_read_only%3Don")) as runtime:
+        assert [(info.session_id, info.status) for info in await runtime.sessions()] == [("会话", "paused")]
 
 
 def test_an_upgrade_that_cannot_get_its_lock_changes_nothing(dsn, new_store):
@@ -395,10 +395,40 @@ def test_an_upgrade_that_cannot_get_its_lock_changes_nothing(dsn, new_store):
     load_fixture(dsn, 1)
     with psycopg.connect(dsn) as backup:
         backup.execute("SELECT FROM openagents_sessions")
-        with pytest.raises(NotImplementedError):
-            new_store().summaries()
+        with pytest.raises(StoreError, match="pg_dump"):
+            new_store(reconnect_ms=0).summaries()
         assert sql(dsn, "SELECT to_regclass('openagents_signals')") == [(None,)]
     assert_whole(new_store())
+
+
+def test_the_upgrade_waits_for_an_older_releases_runs_and_then_shuts_it_out(dsn, new_store):
+    import psycopg
+
+    load_fixture(dsn, 2)
+    take_lease = "UPDATE openagents_sessions SET (owner, process, lease, renewed) = ('old', 7, '1 hour', now())"
+    with psycopg.connect(dsn, autocommit=True) as older:
+        older.execute(f"SELECT pg_advisory_lock_shared(7); {take_lease}")
+        with pytest.raises(StoreError, match=r"older release.*Stop"):
+            new_store(reconnect_ms=0).sessions()
+        older.execute("UPDATE openagents_sessions SET owner = NULL")
+        assert_whole(new_store())
+        with pytest.raises(psycopg.errors.UndefinedColumn):
+            older.execute(take_lease)
+
+
+@pytest.mark.parametrize("lock", ["SELECT FROM {} FOR UPDATE", "LOCK TABLE {} IN EXCLUSIVE MODE"])
+def test_an_owner_that_is_locked_out_for_longer_than_its_lease_keeps_it(dsn, new_store, lock):
+    import psycopg
+
+    owner, rival = new_store(lease_ms=1000), new_store()
+    assert owner.acquire("s", "owner")
+    with psycopg.connect(dsn) as outsider:
+        outsider.execute(lock.format("openagents_sessions"))
+        taking = rival.submit("acquire", "s", "rival")
+        threading.Event().wait(3.5)
+        assert rival.is_held("s")
+    assert taking.result() == (False, None)
+    owner.append("s", "owner", [record(0)], True)
 
 
 @pytest.mark.parametrize("spoiled", [False, True])

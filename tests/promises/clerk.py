@@ -91,6 +91,11 @@ async def resume(agent, decisions):
     return await agent.resume("s", decisions)
 
 
+async def read_all(agent):
+    infos = await agent.runtime.sessions()
+    return {info.session_id: len(await agent.runtime.transcript(info.session_id)) for info in infos}
+
+
 async def limit_file_size(agent, size):
     """As a full disk does, this makes writes fail part of the way through."""
     resource.setrlimit(resource.RLIMIT_FSIZE, (size, resource.RLIM_INFINITY))

@@ -2,6 +2,7 @@
 
 import os
 import resource
+import shutil
 import signal
 import sqlite3
 import tempfile
@@ -12,7 +13,7 @@ import anyio
 import pytest
 
 from openagents import ApprovalRequired, LeaseLost, SessionError, StoreError
-from tests.promises.clerk import Clerk, build, fork, give_up_root, limit_file_size, resume, run
+from tests.promises.clerk import Clerk, build, fork, give_up_root, limit_file_size, read_all, resume, run
 
 pytestmark = pytest.mark.anyio
 HOUR_MS = 3_600_000  # a lease so long that only the discovery of a death can free its session
@@ -141,3 +142,25 @@ async def test_a_read_only_folder_is_explained(tmp_path, start):
         error = clerk.do(run, "hi")
         assert isinstance(error, StoreError) and folder in str(error) and "may write" in str(error)
         assert os.listdir(folder) == []
+
+
+@pytest.mark.real
+@pytest.mark.parametrize("folder_mode", [0o555, 0o777])
+@pytest.mark.parametrize("fixture", ["journal-v1.db", "journal-v2.db", None])
+async def test_a_read_only_file_of_any_format_is_read_and_left_as_it_was(tmp_path, start, fixture, folder_mode):
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder, "sessions.db")
+        shutil.copy(Path(__file__).parents[1] / "fixtures" / (fixture or "journal-v1.db"), path)
+        if fixture is None:
+            async with build(Path(folder)) as agent:
+                await agent.runtime.sessions()  # which upgrades it
+        before = path.read_bytes()
+        path.chmod(0o444)
+        os.chmod(folder, folder_mode)
+
+        clerk = start(Path(folder))
+        clerk.do(give_up_root, tmp_path)
+        assert clerk.do(read_all) == {"completed": 1, "closed": 1, "paused": 2, "unfinished 会话": 1}
+        error = clerk.do(run, "hi")
+        assert isinstance(error, StoreError) and "may write" in str(error)
+        assert os.listdir(folder) == ["sessions.db"] and path.read_bytes() == before

@@ -4,11 +4,12 @@ import sqlite3
 import threading
 import time
 from contextlib import closing
+from pathlib import Path
 
 import anyio
 import pytest
 
-from openagents import Agent, ConfigError, LeaseLost, StoreError
+from openagents import Agent, ConfigError, LeaseLost, Record, Runtime, StoreError
 from openagents.builtins.stores import sqlite, sqlite_file
 from openagents.builtins.stores.sqlite import SQLiteStore
 from tests.promises.test_stores import journal
@@ -77,7 +78,7 @@ def run_sql(statement):
         (lambda path: path.write_text("Dear diary,\n" * 99), "some other kind of file"),
         (lambda path: path.write_bytes(path.read_bytes()[:5000]), "corrupt"),
         (lambda path: path.write_bytes(path.read_bytes()[:4096].ljust(path.stat().st_size, b"?")), "corrupt"),
-        (run_sql("PRAGMA user_version = 2"), "newer format version 2.*Upgrade"),
+        (run_sql("PRAGMA user_version = 4"), "newer format version 4.*Upgrade"),
         (lambda path: (path.unlink(), run_sql("CREATE TABLE orders (id)")(path)), "another program's database"),
     ],
 )
@@ -159,6 +160,51 @@ def test_a_lease_is_renewed_while_its_owner_blocks(open_store, outsider):
         time.sleep(0.005)
 
 
+@pytest.mark.real
+async def test_a_run_that_is_locked_out_for_longer_than_its_lease_keeps_its_session(path, outsider):
+    began, go, paid = anyio.Event(), anyio.Event(), []
+
+    async def pay():
+        paid.append(1)
+        began.set()
+        await go.wait()
+        return "paid"
+
+    store = {"type": "sqlite", "config": {"path": path, "lease_ms": 600}}
+    async with Agent(llm="mock", tools=[pay], session=store) as owner, Runtime(owner.runtime.config) as rival:
+        run = await owner.start("/tool pay", session_id="t")
+        await began.wait()
+        outsider.execute("BEGIN IMMEDIATE")
+        await anyio.sleep(1.5)
+        assert [(await each.session("t")).detail for each in (owner.runtime, rival)] == ["running"] * 2
+        outsider.execute("ROLLBACK")
+        assert await rival.recover() == []
+        go.set()
+        assert "paid" in (await run.result()).output and paid == [1]
+
+
+def test_the_log_is_copied_into_the_file_only_under_the_write_lock(path, open_store, outsider, monkeypatch):
+    """Before SQLite 3.51.3, any other checkpoint can overlap a restart of the log, and corrupt the file."""
+    connect, was_locked = sqlite3.connect, []
+
+    class Observed(sqlite3.Connection):
+        def execute(self, statement, *values):
+            if "wal_checkpoint" in statement:
+                with closing(connect(path, timeout=0)) as rival, pytest.raises(sqlite3.OperationalError):
+                    rival.execute("BEGIN IMMEDIATE")
+                was_locked.append(True)
+            return super().execute(statement, *values)
+
+    monkeypatch.setattr(sqlite3, "connect", lambda *args, **options: connect(*args, **options, factory=Observed))
+    store, sizes = open_store(), {path.stat().st_size}
+    store.acquire("t", "me")
+    for position in range(6):
+        store.append("t", "me", [Record(position, 0, "r", "note", f'"{"x" * 2_100_000}"')], False)
+        sizes.add(path.stat().st_size)
+    assert len(sizes) - 1 == len(was_locked) == 2
+    assert Path(f"{path}-wal").stat().st_size < 5_000_000 and len(store.read("t")) == 6
+
+
 async def test_a_locked_file_holds_up_neither_the_loop_nor_reads_nor_cancellation(path, outsider):
     async with agent_on(path) as agent:
         await agent.run("one", session_id="t")
@@ -228,16 +274,18 @@ def test_a_long_session_takes_no_more_steps_than_a_short_one(tmp_path, open_stor
     assert steps(500) == steps(10)
 
 
-def test_deleted_text_leaves_the_file(path, open_store):
+def test_deleted_text_leaves_the_file_and_its_log_at_once(path, open_store):
     store = open_store()
     store.acquire("s", "me")
     store.append("s", "me", [journal(1)[0]._replace(data='{"text":"my secret"}')], True)
     store.aclose()
     assert b"my secret" in path.read_bytes()
     store.acquire("s", "me")
+    store.append("s", "me", [journal(1)[1]._replace(data='{"text":"my secret too"}')], True)
+    log = Path(f"{path}-wal")
+    assert b"my secret" in log.read_bytes()
     store.delete("s", "me")
-    store.aclose()
-    assert b"my secret" not in path.read_bytes()
+    assert b"my secret" not in path.read_bytes() + log.read_bytes()
 
 
 async def test_file_tools_cannot_read_the_store(tmp_path):

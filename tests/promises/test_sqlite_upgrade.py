@@ -1,4 +1,4 @@
-"""From format 1 of the SQLite file to format 2, and programs of both on one file."""
+"""The upgrade of a SQLite file: raced, killed, refused and put off."""
 
 import shutil
 import sqlite3
@@ -13,6 +13,7 @@ from pathlib import Path
 import pytest
 
 from openagents import StoreError
+from openagents.builtins.stores import sqlite_file
 from openagents.builtins.stores.sqlite import SQLiteStore
 from openagents.journal.summary import summarize
 from tests.promises.stored import build
@@ -53,6 +54,7 @@ def assert_whole(store, count=4 * COPIES):
         assert astuple(info) == astuple(summarize(info.session_id, store.read(info.session_id)))
 
 
+@pytest.mark.real
 def test_stores_that_upgrade_together_all_list_every_session(path):
     barrier = threading.Barrier(3)
 
@@ -79,13 +81,14 @@ SQLiteStore(sys.argv[1]).summaries()
 """
 
 
+@pytest.mark.real
 @pytest.mark.parametrize("moment", ["CREATE TRIGGER run_ended", "DELETE FROM lagging WHERE session = 210"])
 def test_a_process_that_dies_in_the_upgrade_leaves_it_to_the_next(path, store, moment):
     assert subprocess.run([sys.executable, "-c", KILLED, path, moment]).returncode == 9
     assert_whole(store)
 
 
-def test_what_a_program_of_format_1_writes_is_listed(path, store):
+def test_what_is_written_by_hand_is_listed(path, store):
     [paused] = store.summaries(session_id="paused")
     last = store.last("paused")
     store.send_signal("paused", last.run_id, "stop")
@@ -115,14 +118,34 @@ def test_a_file_that_may_not_be_written_is_read_as_it_is(path, store, monkeypatc
     # As SQLite opens a file without write permission, which a test run as root cannot make.
     monkeypatch.setattr(sqlite3, "connect", lambda at, **options: connect(f"file:{at}?mode=ro", uri=True, **options))
     assert len(store.sessions()) == 4 * COPIES and store.read("paused")
-    for call in (
-        store.summaries, lambda: store.is_held("s"), lambda: store.read_after("s", 0), lambda: store.signals("s", "r"),
-        lambda: store.watch("s", print), lambda: store.watch_signals("s", print),
-        lambda: store.send_signal("s", "r", ""),
-    ):  # fmt: skip
-        with pytest.raises(NotImplementedError):
-            call()
+    assert store.read_after("paused", -1) == store.read("paused") and not store.is_held("paused")
+    with pytest.raises(NotImplementedError):  # so the runtime reads the sessions instead
+        store.summaries()
+    with pytest.raises(StoreError, match="may write"):
+        store.acquire("paused", "me")
     assert Path(path).read_bytes() == before
+
+
+def test_the_upgrade_waits_for_an_older_releases_runs_and_then_shuts_it_out(tmp_path, monkeypatch):
+    monkeypatch.setattr(sqlite_file, "PATIENCE_S", 0)
+    store = SQLiteStore(path := shutil.copy(FIXTURES / "journal-v2.db", tmp_path))
+    take_lease = "REPLACE INTO leases (name, owner, seat, expires) VALUES (x'73', 'old', 0, 9e9)"
+    Path(f"{path}-seats").mkdir()
+    with closing(sqlite3.connect(path)) as older, closing(sqlite3.connect(f"{path}-seats/0")) as seat:
+        seat.execute("BEGIN EXCLUSIVE")
+        older.executescript(take_lease)
+        with pytest.raises(StoreError, match=r"older release.*Stop"):
+            store.sessions()
+        assert older.execute("PRAGMA user_version").fetchall() == [(1,)]
+
+        older.executescript("DELETE FROM leases")
+        assert_whole(store, 4)
+        assert older.execute("PRAGMA user_version").fetchall() == [(3,)]
+        with pytest.raises(sqlite3.Error, match="Upgrade openagents"):
+            older.execute(take_lease)
+        with pytest.raises(sqlite3.Error, match="no such column"):
+            older.execute("SELECT summary FROM summaries")
+    store.aclose()
 
 
 @pytest.mark.anyio

@@ -5,7 +5,7 @@ import subprocess
 import sys
 import threading
 import time
-from dataclasses import astuple
+from dataclasses import astuple, replace
 
 import pytest
 
@@ -13,7 +13,7 @@ from openagents import Agent, Record, Reply, StoreError, ToolCall, Usage, regist
 from openagents.builtins.stores import watchers
 from openagents.builtins.stores.in_memory import InMemoryStore
 from openagents.builtins.stores.sqlite import SQLiteStore
-from openagents.journal.summary import summarize
+from openagents.journal.summary import Query, Summary, summarize
 from openagents.testing import call, check_session_store, scripted
 from openagents.testing.store_options import check_optional_methods
 
@@ -116,6 +116,52 @@ async def test_a_summary_agrees_with_the_runs(store):
         assert (info.status, info.turns, info.usage.tool_calls, info.usage.model_calls) == ("completed", 2, 1, 3)
 
 
+def test_running_calls_do_not_leave_a_page_of_doubts_short(store):
+    pay = "start", {"key": "/a", "call": {"tool": "pay", "id": "1"}}
+    for session_id in ("crashed", "running 1", "running 2"):
+        write(store, session_id, BEGIN, pay)
+    assert store.acquire("running 1", "me") and store.acquire("running 2", "me")
+    write(store, "paid", BEGIN, pay, ("result", {"key": "/a", "finished": True}))
+    assert [info.session_id for info in store.summaries(in_doubt=True, limit=1)] == ["crashed"]
+
+
+async def test_the_index_follows_a_change_of_metadata(store):
+    async with Agent(llm="mock", session=store) as agent:
+        await agent.run("hi", session_id="s", metadata={"tenant": "a", "plan": "free"})
+        await agent.runtime.set_metadata("s", {"tenant": "b"})
+    wanted = [{"tenant": "a"}, {"tenant": "b"}, {"plan": "free"}]
+    assert [len(store.summaries(where=where)) for where in wanted] == [0, 1, 1]
+
+
+class KnowsFormat2(InMemoryStore):
+    """Its index has no calls in doubt, and skips the kinds of record that came later."""
+
+    def summaries(self, *, session_id=None, status=None, where=None, limit=None, before=None, recoverable=False):
+        candidates = [
+            (name, Summary().fold(x for x in self.read(name) if x.kind != "metadata"), self.is_held(name))
+            for name in self.sessions()
+            if session_id in (None, name)
+        ]
+        found = Query(session_id, status, where, limit, before, recoverable).select(candidates)
+        return [replace(info, in_doubt=[]) for info in found]
+
+
+async def test_an_index_that_was_written_for_format_2_gives_right_answers():
+    async def pay():
+        raise TimeoutError
+
+    check_session_store(KnowsFormat2, max_examples=1)
+    async with Agent(llm="mock", tools=[pay], session=KnowsFormat2()) as agent:
+        runtime = agent.runtime
+        await agent.run("/tool pay", session_id="doubtful", metadata={"tenant": "a"})
+        await agent.run("hi", session_id="plain", metadata={"tenant": "a"})
+        assert [len(info.in_doubt) for info in await runtime.sessions()] == [0, 1]
+        assert await runtime.sessions(in_doubt=True, limit=1) == [await runtime.session("doubtful")]
+        await runtime.set_metadata("plain", {"tenant": "b"})
+        for tenant, session_id in (("a", "doubtful"), ("b", "plain")):
+            assert [info.session_id for info in await runtime.sessions(where={"tenant": tenant})] == [session_id]
+
+
 def test_damage_is_stored_and_spoils_only_its_own_session(store, caplog):
     damaged = [
         [("note", "{}")], [("begin", "{}")], [BEGIN, ("ask", "[" * 100_000)], [BEGIN, ("end", {"status": "odd"})],
@@ -147,6 +193,7 @@ def test_a_signal_to_a_run_that_has_ended_is_not_kept(store):
     assert store.signals("s", "r") == []
 
 
+@pytest.mark.real
 def test_the_optional_methods_conform(store):
     check_optional_methods([store, store])
 
@@ -160,6 +207,7 @@ sys.stdin.read()
 """
 
 
+@pytest.mark.real
 def test_a_watcher_hears_that_the_owner_has_died(store, place):
     if place == ("in_memory",):
         pytest.skip("no other process shares it")
@@ -202,8 +250,13 @@ def test_a_thousand_idle_watchers_share_one_thread_and_no_query_of_their_session
 
 
 class ForgetsMetadata(InMemoryStore):
-    def summaries(self, *, where=None, **filters):
-        return super().summaries(where=where and {"check": where["check"]}, **filters)
+    def summaries(self, *, where=None, in_doubt=False, **filters):
+        return super().summaries(where=where and {"check": where["check"]}, in_doubt=in_doubt, **filters)
+
+
+class IgnoresDoubts(InMemoryStore):
+    def summaries(self, *, in_doubt=False, **filters):
+        return super().summaries(**filters)
 
 
 class ConsumesSignals(InMemoryStore):
@@ -223,7 +276,7 @@ class WakesForAppends(InMemoryStore):
 @pytest.mark.parametrize(
     ("kind", "complaint"),
     [(ForgetsMetadata, "summaries with"), (ConsumesSignals, "signals"), (RepeatsThePosition, "read_after"),
-     (WakesForAppends, "woke for an append")],
+     (WakesForAppends, "woke for an append"), (IgnoresDoubts, "summaries with")],
 )  # fmt: skip
 def test_the_check_finds_a_broken_optional_method(kind, complaint):
     with pytest.raises(AssertionError, match=complaint):

@@ -78,3 +78,28 @@ async def test_a_conversation_goes_on(shop, session_id):
     *earlier, latest = [message.text for message in shop.requests[0].messages if message.role == "user"]
     assert earlier == SESSIONS[session_id][1]
     assert ("already happened" in latest) == (session_id == "rewound")
+
+
+async def test_calls_of_unknown_outcome_are_in_doubt(shop):
+    async with shop.clerk() as agent:
+        found = await agent.runtime.sessions(in_doubt=True)
+        banks = {info.session_id: [call.params["bank"] for call in info.in_doubt] for info in found}
+        assert banks == {
+            "abandoned": ["fatal"],
+            "crashed": ["fatal"],
+            "forked": ["slow"],
+            "rewound": ["slow"],
+            "timed-out": ["slow"],
+        }
+        for info in found:
+            await agent.runtime.settle(info.session_id, {info.in_doubt[0].id: {"result": "paid"}}, by="ops")
+        assert await agent.runtime.sessions(in_doubt=True) == []
+
+
+@pytest.mark.parametrize("session_id", ["abandoned", "crashed", "forked", "rewound", "timed-out"])
+async def test_a_repeat_of_one_waits_for_a_person(shop, session_id):
+    async with shop.clerk() as agent:
+        [doubt] = (await agent.runtime.session(session_id)).in_doubt
+        order = "pay slowly" if doubt.params["bank"] == "slow" else "pay fatally"
+        [repeat] = (await agent.run_detailed(order, session_id=session_id)).calls
+    assert ([*repeat.repeats], shop.ran) == ([doubt.id], [])

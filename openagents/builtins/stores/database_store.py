@@ -19,8 +19,13 @@ RECOVERABLE, DAMAGED = "recoverable", "damaged"
 STATES = {"completed": "completed", "closed": "closed", "paused": "paused", "unfinished": "unfinished",
           RECOVERABLE: "unfinished"}  # fmt: skip
 EVERY_SESSION = b""  # the tag that all have, beside one for each pair of their metadata
+IN_DOUBT = b"in doubt"  # the tag of those whose summary `is_doubtful`
 PREFIX_BYTES = 200  # as much of an id as an index holds
 CATCH_UP_SESSIONS = 200  # in one transaction, so that runs can write between two
+
+
+class ReadOnly(StoreError):
+    """The database may be read, and not written."""
 
 
 class Page(NamedTuple):
@@ -72,7 +77,10 @@ class DatabaseStore(ABC):
         recoverable: bool = False, in_doubt: bool = False,
     ) -> list[SessionInfo]:  # fmt: skip
         query = Query(session_id, status, where, limit, before, recoverable, in_doubt)
-        self._catch_up(session_id)
+        try:
+            self._catch_up(session_id)
+        except ReadOnly as error:
+            raise NotImplementedError("The index of sessions is behind, and this process may not write it.") from error
         rows = self._listed(_pages(query) if session_id is None else session_id)
         return query.select((name, Summary.from_json(text), is_held) for name, text, is_held in rows)
 
@@ -80,11 +88,9 @@ class DatabaseStore(ABC):
         return self._marks([session_id]).get(session_id, Mark()).is_held
 
     def watch(self, session_id: str, wake: Callable[[], None]) -> Callable[[], None]:
-        self._require_format_2()
         return self._poller.add(Watcher(session_id, wake, signals_only=False))
 
     def watch_signals(self, session_id: str, wake: Callable[[], None]) -> Callable[[], None]:
-        self._require_format_2()
         return self._poller.add(Watcher(session_id, wake, signals_only=True))
 
     def aclose(self) -> None:
@@ -92,10 +98,6 @@ class DatabaseStore(ABC):
         self._writer.close()
         self._leases.close()
         self._summaries.clear()
-
-    @abstractmethod
-    def _require_format_2(self) -> None:
-        """Raise `NotImplementedError` if the database is known to have stayed in format 1. It does no I/O."""
 
     @abstractmethod
     def _commit(self, batch: list[Change]) -> list[Any]: ...
@@ -123,11 +125,16 @@ class DatabaseStore(ABC):
 
 def _pages(query: Query) -> list[Page]:
     states = [state for state, status in STATES.items() if query.status is None or status in query.status]
-    tags = [_tag(pair) for pair in (query.where or {}).items()] or [EVERY_SESSION]
-    if query.recoverable:  # with no limit, since those that are running have yet to be taken out
-        pages = [Page(state, tags) for state in states if state == RECOVERABLE]
-    else:
-        pages = [Page(state, tags, query.limit) for state in states]
+    tags = [_tag(pair) for pair in (query.where or {}).items()]
+    if query.in_doubt:
+        tags.insert(0, IN_DOUBT)  # the first is looked up, so it should be the rarest
+    if query.recoverable:
+        states = [state for state in states if state == RECOVERABLE]
+    pages = []
+    for state in states:
+        # Those that are running have yet to be taken out, which would leave a page with a limit short.
+        is_sifted = query.recoverable or (query.in_doubt and state not in ("completed", "closed"))
+        pages.append(Page(state, tags or [EVERY_SESSION], None if is_sifted else query.limit))
     if query.before:
         pages = [page._replace(before=(query.before.updated, to_bytes(query.before.session_id))) for page in pages]
     return [*pages, Page(DAMAGED, [EVERY_SESSION], query.limit)]
@@ -138,7 +145,10 @@ def state_of(summary: Summary) -> str:
 
 
 def tags_of(summary: Summary) -> list[bytes]:
-    return [EVERY_SESSION, *map(_tag, summary.metadata.items())]
+    tags = [EVERY_SESSION, *map(_tag, summary.metadata.items())]
+    if summary.is_doubtful:
+        tags.append(IN_DOUBT)
+    return tags
 
 
 def _tag(pair: tuple[str, str]) -> bytes:
@@ -155,7 +165,15 @@ def fold_rows(summary: Summary, rows: Iterable[Sequence[Any]], next_position: in
     return summary
 
 
-def not_upgraded(place: object) -> NotImplementedError:
-    return NotImplementedError(
-        f"The session store in {place} has no index of sessions, and this process may not add it."
+def in_use_by_older_release(place: object) -> str:
+    return (
+        f"The session store in {place} needs an upgrade, which would cut off the runs that an older release of "
+        "openagents is executing on it. Stop that release's processes, and try again."
     )
+
+
+def quoting(kind: type[StoreError], what: str, fault: object, advice: str) -> StoreError:
+    """A driver's words may name a host or hold a row, so the error's summary leaves them out."""
+    error = kind(f"{what}: {str(fault).rstrip('.')}. {advice}")
+    error.summary = f"{what}. {advice}"
+    return error

@@ -13,15 +13,7 @@ from pydantic import Field, NonNegativeInt, PositiveInt
 from openagents import LeaseLost, Record, StoreError, session_store
 from openagents.builtins.extras import require
 from openagents.builtins.stores import postgres_statements as sql
-from openagents.builtins.stores.database_store import (
-    PREFIX_BYTES,
-    DatabaseStore,
-    Page,
-    fold_rows,
-    not_upgraded,
-    state_of,
-    tags_of,
-)
+from openagents.builtins.stores.database_store import PREFIX_BYTES, DatabaseStore, Page, fold_rows, state_of, tags_of
 from openagents.builtins.stores.group_commit import Change
 from openagents.builtins.stores.leases import Lease
 from openagents.builtins.stores.rows import to_bytes, to_last, to_records, to_session_ids, to_text
@@ -29,7 +21,6 @@ from openagents.builtins.stores.watchers import Mark
 from openagents.journal.summary import Summary
 
 PLACE = "PostgreSQL"
-READ_ONLY = "25006"  # the SQLSTATE
 
 
 @session_store(name="postgres")
@@ -65,11 +56,11 @@ class PostgresStore(DatabaseStore):
             nonlocal attempts
             attempts += 1
             for change in batch:
-                if change.records and connection.has_format_2 and change not in folded:
+                if change.records and change not in folded:
                     folded[change] = self._summary_before(connection, change, keys[change]).fold(change.records)
             changes = json.dumps([_described(change, keys[change], folded.get(change)) for change in batch])
             values = {"changes": changes, "process": self._database.process, "lease": self._lease}
-            return list(connection.execute(sql.COMMIT[connection.has_format_2], values, prepare=True).fetchall())
+            return list(connection.execute(sql.COMMIT, values, prepare=True).fetchall())
 
         succeeded = {key: rest for key, *rest in self._database.run(apply)}
         outcomes: list[Any] = []
@@ -110,7 +101,17 @@ class PostgresStore(DatabaseStore):
 
     def _renew(self, leases: list[Lease]) -> None:
         sessions, owners = [_key(session_id) for session_id, _ in leases], [owner for _, owner in leases]
-        self._database.run(lambda db: db.execute(sql.RENEW, (sessions, owners)), urgent=True)
+
+        def extend(connection: Any) -> None:
+            from psycopg.errors import LockNotAvailable
+
+            try:
+                connection.execute(sql.RENEW, (sessions, owners))
+            except LockNotAvailable:
+                connection.execute(sql.NOTE_WAITING, [self._database.process])
+                connection.execute(sql.FORGET_OLD_NOTES)
+
+        self._database.run(extend, urgent=True)
 
     def read(
         self, session_id: str, *, turns: range | None = None, kind: str | None = None, run_id: str | None = None
@@ -135,7 +136,7 @@ class PostgresStore(DatabaseStore):
     def delete(self, session_id: str, owner: str) -> None:
         self._summaries.pop((session_id, owner), None)
         lease = _key(session_id), owner
-        if not self._database.run(lambda db: db.execute(sql.DELETE[db.has_format_2], lease).rowcount):
+        if not self._database.run(lambda db: db.execute(sql.DELETE, lease).rowcount):
             raise _lost(session_id)
 
     def read_after(self, session_id: str, position: int) -> list[Record]:
@@ -149,20 +150,12 @@ class PostgresStore(DatabaseStore):
     def signals(self, session_id: str, run_id: str) -> list[str]:
         return [to_text(data) for (data,) in self._query(sql.SIGNALS, (_key(session_id), _key(run_id)))]
 
-    def _require_format_2(self) -> None:
-        if self._database.lacks_format_2:
-            raise not_upgraded(PLACE)
-
     def _query(self, query: str, values: Any = None) -> list[Any]:
         def ask(connection: Any) -> list[Any]:
-            if self._database.lacks_format_2:
-                return []
             cursor = connection.execute(query, values)
             return list(cursor.fetchall()) if cursor.description else []
 
-        rows = self._database.run(ask)
-        self._require_format_2()
-        return rows
+        return self._database.run(ask)
 
     def _catch_up(self, session_id: str | None) -> None:
         def fold(connection: Any) -> None:
@@ -175,12 +168,7 @@ class PostgresStore(DatabaseStore):
 
         comparison, key = (">", b"") if session_id is None else ("=", _key(session_id))
         while lagging := self._query(sql.LAGGING.format(comparison), [key]):
-            try:
-                self._database.run(fold)
-            except StoreError as error:
-                if getattr(error.__cause__, "sqlstate", None) == READ_ONLY:
-                    raise not_upgraded(PLACE) from error
-                raise
+            self._database.run(fold)
             if session_id is not None:
                 return
             key = lagging[-1][0]
@@ -196,7 +184,6 @@ class PostgresStore(DatabaseStore):
         return [
             (session_id, summary, is_held)
             for name, summary, is_held in self._query(query, values)
-            if summary  # a program of format 1 may have begun it just now
             for session_id in to_session_ids([[name]], PLACE)
         ]
 

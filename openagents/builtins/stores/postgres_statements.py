@@ -8,10 +8,27 @@ RECONNECT_GRACE_MS = 3000
 
 # Time is the server's, and a lease's age is counted from its start at most: no owner could renew before that.
 AGE = "clock_timestamp() - greatest(held.renewed, pg_postmaster_start_time())"
+# A process that another's lock keeps from renewing says so where no lock can stop it: it takes an advisory lock whose
+# two keys are half of its own number, and the time.
+NOTE_WAITING = """
+    SELECT pg_advisory_lock_shared(
+        %s::bigint::bit(32)::int, ceil(extract(epoch FROM clock_timestamp()))::bigint::bit(32)::int
+    )
+"""
+NOTES = "pg_locks WHERE locktype = 'advisory' AND objsubid = 2 AND mode = 'ShareLock'"
+FORGET_OLD_NOTES = f"""
+    SELECT pg_advisory_unlock_shared(classid::int, objid::int) FROM (
+        SELECT classid, objid FROM {NOTES} AND pid = pg_backend_pid() ORDER BY objid DESC OFFSET 1
+    ) AS old
+"""
 IS_LIVE = f"""CASE
-    WHEN held.owner IS NULL OR {AGE} > held.lease THEN false
+    WHEN held.owner IS NULL THEN false
+    WHEN {AGE} > held.lease THEN EXISTS (
+        SELECT FROM {NOTES} AND classid::int = held.process_lock::bit(32)::int
+            AND to_timestamp(objid::bigint) + held.lease > clock_timestamp()
+    )
     WHEN {AGE} <= '{RECONNECT_GRACE_MS} ms' THEN true
-    ELSE held.process IN (
+    ELSE held.process_lock IN (
         SELECT classid::bigint << 32 | objid::bigint FROM pg_locks
         WHERE locktype = 'advisory' AND objsubid = 1 AND mode = 'ShareLock'
     )
@@ -52,34 +69,32 @@ UNSIGNAL = """
     )
 """
 OWNS = "held.session = changes.session AND held.owner = changes.owner"
-
-
-def _commit(format_2: bool) -> str:
-    """Gives a row for each append and each lease that succeeded: for a lease, with the summary and the last record."""
-    return f"""
+# Gives a row for each append and each lease that succeeded: for a lease, with the summary and the last record.
+COMMIT = f"""
     WITH {CHANGES},
     taken AS (
-        INSERT INTO openagents_sessions AS held (session, session_id, owner, process, lease, renewed)
+        INSERT INTO openagents_sessions AS held (session, session_id, owner, process_lock, lease, renewed)
         SELECT session, session_id, owner, %(process)s, %(lease)s, clock_timestamp() FROM changes
         WHERE method = 'acquire'
         ON CONFLICT (session) DO UPDATE
-        SET (owner, process, lease, renewed) = (excluded.owner, excluded.process, excluded.lease, excluded.renewed)
+        SET (owner, process_lock, lease, renewed) =
+            (excluded.owner, excluded.process_lock, excluded.lease, excluded.renewed)
         WHERE held.owner = excluded.owner OR NOT {IS_LIVE}
-        RETURNING session, next_position, {"summary" if format_2 else "NULL::text AS summary"}
+        RETURNING session, next_position, folded
     ),
     emptied AS (
         DELETE FROM openagents_sessions held USING changes WHERE method = 'release' AND {OWNS} AND next_position = 0
     ),
     released AS (
-        UPDATE openagents_sessions held SET (owner, process, lease, renewed) = (NULL, NULL, NULL, NULL)
+        UPDATE openagents_sessions held SET (owner, process_lock, lease, renewed) = (NULL, NULL, NULL, NULL)
         FROM changes WHERE method = 'release' AND {OWNS} AND next_position > 0
     ),
     moved AS (
-        UPDATE openagents_sessions held SET next_position = next, renewed = clock_timestamp()
-            {", summarized = next, summary = changes.summary" if format_2 else ""}
+        UPDATE openagents_sessions held
+        SET next_position = next, renewed = clock_timestamp(), summarized = next, folded = changes.summary
         FROM changes WHERE method = 'append' AND {OWNS} AND next_position = first RETURNING changes.*
     ),
-    {f"{RELIST}, {UNSIGNAL}," if format_2 else ""}
+    {RELIST}, {UNSIGNAL},
     added AS (
         INSERT INTO openagents_records (session, position, turn, run, run_id, kind, data)
         SELECT session, record.* FROM moved, json_to_recordset(records)
@@ -89,32 +104,22 @@ def _commit(format_2: bool) -> str:
         SELECT {COLUMNS} FROM openagents_records WHERE session = taken.session {NEWEST}
     ) AS last ON true
     UNION ALL SELECT session, NULL, NULL, NULL, NULL, NULL, NULL, NULL FROM moved
-    """
-
-
-COMMIT = {format_2: _commit(format_2) for format_2 in (False, True)}
+"""
 RENEW = """
     UPDATE openagents_sessions SET renewed = clock_timestamp() WHERE session IN (
-        SELECT session FROM openagents_sessions WHERE session = ANY(%b) AND owner = ANY(%b) FOR UPDATE SKIP LOCKED
+        SELECT session FROM openagents_sessions WHERE session = ANY(%b) AND owner = ANY(%b) ORDER BY session FOR UPDATE
     )
 """
-
-
-def _delete(format_2: bool) -> str:
-    tables = ("records", "listing", "signals") if format_2 else ("records",)
-    deletions = (
-        f"{table} AS (DELETE FROM openagents_{table} WHERE session = (SELECT session FROM emptied))" for table in tables
-    )
-    return f"""
+DELETE = """
     WITH emptied AS (
-        UPDATE openagents_sessions SET next_position = 0 {", summarized = 0, summary = NULL" if format_2 else ""}
+        UPDATE openagents_sessions SET next_position = 0, summarized = 0, folded = NULL
         WHERE session = %s AND owner = %s RETURNING session
-    ), {", ".join(deletions)}
+    ),
+    records AS (DELETE FROM openagents_records WHERE session = (SELECT session FROM emptied)),
+    listing AS (DELETE FROM openagents_listing WHERE session = (SELECT session FROM emptied)),
+    signals AS (DELETE FROM openagents_signals WHERE session = (SELECT session FROM emptied))
     SELECT FROM emptied
-    """
-
-
-DELETE = {format_2: _delete(format_2) for format_2 in (False, True)}
+"""
 
 # The turn of the record before the position lets the primary key find what follows it.
 FROM_POSITION = f"""
@@ -129,21 +134,21 @@ UNSEEN = f"""
     FROM openagents_records WHERE {FROM_POSITION} AND position < %(next)s ORDER BY turn, position
 """
 LAGGING = f"""
-    SELECT session, session_id, summarized, next_position, summary FROM openagents_sessions
+    SELECT session, session_id, summarized, next_position, folded FROM openagents_sessions
     WHERE summarized <> next_position AND session {{}} %s ORDER BY session LIMIT {CATCH_UP_SESSIONS}
 """
 CATCH_UP = f"""
     WITH {CHANGES},
     moved AS (
-        UPDATE openagents_sessions held SET summarized = next, summary = changes.summary FROM changes
+        UPDATE openagents_sessions held SET summarized = next, folded = changes.summary FROM changes
         WHERE held.session = changes.session AND summarized = first AND next_position >= next RETURNING changes.*
     ), {RELIST}
     SELECT
 """
 HAS_TAG = "AND EXISTS (SELECT FROM openagents_listing other WHERE other.session = listing.session AND other.tag = %s)"
-ONE = f"SELECT session_id, summary, {IS_LIVE} FROM openagents_sessions held WHERE session = %s AND next_position > 0"
+ONE = f"SELECT session_id, folded, {IS_LIVE} FROM openagents_sessions held WHERE session = %s AND next_position > 0"
 PAGE = f"""(
-    SELECT session_id, summary, {IS_LIVE} FROM openagents_listing listing JOIN openagents_sessions held USING (session)
+    SELECT session_id, folded, {IS_LIVE} FROM openagents_listing listing JOIN openagents_sessions held USING (session)
     WHERE state = %s AND tag = %s {{}} AND (updated, prefix) <= (%s, %s) AND (updated, session_id) < (%s, %s)
         AND next_position > 0
     ORDER BY updated DESC, prefix DESC, session_id DESC LIMIT %s

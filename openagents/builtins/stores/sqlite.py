@@ -9,13 +9,13 @@ from typing import Any
 
 from pydantic import PositiveInt
 
-from openagents import ConfigError, Host, LeaseLost, Record, StoreError, session_store
+from openagents import ConfigError, Host, LeaseLost, Record, session_store
 from openagents.builtins.stores import sqlite_index
-from openagents.builtins.stores.database_store import CATCH_UP_SESSIONS, DatabaseStore, Page, not_upgraded
+from openagents.builtins.stores.database_store import CATCH_UP_SESSIONS, DatabaseStore, Page
 from openagents.builtins.stores.group_commit import AGAIN, Change
 from openagents.builtins.stores.leases import Lease
 from openagents.builtins.stores.rows import to_bytes, to_last, to_records, to_session_ids, to_text
-from openagents.builtins.stores.sqlite_file import PATIENCE_S, Locked, SessionFile, is_read_only
+from openagents.builtins.stores.sqlite_file import PATIENCE_S, Locked, SessionFile
 from openagents.builtins.stores.sqlite_index import FROM_POSITION, LEASE, NAME, NEWEST
 from openagents.builtins.stores.watchers import Mark
 from openagents.journal.summary import Summary
@@ -59,14 +59,14 @@ class SQLiteStore(DatabaseStore):
         super().__init__(lease_ms)
         self._locked_from = self._locked_until = 0.0
         if host:
-            host.private_paths |= {Path(f"{file.path}{end}") for end in ("", "-wal", "-shm", "-journal")} | {file.seats}
+            host.private_paths |= {Path(f"{file.path}{end}") for end in ("", "-wal", "-shm", "-journal", "-seats")}
 
     def _commit(self, batch: list[Change]) -> list[Any]:
         folded: dict[Lease, Summary] = {}
 
         def apply(connection: Connection) -> list[Any]:
             folded.clear()
-            seat = self._file.seat(connection) if any(change.method == "acquire" for change in batch) else -1
+            seat = self._file.seats.take(connection) if any(change.method == "acquire" for change in batch) else -1
             connection.execute("BEGIN IMMEDIATE")
             return [self._apply(connection, change, seat, folded) for change in batch]
 
@@ -101,19 +101,23 @@ class SQLiteStore(DatabaseStore):
             connection.execute("DELETE FROM leases WHERE name = ? AND owner = ?", (name, change.owner))
             return None
         theirs = connection.execute(f"SELECT {LEASE} FROM leases WHERE name = ?", [name]).fetchone()
-        if theirs and theirs[0] != change.owner and self._is_live(change.session_id, theirs, self._file.is_vacant):
+        is_anothers = theirs and theirs[0] != change.owner
+        if is_anothers and self._is_live(change.session_id, theirs, self._file.seats.is_vacant):
             return False, None
-        lease = name, change.owner, seat, time.time() + self._lease_s
-        connection.execute("REPLACE INTO leases (name, owner, seat, expires) VALUES (?, ?, ?, ?)", lease)
+        lease = name, change.owner, seat, time.time() + self._lease_s, self._lease_s
+        connection.execute("REPLACE INTO leases (name, owner, seat, expires, seconds) VALUES (?, ?, ?, ?, ?)", lease)
         last = connection.execute(f"SELECT {COLUMNS} FROM records WHERE {OF_SESSION} {NEWEST}", [name]).fetchone()
         return True, to_last(last, change.session_id, str(self._file.path))
 
     def _is_live(self, session_id: str, lease: Any, is_vacant: Callable[[int], bool]) -> bool:
-        owner, seat, expires = lease
-        if owner is None or expires <= time.time():
+        owner, seat, expires, seconds = lease
+        if owner is None:
             return False
-        # One in our own seat that we do not hold is one that a failing disk did not let us release.
-        return (session_id, owner) in self._leases if seat == self._file.own_seat else not is_vacant(seat)
+        if seat == self._file.seats.own:
+            return (session_id, owner) in self._leases  # if not, a failing disk did not let us release it
+        now = time.time()
+        has_lapsed = expires <= now and self._file.seats.last_waited(seat) + seconds <= now
+        return not has_lapsed and not is_vacant(seat)
 
     def _insert(self, connection: Connection, change: Change, folded: dict[Lease, Summary]) -> LeaseLost | None:
         name, lease, records = to_bytes(change.session_id), (change.session_id, change.owner), change.records
@@ -175,6 +179,7 @@ class SQLiteStore(DatabaseStore):
             connection.execute("DELETE FROM signals WHERE name = ?", [name])
 
         self._file.write(remove, durable=True)
+        self._file.empty_log()
 
     def read_after(self, session_id: str, position: int) -> list[Record]:
         query = f"SELECT {COLUMNS} FROM records WHERE {FROM_POSITION}"
@@ -184,30 +189,14 @@ class SQLiteStore(DatabaseStore):
 
     def send_signal(self, session_id: str, run_id: str, data: str) -> None:
         run = to_bytes(session_id), to_bytes(run_id)
-
-        def insert(connection: Connection) -> None:
-            self._require_format_2()
-            connection.execute(SEND, (*run, to_bytes(data), *run))
-
-        self._file.write(insert, durable=True)
+        self._file.write(lambda db: db.execute(SEND, (*run, to_bytes(data), *run)), durable=True)
 
     def signals(self, session_id: str, run_id: str) -> list[str]:
         query = "SELECT data FROM signals WHERE name = ? AND run_id = ? ORDER BY id"
         return [to_text(data) for (data,) in self._query(query, (to_bytes(session_id), to_bytes(run_id)))]
 
-    def _require_format_2(self) -> None:
-        if self._file.lacks_format_2:
-            raise not_upgraded(self._file.path)
-
-    def _read_format_2(self, work: Callable[[Connection], list[Any]]) -> list[Any]:
-        def checked(connection: Connection) -> list[Any]:
-            self._require_format_2()
-            return work(connection)
-
-        return self._file.read(checked)
-
     def _query(self, query: str, values: Any = ()) -> list[Any]:
-        return self._read_format_2(lambda connection: connection.execute(query, values).fetchall())
+        return self._file.read(lambda connection: connection.execute(query, values).fetchall())
 
     def _catch_up(self, session_id: str | None) -> None:
         condition, values = ("", []) if session_id is None else (f"AND {OF_SESSION}", [to_bytes(session_id)])
@@ -222,17 +211,12 @@ class SQLiteStore(DatabaseStore):
         while lagging := self._query(query, [done, *values]):
             if done:
                 time.sleep(0.02)  # SQLite's lock has no queue, so other processes need a gap to get it
-            try:
-                self._file.write(fold)
-            except StoreError as error:
-                if is_read_only(error.__cause__):
-                    raise not_upgraded(self._file.path) from error
-                raise
+            self._file.write(fold)
             [done] = lagging[-1]
 
     def _listed(self, wanted: list[Page] | str) -> list[tuple[str, bytes, bool]]:
         def read(connection: Connection) -> list[tuple[str, bytes, bool]]:
-            is_vacant = cache(self._file.is_vacant)
+            is_vacant = cache(self._file.seats.is_vacant)
             rows = sqlite_index.listed(connection, to_bytes(wanted) if isinstance(wanted, str) else wanted)
             return [
                 (session_id, summary, self._is_live(session_id, lease, is_vacant))
@@ -240,7 +224,7 @@ class SQLiteStore(DatabaseStore):
                 for session_id in to_session_ids([[name]], "SQLite")
             ]
 
-        return self._read_format_2(read)
+        return self._file.read(read)
 
     def _clock(self) -> object:
         return self._file.clock()
@@ -251,7 +235,7 @@ class SQLiteStore(DatabaseStore):
 
     def _marks(self, session_ids: Collection[str]) -> Mapping[str, Mark]:
         def read(connection: Connection) -> Iterator[tuple[str, Mark]]:
-            names, is_vacant = [*map(to_bytes, session_ids)], cache(self._file.is_vacant)
+            names, is_vacant = [*map(to_bytes, session_ids)], cache(self._file.seats.is_vacant)
             for start in range(0, len(names), MAX_VARIABLES):
                 some = names[start : start + MAX_VARIABLES]
                 rows = connection.execute(MARKS.format(", ".join(["(?)"] * len(some))), some).fetchall()
@@ -259,7 +243,7 @@ class SQLiteStore(DatabaseStore):
                     session_id = to_text(name)
                     yield session_id, Mark((position, releases, lease[0]), self._is_live(session_id, lease, is_vacant))
 
-        return dict(self._read_format_2(lambda connection: [*read(connection)]))
+        return dict(self._file.read(lambda connection: [*read(connection)]))
 
     def aclose(self) -> None:
         super().aclose()

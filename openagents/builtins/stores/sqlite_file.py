@@ -1,4 +1,4 @@
-"""A SQLite file of sessions: its format, its connections, and which of its users are alive."""
+"""A SQLite file of sessions: its connections, its locks and its log."""
 
 import os
 import sqlite3
@@ -6,66 +6,32 @@ import threading
 import time
 import weakref
 from collections.abc import Callable
-from contextlib import closing
-from itertools import count
+from contextlib import closing, suppress
 from pathlib import Path
 from queue import Empty, LifoQueue
 from sqlite3 import Connection
 from typing import TypeVar
 
 from openagents import StoreError
-from openagents.builtins.private_files import create_file, create_folder
+from openagents.builtins.stores import sqlite_schema as schema
+from openagents.builtins.stores.database_store import ReadOnly, in_use_by_older_release, quoting
+from openagents.builtins.stores.sqlite_seats import Seats, code_of, open_file
 
 T = TypeVar("T")
+Pool = LifoQueue[Connection | None]
 
-APPLICATION_ID = int.from_bytes(b"OAgt")
-VERSION = 1  # the oldest format whose programs can use the file: format 2 only adds to it
-SCHEMA = (
-    "CREATE TABLE sessions (id INTEGER PRIMARY KEY, name BLOB NOT NULL UNIQUE)",
-    "CREATE TABLE records (session INTEGER NOT NULL, position INTEGER NOT NULL, turn INTEGER NOT NULL,"
-    " run_id BLOB NOT NULL, kind TEXT NOT NULL, data TEXT NOT NULL)",
-    "CREATE INDEX records_by_turn ON records (session, turn, position, kind)",
-    "CREATE INDEX records_by_run ON records (session, run_id)",
-    "CREATE TABLE leases (name BLOB PRIMARY KEY, owner TEXT NOT NULL, seat INTEGER NOT NULL, expires REAL NOT NULL)"
-    " WITHOUT ROWID",
-    f"PRAGMA application_id = {APPLICATION_ID}",
-    f"PRAGMA user_version = {VERSION}",
-)
-FORGET = """
-    DELETE FROM summaries WHERE session = OLD.{0}; DELETE FROM listing WHERE session = OLD.{0};
-"""
-# The triggers keep these tables true when a program of format 1, or someone by hand, changes the others.
-FORMAT_2 = (
-    "CREATE TABLE summaries (session INTEGER PRIMARY KEY, position INTEGER NOT NULL, summary TEXT NOT NULL,"
-    " releases INTEGER NOT NULL DEFAULT 0)",
-    "CREATE TABLE listing (session INTEGER, tag BLOB, state TEXT NOT NULL, updated REAL NOT NULL,"
-    " prefix BLOB NOT NULL, PRIMARY KEY (session, tag)) WITHOUT ROWID",
-    "CREATE INDEX listing_by_time ON listing (state, tag, updated, prefix)",
-    "CREATE TABLE lagging (session INTEGER PRIMARY KEY)",
-    "INSERT INTO lagging SELECT id FROM sessions",
-    "CREATE TABLE signals (id INTEGER PRIMARY KEY AUTOINCREMENT, name BLOB NOT NULL, run_id BLOB NOT NULL,"
-    " data BLOB NOT NULL)",
-    "CREATE INDEX signals_by_run ON signals (name, run_id)",
-    """CREATE TRIGGER record_added AFTER INSERT ON records
-        WHEN NOT EXISTS (SELECT 1 FROM summaries WHERE session = NEW.session AND position > NEW.position)
-        BEGIN INSERT OR IGNORE INTO lagging VALUES (NEW.session); END""",
-    """CREATE TRIGGER run_ended AFTER INSERT ON records WHEN NEW.kind = 'end' BEGIN
-        DELETE FROM signals WHERE name = (SELECT name FROM sessions WHERE id = NEW.session) AND run_id = NEW.run_id;
-        END""",
-    *(
-        f"""CREATE TRIGGER record_{event.lower()}d AFTER {event} ON records
-        BEGIN {FORGET.format("session")} INSERT OR IGNORE INTO lagging VALUES (OLD.session); END"""
-        for event in ("UPDATE", "DELETE")
-    ),
-    f"""CREATE TRIGGER session_deleted AFTER DELETE ON sessions BEGIN {FORGET.format("id")}
-        DELETE FROM lagging WHERE session = OLD.id; DELETE FROM signals WHERE name = OLD.name; END""",
-    """CREATE TRIGGER lease_released AFTER DELETE ON leases BEGIN
-        UPDATE summaries SET releases = releases + 1 WHERE session = (SELECT id FROM sessions WHERE name = OLD.name);
-        END""",
-)
 READERS = 8
+LOG_BYTES = 4_000_000  # a write-ahead log that is longer is copied into the file
+WRITER_SETTINGS = (
+    "journal_mode = WAL",  # a backup that is put back may not have it
+    "synchronous = NORMAL",
+    "fullfsync = ON",
+    "secure_delete = ON",
+    f"journal_size_limit = {LOG_BYTES}",
+)
 # A lock is waited for in short tries, so that a caller can give up between them.
 TRY_S, PATIENCE_S = 0.1, 30.0
+CHECK_THE_PATH = "Check that the path is a file in a folder that you may write."
 ADVICE = {
     "SQLITE_BUSY": f"Another process has kept it locked for {PATIENCE_S:.0f} s: end or continue that process.",
     "SQLITE_CORRUPT": "It is corrupt: restore a backup, or choose another path.",
@@ -76,76 +42,136 @@ ADVICE = {
 
 
 class Locked(StoreError):
-    """Another connection kept the lock for as long as the caller would wait."""
+    """Another process kept the file to itself for as long as the caller would wait."""
 
 
 class SessionFile:
     """One connection writes and several read, so that no read queues behind a write that waits.
 
-    A process that takes leases sits in a *seat*: an empty numbered file that it keeps locked. The
-    system unlocks it when the process dies, which no reused process id can disguise.
+    Use `seats` only within `read` or `write`, since a fork waits for those.
     """
 
     def __init__(self, path: Path) -> None:
-        self.path, self.seats = path, Path(f"{path}-seats")
-        self._seat: tuple[int, Connection] | None = None
+        self.path = path
+        self.seats = Seats(Path(f"{path}-seats"))
+        self._log = Path(f"{path}-wal")
         self._durable = False
-        self.lacks_format_2 = False  # known once a connection is open
         self._open_pools()
         with _pausing:
             _files.add(self)
 
     def read(self, query: Callable[[Connection], list[T]]) -> list[T]:
-        return self._use(self._readers, query, PATIENCE_S, create=False) or []
+        return self._use(self._readers, query, PATIENCE_S, writes=False) or []
 
     def clock(self) -> list[object]:
         """A value that changes with every commit. SQLite counts for each connection, so this has one of its own."""
-        return self._use(self._clock, _data_version, PATIENCE_S, create=False) or []
+        return self._use(self._clock, _data_version, PATIENCE_S, writes=False) or []
 
     def write(self, change: Callable[[Connection], T], *, durable: bool = False, wait: bool = True) -> T:
         """Apply `change`, and commit a transaction that it began. It is called again if the file is locked."""
 
         def commit(connection: Connection) -> T:
+            if self._log_size() > LOG_BYTES:
+                self._checkpoint(connection)
             if durable != self._durable:
                 connection.execute(f"PRAGMA synchronous = {'FULL' if durable else 'NORMAL'}")
                 self._durable = durable
             with connection:
                 return change(connection)
 
-        return self._use(self._writer, commit, PATIENCE_S if wait else 0, create=True)  # type: ignore[return-value]
+        return self._use(self._writer, commit, PATIENCE_S if wait else 0, writes=True)  # type: ignore[return-value]
 
-    def _use(
-        self, pool: LifoQueue[Connection | None], work: Callable[[Connection], T], patience: float, create: bool
-    ) -> T | None:
+    def empty_log(self) -> None:
+        """Leave no copy of deleted text, unless a reader still needs it: then a later checkpoint sees to it."""
+
+        def restart(connection: Connection) -> None:
+            self._checkpoint(connection)
+            connection.execute("PRAGMA journal_size_limit = 0")
+            try:
+                connection.execute(f"PRAGMA user_version = {schema.VERSION}")  # any write restarts and cuts the log
+            finally:
+                connection.execute(f"PRAGMA journal_size_limit = {LOG_BYTES}")
+
+        with suppress(StoreError):
+            self.write(restart, durable=True, wait=False)
+
+    def _log_size(self) -> int:
+        try:
+            return self._log.stat().st_size
+        except FileNotFoundError:
+            return 0
+
+    def _checkpoint(self, writer: Connection) -> None:
+        """Copy the log into the file, while holding the write lock.
+
+        Before SQLite 3.51.3, a checkpoint that overlaps another connection's restart of the log corrupts the file.
+        Only a writer restarts it. A connection in a transaction cannot checkpoint, so this takes a second one.
+        """
+        writer.execute("BEGIN IMMEDIATE")
+        try:
+            # After a failure the log is still whole, and the next write tries again.
+            with suppress(sqlite3.Error), closing(open_file(self.path, 0)) as copier:
+                copier.execute("PRAGMA fullfsync = ON")
+                copier.execute("PRAGMA wal_checkpoint(PASSIVE)")
+        finally:
+            writer.rollback()
+
+    def _use(self, pool: Pool, work: Callable[[Connection], T], patience: float, writes: bool) -> T | None:
         deadline = time.monotonic() + patience
         while True:
             with _pausing:  # a fork waits for every connection, and a busy caller would keep taking one first
                 pass
             try:
-                connection = pool.get(timeout=TRY_S)
-                try:
-                    if connection is None and not create and not self.path.exists():
-                        return None
-                    connection = connection or self._connect(writer=create)
-                    return work(connection)
-                finally:
-                    pool.put(connection)
+                return self._try(pool, work, writes)
+            except Locked:
+                time.sleep(TRY_S)  # so that the older release gets the lock, and finishes its runs
+                if time.monotonic() >= deadline:
+                    raise
             except (Empty, sqlite3.Error, OSError, UnicodeDecodeError, OverflowError) as error:
-                if not (isinstance(error, Empty) or _code(error) == "SQLITE_BUSY"):
-                    advice = ADVICE.get(_code(error), "Check that the path is a file in a folder that you may write.")
-                    raise StoreError(f"The session store {self.path} failed: {error}. {advice}") from error
+                if not (isinstance(error, Empty) or code_of(error) == "SQLITE_BUSY"):
+                    kind = ReadOnly if code_of(error) == "SQLITE_READONLY" else StoreError
+                    advice = ADVICE.get(code_of(error), CHECK_THE_PATH)
+                    raise quoting(kind, f"The session store {self.path} failed", error, advice) from error
+                if writes:
+                    self.seats.note_waiting()
                 if time.monotonic() >= deadline:
                     raise Locked(f"The session store {self.path} is locked. {ADVICE['SQLITE_BUSY']}") from error
             time.sleep(0.002)  # SQLite refuses some locks without waiting, such as the one that switches to WAL
 
-    def _connect(self, writer: bool) -> Connection:
-        connection = _open(self.path, TRY_S)
+    def _try(self, pool: Pool, work: Callable[[Connection], T], writes: bool) -> T | None:
+        connection = pool.get(timeout=TRY_S)
         try:
-            if self._is_blank(connection):
-                connection.execute("PRAGMA journal_mode = WAL")
-            self._upgrade(connection)
-            if writer:  # a backup that is put back may not be in WAL mode
-                for setting in ("journal_mode = WAL", "synchronous = NORMAL", "fullfsync = ON", "secure_delete = ON"):
+            if connection is None:
+                if not writes and not self.path.exists():
+                    return None
+                if self._is_sealed():
+                    return self._use_sealed(work, writes)
+                connection = self._connect(writes)
+            return work(connection)
+        finally:
+            pool.put(connection)
+
+    def _is_sealed(self) -> bool:
+        """Whether the file is read-only and nobody has it open. SQLite would make a log for it, or fail to."""
+        is_writable = os.access(self.path, os.W_OK) and os.access(self.path.parent, os.W_OK)
+        return not is_writable and self.path.is_file() and not self._log.exists()
+
+    def _use_sealed(self, work: Callable[[Connection], T], writes: bool) -> T:
+        """Such a connection would miss another user's later writes, so it is not kept."""
+        if writes:
+            raise ReadOnly(f"The session store {self.path} is read-only. {CHECK_THE_PATH}")
+        with closing(sqlite3.connect(f"{self.path.as_uri()}?immutable=1", uri=True)) as connection:
+            if schema.version_of(connection, self.path) != schema.VERSION:
+                schema.upgrade_in_memory(connection)
+            return work(connection)
+
+    def _connect(self, writes: bool) -> Connection:
+        connection = open_file(self.path, TRY_S)
+        try:
+            connection.execute("PRAGMA wal_autocheckpoint = 0")  # see `_checkpoint`
+            self._upgrade(connection, writes)
+            if writes:
+                for setting in WRITER_SETTINGS:
                     connection.execute(f"PRAGMA {setting}")
                 self._durable = False
         except BaseException:
@@ -153,92 +179,32 @@ class SessionFile:
             raise
         return connection
 
-    def _upgrade(self, connection: Connection) -> None:
-        """Add what the file lacks, in one transaction. Summaries are left to catch up, so it takes a moment."""
-        is_current = "SELECT 1 FROM sqlite_master WHERE name = 'summaries'"
+    def _upgrade(self, connection: Connection, writes: bool) -> None:
+        def is_live(seat: int, expires: float) -> bool:
+            return expires > time.time() and not self.seats.is_vacant(seat)
+
+        version = schema.version_of(connection, self.path)
+        if version == schema.BLANK:
+            connection.execute("PRAGMA journal_mode = WAL")
         try:
-            if not connection.execute(is_current).fetchall():
-                with connection:
-                    connection.execute("BEGIN IMMEDIATE")
-                    for statement in SCHEMA if self._is_blank(connection) else ():
-                        connection.execute(statement)
-                    for statement in () if connection.execute(is_current).fetchall() else FORMAT_2:
-                        connection.execute(statement)
+            if version != schema.VERSION and not schema.upgrade(connection, self.path, is_live):
+                raise Locked(in_use_by_older_release(self.path))
         except sqlite3.Error as error:
-            if not is_read_only(error):
+            if writes or code_of(error) != "SQLITE_READONLY":
                 raise
-            self.lacks_format_2 = True
-        else:
-            self.lacks_format_2 = False
-
-    def _is_blank(self, connection: Connection) -> bool:
-        """False for a file of this format. Any other is refused before anything is written to it."""
-        application, version, tables = connection.execute(
-            "SELECT *, (SELECT count(*) FROM sqlite_master) FROM pragma_application_id, pragma_user_version"
-        ).fetchone()
-        if application == APPLICATION_ID and version > VERSION:
-            raise StoreError(
-                f"The session store {self.path} has the newer format version {version}, and this release reads "
-                f"version {VERSION}. Upgrade openagents to open it."
-            )
-        if (application, version) != (APPLICATION_ID, VERSION) and (application or version or tables):
-            raise StoreError(f"{self.path} is another program's database. Give the session store a path of its own.")
-        return not tables
-
-    def seat(self, connection: Connection) -> int:
-        """This process's seat, taken on first use. Call it within `write`."""
-        if self._seat is None:
-            create_folder(self.seats)
-            number, lock = next((n, lock) for n in count() if (lock := self._lock_seat(n)))
-            try:
-                connection.execute("DELETE FROM leases WHERE seat = ?", (number,))  # those of whoever died in it
-            except BaseException:
-                lock.close()
-                raise
-            self._seat = number, lock
-        return self._seat[0]
-
-    @property
-    def own_seat(self) -> int | None:
-        return seat[0] if (seat := self._seat) else None
-
-    def is_vacant(self, seat: int) -> bool:
-        """Call it within `read` or `write`. It only reads, lest two who ask take each other for the sitter."""
-        if not (path := self.seats / str(seat)).exists():
-            return True
-        with closing(_open(path, 0)) as probe:
-            try:
-                probe.execute("PRAGMA schema_version")
-            except sqlite3.Error as error:
-                if _code(error) != "SQLITE_BUSY":
-                    raise
-                return False
-        return True
-
-    def _lock_seat(self, number: int) -> Connection | None:
-        # SQLite's own lock is portable, tells two stores of one process apart, and is not inherited by a child.
-        lock = _open(self.seats / str(number), 0)
-        try:
-            lock.execute("PRAGMA journal_mode = OFF")
-            lock.execute("BEGIN EXCLUSIVE")
-        except sqlite3.Error as error:
-            lock.close()
-            if _code(error) != "SQLITE_BUSY":
-                raise
-            return None
-        return lock
+            schema.upgrade_in_memory(connection)
 
     def close(self) -> None:
         """Close every connection and leave the seat. Using the file again opens it again."""
         with _pausing:
             self._pause()
-            self._leave_seat()
+            self.seats.leave()
             self._resume()
 
     def _open_pools(self) -> None:
-        self._writer: LifoQueue[Connection | None] = LifoQueue(1)
-        self._readers: LifoQueue[Connection | None] = LifoQueue(READERS)
-        self._clock: LifoQueue[Connection | None] = LifoQueue(1)
+        self._writer: Pool = LifoQueue(1)
+        self._readers: Pool = LifoQueue(READERS)
+        self._clock: Pool = LifoQueue(1)
         self._resume()
 
     def _pause(self) -> None:
@@ -252,30 +218,9 @@ class SessionFile:
             for _ in range(pool.maxsize):
                 pool.put(None)
 
-    def _leave_seat(self) -> None:
-        if self._seat:
-            self._seat[1].close()
-            self._seat = None
-
-
-def _open(path: Path, timeout: float) -> Connection:
-    create_file(path)  # SQLite gives the -wal and -shm files the same permissions
-    return sqlite3.connect(path, timeout=timeout, isolation_level=None, check_same_thread=False)
-
 
 def _data_version(connection: Connection) -> list[object]:
     return [connection, *connection.execute("PRAGMA data_version")]
-
-
-def is_read_only(error: BaseException | None) -> bool:
-    return isinstance(error, sqlite3.Error) and _code(error) == "SQLITE_READONLY"
-
-
-def _code(error: Exception) -> str:
-    """The primary result code's name: SQLITE_IOERR for SQLITE_IOERR_WRITE."""
-    # Errors without a code come from Python, on stored text or numbers that it cannot convert.
-    name = "" if isinstance(error, OSError) else getattr(error, "sqlite_errorname", "SQLITE_CORRUPT")
-    return "_".join(name.split("_")[:2])
 
 
 # A child that inherits an open connection believes that it holds the parent's locks, and can corrupt the file.
@@ -297,7 +242,7 @@ def _in_parent() -> None:
 
 def _in_child() -> None:
     for file in _files:
-        file._leave_seat()
+        file.seats.leave()
         file._open_pools()
     _pausing.release()
 

@@ -5,12 +5,12 @@ from sqlite3 import Connection
 from typing import Any
 
 from openagents import Record
-from openagents.builtins.stores.database_store import PREFIX_BYTES, Page, fold_rows, state_of, tags_of
+from openagents.builtins.stores.database_store import IN_DOUBT, PREFIX_BYTES, Page, fold_rows, state_of, tags_of
 from openagents.journal.summary import READ_KINDS, Summary
 
 NEWEST = "ORDER BY turn DESC, position DESC LIMIT 1"
 # The casts make a damaged lease one that has lapsed, where it would otherwise bar its session for good.
-LEASE = "owner, CAST(seat AS INTEGER), CAST(expires AS REAL)"
+LEASE = "owner, CAST(seat AS INTEGER), CAST(expires AS REAL), CAST(seconds AS REAL)"
 # A name that has turned into text may not be UTF-8, and reading it would fail the whole list.
 NAME = "iif(typeof(name) = 'text', hex(name), name)"
 # The turn of the record before :position, which lets the index by turn find what follows it.
@@ -28,11 +28,11 @@ UNSEEN = f"""
     END FROM records WHERE {FROM_POSITION}
 """
 SAVE = """
-    INSERT INTO summaries (session, position, summary) VALUES (?, ?, ?)
-    ON CONFLICT (session) DO UPDATE SET position = excluded.position, summary = excluded.summary
+    INSERT INTO summaries (session, position, folded) VALUES (?, ?, ?)
+    ON CONFLICT (session) DO UPDATE SET position = excluded.position, folded = excluded.folded
 """
 LIST = f"""
-    INSERT INTO listing (session, tag, state, updated, prefix)
+    REPLACE INTO listing (session, tag, state, updated, prefix)
     SELECT id, ?, ?, ?, coalesce(substr(name, 1, {PREFIX_BYTES}), x'') FROM sessions WHERE id = ?
 """
 HAS_TAG = "AND EXISTS (SELECT 1 FROM listing other WHERE other.session = listing.session AND other.tag = ?)"
@@ -44,21 +44,22 @@ PAGE = """
     )
 """
 LISTED = f"""
-    SELECT {NAME}, CAST(summary AS BLOB), {LEASE} FROM ({{}})
+    SELECT {NAME}, CAST(folded AS BLOB), {LEASE} FROM ({{}})
     CROSS JOIN summaries USING (session) CROSS JOIN sessions ON id = session LEFT JOIN leases USING (name)
 """
 
 
 def catch_up(connection: Connection, session: int) -> Summary:
     """Store and return a summary of all the session's records. Call it within a transaction."""
-    stored = connection.execute("SELECT CAST(summary AS BLOB) FROM summaries WHERE session = ?", [session]).fetchone()
+    stored = connection.execute("SELECT CAST(folded AS BLOB) FROM summaries WHERE session = ?", [session]).fetchone()
     summary = Summary.from_json(stored and stored[0])
     newest = f"SELECT CAST(position AS INTEGER) FROM records WHERE session = ? {NEWEST}"
     if (last := connection.execute(newest, [session]).fetchone()) and last[0] >= summary.position:
         rows = connection.execute(UNSEEN, {"session": session, "position": summary.position, "last": last[0]})
         fold_rows(summary, ((*row[:3], _text(row[3]), _text(row[4])) for row in rows), last[0] + 1)
         rows.close()
-        _save(connection, session, summary, has_new_tags=True)
+        connection.execute(SAVE, (session, summary.position, summary.to_json()))
+        _relist(connection, session, summary)
     connection.execute("DELETE FROM lagging WHERE session = ?", [session])
     return summary
 
@@ -69,18 +70,25 @@ def _text(value: bytes | None) -> str | None:
 
 def advance(connection: Connection, session: int, summary: Summary, records: Sequence[Record]) -> None:
     """Fold in records that are about to be inserted. Coming first keeps them from marking the session as lagging."""
-    tagged = summary.metadata if summary.position else None
+    metadata = dict(summary.metadata)
+    was_doubtful = summary.is_doubtful
     summary.fold(records)
-    _save(connection, session, summary, has_new_tags=summary.metadata != tagged)
-
-
-def _save(connection: Connection, session: int, summary: Summary, has_new_tags: bool) -> None:
     connection.execute(SAVE, (session, summary.position, summary.to_json()))
+
     place = state_of(summary), summary.updated, session
-    move = "UPDATE listing SET state = ?, updated = ? WHERE session = ?"
-    if has_new_tags or not connection.execute(move, place).rowcount:
-        connection.execute("DELETE FROM listing WHERE session = ?", [session])
-        connection.executemany(LIST, [(tag, *place) for tag in tags_of(summary)])
+    is_listed = connection.execute("UPDATE listing SET state = ?, updated = ? WHERE session = ?", place).rowcount
+    if not is_listed or summary.metadata != metadata:
+        _relist(connection, session, summary)
+    elif summary.is_doubtful and not was_doubtful:  # as each call starts, so the other tags are left alone
+        connection.execute(LIST, (IN_DOUBT, *place))
+    elif was_doubtful and not summary.is_doubtful:
+        connection.execute("DELETE FROM listing WHERE session = ? AND tag = ?", (session, IN_DOUBT))
+
+
+def _relist(connection: Connection, session: int, summary: Summary) -> None:
+    place = state_of(summary), summary.updated, session
+    connection.execute("DELETE FROM listing WHERE session = ?", [session])
+    connection.executemany(LIST, [(tag, *place) for tag in tags_of(summary)])
 
 
 def listed(connection: Connection, wanted: list[Page] | bytes) -> list[Any]:

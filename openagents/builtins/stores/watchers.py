@@ -95,18 +95,14 @@ class Poller:
                     self._running = None
                     return
             with suppress(StoreError):  # what changes during an outage is seen after it
-                try:
-                    is_due, cpu = time.monotonic() >= owners_due, time.thread_time()
-                    if (now := self._clock()) == seen:  # an owner dies without a commit
-                        watchers = [x for x in watchers if x.is_new or (is_due and x.mark and x.mark.is_held)]
-                    self._look(watchers)
-                    if is_due:
-                        owners_due = time.monotonic() + (time.thread_time() - cpu) / IDLE_SHARE
-                    seen = now
-                except NotImplementedError:  # they learn of it from their next call
-                    for watcher in watchers:
-                        self._discard(watcher)
-                        watcher.wake()
+                is_due = time.monotonic() >= owners_due
+                cpu = time.thread_time()
+                if (now := self._clock()) == seen:  # an owner dies without a commit
+                    watchers = [x for x in watchers if x.is_new or (is_due and x.mark and x.mark.is_held)]
+                self._look(watchers)
+                if is_due:
+                    owners_due = time.monotonic() + (time.thread_time() - cpu) / IDLE_SHARE
+                seen = now
 
     def _look(self, watchers: list[Watcher]) -> None:
         followed = {watcher.session_id for watcher in watchers if not watcher.signals_only}

@@ -1,0 +1,97 @@
+"""The tables of the PostgreSQL store, and the upgrade of older ones."""
+
+import time
+from typing import Any
+
+from psycopg import Connection, errors
+
+from openagents import StoreError
+from openagents.builtins.stores.database_store import in_use_by_older_release, quoting
+from openagents.builtins.stores.postgres_statements import IS_LIVE
+
+OLD_VERSION = 1  # formats 1 and 2 both have it
+VERSION = 3
+RETRY_S = 0.25
+NOT_UPGRADED = "The session tables in PostgreSQL could not be made or upgraded"
+
+# Ids may be of any length and hold any character, so they are stored as bytes and indexed by their hashes.
+FORMAT_1 = f"""
+    CREATE TABLE openagents_schema AS SELECT {OLD_VERSION} AS version;
+    CREATE TABLE openagents_sessions (
+        session bytea PRIMARY KEY, session_id bytea NOT NULL, next_position bigint NOT NULL DEFAULT 0,
+        owner text, process bigint, lease interval, renewed timestamptz
+    ) WITH (fillfactor = 80);
+    CREATE TABLE openagents_records (
+        session bytea, turn bigint, position bigint, run bytea NOT NULL, run_id bytea NOT NULL,
+        kind text NOT NULL, data text NOT NULL, PRIMARY KEY (session, turn, position)
+    );
+    CREATE INDEX openagents_records_run ON openagents_records (session, run);
+"""
+FORMAT_2 = """
+    ALTER TABLE openagents_sessions ADD summarized bigint NOT NULL DEFAULT 0, ADD summary text;
+    CREATE TABLE openagents_signals (
+        id bigint GENERATED ALWAYS AS IDENTITY, token bytea PRIMARY KEY,
+        session bytea NOT NULL, session_id bytea NOT NULL, run bytea NOT NULL, data bytea NOT NULL
+    );
+    CREATE INDEX openagents_signals_run ON openagents_signals (session, run);
+    CREATE TABLE openagents_listing (
+        session bytea REFERENCES openagents_sessions ON DELETE CASCADE, tag bytea,
+        state text NOT NULL, updated float8 NOT NULL, prefix bytea NOT NULL, PRIMARY KEY (session, tag)
+    );
+    CREATE INDEX openagents_listing_time ON openagents_listing (state, tag, updated, prefix);
+"""
+# A summary lags when `summarized` is not `next_position`, so all are folded again. No row is rewritten for that.
+# An older release checks the version only as it connects. One that is connected already fails on the new names.
+FORMAT_3 = f"""
+    ALTER TABLE openagents_sessions RENAME process TO process_lock;
+    ALTER TABLE openagents_sessions DROP summarized, DROP summary;
+    ALTER TABLE openagents_sessions ADD summarized bigint NOT NULL DEFAULT 0, ADD folded text;
+    CREATE INDEX openagents_sessions_lagging ON openagents_sessions (session) WHERE summarized <> next_position;
+    UPDATE openagents_schema SET version = {VERSION};
+"""
+# One statement, so it is one transaction, and a client that stalls cannot keep the locks.
+# A table's lock is not waited for long, since every run would queue behind the wait.
+UPGRADE = f"""
+    DO $$ BEGIN
+        PERFORM pg_advisory_xact_lock(hashtext('openagents'));
+        SET LOCAL lock_timeout = '1s';
+        IF to_regclass('openagents_schema') IS NULL THEN {FORMAT_1} END IF;
+        IF (SELECT max(version) FROM openagents_schema) = {OLD_VERSION} THEN
+            IF to_regclass('openagents_listing') IS NULL THEN {FORMAT_2} END IF;
+            {FORMAT_3}
+            IF EXISTS (SELECT FROM openagents_sessions held WHERE {IS_LIVE}) THEN RAISE object_in_use; END IF;
+        END IF;
+    END $$
+"""
+
+
+def upgrade(connection: Connection[Any], patience_s: float) -> None:
+    """Make the tables, or bring them up to date. It waits while an older release or a lock is in the way."""
+    deadline = time.monotonic() + patience_s
+    while _is_outdated(connection):
+        try:
+            connection.execute(UPGRADE)
+            continue
+        except (errors.InsufficientPrivilege, errors.ReadOnlySqlTransaction) as error:
+            advice = "Run `openagents sessions CONFIG` once on the primary server, as the role that owns the tables."
+            raise quoting(StoreError, NOT_UPGRADED, error.diag.message_primary, advice) from None
+        except errors.ObjectInUse:
+            obstacle = StoreError(in_use_by_older_release("PostgreSQL"))
+        except (errors.LockNotAvailable, errors.DeadlockDetected, errors.DuplicateTable) as error:
+            advice = "Try again once no other program, such as pg_dump, is using them."
+            obstacle = quoting(StoreError, NOT_UPGRADED, error.diag.message_primary, advice)
+        if time.monotonic() >= deadline:
+            raise obstacle
+        time.sleep(RETRY_S)
+
+
+def _is_outdated(connection: Connection[Any]) -> bool:
+    if connection.execute("SELECT WHERE to_regclass('openagents_schema') IS NULL").rowcount:
+        return True
+    [(version,)] = connection.execute("SELECT max(version) FROM openagents_schema")
+    if version not in (OLD_VERSION, VERSION):
+        raise StoreError(
+            f"This database has version {version} of the session tables, and this release reads version "
+            f"{VERSION}. Upgrade openagents, or use another database."
+        )
+    return bool(version == OLD_VERSION)
