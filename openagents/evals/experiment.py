@@ -5,6 +5,7 @@ import warnings
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import AsyncExitStack
+from functools import partial
 from itertools import product
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -12,10 +13,11 @@ from typing import Any, NamedTuple
 import anyio
 
 from openagents import Agent, ConfigError, Message, Runtime, StoreError, ToolSpec, Usage, registry
-from openagents.concurrency.threads import call
 from openagents.errors import describe, sole, suggest
 from openagents.evals.cases import Case, Cases, inputs, load_cases, own_fields
 from openagents.evals.checks import Called, Check, Judge, Score, Verdict, named_checks
+from openagents.evals.clones import Clones, close, current_session
+from openagents.evals.comparing import Ledger
 from openagents.evals.conversation import Conversation, Failed, Paused
 from openagents.evals.fingerprint import digest, fingerprint
 from openagents.evals.playback import Playback
@@ -88,11 +90,6 @@ def _doubts_before(cases: list[Case], checks: dict[str, Check]) -> Iterator[str]
         )
 
 
-async def _close(owned: Any) -> None:
-    with anyio.CancelScope(shield=True):
-        await call(owned.aclose)
-
-
 class Trial(NamedTuple):
     """What a row is to be made of. `key` changes with whatever could change its conversation."""
 
@@ -116,17 +113,25 @@ class Experiment:
             self.store = registry.get("session_store", "sqlite").target(Path(path).expanduser())
         self.closing = AsyncExitStack()
         if self.is_stored:
-            self.closing.push_async_callback(_close, self.store)
+            self.closing.push_async_callback(close, self.store)
         self.rows: list[Row] = [{}] * (len(subjects) * len(cases) * repeats)
         self.traces, self.other_usage = Traces(), Usage()
         self.reused = dict.fromkeys(subjects, 0)
         self._tool_names = set[str]()
-        self._runtimes: dict[tuple[Runtime, bool], Runtime] = {}
+        self._ledger = Ledger(self.store) if self.is_stored else None
+        self._clones = Clones(self.store, self._ledger, self.closing)
         # All before anything runs. Without a store each is new, since a memory may remember a session's id.
         helpers = [check.function.agent for check in checks.values() if isinstance(check.function, Judge)]
         helpers += [case["user"] for case in cases if isinstance(case.get("user"), Agent)]
         runtimes = {each.runtime for each in subjects.values()} | {agent.runtime for agent in helpers}
-        self._fingerprints = {x: fingerprint(x.config) if self.is_stored else os.urandom(12).hex() for x in runtimes}
+        self._fingerprints = {runtime: self._fingerprint(runtime) for runtime in runtimes}
+
+    def _fingerprint(self, runtime: Runtime) -> str:
+        if not self.is_stored:
+            return os.urandom(12).hex()
+        found = fingerprint(runtime.config)
+        self.closing.enter_context(found.running(runtime.config))
+        return found.name
 
     async def run(self, concurrency: int, advance: Callable[[bool], None]) -> None:
         trials = self._trials()
@@ -169,31 +174,31 @@ class Experiment:
                 index = (number * len(self.cases) + position) * self.repeats + repeat
                 yield Trial(index, name, case, repeat, digest(agent, content, seen[content], repeat))
 
-    def _on_store(self, subject: Subject, side_effects: bool = True) -> Subject:
-        if (key := (subject.runtime, side_effects)) not in self._runtimes:
-            self._runtimes[key] = self._clone(subject.runtime, self.closing, side_effects)
-        return Subject(self._runtimes[key], subject.agent_id)
-
-    def _clone(self, runtime: Runtime, closing: AsyncExitStack, side_effects: bool = True) -> Runtime:
-        """So that the agent's own store gets none of the experiment's sessions."""
-        clone = runtime.clone(self.store, side_effects=side_effects)
-        closing.push_async_callback(_close, clone)
-        return clone
+    async def _is_current(self, trial: Trial, users: Clones, session_id: str) -> bool:
+        """A conversation is outdated if either side would ask differently today."""
+        case = trial.case
+        if isinstance(agent := case.get("user"), Agent):
+            for turn in range(case.get("max_turns", DEFAULT_TURNS)):
+                if not await users.is_current(Subject(agent.runtime, agent.name), f"{session_id}-user-{turn}"):
+                    return False
+        return await self._clones.is_current(self.subjects[trial.variant], session_id, "recorded_session" not in case)
 
     async def _row(self, trial: Trial) -> Row:
         case = trial.case
         playback = Playback(case["recorded_session"]) if "recorded_session" in case else None
-        subject = self._on_store(self.subjects[trial.variant], side_effects=playback is None)
         labels = {"variant": trial.variant, "case": case["id"], "repeat": trial.repeat}
         metadata = {f"eval.{name}": str(value)[:200] for name, value in labels.items()}
-        conversation, helpers = Conversation(subject, trial.key, metadata, playback), list[Conversation]()
+        helpers: list[Conversation] = []
         output, scores, errors = None, dict[str, Score](), []
         async with AsyncExitStack() as closing:
+            users = Clones(self.store, self._ledger, closing)  # each case may have its own, so it lasts one row
+            session_id = await current_session(trial.key, partial(self._is_current, trial, users))
+            conversation = self._clones.open(self.subjects[trial.variant], session_id, metadata, playback)
             try:
                 for text in inputs(case):
                     await conversation.say(text)
                 if isinstance(case.get("user"), Agent):
-                    await self._let_user_talk(case, conversation, helpers, closing)
+                    await self._let_user_talk(case, conversation, helpers, users)
             except Failed as failure:
                 errors.append(str(failure))
             else:
@@ -223,15 +228,15 @@ class Experiment:
         }
 
     async def _let_user_talk(
-        self, case: Case, conversation: Conversation, helpers: list[Conversation], closing: AsyncExitStack
+        self, case: Case, conversation: Conversation, helpers: list[Conversation], users: Clones
     ) -> None:
-        """The user sees the conversation with the roles swapped. Each case may have its own, so it lasts one row."""
-        user = Subject(self._clone(case["user"].runtime, closing), case["user"].name)
+        """The user sees the conversation with the roles swapped."""
+        user = Subject(case["user"].runtime, case["user"].name)
         while (turn := len(conversation.results)) < case.get("max_turns", DEFAULT_TURNS):
             seen = [OPENING]
             for log, result in zip(conversation.logs, conversation.results, strict=True):
                 seen += [Message("assistant", log.begin.message.text), Message("user", as_text(result.output))]
-            helpers.append(speaker := Conversation(user, f"{conversation.session_id}-user-{turn}", {}))
+            helpers.append(speaker := users.open(user, f"{conversation.session_id}-user-{turn}", {}))
             try:
                 text = as_text(await speaker.say(seen[-1].text, history=seen[:-1], tools=[HANG_UP]))
             except Failed as failure:
@@ -247,7 +252,10 @@ class Experiment:
         if not isinstance(judge := check.function, Judge):
             return await check.score({"output": result.output, "expected": expected, "case": case, "result": result})
         question, runtime = judge.question(result, expected), judge.agent.runtime
-        session_id = f"{conversation.session_id}-judge-{digest(self._fingerprints[runtime], question)}"
-        helpers.append(judging := Conversation(self._on_store(Subject(runtime, judge.agent.name)), session_id, {}))
+        subject = Subject(runtime, judge.agent.name)
+        key = f"{conversation.session_id}-judge-{digest(self._fingerprints[runtime], question)}"
+        session_id = await current_session(key, partial(self._clones.is_current, subject))
+        judging = self._clones.open(subject, session_id, {})
+        helpers.append(judging)
         verdict: Verdict = await judging.say(question, output_type=Verdict)
         return verdict.passed

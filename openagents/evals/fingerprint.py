@@ -1,13 +1,19 @@
-"""A name for what an agent is made of: the same in every process, until its config or its code changes."""
+"""A name for what an agent is made of: the same in every process, until its config, code or data changes.
 
-import dis
+It stands for what no request shows, such as what a tool would return today.
+"""
+
 import hashlib
 import inspect
 import re
 import sys
 import sysconfig
-from collections.abc import Iterable, Mapping
+from collections import defaultdict, deque
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import fields, is_dataclass
+from datetime import date, timedelta
+from decimal import Decimal
 from enum import Enum
 from functools import cache, partial
 from pathlib import Path, PurePath
@@ -22,18 +28,53 @@ from openagents.config import RuntimeConfig
 from openagents.config.models import LLMConfig, Reference
 from openagents.journal.records import canonical
 
-CONSTANTS = (str, bytes, int, float, complex, type(None), type(...), PurePath, Enum)
+CONSTANTS = (str, bytes, int, float, complex, type(None), type(...), PurePath, Enum, Decimal, date, timedelta)
 LIBRARIES = (*openagents.__path__, *map(sysconfig.get_path, ("stdlib", "purelib", "platlib")))
-MAX_DEPTH = 60
+MAX_DEPTH, MAX_KNOWN = 60, 256
 
 
 def digest(*values: Any) -> str:
     return hashlib.sha256(canonical(values).encode()).hexdigest()[:24]
 
 
-def fingerprint(config: RuntimeConfig) -> str:
-    """What the code itself assigns to is state, such as a counter. A first walk finds those names."""
-    return digest(Walk(config, state=Walk(config, state=set()).assigned).parts)
+class Fingerprint:
+    """What a run changes is state, such as a counter, and no longer counts in this process."""
+
+    def __init__(self, parts: dict[str, str]) -> None:
+        self.name = digest(parts)
+        self._parts = parts
+        self._state = set[str]()
+
+    def matches(self, parts: dict[str, str]) -> bool:
+        return _differences(self._parts, parts) <= self._state
+
+    @contextmanager
+    def running(self, config: RuntimeConfig) -> Iterator[None]:
+        before = _parts_of(config)
+        try:
+            yield
+        finally:
+            self._state |= _differences(before, _parts_of(config))
+
+
+_known = deque[Fingerprint](maxlen=MAX_KNOWN)
+
+
+def fingerprint(config: RuntimeConfig) -> Fingerprint:
+    parts = _parts_of(config)
+    for known in _known.copy():
+        if known.matches(parts):
+            return known
+    _known.append(new := Fingerprint(parts))
+    return new
+
+
+def _parts_of(config: RuntimeConfig) -> dict[str, str]:
+    return {place: digest(found) for place, found in Walk(config).found.items()}
+
+
+def _differences(one: dict[str, str], other: dict[str, str]) -> set[str]:
+    return {place for place, _ in one.items() ^ other.items()}
 
 
 @cache
@@ -45,14 +86,20 @@ def _is_library(module_name: str | None) -> bool:
 
 
 class Walk:
-    """Functions count by their compiled code, which a notebook's have too, and a library's only by name."""
+    """Functions count by their compiled code, which a notebook's have too, and a library's only by name.
 
-    def __init__(self, config: RuntimeConfig, state: set[str]) -> None:
-        self.state, self.assigned = state, set[str]()
-        self.parts: list[str] = []
+    `found` has what is at each place, which is the path of names that leads there.
+    """
+
+    def __init__(self, config: RuntimeConfig) -> None:
+        self.found = defaultdict[str, list[str]](list)
+        self._place = ""
         self._seen: dict[int, Any] = {}
         self._depth = 0
         self._setting([config.agents, config.prepare])
+
+    def _add(self, part: str) -> None:
+        self.found[self._place].append(part)
 
     def _setting(self, value: Any) -> None:
         if isinstance(value, LLMConfig):
@@ -69,7 +116,7 @@ class Walk:
         elif isinstance(value, Mapping):
             self._setting(sorted(value.items(), key=lambda item: str(item[0])))
         elif isinstance(value, list | tuple | set):
-            self.parts.append(f"[{len(value)}")
+            self._add(f"[{len(value)}")
             for item in sorted(value, key=repr) if isinstance(value, set) else value:
                 self._setting(item)
         else:
@@ -78,15 +125,15 @@ class Walk:
     def _provider(self, target: Any) -> None:
         """Its own code alone. What it holds is connections, keys and counts."""
         function = inspect.unwrap(getattr(target, "complete", target))
-        self.parts.append(getattr(function, "__qualname__", type(function).__qualname__))
+        self._add(getattr(function, "__qualname__", type(function).__qualname__))
         if hasattr(function, "__code__") and not _is_library(function.__module__):
             self._code(function.__code__)
 
     def _value(self, value: Any) -> None:
         if isinstance(value, CONSTANTS):
-            self.parts.append(repr(value))
+            self._add(repr(value))
         elif isinstance(value, re.Pattern):
-            self.parts.append(repr((value.pattern, value.flags)))
+            self._add(repr((value.pattern, value.flags)))
         elif isinstance(value, tuple | frozenset):
             for item in value if isinstance(value, tuple) else sorted(value, key=repr):
                 self._value(item)
@@ -109,11 +156,14 @@ class Walk:
             self._value((value.func, value.args, *sorted(value.keywords.items())))
         elif isinstance(value, staticmethod | classmethod | property):
             self._value(value.fget if isinstance(value, property) else value.__func__)
-        elif isinstance(value, list | dict):  # data that a run may change, unless it is code
-            self._value(tuple(filter(inspect.isroutine, value.values() if isinstance(value, dict) else value)))
+        elif isinstance(value, dict):
+            self._named((key, item) for key, item in value.copy().items() if isinstance(key, str))
+            self._value(tuple(pair for pair in value.copy().items() if not isinstance(pair[0], str)))
+        elif isinstance(value, list | set):
+            self._value(tuple(value) if isinstance(value, list) else frozenset(value))
         elif isinstance(value, type):
             for kind in value.__mro__:
-                self.parts.append(kind.__qualname__)
+                self._add(kind.__qualname__)
                 if not _is_library(kind.__module__):
                     self._named(x for x in vars(kind).items() if not x[0].startswith("__") or callable(x[1]))
         elif not isinstance(value, ModuleType):
@@ -130,7 +180,7 @@ class Walk:
 
     def _function(self, function: FunctionType) -> None:
         if _is_library(function.__globals__.get("__name__")):
-            self.parts.append(function.__qualname__)
+            self._add(function.__qualname__)
             self._named((name, x) for name, x in _enclosed(function) if _may_hold_code(x))
             return
         names = self._code(function.__code__)
@@ -144,15 +194,8 @@ class Walk:
 
     def _code(self, code: CodeType) -> set[str]:
         """Returns the names that it uses."""
-        self.parts.append(repr((code.co_code, code.co_names, code.co_varnames)))
+        self._add(repr((code.co_code, code.co_names, code.co_varnames)))
         names = set(code.co_names)
-        for step in dis.get_instructions(code):
-            if (
-                step.opname == "STORE_GLOBAL"
-                or (step.opname == "STORE_DEREF" and step.argval in code.co_freevars)
-                or (step.opname == "STORE_ATTR" and code.co_name not in ("__init__", "__post_init__"))
-            ):
-                self.assigned.add(step.argval)
         for constant in code.co_consts:
             if isinstance(constant, CodeType):
                 names |= self._code(constant)
@@ -161,9 +204,11 @@ class Walk:
         return names
 
     def _named(self, pairs: Iterable[tuple[str, Any]]) -> None:
+        holder = self._place
         for name, value in sorted(pairs, key=lambda pair: pair[0]):
-            if name not in self.state:
-                self._value(value)
+            self._place = f"{holder}.{name}"
+            self._value(value)
+        self._place = holder
 
 
 def _may_hold_code(value: Any) -> bool:

@@ -1,4 +1,5 @@
 import json
+import os
 import signal
 import subprocess
 import sys
@@ -7,14 +8,14 @@ from collections import Counter
 import anyio
 import pytest
 
-from openagents import Agent, ProviderError, toolset
+from openagents import Agent, Final, Message, ProviderError, toolset
 from openagents.evals import evaluate
 from tests.evals.helpers import Model, answering, cases_of, exact
 
 SOURCE = """
 from openagents import Final
-PROMPT, calls, log = "p", 0, []
-def helper(): return "h"
+PROMPT, calls, log, STOCK = "p", 0, [], {"tea": [7]}
+def helper(): return "h" * STOCK["tea"][0]
 def look(word: str):
     global calls
     calls += 1
@@ -37,10 +38,11 @@ agent = Agent(
 CHANGES = [
     ("Be brief.", "Be long."), ('"temperature": 0', '"temperature": 1'), ('"p"', '"q"'), ('"h"', '"i"'),
     ("word: str", "word: object"), ('print(end="")', "None"), (").text", ").text.strip()"),
-    ("+= 1\ninner", "+= 2\ninner"), ('"sub"', '"other"'),
+    ("+= 1\ninner", "+= 2\ninner"), ('"sub"', '"other"'), ("[7]", "[8]"),
 ]  # fmt: skip
 
 
+@pytest.mark.real
 @pytest.mark.anyio
 async def test_a_variant_starts_afresh_only_when_it_has_changed(tmp_path):
     llm = Model()
@@ -57,6 +59,87 @@ async def test_a_variant_starts_afresh_only_when_it_has_changed(tmp_path):
     assert await is_asked(agent := build(SOURCE)) and not await is_asked(agent)
     assert not await is_asked(build("# moved\n" + SOURCE.replace("k1", "k2")))
     assert [change for change in CHANGES if not await is_asked(build(SOURCE.replace(*change)))] == []
+
+
+@pytest.mark.anyio
+async def test_a_prompt_that_is_edited_in_its_dict_gives_new_rows(tmp_path):
+    prompts, llm = {"system": "one"}, Model()
+    agent = Agent(llm=llm, instructions=lambda context: prompts["system"])
+    for prompts["system"] in ("one", "two", "two"):
+        await evaluate(agent, cases_of("a"), store=tmp_path / "e.db")
+    assert [request.messages[0].text for request in llm.requests] == ["one", "two"]
+
+
+def reading_agent(place, read, llm, paid):
+    """An agent that pays, and then asks with what `read` gives in that place."""
+
+    def pay() -> str:
+        paid.append(1)
+        return "paid"
+
+    async def decide(context):
+        await context.ask()
+        await context.call_tool("pay")
+        if place == "messages":
+            context.messages.append(Message("user", read()))
+        if place == "sub-agent":
+            await context.call_tool("inner", {"task": "go"})
+        async with anyio.create_task_group() as tasks:
+            if place == "fork":
+                tasks.start_soon(context.ask, "other")
+                tasks.start_soon(context.ask, [Message("user", read())])
+        return Final((await context.ask(read() if place == "ask" else None)).text)
+
+    def before_model(request):
+        if place == "hook" and len(request.messages) > 1:
+            request.messages.append(Message("user", read()))
+
+    inner = Agent(id="inner", llm=llm, instructions=lambda context: read())
+    instructions = (lambda context: read()) if place == "instructions" else ""
+    return Agent(llm=llm, instructions=instructions, pattern=decide, tools=[pay, inner], hooks=[before_model])
+
+
+@pytest.mark.real
+@pytest.mark.anyio
+@pytest.mark.parametrize("place", ["instructions", "ask", "messages", "hook", "sub-agent", "fork"])
+async def test_rows_are_reused_only_while_their_requests_are_the_same(tmp_path, place):
+    prompt, llm, paid, events = tmp_path / "prompt.txt", Model(), [], []
+    agent = reading_agent(place, lambda: prompt.read_text(), llm, paid)
+    agent.events.subscribe("run.started", events.append)
+    reused = []
+    for text in ("one", "one", "two", "two", "one"):
+        prompt.write_text(text)
+        llm.requests.clear()
+        report = await evaluate(agent, [{"input": ["a", "b"]}], store=tmp_path / "e.db")
+        assert report.rows[0]["passed"] and bool(llm.requests) != report.reused["assistant"]
+        reused.append(report.reused["assistant"])
+    await agent.aclose()
+    assert reused == [0, 1, 0, 1, 1] and len(paid) == 4
+    assert not any(event.data["resumed"] for event in events)
+
+
+@pytest.mark.anyio
+async def test_a_simulated_user_with_a_new_prompt_talks_afresh(tmp_path, monkeypatch):
+    user = Agent(llm=lambda request: request.messages[0].text, instructions=lambda context: os.environ["PROMPT"])
+    agent, cases = answering(), [{"input": "a", "user": user, "max_turns": 2}]
+    for text, reused in (("one", 0), ("two", 0), ("two", 1)):
+        monkeypatch.setenv("PROMPT", text)
+        report = await evaluate(agent, cases, store=tmp_path / "e.db")
+        assert report.rows[0]["output"] == text.upper() and report.reused["assistant"] == reused
+
+
+@pytest.mark.anyio
+async def test_a_failed_row_is_run_again_once_its_prompt_is_mended(tmp_path, monkeypatch):
+    def model(request):
+        if request.messages[0].text == "bad":
+            raise ProviderError("no", status=400)
+        return "fine"
+
+    agent, passed = Agent(llm=model, instructions=lambda context: os.environ["PROMPT"]), []
+    for text in ("bad", "good"):
+        monkeypatch.setenv("PROMPT", text)
+        passed.append((await evaluate(agent, cases_of("a"), store=tmp_path / "e.db")).rows[0]["passed"])
+    assert passed == [False, True]
 
 
 @pytest.mark.anyio
