@@ -1,12 +1,13 @@
 """How far a check got into a pattern: its runs, the tools that they reached, and the lines that they did not."""
 
+import ast
 import dis
 import linecache
 import sys
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from itertools import dropwhile
+from itertools import dropwhile, pairwise
 from pathlib import Path
 from types import CodeType, FrameType
 from typing import Any, NamedTuple
@@ -44,6 +45,30 @@ class PatternReport:
         return "\n".join(lines)
 
 
+def _exits_after_yields(file: str) -> Iterator[int]:
+    """The line of each `return` or `break` that only follows a `yield`. Nothing runs after `yield Final`."""
+    try:
+        tree = ast.parse("".join(linecache.getlines(file)))
+    except (SyntaxError, ValueError):
+        return
+    for node in ast.walk(tree):
+        for _, block in ast.iter_fields(node):
+            for before, statement in pairwise(block if isinstance(block, list) else ()):
+                if isinstance(statement, ast.Return | ast.Break) and _ends_by_yielding(before):
+                    yield statement.lineno
+
+
+def _ends_by_yielding(statement: ast.AST) -> bool:
+    match statement:
+        case ast.Expr(ast.Yield()):
+            return True
+        case ast.If(body=[*_, one], orelse=[*_, other]):
+            return _ends_by_yielding(one) and _ends_by_yielding(other)
+        case ast.With(body=[*_, last]) | ast.AsyncWith(body=[*_, last]) | ast.Try(body=[*_, last]):
+            return _ends_by_yielding(last)
+    return False
+
+
 class Coverage:
     """The lines of some functions that have yet to run."""
 
@@ -55,6 +80,8 @@ class Coverage:
             for _, _, number in code.co_lines()
             if number and number != code.co_firstlineno
         }
+        files = {file for file, _ in self.missed}
+        self.missed -= {(file, number) for file in files for number in _exits_after_yields(file)}
         # The cleanup of a `finally` or an `except` lies at or after the instruction that takes the exception.
         self._cleanup = {
             (code.co_filename, step.positions.lineno)

@@ -35,6 +35,18 @@ def test_an_idle_pass_warns_and_names_the_lines_that_never_ran():
     assert [line.text for line in report.lines_missed] == ['yield ToolCall("send", {"text": text.split()[1]})']
 
 
+def test_what_only_leaves_after_the_answer_is_not_a_missed_line():
+    async def returns(context):
+        for _ in range(2):
+            if (reply := await context.ask(tools=[])).text:
+                yield Final(reply.text)
+                return
+            yield Final("Nothing")
+            break
+
+    assert [line.text for line in check_pattern(returns, scenario=Scenario()).lines_missed] == ['yield Final("Nothing")']
+
+
 def test_lines_count_when_they_run_in_a_thread_or_only_on_cancellation():
     def in_a_thread(context):
         return Final("Sent") if context.tool_results else ToolCall("send", {"text": "hi"})
