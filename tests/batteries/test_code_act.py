@@ -9,7 +9,7 @@ from pathlib import Path
 import anyio
 import pytest
 
-from openagents import Agent, ApprovalRequired, Final, ReplayError, Reply, ToolCall, ToolError, tool
+from openagents import Agent, ApprovalRequired, Final, ReplayError, Reply, ToolCall, ToolError, registry, tool
 from openagents.testing import check_pattern
 
 pytestmark = pytest.mark.anyio
@@ -133,19 +133,40 @@ async def test_gathered_calls_run_side_by_side():
     assert await told(["import asyncio\nawait asyncio.gather(meet(0), meet(1))"], [meet]) == ["[0, 1]"]
 
 
-async def test_a_denial_can_be_caught_but_an_unknown_outcome_cannot():
+async def test_a_denial_can_be_caught():
+    scripts = ["try:\n  await pay(1)\nexcept RuntimeError as e:\n  print('caught', e)"]
+    result, _ = await finish(coder(scripts, [payer([], approval=True)]), lambda call: "Too dear.")
+    assert "caught The user denied" in result
+
+
+@pytest.mark.parametrize("today", ["gone", "renamed"])
+async def test_a_call_can_be_denied_after_its_tool_has_changed(today):
+    async def pay(cents: int): ...
+
+    paid, store = [], registry.get("session_store", "in_memory").target()
+    scripts = ["try:\n  await pay(1)\nexcept RuntimeError as e:\n  print('caught', e)"]
+    before = coder(scripts, [payer(paid, approval=True)], session=store)
+    [waiting] = (await before.run_detailed("go", session_id="s")).calls
+    after = coder(scripts, [pay] if today == "renamed" else [], session=store)
+    with pytest.raises(ReplayError, match="deny the call"):
+        await after.resume("s", {waiting.id: True})
+    assert "caught The user denied" in await after.resume("s", {waiting.id: False}) and not paid
+
+
+async def test_a_retry_after_an_unknown_outcome_waits_for_a_person_and_the_model_is_told():
     tries = []
 
     async def wire():
         tries.append(1)
         raise ToolError("The line went dead.", outcome="unknown")
 
-    scripts = [
-        "try:\n  await pay(1)\nexcept RuntimeError as e:\n  print('caught', e)",
-        "for _ in range(3):\n  try:\n    await wire()\n  except BaseException:\n    pass",
-    ]
-    result, _ = await finish(coder(scripts, [payer([], approval=True), wire]), lambda call: "Too dear.")
-    assert "caught The user denied" in result and "The script was ended" in result
+    agent = coder(
+        ["kept = 7\nfor _ in range(2):\n  try:\n    await wire()\n  except Exception:\n    pass", "kept"], [wire]
+    )
+    [repeat] = (await agent.run_detailed("go", session_id="s")).calls
+    assert repeat.tool == "wire" and "in doubt" in repeat.reason
+    first, second = (await agent.resume("s", {repeat.id: False})).split("\n=====\n")
+    assert "may have taken effect: 1. They were: wire({})" in first and second == "7"
     assert tries == [1]
 
 
@@ -333,6 +354,7 @@ def ledger(folder):
     return [line.split()[0] for line in (folder / "ledger.txt").read_text().splitlines()]
 
 
+@pytest.mark.real
 def test_the_example_pauses_and_another_process_finishes_it(tmp_path):
     assert "awaits approval" in example(tmp_path).stdout and ledger(tmp_path) == PAYEES[:2]
     assert "Paid 4 invoices" in example(tmp_path).stdout and ledger(tmp_path) == PAYEES

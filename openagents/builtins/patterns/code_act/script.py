@@ -20,6 +20,7 @@ from openagents.builtins.patterns.code_act.interpreter import Interpreter
 MAX_CODE_CHARS, MAX_PRINTED_CHARS = 200_000, 20_000
 MAX_VALUES, MAX_VALUE_CHARS, MAX_DEPTH = 500_000, 10_000_000, 100
 LISTED_CALLS = 20
+UNKNOWN = "Calls whose outcome is unknown, and which may have taken effect: {}"
 CLOCKS = ("time.time", "datetime.now", "date.today")
 LATER = {"future": ...}
 
@@ -71,6 +72,7 @@ class Script:
         self.calls: dict[int, ToolCall] = {}
         self.sleeps: dict[int, float] = {}
         self._made: list[Any] = []
+        self._unknown: list[Any] = []
         self._printed = ""
         self._printed_chars = self._requests = 0
         self._slept = 0.0
@@ -149,8 +151,7 @@ class Script:
     def answers(self, results: list[Any]) -> list[dict[str, Any]]:
         self._now = None
         self._made += [result for result in results if result.outcome in ("succeeded", "withheld")]
-        if unknown := [f"{_brief(each)}: {each['error']}" for each in results if each.outcome == "unknown"]:
-            self.cut_off("\n".join(unknown))  # as an exception, it could be caught and the call repeated
+        self._unknown += [result for result in results if result.outcome == "unknown"]
         return [
             {"return_value": _value(each)} if each["error"] is None else {"exception": RuntimeError(each["error"])}
             for each in results
@@ -162,10 +163,10 @@ class Script:
     def report(self, fault: str) -> str:
         """A failure, with what the model must know so as not to do the same things twice."""
         lines = [fault]
-        if made := self._made:
-            which = f"The last {LISTED_CALLS}" if len(made) > LISTED_CALLS else "They were"
-            listing = ", ".join(map(_brief, made[-LISTED_CALLS:]))
-            lines.append(f"Calls that had finished, and whose effects stand: {len(made)}. {which}: {listing}")
+        if self._made:
+            lines.append(f"Calls that had finished, and whose effects stand: {_listed(self._made)}")
+        if self._unknown:
+            lines.append(UNKNOWN.format(_listed(self._unknown)))
         if self._printed:
             lines.append(f"It had printed:\n{self._output()}")
         return "\n".join(lines)
@@ -181,6 +182,8 @@ class Script:
         except ValueError as fault:
             raise ToolError(self.report(f"The script ran, but its last expression is not shown: {fault}")) from None
         lines = [self._output()] if self._printed else []
+        if self._unknown:  # even if the script caught their errors
+            lines.append(f"[{UNKNOWN.format(_listed(self._unknown))}]")
         if self.calls:
             names = ", ".join(dict.fromkeys(call.tool for call in self.calls.values()))
             lines.append(f"[Calls that were never awaited, and so did not run: {len(self.calls)}, of {names}]")
@@ -211,6 +214,11 @@ class Script:
             return to_jsonable_python(value, fallback=str)
 
         return convert(whole, 0)
+
+
+def _listed(results: list[Any]) -> str:
+    which = f"The last {LISTED_CALLS}" if len(results) > LISTED_CALLS else "They were"
+    return f"{len(results)}. {which}: {', '.join(map(_brief, results[-LISTED_CALLS:]))}"
 
 
 def _brief(result: Any) -> str:
