@@ -15,7 +15,7 @@ from openagents.concurrency.bus import EventBus
 from openagents.engine import memory, shaping
 from openagents.engine.loop import live
 from openagents.engine.nested import ENGINE
-from openagents.engine.replay import Replay, State
+from openagents.engine.replay import Replay
 from openagents.engine.run import Run
 from openagents.engine.session import open_run
 from openagents.engine.unfinished import unfinished_run
@@ -23,6 +23,7 @@ from openagents.errors import Pause
 from openagents.journal.reader import RunLog
 from openagents.journal.records import Effect, Handoff, Part, Pending, Result, Start, Stop
 from openagents.journal.writer import Journal
+from openagents.protocols import Decisions
 from openagents.testing.plugins import new_store, rewind, store_of
 
 AT_ONCE, MAX_SECONDS = 8, 60
@@ -38,10 +39,15 @@ class Finding(NamedTuple):
 
 
 class Rehearsal(Replay):
-    """Pauses wherever a resume would do something new. `delegators` are the tools that only run a sub-agent."""
+    """Takes over from `real`, and pauses wherever that would do something new.
 
-    def __init__(self, journal: Journal, state: State, log: RunLog, delegators: set[str]) -> None:
-        super().__init__(journal, state, log)
+    `delegators` are the tools that only run a sub-agent.
+    """
+
+    def __init__(self, real: Replay, delegators: set[str]) -> None:
+        super().__init__(real.journal, real.state, real.log, real.doubts)
+        self.decisions, self.new_decisions, self.unchecked = real.decisions, real.new_decisions, real.unchecked
+        self._pretended = {decision.call_id for decision in real.new_decisions}
         self._delegators = delegators
         self.fault: OpenAgentsError | None = None
         self.lost: list[str] = []
@@ -56,7 +62,7 @@ class Rehearsal(Replay):
         if not (pending := effect.get(Pending)) or effect.get(Start) or effect.outcome:
             return False
         decision = self.decisions.get(pending.call.id)
-        return decision is None or (decision.approved and not decision.answer)
+        return decision is None or pending.call.id in self._pretended or (decision.approved and not decision.answer)
 
     async def catch_up(self, effect: Effect) -> None:
         await super().catch_up(effect)
@@ -76,7 +82,11 @@ class Rehearsal(Replay):
             super().skip_inside(effect)
             raise Pause
         if isinstance(part, Result) and self._is_due(effect):
-            self.warnings.append(f'Its call of "{part.call.tool}" would fail, even if approved. {part.error}')
+            if part.outcome == "failed":
+                self.lost.append(f'"{part.call.tool}" (id {part.call.id}) cannot be answered. {part.error}')
+            elif part.outcome == "denied":
+                self.warnings.append(f'Its call of "{part.call.tool}" would be refused, even if approved. {part.error}')
+            raise Pause
         super().add(effect, part)
 
 
@@ -135,13 +145,15 @@ async def _rehearse(runtime: Runtime, info: SessionInfo, delegators: set[str]) -
     async with Journal(copy, info.session_id) as journal:
         if (log := await unfinished_run(journal)) is None:
             return Finding(info)
-        job = Job(session_id=info.session_id)
+        # Only a call that is let through is compared with what its approver saw.
+        decisions: Decisions = {call.id: {"result": ""} if call.external else True for call in log.undecided}
+        job = Job(session_id=info.session_id, decisions=decisions)
         if log.begin.with_llm:  # whoever resumes it gives the real one, and its prices
             job.llm, job.limits = STAND_IN, {"max_cost": None}
         opened = await open_run(journal, job, runtime._host, runtime._agents, EventBus(1))
         assert isinstance(opened, Run)
         _check_handoffs(opened, log)
-        replay = Rehearsal(journal, opened.replay.state, log, delegators)
+        replay = Rehearsal(opened.replay, delegators)
         run = Run(opened.agent, opened.setup, opened.job, opened.begin, replay, opened.bus, ENGINE)
         run.trim, run.opening_trim = opened.trim, opened.opening_trim
         if opened.job.llm is STAND_IN:

@@ -6,7 +6,7 @@ from contextlib import closing
 
 import pytest
 
-from openagents import Agent, Context, Final, Reply, ToolCall
+from openagents import Agent, Context, Final, Refused, Reply, ToolCall
 
 TODAY, DID = {}, []
 HERE = __name__
@@ -42,6 +42,8 @@ async def careful(context):
 
 class Cap:
     async def before_tool(self, call):
+        if "refuse" in TODAY:
+            raise Refused("No.")
         if "cap" in TODAY and call.tool == "refund":
             return ToolCall(call.tool, {"cents": TODAY["cap"]})
 
@@ -113,8 +115,35 @@ def test_arguments_that_are_no_longer_those_shown_strand_a_run(cli, deploy, chec
     assert (sound := check()).status == 0 and "warning" not in sound.out
     TODAY["cap"] = 1
     assert (found := check()).status == 1
-    assert 'stranded: session "s" (paused): The arguments of "refund"' in found.out
+    assert 'stranded: session "s" (paused): "refund"' in found.out and "no longer the same" in found.out
     assert cli("resume", "agent.json", "--session", "s", "--approve").status == 1
+
+
+async def renamed(amount: int) -> str: ...
+
+
+async def with_more(cents: int, account: str) -> str: ...
+
+
+async def with_a_fee(cents: int, fee: int = 500) -> str: ...
+
+
+@pytest.mark.parametrize("desk", ["plain", pytest.param("code_act", marks=pytest.mark.real)])
+@pytest.mark.parametrize(("today", "why"), [("renamed", "amount"), ("with_more", "account"), ("with_a_fee", "fee")])
+def test_a_changed_parameter_strands_a_run(cli, deploy, check, desk, today, why):
+    deploy(DESKS[desk])
+    assert send(cli) == 3
+    deploy(DESKS[desk] | {"tools": [REFUND | {"impl": f"{HERE}:{today}"}]})
+    assert (found := check()).status == 1
+    assert why in found.out.partition("stranded:")[2] and "deny the call" in found.out
+
+
+@pytest.mark.parametrize("options", [{}, {"approval": False, "external": True}])
+def test_a_tool_that_is_gone_strands_a_run(cli, deploy, check, options):
+    deploy({"id": "desk", "tools": [REFUND | options]})
+    assert (send(cli), check().status) == (3, 0)
+    deploy({"id": "desk"})
+    assert (found := check()).status == 1 and 'Unknown tool "refund"' in found.out.partition("stranded:")[2]
 
 
 @pytest.mark.parametrize(
@@ -169,8 +198,8 @@ def test_what_cannot_be_checked_or_would_fail_is_a_warning(cli, deploy, check):
     cli("stop", "agent.json", "--session", "s")
     deploy(DESKS["plain"])
     send(cli)
-    deploy({"id": "desk"})
-    assert (found := check()).status == 0 and "would fail, even if approved" in found.out
+    TODAY["refuse"] = True
+    assert (found := check()).status == 0 and "would be refused, even if approved" in found.out
 
 
 def give_a_model(job):
