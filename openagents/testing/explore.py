@@ -41,6 +41,9 @@ class Explorer:
             for request in trial.run.requests:
                 if request.output_schema and request.output_schema not in self.schemas:
                     self.schemas.append(request.output_schema)
+            # Its shape is that of a plain failure, which has been followed up already.
+            if "timeout" in scenario.outcomes and (replies := _said_again(trial)):
+                heapq.heappush(queue, (OPENING, next(order), replace(scenario, replies=replies)))
             shape = (*trial.shape, scenario.follow_up)
             if not scenario.endless and (shape not in shapes or trial.new_lines):
                 is_first = not shapes
@@ -77,6 +80,18 @@ class Explorer:
             yield OPENING, {"follow_up": True}
             yield from ((COMMON, {"input": text}) for text in TEXTS[:5])
             yield from ((UNUSUAL, {"input": word}) for word in words)
+
+
+def _said_again(trial: Trial) -> list[Move]:
+    """The script, with the first reply of a kind given once more: a model may well make the same plan again."""
+    script, requests = trial.run.scenario.replies, trial.run.requests
+    said = [reply for reply, _ in trial.world.replies.values()]
+    for index in range(len(script), min(len(said), MAX_POSITIONS)):
+        for request, reply in zip(requests[:index], said, strict=False):
+            is_alike = request.output_schema == requests[index].output_schema
+            if is_alike and isinstance(reply, Reply) and not reply.tool_calls:
+                return [*script, *[None] * (index - len(script)), reply.text]
+    return []
 
 
 def _several_rounds(before: list[Move], request: Request) -> Iterator[tuple[int, dict[str, Any]]]:

@@ -113,7 +113,9 @@ def judge_repeats(trial: Trial, untroubled: Callable[[], Trial]) -> None:
         again = f'It called "{attempt.tool}" again with the same arguments'
         if attempt.tool not in own and earlier.outcome == "succeeded":
             raise Broken(REPEATS, f"{again}, though the model asked for that only once.")
-        if earlier.outcome == "succeeded" or (attempt.tool in own and steered and earlier.asks != attempt.asks):
+        may_be_chosen_again = attempt.tool in own and steered and earlier.asks != attempt.asks
+        # A new plan may try what failed, but not what may have been done.
+        if earlier.outcome == "succeeded" or (may_be_chosen_again and earlier.outcome != "unknown"):
             continue
         if earlier.outcome == "denied" or (earlier.started and not cast.tools[attempt.tool].idempotent):
             usual = sum(other.identity == attempt.identity for other in attempts(untroubled()))

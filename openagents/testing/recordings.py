@@ -94,6 +94,7 @@ def replay(
         raise AssertionError("\n  ".join([f"Run {run[0].run_id!r} made calls that would fail today:", *faults]))
     store, session_id = new_store(), session_id or "replayed"
     kept = [record for record in run if record.kind not in (Snapshot.kind, End.kind)]
+    kept[0] = kept[0]._replace(data=encode(replace(begin, with_deps=False)))  # only the pattern could need them
     rewind(store, session_id, (earlier or _blank_turns(run[0].turn, begin)) + kept)
 
     clock, today = Clock(), list[str]()

@@ -61,7 +61,7 @@ class Trial:
         self.shape: list[object] = []
         self.requests: dict[str, Request] = {}
         self.fault: Broken | None = None
-        self.effects = self.new_lines = 0
+        self.effects = self.new_lines = self.actions_told = 0
         self.call_keys: dict[str, str] = {}
         self.tools_called: list[str] = []
         self.cancelled = self.cancelled_itself = self.cleaned_up = False
@@ -122,7 +122,7 @@ class Trial:
         return reply
 
     async def invoke(self, tool: Tool, params: dict[str, Any], context: Context) -> Any:
-        outcome, index = self.world.outcome(context.idempotency_key or "")
+        outcome, index = self.world.outcome(effect_key.get())
         self.tools_called.append(tool.name)
         call = spelled(ToolCall(tool.name, params))
         if outcome == "timeout":
@@ -139,6 +139,8 @@ class Trial:
 
     def decide(self, call: ToolCall) -> bool:
         approved = self.world.outcomes[self.call_keys[call.id]][0] != "deny"
+        if call.repeats:
+            self.tell("run", "pauses, as that may repeat a call in doubt")
         self.tell("user", f"{'approves' if approved else 'denies'} {spelled(call)}, and the run is resumed")
         return approved
 
@@ -163,11 +165,11 @@ class StandIns(Toolset):
     async def complete(self, request: Request) -> Reply:
         return await current.get().complete(request)
 
-    async def before_tool(self, call: ToolCall, context: Context) -> None:
-        current.get().call_keys[call.id] = context.idempotency_key or ""
+    async def before_tool(self, call: ToolCall) -> None:
+        current.get().call_keys[call.id] = effect_key.get()
 
     async def _invoke(self, tool: Tool, params: dict[str, Any], context: Context) -> Any:
         return await current.get().invoke(tool, params, context)
 
     async def _gate(self, tool: Tool, context: Context) -> bool:
-        return current.get().world.needs_approval(context.idempotency_key or "", tool)
+        return current.get().world.needs_approval(effect_key.get(), tool)

@@ -108,10 +108,12 @@ class Watched(Observed):
         trial.run.actions.append(action)
         calls = [action] if isinstance(action, ToolCall) else action if isinstance(action, list) else []
         trial.shape.append((type(action), min(len(calls), 2)))
-        if isinstance(action, Final):
-            trial.tell("pattern", f"answers {brief(action.content)}")
-        else:
-            trial.tell("pattern", f"yields {', '.join(map(spelled, calls))}" if calls else "continues")
+        if len(trial.run.actions) > trial.actions_told:  # after a pause, it takes the same actions again
+            trial.actions_told += 1
+            if isinstance(action, Final):
+                trial.tell("pattern", f"answers {brief(action.content)}")
+            else:
+                trial.tell("pattern", f"yields {', '.join(map(spelled, calls))}" if calls else "continues")
         for call in calls:
             if not isinstance(call, AnsweredAction) and (fault := trial.world.fault_in(call)):
                 trial.object_to(laws.ACTIONS, fault)

@@ -209,6 +209,19 @@ async def sends_again_when_the_outcome_is_unknown(context):
     return Final(reply.text)
 
 
+class Draft(BaseModel):
+    text: str
+
+
+@breaks(REPEATS)
+async def plans_again_and_resends(context):
+    for _ in range(2):
+        plan = (await context.ask("What shall I send?", tools=[], output_type=Draft)).output
+        if plan is None or not (yield ToolCall("send", {"text": plan.text}))["error"]:
+            break
+    yield Final("Done")
+
+
 @breaks(REPEATS)
 async def will_not_take_no_for_an_answer(context):
     result = yield ToolCall("calc", {"expression": "1 + 1"})

@@ -25,6 +25,7 @@ def failure(*args, **options):
     return str(caught.value)
 
 
+@pytest.mark.real
 def test_the_manuals_failure_is_what_the_check_prints_and_its_snippet_reproduces_it():
     page = (ROOT / "docs/testing.md").read_text(encoding="utf-8")
     code, printed = re.search(r"(?s)```python\n(from [^`]*?def stubborn[^`]*)```\s*```text\n(.*?)\n```", page).groups()
@@ -196,6 +197,7 @@ def test_a_mistake_in_the_call_is_a_config_error(options, words):
 
 @settings(max_examples=3)
 @given(strategies.scenarios([ToolSpec("send", "", {"type": "object", "properties": {"text": {"type": "string"}}})]))
+@pytest.mark.real
 def test_the_strategies_drive_a_property_of_ones_own(scenario):
     runs = []
     check_pattern("react", scenario=scenario, invariants=[runs.append])

@@ -11,7 +11,7 @@ QUICK = [
     "waits_for_every_tool_to_succeed", "forgets_a_blank_reply", "assumes_that_tools_succeed",
     "runs_only_the_first_call", "makes_up_a_reference", "tells_the_model_the_date", "checks_one_answer_in_ten",
     "sends_again_when_the_outcome_is_unknown", "KeepsTheQuestionOnSelf", "CountsRoundsOnSelf",
-    "apologizes_for_anything", "shields_all_of_its_work", "loses_the_answer",
+    "apologizes_for_anything", "shields_all_of_its_work", "loses_the_answer", "plans_again_and_resends",
 ]  # fmt: skip
 BUILTINS = [entry.name for entry in registry.list("pattern") if entry.module.startswith("openagents.")]
 
@@ -46,6 +46,7 @@ def test_the_rest_of_the_gallery_is_caught(name):
     assert_caught(name, seed=0)
 
 
+@pytest.mark.real
 @pytest.mark.parametrize("name", ["best_of_three", "journals_chance_and_time"])
 def test_a_correct_pattern_passes_a_short_check(name):
     check_pattern(sound.SOUND[name], sound.TOOLS, max_examples=1)

@@ -44,7 +44,9 @@ def test_what_only_leaves_after_the_answer_is_not_a_missed_line():
             yield Final("Nothing")
             break
 
-    assert [line.text for line in check_pattern(returns, scenario=Scenario()).lines_missed] == ['yield Final("Nothing")']
+    assert [line.text for line in check_pattern(returns, scenario=Scenario()).lines_missed] == [
+        'yield Final("Nothing")'
+    ]
 
 
 def test_lines_count_when_they_run_in_a_thread_or_only_on_cancellation():

@@ -1,4 +1,5 @@
 import json
+from functools import partial
 
 import anyio
 import pytest
@@ -123,3 +124,9 @@ async def test_concurrent_asks_a_sub_agent_and_an_output_hook_replay(charged):
     assert replay(result, today(panel("Long", "Brief"), hooks=[on_output])).output == "ADVICE"
     with pytest.raises(AssertionError, match=r"recorded: asks the model 'Long'\n.*'Wordy'"):
         replay(result, today(panel("Brief", "Wordy")))
+
+
+def test_a_run_that_had_deps_replays_without_them_if_its_pattern_needs_none():
+    agent = Agent(llm="mock", tools=["calc"])
+    result = anyio.run(partial(agent.run_detailed, "/tool calc 6*7", deps={"db": 1}))
+    assert replay(result, agent).output == "42"
