@@ -13,8 +13,10 @@ from typing import Any
 from pydantic import BaseModel, ValidationError
 from pydantic_core import ErrorDetails, from_json
 
+from openagents.journal.records import through_json
 from openagents.protocols import Tool
 from openagents.signatures import Location, Signature, path_text
+from openagents.unions import with_names
 
 MAX_REPAIRS = 4  # each round may uncover slips one level deeper
 
@@ -29,6 +31,11 @@ def typed(signature: Signature, values: Mapping[str, Any]) -> dict[str, Any]:
         return {}  # without building a model
     arguments = dict(zip(signature.fields, vars(model).values(), strict=True))
     return {**(model.model_extra or {}), **arguments, **signature.fixed} if signature.is_open else arguments
+
+
+def as_shown(tool: Tool, arguments: dict[str, Any]) -> Any:
+    """Typed arguments as JSON that still says which member of a union each is."""
+    return with_names(through_json(arguments), arguments, tool.parameters)
 
 
 def bound(

@@ -5,11 +5,12 @@ An approval, a question and a caller's own tool are the same pause. They differ 
 
 from typing import Any, NoReturn
 
+from openagents.config.arguments import as_shown
 from openagents.engine.repeats import Repeat
 from openagents.engine.replay import Scope
 from openagents.engine.run import Run
 from openagents.errors import Pause, ReplayError, SessionError, ToolError
-from openagents.journal.records import Decision, Effect, Pending, through_json
+from openagents.journal.records import Decision, Effect, Pending
 from openagents.messages import ToolCall
 from openagents.protocols import Tool
 from openagents.signatures import Location, path_text
@@ -75,7 +76,7 @@ async def put_up(
         refusal = f'"{call.tool}" needs approval, which only an idempotent tool can wait for.'
         raise ToolError(f"{refusal} {reason}" if reason else refusal)
     pending = Pending(
-        call=ToolCall(str(call.tool), through_json(arguments), call.id),
+        call=ToolCall(str(call.tool), as_shown(tool, arguments), call.id),
         given=call.params,
         order=effect.order,
         agent_id=run.setup.agent_id,
@@ -101,7 +102,7 @@ def approved_arguments(
         keep_waiting(run, pending)
     if tool.external:  # it has become so since the pause
         run.replay.halt(SessionError(f'"{tool.name}" is now external. Decide with {{"result": ...}} or False.'))
-    now = through_json(arguments)
+    now = as_shown(tool, arguments)
     if decision.params is not None:
         _check_nothing_unseen(run, pending, [name for name in now if name not in asked.params | decision.params])
         return arguments

@@ -4,8 +4,9 @@ from collections.abc import Collection
 from contextlib import suppress
 from typing import NamedTuple
 
+from openagents.config.arguments import as_shown
 from openagents.journal.doubts import Doubts
-from openagents.journal.records import Doubt, asked_as, through_json
+from openagents.journal.records import Doubt, asked_as
 from openagents.messages import ToolCall
 from openagents.protocols import Tool
 
@@ -53,5 +54,5 @@ def _is_equal(doubt: Doubt, tool: Tool, call: ToolCall, key: str) -> bool:
     if tool.validate:
         with suppress(Exception):  # the tool may have changed since
             # "100" is 100, and a default is the same whether or not it is spelled out.
-            return bool(through_json(tool.validate(doubt.call.params)) == through_json(tool.validate(call.params)))
+            return bool(as_shown(tool, tool.validate(doubt.call.params)) == as_shown(tool, tool.validate(call.params)))
     return False

@@ -168,3 +168,13 @@ async def test_a_run_that_is_resumed_without_its_type_still_refuses_a_faulty_mem
     agent = Agent(llm=llm, tools=[{"id": "book", "impl": lambda: "ok", "approval": True}])
     [waiting] = (await agent.run_detailed("go", session_id="s", output_type=Flight | NoFlight)).calls
     assert await agent.resume("s", {waiting.id: True}) == {"number": "A1", "price": 5}
+
+
+async def test_an_approver_sees_which_member_it_is():
+    def decide(verdict: Approve | Reject):
+        return type(verdict).__name__
+
+    agent = Agent(llm="mock", tools=[{"impl": decide, "approval": True}])
+    [waiting] = (await agent.run_detailed(f"/tool decide {json.dumps({'verdict': REJECT})}", session_id="s")).calls
+    assert waiting.params == {"verdict": REJECT}
+    assert await agent.resume("s", {waiting.id: True}) == "Reject"
