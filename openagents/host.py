@@ -32,6 +32,7 @@ class Host(Injected):
         self.private_paths: set[Path] = {*config._private_files}
         self.protected_paths: set[Path] = set()
         self._background = Background()
+        self._stand_in: Callable[[Any], Any] = lambda agent: agent  # for an `Agent` that a pattern runs
 
     def import_object(self, path: str) -> Any:
         """The object at "module:name", looking in the config's folder first."""

@@ -132,7 +132,7 @@ class Runtime:
         return self._clone(session, side_effects, {}, hooks)
 
     def _clone(self, session: Any, side_effects: bool, targets: dict[Any, Any], hooks: Sequence[Any] = ()) -> "Runtime":
-        """`targets` has the copy of each `Agent` that is handed to, since several agents may share one."""
+        """`targets` has the copy of each `Agent` that is reached, since several agents may share one."""
 
         def target(given: Any) -> Any:
             if not isinstance(given, str) and given not in targets:
@@ -149,6 +149,8 @@ class Runtime:
         agents = [agent.model_copy(update={"hooks": agent.hooks + local.agents[0].hooks}) for agent in agents]
         changes = {"session": local.session, "runner": local.runner, "subscribers": [], "agents": agents}
         clone = Runtime(self.config.model_copy(update=changes))
+        if not side_effects:
+            clone._host._stand_in = target
         clone._host.private_paths |= self._host.private_paths
         clone._host.protected_paths |= self._host.protected_paths
         borrowed = {id(plugin) for plugin in (session, *self._plugins)}

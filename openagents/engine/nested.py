@@ -48,7 +48,7 @@ async def run_agent(context: Context, agent: Any, input_text: str) -> Any:
     scope: Scope = context._current_scope()
     if isinstance(agent, str) and agent not in run.agent.peers:
         raise ConfigError(f'There is no agent "{agent}". {suggest(agent, run.agent.peers)}')
-    built = run.agent.peers[agent] if isinstance(agent, str) else agent._built
+    built = run.agent.peers[agent] if isinstance(agent, str) else run.agent.hosts[0]._stand_in(agent)._built
     if len(run.lineage) > MAX_AGENT_DEPTH:
         raise LimitExceeded(f"Agents may nest {MAX_AGENT_DEPTH} deep at most.", limit="depth")
     [effect] = await scope.effects((LABELS["agent"].format(built.config.id), [input_text, built.pattern.name]))

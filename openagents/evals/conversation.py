@@ -23,7 +23,8 @@ class Failed(Exception):
 class Paused(Failed):
     def __init__(self, calls: list[ToolCall]) -> None:
         listing = ", ".join(f"{call.tool}({arguments(call.params):.200})" for call in calls)
-        super().__init__(f"The run paused for a decision on {listing}.")
+        reasons = dict.fromkeys(call.reason for call in calls if call.reason)
+        super().__init__(" ".join([f"The run paused for a decision on {listing}.", *reasons]))
         self.calls = calls
 
 
@@ -54,8 +55,11 @@ class Conversation:
                 raise Failed(f"{stop.error_type}: {stop.error}")
         self.is_reused &= bool(records) and records[-1].kind == End.kind
         options |= {"agent_id": self.agent_id, "session_id": self.session_id, "run_id": run_id}
+        # A case's place in the list is among the metadata, and may have changed since its session was stored.
+        metadata = None if records or self.results else self.metadata
+        attachments = self.playback.recording.attachments.get(len(self.results), []) if self.playback else []
         try:
-            result = await self.runtime.run_detailed(text, metadata=self.metadata, **options)
+            result = await self.runtime.run_detailed(text, metadata=metadata, attachments=attachments, **options)
             while self.playback and (decisions := self.playback.decisions(RunLog(result.records))):
                 result = await self.runtime.run_detailed(decisions=decisions, **options)
         except StoreError:

@@ -6,10 +6,10 @@ from typing import Any
 
 from pydantic import BaseModel, ConfigDict, ValidationError
 
-from openagents import Agent, Runtime, SessionError
+from openagents import Agent, Attachment, Runtime, SessionError
 from openagents.display.text import arguments
 from openagents.journal.reader import RunLog
-from openagents.journal.records import Ask, Pending, Result, Start
+from openagents.journal.records import Ask, Pending, Result, Start, through_json
 from openagents.signatures import explain
 
 
@@ -49,6 +49,7 @@ class Recording(BaseModel):
 
     calls: list[RecordedCall] = []
     metadata: dict[str, str] = {}
+    attachments: dict[int, list[Attachment]] = {}  # by turn
 
 
 class NotRecorded(Exception):
@@ -80,13 +81,17 @@ async def cases_from_sessions(
         if not turns or not (where or {}).items() <= info.metadata.items():
             continue
         logs = [RunLog(await runtime.records(session_id, turn.run_id)) for turn in turns]
-        recording = Recording(calls=[call for log in logs for call in _calls(log)], metadata=info.metadata)
+        recording = Recording(
+            calls=[call for log in logs for call in _calls(log)],
+            metadata=info.metadata,
+            attachments={turn: [*files] for turn, log in enumerate(logs) if (files := log.begin.message.attachments)},
+        )
         cases.append(
             {
                 "id": session_id,
                 "input": [turn.input for turn in turns],
                 "expected": turns[-1].output,
-                "recorded_session": recording.model_dump(exclude_defaults=True),
+                "recorded_session": through_json(recording.model_dump(exclude_defaults=True)),
             }
         )
     return cases

@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from openagents import Agent, ToolError, tool, toolset
+from openagents import Agent, Attachment, Final, ToolError, tool, toolset
 from openagents.evals import called, cases_from_sessions, evaluate
 from openagents.testing import call, scripted
 from tests.evals.helpers import exact
@@ -87,3 +87,24 @@ async def test_the_same_agent_reads_the_same_whatever_the_approver_decided(decis
     if before == [4]:
         better = Agent(llm=scripted(call("refund", cents=4), lambda request: request.messages[-1].text), tools=[refund])
         assert (await evaluate(better, cases)).rows[0]["output"] == "refunded 4"
+
+
+async def test_an_agent_that_a_pattern_runs_is_played_back_too():
+    shop = Shop()
+    clerk = Agent(id="clerk", llm="mock", tools=[toolset(shop)])
+
+    async def delegates(context):
+        return Final(await context.run_agent(clerk, context.input_text))
+
+    agent = Agent(pattern=delegates)
+    await agent.run('/tool refund {"order": 7}', session_id="s")
+    [row] = (await evaluate(agent, await cases_from_sessions(agent), [exact])).rows
+    assert row["passed"] and shop.done == [7]
+
+
+async def test_a_turns_attachments_are_sent_again():
+    agent = Agent(llm=lambda request: " ".join(file.name for file in request.messages[-1].attachments) or "none")
+    await agent.run("hi", session_id="s")
+    await agent.run("look", session_id="s", attachments=[Attachment.from_bytes(b"x", "image/png", "a.png")])
+    cases = json.loads(json.dumps(await cases_from_sessions(agent)))
+    assert (await evaluate(agent, cases)).rows[0]["output"] == "a.png"

@@ -149,6 +149,7 @@ async def test_new_checks_cases_and_repeats_ask_only_for_what_is_new(tmp_path):
     cases = [{"input": "b", "expected": "B"}, {"input": "a", "expected": "other"}]
     second = await evaluate(agent, cases, [exact], repeats=2, store=store)
     assert [row["passed"] for row in second.rows] == [True, True, False, False] and len(llm.requests) == 4
+    assert [(row["output"], row["error"]) for row in second.rows[2:]] == [("A", None)] * 2
     assert [first.rows[0][name] for name in ("usage", "seconds")] == [second.rows[2][x] for x in ("usage", "seconds")]
 
 
