@@ -30,6 +30,7 @@ from openagents.journal.records import canonical
 
 CONSTANTS = (str, bytes, int, float, complex, type(None), type(...), PurePath, Enum, Decimal, date, timedelta)
 LIBRARIES = (*openagents.__path__, *map(sysconfig.get_path, ("stdlib", "purelib", "platlib")))
+CONFIG = ""  # the place of all that has no name
 MAX_DEPTH, MAX_KNOWN = 60, 256
 
 
@@ -54,7 +55,7 @@ class Fingerprint:
         try:
             yield
         finally:
-            self._state |= _differences(before, _parts_of(config))
+            self._state |= _differences(before, _parts_of(config)) - {CONFIG}
 
 
 _known = deque[Fingerprint](maxlen=MAX_KNOWN)
@@ -93,7 +94,7 @@ class Walk:
 
     def __init__(self, config: RuntimeConfig) -> None:
         self.found = defaultdict[str, list[str]](list)
-        self._place = ""
+        self._place = CONFIG
         self._seen: dict[int, Any] = {}
         self._depth = 0
         self._setting([config.agents, config.prepare])
@@ -157,10 +158,10 @@ class Walk:
         elif isinstance(value, staticmethod | classmethod | property):
             self._value(value.fget if isinstance(value, property) else value.__func__)
         elif isinstance(value, dict):
-            self._named((key, item) for key, item in value.copy().items() if isinstance(key, str))
-            self._value(tuple(pair for pair in value.copy().items() if not isinstance(pair[0], str)))
-        elif isinstance(value, list | set):
-            self._value(tuple(value) if isinstance(value, list) else frozenset(value))
+            self._named((repr(key), item) for key, item in value.copy().items() if isinstance(key, CONSTANTS))
+            self._named([("[]", tuple(pair for pair in value.copy().items() if not isinstance(pair[0], CONSTANTS)))])
+        elif isinstance(value, list | set):  # at a place of its own, so that no code becomes state along with it
+            self._named([("[]", tuple(value) if isinstance(value, list) else frozenset(value))])
         elif isinstance(value, type):
             for kind in value.__mro__:
                 self._add(kind.__qualname__)

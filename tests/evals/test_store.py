@@ -16,10 +16,11 @@ SOURCE = """
 from openagents import Final
 PROMPT, calls, log, STOCK = "p", 0, [], {"tea": [7]}
 def helper(): return "h" * STOCK["tea"][0]
-def look(word: str):
+def look(word: str, seen=[]):
     global calls
     calls += 1
     log.append(word)
+    seen.append(word)
     return helper()
 def before_tool(call): return print(end="")
 async def decide(context):
