@@ -47,6 +47,7 @@ class EventData(TypedDict, total=False):
     reason: str
     by: str
     external: bool
+    approver: str
     from_agent: str
     to_agent: str
     calls: list[ToolCall]

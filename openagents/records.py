@@ -1,5 +1,6 @@
 """A row of the journal, and what a caller is told of runs and sessions."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from importlib import import_module
 from typing import Generic, Literal, NamedTuple, TypeVar
@@ -52,3 +53,6 @@ class SessionInfo:
     detail: Literal["running", "crashed", "shutdown", "cancelled", "failed"] | None = field(default=None, compare=False)
     usage: Usage = field(default_factory=Usage, compare=False)
     in_doubt: list[ToolCall] = field(default_factory=list, compare=False)
+    # Whose it is among a server's callers, as in the journal's `Boundary`.
+    user_keys: Sequence[str] = field(default=(), repr=False, compare=False)
+    by_operator: bool = field(default=False, repr=False, compare=False)

@@ -90,6 +90,8 @@ async def new_run(
     begin.metadata = dict(job.metadata) or None
     if job.is_user:
         begin.user_keys = sorted(job.owner or ())
+    elif job.owner and journal.last is None:
+        begin.by_operator = True
     doubts = await journal.doubts_at(before)
     if doubts and begin.doubts_turn is None:  # they were found in the records of an older format
         begin.doubts = doubts

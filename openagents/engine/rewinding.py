@@ -88,6 +88,7 @@ async def cut(journal: Journal, turn: int, harmless: Collection[str]) -> Cut:
     last_kept = turns[turn - 1] if turn else -1
     rewind.format, rewind.metadata, rewind.user_keys = FORMAT, now.metadata, now.user_keys
     rewind.session_nonce = now.session_nonce
+    rewind.by_operator = now.by_operator
     # The turns that told the model of a settlement may be gone, so it is told again.
     assert journal.last
     since = await journal.read(turns=range(max(last_kept, 0), journal.last.turn + 1), kind=Settlement.kind)

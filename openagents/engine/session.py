@@ -40,7 +40,7 @@ async def open_run(
     journal: Journal, job: Job, host: Host, agents: dict[str, BuiltAgent], bus: EventBus, forget: Forget | None = None
 ) -> Run | RunResult[Any]:
     """The run, ready to live; or its result, if it has one already. What cannot work fails before any write."""
-    if job.owner and not await journal.belongs_to(job.owner):
+    if job.owner and not await journal.belongs_to(job.owner, job.is_user):
         raise NoSuchSession(job.session_id)
     log = await _find(journal, job)
     if log is None:

@@ -187,6 +187,7 @@ class Boundary(Entry):
     briefings: Sequence[str] = ()  # the ids of the latest instructions and tools that an ask's record spells out
     session_nonce: str = ""  # tells the session from any other that has had its id
     user_keys: Sequence[str] = ()
+    by_operator: bool = False  # a server's operator began the session, which is then no user's
     doubts_turn: int | None = None
     doubts: list[Doubt] | None = None
 
@@ -471,6 +472,7 @@ class Pending(Part):
 
     def event(self) -> Announcement:
         data: EventData = {"call_id": self.call.id, "tool": self.call.tool, "params": self.call.params}
+        data["approver"] = self.shown().approver
         if self.external:
             data["external"] = True
         if self.reason:

@@ -49,6 +49,8 @@ class Summary:
     agent_id: str = ""
     updated: float = 0.0
     metadata: dict[str, str] = field(default_factory=dict)
+    user_keys: list[str] = field(default_factory=list)
+    by_operator: bool = False
     usage: dict[str, Any] = field(default_factory=dict)
     doubts: dict[str, dict[str, Any]] = field(default_factory=dict)  # the calls in doubt, by id
     # The rest is about the last run.
@@ -150,6 +152,7 @@ class Summary:
             case "begin":
                 if data.get("metadata") is not None:
                     self.metadata = {**data["metadata"]}
+                self._note_owner(data)
                 self._turn_to(record.run_id, data["agent_id"], self.turns + 1)
                 self.ended, self.started = None, bool(data.get("started"))
             case "rewind":
@@ -193,12 +196,17 @@ class Summary:
 
     def _end(self, end: dict[str, Any]) -> None:
         self.metadata = {**end.get("metadata", self.metadata)}
+        self._note_owner(end)
         if end["status"] not in ("completed", "closed"):
             raise ValueError("it has no known status")
         self.ended = end["status"]
         self._forget_calls()
         if (doubts := end.get("doubts")) is not None:
             self.doubts = {each["call"]["id"]: each for each in doubts if decoder(Doubt)(each).is_open}
+
+    def _note_owner(self, boundary: dict[str, Any]) -> None:
+        self.user_keys = [*boundary.get("user_keys", ())]
+        self.by_operator = bool(boundary.get("by_operator"))
 
     def _forget_calls(self) -> None:
         if self.at_risk:
@@ -239,6 +247,8 @@ class Summary:
         calls = [pending.shown() for pending in sorted(waiting, key=lambda pending: pending.order)]
         info = SessionInfo(session_id, self.turns, self.status, self.run_id, self.agent_id, self.updated, calls)
         info.metadata, info.usage = dict(self.metadata), Usage(**self.usage)
+        info.user_keys = tuple(self.user_keys)
+        info.by_operator = self.by_operator
         if info.status == "unfinished":
             info.detail = "running" if running else self.stopped or "crashed"
         if self.is_doubtful:

@@ -20,6 +20,7 @@ from pydantic import ConfigDict, TypeAdapter
 from openagents.concurrency.threads import call_store, loop_caller
 from openagents.errors import StoreError
 from openagents.journal.doubts import Doubts
+from openagents.journal.ownership import admits_user
 from openagents.journal.reader import KINDS, RunLog, as_history, parse
 from openagents.journal.records import (
     FIRST_FORMAT_WITH_DOUBTS,
@@ -318,9 +319,14 @@ class Journal:
         newest = await call_store(self.store, lambda: self.store.last(self.session_id or ""))
         return newest == last or last in await self.read(last.turn, kind=last.kind)
 
-    async def belongs_to(self, owner: Mapping[str, str] | None) -> bool:
+    async def belongs_to(self, owner: Mapping[str, str] | None, is_user: bool) -> bool:
         """Whether the session's metadata has all of the owner's. One with no records yet is anybody's."""
-        return not (owner and self.last) or (owner or {}).items() <= ((await self.boundary()).metadata or {}).items()
+        if not (owner and self.last):
+            return True
+        boundary = await self.boundary()
+        if is_user and not admits_user(boundary, owner):
+            return False
+        return owner.items() <= (boundary.metadata or {}).items()
 
     async def delete(self) -> None:
         await call_store(self.store, lambda: self.store.delete(self.session_id or "", self._owner))

@@ -20,11 +20,12 @@ from openagents.engine.shaping import checked_metadata, with_metadata
 from openagents.engine.unfinished import abandon, last_run
 from openagents.errors import ConfigError, NoSuchSession, NotAllowed, SessionError, suggest
 from openagents.journal import access
+from openagents.journal.ownership import admits_user
 from openagents.journal.reader import RunLog, as_turn, parse
 from openagents.journal.records import Begin, Decision, End, Rewind, Settlement
 from openagents.journal.summary import Query
 from openagents.journal.writer import Journal
-from openagents.messages import ToolCall, Turn
+from openagents.messages import Message, ToolCall, Turn
 from openagents.protocols import Job, SessionStore
 from openagents.records import Record, SessionInfo
 from openagents.runs import amending
@@ -69,7 +70,7 @@ class Sessions:
         queue_size = next(iter(self._agents.values())).config.runtime.session_queue_size
         await self.check_owner(session_id)
         async with self._admission.admit(_checked(session_id), queue_size), Journal(self._store, session_id) as journal:
-            if not await journal.belongs_to(self.owner):
+            if not await journal.belongs_to(self.owner, self.is_user):
                 raise NoSuchSession(session_id)
             yield journal
 
@@ -90,7 +91,7 @@ class Sessions:
             journal = Journal(self._store, _checked(session_id))
             journal.last = await call_store(self._store, partial(self._store.last, session_id))
             try:
-                is_visible = await journal.belongs_to(self.owner)
+                is_visible = await journal.belongs_to(self.owner, self.is_user)
                 result = await read(journal if is_visible else Journal(self._store, None))
             except Exception:
                 if await journal.is_intact():
@@ -104,7 +105,13 @@ class Sessions:
             if any(self.owner.get(key, value) != value for key, value in (query.where or {}).items()):
                 return []
             query = replace(query, where={**(query.where or {}), **self.owner})
-        return await call_store(self._store, partial(access.summaries, self._store, query))
+        found: list[SessionInfo] = []
+        while True:  # a store filters only by metadata, so a user's page may need more than one of its own
+            page = await call_store(self._store, partial(access.summaries, self._store, query))
+            found += [info for info in page if not self.is_user or admits_user(info, self.owner or {})]
+            if query.limit is None or len(page) < query.limit or len(found) >= query.limit:
+                return found[: query.limit]
+            query = replace(query, before=page[-1])
 
     async def log(self, session_id: str, run_id: str | None) -> RunLog | None:
         async def read(journal: Journal) -> RunLog | None:
@@ -147,6 +154,16 @@ class Sessions:
         with_metadata(log.boundary().metadata or {}, job.metadata)
         is_decided = log.decisions.keys() >= (job.decisions or {}).keys() and not new_decisions(job, log)
         return log if is_decided else None
+
+    async def began_with(self, session_id: str, run_id: str, message: Message) -> bool:
+        """Whether that is the run's message, either as it was sent or as `on_input` let it through."""
+        if (log := await self.log(session_id, run_id)) is None:
+            return False
+        begin = log.begin
+        if (begin.message.text, [*begin.message.attachments]) == (message.text, [*message.attachments]):
+            return True
+        sent = Job(begin.addressed or begin.agent_id, session_id, message.text, attachments=message.attachments)
+        return is_retry(replace(sent, history=begin.history), log)
 
     async def transcript(self, session_id: str) -> list[Turn]:
         return await self._page(session_id, range(sys.maxsize))

@@ -6,12 +6,12 @@ from typing import TYPE_CHECKING
 from openagents import Agent, Runtime
 from openagents.builtins.extras import require
 from openagents.server.access import MAX_BODY_BYTES, MAX_RUNS, Access, configured_key
-from openagents.server.callers import Authenticate
+from openagents.server.callers import Authenticate, Callers, Operator
 
 if TYPE_CHECKING:
     from starlette.applications import Starlette
 
-__all__ = ["create_app"]
+__all__ = ["Operator", "create_app"]
 
 
 def create_app(
@@ -22,13 +22,15 @@ def create_app(
     max_body_bytes: int = MAX_BODY_BYTES,
     max_runs: int = MAX_RUNS,
     authenticate: Authenticate | None = None,
+    agents: Sequence[str] | None = None,
     cors_origins: Sequence[str] = (),
 ) -> "Starlette":
     """The ASGI app of `openagents serve`, to mount in your own. Closing the runtime is left to you.
 
     `api_key` defaults to the variable OPENAGENTS_API_KEY. `allowed_hosts` are the names, besides the
     loopback ones, that a request's Host and Origin may have. `authenticate`, sync or async, takes each request
-    and returns its caller's metadata, or nothing for a 401; a caller sees only the sessions that have it.
+    and returns a user's metadata, an `Operator`, or nothing for a 401. A user sees only the sessions that have
+    that metadata, and may address only `agents`, by default the config's first.
     `cors_origins` are those whose pages may call the app. Under its lifespan, the app recovers started runs.
     """
     require("starlette", "serve")
@@ -36,4 +38,5 @@ def create_app(
 
     runtime = runtime.runtime if isinstance(runtime, Agent) else runtime
     key = api_key or configured_key(runtime.config)
-    return http_app(runtime, Access(key, allowed_hosts, max_body_bytes, max_runs, authenticate, cors_origins))
+    callers = Callers([agent.id for agent in runtime.config.agents], authenticate, agents)
+    return http_app(runtime, Access(key, allowed_hosts, max_body_bytes, max_runs, callers, cors_origins))

@@ -9,7 +9,7 @@ from urllib.parse import urlsplit
 
 from openagents import ConfigError, Host
 from openagents.config import RuntimeConfig
-from openagents.server.callers import Authenticate
+from openagents.server.callers import Callers
 from openagents.server.errors import HTTPError
 
 KEY_VARIABLE = "OPENAGENTS_API_KEY"
@@ -24,12 +24,10 @@ class Access:
     allowed_hosts: Sequence[str]
     max_body_bytes: int
     max_runs: int
-    authenticate: Authenticate | None = None
+    callers: Callers
     cors_origins: Sequence[str] = ()
 
     def __post_init__(self) -> None:
-        if not (self.authenticate is None or callable(self.authenticate)):
-            raise ConfigError("authenticate must be a function that takes a request and returns its caller's metadata.")
         if isinstance(self.cors_origins, str):
             raise ConfigError('cors_origins must be a list, as in ["https://app.example.com"].')
         self.cors_origins = [origin.lower().removesuffix("/") for origin in self.cors_origins]
@@ -48,7 +46,7 @@ class Access:
             return
         allowed = {_hostname(f"//{name}") for name in self.allowed_hosts}
         host, origin = f"//{headers.get('host', '')}", headers.get("origin")
-        if is_exposed and self.authenticate:  # a browser sends cookies unasked, so the Origin still matters
+        if is_exposed and self.callers.authenticate:  # a browser sends cookies unasked, so the Origin still matters
             allowed.add(_hostname(host))
         is_listed = origin in self.cors_origins or "*" in self.cors_origins
         for header, url in (("Host", host), ("Origin", None if is_listed else origin)):

@@ -245,18 +245,20 @@ class AgUi(Translation):
 
 
 def _interrupt(call: ToolCall) -> dict[str, Any]:
-    ids = {"id": call.id, "toolCallId": call.id}
+    # The protocol's own `reason` is the kind of interrupt.
+    ids = {"id": call.id, "toolCallId": call.id, "metadata": {"approver": call.approver, "reason": call.reason}}
     if asked := question(call):
         schema = {"type": "string", **({"examples": asked[1]} if asked[1] else {})}
         return {**ids, "reason": "input_required", "message": asked[0], "responseSchema": schema}
     if call.external:
         return {**ids, "reason": "input_required", "message": f"Give the result of {call.tool}."}
-    return {**ids, "reason": "tool_call", "message": f"Approve {call.tool}?", "responseSchema": APPROVAL_SCHEMA}
+    message = f"Approve {call.tool}? {call.reason}" if call.reason else f"Approve {call.tool}?"
+    return {**ids, "reason": "tool_call", "message": message, "responseSchema": APPROVAL_SCHEMA}
 
 
 async def ag_ui(runtime: Runtime, request: Request, body: AgUiInput) -> Response:
     """Chat by the AG-UI protocol: send a message, decide calls, or rejoin the thread's run."""
-    submission = body.submission(agent_id(runtime, request.path_params["agent_id"]))
+    submission = body.submission(agent_id(request, request.path_params["agent_id"]))
     run = await frontend.submit(runtime, request, submission)
     return FrontEndStream(runtime, request, run, AgUi(body), submission.answered)
 

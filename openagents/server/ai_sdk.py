@@ -12,6 +12,7 @@ from openagents import RunResult, Runtime, ToolCall
 from openagents.journal.reader import RunLog
 from openagents.journal.records import Begin
 from openagents.server import frontend
+from openagents.server.callers import caller_of
 from openagents.server.errors import HTTPError
 from openagents.server.frontend_stream import FrontEndStream, Kind, Translation
 from openagents.server.inputs import Id, agent_id, checked_id, header_id
@@ -106,8 +107,9 @@ class AiSdk(Translation):
     headers: ClassVar = {"x-vercel-ai-ui-message-stream": "v1"}
     last_line = "data: [DONE]\n\n"
 
-    def __init__(self, parts: Sequence[AiSdkPart] = ()) -> None:
+    def __init__(self, request: Request, parts: Sequence[AiSdkPart] = ()) -> None:
         super().__init__()
+        self._is_for_user = caller_of(request).is_user
         self._had = {part.tool_call_id for part in parts if part.tool_call_id}
         self._approvals = {part.tool_call_id: part.approval.approved for part in parts if part.approval}
         self._step: set[str] = set()
@@ -188,16 +190,19 @@ class AiSdk(Translation):
         if new and (is_blocked or self._is_step_over or not self._is_step_open):
             self.new_reply()
         for call in new:
-            self._input(call, is_for_client=call.external)
+            may_answer = call.approver == "user" or not self._is_for_user
+            self._input(call, is_for_client=call.external and may_answer)
         for call in calls:
             if not call.external:
-                self.emit("tool-approval-request", approvalId=call.id, toolCallId=call.id)
+                reason = {"reason": call.reason} if call.reason else {}
+                self.emit("tool-approval-request", approvalId=call.id, toolCallId=call.id, **reason)
         self._end_step()
-        self.emit("finish", finishReason="tool-calls")
+        pending = [{"toolCallId": call.id, "approver": call.approver, "reason": call.reason} for call in calls]
+        self.emit("finish", finishReason="tool-calls", messageMetadata={"pending": pending})
 
     def completed(self, result: RunResult[Any]) -> None:
         self._end_step()
-        self.emit("finish", finishReason="stop", messageMetadata={"usage": result.usage})
+        self.emit("finish", finishReason="stop", messageMetadata={"usage": result.usage, "pending": []})
 
     def stopped(self) -> None:
         self._end_step()
@@ -209,14 +214,14 @@ class AiSdk(Translation):
 
 async def ai_sdk(runtime: Runtime, request: Request, body: AiSdkInput) -> Response:
     """Chat by the Vercel AI SDK's UI message stream: send, edit or regenerate a message, or decide calls."""
-    agent = agent_id(runtime, request.path_params["agent_id"])
+    agent = agent_id(request, request.path_params["agent_id"])
     submission = body.submission(agent, header_id(request.headers, "Idempotency-Key"))
     if not submission.said:
         await _check_was_asked(runtime, submission)
     run = await frontend.submit(runtime, request, submission)
     parts = [] if submission.said else body.subject.parts
     answered = submission.answered | {part.tool_call_id for part in parts}
-    return FrontEndStream(runtime, request, run, AiSdk(parts), answered)
+    return FrontEndStream(runtime, request, run, AiSdk(request, parts), answered)
 
 
 async def _check_was_asked(runtime: Runtime, submission: frontend.Submission) -> None:
@@ -230,12 +235,12 @@ async def ai_sdk_stream(runtime: Runtime, request: Request) -> Response:
     """Replay and follow the chat's run. It is 204 if none is going on or paused, unless `ended=true` is given."""
     # Either id may hold slashes, so the router cannot tell where the first ends.
     path = "{agent_id}/{session_id}".format_map(request.path_params)
-    matching = [agent.id for agent in runtime.config.agents if path.startswith(f"{agent.id}/")]
-    agent = agent_id(runtime, max(matching, key=len, default=request.path_params["agent_id"]))
+    matching = [each for each in caller_of(request).agents if path.startswith(f"{each}/")]
+    agent = agent_id(request, max(matching, key=len, default=request.path_params["agent_id"]))
     info = await runtime.session(checked_id(path.removeprefix(f"{agent}/"), "session_id"))
     if not (info and info.turns and (frontend.is_going_on(info) or request.query_params.get("ended") == "true")):
         return Response(status_code=204)
-    return FrontEndStream(runtime, request, await runtime.attach(info.session_id, info.run_id), AiSdk())
+    return FrontEndStream(runtime, request, await runtime.attach(info.session_id, info.run_id), AiSdk(request))
 
 
 OPERATIONS = [

@@ -16,7 +16,7 @@ from openagents import RunResult, Runtime, SessionInfo
 from openagents.server import ag_ui, ai_sdk, bodies, chat, console, native, sessions
 from openagents.server.access import Access
 from openagents.server.attempts import Attempts, explain
-from openagents.server.callers import runtime_for
+from openagents.server.callers import caller_of
 from openagents.server.chat_request import ChatRequest
 from openagents.server.errors import HTTPError
 from openagents.server.guard import Guard
@@ -27,6 +27,7 @@ from openagents.server.slots import free_slot
 from openagents.server.started import Recovery
 
 RETRY = {"Idempotency-Key": "header"}
+FILTERS = {"status": "query", "in_doubt": "query"}
 PAGING = {"limit": "query", "before": "query"}
 CURSOR = {"run_id": "query", "after": "query", "Last-Event-ID": "header"}
 SESSION = "/v1/sessions/{session_id}"
@@ -44,6 +45,7 @@ OPERATIONS = [
         body=ChatRequest,
         options={**RETRY, chat.SESSION_HEADER: "header"},
     ),
+    Operation("GET", "/v1/caller", native.caller, native.CallerInfo),
     Operation("GET", "/v1/agents", native.agents, list[native.AgentInfo]),
     Operation("POST", "/v1/runs", native.run, RunResult, bodies.NewRun, RETRY, detached=native.Started),
     Operation("GET", "/v1/events/{session_id}", native.events, EVENTS, options=CURSOR),
@@ -53,12 +55,13 @@ OPERATIONS = [
     Operation("POST", f"{SESSION}/abandon", sessions.abandon, SessionInfo, runs=False),
     Operation("POST", f"{SESSION}/rewind", sessions.rewind, sessions.NotUndone, bodies.Rewind, runs=False),
     Operation("POST", f"{SESSION}/fork", sessions.fork, sessions.NotUndone, bodies.Fork, runs=False),
-    Operation("GET", "/v1/sessions", sessions.sessions, list[SessionInfo], options={"status": "query", **PAGING}),
+    Operation("POST", f"{SESSION}/settle", sessions.settle, SessionInfo, bodies.Settle, runs=False, for_operators=True),
+    Operation("GET", "/v1/sessions", sessions.sessions, list[SessionInfo], options={**FILTERS, **PAGING}),
     Operation("GET", SESSION, sessions.session, sessions.Session, options=PAGING),
     # Under a path of its own, since readers of the document count on one method for each.
     Operation("DELETE", "/v1/sessions/{id}", sessions.delete, dict[str, bool]),
     Operation("GET", "/v1/approvals", sessions.approvals, list[SessionInfo], options=PAGING),
-    Operation("GET", "/v1/traces/{session_id}", sessions.trace, None, options={"run_id": "query"}),
+    Operation("GET", "/v1/traces/{session_id}", sessions.trace, None, options={"run_id": "query"}, for_operators=True),
     *ag_ui.OPERATIONS,
     *ai_sdk.OPERATIONS,
     *PROBES,
@@ -66,11 +69,10 @@ OPERATIONS = [
 
 
 def http_app(runtime: Runtime, access: Access) -> Starlette:
-    agent_ids = [agent.id for agent in runtime.config.agents]
-    describe = cache(lambda root: document(OPERATIONS, agent_ids, root, bool(access.key)))
+    describe = cache(lambda agent_ids, root: document(OPERATIONS, agent_ids, root, bool(access.key)))
 
     async def openapi(request: Request) -> Response:
-        return json_response(describe(request.scope.get("root_path", "")))
+        return json_response(describe(caller_of(request).agents, request.scope.get("root_path", "")))
 
     recovery = Recovery(runtime)
     app = guarded_app(runtime, access, OPERATIONS, Route("/openapi.json", openapi), console.ROUTES, recovery.lifespan)
@@ -106,8 +108,11 @@ def guarded_app(
 def _route(runtime: Runtime, operation: Operation) -> Route:
     async def endpoint(request: Request) -> Response:
         try:
+            view = runtime if operation.public else caller_of(request).view_of(runtime)
+            if operation.for_operators and caller_of(request).is_user:
+                raise HTTPError(403, "Only an operator may use this route.", "NotAllowed")
             body = [parse(operation.body, await request.body())] if operation.body else []
-            response: Response = await operation.handler(runtime_for(runtime, request), request, *body)
+            response: Response = await operation.handler(view, request, *body)
         except Exception as error:
             return error_response(await explain(request, error))
         if not isinstance(response, RunStream):  # any other only follows a started run, which counts for itself

@@ -14,8 +14,10 @@ import anyio
 from starlette.requests import Request
 
 from openagents import ConfigError, Event, Run, RunResult, Runtime
+from openagents.errors import public_text
 from openagents.server.bodies import MAX_METADATA_KEYS
-from openagents.server.callers import caller_of, in_callers_name, runtime_for
+from openagents.server.callers import caller_of
+from openagents.server.client_tools import check_names
 from openagents.server.errors import HTTPError, after_side_effects, public
 from openagents.server.withheld import without_drafts
 
@@ -41,9 +43,13 @@ class Attempts:
 
     async def begin(self, request: Request, options: dict[str, Any]) -> "Attempt":
         """`options` are those of `run_detailed`. Refuses a retry that no journal would make safe."""
-        fingerprint, options = None, in_callers_name(request, options)
+        caller = caller_of(request)
+        options = caller.signed(options)
+        if caller.is_user:  # under the name of an agent's tool, a user's result would pass for that tool's
+            await check_names(self.runtime, caller.agents, {tool.name for tool in options.get("tools", ())})
+        fingerprint = None
         if options.get("input_text") is not None and options.get("run_id") is None:
-            target = repr((caller_of(request), request.scope["path"], options.get("session_id"))).encode()
+            target = repr((caller.key, request.scope["path"], options.get("session_id"))).encode()
             fingerprint = hashlib.sha256(target + await request.body()).digest()
             if earlier := self.recall(fingerprint):
                 earlier.refuse_repeat(is_marked=request.headers.get(RETRY_COUNT, "0") != "0")
@@ -74,8 +80,9 @@ class Attempt:
     def __init__(
         self, attempts: Attempts, request: Request, options: dict[str, Any], fingerprint: bytes | None
     ) -> None:
-        self._attempts, self._runtime, self._options = attempts, runtime_for(attempts.runtime, request), options
-        self._fingerprint, self._caller = fingerprint, tuple(caller_of(request).items())
+        self._attempts, self._options, self._fingerprint = attempts, options, fingerprint
+        self._caller = caller_of(request)
+        self._runtime = self._caller.view_of(attempts.runtime)
         self._has_schema = options.get("output_type") is not None
         self._tool_names = {tool.name for tool in options.get("tools", ())}
         self._session_id, self._metadata_keys = options.get("session_id"), {*options.get("metadata", ())}
@@ -120,7 +127,7 @@ class Attempt:
         self._has_begun = True
         if event.name not in WATCHED:
             return
-        run = self._caller, event.session_id, event.run_id
+        run = self._caller.key, event.session_id, event.run_id
         is_side_effect = event.name == "tool.started" and not event.data.get("idempotent")
         if is_side_effect or self._has_acted or self._attempts.recall(run):
             self._has_acted = True
@@ -133,20 +140,23 @@ class Attempt:
         self._has_failed = True
         is_all_seen = await self._attempts.caught_up()
         if isinstance(error, ConfigError) and (fault := await self._clients_fault()):
-            return HTTPError(400, fault)
+            return fault
         if isinstance(error, ConfigError) and self._has_schema and is_all_seen and not self._has_begun:
-            return HTTPError(400, f"The schema cannot be used: {error}")
+            return HTTPError(400, f"The schema cannot be used: {public_text(error)}")
         shown = public(error)
         return after_side_effects(shown) if self._has_acted or not is_all_seen else shown
 
-    async def _clients_fault(self) -> str | None:
+    async def _clients_fault(self) -> HTTPError | None:
         """What in the request cannot go with the agent or the session, which only a run finds out."""
         with suppress(Exception):  # the run's own error is then the one to tell
             info = await self._runtime.session(self._session_id) if self._session_id else None
             if info and len(self._metadata_keys | info.metadata.keys()) > MAX_METADATA_KEYS:
-                return f"metadata: with the session's own, it has over {MAX_METADATA_KEYS} keys. Send fewer."
-            if self._tool_names and (taken := await _taken(self._runtime, self._tool_names)):
-                return f"tools: the agent already has {', '.join(sorted(taken))}. Rename yours."
+                fault = f"metadata: with the session's own, it has over {MAX_METADATA_KEYS} keys. Send fewer."
+                return HTTPError(400, fault)
+            try:
+                await check_names(self._runtime, self._caller.agents, self._tool_names)
+            except HTTPError as clash:
+                return clash
         return None
 
     @asynccontextmanager
@@ -172,20 +182,6 @@ async def begin_attempt(request: Request, options: dict[str, Any]) -> Attempt:
 async def explain(request: Request, error: Exception) -> HTTPError:
     attempt: Attempt | None = request.scope.get(SCOPE_KEY)
     return await attempt.explain(error) if attempt else public(error)
-
-
-async def _taken(runtime: Runtime, names: set[str]) -> set[str]:
-    if taken := names & _tool_names(runtime):
-        return taken
-    offers = [offer for agent in runtime._agents.values() for offer in agent.toolsets]
-    return names & {tool.name for offer in offers for tool in await offer()}
-
-
-def _tool_names(runtime: Runtime) -> set[str]:
-    """Of every agent, since any of them may hold the session."""
-    agents = runtime.config.agents
-    targets = [each if isinstance(each, str) else each.name for agent in agents for each in agent.handoffs]
-    return {str(tool.id) for agent in agents for tool in agent.tools} | {f"transfer_to_{name}" for name in targets}
 
 
 def _tell_its_attempt(event: Event) -> None:

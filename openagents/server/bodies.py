@@ -22,7 +22,7 @@ MAX_GRACE_S = 3600
 STRICT = ConfigDict(extra="forbid", strict=True)
 Short = Annotated[str, Field(max_length=1024)]
 Metadata = Annotated[
-    dict[Short, Short], Field(max_length=MAX_METADATA_KEYS, fail_fast=True, description="Merged into the session's.")
+    dict[Short, Short], Field(max_length=MAX_METADATA_KEYS, fail_fast=True, description="Added to the session's.")
 ]
 Detach = Annotated[bool, Field(description="Let the run outlive this request. Without `stream`, answer 202 at once.")]
 
@@ -105,11 +105,12 @@ class InlineFile(BaseModel):
 class NewRun(Body):
     input_text: str
     attachments: list[InlineFile] = Field([], fail_fast=True)
-    agent_id: str | None = Field(None, description="May be left out when there is one agent.")
+    agent_id: str | None = Field(None, description="May be left out when you can address only one agent.")
     session_id: Id | None = None
     output_schema: Schema | None = None
     metadata: Metadata = {}
     tools: Annotated[list[ClientTool], Field(max_length=MAX_TOOLS, fail_fast=True), AfterValidator(_usable)] = []
+    replacing: Id | None = Field(None, description="The id of a run to drop, with those after it, as this one begins.")
     detach: Detach = False
 
 
@@ -119,6 +120,34 @@ class Resumption(Body):
     )
     metadata: Metadata = {}
     detach: Detach = False
+
+
+class Succeeded(TypedDict):
+    """The call took effect, with this result."""
+
+    result: Any
+
+
+class Failed(TypedDict):
+    """The call took no effect."""
+
+    error: str
+
+
+def _one_outcome(value: Any, handler: ValidatorFunctionWrapHandler) -> Any:
+    try:
+        return handler(value)
+    except ValidationError:
+        raise ValueError('give {"result": ...} if the call took effect, or {"error": "..."} if it did not') from None
+
+
+class Settle(BaseModel):
+    model_config = STRICT
+
+    outcomes: dict[str, Annotated[Succeeded | Failed, WrapValidator(_one_outcome)]] = Field(
+        min_length=1, fail_fast=True, description="By the id of a call in doubt, what really happened."
+    )
+    by: Short | None = None
 
 
 class Signal(BaseModel):

@@ -9,31 +9,33 @@ from starlette.responses import Response
 
 from openagents import ApprovalRequired, Event, OutputError, RunResult, Runtime, Usage
 from openagents.server.attempts import begin_attempt
+from openagents.server.callers import caller_of
 from openagents.server.chat_request import ChatRequest
 from openagents.server.encoding import as_text
 from openagents.server.errors import HTTPError
-from openagents.server.inputs import agent_id, header_id, run_ids
+from openagents.server.inputs import agent_id, header_id
 from openagents.server.responses import RunStream, json_response, sse
+from openagents.server.session_ids import run_ids
 
 SESSION_HEADER = "X-Session-Id"
 CUT_SHORT = {"length": "length", "refusal": "content_filter"}
 
 
 async def models(runtime: Runtime, request: Request) -> Response:
-    """List the agents, as models."""
-    return json_response({"object": "list", "data": [_model(agent.id) for agent in runtime.config.agents]})
+    """List the agents that the caller may address, as models."""
+    return json_response({"object": "list", "data": [_model(each) for each in caller_of(request).agents]})
 
 
 async def model(runtime: Runtime, request: Request) -> Response:
     """Describe one agent, as a model."""
-    return json_response(_model(agent_id(runtime, request.path_params["model"])))
+    return json_response(_model(agent_id(request, request.path_params["model"])))
 
 
 async def completions(runtime: Runtime, request: Request, body: ChatRequest) -> Response:
     """Answer the last message with the agent that `model` names."""
     session_id = header_id(request.headers, SESSION_HEADER)
-    options = body.run_options(session_id is not None) | run_ids(request, session_id)
-    options |= {"agent_id": agent_id(runtime, body.model), "output_type": body.output_schema}
+    options = body.run_options(session_id is not None) | await run_ids(runtime, request, session_id)
+    options |= {"agent_id": agent_id(request, body.model), "output_type": body.output_schema}
     [agent] = [agent for agent in runtime.config.agents if agent.id == body.model]
     completion = Completion(body, is_typed=bool(body.output_schema or agent.output_schema))
     attempt = await begin_attempt(request, options)

@@ -13,6 +13,7 @@ from openagents.builtins.extras import require
 from openagents.config import RuntimeConfig
 from openagents.server import running
 from openagents.server.access import KEY_VARIABLE, MAX_BODY_BYTES, MAX_RUNS, Access, configured_key
+from openagents.server.callers import Callers
 
 LOOPBACK = "127.0.0.1"
 
@@ -67,6 +68,8 @@ def mcp(config: RuntimeConfig, args: Namespace) -> None:
             anyio.run(running.serve_mcp_http, Offer(config, args.tool), access, listener, args.grace_s)
     elif args.host != LOOPBACK:
         raise ConfigError("--host is for HTTP. Give --port too, or leave both out for stdio.")
+    elif args.agents:
+        raise ConfigError("--agent is for users, and stdio has none. Give --port and --authenticate, or leave it out.")
     else:
         with redirect_stdout(sys.stderr):
             offer = Offer(config, args.tool)
@@ -81,6 +84,8 @@ def _add_shared_arguments(parser: ArgumentParser) -> None:
     add("--max-body-bytes", type=_positive, default=MAX_BODY_BYTES, metavar="N", help=f"HTTP request size{default}")
     add("--grace-s", type=float, default=30, metavar="S", help=f"time for runs to finish after SIGTERM{default}")
     add("--authenticate", metavar="MODULE:FUNCTION", help="is given each HTTP request, and returns its caller")
+    meaning = "let users address this agent; repeatable (default: the config's first)"
+    add("--agent", dest="agents", action="append", metavar="ID", help=meaning)
 
 
 def _positive(text: str) -> int:
@@ -90,11 +95,13 @@ def _positive(text: str) -> int:
 
 
 def _access(config: RuntimeConfig, args: Namespace) -> Access:
-    path, origins = getattr(args, "authenticate", None), getattr(args, "cors_origins", ())
+    path = args.authenticate
     try:
         authenticate = None if path is None else Host(config).import_object(path)
     except ConfigError as error:
         raise ConfigError(f"--authenticate: {error}") from error
     if path is not None and not callable(authenticate):
         raise ConfigError(f'--authenticate: "{path}" is no function. Give module:function.')
-    return Access(configured_key(config), args.allow_host, args.max_body_bytes, args.max_runs, authenticate, origins)
+    callers = Callers([agent.id for agent in config.agents], authenticate, args.agents)
+    origins = getattr(args, "cors_origins", ())  # only `serve` has them
+    return Access(configured_key(config), args.allow_host, args.max_body_bytes, args.max_runs, callers, origins)

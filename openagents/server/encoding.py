@@ -8,21 +8,20 @@ from typing import Any
 from pydantic_core import to_jsonable_python
 
 from openagents import Attachment, Event, Message, RunResult, SessionInfo, ToolCall, Turn, Usage
-from openagents.config.models import AgentConfig
 
 # Clients see the fields that a repr shows. The rest are bulky, or a provider's own.
 SHOWN: dict[type, list[str]] = {
     kind: [field.name for field in fields(kind) if field.repr]
     for kind in (Attachment, Event, Message, RunResult, SessionInfo, ToolCall, Turn, Usage)
 }
-# A pending call has these too, unless both are as here: the first release's clients get just what they got then.
-PENDING_DEFAULTS = {"agent_id": AgentConfig.model_fields["id"].default, "external": False}
+# A call that awaits a decision has these too.
+PENDING_FIELDS = ["agent_id", "external", "approver", "reason", "repeats"]
 
 
 def plain(value: Any) -> Any:
     if names := SHOWN.get(type(value)):
-        if isinstance(value, ToolCall) and (value.external or value.agent_id not in ("", PENDING_DEFAULTS["agent_id"])):
-            names = [*names, *PENDING_DEFAULTS]
+        if isinstance(value, ToolCall) and value.agent_id:
+            names = [*names, *PENDING_FIELDS]
         return {name: plain(getattr(value, name)) for name in names}
     if isinstance(value, dict):
         return {str(key): plain(item) for key, item in value.items()}

@@ -22,12 +22,12 @@ from openagents import (
     ToolError,
 )
 from openagents.display.text import question
-from openagents.errors import NoSuchSession
+from openagents.errors import NoSuchSession, NotAllowed, public_text
 
 log = logging.getLogger("openagents")
 
 STATUSES: dict[type, int] = {
-    Refused: 403,
+    Refused: 403, NotAllowed: 403,
     ApprovalRequired: 409, SessionError: 409, ReplayError: 409, LeaseLost: 409,
     LimitExceeded: 422, OutputError: 422, ToolError: 422,
     ProviderError: 502,
@@ -82,17 +82,18 @@ def public(error: Exception) -> HTTPError:
     kind = type(error).__name__ if isinstance(error, OpenAgentsError) else ""
     status = next((STATUSES[base] for base in type(error).__mro__ if base in STATUSES), 500)
     if isinstance(error, NoSuchSession):
-        return HTTPError(404, str(error))
+        return HTTPError(404, public_text(error))
     if isinstance(error, ApprovalRequired | SessionPaused):
         message = f"Session {error.session_id!r} is paused until someone {_awaited(error.calls)}."
+        message += "".join(f" {call.reason}" for call in error.calls if call.reason)
         return HTTPError(status, message, kind, session_id=error.session_id, calls=error.calls)
     if isinstance(error, LimitExceeded) and error.limit == "session_queue_size":
-        return HTTPError(429, str(error), kind)
+        return HTTPError(429, public_text(error), kind)
     if isinstance(error, ProviderError) and error.context_overflow:
         message = "The messages are too long for the model. Shorten them."
         return HTTPError(400, message, kind, code="context_length_exceeded")
     if status < 500 or isinstance(error, RuntimeClosed):
-        return HTTPError(status, str(error), kind)
+        return HTTPError(status, public_text(error), kind)
     log.error("A request failed: %s", error, exc_info=error if status == 500 else None)
     upstream = f" (HTTP {error.status})" if isinstance(error, ProviderError) and error.status else ""
     part = {502: f"The model's provider failed{upstream}", 503: "The session store failed"}.get(status, "This failed")

@@ -21,9 +21,11 @@ from openagents import Message, Run, RunClosed, Runtime, SessionInfo, ToolSpec, 
 from openagents.concurrency.threads import call_store
 from openagents.journal.reader import RunLog
 from openagents.server.bodies import NewRun, Resumption
+from openagents.server.callers import caller_of
 from openagents.server.chat_request import ChatMessage
 from openagents.server.errors import HTTPError
 from openagents.server.inputs import parse
+from openagents.server.session_ids import check_chosen
 from openagents.server.started import start
 
 GENERATION = re.compile(r"~[0-9a-f]{16}$")
@@ -97,9 +99,9 @@ def client_tools(given: Sequence[Mapping[str, Any]]) -> list[ToolSpec]:
 
 async def submit(runtime: Runtime, request: Request, submission: Submission) -> Run[Any]:
     """Do what the request asks, unless that is done already, and give the run to show."""
-    caller = frozenset((runtime._sessions.owner or {}).items())
-    key = threading.get_ident(), id(runtime.config), caller, submission.session_id
-    # A request's twin must find its run begun, and a client that leaves must not part a rewind from its new run.
+    await check_chosen(runtime, caller_of(request), submission.session_id)
+    key = threading.get_ident(), id(runtime.config), caller_of(request).key, submission.session_id
+    # A request's twin must find its run begun, and a client that leaves must not part a stop from its new run.
     async with _locks.setdefault(key, anyio.Lock()):
         with anyio.CancelScope(shield=True):
             info = await runtime.session(submission.session_id)
@@ -119,33 +121,47 @@ async def _say(
 ) -> Run[Any]:
     session_id, message_id = submission.session_id, message_id_of(said.id)
     turns = await runtime.transcript(session_id) if info else []
-    index = next((i for i, turn in enumerate(turns) if message_id_of(turn.run_id) == message_id), None)
-    # With no key, a replacement is told from the runs before it by the state of the session that it found.
-    state = (info.run_id, info.updated) if info and said.intent != "send" else None
-    run_id = _run_id(message_id, said.key or state)
-    if info and index is not None:
-        turn = turns[index]
-        if await _is_unchanged(runtime, session_id, turn, said.message):
+    named = next((turn for turn in turns if message_id_of(turn.run_id) == message_id), None)
+    run_id = _run_id(message_id, _generation(said, named, info))
+    if info and named:
+        if await runtime._sessions.began_with(session_id, named.run_id, said.message):
             if submission.decisions:
                 return await _decide(runtime, request, submission, info)
-            if turn.run_id == run_id or not _wants_another_answer(said, turn, info):
-                return await runtime.attach(info.session_id, turn.run_id)
+            if named.run_id == run_id or not _wants_another_answer(said, named, info):
+                return await runtime.attach(session_id, named.run_id)
         elif said.intent == "send":
             raise HTTPError(409, f"Message {said.id!r} was sent with other content. Edit it, or give this a new id.")
     if info and await _was_begun(runtime, session_id, run_id):
-        raise HTTPError(
-            409, "This request has run, and its message has changed since. Reload the chat, or use new ids."
-        )
+        return await _begun_by_twin(runtime, session_id, run_id, said)
     if taken := {tool.name for tool in submission.tools} & {*runtime._agent(submission.agent_id).tools}:
         raise HTTPError(400, f"tools: the agent already has {', '.join(sorted(taken))}. Rename yours.")
-    is_dismissed = info and info.calls and submission.dismissed & {call.id for call in info.calls}
-    if info and (index is not None or is_dismissed):
+    if info and _is_in_the_way(info, submission, is_replaced=named is not None):
         await (await runtime.attach(session_id, info.run_id)).stop()
-    if index is not None:
-        await runtime.rewind(session_id, index)
     ids = {"agent_id": submission.agent_id, "session_id": session_id, "run_id": run_id}
     inputs = {"input_text": said.message.text, "attachments": said.message.attachments, "tools": submission.tools}
-    return await start(request, {**ids, **inputs})
+    return await start(request, {**ids, **inputs, "replacing": named.run_id if named else None})
+
+
+def _generation(said: Said, replaced: Turn | None, info: SessionInfo | None) -> object:
+    """Tells a run from the earlier ones of its message, and is the same for a request's copies in any process."""
+    if said.key or said.intent == "send" or info is None:
+        return said.key
+    return replaced.run_id if replaced else (info.run_id, info.updated)
+
+
+def _is_in_the_way(info: SessionInfo, submission: Submission, is_replaced: bool) -> bool:
+    """Whether the last run must be stopped. One that no process holds is closed by the write that replaces it."""
+    if is_replaced:
+        return info.detail == "running"
+    return any(call.id in submission.dismissed for call in info.calls)
+
+
+async def _begun_by_twin(runtime: Runtime, session_id: str, run_id: str, said: Said) -> Run[Any]:
+    """Another process may have begun the run since this one read the transcript."""
+    for turn in await runtime.transcript(session_id):
+        if turn.run_id == run_id and await runtime._sessions.began_with(session_id, run_id, said.message):
+            return await runtime.attach(session_id, run_id)
+    raise HTTPError(409, "This request has run, and its message has changed since. Reload the chat, or use new ids.")
 
 
 def _run_id(message_id: str, generation: object) -> str:
@@ -155,13 +171,6 @@ def _run_id(message_id: str, generation: object) -> str:
 async def _was_begun(runtime: Runtime, session_id: str, run_id: str) -> bool:
     """Asks the store itself, since a run that was rewound keeps its id."""
     return bool(await call_store(runtime._store, partial(runtime._store.read, session_id, run_id=run_id)))
-
-
-async def _is_unchanged(runtime: Runtime, session_id: str, turn: Turn, message: Message) -> bool:
-    """Compared with what was sent, since hooks may have rewritten what the turn shows."""
-    records = await runtime.records(session_id, turn.run_id)
-    sent = RunLog(records[:1]).begin.message
-    return (sent.text, [*sent.attachments]) == (message.text, [*message.attachments])
 
 
 def _wants_another_answer(said: Said, turn: Turn, info: SessionInfo) -> bool:

@@ -249,7 +249,7 @@ class FrontEndStream(Response):
 
     async def _follow(self, write: Callable[[str], Awaitable[None]]) -> None:
         run, translation, waiting = self._run, self._translation, list[ToolCall]()
-        tail = Tail(self._runtime._store, run.session_id, run.run_id)
+        tail = run._tail(skips_past=False)
         reasoning = Reasoning(tail, translation)
         async with aclosing(self._following.events()) as events:
             entries = await reasoning.read()

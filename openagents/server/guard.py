@@ -12,7 +12,6 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from openagents import Runtime
 from openagents.server.access import WRITE_TIMEOUT_S, Access
-from openagents.server.callers import identify
 from openagents.server.errors import HTTPError
 from openagents.server.responses import error_response
 from openagents.server.slots import Slots
@@ -44,8 +43,7 @@ class Guard:
             self.access.check_names(headers, (scope.get("server") or [""])[0])
             if not (scope["method"] in ("GET", "HEAD") and _is_for(self._public, scope)):
                 self.access.check_key(headers)
-                if self.access.authenticate:
-                    await identify(self.access.authenticate, self._runtime, Request(scope, exchange.peek))
+                await self.access.callers.identify(self._runtime, Request(scope, exchange.peek))
             async with self._slots.take(exchange, scope) if _is_for(self._runs, scope) else nullcontext():
                 await exchange.read()
                 await exchange.serve(self.app, scope)

@@ -1,6 +1,5 @@
 """Checks of what clients send, shared by the routes."""
 
-import hashlib
 import json
 import time
 from collections.abc import Iterator, Mapping
@@ -115,22 +114,19 @@ def header_id(headers: Mapping[str, str], name: str) -> str | None:
     return None if value is None else checked_id(value.encode("latin-1"), name)
 
 
-def run_ids(request: "Request", session_id: str | None) -> dict[str, Any]:
-    """Only a session's runs are journaled, so a key that comes without a session is given one of its own."""
-    run_id = header_id(request.headers, "Idempotency-Key")
-    if run_id and session_id is None:
-        # No key holds a line break, so none can pose as another caller's.
-        key = f"{run_id}\n{json.dumps(caller)}" if (caller := caller_of(request)) else run_id
-        session_id = f"request-{hashlib.sha256(key.encode()).hexdigest()[:32]}"
-    return {"session_id": session_id, "run_id": run_id}
-
-
 def query_number(request: "Request", name: str, default: int | None = None) -> int | None:
     if not (given := request.query_params.get(name)):
         return default
     if not (given.isdecimal() and len(given) <= 9):
         raise HTTPError(400, f"{name} must be a whole number from 0 to 999999999.")
     return int(given)
+
+
+def query_flag(request: "Request", name: str) -> bool:
+    given = request.query_params.get(name, "false").lower()
+    if given not in ("true", "false"):
+        raise HTTPError(400, f"{name} must be true or false.")
+    return given == "true"
 
 
 async def found_session(runtime: Runtime, request: "Request", name: str = "session_id") -> SessionInfo:
@@ -140,10 +136,15 @@ async def found_session(runtime: Runtime, request: "Request", name: str = "sessi
     return info
 
 
-def agent_id(runtime: Runtime, wanted: str | None) -> str:
-    ids = [agent.id for agent in runtime.config.agents]
-    if wanted is None and len(ids) > 1:
-        raise HTTPError(400, f"Give agent_id. Choose from: {', '.join(ids)}.")
-    if wanted is not None and wanted not in ids:
+def agent_id(request: "Request", wanted: str | None) -> str:
+    """An agent that the caller may not address does not exist for them."""
+    ids = caller_of(request).agents
+    if wanted is not None and wanted in ids:
+        return wanted
+    if not ids:
+        raise HTTPError(403, "This server lets its users address no agent.")
+    if wanted is not None:
         raise HTTPError(404, f"No agent {wanted!r:.200}. Choose from: {', '.join(ids)}.", code="model_not_found")
-    return wanted or ids[0]
+    if len(ids) > 1:
+        raise HTTPError(400, f"Give agent_id. Choose from: {', '.join(ids)}.")
+    return ids[0]

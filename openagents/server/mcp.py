@@ -13,10 +13,11 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError
 from openagents import ConfigError, Runtime
 from openagents.config import RuntimeConfig
 from openagents.server import mcp_tools
-from openagents.server.callers import runtime_for
+from openagents.server.callers import Caller, caller_of
 from openagents.server.encoding import as_text, plain
-from openagents.server.errors import public
+from openagents.server.errors import HTTPError, public
 from openagents.server.inputs import Id, invalid
+from openagents.server.session_ids import check_chosen
 from openagents.server.withheld import without_drafts
 
 PROGRESS_S = 1
@@ -45,11 +46,12 @@ class Offer:
             get_tool_input_schema=lambda _: {},  # or each call over HTTP would first list the tools
         )
 
-    def _runtime_for(self, request: Any) -> Runtime:
-        """Over stdio there is no HTTP request, and so no user."""
-        return self.runtime if request.request is None else runtime_for(self.runtime, request.request)
+    def _caller(self, request: Any) -> Caller:
+        """Over stdio there is no HTTP request, and whoever began the process is its operator."""
+        return Caller([*self._agents]) if request.request is None else caller_of(request.request)
 
     async def _list(self, request: Any, *_: object) -> types.ListToolsResult:
+        caller = self._caller(request)
         schema = AgentArguments.model_json_schema()
         tools = {
             name: types.Tool(
@@ -59,11 +61,12 @@ class Offer:
                 input_schema=schema,
             )
             for name, agent in self._agents.items()
+            if name in caller.agents
         }
         try:
             for stand_in in self._stand_ins:
-                for spec in await mcp_tools.list_tools(self._runtime_for(request), stand_in):
-                    if spec.name in tools:
+                for spec in await mcp_tools.list_tools(caller.view_of(self.runtime), stand_in):
+                    if spec.name in tools or spec.name in self._agents:
                         raise ConfigError(f'Two of the tools to offer are named "{spec.name}". Give one a prefix.')
                     tools[spec.name] = types.Tool(
                         name=spec.name, description=spec.description, input_schema=spec.parameters
@@ -75,23 +78,24 @@ class Offer:
 
     async def _call(self, request: Any, params: types.CallToolRequestParams) -> types.CallToolResult:
         name, arguments = params.name, params.arguments or {}
-        if name not in self._agents and name not in self._lenders:
+        caller = self._caller(request)
+        if name not in caller.agents and name not in self._lenders:
             names = [tool.name for tool in (await self._list(request)).tools]
             if name not in names:
                 raise MCPError(types.INVALID_PARAMS, f"No tool {name!r:.200}. Choose from: {', '.join(names)}.")
         async with anyio.create_task_group() as tasks:
             tasks.start_soon(_report_progress, request.session, name)
-            result = await self._outcome(self._runtime_for(request), name, arguments)
+            result = await self._outcome(caller, name, arguments)
             tasks.cancel_scope.cancel()
         return result
 
-    async def _outcome(self, runtime: Runtime, name: str, arguments: dict[str, Any]) -> types.CallToolResult:
+    async def _outcome(self, caller: Caller, name: str, arguments: dict[str, Any]) -> types.CallToolResult:
         try:
             if name in self._agents:
-                return _result(await self._ask(runtime, name, arguments))
-            result = await mcp_tools.call_tool(runtime, self._lenders[name], name, arguments)
+                return _result(await self._ask(caller, name, arguments))
+            result = await mcp_tools.call_tool(caller.view_of(self.runtime), self._lenders[name], name, arguments)
         except Exception as error:
-            return types.CallToolResult(content=[_text(str(public(error)))], is_error=True)
+            return _failure(public(error))
         images = [
             types.ImageContent(data=file.data, mime_type=file.media_type)
             for message in result.messages
@@ -100,11 +104,13 @@ class Offer:
         ]
         return _result(result.output, *images)
 
-    async def _ask(self, runtime: Runtime, agent_id: str, arguments: dict[str, Any]) -> Any:
+    async def _ask(self, caller: Caller, agent_id: str, arguments: dict[str, Any]) -> Any:
         try:
             given = AgentArguments.model_validate(arguments)
         except ValidationError as error:
             raise invalid(error, "arguments") from None
+        runtime = caller.view_of(self.runtime)
+        await check_chosen(runtime, caller, given.session_id)
         with without_drafts(runtime):
             return await runtime.run(given.input_text, agent_id=agent_id, session_id=given.session_id)
 
@@ -122,6 +128,11 @@ def _result(output: Any, *images: types.ImageContent) -> types.CallToolResult:
     if isinstance(data, dict):
         return types.CallToolResult(content=content, structured_content=data)
     return types.CallToolResult(content=content)
+
+
+def _failure(error: HTTPError) -> types.CallToolResult:
+    """The data is the body that the other routes give, which for a pause has its calls."""
+    return types.CallToolResult(content=[_text(str(error))], structured_content=plain(error.body), is_error=True)
 
 
 def _text(text: str) -> types.TextContent:

@@ -1,19 +1,23 @@
 """The native routes for runs. A handler's docstring describes it in the OpenAPI document."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 from starlette.requests import Request
 from starlette.responses import Response
 
 from openagents import Attachment, ConfigError, Event, Run, RunResult, Runtime, SessionError, ToolSpec
+from openagents.errors import public_text
 from openagents.journal.following import Cursor
 from openagents.server.attempts import begin_attempt
 from openagents.server.bodies import NewRun, Resumption, Steer, Stop
+from openagents.server.callers import caller_of
 from openagents.server.errors import HTTPError
-from openagents.server.inputs import agent_id, checked_id, found_session, run_ids
+from openagents.server.inputs import agent_id, checked_id, found_session
 from openagents.server.responses import FollowedStream, RunStream, json_response, sse
+from openagents.server.session_ids import run_ids
 from openagents.server.started import start
+from openagents.server.withheld import shown_event
 
 
 @dataclass
@@ -21,6 +25,14 @@ class AgentInfo:
     id: str
     name: str
     description: str
+
+
+@dataclass
+class CallerInfo:
+    """`name` is what the caller's decisions are recorded as. It is null on a server without users."""
+
+    name: str | None
+    operator: bool
 
 
 @dataclass
@@ -32,11 +44,11 @@ class Started:
 
 
 class NativeDialect:
+    def __init__(self, request: Request) -> None:
+        self._is_for_user = caller_of(request).is_user
+
     def event(self, event: Event) -> str:
-        # A prompt repeats the whole history, and only a tool's errors are written to be passed on.
-        hidden = ("messages",) if event.name.startswith("tool.") else ("messages", "error")
-        data: Any = {key: value for key, value in event.data.items() if key not in hidden}
-        return sse(replace(event, data=data), event.name, event.cursor)
+        return sse(shown_event(event, self._is_for_user), event.name, event.cursor)
 
     def result(self, result: RunResult[Any]) -> str:
         return sse(result, "result")
@@ -46,13 +58,23 @@ class NativeDialect:
 
 
 async def agents(runtime: Runtime, request: Request) -> Response:
-    """List the agents."""
-    return json_response([AgentInfo(x.id, x.name or x.id, x.description or "") for x in runtime.config.agents])
+    """List the agents that the caller may address."""
+    configs = [runtime._agent(each).config for each in caller_of(request).agents]
+    return json_response([AgentInfo(x.id, x.name or x.id, x.description or "") for x in configs])
+
+
+async def caller(runtime: Runtime, request: Request) -> Response:
+    """Say who is calling, so that a page can offer only what they may do."""
+    known = caller_of(request)
+    return json_response(CallerInfo(known.name, operator=not known.is_user))
 
 
 async def run(runtime: Runtime, request: Request, body: NewRun) -> Response:
     """Run one turn. Its status is "completed", or "paused" with the calls that await a decision."""
-    options = run_ids(request, body.session_id) | {"agent_id": agent_id(runtime, body.agent_id)}
+    if body.replacing and not body.session_id:
+        raise HTTPError(400, "replacing: give the session_id of that run too.")
+    options = await run_ids(runtime, request, body.session_id)
+    options |= {"agent_id": agent_id(request, body.agent_id), "replacing": body.replacing}
     options["attachments"] = [Attachment(file.media_type, file.data, name=file.name) for file in body.attachments]
     options["tools"] = [ToolSpec(tool.name, tool.description, tool.parameters) for tool in body.tools]
     return await _answer(runtime, request, body, input_text=body.input_text, output_type=body.output_schema, **options)
@@ -71,9 +93,9 @@ async def events(runtime: Runtime, request: Request) -> Response:
     try:
         Cursor.parse(after, request.path_params["session_id"])
     except ConfigError as error:
-        raise HTTPError(400, str(error)) from None
+        raise HTTPError(400, public_text(error)) from None
     run = await _attached(runtime, request, request.query_params.get("run_id"))
-    return FollowedStream(runtime, request, run, NativeDialect(), after)
+    return FollowedStream(runtime, request, run, NativeDialect(request), after)
 
 
 async def stop(runtime: Runtime, request: Request, body: Stop) -> Response:
@@ -105,10 +127,10 @@ async def _answer(runtime: Runtime, request: Request, body: NewRun | Resumption,
     options["metadata"] = body.metadata
     if not body.detach:
         attempt = await begin_attempt(request, options)
-        return RunStream(attempt, NativeDialect()) if body.stream else json_response(await attempt.result())
+        return RunStream(attempt, NativeDialect(request)) if body.stream else json_response(await attempt.result())
     run = await start(request, options)
     if body.stream:
-        return FollowedStream(runtime, request, run, NativeDialect())
+        return FollowedStream(runtime, request, run, NativeDialect(request))
     return json_response(Started(run.session_id, run.run_id), 202)
 
 
@@ -117,4 +139,4 @@ async def _attached(runtime: Runtime, request: Request, run_id: str | None) -> R
     try:
         return await runtime.attach(info.session_id, checked_id(run_id, "run_id") if run_id else None)
     except SessionError as error:
-        raise HTTPError(404, str(error)) from None
+        raise HTTPError(404, public_text(error)) from None

@@ -2,12 +2,14 @@
 
 import re
 from collections.abc import Awaitable, Callable, Sequence
+from dataclasses import fields
 from importlib.metadata import version
 from typing import Any, NamedTuple
 
 from pydantic import BaseModel, TypeAdapter
 
-from openagents.server.encoding import PENDING_DEFAULTS, SHOWN
+from openagents import SessionInfo, ToolCall
+from openagents.server.encoding import PENDING_FIELDS, SHOWN
 from openagents.server.inputs import Id
 
 EVENTS = "text/event-stream"
@@ -28,6 +30,7 @@ class Operation(NamedTuple):
     """`returns` is the type of the JSON answer, None for a page, or `EVENTS`. `detached` is that of a 202.
 
     `options` maps a name to "header" or "query". A POST counts as a run, unless `runs` is false.
+    A route that is `for_operators` refuses users.
     """
 
     method: str
@@ -39,9 +42,10 @@ class Operation(NamedTuple):
     runs: bool = True
     public: bool = False
     detached: Any = None
+    for_operators: bool = False
 
 
-def document(operations: Sequence[Operation], agent_ids: list[str], root: str, needs_key: bool) -> dict[str, Any]:
+def document(operations: Sequence[Operation], agent_ids: Sequence[str], root: str, needs_key: bool) -> dict[str, Any]:
     types: set[Any] = {
         kind for operation in operations for kind in (operation.returns, operation.body, operation.detached)
     }
@@ -52,14 +56,13 @@ def document(operations: Sequence[Operation], agent_ids: list[str], root: str, n
     components = definitions["$defs"] | {"Error": ERROR}
     for kind, names in SHOWN.items():
         if schema := components.get(kind.__name__):
-            schema["properties"] = {name: schema["properties"][name] for name in names}
+            optional = PENDING_FIELDS if kind is ToolCall else []
+            schema["properties"] = {name: schema["properties"][name] for name in [*names, *optional]}
             schema["required"] = names
-    components["ToolCall"]["properties"] |= {
-        name: TypeAdapter(type(default)).json_schema() | {"default": default}
-        for name, default in PENDING_DEFAULTS.items()
-    }
+    for name in {field.name for field in fields(SessionInfo) if not field.repr}:
+        del components["Session"]["properties"][name]
     components.pop("Record", None)  # only a field that is not shown refers to it
-    components["ChatRequest"]["properties"]["model"]["enum"] = agent_ids
+    components["ChatRequest"]["properties"]["model"]["enum"] = [*agent_ids]
     components["NewRun"]["properties"]["agent_id"]["enum"] = [*agent_ids, None]
     paths: dict[str, dict[str, Any]] = {}
     for operation in operations:
@@ -95,6 +98,8 @@ def _describe(operation: Operation, schemas: dict[Any, Any]) -> dict[str, Any]:
     }
     if operation.returns == EVENTS and operation.method == "GET":
         described["responses"]["204"] = {"description": "There is no run to follow."}
+    if operation.for_operators:
+        described["responses"]["403"] = {"description": "The caller is a user, and no operator.", "content": failure}
     if operation.detached:
         started = {"application/json": {"schema": schemas[operation.detached]}}
         described["responses"]["202"] = {"description": "The run has begun.", "content": started}

@@ -23,7 +23,7 @@ REPLACED_GRACE_S = 24 * 3600
 
 
 def check_exposure(host: str, access: Access) -> None:
-    if not (access.key or access.authenticate or is_loopback(host.strip("[]"))):
+    if not (access.key or access.callers.authenticate or is_loopback(host.strip("[]"))):
         raise ConfigError(
             f'Other machines could reach --host "{host}", so it needs a key. '
             f"Set {KEY_VARIABLE} to a long random string, give --authenticate, or leave --host out."

@@ -9,11 +9,13 @@ from starlette.responses import Response
 
 from openagents import Runtime, SessionInfo, ToolCall, Turn
 from openagents.runs.sessions import STATUSES
-from openagents.server.bodies import Fork, Rewind
+from openagents.server.bodies import Fork, Rewind, Settle
+from openagents.server.callers import caller_of
 from openagents.server.encoding import plain
 from openagents.server.errors import HTTPError
-from openagents.server.inputs import checked_id, found_session, query_number
+from openagents.server.inputs import checked_id, found_session, query_flag, query_number
 from openagents.server.responses import json_response
+from openagents.server.session_ids import check_chosen
 from openagents.server.withheld import shown_records
 
 PAGE_POLICY = "default-src 'none'; style-src 'unsafe-inline'; img-src data:; frame-ancestors 'none'"
@@ -45,7 +47,9 @@ async def sessions(runtime: Runtime, request: Request) -> Response:
     if not set(statuses) <= set(STATUSES):
         raise HTTPError(400, f"status: choose from {', '.join(STATUSES)}.")
     limit = query_number(request, "limit", PAGE_SIZE)
-    return json_response(await runtime.sessions(status=statuses or None, limit=limit, before=_before(request)))
+    in_doubt = query_flag(request, "in_doubt")
+    found = await runtime.sessions(status=statuses or None, in_doubt=in_doubt, limit=limit, before=_before(request))
+    return json_response(found)
 
 
 async def approvals(runtime: Runtime, request: Request) -> Response:
@@ -78,6 +82,13 @@ async def abandon(runtime: Runtime, request: Request) -> Response:
     return json_response(await found_session(runtime, request))
 
 
+async def settle(runtime: Runtime, request: Request, body: Settle) -> Response:
+    """Record what really happened to calls in doubt. It is for operators."""
+    by = caller_of(request).signature(body.by)
+    await runtime.settle((await found_session(runtime, request)).session_id, body.outcomes, by=by or "")
+    return json_response(await found_session(runtime, request))
+
+
 async def rewind(runtime: Runtime, request: Request, body: Rewind) -> Response:
     """Drop the turns from the index `turn` on."""
     go_back = runtime._sessions._rewind_dry_run if body.dry_run else runtime.rewind
@@ -87,11 +98,12 @@ async def rewind(runtime: Runtime, request: Request, body: Rewind) -> Response:
 async def fork(runtime: Runtime, request: Request, body: Fork) -> Response:
     """Copy the turns before the index `turn`, by default all the ended ones, to a new session."""
     source = await found_session(runtime, request)
+    await check_chosen(runtime, caller_of(request), body.session_id)
     return json_response({"calls": await runtime.fork(source.session_id, body.session_id, body.turn)})
 
 
 async def trace(runtime: Runtime, request: Request) -> Response:
-    """View a run as a page: the session's last, or the one that `run_id` names."""
+    """View a run as a page: the session's last, or the one that `run_id` names. It is for operators."""
     from openagents.display import trace_page
 
     info, run_id = await found_session(runtime, request), request.query_params.get("run_id")

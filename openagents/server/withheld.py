@@ -1,13 +1,14 @@
 """Keeps from clients what may quote text that a hook would mask: errors, and the first release's drafts.
 
-Instructions are kept from them too.
+Instructions are kept from them too, and from users whatever an agent did not say to them.
 """
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
+from typing import Any
 
-from openagents import Agent, OutputError, Record, Runtime
+from openagents import Agent, Event, OutputError, Record, Runtime
 from openagents.config import RuntimeConfig
 from openagents.journal.reader import parse
 from openagents.journal.records import Ask, Entry, Failure, Partial, Stop
@@ -26,6 +27,18 @@ def without_drafts(runtime: Runtime) -> Iterator[None]:
             raise
         message = "The model's answer was refused, cut short, or not of the output type."
         raise OutputError(message, text=error.text, finish_reason=error.finish_reason) from error
+
+
+def shown_event(event: Event, is_for_user: bool) -> Event:
+    hidden = {"messages"}  # a prompt repeats the whole history, with the instructions and the memories' notes
+    if not event.name.startswith("tool."):
+        hidden.add("error")  # only a tool's errors are written to be passed on
+    if is_for_user and event.name == "model.completed":
+        hidden |= {"text", "tool_calls"}  # the reply may be to a side question. What is for the user comes as deltas
+    if is_for_user and event.name.startswith("run.") and event.parent_span_id is not None:
+        hidden |= {"input", "output"}  # of a sub-agent
+    data: Any = {key: value for key, value in event.data.items() if key not in hidden}
+    return replace(event, data=data)
 
 
 def shown_records(runtime: Runtime, records: Sequence[Record]) -> list[Record]:

@@ -14,7 +14,20 @@ import hypercorn.config
 from starlette.applications import Starlette
 from starlette.routing import Mount
 
-from openagents import Agent, Context, ProviderError, Reply, Request, Runtime, ToolCall, Usage, provider, registry, tool
+from openagents import (
+    Agent,
+    Context,
+    ProviderError,
+    Reply,
+    Request,
+    Runtime,
+    ToolCall,
+    ToolError,
+    Usage,
+    provider,
+    registry,
+    tool,
+)
 from openagents.builtins.providers.mock import mock
 from openagents.server import create_app
 
@@ -80,7 +93,21 @@ async def slow(note: str, context: Context) -> str:
 
 def broken(why: str) -> str:
     """Fail."""
-    raise ValueError(why)
+    raise ToolError(why)
+
+
+def charge(order: str) -> str:
+    """Get no answer from the bank."""
+    raise TimeoutError
+
+
+def prepare(job):
+    if gates["unprepared"].is_set():
+        raise ConnectionError
+
+
+def who(request):
+    return {"user": "customer"}
 
 
 with registry.isolated():  # or other tests could not use these names
@@ -89,7 +116,7 @@ with registry.isolated():  # or other tests could not use these names
 
 
 class Desk:
-    """Serves three apps under prefixes, from a thread. It can stop, and start again on the same port and store."""
+    """Serves several apps under prefixes, from a thread. It can stop, and start again on the same port and store."""
 
     def __init__(self, folder):
         self.folder, self.port = folder, 0
@@ -120,14 +147,15 @@ class Desk:
         self._loop, self._stopping = asyncio.get_running_loop(), asyncio.Event()
         clerk = Agent(id="clerk", llm=model, tools=[refund])
         agents = [
-            {"id": "support", "llm": model, "tools": [look_up, refund, slow, broken, "ask_user", clerk]},
+            {"id": "support", "llm": model, "tools": [look_up, refund, slow, broken, charge, "ask_user", clerk]},
             {"id": "other", "name": HOSTILE, "description": HOSTILE, "llm": model},
         ]
         store = {"type": "sqlite", "config": {"path": str(self.folder / "sessions.db")}}
-        self.runtime = Runtime.from_config({"agents": agents, "session": store})
+        self.runtime = Runtime.from_config({"agents": agents, "session": store, "prepare": prepare})
         self.crowded, locked = Agent(llm="mock").runtime, Agent(llm="mock").runtime
         apps = {"desk": create_app(self.runtime), "crowded": create_app(self.crowded)}
         apps["locked"] = create_app(locked, api_key=KEY)
+        apps["shop"] = create_app(self.runtime, authenticate=who)
         settings = hypercorn.config.Config()
         settings.bind, settings.loglevel, settings.graceful_timeout = [f"fd://{listener.detach()}"], "WARNING", 0.2
 

@@ -310,6 +310,49 @@ def test_edit_and_regenerate_warn_of_side_effects(page, desk):
     assert turn.run_id == started.value.json()["run_id"] and len(refunds) == 1
 
 
+def test_a_regenerate_that_cannot_begin_drops_nothing(page, desk):
+    say(page, "Hello")
+    gates["unprepared"].set()
+    press(page, "Regenerate")
+    expect(page.get_by_text("The server's log says why")).to_be_visible()
+    expect(answer(page)).to_contain_text("Echo: Hello")
+    assert inputs(desk, page) == ["Hello"]
+    forgive(page, "500")
+
+
+def test_a_customer_is_offered_only_what_they_may_do(page, desk):
+    page.goto(desk.url("shop"))
+    expect(page.locator("#agent option")).to_have_text(["support"])
+    say(page, "/tool ask_user Which?", "Waiting")
+    page.locator("#chat").get_by_label("Your answer").fill("Red")
+    press(page, "Answer")
+    wait_until(page, "Done")
+    say(page, "/tool refund A1", "Waiting")
+    for _ in ("live", "reloaded"):
+        expect(page.locator("#chat .pending .badge")).to_have_text("Waiting for staff")
+        expect(page.locator("#chat .pending button")).to_have_text(["Deny"])
+        page.reload()
+    press(page, "Timeline")
+    expect(page.locator("#spans .wait")).to_contain_text("refund")
+    page.locator("#open-inbox").click()
+    expect(page.locator("#waiting button")).to_have_text(["Deny"])
+    press(page, "Deny")
+    expect(page.locator("#waiting")).to_contain_text("Nothing is waiting")
+    assert refunds == []
+
+
+def test_a_repeat_of_a_call_in_doubt_says_why_it_waits(page, desk):
+    send(page, "/tool charge A1")
+    expect(page.locator("#facts .badge")).to_have_text(["Done", "In doubt"])
+    send(page, "/tool charge A1")
+    expect(page.locator("#chat .pending .why")).to_contain_text("idempotent")
+    page.locator("#open-inbox").click()
+    expect(page.locator("#waiting .why")).to_contain_text("idempotent")
+    for _ in ("the choice", "its form"):
+        press(page.locator("#waiting article", has=page.locator(".why")), "Deny")
+    expect(page.locator("#waiting .why")).to_have_count(0)
+
+
 def test_sessions_are_listed_forked_and_deleted(page, desk):
     say(page, "One")
     say(page, "Two")

@@ -22,6 +22,7 @@ def test_the_script_refunds_once_across_a_restart(tmp_path):
     assert not any(tmp_path.iterdir())
 
 
+@pytest.mark.real
 @pytest.mark.anyio
 async def test_no_more_is_refunded_than_was_paid(tmp_path, monkeypatch):
     monkeypatch.setenv("DESK_DATA", str(tmp_path))

@@ -3,6 +3,7 @@ import json
 import anyio
 import pytest
 
+from openagents.server import Operator
 from tests.server.frontend_helpers import Shop, chunks, run_client
 from tests.server.helpers import client_of
 
@@ -90,7 +91,8 @@ async def test_a_run_outlives_its_request_and_is_replayed():
 
 
 async def test_another_user_can_neither_read_nor_rewind():
-    shop = Shop(authenticate=lambda request: {"user": request.headers["user"]})
+    callers = {"ada": {"user": "ada"}, "bob": {"user": "bob"}, "desk": Operator("desk")}
+    shop = Shop(authenticate=lambda request: callers[request.headers["user"]])
     async with client_of(shop.app) as http:
         http.headers["user"] = "ada"
         call_id = chunks(await http.post(URL, json=body(user("pay"))))[-3]["approvalId"]
@@ -100,10 +102,10 @@ async def test_another_user_can_neither_read_nor_rewind():
         for request in (body(user("edit"), messageId="m1"), body(user("pay")), body(approved)):
             assert (await http.post(URL, json=request)).status_code == 404
         assert (shop.paid, await shop.inputs()) == ([], ["pay"])
-        http.headers["user"] = "ada"
+        http.headers["user"] = "desk"
         await http.post(
             URL,
             json=body(user("pay"), reply(call_id, "approval-responded", approval={"id": call_id, "approved": True})),
         )
     [decision] = [json.loads(x.data) for x in await shop.agent.runtime.records("s") if x.kind == "decision"]
-    assert (decision["by"], shop.paid) == ("ada", [5])
+    assert (decision["by"], shop.paid) == ("desk", [5])

@@ -30,6 +30,7 @@ async def test_masked_text_is_in_no_stream_transcript_or_trace(hook):
     assert [(CARD in each.text, "It is ****." in each.text) for each in seen] == [(False, True)] * 3
 
 
+@pytest.mark.real
 @pytest.mark.parametrize(("pattern", "status"), [("(a+)+$", 422), ("^(a|a)*$", 422), ("((a{999}){999}){999}", 400)])
 @pytest.mark.parametrize("anyio_backend", ["asyncio"])
 async def test_a_catastrophic_pattern_fails_only_its_own_request(pattern, status, anyio_backend):

@@ -29,6 +29,7 @@ async def test_a_client_that_never_reads_gives_up_its_place(monkeypatch, stream)
     assert response.json()["output"] == "y" * 200_000
 
 
+@pytest.mark.real
 async def test_schemas_that_could_not_be_checked_in_time_are_refused():
     links = {f"d{n}": {"$ref": f"#/$defs/d{n + 1}", "$dynamicRef": f"#/$defs/d{n + 1}"} for n in range(40)}
     start = {"unevaluatedProperties": False, "$ref": "#/$defs/d0"}

@@ -34,10 +34,9 @@ async def test_an_approval_is_listed_decided_and_used_once():
     http = shop(paid := [])
     gated = await pause(http)
     [waiting] = (await http.get("/v1/approvals")).json()
-    assert (waiting["session_id"], waiting["calls"]) == (
-        SESSION,
-        [{"tool": "pay", "params": {"amount": 5}, "id": gated["id"]}],
-    )
+    call = {"tool": "pay", "params": {"amount": 5}, "id": gated["id"], "agent_id": "assistant", "external": False}
+    assert waiting["session_id"] == SESSION
+    assert waiting["calls"] == [call | {"approver": "operator", "reason": None, "repeats": []}]
     refused = await http.post("/v1/runs", json={"input_text": "Hello?", "session_id": SESSION, "stream": True})
     assert (refused.status_code, refused.json()["error"]["calls"]) == (409, [gated])
 
@@ -112,6 +111,7 @@ async def test_failures_have_a_fitting_status_and_keep_the_servers_own_text(erro
     assert "secret" not in whole.text + streamed.text and ("secret" in caplog.text) == (status >= 500)
 
 
+@pytest.mark.real
 async def test_bad_bodies_are_refused_and_a_bom_is_not_bad():
     http = client()
     schemas = [b'{"type": 7}', b'{"$ref": "#"}', b'{"items": {"$ref": "#/nowhere"}}', b'{"$schema": []}']

@@ -1,6 +1,4 @@
 import json
-import runpy
-from pathlib import Path
 
 import httpx
 import pytest
@@ -21,7 +19,7 @@ def users(paid):
         paid.append(payee)
         return "paid"
 
-    agent = Agent(llm="mock", tools=[tool(pay, approval=True)])
+    agent = Agent(llm="mock", tools=[tool(pay, approval=True, approver="user")])
     app = create_app(agent, authenticate=by_header)
     ada, bob = client_of(app), client_of(app)
     ada.headers["x-user"], bob.headers["x-user"] = "ada", "bob"
@@ -37,7 +35,7 @@ async def test_a_second_user_learns_and_changes_nothing_on_any_route():
     bodies = {
         "completions": chat("Hi"), "runs": {"input_text": "Hi", "session_id": "hers"},
         "resume": {"decisions": {paused["calls"][0]["id"]: True}}, "stop": {}, "abandon": {}, "steer": {"text": "Hi"},
-        "rewind": {"turn": 0}, "fork": {"session_id": "copy"},
+        "rewind": {"turn": 0}, "fork": {"session_id": "copy"}, "settle": {"outcomes": {"x": {"result": 1}}},
         "ag-ui": {"threadId": "hers", "runId": "r", "messages": [message | {"content": "Hi"}]},
         "ai-sdk": {"id": "hers", "messages": [message | {"parts": [{"type": "text", "text": "Hi"}]}]},
     }  # fmt: skip
@@ -49,7 +47,7 @@ async def test_a_second_user_learns_and_changes_nothing_on_any_route():
             answer = await bob.request(method, url, json=body, headers={"X-Session-Id": "hers"})
             assert "secret" not in answer.text and paused["run_id"] not in answer.text, path
             if method == "post":
-                assert answer.status_code == 404, (path, answer.text)
+                assert answer.status_code == (403 if "settle" in path else 404), (path, answer.text)
             if "hers" in url:
                 absent = await bob.request(method, url.replace("hers", "none"), json=body)
                 assert (answer.status_code, answer.text) == (absent.status_code, absent.text.replace("none", "hers"))
@@ -115,21 +113,6 @@ async def test_a_client_tool_that_clashes_with_a_toolsets_is_the_clients_fault()
     http = client(tools=[toolset(Cart())])
     answer = await http.post("/v1/runs", json={"input_text": "Hi", "tools": [{"name": "add"}]})
     assert answer.status_code == 400 and "already has add" in answer.text
-
-
-@pytest.mark.real
-async def test_the_fastapi_example_uses_its_own_login(monkeypatch):
-    pytest.importorskip("fastapi")
-    monkeypatch.setenv("PASSWORDS", '{"ada": "one", "bob": "two"}')
-    app = runpy.run_path(str(Path(__file__).parents[2] / "examples" / "fastapi_app" / "app.py"))["app"]
-    http, run = client_of(app), {"input_text": "/tool whoami", "session_id": "s"}
-    async with app.router.lifespan_context(app):
-        assert (await http.post("/login", json={"name": "ada", "password": "two"})).status_code == 401
-        assert (await http.post("/agents/v1/runs", json=run)).status_code == 401
-        await http.post("/login", json={"name": "ada", "password": "one"})
-        assert (await http.post("/agents/v1/runs", json=run)).json()["output"] == "ada"
-        await http.post("/login", json={"name": "bob", "password": "two"})
-        assert (await http.get("/agents/v1/sessions/s")).status_code == 404
 
 
 @pytest.mark.real

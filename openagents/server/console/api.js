@@ -14,6 +14,8 @@ export class Away extends Error {
   }
 }
 
+/** Filled in from the server before anything is drawn. */
+export const caller = { name: null, operator: false };
 export const isAway = () => !byId("away").hidden;
 export const pause = (ms = RETRY_MS) => new Promise((resolve) => setTimeout(resolve, ms));
 export const sessionPath = (id, verb) => `sessions/${encodeURIComponent(id)}${verb ? `/${verb}` : ""}`;

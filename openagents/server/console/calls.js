@@ -13,6 +13,7 @@ function argumentList(params) {
 /** `decide` takes the decision, in the form that the resume route does. */
 export function callCard(call, decide) {
   if (call.state === "approval") return pendingCard(call, approvalForm(call, decide));
+  if (call.state === "staff") return pendingCard(call, withdrawalForm(call, decide));
   if (call.state !== "question") return foldedCard(call);
   const isQuestion = call.tool === "ask_user" && typeof call.params.question === "string";
   return pendingCard(call, isQuestion ? questionForm(call, decide) : resultForm(call, decide));
@@ -25,9 +26,16 @@ function foldedCard({ tool, params, state, progress, result }) {
   return el("details.call", {}, summary, el("dl", {}, argumentList(params)), outcome && el("dl.outcome", {}, outcome));
 }
 
-function pendingCard({ tool, state }, content) {
+function pendingCard({ tool, state, reason }, content) {
   const head = el("div.call-head", {}, el("b", {}, tool), badge(state));
-  return el("div.call.pending", { role: "group", ariaLabel: `Decide ${tool}` }, head, content);
+  const why = reason && el("p.why", { dir: "auto" }, reason);
+  return el("div.call.pending", { role: "group", ariaLabel: `Decide ${tool}` }, head, why, content);
+}
+
+/** All that a user may do with a call that is for an operator to decide. */
+function withdrawalForm({ params }, decide) {
+  const deny = button("Deny", (click) => click.detail > 1 || decide(false));
+  return [el("dl", {}, argumentList(params)), el("div.row", {}, deny)];
 }
 
 function approvalForm({ params }, decide) {

@@ -2,7 +2,7 @@
 
 import { followRun, get, patiently, pause, post, randomId, remove, sessionPath } from "./api.js";
 import { composer } from "./composer.js";
-import { byId, report } from "./dom.js";
+import { byId } from "./dom.js";
 import { Turn } from "./turn.js";
 import { confirmDeletion, confirmRewind } from "./warnings.js";
 
@@ -114,13 +114,19 @@ export class Chat {
   async send(text, attachments) {
     await this.#starting?.catch(() => {}); // its own sender is told
     if (this.last?.status === "running") return this.#steer(text, attachments);
-    this.#starting = this.#start(text, attachments).finally(() => (this.#starting = null));
+    return this.#begin(text, attachments);
+  }
+
+  #begin(text, attachments, replaced) {
+    this.#starting = this.#start(text, attachments, replaced).finally(() => (this.#starting = null));
     return this.#starting;
   }
 
-  async #start(text, attachments) {
+  /** `replaced` is the turn whose place it takes. The server drops that turn only if this one begins. */
+  async #start(text, attachments, replaced) {
     const body = { input_text: text, agent_id: composer.agentId, session_id: this.id, detach: true };
     if (attachments.length) body.attachments = attachments;
+    if (replaced) body.replacing = replaced.runId;
     // If the answer is lost, the same message goes again under the same key, and so runs only once.
     const content = JSON.stringify(body);
     if (this.#unconfirmed?.content !== content) this.#unconfirmed = { content, key: randomId() };
@@ -131,11 +137,18 @@ export class Chat {
       this.isNew = false;
       this.page.created();
     }
+    if (replaced) await this.#dropFrom(replaced);
     if (this.last && !this.last.isOver) this.last.settle("closed");
     const begun = { input: text, run_id, agent_id: body.agent_id, status: "running", messages: [{ attachments }] };
     if (this.last?.runId !== run_id) this.turns.push(new Turn((this.last?.index ?? -1) + 1, begun));
     this.#follow();
     this.page.started();
+  }
+
+  async #dropFrom(turn) {
+    this.#following?.abort();
+    const earlier = turn === this.turns[0] && turn.index > 0 ? (await this.#read(PAGE_TURNS, turn.index))[1] : [];
+    this.turns = [...earlier, ...this.turns.filter((each) => each.index < turn.index)];
   }
 
   async #steer(text, attachments) {
@@ -174,17 +187,9 @@ export class Chat {
     const held = turn.attachments.filter((file) => file.data);
     const lost = turn.attachments.filter((file) => !file.data);
     if (!(await confirmRewind(calls, this.last.index - turn.index, lost))) return;
-    if (!this.last.isOver) await post(sessionPath(this.id, "stop"), { run_id: this.last.runId });
-    this.#following?.abort();
-    await post(path, { turn: turn.index });
-    const earlier = turn === this.turns[0] && turn.index > 0 ? (await this.#read(PAGE_TURNS))[1] : [];
-    this.turns = [...earlier, ...this.turns.filter((each) => each.index < turn.index)];
-    this.#changed();
+    if (this.last.status === "running") await post(sessionPath(this.id, "stop"), { run_id: this.last.runId });
+    await this.#begin(text, held, turn);
     byId("message").focus();
-    await this.send(text, held).catch((error) => {
-      composer.put(text, held);
-      report(error);
-    });
   }
 
   async fork(turn) {

@@ -5,7 +5,7 @@ import { action, byId, el, fill, notify, report, submitOnEnter } from "./dom.js"
 
 const PLACEHOLDERS = {
   running: "Steer the agent while it works…",
-  paused: "Decide above, or stop this run, to go on",
+  paused: "A call above is waiting. Stop this run to go on without it",
 };
 const [form, input, picker, agent] = ["composer", "message", "picker", "agent"].map(byId);
 let files = [];

@@ -1,6 +1,6 @@
 // Starts the page, shows the place that the address names, and keeps the lists fresh.
 
-import { Away, get, isAway, patiently, pause } from "./api.js";
+import { Away, caller, get, isAway, patiently, pause } from "./api.js";
 import { drawChat, drawWelcome, scrollToEnd, setHeading } from "./chat-view.js";
 import { Chat, linkTo } from "./chat.js";
 import { composer } from "./composer.js";
@@ -69,7 +69,8 @@ function navigate() {
   byId("inbox").hidden = Boolean(chat);
   if (!chat) {
     byId("session-actions").hidden = true;
-    return setHeading("Inbox", "Approvals and questions from every session");
+    const whose = caller.operator ? "every session" : "your sessions";
+    return setHeading("Inbox", `Approvals and questions from ${whose}`);
   }
   composer.open(place.get("session"));
   welcome();
@@ -80,6 +81,7 @@ function navigate() {
 
 async function start() {
   agents = await patiently(() => get("agents"));
+  Object.assign(caller, await patiently(() => get("caller")));
   composer.offer(agents);
   composer.onSend((text, attachments) => chat.send(text, attachments));
   byId("agent").onchange = welcome;

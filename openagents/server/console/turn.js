@@ -1,8 +1,9 @@
 // A turn as the chat shows it: its input and a list of parts, from the transcript or from its run's events.
 
+import { caller } from "./api.js";
 import { asText } from "./format.js";
 
-const OPEN_STATES = ["running", "approval", "question", "decided"];
+const OPEN_STATES = ["running", "approval", "question", "staff", "decided"];
 
 export class Turn {
   parts = [];
@@ -60,7 +61,7 @@ export class Turn {
 
   hear(event, cursor) {
     const { name, data } = event;
-    const { call_id: id, tool, params } = data;
+    const { call_id: id, tool, params, reason } = data;
     this.cursor = cursor;
     if (!name.endsWith("delta")) this.events.push(event);
     if (name === "model.delta") this.#say("text", data.text);
@@ -69,7 +70,7 @@ export class Turn {
     else if (name === "model.completed") this.#saying = null;
     else if (name === "run.steered") this.#add("steer", data.text);
     else if (name === "run.handed_off") this.#add("note", `${data.from_agent} handed over to ${data.to_agent}`);
-    else if (name === "approval.requested") this.#call(id, { tool, params, state: awaited(data) });
+    else if (name === "approval.requested") this.#call(id, { tool, params, reason, state: awaited(data) });
     else if (name === "approval.decided") this.#call(id, { state: "decided" });
     else if (name === "tool.started") this.#call(id, { tool, params, state: "running" });
     else if (name === "tool.progress") this.#call(id, { tool, progress: data.progress });
@@ -99,4 +100,8 @@ export class Turn {
   }
 }
 
-export const awaited = (call) => (call.external ? "question" : "approval");
+/** The state of a pending call, for whoever is looking. */
+export function awaited({ approver, external }) {
+  if (!caller.operator && approver !== "user") return "staff";
+  return external ? "question" : "approval";
+}

@@ -1,0 +1,11 @@
+"""Which of a server's users a session is for, beyond having their metadata."""
+
+from collections.abc import Mapping
+
+from openagents.journal.records import Boundary
+from openagents.records import SessionInfo
+
+
+def admits_user(session: Boundary | SessionInfo, user: Mapping[str, str]) -> bool:
+    """A user with fewer keys is somebody else: the 42 who has no tenant is not the 42 of a tenant."""
+    return not session.by_operator and user.keys() >= {*session.user_keys}

@@ -1,0 +1,37 @@
+"""The ids that the server derives from keys, and keeping clients from choosing them."""
+
+import hashlib
+import re
+from typing import TYPE_CHECKING, Any
+
+from openagents import Runtime
+from openagents.server.callers import Caller, caller_of
+from openagents.server.errors import HTTPError
+from openagents.server.inputs import header_id
+
+if TYPE_CHECKING:
+    from starlette.requests import Request
+
+OF_A_REQUEST = re.compile(r"request-[0-9a-f]{32}")
+OF_A_RUN = re.compile(r"run-.*")  # what the runtime makes of a `run_id` that the service's own code gives it
+
+
+async def run_ids(runtime: Runtime, request: "Request", session_id: str | None) -> dict[str, Any]:
+    """Only a session's runs are journaled, so a key that comes without a session is given one of its own."""
+    await check_chosen(runtime, caller_of(request), session_id)
+    run_id = header_id(request.headers, "Idempotency-Key")
+    if run_id and session_id is None:
+        # No key holds a line break, so none can pose as another caller's.
+        key = f"{run_id}\n{caller}" if (caller := caller_of(request).key) else run_id
+        session_id = f"request-{hashlib.sha256(key.encode()).hexdigest()[:32]}"
+    return {"session_id": session_id, "run_id": run_id}
+
+
+async def check_chosen(runtime: Runtime, caller: Caller, session_id: str | None) -> None:
+    """Anyone can work out a derived id. A client may go on in such a session of its own, but never make one."""
+    if session_id is None:
+        return
+    # A caller who sees every session gains nothing by making a run's.
+    is_derived = OF_A_REQUEST.fullmatch(session_id) or (caller.metadata and OF_A_RUN.fullmatch(session_id))
+    if is_derived and await runtime.session(session_id) is None:
+        raise HTTPError(400, f"Session ids like {session_id!r} are made only from keys. Choose another id.")
