@@ -3,7 +3,7 @@
 import sys
 from argparse import Namespace
 from collections.abc import Sequence
-from dataclasses import asdict
+from dataclasses import fields
 from datetime import datetime
 from pathlib import Path
 
@@ -41,7 +41,7 @@ def sessions(args: Namespace) -> None:
 
 def _print_sessions(infos: Sequence[SessionInfo], as_json: bool, is_filtered: bool) -> None:
     if as_json:
-        print_json([asdict(info) | {"calls": info.calls, "in_doubt": info.in_doubt} for info in infos])
+        print_json([{each.name: getattr(info, each.name) for each in fields(info) if each.repr} for info in infos])
     elif not infos and is_filtered:
         note("No session matches.")
     elif not infos:

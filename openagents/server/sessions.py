@@ -110,7 +110,8 @@ async def trace(runtime: Runtime, request: Request) -> Response:
     records = await runtime.records(info.session_id, checked_id(run_id, "run_id") if run_id else None)
     if not records:
         raise HTTPError(404, f"Session {info.session_id!r} has no run {run_id!r}.")
-    page = trace_page(shown_records(runtime, records)).encode(errors="replace")
+    records = await runtime._sessions.with_settlements(info.session_id, records)
+    page = trace_page(shown_records(runtime, records), info).encode(errors="replace")
     return Response(page, headers={"content-security-policy": PAGE_POLICY}, media_type="text/html")
 
 

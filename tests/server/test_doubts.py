@@ -32,6 +32,15 @@ async def test_staff_find_and_settle_a_call_and_its_repeat_does_not_run():
     assert bank.acted == [("charge", 5)]
 
 
+async def test_a_trace_shows_a_doubt_and_then_who_settled_it():
+    bank = Bank()
+    staff, call_id = bank.client("operator"), await in_doubt(bank)
+    assert "In doubt" in (await staff.get("/v1/traces/s")).text
+    await staff.post(SETTLE, json={"outcomes": {call_id: {"error": "declined"}}})
+    page = (await staff.get("/v1/traces/s")).text
+    assert "In doubt" not in page and "settled as failed by acme-desk" in page
+
+
 async def test_a_settlement_that_is_not_understood_changes_nothing():
     bank = Bank()
     staff, call_id = bank.client("operator"), await in_doubt(bank)

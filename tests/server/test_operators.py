@@ -47,6 +47,7 @@ async def test_a_user_with_fewer_keys_is_somebody_else(identity, store, tmp_path
     async with bank.runtime:
         await bank.say("Hi", "namesake", session_id="own")
         await bank.say("Hi", "operator", session_id="staffs")
+        await bank.runtime.set_metadata("staffs", {"topic": "late"})
         await bank.client("operator").post("/v1/sessions/staffs/fork", json={"session_id": "staffs fork", "turn": 0})
         await bank.paused_at("book")
         await bank.client("operator").post("/v1/sessions/s/fork", json={"session_id": "fork"})
