@@ -7,6 +7,7 @@ import anyio
 import pytest
 
 from openagents import RunClosed, Runtime, SessionError
+from openagents.builtins.runners.temporal.journal import RunJournal
 from openagents.errors import NotAllowed
 from tests.fleet.plugins import ask, eventually, notes, temporal_config
 from tests.fleet.servers import Workers
@@ -111,6 +112,19 @@ async def test_a_run_replaces_another(runtime, session):
         names = [event.name async for event in stream]
     assert (names[0], names[-1]) == ("run.started", "run.completed")
     assert [turn.output for turn in await runtime.transcript(session)] == ["one after 0", "again after 1"]
+
+
+async def test_a_caller_is_not_given_the_answer_of_whoever_took_its_ids(runtime, pool, session, monkeypatch):
+    async def finish_late(journal, outcome):
+        monkeypatch.undo()
+        async with Runtime.from_config(pool.path) as other:
+            await other.delete_session(session)
+            await other.run("theirs", session_id=session, run_id="r")
+        return await journal.finish(outcome)
+
+    monkeypatch.setattr(RunJournal, "finish", finish_late)
+    with pytest.raises(SessionError, match="deleted"):
+        await runtime.run("mine", session_id=session, run_id="r")
 
 
 async def test_a_session_that_is_deleted_after_its_workers_death_stays_deleted(runtime, pool, session, tmp_path):

@@ -146,11 +146,15 @@ class KnowsFormat2(InMemoryStore):
         return [replace(info, in_doubt=[]) for info in found]
 
 
+@pytest.mark.real
+def test_an_index_that_was_written_for_format_2_conforms():
+    check_session_store(KnowsFormat2, max_examples=1)
+
+
 async def test_an_index_that_was_written_for_format_2_gives_right_answers():
     async def pay():
         raise TimeoutError
 
-    check_session_store(KnowsFormat2, max_examples=1)
     async with Agent(llm="mock", tools=[pay], session=KnowsFormat2()) as agent:
         runtime = agent.runtime
         await agent.run("/tool pay", session_id="doubtful", metadata={"tenant": "a"})

@@ -61,6 +61,7 @@ def test_only_the_owner_writes_and_only_at_the_next_position(store):
     assert store.acquire("s", "you")
 
 
+@pytest.mark.real
 def test_any_string_is_an_id(store):
     @settings(max_examples=15)
     @given(st.lists(st.text(st.characters(exclude_categories=())), unique=True, max_size=4))
