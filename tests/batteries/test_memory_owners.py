@@ -1,10 +1,11 @@
 """Whose memories vector and mem0 recall and forget."""
 
+import httpx
 import pytest
 
 from openagents import Agent, ConfigError
+from openagents.server import create_app
 from tests.batteries.helpers import Listener
-from tests.batteries.kept import kept_memory
 
 pytestmark = pytest.mark.anyio
 
@@ -74,6 +75,17 @@ async def test_a_new_session_recalls_nothing_of_one_that_had_its_id(memory, llm,
         assert not await knows(restarted, session_id="s")
 
 
+async def test_behind_a_server_the_user_is_all_that_authenticate_returned(memory, llm):
+    async with Agent(llm=llm, memory=memory(user_id="anyone")) as agent:
+        app = create_app(agent, authenticate=lambda request: {"org": request.headers["org"], "sub": "42"})
+        async with httpx.AsyncClient(transport=httpx.ASGITransport(app), base_url="http://localhost") as client:
+            known = []
+            for org, text in [("a", FACT), ("b", "what is my dog called"), ("a", "what is my dog called")]:
+                (await client.post("/v1/runs", json={"input_text": text}, headers={"org": org})).raise_for_status()
+                known.append("Rex" in str(llm.recalled))
+    assert known == [False, False, True]
+
+
 @pytest.mark.parametrize(
     ("anyio_backend", "where", "left"),
     [
@@ -85,11 +97,9 @@ async def test_a_new_session_recalls_nothing_of_one_that_had_its_id(memory, llm,
 async def test_erasing_forgets_the_users_who_have_all_the_values(anyio_backend, where, left, memory, llm, knows):
     users = [{"tenant": "a+ &", "user": "4 2"}, {"tenant": "a+ &", "user": "7"}, {"tenant": "b", "user": "4 2"}]
     users.append({"user": "4 2"})
-    with kept_memory(memory()["type"]) as memories:
-        agent = Agent(llm=llm, memory=memory(scope="user"))
-    async with agent:
+    async with Agent(llm=llm, memory=memory(scope="user")) as agent:
         for user in users:
             await agent.run(FACT, metadata=user)
-        await memories[0].forget_users(where)
+        await agent.runtime.erase(where=where)
         for _ in range(2):  # the second would recall what mem0 drew again from the messages that it keeps
             assert [index for index, user in enumerate(users) if await knows(agent, metadata=user)] == left

@@ -7,6 +7,8 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 
+from openagents import Agent
+from openagents.testing import call, scripted
 from tests.tools.helpers import Bench, put
 from tests.tools.kit import Kit
 
@@ -17,6 +19,7 @@ class Handler(BaseHTTPRequestHandler):
     """The path says how to answer: a status, with a way to spoil it or a path to redirect to after a dash."""
 
     def do_POST(self):
+        self.server.paths.append(self.path)
         status, _, how = self.path[1:].partition("-")
         if status == "hang":
             self.server.closing.wait()
@@ -38,8 +41,15 @@ class Handler(BaseHTTPRequestHandler):
 
 
 @pytest.fixture(scope="module")
-def url():
+def paths():
+    """Those that the server was asked for."""
+    return []
+
+
+@pytest.fixture(scope="module")
+def url(paths):
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+        server.paths = paths
         server.closing = threading.Event()
         threading.Thread(target=server.serve_forever, args=(0.005,)).start()
         yield f"http://127.0.0.1:{server.server_port}"
@@ -81,6 +91,14 @@ async def test_a_request_is_judged_by_its_method(url):
     with socket.socket() as closed:
         closed.bind(("127.0.0.1", 0))
         assert await http.outcome(url=f"http://127.0.0.1:{closed.getsockname()[1]}", method="POST") == "failed"
+
+
+async def test_a_post_that_was_cut_off_is_not_sent_again_without_a_person(url, paths):
+    pay = call("http_request", url=f"{url}/drop-pay", method="POST")
+    http = {"type": "http_request", "config": {"allow_private": ["127.0.0.1"]}}
+    paths.clear()
+    result = await Agent(llm=scripted(pay, pay, pay, "Paid."), tools=[http]).run_detailed("Pay")
+    assert result.status == "paused" and paths == ["/drop-pay"]
 
 
 @pytest.mark.real
