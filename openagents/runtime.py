@@ -396,9 +396,7 @@ class Runtime:
 
     def _session_of(self, run_id: str) -> str:
         """For a run that names no session. Two of a server's callers may choose the same run id."""
-        if owner := self._sessions.owner:
-            return f"run-{digest(canonical([owner, run_id]), 32)}"
-        return f"run-{run_id}"
+        return f"run-{digest(canonical([self._sessions.owner or {}, run_id]), 32)}"
 
     async def _detach(self, job: Job, submit: Callable[[Job], Awaitable[RunResult[Any]]]) -> Run[Any]:
         own = Detached(job, self._reach.feeds)
