@@ -12,7 +12,7 @@ import anyio
 from openagents.context import Context
 from openagents.engine.models import backoff
 from openagents.engine.replay import Scope
-from openagents.engine.unanswered import is_unanswered
+from openagents.engine.unanswered import is_unanswered, never_connected
 from openagents.errors import LimitExceeded, Refused, ToolError, describe, sole
 from openagents.journal.reader import RunLog
 from openagents.protocols import Tool
@@ -51,7 +51,8 @@ async def invoke(
             if error is replay.halted or not isinstance(error, Exception | SystemExit):
                 raise error from error.__cause__
             # Only the tool's own word, a ToolError, clears up what an earlier attempt left unknown.
-            is_still_unknown = follows_unknown and not (isinstance(error, ToolError) or tool.read_only or scope.counts)
+            is_cleared_up = isinstance(error, ToolError) and not never_connected(error, earlier)
+            is_still_unknown = follows_unknown and not (is_cleared_up or tool.read_only or scope.counts)
             failure = _as_failure(tool, error, is_still_unknown or is_unanswered(caught, earlier))
 
         may_have_called = scope.counts or replay.recorded

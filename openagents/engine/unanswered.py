@@ -1,6 +1,7 @@
 """Tells which exceptions mean "sent and not answered", so that the call that raised one may have taken effect."""
 
 import sys
+from collections.abc import Callable
 from typing import Any
 
 from openagents.errors import OpenAgentsError, ToolError
@@ -12,7 +13,14 @@ NEVER_SENT = (
     ("builtins", "ConnectionRefusedError"),
     ("aiohttp", "ClientConnectorError"),
     ("aiohttp", "ConnectionTimeoutError"),
+    ("httpx", "ConnectError"),
+    ("httpx", "ConnectTimeout"),
+    ("httpx", "PoolTimeout"),
+    ("httpx2", "ConnectError"),
+    ("httpx2", "ConnectTimeout"),
+    ("httpx2", "PoolTimeout"),
     ("requests", "ConnectTimeout"),
+    ("socket", "gaierror"),
 )
 UNANSWERED = (
     ("builtins", "TimeoutError"),
@@ -33,15 +41,27 @@ UNANSWERED = (
 )
 
 
-def is_unanswered(error: BaseException, earlier: BaseException | None = None) -> bool:
+def is_unanswered(error: BaseException, earlier: BaseException | None) -> bool:
     """Looks through its causes too, as far as `earlier`, which was being handled before the call began."""
+    return _any_cause(error, earlier, _verdict)
+
+
+def never_connected(error: BaseException, earlier: BaseException | None) -> bool:
+    """Such a failure says nothing of an attempt before it."""
+    return _any_cause(error, earlier, lambda each: _is_one_of(each, NEVER_SENT) or None)
+
+
+def _any_cause(
+    error: BaseException, earlier: BaseException | None, judge: Callable[[BaseException], bool | None]
+) -> bool:
+    """The causes of an exception count only if `judge` gives None for it."""
     unseen, seen = [error], {id(earlier)}
     while unseen:
         each = unseen.pop()
         if id(each) in seen:
             continue
         seen.add(id(each))
-        verdict = _verdict(each)
+        verdict = judge(each)
         if verdict:
             return True
         if verdict is None:

@@ -199,8 +199,11 @@ class TestIdempotentCalls:
         await agent.run("100", session_id="s")
         assert bank.keys == [start["idempotency_key"]]
 
-    async def test_a_refused_connection_does_not_clear_up_an_earlier_timeout(self):
-        faults, keys = [TimeoutError(), ConnectionRefusedError()], []
+    @pytest.mark.parametrize("is_wrapped", [False, True])
+    async def test_a_refused_connection_does_not_clear_up_an_earlier_timeout(self, is_wrapped):
+        wrapped = ToolError("The bank is down.")
+        wrapped.__cause__ = refused = ConnectionRefusedError()
+        faults, keys = [TimeoutError(), wrapped if is_wrapped else refused], []
 
         async def pay(cents: int, context):
             keys.append(context.idempotency_key)

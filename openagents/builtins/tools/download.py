@@ -109,7 +109,7 @@ class Downloader:
         extensions = {"sni_hostname": url.raw_host.decode(), "timeout": {"connect": CONNECT_SECONDS}}
         addresses = await self.guard.addresses(url)
         tls = await anyio.to_thread.run_sync(lambda: self._tls)  # loading the certificates takes a while
-        fault = "it has no address"
+        fault: Exception = OSError("it has no address")
         for address in addresses:
             pinned = url.copy_with(host=address, userinfo=b"")
             request = httpx.Request(method, pinned, headers=sent, content=content, extensions=extensions)
@@ -122,7 +122,7 @@ class Downloader:
                     may_have_acted = _may_have_acted(method, response)
                     return response, b"" if response.has_redirect_location else await self._read(response)
             except (httpx.ConnectError, httpx.ConnectTimeout) as error:  # nothing was sent, so another may be tried
-                fault = _reason(error)
+                fault = error
             except httpx.LocalProtocolError as error:
                 raise ToolError(f"The request is not valid HTTP: {error}.", outcome="failed") from error
             except (httpx.TransportError, ssl.SSLError) as error:
@@ -130,7 +130,7 @@ class Downloader:
                 raise ToolError(text, outcome="unknown" if may_have_acted else "failed") from error
             except ToolError as error:
                 raise ToolError(str(error), outcome="unknown" if may_have_acted else "failed") from error
-        raise ToolError(f"Cannot connect to {url.host}: {fault}.", outcome="failed")
+        raise ToolError(f"Cannot connect to {url.host}: {_reason(fault)}.", outcome="failed") from fault
 
     async def _read(self, response: httpx.Response) -> bytes:
         answered = f"The server answered {response.status_code}, but"
