@@ -5,6 +5,7 @@ tools together and then answers. Every call has a label of its own, by which it 
 """
 
 import json
+import re
 import threading
 from collections import Counter, defaultdict
 from contextlib import suppress
@@ -35,10 +36,9 @@ def labelled(plan):
 
 
 def plan_in(message):
-    """None unless the message begins a turn. After a rewind, a note comes before the plan."""
-    if message.role == "user" and not message.text.startswith("steer"):
-        return json.loads(message.text.rpartition("\n")[2])
-    return None
+    """None unless the message begins a turn. After a rewind or a settlement, a note comes before the plan."""
+    last_line = message.text.rpartition("\n")[2]
+    return json.loads(last_line) if message.role == "user" and last_line.startswith('{"id"') else None
 
 
 def faults_of(messages):
@@ -61,6 +61,12 @@ def results_in(messages):
     """What the model is told of each call, by its label."""
     labels = {call.id: call.params["label"] for message in messages for call in message.tool_calls}
     return {labels[message.call_id]: message.text for message in messages if message.call_id in labels}
+
+
+def settled_in(messages):
+    """The labels of the calls in doubt that a note says did take effect."""
+    notes = "\n".join(message.text for message in messages if message.role == "user")
+    return set(re.findall(r"It did take effect, with this result: did ([\w.]+)", notes))
 
 
 async def generator(context):

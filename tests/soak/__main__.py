@@ -18,19 +18,20 @@ import anyio
 
 from tests.fleet.servers import postgres_server
 from tests.soak.audit import audit
-from tests.soak.worker import Witness, build, work
+from tests.soak.witness import Witness
+from tests.soak.worker import PATTERNS, build, work
 
 
-def soak(store, witness, *, kills, processes, clients, sessions, interval_ms, seed):
-    """Returns the number of kills, how much happened, and the counts that must be zero."""
+def soak(store, witnesses, *, kills, processes, clients, sessions, interval_ms, seed):
+    """Returns the number of kills, and each pattern's audit."""
     # Workers are forked with everything imported, so that kills land in runs rather than in start-up.
-    runtime, forks = build(store, witness), multiprocessing.get_context("fork")
+    runtime, forks = build(store, witnesses), multiprocessing.get_context("fork")
     for backend in ("asyncio", "trio"):
         anyio.run(anyio.sleep, 0, backend=backend)
     progress, stopping = [forks.RawArray("i", clients) for _ in range(processes)], forks.RawValue("b")
 
     def start(process):
-        arguments = store, witness, seed, process, sessions, progress[process], stopping
+        arguments = store, witnesses, seed, process, sessions, progress[process], stopping
         worker = forks.Process(target=work, args=arguments, daemon=True)
         worker.start()
         return worker
@@ -50,14 +51,26 @@ def soak(store, witness, *, kills, processes, clients, sessions, interval_ms, se
     for worker in workers:
         worker.join(120)
         if worker.exitcode is None:
-            witness.note("error", "a worker never finished its turn")
+            witnesses[PATTERNS[0]].note("error", "a worker never finished its turn")
             worker.kill()
 
     async def check():
         async with runtime:
-            return await audit(runtime, witness.facts())
+            return [await audit(runtime, pattern, witnesses[pattern].facts()) for pattern in PATTERNS]
 
-    return done, *anyio.run(check)
+    return done, anyio.run(check)
+
+
+def report(audits):
+    """Print a column of counts for each pattern. True if a promise was broken."""
+    columns = [activity | {name: len(cases) for name, cases in failures.items()} for activity, failures in audits]
+    print(*(f"{pattern:>12}" for pattern in PATTERNS))
+    for name in columns[0]:
+        print(*(f"{column[name]:12}" for column in columns), name)
+    broken = [(name, cases) for _, failures in audits for name, cases in failures.items() if cases]
+    for name, cases in broken:
+        print(f"{name}: {[*cases]!r:.500}", file=sys.stderr)
+    return bool(broken)
 
 
 def main():
@@ -65,22 +78,26 @@ def main():
     parser.add_argument("--kills", type=int, default=1000)
     parser.add_argument("--processes", type=int, default=4)
     parser.add_argument("--clients", type=int, default=1, help="in each process; their writes share transactions")
-    parser.add_argument("--sessions", type=int, default=6, help="how many sessions the processes compete for")
+    parser.add_argument("--sessions", type=int, default=8, help="how many sessions the processes compete for")
     parser.add_argument("--interval-ms", type=float, default=150, help="the mean time between kills")
     parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--keep", type=Path, help="a new folder, in which to leave the store and the witnesses' files")
     place = parser.add_mutually_exclusive_group()
     place.add_argument("--store", type=json.loads, help='a config\'s "session", as JSON (default: a new SQLite file)')
     place.add_argument("--postgres", action="store_true", help="start a PostgreSQL server, and use that")
     options, started = vars(parser.parse_args()), time.monotonic()
-    with tempfile.TemporaryDirectory() as folder, ExitStack() as servers:
+    with ExitStack() as stack:
+        if folder := options.pop("keep"):
+            folder.mkdir()
+        else:
+            folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
         store = options.pop("store") or {"type": "sqlite", "config": {"path": f"{folder}/sessions.db"}}
         if options.pop("postgres"):
-            store = {"type": "postgres", "config": {"dsn": servers.enter_context(postgres_server()).new_database()}}
-        kills, activity, failures = soak(store, Witness(Path(folder, "witness.jsonl")), **options)
+            store = {"type": "postgres", "config": {"dsn": stack.enter_context(postgres_server()).new_database()}}
+        witnesses = {pattern: Witness(folder / f"{pattern}.jsonl") for pattern in PATTERNS}
+        kills, audits = soak(store, witnesses, **options)
     print(f"{kills} SIGKILLs to {options['processes']} processes in {time.monotonic() - started:.0f} s")
-    for name, number in (activity | failures).items():
-        print(f"{number:8} {name}")
-    return any(failures.values())
+    return report(audits)
 
 
 if __name__ == "__main__":

@@ -5,23 +5,38 @@ from pathlib import Path
 
 import pytest
 
+from tests.soak.worker import PATTERNS
+
 pytestmark = pytest.mark.real
+
+HAPPENINGS = [
+    "runs recovered",
+    "runs stopped",
+    "steering messages taken",
+    "handoffs",
+    "edited calls",
+    "results given from outside",
+    "calls held for a decision as repeats",
+    "calls settled",
+]
 
 
 def soak(*options):
+    """The exit status, and each count's value under each pattern."""
     command = [sys.executable, "-m", "tests.soak", *options]
     done = subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, text=True, timeout=300)
-    rows = [line.split(maxsplit=1) for line in done.stdout.splitlines()[1:]]
+    rows = [line.split(maxsplit=len(PATTERNS)) for line in done.stdout.splitlines()[2:]]
     assert rows, done.stderr
-    return done.returncode, {name: int(number) for number, name in rows}
+    print(done.stderr)
+    return done.returncode, {name: [*map(int, numbers)] for *numbers, name in rows}
 
 
 def test_a_short_soak_breaks_no_promise():
-    status, counts = soak("--kills", "100")
+    status, counts = soak("--kills", "60", "--clients", "6", "--sessions", "32", "--interval-ms", "230")
     assert status == 0, counts
-    assert counts["turns sent again after a kill"] and counts["calls reported as unknown"]
-    assert counts["runs recovered"] and counts["runs stopped"] and counts["steering messages taken"]
-    assert counts["handoffs"] and counts["edited calls"] and counts["results given from outside"]
+    assert all(counts["turns sent again after a kill"]) and all(counts["payments"])
+    for name in HAPPENINGS:
+        assert any(counts[name]), name
 
 
 @pytest.mark.parametrize("on_postgres", [False, True])
@@ -32,10 +47,10 @@ def test_kills_amid_shared_transactions_break_no_promise(request, on_postgres):
         options += ["--store", json.dumps({"type": "postgres", "config": {"dsn": dsn}})]
     status, counts = soak(*options)
     assert status == 0, counts
-    assert counts["turns sent again after a kill"] and counts["non-idempotent calls"]
+    assert any(counts["turns sent again after a kill"]) and any(counts["payments"])
 
 
 def test_the_soak_fails_a_store_that_dies_with_its_process():
-    status, counts = soak("--kills", "40", "--store", '"in_memory"')
+    status, counts = soak("--kills", "30", "--clients", "4", "--store", '"in_memory"')
     assert status == 1
-    assert counts["lost turns"] and counts["repeated non-idempotent calls"]
+    assert any(counts["lost turns"]) and any(counts["payments made twice without a decision"])
