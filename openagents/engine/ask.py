@@ -39,6 +39,7 @@ async def ask(context: Context, arguments: dict[str, Any]) -> Reply:
         await take_steering(run, effect.key, is_new)
     record = await scope.perform(effect, Ask, lambda: question.put(effect.key))
     if is_new:
+        run.replay.doubts.hear(record)
         run.announce(record, effect.key, scope.span)
     if record.spoken:
         if is_new and record.reply.text and not question.was_streamed:

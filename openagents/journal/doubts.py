@@ -40,7 +40,7 @@ class Doubts:
                 case Settlement():
                     self.settle(entry)
                 case Ask():
-                    self.unheard.clear()
+                    self.hear(entry)
 
     def add(self, start: Start) -> None:
         """The call has started, and nobody knows how it ended."""
@@ -57,14 +57,19 @@ class Doubts:
     def decide(self, decision: Decision) -> None:
         for call_id in decision.ends:
             self.unheard.discard(call_id)
-            # A settlement stays until the model has been told, which a repeat that gets its result does.
-            if call_id in self.by_id and (self.by_id[call_id].is_open or decision.answer):
+            # A settlement stays until a turn's input has it, since the repeat that gets its result may be cut off.
+            if call_id in self.by_id and self.by_id[call_id].is_open:
                 del self.by_id[call_id]
 
     def settle(self, settlement: Settlement) -> None:
         if doubt := self.by_id.get(settlement.call.id):
             self.by_id[settlement.call.id] = replace(doubt, answer=settlement.answer)
             self.unheard.add(settlement.call.id)
+
+    def hear(self, ask: Ask) -> None:
+        """The run's own model has read the settlements. A sub-agent's, or an aside, does not speak for it."""
+        if ask.is_outermost and ask.kept:
+            self.unheard.clear()
 
     def answer_of(self, call_id: str) -> dict[str, object] | None:
         """The `result` or `error` that a call was settled with, until the model has been told."""

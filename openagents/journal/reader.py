@@ -328,7 +328,25 @@ class RunLog:
         return well_formed([*messages, Message("assistant", partial + INTERRUPTED)]) if messages else []
 
     def calls_inside(self, key: str) -> str:
-        """A sentence on the calls that an unfinished tool or sub-agent made, lest the model repeat them."""
-        calls = [start.call for start in self.of(Start) if start.key.startswith(f"{key}/")]
-        listing = ", ".join(f"{call.tool}({as_text(call.params):.300})" for call in calls)
-        return listing and f" It had already made these calls, whose effects stand: {listing}"
+        """Sentences on the calls that an unfinished tool or sub-agent made, lest the model repeat or count on them."""
+        standing: list[ToolCall] = []
+        failed: list[ToolCall] = []
+        unknown: list[ToolCall] = []
+        for effect in (each for each in self.effects.values() if each.key.startswith(f"{key}/")):
+            start, result = effect.get(Start), effect.get(Result)
+            if result and result.outcome in ("succeeded", "withheld"):
+                standing.append(result.call)
+            elif start and result and result.outcome != "unknown":
+                failed.append(start.call)
+            elif start:
+                unknown.append(start.call)
+        return (
+            _sentence("It had already made these calls, whose effects stand", standing)
+            + _sentence("These calls failed", failed)
+            + _sentence("The outcome of these is unknown", unknown)
+        )
+
+
+def _sentence(lead: str, calls: list[ToolCall]) -> str:
+    listing = ", ".join(f"{call.tool}({as_text(call.params):.300})" for call in calls)
+    return listing and f" {lead}: {listing}."

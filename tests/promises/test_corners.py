@@ -5,10 +5,11 @@ import asyncio
 import anyio
 import pytest
 
-from openagents import Agent, Final, LimitExceeded, ProviderError, RunClosed, StoreError, ToolCall, tool
+from openagents import Agent, Final, LimitExceeded, ProviderError, RunClosed, StoreError, ToolCall, ToolError, tool
 from openagents.builtins.stores.in_memory import InMemoryStore
 from openagents.display import trace_page
 from openagents.testing import call, scripted
+from tests.doubts.bank import Bank, Insistent, teller
 
 pytestmark = pytest.mark.anyio
 asyncio_only = pytest.mark.parametrize("anyio_backend", ["asyncio"])
@@ -249,3 +250,48 @@ async def test_a_closed_run_names_the_call_that_may_have_happened(read_only):
             await agent.run("/tool pay", session_id="s", run_id="r")
     assert closed.value.calls == []
     assert ("pay" in str(closed.value)) is not read_only
+
+
+async def test_an_interrupted_tool_is_said_to_have_done_only_what_finished(charge):
+    async def bounce():
+        raise ToolError("No funds.")
+
+    async def pay():
+        scope.cancel()
+        await anyio.sleep_forever()
+
+    async def checkout(context):
+        await context.call_tool("charge", {})
+        with pytest.raises(ToolError):
+            await context.call_tool("bounce", {})
+        await context.call_tool("pay", {})
+
+    agent = Agent(llm="mock", tools=[checkout, charge, bounce, pay])
+    with anyio.CancelScope() as scope:
+        await agent.run("/tool checkout", session_id="s")
+    [text] = await told(agent)
+    assert text.endswith("stand: charge({}). These calls failed: bounce({}). The outcome of these is unknown: pay({}).")
+
+
+async def test_a_settlement_is_told_though_the_repeat_that_was_to_get_it_is_cut_off():
+    async def after_tool(result):
+        scope.cancel()
+        await anyio.sleep_forever()
+
+    agent = teller(Bank(), llm := Insistent(), hooks=[after_tool])
+    [repeat] = (await agent.run_detailed("100", session_id="s")).calls
+    await agent.runtime.settle("s", {repeat.repeats[0]: {"result": "receipt from the bank"}})
+    with anyio.CancelScope() as scope:
+        await agent.resume("s")
+    await agent.run("Was it paid?", session_id="s")
+    assert "receipt from the bank" in llm.read
+
+
+async def test_a_model_that_has_heard_of_a_settlement_may_call_the_tool_again():
+    llm = scripted(call("pay", cents=100), call("gate"), call("pay", cents=200), "Done.")
+    agent = Agent(llm=llm, tools=[bank := Bank(), gate])
+    [waiting] = (await agent.run_detailed("go", session_id="s")).calls
+    [doubt] = (await agent.runtime.session("s")).in_doubt
+    await agent.runtime.settle("s", {doubt.id: {"result": "receipt"}})
+    assert await agent.resume("s", {waiting.id: True}) == "Done."
+    assert bank.paid == [100, 200]
