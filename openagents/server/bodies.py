@@ -39,27 +39,44 @@ class Verdict(Signed):
     reason: NotRequired[str]
 
 
-class GivenResult(Signed):
-    """The call does not run, and has this result."""
-
+class Succeeded(TypedDict):
     result: Any
 
 
-class GivenError(Signed):
-    """The call does not run, and fails with this text."""
-
+class Failed(TypedDict):
     error: str
 
 
-def _one_fault(value: Any, handler: ValidatorFunctionWrapHandler) -> Any:
-    """Or the client would be told why it is none of the five forms, one by one."""
-    try:
-        return handler(value)
-    except ValidationError:
-        raise ValueError(
-            'give true, false, a reason to deny, {"approved": true, "params": {...}}, '
-            '{"approved": false, "reason": "..."}, {"result": ...} or {"error": "..."}. An object may also have "by"'
-        ) from None
+class GivenResult(Signed, Succeeded):
+    """The call does not run, and has this result."""
+
+
+class GivenError(Signed, Failed):
+    """The call does not run, and fails with this text."""
+
+
+def _one_fault(advice: str) -> WrapValidator:
+    """For a union, or the client would be told why its value is none of the forms, one by one."""
+
+    def validate(value: Any, handler: ValidatorFunctionWrapHandler) -> Any:
+        try:
+            return handler(value)
+        except ValidationError:
+            raise ValueError(advice) from None
+
+    return WrapValidator(validate)
+
+
+Decision = Annotated[
+    bool | str | Verdict | GivenResult | GivenError,
+    _one_fault(
+        'give true, false, a reason to deny, {"approved": true, "params": {...}}, '
+        '{"approved": false, "reason": "..."}, {"result": ...} or {"error": "..."}. An object may also have "by"'
+    ),
+]
+Outcome = Annotated[
+    Succeeded | Failed, _one_fault('give {"result": ...} if the call took effect, or {"error": "..."} if it did not')
+]
 
 
 class ClientTool(BaseModel):
@@ -115,36 +132,17 @@ class NewRun(Body):
 
 
 class Resumption(Body):
-    decisions: dict[str, Annotated[bool | str | Verdict | GivenResult | GivenError, WrapValidator(_one_fault)]] = Field(
+    decisions: dict[str, Decision] = Field(
         {}, fail_fast=True, description="By call id: true, false, a reason to deny, or an object."
     )
     metadata: Metadata = {}
     detach: Detach = False
 
 
-class Succeeded(TypedDict):
-    """The call took effect, with this result."""
-
-    result: Any
-
-
-class Failed(TypedDict):
-    """The call took no effect."""
-
-    error: str
-
-
-def _one_outcome(value: Any, handler: ValidatorFunctionWrapHandler) -> Any:
-    try:
-        return handler(value)
-    except ValidationError:
-        raise ValueError('give {"result": ...} if the call took effect, or {"error": "..."} if it did not') from None
-
-
 class Settle(BaseModel):
     model_config = STRICT
 
-    outcomes: dict[str, Annotated[Succeeded | Failed, WrapValidator(_one_outcome)]] = Field(
+    outcomes: dict[str, Outcome] = Field(
         min_length=1, fail_fast=True, description="By the id of a call in doubt, what really happened."
     )
     by: Short | None = None

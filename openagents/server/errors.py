@@ -84,8 +84,8 @@ def public(error: Exception) -> HTTPError:
     if isinstance(error, NoSuchSession):
         return HTTPError(404, public_text(error))
     if isinstance(error, ApprovalRequired | SessionPaused):
-        message = f"Session {error.session_id!r} is paused until someone {_awaited(error.calls)}."
-        message += "".join(f" {call.reason}" for call in error.calls if call.reason)
+        reasons = dict.fromkeys(call.reason for call in error.calls if call.reason)
+        message = " ".join([f"Session {error.session_id!r} is paused until someone {_awaited(error.calls)}.", *reasons])
         return HTTPError(status, message, kind, session_id=error.session_id, calls=error.calls)
     if isinstance(error, LimitExceeded) and error.limit == "session_queue_size":
         return HTTPError(429, public_text(error), kind)

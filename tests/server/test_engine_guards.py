@@ -2,8 +2,9 @@
 
 import pytest
 
-from openagents import Reply
+from openagents import Final, Reply
 from openagents.testing import scripted
+from tests.server.bank import Bank, ag_ui, ai_sdk
 from tests.server.helpers import chat, client
 from tests.server.test_hard_clients import CARD, on_output
 from tests.server.test_retries import CHAT, paying
@@ -15,6 +16,45 @@ async def test_a_failure_after_only_idempotent_tools_may_be_retried():
     http = client(**paying(looked := [], idempotent=True))
     assert [(await http.post(CHAT, json=chat("Pay"))).status_code for _ in range(2)] == [502, 502]
     assert looked == [1, 1]
+
+
+@pytest.mark.parametrize("place", ["tool", "pattern", "before_tool", "on_input", "on_output"])
+async def test_only_the_log_has_the_text_of_a_foreign_exception(place, caplog):
+    def fail(at):
+        if at == place:
+            raise OSError("https://bank.example/?api_key=SECRET")
+
+    async def fetch() -> str:
+        fail("tool")
+        return "fetched"
+
+    async def pattern(context):
+        fail("pattern")
+        yield Final(await context.call_tool("fetch", {}))
+
+    class Guard:
+        async def before_tool(self, call):
+            fail("before_tool")
+
+        async def on_input(self, text):
+            fail("on_input")
+
+        async def on_output(self, output):
+            fail("on_output")
+            return output
+
+    http = Bank({"tools": [fetch], "pattern": pattern, "hooks": [Guard]}).client("operator")
+    run = {"input_text": "Go", "agent_id": "front", "session_id": "s"}
+    answers = [
+        await http.post("/v1/runs", json=run),
+        await http.post("/v1/runs", json=run | {"input_text": "Again", "stream": True}),
+        await http.post("/v1/chat/completions", json=chat("Go", model="front", stream=True)),
+        await http.post("/v1/ag-ui/front", json=ag_ui("Go")),
+        await http.post("/v1/ai-sdk/front", json=ai_sdk("Go", message_id="next")),
+        *[await http.get(f"/v1/{route}/s") for route in ("events", "sessions", "traces")],
+    ]
+    assert [answer.url.path for answer in answers if "SECRET" in answer.text] == []
+    assert answers[0].is_error and "SECRET" in caplog.text
 
 
 def after_model(reply):
