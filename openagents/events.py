@@ -14,7 +14,7 @@ EventName = Literal[
     "model.restarted", "model.retry", "model.fallback", "model.trimmed", "model.completed", "model.failed",
     "tool.started", "tool.progress", "tool.retry", "tool.completed", "tool.failed",
     "memory.injected", "memory.written", "memory.failed",
-    "approval.requested", "approval.decided",
+    "approval.requested", "approval.decided", "doubt.settled",
     "shutdown.started", "shutdown.completed", "events.dropped",
 ]  # fmt: skip
 

@@ -29,6 +29,7 @@ from openagents.engine import shaping
 from openagents.engine.control import Control
 from openagents.engine.loop import live
 from openagents.engine.replay import digest
+from openagents.engine.screening import screen_settlements
 from openagents.engine.session import begin_resuming, open_run
 from openagents.engine.unfinished import close
 from openagents.errors import (
@@ -278,7 +279,10 @@ class Runtime:
 
     async def settle(self, session_id: str, outcomes: Mapping[str, Mapping[str, Any]], *, by: str = "") -> None:
         """Record what really happened to calls in doubt: by id, `{"result": ...}` or `{"error": "..."}`."""
-        await self._sessions.settle(session_id, outcomes, by)
+        settlements, metadata = await self._sessions.settle(session_id, outcomes, by)
+        for settlement in settlements:
+            name, data = settlement.event()
+            self.events.publish(Event(name, session_id, "", data, metadata=metadata, **self.events.stamp()))
 
     async def set_metadata(self, session_id: str, values: Mapping[str, str | None]) -> None:
         """Change these keys of a session's metadata, once its running run is done. None removes a key."""
@@ -438,6 +442,8 @@ class Runtime:
                     if recovering and not (control and control.is_stopping):
                         await begin_recovery(run)
                     with control.scope if control else nullcontext():
+                        if run.replay.doubts.by_id:
+                            await screen_settlements(run)
                         return run.result("completed", await live(run))
                 except Pause:
                     if not (control and control.is_stopping):

@@ -116,7 +116,11 @@ def approved_arguments(
 
 def _check_nothing_unseen(run: Run, pending: Pending, names: list[str]) -> None:
     if names:
-        strand(run, pending, f"It would also get {', '.join(names)}, which the approver did not see.")
+        strand(
+            run,
+            pending,
+            f"It would also get {', '.join(names)}, which the approver did not see. An edit may give that.",
+        )
 
 
 def _added(now: Any, shown: Any, at: Location) -> list[Location]:

@@ -12,7 +12,7 @@ import anyio
 from openagents.context import Context
 from openagents.engine.models import backoff
 from openagents.engine.replay import Scope
-from openagents.engine.unanswered import is_unanswered, never_connected
+from openagents.engine.unanswered import is_unanswered, was_not_taken_up
 from openagents.errors import LimitExceeded, Refused, ToolError, describe, sole
 from openagents.journal.reader import RunLog
 from openagents.protocols import Tool
@@ -51,9 +51,9 @@ async def invoke(
             if error is replay.halted or not isinstance(error, Exception | SystemExit):
                 raise error from error.__cause__
             # Only the tool's own word, a ToolError, clears up what an earlier attempt left unknown.
-            is_cleared_up = isinstance(error, ToolError) and not never_connected(error, earlier)
+            is_cleared_up = isinstance(error, ToolError) and not was_not_taken_up(error, earlier)
             is_still_unknown = follows_unknown and not (is_cleared_up or tool.read_only or scope.counts)
-            failure = _as_failure(tool, error, is_still_unknown or is_unanswered(caught, earlier))
+            failure = _as_failure(tool, context, error, is_still_unknown or is_unanswered(caught, earlier))
 
         may_have_called = scope.counts or replay.recorded
         made = RunLog(replay.journal.records).calls_inside(scope.key) if may_have_called else ""
@@ -76,19 +76,20 @@ async def _timed_out(tool: Tool, scope: Scope) -> Failed:
     )
 
 
-def _as_failure(tool: Tool, error: BaseException, is_unknown: bool) -> ToolError:
+def _as_failure(tool: Tool, context: Context, error: BaseException, is_unknown: bool) -> ToolError:
     if isinstance(error, ToolError):
         if error.outcome == "unknown" or not is_unknown:
             return error
         return Failed(f"{error} {MAY_HAVE_ACTED}".lstrip(), is_unknown=True, exception=error)
     is_written_to_be_shown = isinstance(error, Refused | LimitExceeded)
-    text = describe(error) if is_written_to_be_shown else name_only(tool.name, error)
+    text = describe(error) if is_written_to_be_shown else name_only(tool.name, context, error)
     return Failed(f"{text}. {MAY_HAVE_ACTED}" if is_unknown else text, is_unknown=is_unknown, exception=error)
 
 
-def name_only(tool_name: str, error: BaseException) -> str:
+def name_only(tool_name: str, context: Context, error: BaseException) -> str:
     """An exception's text may hold a key or a customer's data, so only the log gets it."""
-    logging.getLogger("openagents").error('The tool "%s" raised an exception', tool_name, exc_info=error)
+    message = 'The tool "%s" raised an exception, in run %.200r of session %.200r'
+    logging.getLogger("openagents").error(message, tool_name, context.run_id, context.session_id, exc_info=error)
     return type(error).__name__
 
 

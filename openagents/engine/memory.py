@@ -170,7 +170,8 @@ def _input_note(run: Run) -> str:
     doubts = run.replay.doubts
     for call_id, doubt in doubts.by_id.items():
         if doubt.answer and (not run.key or call_id in doubts.of_this_run):
-            notes.append(_settled_note(doubt.call, doubt.answer, run.setup.limits.max_tool_result_chars))
+            answer = doubts.screened.get(call_id, doubt.answer)
+            notes.append(_settled_note(doubt.call, answer, run.setup.limits.max_tool_result_chars))
     return "\n\n".join(notes)
 
 

@@ -19,7 +19,7 @@ class Repeat(NamedTuple):
 
     def reason(self, tool: str) -> str:
         return (
-            f'"{tool}" may repeat a call in doubt (id {", ".join(self.of)}), whose outcome is unknown. '
+            f'"{tool}" may repeat a call in doubt (id {", ".join(self.of)}), whose outcome was unknown. '
             "Find out whether that took effect, and then settle it or approve the repeat. "
             "If the tool needs no such care, mark it read_only or idempotent."
         )

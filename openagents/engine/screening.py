@@ -1,7 +1,9 @@
-"""`on_input`, which sees a user's words before anything stores them."""
+"""Shows hooks what comes from outside a run: a user's words before anything stores them, and settlements."""
 
 from collections.abc import Sequence
+from copy import deepcopy
 from dataclasses import replace
+from typing import Any
 
 from openagents.concurrency.bus import EventBus
 from openagents.config.build import BuiltAgent
@@ -9,11 +11,23 @@ from openagents.context import History
 from openagents.engine.nested import ENGINE
 from openagents.engine.replay import Replay, Scope, State
 from openagents.engine.run import Run, Setup
+from openagents.engine.tools import why_withheld
+from openagents.errors import OpenAgentsError, ToolError
 from openagents.journal.reader import RunLog
-from openagents.journal.records import Ask, Begin, Spent
+from openagents.journal.records import Ask, Begin, Spent, through_json
 from openagents.journal.writer import Journal
-from openagents.messages import Message
+from openagents.messages import Message, ToolCall
 from openagents.protocols import Job
+
+
+async def screen_settlements(run: Run) -> None:
+    doubts = run.replay.doubts
+    settled = [doubt for doubt in doubts.by_id.values() if doubt.answer]
+    if settled and ("after_tool" in run.hooks or "on_tool_error" in run.hooks):
+        state = State(deepcopy(run.replay.state.value))
+        screen = Screen(run.agent, run.setup, run.job, run.begin, run.journal.run_id, run.context.history, state)
+        for doubt in settled:
+            doubts.screened[doubt.call.id] = await screen.answer(doubt.call, doubt.answer or {})
 
 
 class Screen:
@@ -39,6 +53,18 @@ class Screen:
 
     async def messages(self, messages: Sequence[Message]) -> list[Message]:
         return [replace(x, text=await self.text(x.text)) if x.role == "user" else x for x in messages]
+
+    async def answer(self, call: ToolCall, answer: dict[str, Any]) -> dict[str, Any]:
+        """A settlement as the model may read it, once it has passed the hooks that the call's own outcome would."""
+        context = self._run.context_for(self._scope)
+        kind = "error" if "error" in answer else "result"
+        try:
+            if kind == "error":
+                error = ToolError(answer["error"])
+                return {kind: str(await self._run.hook("on_tool_error", answer["error"], error, call, context))}
+            return {kind: through_json(await self._run.hook("after_tool", deepcopy(answer["result"]), call, context))}
+        except OpenAgentsError as fault:
+            return {kind: f"It is withheld. {why_withheld(fault)}"}
 
     def spent(self) -> list[Spent]:
         """What the hooks' own asks cost, without their words."""

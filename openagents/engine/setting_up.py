@@ -43,8 +43,8 @@ def set_up(job: Job, addressed: BuiltAgent, agent: BuiltAgent, before: Boundary,
 def outer_hooks(addressed: BuiltAgent, before: Boundary) -> Hooks:
     """The agents that handed the session on still guard it in later turns."""
     outer: Hooks = {}
-    if addressed.config.id in before.handed_on_by:
-        for agent in handed_to([addressed]):
+    if addressed.config.id in (before.holder, *before.handed_on_by):
+        for agent in handed_to([addressed, *addressed.peers.values()]):
             if agent.config.id in before.handed_on_by:
                 outer = hooks.nested(outer, agent.hooks)
     return outer

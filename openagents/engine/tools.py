@@ -309,7 +309,7 @@ class Call:
         try:
             return str(await self.run.hook("on_tool_error", text, exception, self.call, context))
         except OpenAgentsError as fault:
-            return f"The call failed, and its error was withheld. {_why_withheld(fault)}"
+            return f"The call failed, and its error was withheld. {why_withheld(fault)}"
 
     async def _admit_in_turn(self, context: Context) -> tuple[Tool, dict[str, Any]]:
         """A held-up call is still admitted, so that all the gated calls of a list are put up in one pause."""
@@ -388,7 +388,7 @@ class Call:
         except (ValueError, ToolError) as error:  # which is how a validator says what is wrong
             fault = str(error)
         except Exception as error:
-            fault = name_only(tool.name, error)
+            fault = name_only(tool.name, self.run.context, error)
         raise ToolError(f'Invalid arguments for "{tool.name}". {fault}')
 
     def _find_tool(self, allowed: Collection[str]) -> Tool:
@@ -447,7 +447,7 @@ class Call:
             try:
                 value = await self.run.hook("after_tool", value, self.call, context)
             except OpenAgentsError as error:
-                why = _why_withheld(error)
+                why = why_withheld(error)
                 raise ToolError(f"The tool ran, but its result was withheld. {why}", outcome="withheld") from error
         return self._as_result(value)
 
@@ -468,7 +468,7 @@ def _given(answer: Mapping[str, Any]) -> Any:
     return answer["result"]
 
 
-def _why_withheld(error: OpenAgentsError) -> str:
+def why_withheld(error: OpenAgentsError) -> str:
     """A hook's own failure may quote what it was to hide, so only the log gets it."""
     if isinstance(error, Refused):
         return str(error)

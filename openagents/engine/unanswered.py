@@ -1,13 +1,13 @@
 """Tells which exceptions mean "sent and not answered", so that the call that raised one may have taken effect."""
 
 import sys
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Container
+from typing import Any, NamedTuple
 
 from openagents.errors import OpenAgentsError, ToolError
+from openagents.statuses import SAFE_METHODS, is_turned_away
 
-SAFE_METHODS = ("GET", "HEAD", "OPTIONS", "TRACE")
-GATEWAY_LOST_THE_ANSWER = (502, 504)
+TRY_LATER = (401, 403, 408, 409, 425, 429, 503)  # a server gives these before it looks up an idempotency key
 # By module and name, since a library that has not been imported cannot have raised.
 NEVER_SENT = (
     ("builtins", "ConnectionRefusedError"),
@@ -39,6 +39,13 @@ UNANSWERED = (
     ("trio", "BrokenResourceError"),
     ("trio", "TooSlowError"),
 )
+STATUS_ERRORS = (("httpx", "HTTPStatusError"), ("httpx2", "HTTPStatusError"), ("requests", "HTTPError"))
+
+
+class Answer(NamedTuple):
+    method: str
+    status: int
+    headers: Container[str]
 
 
 def is_unanswered(error: BaseException, earlier: BaseException | None) -> bool:
@@ -46,9 +53,14 @@ def is_unanswered(error: BaseException, earlier: BaseException | None) -> bool:
     return _any_cause(error, earlier, _verdict)
 
 
-def never_connected(error: BaseException, earlier: BaseException | None) -> bool:
-    """Such a failure says nothing of an attempt before it."""
-    return _any_cause(error, earlier, lambda each: _is_one_of(each, NEVER_SENT) or None)
+def was_not_taken_up(error: BaseException, earlier: BaseException | None) -> bool:
+    """Whether the service never looked at the request. Such a failure says nothing of an attempt before it."""
+
+    def judge(each: BaseException) -> bool | None:
+        answer = _http_answer(each)
+        return answer.status in TRY_LATER if answer else _is_one_of(each, NEVER_SENT) or None
+
+    return _any_cause(error, earlier, judge)
 
 
 def _any_cause(
@@ -77,6 +89,9 @@ def _verdict(error: BaseException) -> bool | None:
         return error.outcome == "unknown" if is_stated else None
     if isinstance(error, OpenAgentsError):  # a model that timed out, say, has changed nothing
         return False
+    if answer := _http_answer(error):
+        is_open = answer.status >= 500 and not is_turned_away(answer.status, answer.headers)
+        return is_open and answer.method not in SAFE_METHODS
     for name in ("httpx", "httpx2"):
         httpx = sys.modules.get(name)
         if httpx and isinstance(error, httpx.HTTPError):
@@ -84,6 +99,17 @@ def _verdict(error: BaseException) -> bool | None:
     if _is_one_of(error, NEVER_SENT):
         return False
     return True if _is_one_of(error, UNANSWERED) else None
+
+
+def _http_answer(error: Any) -> Answer | None:
+    """The response for whose status a client raised this."""
+    if _is_one_of(error, STATUS_ERRORS) and error.response is not None:
+        return Answer(getattr(error.request, "method", ""), error.response.status_code, error.response.headers)
+    if _is_one_of(error, (("urllib.error", "HTTPError"),)):
+        return Answer("", error.code, error.headers or ())
+    if _is_one_of(error, (("aiohttp", "ClientResponseError"),)):
+        return Answer(getattr(error.request_info, "method", ""), error.status, error.headers or ())
+    return None
 
 
 def _is_one_of(error: BaseException, classes: tuple[tuple[str, str], ...]) -> bool:
@@ -96,7 +122,5 @@ def _may_have_been_acted_on(httpx: Any, error: Any) -> bool:
             return False
     except RuntimeError:  # it was raised without a request
         pass
-    if isinstance(error, httpx.HTTPStatusError):
-        return error.response.status_code in GATEWAY_LOST_THE_ANSWER
     cut_off = httpx.ReadError, httpx.ReadTimeout, httpx.WriteError, httpx.WriteTimeout
     return isinstance(error, (*cut_off, httpx.RemoteProtocolError, httpx.DecodingError))

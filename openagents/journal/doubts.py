@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
+from typing import Any
 
 from openagents.journal.reader import RunLog
 from openagents.journal.records import Ask, Decision, Doubt, Result, Settlement, Start, Void, asked_as
@@ -13,6 +14,7 @@ class Doubts:
     Attributes:
         of_this_run: The ids of the calls that this run made.
         unheard: The ids of those settled since the model was last asked, so that a repeat was made unawares.
+        screened: By id, what hooks let the model read of a settlement.
     """
 
     def __init__(self, opening: Sequence[Doubt] = (), log: RunLog | None = None) -> None:
@@ -20,6 +22,7 @@ class Doubts:
         self.by_id = {doubt.call.id: doubt for doubt in opening}
         self.of_this_run: set[str] = set()
         self.unheard: set[str] = set()
+        self.screened: dict[str, dict[str, Any]] = {}
         if log:
             self._read(log)
 

@@ -308,6 +308,10 @@ class Settlement(Amendment):
     answer: dict[str, Any]
     by: str = ""
 
+    def event(self) -> Announcement:
+        data: EventData = {"call_id": self.call.id, "tool": self.call.tool, "params": self.call.params, "by": self.by}
+        return "doubt.settled", data | {"outcome": "failed" if "error" in self.answer else "succeeded"}
+
 
 @dataclass(kw_only=True)
 class Metadata(Amendment):

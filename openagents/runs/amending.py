@@ -17,8 +17,8 @@ from openagents.messages import ToolCall
 FORMS = '{"result": ...} if it took effect, or {"error": "..."} if it did not. Either may also have "by", a string'
 
 
-async def settle(journal: Journal, outcomes: Mapping[str, Mapping[str, Any]], by: str) -> None:
-    """All are checked before any is stored."""
+async def settle(journal: Journal, outcomes: Mapping[str, Mapping[str, Any]], by: str) -> list[Settlement]:
+    """Returns those that are new. All are checked before any is stored."""
     if not isinstance(outcomes, Mapping):
         raise ConfigError(f"settle takes a mapping from the id of a call to {FORMS}.")
     if journal.last is None:
@@ -37,8 +37,11 @@ async def settle(journal: Journal, outcomes: Mapping[str, Mapping[str, Any]], by
             listed = list_calls([*in_doubt.values()]) or "none"
             raise SessionError(f"No call {call_id!r} is in doubt in this session. In doubt: {listed}.")
         elif canonical(_parse(outcome, earlier[call_id].call, by).answer) != canonical(earlier[call_id].answer):
-            raise SessionError(f"Call {call_id!r} was already settled otherwise, and that stands.")
+            raise SessionError(
+                f"Call {call_id!r} was already settled otherwise. To correct that, tell the model in a message."
+            )
     await _amend(journal, new)
+    return new
 
 
 def _parse(outcome: object, call: ToolCall, by: str) -> Settlement:

@@ -1,10 +1,11 @@
 """What a runtime does with stored sessions, other than run in them."""
 
+import logging
 import math
 import sys
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Collection, Mapping, Sequence
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 from dataclasses import replace
 from datetime import timedelta
 from functools import partial
@@ -18,7 +19,7 @@ from openagents.engine.beginning import is_retry
 from openagents.engine.decisions import new_decisions
 from openagents.engine.shaping import checked_metadata, with_metadata
 from openagents.engine.unfinished import abandon, last_run
-from openagents.errors import ConfigError, NoSuchSession, NotAllowed, SessionError, suggest
+from openagents.errors import ConfigError, NoSuchSession, NotAllowed, SessionError, StoreError, list_calls, suggest
 from openagents.journal import access
 from openagents.journal.ownership import admits_user
 from openagents.journal.reader import RunLog, as_turn, parse
@@ -192,12 +193,15 @@ class Sessions:
         async with self._held(session_id) as journal:
             return await abandon(journal, run_id)
 
-    async def settle(self, session_id: str, outcomes: Mapping[str, Mapping[str, Any]], by: str) -> None:
+    async def settle(
+        self, session_id: str, outcomes: Mapping[str, Mapping[str, Any]], by: str
+    ) -> tuple[list[Settlement], dict[str, str]]:
+        """The new settlements, and the session's metadata."""
         if self.is_user:
             await self.check_owner(session_id)
             raise NotAllowed("Only an operator may settle a call in doubt.")
         async with self._held(session_id) as journal:
-            await amending.settle(journal, outcomes, by)
+            return await amending.settle(journal, outcomes, by), (await journal.boundary()).metadata or {}
 
     async def set_metadata(self, session_id: str, values: Mapping[str, str | None]) -> None:
         async with self._held(session_id) as journal:
@@ -208,6 +212,11 @@ class Sessions:
             await self._delete(session_id, journal)
 
     async def _delete(self, session_id: str, journal: Journal) -> None:
+        with suppress(StoreError):  # a damaged session can still be deleted
+            doubts = await rewinding.doubts_now(journal) if journal.last else []
+            if calls := [doubt.call for doubt in doubts if doubt.is_open]:
+                warning = "Deleting session %.200r, in which these calls are still in doubt: %s"
+                logging.getLogger("openagents").warning(warning, session_id, list_calls(calls))
         # First, so that a failure can be put right by deleting again.
         await self.forget(session_id, [record.run_id for record in await journal.read(kind=Begin.kind)])
         await journal.delete()

@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from starlette.requests import Request
 
 OF_A_REQUEST = re.compile(r"request-[0-9a-f]{32}")
-OF_A_RUN = re.compile(r"run-[0-9A-Za-z]{32}")  # what the runtime makes of a `run_id` that the service's own code gives it
+OF_A_RUN = re.compile(r"run-[0-9A-Za-z]{32}")  # the runtime makes these of the service's own run ids
 
 
 async def run_ids(runtime: Runtime, request: "Request", session_id: str | None) -> dict[str, Any]:

@@ -2,6 +2,7 @@
 
 import json
 from contextlib import suppress
+from urllib.error import HTTPError
 
 import anyio
 import pytest
@@ -200,9 +201,10 @@ class TestIdempotentCalls:
         assert bank.keys == [start["idempotency_key"]]
 
     @pytest.mark.parametrize("is_wrapped", [False, True])
-    async def test_a_refused_connection_does_not_clear_up_an_earlier_timeout(self, is_wrapped):
+    @pytest.mark.parametrize("refused", [ConnectionRefusedError(), HTTPError("http://bank.test", 429, "", None, None)])
+    async def test_a_refusal_does_not_clear_up_an_earlier_timeout(self, refused, is_wrapped):
         wrapped = ToolError("The bank is down.")
-        wrapped.__cause__ = refused = ConnectionRefusedError()
+        wrapped.__cause__ = refused
         faults, keys = [TimeoutError(), wrapped if is_wrapped else refused], []
 
         async def pay(cents: int, context):

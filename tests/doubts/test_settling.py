@@ -98,3 +98,32 @@ async def test_settling_again_is_safe_and_a_conflict_or_a_slip_stores_nothing():
         await agent.runtime.settle("s", {doubt: FAILED})
     with pytest.raises(SessionError, match="no session"):
         await agent.runtime.settle("nobody", {doubt: DONE})
+
+
+@pytest.mark.parametrize("outcome", [{"result": "card 4242"}, {"error": "card 4242"}])
+async def test_hooks_guard_what_the_model_is_told_and_subscribers_hear_who_settled(outcome, tmp_path):
+    class Mask:
+        async def after_tool(self, result):
+            return result.replace("4242", "****")
+
+        async def on_tool_error(self, error):
+            return error.replace("4242", "****")
+
+    llm = scripted(call("pay", cents=100), "Unsure.", "Noted.")
+    subscribers = [{"type": "audit_log", "config": {"path": tmp_path / "audit.jsonl"}}, "otel", "console"]
+    async with teller(Bank(), llm, hooks=[Mask()], subscribers=subscribers) as agent:
+        await agent.run("one", session_id="s")
+        [doubt] = await in_doubt(agent)
+        for _ in range(2):
+            await agent.runtime.settle("s", {doubt.id: outcome}, by="the night shift")
+        await agent.run("two", session_id="s")
+    audit = (tmp_path / "audit.jsonl").read_text()
+    assert "card ****" in str(llm.requests[-1]) and "card 4242" not in str([llm.requests, audit])
+    assert audit.count("doubt.settled") == audit.count("the night shift") == 1
+
+
+async def test_deleting_a_session_names_its_doubts_in_the_log(caplog):
+    agent = teller(Bank())
+    doubt, _ = await paused(agent)
+    await agent.runtime.delete_session("s")
+    assert f"still in doubt: pay (id {doubt})" in caplog.text

@@ -2,6 +2,7 @@
 
 import socket
 import threading
+from urllib.error import HTTPError
 
 import httpx
 import pytest
@@ -34,6 +35,7 @@ def caused(error, cause):
         (caused(RuntimeError("a library's own"), TimeoutError()), "unknown"),
         (caused(ToolError("The bank is slow."), TimeoutError()), "unknown"),
         (ExceptionGroup("both", [ValueError(), TimeoutError()]), "unknown"),
+        (HTTPError("http://bank.test", 504, "", None, None), "unknown"),
         (ConnectionRefusedError(), "failed"),
         (ValueError(), "failed"),
         (caused(httpx.ConnectTimeout("never connected"), TimeoutError()), "failed"),
@@ -64,6 +66,9 @@ async def test_a_timeout_that_the_caller_is_handling_is_not_the_tools():
         ("POST", b"", "unknown"),
         ("DELETE", b"HTTP/1.1 200 OK\r\ncontent-length: 9\r\n\r\nhalf", "unknown"),
         ("POST", b"HTTP/1.1 504 Gateway Timeout\r\ncontent-length: 0\r\n\r\n", "unknown"),
+        ("POST", b"HTTP/1.1 500 Internal Server Error\r\ncontent-length: 0\r\n\r\n", "unknown"),
+        ("POST", b"HTTP/1.1 503 Busy\r\nretry-after: 1\r\ncontent-length: 0\r\n\r\n", "failed"),
+        ("GET", b"HTTP/1.1 500 Internal Server Error\r\ncontent-length: 0\r\n\r\n", "failed"),
         ("POST", b"HTTP/1.1 429 Too Many Requests\r\ncontent-length: 0\r\n\r\n", "failed"),
         ("GET", b"", "failed"),
     ],

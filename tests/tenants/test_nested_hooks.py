@@ -2,7 +2,7 @@
 
 import pytest
 
-from openagents import Agent, Final, Refused, ToolSpec
+from openagents import Agent, Final, Refused, Runtime, ToolSpec
 from openagents.testing import call, scripted
 
 pytestmark = pytest.mark.anyio
@@ -46,6 +46,13 @@ async def test_they_guard_a_handoffs_target_in_this_turn_and_in_later_ones():
             shown = [event.data async for event in stream]
         assert stream.result.output == "pin ****" and "pin 1234" not in str(shown)
         assert "card 4242" not in str([shown, llm.requests])
+
+
+async def test_they_still_guard_the_holder_when_it_is_addressed_by_name():
+    desk = {"id": "desk", "llm": scripted(call("transfer_to_billing")), "handoffs": ["billing"], "hooks": [Mask()]}
+    runtime = Runtime({"agents": [desk, {"id": "billing", "llm": scripted(*["pin 1234"] * 3)}]})
+    answers = [await runtime.run("go", agent_id=name, session_id="s") for name in ("desk", "billing")]
+    assert answers == ["pin ****"] * 2 and await runtime.run("go", agent_id="billing") == "pin 1234"
 
 
 async def test_they_guard_a_sub_agent_outside_its_own_and_each_runs_once():

@@ -18,9 +18,9 @@ from openagents.builtins.tools.openapi.document import MAX_BYTES, Document, Unus
 from openagents.builtins.tools.openapi.encoding import encode, escaped
 from openagents.builtins.tools.openapi.operations import Inputs, Operation, bare, inputs, is_json, operations, server
 from openagents.builtins.tools.openapi.schemas import Schemas, checker
-from openagents.builtins.tools.outcomes import SAFE_METHODS
 from openagents.builtins.tools.paging import IMAGE_TYPES
 from openagents.builtins.tools.selection import Selection
+from openagents.statuses import SAFE_METHODS
 
 FETCH_SECONDS = 60
 MAX_PROBLEMS = 20
