@@ -94,7 +94,11 @@ def replay(
         raise AssertionError("\n  ".join([f"Run {run[0].run_id!r} made calls that would fail today:", *faults]))
     store, session_id = new_store(), session_id or "replayed"
     kept = [record for record in run if record.kind not in (Snapshot.kind, End.kind)]
-    kept[0] = kept[0]._replace(data=encode(replace(begin, with_deps=False)))  # only the pattern could need them
+    # Only the pattern could need the deps. An older run has the metadata that a resume gave it only at its end.
+    opening = replace(begin, with_deps=False, metadata=(log.end or begin).metadata)
+    if not earlier:  # what earlier doubts meant for this run is in its own records
+        opening.doubts_turn = None
+    kept[0] = kept[0]._replace(data=encode(opening))
     rewind(store, session_id, (earlier or _blank_turns(run[0].turn, begin)) + kept)
 
     clock, today = Clock(), list[str]()
@@ -104,7 +108,7 @@ def replay(
     try:
         resume = partial(
             stand_in.run_detailed, session_id=session_id, deps=deps, output_type=output_type, limits=UNLIMITED,
-            llm=unrecorded if begin.with_llm else None, metadata=(log.end or begin).metadata,
+            llm=unrecorded if begin.with_llm else None,
         )  # fmt: skip
         result = clock.run(resume, "asyncio")
     except (OpenAgentsError, Unrecorded, Stuck) as caught:

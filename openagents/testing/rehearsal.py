@@ -10,7 +10,6 @@ import anyio
 from anyio.to_thread import run_sync
 
 from openagents import Agent, Job, OpenAgentsError, ReplayError, Runtime, SessionInfo
-from openagents.builtins.tools.agent import SubAgent
 from openagents.concurrency.bus import EventBus
 from openagents.engine import memory, shaping
 from openagents.engine.loop import live
@@ -121,9 +120,9 @@ def _delegators(runtime: Runtime) -> set[str]:
     runtimes, ordinary, delegating = [runtime], set[str](), set[str]()
     for each in runtimes:
         runtimes += [x.runtime for x in each._plugins if isinstance(x, Agent) and x.runtime not in runtimes]
-        for tool in (tool for agent in each.config.agents for tool in agent.tools if tool.enabled):
-            target = tool._recipe.entry.target
-            (delegating if target is SubAgent or isinstance(target, Agent) else ordinary).add(tool.id or "")
+        for agent in each._agents.values():
+            delegating |= agent.delegating
+            ordinary |= agent.tools.keys() - agent.delegating
     return delegating - ordinary
 
 

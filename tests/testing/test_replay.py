@@ -4,7 +4,7 @@ from functools import partial
 import anyio
 import pytest
 
-from openagents import Agent, ConfigError, Final, ProviderError, ToolCall, tool
+from openagents import Agent, ConfigError, Final, ProviderError, ToolCall, ToolError, tool
 from openagents.testing import call, replay, scripted
 
 pytestmark = pytest.mark.anyio
@@ -130,3 +130,18 @@ def test_a_run_that_had_deps_replays_without_them_if_its_pattern_needs_none():
     agent = Agent(llm="mock", tools=["calc"])
     result = anyio.run(partial(agent.run_detailed, "/tool calc 6*7", deps={"db": 1}))
     assert replay(result, agent).output == "42"
+
+
+async def test_a_run_replays_after_its_doubt_is_settled_and_its_metadata_changed():
+    async def pay():
+        raise ToolError("Cut off.", outcome="unknown")
+
+    agent = Agent(llm=scripted(call("pay"), call("pay"), "done", call("pay"), "in doubt", "later"), tools=[pay])
+    [repeat] = (await agent.run_detailed("go", session_id="s", metadata={"tenant": "a"})).calls
+    await agent.runtime.settle("s", {repeat.repeats[0]: {"result": "paid"}})
+    await agent.runtime.set_metadata("s", {"tenant": "b"})
+    assert replay(agent, agent, session_id="s") is None
+    await agent.resume("s")
+    assert replay(agent, agent, session_id="s").output == "done"
+    await agent.run("again", session_id="s")
+    assert replay((await agent.run_detailed("hi", session_id="s")).records, agent).output == "later"
