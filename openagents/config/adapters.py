@@ -17,6 +17,9 @@ from openagents.registry import entry_for
 if TYPE_CHECKING:
     from openagents.host import Host
 
+# Of a class that was not written as a tool, only these attributes count: `retries`, say, is most likely its own.
+GUARDING_OPTIONS = ("approval", "enabled", "external")
+
 
 def toolset(obj: object, include: Iterable[str] | None = None, exclude: Iterable[str] | None = None) -> "Methods":
     """Offer an object's public methods as tools. They share its state, so each is `sequential` unless it says not.
@@ -41,7 +44,11 @@ def toolset(obj: object, include: Iterable[str] | None = None, exclude: Iterable
             _ = entry_for("tool", method).parameters
         except ConfigError as error:
             raise ConfigError(f"{error.problems[0]} Or leave the method out, with exclude=.") from error
-    return Methods(f"{type(obj).__name__}({', '.join(sorted(chosen))})", methods)
+    offered = Methods(f"{type(obj).__name__}({', '.join(sorted(chosen))})", methods)
+    for option in GUARDING_OPTIONS:
+        if isinstance(value := inspect.getattr_static(type(obj), option, None), bool):
+            setattr(offered, option, value)
+    return offered
 
 
 class Methods:

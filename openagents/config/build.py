@@ -51,6 +51,7 @@ class HookMethod(NamedTuple):
     method: Callable[..., Any]
     wanted: list[str]
     recipe: Recipe
+    runs_first: bool
 
     def is_same(self, other: "HookMethod") -> bool:
         """Two agents may each build the same hook."""
@@ -59,6 +60,10 @@ class HookMethod(NamedTuple):
 
 
 Hooks = dict[str, list[HookMethod]]
+
+
+def put_in_order(methods: list[HookMethod]) -> None:
+    methods.sort(key=lambda method: not method.runs_first)
 
 
 class Model:
@@ -150,6 +155,8 @@ class Builder:
                 self._tool(agent, tool)
         for reference in config.hooks:
             self._hook(agent, reference._recipe)
+        for methods in agent.hooks.values():
+            put_in_order(methods)
         self.agents[config.id] = agent
 
     def _hook(self, agent: BuiltAgent, recipe: Recipe) -> None:
@@ -160,11 +167,12 @@ class Builder:
                 f'hook "{hook.name}" has the method {name}, which would never be called. '
                 f'{suggest(name, HOOK_ARGUMENTS)} If it is a helper, start its name with "_".',
             )
+        runs_first = getattr(hook.instance, "runs_first", False) is True
         for point, method in hook.methods.items():
             names, offered = [*inspect.signature(method).parameters], HOOK_ARGUMENTS[point]
             for name in set(names).difference(offered):
                 self.report(recipe, f'{point} has no argument "{name}". Use: {", ".join(offered)}.')
-            agent.hooks.setdefault(point, []).append(HookMethod(hook.name, method, names, recipe))
+            agent.hooks.setdefault(point, []).append(HookMethod(hook.name, method, names, recipe, runs_first))
 
     def link_handoffs(self) -> None:
         """Once all the agents are built, since they may hand back and forth."""

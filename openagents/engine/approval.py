@@ -85,12 +85,21 @@ async def put_up(
     )
     if repeat:
         pending.reason, pending.only_repeats = reason, not needs_approval
-        pending.repeats, pending.equals = repeat
+        pending.repeats = [doubt.call.id for doubt in repeat.of]
+        pending.equals = repeat.equals
         pending.approver = "operator"  # approving it ends a doubt, which no user may settle
     run.replay.add(effect, pending)
     await run.replay.flush()
     run.announce(pending, effect.key, scope.span)
     keep_waiting(run, pending)
+
+
+def imply_approval(run: Run, pending: Pending) -> None:
+    """For a call that waits only as a repeat, and would repeat nothing now. It runs if all that it repeated failed."""
+    replay, call = run.replay, pending.call
+    if all("error" in (replay.doubts.answer_of(call_id) or ()) for call_id in pending.repeats):
+        replay.decisions[call.id] = Decision(call_id=call.id, tool=call.tool, approved=True, reason="", implied=True)
+        replay.new_decisions.append(replay.decisions[call.id])
 
 
 def approved_arguments(

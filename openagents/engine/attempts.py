@@ -51,7 +51,7 @@ async def invoke(
             if error is replay.halted or not isinstance(error, Exception | SystemExit):
                 raise error from error.__cause__
             # Only the tool's own word, a ToolError, clears up what an earlier attempt left unknown.
-            is_cleared_up = isinstance(error, ToolError) and not was_not_taken_up(error, earlier)
+            is_cleared_up = isinstance(error, ToolError) and not was_not_taken_up(error)
             is_still_unknown = follows_unknown and not (is_cleared_up or tool.read_only or scope.counts)
             failure = _as_failure(tool, context, error, is_still_unknown or is_unanswered(caught, earlier))
 

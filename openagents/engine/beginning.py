@@ -15,20 +15,11 @@ from openagents.engine.run import Run
 from openagents.engine.screening import Screen
 from openagents.engine.setting_up import prepared_in, set_up, with_trim
 from openagents.engine.unfinished import close, opening_state, replay_to_end, unfinished_run
-from openagents.errors import (
-    SessionPaused,
-)
+from openagents.errors import SessionPaused
 from openagents.host import Host
 from openagents.journal.doubts import Doubts
 from openagents.journal.reader import RunLog, parse
-from openagents.journal.records import (
-    FORMAT,
-    Begin,
-    Boundary,
-    Spent,
-    canonical,
-    through_json,
-)
+from openagents.journal.records import FORMAT, Begin, Boundary, Spent, canonical, through_json
 from openagents.journal.writer import Journal
 from openagents.messages import Message
 from openagents.outputs import output_type
@@ -100,7 +91,9 @@ async def new_run(
         journal.add(entry)
     await journal.flush()
 
-    run = Run(agent, setup, job, begin, Replay(journal, place.state, None, Doubts(doubts)), bus, ENGINE)
+    run = Run(
+        agent, setup, job, begin, Replay(journal, place.state, None, Doubts(doubts, nonce=begin.nonce)), bus, ENGINE
+    )
     for each in spent:
         run.spend(each.usage)
     return await with_trim(run)

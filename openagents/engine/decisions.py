@@ -44,7 +44,7 @@ def not_allowed(call: ToolCall) -> NotAllowed:
 
 
 def with_implied(given: list[Decision], log: RunLog, doubts: Doubts) -> list[Decision]:
-    """Adds what follows for the waiting repeats of calls that have been settled.
+    """Gives each waiting repeat the result that an equal call has been settled with.
 
     A known result outranks a plain yes, whose giver may not have seen the settlement.
     """
@@ -52,14 +52,17 @@ def with_implied(given: list[Decision], log: RunLog, doubts: Doubts) -> list[Dec
     for call in log.undecided:
         pending, own = log.gated[call.id], decisions.get(call.id)
         results = {each: answer for each in pending.equals if "result" in (answer := doubts.answer_of(each) or {})}
-        have_all_failed = all("error" in (doubts.answer_of(each) or {}) for each in pending.repeats)
-        implied = Decision(call_id=call.id, tool=call.tool, approved=True, reason="", implied=True)
         if results and (own is None or own.is_yes):
-            [(first, implied.answer), *_] = results.items()
-            implied.ends = [first]
-            decisions[call.id] = implied
-        elif pending.only_repeats and have_all_failed and own is None:
-            decisions[call.id] = implied
+            first = next(iter(results))
+            decisions[call.id] = Decision(
+                call_id=call.id,
+                tool=call.tool,
+                approved=True,
+                reason="",
+                answer=results[first],
+                ends=[first],
+                implied=True,
+            )
     return [*decisions.values()]
 
 

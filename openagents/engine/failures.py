@@ -1,13 +1,50 @@
 """An exception as a record and back."""
 
-from ast import literal_eval
 from contextlib import suppress
+from datetime import date, datetime, time, timedelta
+from decimal import Decimal
+from pathlib import Path
+from typing import Any
+from uuid import UUID
+
+from pydantic import TypeAdapter
 
 from openagents.errors import OpenAgentsError, describe, public_text, sole
 from openagents.journal.reader import class_name
 from openagents.journal.records import Failure, Stop, through_json
 
-NO_LITERAL = (ValueError, TypeError, SyntaxError, RecursionError, MemoryError)
+COLLECTIONS = {kind.__name__: kind for kind in (list, tuple, set, frozenset)}
+SCALARS = {kind.__name__: kind for kind in (date, datetime, time, timedelta, Decimal, UUID, type(Path()))}
+UNSTORABLE = (ValueError, TypeError, LookupError, RecursionError)
+
+
+def _typed(value: Any) -> Any:
+    """JSON from which `_untyped` gives the value back. Raises `TypeError` for an object of any other class."""
+    kind = type(value)
+    if value is None or kind in (str, int, float, bool):
+        return through_json(value)
+    if kind is bytes:
+        return ["bytes", value.hex()]
+    if kind is dict:
+        return ["dict", [[_typed(key), _typed(item)] for key, item in value.items()]]
+    if kind in COLLECTIONS.values():
+        return [kind.__name__, [*map(_typed, value)]]
+    if kind in SCALARS.values():
+        return [kind.__name__, through_json(value)]
+    raise TypeError(kind)
+
+
+def _untyped(stored: Any) -> Any:
+    match stored:
+        case ["bytes", digits]:
+            return bytes.fromhex(digits)
+        case ["dict", pairs]:
+            return {_untyped(key): _untyped(item) for key, item in pairs}
+        case [name, list(items)]:
+            return COLLECTIONS[name](map(_untyped, items))
+        case [name, text]:
+            return TypeAdapter(SCALARS[name]).validate_python(text)
+    return stored
 
 
 def as_failure(error: Exception) -> Failure:
@@ -15,10 +52,9 @@ def as_failure(error: Exception) -> Failure:
     types = [*map(class_name, type(error).__mro__)]
     failure = Failure(types=types, args=through_json(error.args), fields=fields, message=describe(error))
     for key, value in vars(error).items():
-        if isinstance(value, list | tuple | dict | set | bytes) and not key.startswith("__"):
-            with suppress(*NO_LITERAL):
-                literal_eval(text := repr(value))
-                failure.literals = {**(failure.literals or {}), key: text}
+        if key not in fields and not key.startswith("__"):
+            with suppress(*UNSTORABLE):
+                failure.typed_fields = {**(failure.typed_fields or {}), key: _typed(value)}
     return failure
 
 
@@ -49,8 +85,8 @@ def as_error(failure: Failure) -> Exception:
             continue
         error.args = tuple(failure.args)
         vars(error).update(failure.fields)
-        for key, text in (failure.literals or {}).items():
-            with suppress(*NO_LITERAL):
-                vars(error)[key] = literal_eval(text)
+        for key, stored in (failure.typed_fields or {}).items():
+            with suppress(*UNSTORABLE):
+                vars(error)[key] = _untyped(stored)
         return error
     return Exception(failure.message)

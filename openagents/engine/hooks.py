@@ -1,6 +1,6 @@
 """Which hooks guard an agent: its own, inside those of the agents that led to it."""
 
-from openagents.config.build import Hooks
+from openagents.config.build import Hooks, put_in_order
 
 INWARD = ("on_input", "before_model", "before_tool")
 
@@ -14,6 +14,7 @@ def nested(outer: Hooks, own: Hooks) -> Hooks:
         inherited = outer.get(point, [])
         added = [hook for hook in own.get(point, ()) if not any(map(hook.is_same, inherited))]
         hooks[point] = inherited + added if point in INWARD else added + inherited
+        put_in_order(hooks[point])
     return hooks
 
 

@@ -59,7 +59,7 @@ class ViewWatch:
         history = _history(view)
         marks: dict[str, object] = {key: repr(note) for key, note in view.items() if note is not history}
         if history is not None:
-            marks["history"] = id(history), len(history)
+            marks["history"] = id(history) if isinstance(history, History) else [*map(id, history)]
         return marks
 
     def change(self) -> dict[str, Any] | None:

@@ -6,21 +6,28 @@ from typing import NamedTuple
 
 from openagents.config.arguments import as_shown
 from openagents.journal.doubts import Doubts
-from openagents.journal.records import Doubt, asked_as
+from openagents.journal.records import Doubt, as_text, asked_as
 from openagents.messages import ToolCall
 from openagents.protocols import Tool
 
+LISTED = 3  # calls in a reason
+
 
 class Repeat(NamedTuple):
-    """The ids of the calls in doubt that a call may repeat, and of those among them that it equals."""
+    """The calls that a call may repeat. `equals` has the ids of those whose result it is to get, if one turns up."""
 
-    of: list[str]
+    of: list[Doubt]
     equals: list[str]
 
     def reason(self, tool: str) -> str:
+        listed = "; ".join(f"{as_text(each.call.params):.200}, id {each.call.id}" for each in self.of[-LISTED:])
+        if len(self.of) > LISTED:
+            listed += f"; and {len(self.of) - LISTED} more"
+        if all(doubt.answer for doubt in self.of):
+            return f'"{tool}" may repeat a call that was in doubt, and has been settled as done ({listed}).'
         return (
-            f'"{tool}" may repeat a call in doubt (id {", ".join(self.of)}), whose outcome was unknown. '
-            "Find out whether that took effect, and then settle it or approve the repeat. "
+            f'"{tool}" may repeat a call in doubt, whose outcome was unknown ({listed}). '
+            "Find out whether that took effect, and settle it. Approving this call instead ends that doubt. "
             "If the tool needs no such care, mark it read_only or idempotent."
         )
 
@@ -31,21 +38,27 @@ def repeat_in(doubts: Doubts, tool: Tool, call: ToolCall, key: str, exempt: Coll
         return None
     repeat = Repeat([], [])
     for call_id, doubt in doubts.by_id.items():
-        if doubt.call.tool == call.tool and doubts.may_have_acted(doubt) and call_id not in exempt:
+        if doubt.call.tool != call.tool or call_id in exempt:
+            continue
+        is_unknown = doubt.is_open or (doubt.key_seed and not tool.idempotent)  # its key is no longer used
+        took_effect = "result" in (doubt.answer or ())
+        if is_unknown or (took_effect and call_id in doubts.unheard):
             is_equal = _is_equal(doubt, tool, call, key)
             if is_equal:
                 repeat.equals.append(call_id)
             if is_equal or call_id in doubts.of_this_run:
-                repeat.of.append(call_id)
+                repeat.of.append(doubt)
+        elif took_effect and call_id in doubts.unclaimed and _is_equal(doubt, tool, call, key):
+            repeat.of.append(doubt)  # the model has been told, but a pattern or a script has not
     return repeat if repeat.of else None
 
 
-def lent_key(doubts: Doubts, tool: Tool, call: ToolCall, key: str) -> str | None:
-    """The idempotency key of an equal call of which no attempt has finished."""
+def lent_seed(doubts: Doubts, tool: Tool, call: ToolCall, key: str) -> str:
+    """That of an equal call of which no attempt has finished, if there is one."""
     for doubt in doubts.by_id.values():
-        if doubt.idempotency_key and doubt.call.tool == call.tool and _is_equal(doubt, tool, call, key):
-            return doubt.idempotency_key
-    return None
+        if doubt.key_seed and doubt.call.tool == call.tool and _is_equal(doubt, tool, call, key):
+            return doubt.key_seed
+    return ""
 
 
 def _is_equal(doubt: Doubt, tool: Tool, call: ToolCall, key: str) -> bool:

@@ -140,12 +140,14 @@ class Replay:
         new_decisions: Those given for this attempt. They are stored once no call is `unchecked`.
         working: The keys of the tools that a stop waits for: those that have started, and are no sub-agent.
         stop_deadline: When the grace of a stop ends.
+        may_act: False if its journal will not be stored, so that only tools that change nothing may run.
         preparing: How many toolsets are being listed, which may take longer than a replay's patience.
     """
 
-    def __init__(self, journal: Journal, state: State, log: RunLog | None, doubts: Doubts | None = None) -> None:
+    def __init__(self, journal: Journal, state: State, log: RunLog | None, doubts: Doubts) -> None:
         self.journal, self.state, self.log = journal, state, log
-        self.doubts = doubts or Doubts()
+        self.doubts = doubts
+        self.may_act = True
         # Looked up once, since anyio's own look-ups would be a tenth of a call's cost.
         self.backend, self.current_task = anyio.lowlevel.current_token().backend_class, task_getter()
         self.recorded = log.effects if log else {}

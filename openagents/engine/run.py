@@ -162,11 +162,15 @@ class Run:
     def is_observed(self) -> bool:
         return bool(self.job.listener or self.bus.subscriptions)
 
-    def mint(self, key: str, length: int = 9) -> str:
-        return digest(self.begin.nonce + key, length)
+    def mint(self, key: str) -> str:
+        return digest(self.begin.nonce + key, 9)
 
     def context_for(self, scope: Scope, **fields: Any) -> Context:
-        return Context(vars(self.context) | {"_scope": scope, "idempotency_key": self.mint(scope.key, 32), **fields})
+        own = {"_scope": scope, "idempotency_key": self.idempotency_key(scope.key)}
+        return Context(vars(self.context) | own | fields)
+
+    def idempotency_key(self, key: str) -> str:
+        return digest(self.replay.doubts.seed_of(key), 32)
 
     def emit(
         self, name: EventName, data: EventData, span: str | None = None, parent: str | None = None
@@ -198,7 +202,7 @@ class Run:
         """Pass the first value through the hooks at this point."""
         arguments = dict(zip(HOOK_ARGUMENTS[point], values, strict=True))
         subject = HOOK_ARGUMENTS[point][0]
-        for name, method, wanted, _ in self.hooks.get(point, ()):
+        for name, method, wanted, *_ in self.hooks.get(point, ()):
             with blame(f'hook "{name}"'):
                 replacement = await self.call_in_time(partial(method, **{key: arguments[key] for key in wanted}))
                 if subject in ("text", "request", "reply", "call") and not isinstance(

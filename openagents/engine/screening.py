@@ -13,6 +13,7 @@ from openagents.engine.replay import Replay, Scope, State
 from openagents.engine.run import Run, Setup
 from openagents.engine.tools import why_withheld
 from openagents.errors import OpenAgentsError, ToolError
+from openagents.journal.doubts import Doubts
 from openagents.journal.reader import RunLog
 from openagents.journal.records import Ask, Begin, Spent, through_json
 from openagents.journal.writer import Journal
@@ -39,7 +40,8 @@ class Screen:
         self._journal = Journal(agent.hosts[0].store, None)
         self._journal.begin_turn(run_id)
         self._journal.add(begin := replace(begin, sessionless=False))
-        replay = Replay(self._journal, State(state.value), None)
+        replay = Replay(self._journal, State(state.value), None, Doubts(nonce=begin.nonce))
+        replay.may_act = False
         unheard = replace(job, listener=None)
         self._run = Run(agent, replace(setup, tools={}), unheard, begin, replay, EventBus(1), ENGINE)
         self._run.context.session_id, self._run.context.history = job.session_id, history

@@ -14,22 +14,11 @@ from openagents.engine.nested import ENGINE
 from openagents.engine.run import Run
 from openagents.engine.setting_up import prepared_in, set_up, with_trim
 from openagents.engine.unfinished import last_run, replay_of
-from openagents.errors import (
-    ConfigError,
-    NoSuchSession,
-    ReplayError,
-    SessionError,
-)
+from openagents.errors import ConfigError, NoSuchSession, ReplayError, SessionError
 from openagents.events import Event
 from openagents.host import Host
 from openagents.journal.reader import RunLog, parse
-from openagents.journal.records import (
-    FORMAT,
-    End,
-    Metadata,
-    Pending,
-    as_text,
-)
+from openagents.journal.records import FORMAT, End, Metadata, Pending, as_text
 from openagents.journal.writer import Journal
 from openagents.outputs import stored_output
 from openagents.protocols import Job

@@ -6,15 +6,10 @@ from openagents.config.build import BuiltAgent, Hooks, handed_to
 from openagents.engine import hooks, shaping
 from openagents.engine.fitting import drop_old_guesses
 from openagents.engine.run import Run, Setup
-from openagents.errors import (
-    ConfigError,
-)
+from openagents.errors import ConfigError
 from openagents.host import Host
 from openagents.journal.reader import parse
-from openagents.journal.records import (
-    Boundary,
-    Trim,
-)
+from openagents.journal.records import Boundary, Trim
 from openagents.protocols import Job
 
 

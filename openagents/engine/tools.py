@@ -20,12 +20,12 @@ from openagents.actions import Continue
 from openagents.concurrency.figures import OwnFigures
 from openagents.concurrency.threads import on_this_loop
 from openagents.context import Context, ToolResult
-from openagents.engine.approval import approved_arguments, put_up, refuse_edit, store_decisions, strand
+from openagents.engine.approval import approved_arguments, imply_approval, put_up, refuse_edit, store_decisions, strand
 from openagents.engine.attempts import Failed, invoke, name_only
 from openagents.engine.decisions import not_allowed
 from openagents.engine.handoff import note_transfer
 from openagents.engine.memory import ViewWatch, apply_view
-from openagents.engine.repeats import lent_key, repeat_in
+from openagents.engine.repeats import Repeat, lent_seed, repeat_in
 from openagents.engine.replay import Scope, since
 from openagents.engine.results import as_result
 from openagents.engine.run import Run, failure
@@ -130,6 +130,7 @@ def _put_in_order(calls: list["Call"]) -> None:
     for earlier, call in pairwise(calls):
         if call.streak is earlier.streak and call.run.setup.limits.max_repeats:  # which needs the earlier result
             call.waits_for = [*call.waits_for, earlier]
+            call.beside = ()
 
 
 @dataclass(slots=True)
@@ -170,6 +171,7 @@ class Call:
         self.stopped: Exception | Pause | None = None
         self.waits_for: list[Call] = []
         self.beside: Sequence[Call] = ()
+        self._is_held = False
         self.ended: anyio.Event | None = None  # only a call in a list of several has a task of its own
         self._began = time.perf_counter()
         self._start: Start | None = None  # of this attempt
@@ -313,7 +315,8 @@ class Call:
 
     async def _admit_in_turn(self, context: Context) -> tuple[Tool, dict[str, Any]]:
         """A held-up call is still admitted, so that all the gated calls of a list are put up in one pause."""
-        is_held_up = self.waits_for and not self.effect.parts and await self._is_held_up()
+        depends_on_earlier = not self.effect.parts or self._waits_only_as_repeat()
+        self._is_held = is_held_up = bool(self.waits_for and depends_on_earlier and await self._is_held_up())
         max_repeats = self.run.setup.limits.max_repeats or math.inf
         if not (is_held_up or self.effect.parts) and self.streak.count >= max_repeats:
             self.run.stop_at("max_repeats")
@@ -331,6 +334,17 @@ class Call:
         if self.waits_for and not self.effect.get(Start) and await self._is_held_up():
             raise Pause
         return admitted
+
+    def _waits_only_as_repeat(self) -> bool:
+        pending = self.effect.get(Pending)
+        return bool(pending and pending.only_repeats) and self.call.id not in self.scope.replay.decisions
+
+    def _repeat(self, tool: Tool) -> Repeat | None:
+        if not self.scope.replay.doubts.by_id or self.effect.get(Start):
+            return None
+        # Calls that set off together repeat none of each other, however soon one of them fails.
+        beside = {other.call.id for other in self.beside if other._start}
+        return repeat_in(self.scope.replay.doubts, tool, self.call, self.effect.key, beside)
 
     async def _admit(self, context: Context) -> tuple[Tool, dict[str, Any]]:
         """The tool and its arguments, unless an earlier start, hooks, validation or approval forbid the call."""
@@ -357,14 +371,12 @@ class Call:
                     strand(self.run, pending, error)
                 raise
         if pending:
+            if self._waits_only_as_repeat() and not self._is_held and not self._repeat(tool):
+                imply_approval(self.run, pending)
             return tool, approved_arguments(self.run, pending, tool, self.call, arguments)
         gate: Any = tool.approval
         needs_approval = tool.external or bool(await gate(context, **arguments) if callable(gate) else gate)
-        repeat = None
-        if self.scope.replay.doubts.by_id and not start:
-            # Calls that set off together repeat none of each other, however soon one of them fails.
-            beside = {other.call.id for other in self.beside if other._start}
-            repeat = repeat_in(self.scope.replay.doubts, tool, self.call, self.effect.key, beside)
+        repeat = self._repeat(tool)
         if needs_approval or repeat:
             await put_up(self.run, self.scope, self.effect, tool, self.call, arguments, repeat, needs_approval)
         return tool, arguments
@@ -397,15 +409,16 @@ class Call:
         return self.run.setup.tools[self.call.tool]
 
     async def _run_tool(self, tool: Tool, arguments: dict[str, Any], context: Context) -> Any:
-        key, follows_unknown = "", False
-        if tool.idempotent and not (tool.read_only or self.reruns):
-            if earlier := self.effect.get(Start):
-                key = earlier.idempotency_key
-            else:
-                key = lent_key(self.scope.replay.doubts, tool, self.call, self.effect.key) or ""
-            follows_unknown = bool(earlier or key)
-            key = context.idempotency_key = key or context.idempotency_key or ""
-        with self.run.around(await self._record_start(tool, key)):
+        replay, key = self.scope.replay, self.effect.key
+        if not (replay.may_act or tool.read_only or self.reruns or tool.name in self.run.agent.delegating):
+            raise ToolError(f'"{tool.name}" did not run: only a read_only tool may, while a hook screens a message.')
+        earlier = self.effect.get(Start)
+        may_borrow = replay.doubts.by_id and tool.idempotent and not earlier
+        if may_borrow and (seed := lent_seed(replay.doubts, tool, self.call, key)):
+            replay.doubts.lent[key] = seed
+            context.idempotency_key = self.run.idempotency_key(key)
+        follows_unknown = bool(earlier) or key in replay.doubts.lent
+        with self.run.around(await self._record_start(tool)):
             try:
                 return await invoke(tool, arguments, context, self._tell_of_retry, follows_unknown=follows_unknown)
             except anyio.get_cancelled_exc_class() as caught:
@@ -418,14 +431,14 @@ class Call:
         error = "withheld" if "on_tool_error" in self.run.hooks else error
         self._emit("tool.retry", {"error": error, "attempt": attempt, "delay_ms": delay_s * 1000})
 
-    async def _record_start(self, tool: Tool, idempotency_key: str) -> Event | None:
+    async def _record_start(self, tool: Tool) -> Event | None:
         replay, is_first = self.scope.replay, self.effect.get(Start) is None
         await replay.hold_if_stopping(self.effect.key)
         if is_first:
             self.run.check_budgets(more_tool_calls=1)
             self.run.spend(Usage(tool_calls=1))
         start = Start(call=self.call, idempotent=bool(tool.idempotent), read_only=tool.read_only, reruns=self.reruns)
-        start.idempotency_key = idempotency_key
+        start.lent_seed = replay.doubts.lent.get(self.effect.key, "")
         replay.add(self.effect, start)
         try:
             await replay.flush()

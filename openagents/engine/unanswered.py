@@ -1,7 +1,7 @@
 """Tells which exceptions mean "sent and not answered", so that the call that raised one may have taken effect."""
 
 import sys
-from collections.abc import Callable, Container
+from collections.abc import Container
 from typing import Any, NamedTuple
 
 from openagents.errors import OpenAgentsError, ToolError
@@ -39,6 +39,19 @@ UNANSWERED = (
     ("trio", "BrokenResourceError"),
     ("trio", "TooSlowError"),
 )
+CLIENT_PACKAGES = (
+    "aiohappyeyeballs",
+    "aiohttp",
+    "anyio",
+    "httpcore",
+    "httpcore2",
+    "httpx",
+    "httpx2",
+    "httpx_aiohttp",
+    "requests",
+    "trio",
+    "urllib3",
+)
 STATUS_ERRORS = (("httpx", "HTTPStatusError"), ("httpx2", "HTTPStatusError"), ("requests", "HTTPError"))
 
 
@@ -50,36 +63,44 @@ class Answer(NamedTuple):
 
 def is_unanswered(error: BaseException, earlier: BaseException | None) -> bool:
     """Looks through its causes too, as far as `earlier`, which was being handled before the call began."""
-    return _any_cause(error, earlier, _verdict)
-
-
-def was_not_taken_up(error: BaseException, earlier: BaseException | None) -> bool:
-    """Whether the service never looked at the request. Such a failure says nothing of an attempt before it."""
-
-    def judge(each: BaseException) -> bool | None:
-        answer = _http_answer(each)
-        return answer.status in TRY_LATER if answer else _is_one_of(each, NEVER_SENT) or None
-
-    return _any_cause(error, earlier, judge)
-
-
-def _any_cause(
-    error: BaseException, earlier: BaseException | None, judge: Callable[[BaseException], bool | None]
-) -> bool:
-    """The causes of an exception count only if `judge` gives None for it."""
-    unseen, seen = [error], {id(earlier)}
+    unseen, seen = [(error, False)], {id(earlier)}
     while unseen:
-        each = unseen.pop()
+        each, is_below_verdict = unseen.pop()
         if id(each) in seen:
             continue
         seen.add(id(each))
-        verdict = judge(each)
+        # A client's "could not connect" has a timeout of its own inside. One that the tool was handling still counts.
+        verdict = None if is_below_verdict and _was_caught_by_library(each) else _verdict(each)
         if verdict:
             return True
-        if verdict is None:
-            unseen += each.exceptions if isinstance(each, BaseExceptionGroup) else ()
-            unseen += [cause for cause in (each.__cause__, each.__context__) if cause is not None]
+        if verdict is None or not isinstance(each, OpenAgentsError):
+            unseen += [(cause, is_below_verdict or verdict is False) for cause in _causes(each)]
     return False
+
+
+def was_not_taken_up(error: BaseException) -> bool:
+    """Whether the service never looked at the request. Such a failure says nothing of an attempt before it."""
+    unseen, seen = [error], set[int]()
+    while unseen:
+        if id(each := unseen.pop()) not in seen:
+            seen.add(id(each))
+            answer = _http_answer(each)
+            if answer.status in TRY_LATER if answer else _is_one_of(each, NEVER_SENT):
+                return True
+            unseen += _causes(each)
+    return False
+
+
+def _causes(error: BaseException) -> list[BaseException]:
+    members = error.exceptions if isinstance(error, BaseExceptionGroup) else ()
+    return [cause for cause in (*members, error.__cause__, error.__context__) if cause is not None]
+
+
+def _was_caught_by_library(error: BaseException) -> bool:
+    if error.__traceback__ is None:  # it was never raised, only given as a cause
+        return True
+    package = error.__traceback__.tb_frame.f_globals.get("__name__", "").partition(".")[0]
+    return package in CLIENT_PACKAGES or package in sys.stdlib_module_names
 
 
 def _verdict(error: BaseException) -> bool | None:

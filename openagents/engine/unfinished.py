@@ -1,17 +1,10 @@
 """Finds a session's last run, reads back what it left, and closes it."""
 
 from openagents.engine.replay import Replay, State
-from openagents.errors import (
-    StoreError,
-)
+from openagents.errors import StoreError
 from openagents.journal.doubts import Doubts
 from openagents.journal.reader import RunLog, parse
-from openagents.journal.records import (
-    Boundary,
-    End,
-    Rewind,
-    Snapshot,
-)
+from openagents.journal.records import Boundary, End, Rewind, Snapshot
 from openagents.journal.writer import Journal
 
 

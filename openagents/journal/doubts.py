@@ -4,7 +4,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import Any
 
-from openagents.journal.reader import RunLog
+from openagents.journal.reader import RunLog, parent_keys
 from openagents.journal.records import Ask, Decision, Doubt, Result, Settlement, Start, Void, asked_as
 
 
@@ -14,11 +14,16 @@ class Doubts:
     Attributes:
         of_this_run: The ids of the calls that this run made.
         unheard: The ids of those settled since the model was last asked, so that a repeat was made unawares.
+        unclaimed: The ids of those settled during this run, whose result no repeat has been given.
+        lent: By the key of an effect, the seed that it has from an earlier call.
         screened: By id, what hooks let the model read of a settlement.
     """
 
-    def __init__(self, opening: Sequence[Doubt] = (), log: RunLog | None = None) -> None:
+    def __init__(self, opening: Sequence[Doubt] = (), log: RunLog | None = None, *, nonce: str = "") -> None:
         self.opening = opening
+        self._nonce = log.begin.nonce if log else nonce
+        self.lent: dict[str, str] = {}
+        self.unclaimed: set[str] = set()
         self.by_id = {doubt.call.id: doubt for doubt in opening}
         self.of_this_run: set[str] = set()
         self.unheard: set[str] = set()
@@ -32,6 +37,8 @@ class Doubts:
             match entry:
                 case Start():
                     starts[entry.key] = entry
+                    if entry.lent_seed:
+                        self.lent[entry.key] = entry.lent_seed
                     self.by_id.pop(entry.call.id, None)
                     self.add(entry)
                 case Void(start=True) if entry.key in starts:
@@ -45,29 +52,40 @@ class Doubts:
                 case Ask():
                     self.hear(entry)
 
+    def seed_of(self, key: str) -> str:
+        """What an effect's idempotency key is made of. Inside a call that was lent one, it is as it was that time."""
+        for above in (key, *parent_keys(key)) if self.lent else ():
+            if above in self.lent:
+                return self.lent[above] + key.removeprefix(above)
+        return self._nonce + key
+
     def add(self, start: Start) -> None:
         """The call has started, and nobody knows how it ended."""
-        if start.idempotency_key or not start.idempotent:
-            self.by_id[start.call.id] = Doubt(start.call, asked_as(start.key), start.idempotency_key)
+        if not (start.read_only or start.reruns):
+            seed = self.seed_of(start.key) if start.idempotent else ""
+            self.by_id[start.call.id] = Doubt(start.call, asked_as(start.key), seed)
             self.of_this_run.add(start.call.id)
 
     def finish(self, start: Start) -> None:
         """The call has ended in a known way, and so has every attempt that had its key."""
         self.by_id.pop(start.call.id, None)
-        if key := start.idempotency_key:
-            self.by_id = {call_id: doubt for call_id, doubt in self.by_id.items() if doubt.idempotency_key != key}
+        if self.by_id and start.idempotent:
+            seed = self.seed_of(start.key)
+            self.by_id = {call_id: doubt for call_id, doubt in self.by_id.items() if doubt.key_seed != seed}
 
     def decide(self, decision: Decision) -> None:
         for call_id in decision.ends:
             self.unheard.discard(call_id)
+            self.unclaimed.discard(call_id)
             # A settlement stays until a turn's input has it, since the repeat that gets its result may be cut off.
-            if call_id in self.by_id and self.by_id[call_id].is_open:
+            if call_id in self.by_id and not self.by_id[call_id].answer:
                 del self.by_id[call_id]
 
     def settle(self, settlement: Settlement) -> None:
         if doubt := self.by_id.get(settlement.call.id):
             self.by_id[settlement.call.id] = replace(doubt, answer=settlement.answer)
             self.unheard.add(settlement.call.id)
+            self.unclaimed.add(settlement.call.id)
 
     def hear(self, ask: Ask) -> None:
         """The run's own model has read the settlements. A sub-agent's, or an aside, does not speak for it."""
@@ -77,10 +95,6 @@ class Doubts:
     def answer_of(self, call_id: str) -> dict[str, object] | None:
         """The `result` or `error` that a call was settled with, until the model has been told."""
         return self.by_id[call_id].answer if call_id in self.by_id else None
-
-    def may_have_acted(self, doubt: Doubt) -> bool:
-        """Whether a repeat could do the same thing twice, without its maker's knowing."""
-        return doubt.is_open or (doubt.call.id in self.unheard and "result" in (doubt.answer or ()))
 
     def left(self, *, was_told: bool) -> list[Doubt]:
         """For the next turn. `was_told` says that this one's input had the settlements that it began with."""

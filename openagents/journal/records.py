@@ -126,18 +126,18 @@ class Doubt:
 
     Attributes:
         asked_as: Stands for its tool and arguments before a hook or an approver changed them.
-        idempotency_key: An idempotent call's. Such a call is not in doubt, but lends this key to an equal one.
+        key_seed: What an idempotent call's key is made of. Such a call is not in doubt, but lends that to an equal one.
         answer: The `result` or `error` that it was settled with. It is then kept until the model has been told.
     """
 
     call: ToolCall
     asked_as: str = ""
-    idempotency_key: str = ""
+    key_seed: str = ""
     answer: dict[str, Any] | None = None
 
     @property
     def is_open(self) -> bool:
-        return not (self.idempotency_key or self.answer)
+        return not (self.key_seed or self.answer)
 
 
 def asked_as(key: str) -> str:
@@ -491,7 +491,7 @@ class Start(Part):
     idempotent: bool | None = None  # as the tool was then. Older records may not say
     read_only: bool = False
     reruns: bool = False  # the pattern's own code answers it, and runs again in every replay
-    idempotency_key: str = ""  # of an idempotent call that may change something
+    lent_seed: str = ""  # what its idempotency key is made of, if it has that of an earlier call
 
     def event(self) -> Announcement:
         names: EventData = {"call_id": self.call.id, "tool": self.call.tool}
@@ -651,7 +651,7 @@ class Answer(Finish):
 class Failure(Finish):
     """An exception that the pattern survived: its classes from the nearest up, its arguments and its attributes.
 
-    Of those, `literals` has the `repr` of each collection of plain values, since JSON has no tuple or set.
+    `typed_fields` has those that JSON would change, such as a set or a date, each with the name of its type.
     """
 
     kind = "failure"
@@ -659,7 +659,7 @@ class Failure(Finish):
     args: list[Any]
     fields: dict[str, Any]
     message: str
-    literals: dict[str, str] | None = None
+    typed_fields: dict[str, Any] | None = None
 
 
 @dataclass(kw_only=True)

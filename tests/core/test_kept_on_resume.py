@@ -1,5 +1,8 @@
 """What a run had before a pause, it has after."""
 
+from datetime import date
+from decimal import Decimal
+
 import anyio
 import pytest
 
@@ -21,7 +24,9 @@ async def approved(agent):
     return await agent.resume("s", {pending.id: True})
 
 
-@pytest.mark.parametrize("codes", [[1, "a"], (1, 2), {3}, {1: ["a", None]}, b"\xff"])
+@pytest.mark.parametrize(
+    "codes", [[1, "a"], (1, 2), {3}, {1: ["a", None]}, b"\xff", [Decimal("1.10")], date(2030, 1, 2), frozenset("a")]
+)
 async def test_the_collections_of_a_caught_error(codes):
     class Declined(Exception): ...
 
@@ -41,19 +46,20 @@ async def test_the_collections_of_a_caught_error(codes):
     assert await approved(Agent(llm="mock", tools=[sign], pattern=careful)) is True
 
 
-async def test_what_a_tool_changed_in_the_memorys_view():
+@pytest.mark.parametrize("turns", [[], [{"input": "c", "output": "d"}]])
+async def test_what_a_tool_changed_in_the_memorys_view(turns):
     def notes(context):
         context.memory_view |= {"facts": ["old"], "stale": "gone soon", "history": [{"input": "a", "output": "b"}]}
 
     async def remember(context):
         context.memory_view["facts"].append("new")
         del context.memory_view["stale"]
-        context.memory_view["history"] = []
+        context.memory_view["history"][:] = turns
 
     llm = scripted(call("remember"), call("sign"), "Done.")
     await approved(Agent(llm=llm, tools=[remember, sign], memory=notes))
     before, after = (request.messages[:2] for request in llm.requests[1:])
-    assert after == before and after[0].text.endswith('["old", "new"]') and after[1].text == "go"
+    assert after == before and after[0].text.endswith('["old", "new"]') and after[1].text == ("c" if turns else "go")
 
 
 @pytest.mark.parametrize(("grace_s", "ending"), [(30, "released"), (0, "did not run")])

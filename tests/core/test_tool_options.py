@@ -2,7 +2,7 @@
 
 import pytest
 
-from openagents import Agent, ConfigError, Final, Tool, load_config, provider, tool
+from openagents import Agent, ConfigError, Final, Tool, load_config, provider, tool, toolset
 from openagents.testing import call, scripted
 
 pytestmark = pytest.mark.anyio
@@ -102,3 +102,13 @@ async def test_a_limit_that_all_runs_share_cannot_be_set_for_one(name):
         await Agent(llm="mock").run("hi", limits={name: 1})
     with pytest.raises(ConfigError, match=f"runtime.{name}"):
         await Agent(llm="mock", prepare=prepare).run("hi")
+
+
+async def test_a_toolset_obeys_the_guards_of_its_objects_class():
+    class Ledger:
+        approval = True
+        retries = 3
+
+        def wipe(self): ...
+
+    assert (await Agent(llm="mock", tools=[toolset(Ledger())]).run_detailed("/tool wipe")).status == "paused"

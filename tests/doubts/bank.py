@@ -54,11 +54,14 @@ async def in_doubt(agent, session_id="s"):
 
 
 async def cut_off(store, text="100", **options):
-    """Leaves a run whose payment was made, and has no result."""
+    """Leaves a run whose payment was made, and has no result. Returns its idempotency key."""
+    keys = []
 
-    async def pay(cents: int, memo: str = ""):
+    async def pay(cents: int, context, memo: str = ""):
+        keys.append(context.idempotency_key)
         scope.cancel()
         await anyio.sleep_forever()
 
     with anyio.CancelScope() as scope:
         await teller({"impl": pay, **options}, session=store).run(text, session_id="s")
+    return keys[0]

@@ -164,6 +164,11 @@ async def test_calls_that_set_off_together_all_run():
     assert sorted(bank.paid) == [1, 2, 3] and len(await in_doubt(agent)) == 3
 
 
+async def test_an_equal_call_that_max_repeats_keeps_back_is_a_repeat():
+    agent = teller(bank := Bank(), scripted([call("pay", cents=1)] * 2), runtime={"max_repeats": 5})
+    assert (await agent.run_detailed("go")).status == "paused" and bank.paid == [1]
+
+
 async def test_a_step_of_plan_execute_waits_like_any_other():
     plan = json.dumps({"steps": ["Pay"]})
     llm = scripted(plan, call("pay", cents=1), "Unsure.", plan, call("pay", cents=1))
@@ -194,11 +199,10 @@ class TestIdempotentCalls:
         assert unanswered == [finished] * 4 and len({other, finished, afresh}) == 3
 
     async def test_the_key_outlasts_a_crash_that_a_new_message_closes(self, store):
-        await cut_off(store, idempotent=True)
+        key = await cut_off(store, idempotent=True)
         agent = teller({"impl": (bank := Bank(lost=0)), "idempotent": True}, session=store)
-        [start] = [json.loads(x.data) for x in await agent.runtime.records("s") if x.kind == "start"]
         await agent.run("100", session_id="s")
-        assert bank.keys == [start["idempotency_key"]]
+        assert bank.keys == [key]
 
     @pytest.mark.parametrize("is_wrapped", [False, True])
     @pytest.mark.parametrize("refused", [ConnectionRefusedError(), HTTPError("http://bank.test", 429, "", None, None)])
@@ -214,6 +218,24 @@ class TestIdempotentCalls:
 
         await teller({"impl": pay, "idempotent": True}).run("100")
         assert len(keys) == 3 and len({*keys}) == 1
+
+    async def test_the_calls_inside_a_repeated_one_have_their_keys_again(self):
+        async def checkout(context):
+            await context.call_tool("pay", {"cents": 1})
+            if len(bank.paid) < 3:
+                raise TimeoutError
+
+        llm = scripted(call("checkout"), call("checkout"), "Unsure.", call("checkout"), call("checkout"), "Done.")
+        bank = Bank(lost=0)
+        agent = Agent(llm=llm, tools=[{"impl": each, "idempotent": True} for each in (checkout, bank)])
+        for text in ("one", "two"):
+            await agent.run(text, session_id="s")
+        assert bank.keys[:3] == bank.keys[:1] * 3 and bank.keys[3] != bank.keys[0]
+
+    async def test_a_repeat_waits_once_the_tool_is_no_longer_idempotent(self, store):
+        await cut_off(store, idempotent=True)
+        agent = teller(bank := Bank(lost=0), session=store)
+        assert (await agent.run_detailed("100", session_id="s")).status == "paused" and bank.paid == []
 
     async def test_retries_of_zero_tries_once(self):
         llm = scripted(call("pay", cents=1), "Unsure.")

@@ -2,7 +2,7 @@
 
 import pytest
 
-from openagents import ApprovalRequired, SessionError
+from openagents import Agent, ApprovalRequired, Final, SessionError, ToolCall
 from openagents.testing import call, scripted
 from tests.doubts.bank import Bank, Insistent, cut_off, in_doubt, teller
 
@@ -127,3 +127,32 @@ async def test_deleting_a_session_names_its_doubts_in_the_log(caplog):
     doubt, _ = await paused(agent)
     await agent.runtime.delete_session("s")
     assert f"still in doubt: pay (id {doubt})" in caplog.text
+
+
+@pytest.mark.parametrize(("lost", "status"), [(1, "completed"), (2, "paused")])
+async def test_a_failure_lets_waiting_repeats_run_only_until_one_falls_in_doubt(lost, status):
+    llm = scripted(call("pay", cents=1), [call("pay", cents=1)] * 2, "Done.")
+    agent = teller({"impl": (bank := Bank(lost)), "sequential": True}, llm)
+    [doubt] = (await agent.run_detailed("go", session_id="s")).calls[0].repeats
+    await agent.runtime.settle("s", {doubt: FAILED})
+    assert [(await agent.run_detailed(session_id="s")).status for _ in range(2)] == [status] * 2
+    assert len(bank.paid) == (3 if status == "completed" else 2)
+
+
+async def test_a_pattern_that_knows_nothing_of_a_settlement_does_not_pay_again():
+    async def careless(context):
+        first = yield ToolCall("pay", {"cents": 1})
+        yield ToolCall("sign")
+        await context.ask()
+        if first.outcome == "unknown":
+            yield ToolCall("pay", {"cents": 1})
+        yield Final("done")
+
+    bank, sign = Bank(), {"id": "sign", "impl": lambda: "signed", "approval": True}
+    agent = Agent(llm=scripted("Noted."), tools=[bank, sign], pattern=careless)
+    [pending] = (await agent.run_detailed("go", session_id="s")).calls
+    [doubt] = await in_doubt(agent)
+    await agent.runtime.settle("s", {doubt.id: DONE})
+    [repeat] = (await agent.run_detailed(session_id="s", decisions={pending.id: True})).calls
+    assert "settled as done" in repeat.reason and bank.paid == [1]
+    assert await agent.resume("s", {repeat.id: True}) == "done" and bank.paid == [1, 1]

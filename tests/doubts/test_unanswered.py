@@ -86,3 +86,28 @@ async def test_a_server_that_hangs_up(method, answer, outcome):
     with socket.create_server(("127.0.0.1", 0)) as listener:
         threading.Thread(target=serve, daemon=True).start()
         assert await outcome_of(work) == outcome
+
+
+@pytest.mark.parametrize(
+    ("first", "outcome"), [(TimeoutError(), "unknown"), (httpx.ReadError(""), "unknown"), (ValueError(), "failed")]
+)
+async def test_a_check_that_cannot_connect_does_not_hide_what_came_before(first, outcome):
+    async def work():
+        try:
+            raise first
+        except Exception:
+            async with httpx.AsyncClient(verify=False, trust_env=False) as client:
+                await client.get(f"http://127.0.0.1:{closed.getsockname()[1]}")
+
+    with socket.socket() as closed:
+        closed.bind(("127.0.0.1", 0))
+        assert await outcome_of(work) == outcome
+
+
+async def test_a_read_that_times_out_is_a_plain_failure():
+    async def work():
+        async with httpx.AsyncClient(verify=False, trust_env=False, timeout=0.02) as client:
+            await client.get(f"http://127.0.0.1:{silent.getsockname()[1]}")
+
+    with socket.create_server(("127.0.0.1", 0)) as silent:
+        assert await outcome_of(work) == "failed"

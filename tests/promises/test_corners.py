@@ -274,9 +274,10 @@ async def test_an_interrupted_tool_is_said_to_have_done_only_what_finished(charg
 
 
 async def test_a_settlement_is_told_though_the_repeat_that_was_to_get_it_is_cut_off():
-    async def after_tool(result):
-        scope.cancel()
-        await anyio.sleep_forever()
+    async def after_tool(call):
+        if call.id == repeat.id:
+            scope.cancel()
+            await anyio.sleep_forever()
 
     agent = teller(Bank(), llm := Insistent(), hooks=[after_tool])
     [repeat] = (await agent.run_detailed("100", session_id="s")).calls

@@ -118,3 +118,15 @@ async def test_a_patterns_own_tool_is_validated_and_passes_before_tool(params, r
 
     assert told in await Agent(llm=scripted(call("note", **params)), pattern=noting, hooks=[before_tool]).run("go")
     assert len(ran) == (told == "noted")
+
+
+async def test_a_parents_show_errors_comes_before_a_sub_agents_mask():
+    async def on_tool_error(error):
+        return error.replace("4242", "****")
+
+    async def fail():
+        raise ValueError("card 4242")
+
+    child = Agent(id="child", llm=(llm := scripted(call("fail"), "Sorry.")), tools=[fail], hooks=[on_tool_error])
+    await Agent(llm=scripted(call("child", task="go"), "Done."), tools=[child], hooks=["show_errors"]).run("go")
+    assert llm.requests[-1].messages[-1].text == "ValueError: card ****"

@@ -100,3 +100,13 @@ async def test_steering_is_refused_where_the_hook_would_lack_its_deps():
     assert await during(gate, lambda: run.steer("more"))
     await run.result()
     assert llm.requests[-1].messages[-1].text == "more for acme"
+
+
+async def test_an_agent_that_it_consults_cannot_act():
+    async def on_input(context):
+        await context.run_agent(guard, "check")
+
+    paid, llm = [], scripted(call("pay"), "Fine.")
+    guard = Agent(llm=llm, tools=[{"id": "pay", "impl": lambda: paid.append(1)}])
+    await Agent(llm=scripted("Hello."), hooks=[on_input]).run("hi")
+    assert paid == [] and "did not run" in llm.requests[-1].messages[-1].text

@@ -7,6 +7,8 @@ from openagents import hook
 class ShowErrors:
     """Give the model, and so its vendor and your clients, the text of any exception that a tool raises."""
 
+    runs_first = True  # so that every hook that masks errors sees the text
+
     async def on_tool_error(self, error: str, exception: BaseException) -> str:
         name, text = type(exception).__name__, str(exception)
         if text != name and text in error:
