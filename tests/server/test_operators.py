@@ -51,8 +51,9 @@ async def test_a_user_with_fewer_keys_is_somebody_else(identity, store, tmp_path
         await bank.client("operator").post("/v1/sessions/staffs/fork", json={"session_id": "staffs fork", "turn": 0})
         await bank.paused_at("book")
         await bank.client("operator").post("/v1/sessions/s/fork", json={"session_id": "fork"})
+        await bank.runtime.run("Hi", agent_id="front", session_id="begun in code", metadata=CALLERS["user"])
         assert [row["session_id"] for row in (await http.get("/v1/sessions?limit=1")).json()] == ["own"]
-        for other in ("s", "fork", "staffs", "staffs fork"):
+        for other in ("s", "fork", "staffs", "staffs fork", "begun in code"):
             assert (await http.get(f"/v1/sessions/{other}")).status_code == 404
             assert (await http.post("/v1/runs", json={"input_text": "Hi", "session_id": other})).status_code == 404
 
