@@ -80,11 +80,12 @@ def plain(value: Any) -> Any:
 
 
 canonical = json.JSONEncoder(separators=(",", ":"), default=plain, sort_keys=True).encode
+_readable = json.JSONEncoder(ensure_ascii=False, default=plain).encode
 
 
 def as_text(value: Any) -> str:
     """A JSON value as a model should read it."""
-    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, default=plain)
+    return value if isinstance(value, str) else _readable(value)
 
 
 @dataclass
