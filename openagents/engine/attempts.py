@@ -58,7 +58,7 @@ async def invoke(
         may_have_called = scope.counts or replay.recorded
         made = RunLog(replay.journal.records).calls_inside(scope.key) if may_have_called else ""
         if made and isinstance(failure, Failed):
-            failure.args = (f"{failure}{made}",)
+            failure.args = (f"{str(failure).removesuffix('.')}.{made}",)
         if made or attempt >= _retries(tool, failure):  # another attempt would repeat its calls
             raise failure from failure.__cause__
         follows_unknown = follows_unknown or failure.outcome == "unknown"
