@@ -1,8 +1,9 @@
-"""Random runs, faults, decisions, signals, recoveries and rewinds on one session, checked against the Promises."""
+"""Random runs, faults, decisions, settlements, signals, recoveries and rewinds, checked against the Promises."""
 
 import asyncio
 import json
 import tempfile
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -27,21 +28,22 @@ from openagents import (
 )
 from openagents.builtins.stores.in_memory import InMemoryStore
 from openagents.builtins.stores.sqlite import SQLiteStore
+from tests.promises.plans import attempts_in, labelled
 from tests.promises.world import (
     DELEGATIONS,
     EXTERNAL,
     OPTIONS,
     PATTERNS,
+    SESSION,
+    TIMING_OUT,
     TOOLS,
     TRANSFERS,
     Process,
     World,
-    labelled,
     results_in,
 )
 from tests.runs.parts import heard, kept, text_of
 
-SESSION = "s"
 # What a caller may get once each fault has struck, besides the run's own outcome.
 SYMPTOMS = {
     "cancel": type(None),
@@ -71,7 +73,11 @@ def decision_for(call, choice):
         return {"result": f"given for {label}", "by": "someone"}
     if choice == "error" or (call.external and choice == "too much"):
         return {"error": f"given for {label}"}
-    return {"approved": True, "params": {"label": label, "edited": True}} if choice == "edit" else choice
+    return {"approved": True, "params": call.params | {"edited": True}} if choice == "edit" else choice
+
+
+def waits_only_to_repeat(call):
+    return bool(call.repeats) and not OPTIONS[call.tool].get("approval")
 
 
 def as_decision(data):
@@ -92,8 +98,10 @@ class Promises(RuleBasedStateMachine):
         self.process = Process(self.world, self.store)
         self.sent = {}  # run id -> agent and plan
         self.acknowledged = set()
-        self.asked = {}  # call id -> label and run id
+        self.asked = {}  # call id -> run id
         self.decided = {}  # call id -> decision
+        self.implied = set()  # the calls that a settlement decided
+        self.listed = []  # the sessions that have calls in doubt
         self.holder, self.handed_on_by, self.agent_of = None, set(), {}  # the last is by run id
         self.journal, self.turns, self.info = [], [], None
         # These are by run id: who held the session at its end, its status if it was dropped, and what a follower heard.
@@ -171,10 +179,12 @@ class Promises(RuleBasedStateMachine):
             data = json.loads(record.data)
             if record.kind == "pending":
                 assert data["call"]["id"] not in self.asked
-                self.asked[data["call"]["id"]] = data["call"]["params"]["label"], record.run_id
+                self.asked[data["call"]["id"]] = record.run_id
             elif record.kind == "decision":
                 assert data["call_id"] not in self.decided, "a decision was taken twice"
                 self.decided[data["call_id"]] = as_decision(data)
+                if data.get("implied"):
+                    self.expect_implied(data["call_id"], data)
             elif record.kind == "begin":
                 addressed = self.sent[record.run_id][0]
                 self.started.update([record.run_id] if data.get("started") else ())
@@ -193,6 +203,16 @@ class Promises(RuleBasedStateMachine):
         ended = [turn for turn in self.turns if turn.status in ("completed", "closed")]
         assert turns[: len(ended)] == ended, "an ended turn changed"
         self.journal, self.turns, self.info = journal, turns, await self.process.runtime.session(SESSION)
+        self.listed = await self.process.runtime.sessions(in_doubt=True)
+
+    def expect_implied(self, call_id, decision):
+        """A waiting repeat gets the result of a call that took effect, and runs only if none did."""
+        world, repeated = self.world, self.world.repeats[call_id]
+        if "answer" in decision:
+            assert repeated & world.settled & world.acted
+        else:
+            assert repeated <= world.settled - world.acted
+        self.implied.add(call_id)
 
     def status(self, run_id):
         return next((turn.status for turn in self.turns if turn.run_id == run_id), self.dropped.get(run_id))
@@ -208,9 +228,9 @@ class Promises(RuleBasedStateMachine):
     def resuming(self, decisions=None):
         return lambda runtime: runtime.run_detailed(session_id=SESSION, decisions=decisions, deps=self.world)
 
-    def new_run(self, agent, rounds):
+    def new_run(self, agent, rounds, again=()):
         run_id = f"r{len(self.sent)}"
-        self.sent[run_id] = agent, {"id": run_id, "rounds": rounds}
+        self.sent[run_id] = agent, {"id": run_id, "rounds": rounds, "again": again, "rewords": len(self.sent) % 2 == 0}
         return run_id
 
     def expect_outcome(self, outcomes, run_id):
@@ -218,27 +238,70 @@ class Promises(RuleBasedStateMachine):
         for outcome in outcomes:
             if isinstance(outcome, RunClosed):
                 assert self.status(run_id) == "closed"
-                finished = {label for label in self.world.returned if label.startswith(f"{run_id}.")}
-                assert finished <= {call.params["label"] for call in outcome.calls}
+                finished = {call_id for call_id in self.world.returned if self.world.run_of[call_id] == run_id}
+                assert finished <= {call.id for call in outcome.calls}
             elif isinstance(outcome, SessionPaused):
                 assert self.status(run_id) is None
                 assert outcome.calls and {call.id for call in outcome.calls} <= self.asked.keys()
             else:
                 assert isinstance(outcome, RunResult), outcome
                 assert outcome.run_id == run_id
-                if outcome.status == "paused":
+                if outcome.status == "paused" and self.status(run_id) == "closed":
+                    assert all(map(waits_only_to_repeat, outcome.calls))
+                elif outcome.status == "paused":
                     assert outcome.calls and {call.id for call in outcome.calls} == set(self.pending())
 
     @rule(agent=agents, rounds=rounds, fault=faults)
     def send(self, agent, rounds, fault):
-        run_id, pending = self.new_run(agent, rounds), self.pending()
+        self.send_new(self.new_run(agent, rounds), fault)
+
+    def send_new(self, run_id, fault):
+        """A run that waits only to repeat calls in doubt is closed by it, and any other paused run refuses it."""
+        before, pending = self.info, self.pending()
+        is_refused = bool(pending) and not all(map(waits_only_to_repeat, before.calls))
         outcomes = self.perform(fault, self.sending(run_id))
         self.expect_outcome(outcomes, run_id)
         for outcome in outcomes:
-            assert isinstance(outcome, SessionPaused) == bool(pending)
-            assert not pending or [call.id for call in outcome.calls] == pending
-        if pending:  # so that the session does not spend its life refusing messages
+            assert isinstance(outcome, SessionPaused) == is_refused
+            if is_refused:
+                assert [call.id for call in outcome.calls] == pending
+            elif pending:
+                assert self.status(before.run_id) == "closed"
+        if is_refused:  # so that the session does not spend its life refusing messages
             self.decide([True] * len(pending), 1, fault)
+
+    @rule(agent=agents, pick=picks, fault=faults)
+    def insist(self, agent, pick, fault):
+        """The user asks for a call of unknown outcome again, though a rewind may have dropped its turn."""
+        unknown = self.world.in_doubt() | self.world.keeping_their_keys()
+        if calls := [call for call_id, call in self.world.started.items() if call_id in unknown]:
+            call = calls[pick % len(calls)]
+            as_asked = {name: value for name, value in call["params"].items() if value and name != "edited"}
+            self.send_new(self.new_run(agent, [], again=[(call["tool"], as_asked)]), fault)
+
+    @rule(count=st.integers(1, 3), copies=st.integers(1, 2), fault=faults, resumes=st.booleans())
+    def settle(self, count, copies, fault, resumes):
+        before, outcomes = self.info, {}
+        for call in before.in_doubt[:count] if before else ():
+            has_acted = call.id in self.world.acted
+            outcomes[call.id] = {"result": f"did {call.params['label']}"} if has_acted else {"error": "Not done."}
+        if not outcomes:
+            return
+
+        async def job(runtime):
+            await runtime.settle(SESSION, outcomes, by="someone")
+            return "settled"
+
+        for outcome in self.perform(fault, *[job] * copies):
+            assert outcome == "settled" and outcomes.keys() <= self.world.settled
+        assert replace(self.info, in_doubt=before.in_doubt, updated=before.updated) == before
+        if resumes:
+            self.resume(NO_FAULT)
+            assert not any(map(self.is_due_its_outcome, self.info.calls)), "a repeat waits for a settled call"
+
+    def is_due_its_outcome(self, call):
+        have_all_failed = {*call.repeats} <= self.world.settled - self.world.acted
+        return waits_only_to_repeat(call) and have_all_failed
 
     @rule(agent=agents, rounds=st.lists(rounds, min_size=2, max_size=3))
     def send_together(self, agent, rounds):
@@ -286,17 +349,20 @@ class Promises(RuleBasedStateMachine):
             self.allow(self.decided | decisions)
             outcomes = self.perform(fault, *[self.resuming(decisions)] * copies)
             self.expect_outcome(outcomes, self.info.run_id)
-            assert undecided <= set(self.pending())
+            assert undecided <= {*self.pending(), *self.implied}
             for call_id, choice in decisions.items():
                 is_mapping = isinstance(choice, dict)
                 meant = {key: choice[key] for key in choice.keys() - {"by"}} if is_mapping else choice is True
+                if call_id in self.implied:  # a known result outranks a plain yes
+                    assert choice is True or not outcomes
+                    continue
                 assert self.decided.get(call_id) == meant or (call_id not in self.decided and not outcomes)
             self.allow(self.decided)
 
     def allow(self, decisions):
-        by_label = {self.asked[call_id][0]: choice for call_id, choice in decisions.items()}
-        self.world.edited = {label for label, x in by_label.items() if isinstance(x, dict) and "params" in x}
-        self.world.approved = {label for label, choice in by_label.items() if choice is True} | self.world.edited
+        given = {call_id: choice for call_id, choice in decisions.items() if call_id not in self.implied}
+        self.world.edited = {call_id for call_id, x in given.items() if isinstance(x, dict) and "params" in x}
+        self.world.approved = {call_id for call_id, choice in given.items() if choice is True} | self.world.edited
 
     @rule(pick=picks, conflicting=st.booleans(), fault=faults)
     def decide_again(self, pick, conflicting, fault):
@@ -307,7 +373,7 @@ class Promises(RuleBasedStateMachine):
             if conflicting:
                 assert all(type(outcome) is SessionError for outcome in outcomes) and self.journal == before
             else:
-                self.expect_outcome(outcomes, self.asked[call_id][1])
+                self.expect_outcome(outcomes, self.asked[call_id])
 
     @rule(fault=faults)
     def abandon(self, fault):
@@ -396,9 +462,10 @@ class Promises(RuleBasedStateMachine):
 
     def expect_reported(self, calls, dropped):
         """Going back names every call of the dropped turns that ran, and none of another turn."""
-        labels, run_ids = {call.params["label"] for call in calls}, {turn.run_id for turn in dropped}
-        assert {label for label in +self.world.runs if label.partition(".")[0] in run_ids} <= labels
-        assert {label.partition(".")[0] for label in labels} <= run_ids
+        reported, run_ids = {call.id for call in calls}, {turn.run_id for turn in dropped}
+        run_of = self.world.run_of | self.asked
+        assert {call_id for call_id in +self.world.runs if run_of[call_id] in run_ids} <= reported
+        assert {run_of[call_id] for call_id in reported} <= run_ids
 
     @rule(pick=picks)
     def rewind(self, pick):
@@ -418,6 +485,7 @@ class Promises(RuleBasedStateMachine):
 
             async def job(runtime):
                 outcome = await runtime.fork(SESSION, "copy", turn), await runtime.transcript("copy")
+                assert {call.id for call in (await runtime.session("copy")).in_doubt} == self.world.in_doubt()
                 await runtime.delete_session("copy")
                 return outcome
 
@@ -439,24 +507,35 @@ class Promises(RuleBasedStateMachine):
             world.check_messages(turn.messages)
             assert turn.agent_id == self.agent_of[turn.run_id], "the wrong agent has the turn"
             assert world.histories.get(turn.run_id, order[:index]) == order[:index], "the model missed a turn"
-            calls = [call for calls in labelled(self.sent[turn.run_id][1]) for call in calls]
-            told = results_in(turn.messages)
-            assert all(label in told for _, label in calls if world.runs[label] or turn.status == "completed")
-            for tool, label in calls if turn.status == "completed" else ():
-                if tool in DELEGATIONS:
-                    assert told[label] == f"answer to {label}" or "The model is down" in told[label]
-                elif tool in TRANSFERS:
-                    assert "now with" not in told[label] or self.holder
-                elif tool in EXTERNAL:
-                    assert told[label] == f"given for {label}" or "denied" in told[label]
-                else:
-                    assert "outcome is unknown" not in told[label] or not OPTIONS[tool].get("idempotent")
-                assert label not in world.approved or world.runs[label] or "unknown" in told[label]
-                if tool not in DELEGATIONS:
-                    assert (label in world.edited) == ('"edited": true' in told[label])
+            self.check_results(turn)
+        in_doubt = self.info.in_doubt if self.info else []
+        assert sorted(call.id for call in in_doubt) == sorted(world.in_doubt()), "the wrong calls are in doubt"
+        assert self.listed == ([self.info] if in_doubt else [])
         assert world.returned <= world.stored.keys(), "a finished call has no result"
-        assert len({key for keys in world.keys.values() for key in keys}) == len(world.keys), "two calls share a key"
+        keys = [key for keys in world.keys.values() for key in keys]
+        assert len(set(keys)) == len(keys), "two calls share a key"
         assert not world.broken, world.broken
+
+    def check_results(self, turn):
+        world, told = self.world, results_in(turn.messages)
+        own = [label for calls in labelled(self.sent[turn.run_id][1]) for _, label in calls]
+        assert all(call_id in told for label in own for call_id in world.attempts_at(label)[:1])
+        if turn.status != "completed":
+            return
+        assert attempts_in(turn.messages).keys() >= {*own}
+        for call in (call for message in turn.messages for call in message.tool_calls):
+            tool, label, text = call.tool, call.params["label"], told[call.id]
+            if tool in DELEGATIONS:
+                assert text == f"answer to {label}" or text.startswith("ProviderError")
+                continue
+            if tool in TRANSFERS:
+                assert "now with" not in text or self.holder
+            elif tool in EXTERNAL:
+                assert text == f"given for {label}" or "denied" in text
+            elif OPTIONS[tool].get("idempotent") and tool not in TIMING_OUT:
+                assert "outcome is unknown" not in text
+            assert call.id not in world.approved or world.runs[call.id] or "unknown" in text or call.id in world.settled
+            assert (call.id in world.edited) == ('"edited": true' in text)
 
     def teardown(self):
         try:
@@ -469,7 +548,7 @@ class Promises(RuleBasedStateMachine):
 
     def finish(self):
         """Whatever has happened, the last run can be brought to its end, and `state` has lost no update."""
-        for _ in range(6):
+        for _ in range(20):
             if self.info and self.info.status == "unfinished":
                 self.resume(NO_FAULT)
             self.decide([True] * len(self.pending()), 1, NO_FAULT)
@@ -485,15 +564,14 @@ class Promises(RuleBasedStateMachine):
                 return await runtime.run("state", session_id=SESSION)
 
         state = anyio.run(read_state, backend=self.backend)
-        finished = [label for label, data in self.world.stored.items() if f"did {label}" in str(data)]
-        assert set(state.get("calls", ())) >= {x for x in finished if x.partition(".")[0] not in self.dropped}
-        assert not any(label.partition(".")[0] in self.dropped for label in state.get("calls", ()))
-        assert all(self.world.runs[label] >= state["calls"].count(label) for label in state.get("calls", ()))
+        world, counted = self.world, state.get("calls", [])
+        assert {*counted} >= {call_id for call_id in world.returned if world.run_of[call_id] not in self.dropped}
+        assert not any(world.run_of[call_id] in self.dropped for call_id in counted)
+        assert all(world.runs[call_id] >= counted.count(call_id) for call_id in counted)
         # Each round is counted once, however often it was replayed. A closed run may not have reached them all.
         counts = {"completed": 0, "closed": 0}
         for turn in self.turns:
-            plan = self.sent[turn.run_id][1]["rounds"]
-            counts[turn.status] += len(plan) + sum(len(DELEGATIONS.get(tool, ())) for tools in plan for tool in tools)
+            counts[turn.status] += world.rounds[turn.run_id]
         if "ProviderError" not in str([data["error"] for data in self.world.stored.values()]):
             assert counts["completed"] <= state.get("rounds", 0)
         assert state.get("rounds", 0) <= sum(counts.values())

@@ -1,11 +1,6 @@
-"""Agents whose model, tools and store know what really happened, and can fail at any chosen moment.
-
-A message is a JSON plan: `{"id": ..., "rounds": [[tool, ...], ...]}`. The model calls each round's
-tools together and then answers. Every call has a label of its own, by which it is followed.
-"""
+"""Agents whose model, tools and store know what really happened, and can fail at any chosen moment."""
 
 import json
-import re
 import threading
 from collections import Counter, defaultdict
 from contextlib import suppress
@@ -14,59 +9,31 @@ import anyio
 from anyio.lowlevel import checkpoint
 
 from openagents import Final, LeaseLost, ProviderError, Reply, Runtime, StoreError, ToolCall, ToolError
+from tests.promises.plans import faults_of, outstanding, plan_in
 
+SESSION = "s"
 OPTIONS = {
     "charge": {},
     "explode": {},
     "lookup": {"idempotent": True},
     "refund": {"approval": True},
     "reserve": {"approval": True, "idempotent": True},
+    "wire": {},
+    "miss": {},
+    "book": {"idempotent": True, "retries": 0},
 }
+# The first call of these with a label times out. "miss" does so before it acts, and the others after.
+TIMING_OUT = ("wire", "miss", "book")
 EXTERNAL = {"question": {"external": True}}
 # A call of one of these has a sub-agent make these rounds of calls.
-DELEGATIONS = {"delegate": [["charge", "lookup"]], "escalate": [["charge", "refund"], ["reserve"]]}
+DELEGATIONS = {"delegate": [["charge", "lookup"]], "escalate": [["wire", "refund"], ["reserve"]]}
 TRANSFERS = ["transfer_to_billing", "transfer_to_tech"]
 TOOLS = [*OPTIONS, *DELEGATIONS]
 
 
-def labelled(plan):
-    """The plan's rounds, as (tool, label) pairs."""
-    rounds = enumerate(plan["rounds"])
-    return [[(tool, f"{plan['id']}.{i}.{j}") for j, tool in enumerate(tools)] for i, tools in rounds]
-
-
-def plan_in(message):
-    """None unless the message begins a turn. After a rewind or a settlement, a note comes before the plan."""
-    last_line = message.text.rpartition("\n")[2]
-    return json.loads(last_line) if message.role == "user" and last_line.startswith('{"id"') else None
-
-
-def faults_of(messages):
-    """Why a model's server would refuse these messages."""
-    faults, waiting, seen = [], [], set()
-    for message in messages:
-        if message.role == "tool":
-            if message.call_id not in waiting:
-                faults.append(f"a result for no open call: {message}")
-            waiting = [call_id for call_id in waiting if call_id != message.call_id]
-            continue
-        faults += [f"no result for {call_id}" for call_id in waiting]
-        waiting = [call.id for call in message.tool_calls]
-        faults += [f"the id {call_id!r} is empty or reused" for call_id in waiting if not call_id or call_id in seen]
-        seen.update(waiting)
-    return faults + [f"no result for {call_id}" for call_id in waiting]
-
-
 def results_in(messages):
-    """What the model is told of each call, by its label."""
-    labels = {call.id: call.params["label"] for message in messages for call in message.tool_calls}
-    return {labels[message.call_id]: message.text for message in messages if message.call_id in labels}
-
-
-def settled_in(messages):
-    """The labels of the calls in doubt that a note says did take effect."""
-    notes = "\n".join(message.text for message in messages if message.role == "user")
-    return set(re.findall(r"It did take effect, with this result: did ([\w.]+)", notes))
+    """What the model is told of each call, by its id."""
+    return {message.call_id: message.text for message in messages if message.role == "tool"}
 
 
 async def generator(context):
@@ -114,15 +81,21 @@ TARGETS = {"billing": stepwise, "tech": forking}
 
 
 class World:
-    """What outlives every process. `broken` gathers broken promises, since the engine would catch an assertion."""
+    """What outlives every process. `broken` gathers broken promises, since the engine would catch an assertion.
+
+    Calls go by their ids. `acted` are those that took effect, and `waived` those whose repeat a person approved.
+    """
 
     def __init__(self):
         self.broken = []
         self.runs = Counter()
-        self.keys = defaultdict(set)
+        self.keys = defaultdict(set)  # an idempotent call shares its own with its repeats, until one has finished
         self.returned = set()  # calls that finished in a process which could still write
         self.approved, self.edited = set(), set()
-        self.started, self.stored, self.answered = set(), {}, set()
+        self.acted, self.settled, self.waived = set(), set(), set()
+        self.started, self.stored, self.repeats, self.answered = {}, {}, {}, set()
+        self.run_of = {}
+        self.rounds = Counter()  # by run id, the replies that had calls
         self.histories = {}
         self.tickets = 0
 
@@ -134,25 +107,74 @@ class World:
         if not condition:
             self.broken.append(promise)
 
+    def attempts_at(self, label):
+        return [call_id for call_id, call in self.started.items() if call["params"]["label"] == label]
+
+    def is_unknown(self, call_id):
+        return call_id not in self.stored or self.stored[call_id].get("outcome") == "unknown"
+
+    def in_doubt(self):
+        unsafe = {name for name, options in OPTIONS.items() if not options.get("idempotent")}
+        unknown = {key for key, call in self.started.items() if call["tool"] in unsafe and self.is_unknown(key)}
+        return unknown - self.settled - self.waived
+
+    def keeping_their_keys(self):
+        """The idempotent calls of which no attempt has finished."""
+        return {
+            call_id
+            for call_id, call in self.started.items()
+            if OPTIONS.get(call["tool"], {}).get("idempotent")
+            and all(map(self.is_unknown, self.attempts_at(call["params"]["label"])))
+        }
+
     def check_messages(self, messages):
         self.broken += faults_of(messages)
-        for label, text in results_in(messages).items():
-            if label in self.returned:
+        labels = {call.id: call.params["label"] for message in messages for call in message.tool_calls}
+        for call_id, text in results_in(messages).items():
+            label = labels.get(call_id)
+            if call_id in self.returned:
                 self.expect(f"did {label}" in text, f"{label} finished, but the model is told: {text}")
             if "before it ran" in text or "denied" in text:
-                self.expect(not self.runs[label], f"{label} ran, but the model is told: {text}")
+                self.expect(not self.runs[call_id], f"{label} ran, but the model is told: {text}")
             if f"did {label}" in text:
-                self.expect(self.runs[label], f"{label} never ran, but the model is told that it did")
+                has_acted = self.acted.intersection(self.attempts_at(label))
+                self.expect(has_acted, f"{label} never acted, but the model is told that it did")
+
+    def check_call(self, call_id, earlier, label, options, key):
+        """It is about to run, after the `earlier` calls with its label."""
+        self.expect(call_id not in self.stored, f"{label} ran after its result was stored")
+        self.expect(not options.get("approval") or call_id in self.approved, f"{label} ran unapproved")
+        if options.get("idempotent"):
+            finished = sum(not self.is_unknown(each) for each in earlier)
+            self.keys[label, finished].add(key)
+            self.expect(len(self.keys[label, finished]) == 1, f"the idempotency key of {label} changed")
+        else:
+            self.keys[call_id].add(key)
+            self.expect(not self.runs[call_id], f"{label} was run again")
+            self.expect(self.in_doubt().isdisjoint(earlier), f"{label} was repeated while it was in doubt")
+            self.expect(self.acted.intersection(earlier) <= self.waived, f"{label} was paid twice without a decision")
 
     def saw_stored(self, records, durable):
         for record in records:
             data = json.loads(record.data)
+            call_id = data.get("call", {}).get("id")
             if record.kind == "start" and durable:
-                self.started.add(data["call"]["params"]["label"])
+                self.started[call_id] = data["call"] | {"key": (record.run_id, data["key"])}
+                self.run_of[call_id] = record.run_id
+            elif record.kind == "void" and data.get("start"):
+                self.started = {k: x for k, x in self.started.items() if x["key"] != (record.run_id, data["key"])}
             elif record.kind == "result":
-                self.stored[data["call"]["params"]["label"]] = data
+                self.stored[call_id] = data
+            elif record.kind == "pending":
+                self.repeats[call_id] = repeats = {*data.get("repeats", ())}
+                self.expect(repeats <= self.in_doubt() | self.settled, f"{data['call']} repeats no call in doubt")
+            elif record.kind == "decision" and data["call_id"] in self.approved and not data.get("implied"):
+                self.waived |= self.repeats[data["call_id"]]
+            elif record.kind == "settle":
+                self.settled.add(call_id)
             elif record.kind == "ask":
                 self.answered.add(data["reply"]["text"])
+                self.rounds[record.run_id] += bool(data["reply"].get("tool_calls"))
 
 
 class Process:
@@ -206,35 +228,35 @@ class Process:
             world.check_messages(messages)
         asked = [index for index, message in enumerate(messages) if plan_in(message)]
         plans = [plan_in(messages[index]) for index in asked]
-        rounds, done = labelled(plans[-1]), results_in(messages[asked[-1] :])
         world.histories[plans[-1]["id"]] = [plan["id"] for plan in plans[:-1]]
-        number = next((i for i, calls in enumerate(rounds) if any(label not in done for _, label in calls)), None)
-        text = f"answer to {plans[-1]['id']}" if number is None else f"round {number} of {plans[-1]['id']}"
+        calls, _ = outstanding(messages, OPTIONS)
+        step = f"step after {len(results_in(messages[asked[-1] :]))} results in" if calls else "answer to"
+        text = f"{step} {plans[-1]['id']}"
         world.expect(text not in world.answered, f"the model was asked again for its {text}")
         if await self._pass("model"):
             raise ProviderError("The model is down.")
-        calls = [] if number is None else rounds[number]
-        return Reply(text, [ToolCall(tool, {"label": label}, "reused") for tool, label in calls])
+        return Reply(text, [ToolCall(tool, params, "reused") for tool, params in calls])
 
     def _tool(self, name):
         world, options = self.world, OPTIONS.get(name, {})
 
-        async def invoke(label: str, context, edited: bool = False):
+        async def invoke(label: str, context, memo: str = "", edited: bool = False):
             await self._pass()
             world.expect(name not in EXTERNAL, f"{label} is external, and ran")
-            world.expect(edited == (label in world.edited), f"{label} ran with other arguments than were decided")
-            world.runs[label] += 1
-            world.keys[label].add(context.idempotency_key)
-            world.expect(label in world.started, f"{label} ran before its start was on disk")
-            world.expect(label not in world.stored, f"{label} ran after its result was stored")
-            world.expect(options.get("idempotent") or world.runs[label] == 1, f"{label} was repeated")
-            world.expect(len(world.keys[label]) == 1, f"the idempotency key of {label} changed")
-            world.expect(not options.get("approval") or label in world.approved, f"{label} ran unapproved")
+            world.expect(world.attempts_at(label), f"{label} ran before its start was on disk")
+            *earlier, call_id = world.attempts_at(label)
+            world.expect(edited == (call_id in world.edited), f"{label} ran with other arguments than were decided")
+            world.check_call(call_id, earlier, label, options, context.idempotency_key)
+            world.runs[call_id] += 1
+            if name != "miss" or earlier:
+                world.acted.add(call_id)
             for _ in range(int(label[-1]) % 2 * 3 + 1):  # so that siblings finish out of order
                 await self._pass()
-            context.state["calls"] = [*context.state.get("calls", ()), label]
+            if name in TIMING_OUT and not earlier:
+                raise TimeoutError
+            context.state["calls"] = [*context.state.get("calls", ()), call_id]
             if not self.dead:
-                world.returned.add(label)
+                world.returned.add(call_id)
             if name == "explode":
                 raise ToolError(f"did {label}, badly")
             return f"did {label}"
@@ -243,7 +265,8 @@ class Process:
 
     def _delegation(self, name):
         async def invoke(label: str, context):
-            return await context.run_agent("deputy", json.dumps({"id": label, "rounds": DELEGATIONS[name]}))
+            plan = {"id": label, "rounds": DELEGATIONS[name], "rewords": name == "escalate"}
+            return await context.run_agent("deputy", json.dumps(plan))
 
         return invoke
 
@@ -268,5 +291,6 @@ class FaultyStore:
         if fails:
             raise StoreError("The disk is full.")
         self._store.append(session_id, owner, records, durable)
-        world.saw_stored(records, durable)
+        if session_id == SESSION:
+            world.saw_stored(records, durable)
         process.moment()

@@ -2,8 +2,7 @@
 
 from collections import Counter, defaultdict
 
-from tests.promises.world import faults_of
-from tests.soak.model import attempts_in
+from tests.promises.plans import attempts_in, faults_of
 from tests.soak.worker import PAYMENTS, WINDOW, agents_of, pattern_of
 
 

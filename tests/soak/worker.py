@@ -14,7 +14,7 @@ from itertools import count
 import anyio
 
 from openagents import RunClosed, Runtime, SessionError, SessionPaused
-from tests.promises.world import faults_of, plan_in
+from tests.promises.plans import faults_of, plan_in
 from tests.soak.deciding import decide, is_edited, settle
 from tests.soak.model import reply_to
 
@@ -55,7 +55,7 @@ def configs_for(pattern, witness):
         plans = [plan for message in request.messages if (plan := plan_in(message))]
         witness.note("asked", plans[-1]["id"], " ".join(plan["id"] for plan in plans[:-1]))
         await anyio.sleep(random.uniform(0, 0.06))
-        return reply_to(request, pattern)
+        return reply_to(request, pattern, TOOLS)
 
     def travel():
         time.sleep(random.uniform(0, 0.06))

@@ -19,7 +19,8 @@ from openagents import (
 )
 from openagents.builtins.stores.in_memory import InMemoryStore
 from openagents.testing import call, scripted
-from tests.promises.world import faults_of, stepwise
+from tests.promises.plans import faults_of
+from tests.promises.world import stepwise
 
 pytestmark = pytest.mark.anyio
 
