@@ -13,10 +13,11 @@ from openagents.actions import Final, Steps
 from openagents.concurrency import threads
 from openagents.config.arguments import misfits
 from openagents.context import Context
+from openagents.engine.dispatch import act
 from openagents.engine.replay import Scope
 from openagents.engine.run import Run
 from openagents.engine.strays import Folded, Unoffered
-from openagents.engine.tools import Call, act
+from openagents.engine.tools import Call
 from openagents.errors import Pause, ToolError, sole, suggest
 from openagents.journal.records import Effect, Result, Start, as_text
 from openagents.messages import ToolCall

@@ -13,12 +13,12 @@ from openagents.actions import Final, Steps
 from openagents.concurrency.threads import blame, call
 from openagents.engine import memory
 from openagents.engine.approval import store_decisions
+from openagents.engine.dispatch import act
 from openagents.engine.failures import as_stop
 from openagents.engine.handoff import hand_off, is_due, passes_on_open_calls
 from openagents.engine.output import settle_answer
 from openagents.engine.replay import since
 from openagents.engine.run import Run, failure
-from openagents.engine.tools import act
 from openagents.errors import HandedOff, OpenAgentsError, Pause, SessionError
 
 

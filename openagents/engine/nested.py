@@ -9,11 +9,11 @@ from openagents.concurrency.threads import call
 from openagents.context import Context, Engine, redirected
 from openagents.engine.answered import answer_with
 from openagents.engine.ask import ask
+from openagents.engine.dispatch import call_tool
 from openagents.engine.handoff import note_transfer
 from openagents.engine.loop import live
 from openagents.engine.replay import Scope
 from openagents.engine.run import Run
-from openagents.engine.tools import call_tool
 from openagents.errors import ConfigError, LimitExceeded, Pause, suggest
 from openagents.journal.records import LABELS, Answer, Once, SubAgent, through_json
 from openagents.messages import Message

@@ -1,4 +1,4 @@
-"""Tool calls. A call's start is on disk before its tool runs, and its result is recorded after.
+"""One tool call. Its start is on disk before its tool runs, and its result is recorded after.
 
 So a call with a `Start` and no `Result` may have run, and `Call._admit` runs it again only if `_is_safe_to_repeat`.
 """
@@ -9,17 +9,14 @@ import time
 from collections.abc import Callable, Collection, Mapping, Sequence
 from copy import deepcopy
 from dataclasses import dataclass, replace
-from itertools import groupby, pairwise
 from typing import Any
 
 import anyio
-from anyio.lowlevel import checkpoint
 from pydantic import ValidationError
 
-from openagents.actions import Continue
 from openagents.concurrency.figures import OwnFigures
 from openagents.concurrency.threads import on_this_loop
-from openagents.context import Context, ToolResult
+from openagents.context import Context
 from openagents.engine.approval import approved_arguments, imply_approval, put_up, refuse_edit, store_decisions, strand
 from openagents.engine.attempts import Failed, invoke, name_only
 from openagents.engine.decisions import not_allowed
@@ -29,108 +26,16 @@ from openagents.engine.repeats import Repeat, lent_seed, repeat_in
 from openagents.engine.replay import Scope, since
 from openagents.engine.results import as_result
 from openagents.engine.run import Run, failure
-from openagents.engine.strays import Unoffered, name_if_stray
+from openagents.engine.strays import Unoffered
 from openagents.errors import OpenAgentsError, Pause, Refused, ToolError, describe, sole, suggest
 from openagents.events import Event, EventData, EventName
 from openagents.journal.reader import UNKNOWN
-from openagents.journal.records import LABELS, Decision, Effect, Pending, Result, Start, Void, through_json
+from openagents.journal.records import Decision, Effect, Pending, Result, Start, Void, through_json
 from openagents.messages import Message, ToolCall, Usage
 from openagents.protocols import Tool
 from openagents.signatures import explain
 
 TELL_OF_REPEATS = 5  # identical calls in a row, with the same result
-
-
-async def call_tool(context: Context, tool: str, params: dict[str, Any]) -> Any:
-    [result] = await call_tools(context._run, context._current_scope(), [ToolCall(tool, params)])
-    if result["error"] is not None:
-        raise ToolError(result["error"], outcome=result.outcome)
-    return result["result"]
-
-
-async def act(run: Run, scope: Scope, action: Continue | ToolCall | list[ToolCall]) -> Any:
-    """Do what a pattern yielded. Returns what it is sent back: the results, or the cancellation that cut them off."""
-    try:
-        if isinstance(action, Continue):
-            return await checkpoint()
-        if isinstance(action, ToolCall):
-            return (await call_tools(run, scope, [action]))[0]
-        return await call_tools(run, scope, action)
-    except anyio.get_cancelled_exc_class() as cancellation:
-        return cancellation
-
-
-async def call_tools(run: Run, scope: Scope, wanted: list[ToolCall]) -> list[ToolResult]:
-    """Run the calls side by side, apart from sequential ones. One call's failure or pause cancels no other."""
-    kinds = [getattr(call, "settled_by", Call) for call in wanted]  # `answer_with` brings its own
-    wanted = [ToolCall(x.tool, through_json(x.params), x.id, x.provider_id, x.malformed) for x in wanted]
-    effects = await scope.effects(*[(LABELS["tool"].format(x.tool), [x.params, x.malformed]) for x in wanted])
-    _identify(run, scope, wanted, effects)
-    calls = [kind(run, scope, effect, call) for kind, effect, call in zip(kinds, effects, wanted, strict=True)]
-    _continue_streaks(scope, calls)
-    try:
-        if len(calls) == 1:
-            await calls[0].settle()
-        else:
-            _put_in_order(calls)
-            async with anyio.create_task_group() as tasks:
-                for call in calls:
-                    tasks.start_soon(call.settle)
-    finally:
-        results = [_for_pattern(call.result) for call in calls if call.result]
-        if scope.role == "pattern":
-            run.context.tool_results.extend(results)
-            run.context.messages.extend(filter(None, (call.message() for call in calls)))
-    for call in calls:
-        if isinstance(call.stopped, Exception):
-            raise call.stopped
-    if any(call.stopped for call in calls):
-        await scope.pause()
-    return results
-
-
-def _for_pattern(result: Result) -> ToolResult:
-    given = ToolResult(
-        tool_id=str(result.call.tool), params=result.call.params, result=result.result, error=result.error
-    )
-    given.call_id, given.outcome, given.shown = result.call.id, result.outcome, result.shown
-    return given
-
-
-def _identify(run: Run, scope: Scope, calls: list[ToolCall], effects: list[Effect]) -> None:
-    """Match calls to the model's open ones. The pattern's own get an id, and a message that makes them."""
-    open_calls, own = run.open_calls if scope.role == "pattern" else [], []
-    by_id = {call.id: call for call in open_calls}
-    for call, effect in zip(calls, effects, strict=True):
-        alike = (other for other in by_id.values() if (other.tool, other.params) == (call.tool, call.params))
-        match = by_id.get(call.id) or next(alike, None)
-        if run.stray_calls:
-            call.tool = name_if_stray(run, call, match)
-        if match:
-            call.id = by_id.pop(match.id).id
-        else:
-            call.id, call.provider_id = run.mint(effect.key), ""
-            own.append(call)
-    open_calls[:] = by_id.values()
-    if own and scope.role == "pattern":
-        run.context.messages.append(Message("assistant", tool_calls=own))
-
-
-def _put_in_order(calls: list["Call"]) -> None:
-    """A sequential call waits for those before it, and those after it wait for it."""
-    barrier: list[Call] = []
-    since_barrier: list[Call] = []
-    for call in calls:
-        call.ended = anyio.Event()
-        if call.tool and call.tool.sequential:
-            call.waits_for, barrier, since_barrier = [*barrier, *since_barrier], [call], []
-        else:
-            call.waits_for, call.beside = barrier, since_barrier
-            since_barrier.append(call)
-    for earlier, call in pairwise(calls):
-        if call.streak is earlier.streak and call.run.setup.limits.max_repeats:  # which needs the earlier result
-            call.waits_for = [*call.waits_for, earlier]
-            call.beside = ()
 
 
 @dataclass(slots=True)
@@ -144,17 +49,6 @@ class Streak:
     def add(self, result: Result) -> None:
         ending = result.text, result.outcome, [*result.attachments]
         self.ending, self.count = ending, self.count + 1 if ending == self.ending else 1
-
-
-def _continue_streaks(scope: Scope, calls: list["Call"]) -> None:
-    """A call continues the streak of the one before it, or of its place in the last list if this list is the same."""
-    groups = [(name, [*alike]) for name, alike in groupby(calls, lambda call: call.effect.key.rpartition(".")[0])]
-    if [name for name, _ in groups] != [streak.name for streak in scope.streaks]:
-        carried = [last for last in scope.streaks[-1:] if groups and last.name == groups[0][0]]
-        scope.streaks = carried + [Streak(name) for name, _ in groups[len(carried) :]]
-    for streak, (_, alike) in zip(scope.streaks, groups, strict=True):
-        for call in alike:
-            call.streak = streak
 
 
 class Call:
