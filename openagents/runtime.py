@@ -124,15 +124,14 @@ class Runtime:
         """Build from a JSON file, a dict, or what `load_config` returned."""
         return cls(source)
 
-    def clone(self, session: Any, *, side_effects: bool = True, hooks: Sequence[Any] = ()) -> "Runtime":
+    def clone(self, session: Any, *, side_effects: bool = True) -> "Runtime":
         """The same agents, built again to run in this process on another store. It closes only what it built.
 
         Without `side_effects` every tool is external, and no memory writes outside the session.
-        `hooks` follow each agent's own.
         """
-        return self._clone(session, side_effects, {}, hooks)
+        return self._clone(session, side_effects, {})
 
-    def _clone(self, session: Any, side_effects: bool, targets: dict[Any, Any], hooks: Sequence[Any] = ()) -> "Runtime":
+    def _clone(self, session: Any, side_effects: bool, targets: dict[Any, Any]) -> "Runtime":
         """`targets` has the copy of each `Agent` that is reached, since several agents may share one."""
 
         def target(given: Any) -> Any:
@@ -145,9 +144,8 @@ class Runtime:
             tools = [tool.model_copy(update={"external": True}) for tool in agent.tools]
             return agent.model_copy(update={"tools": tools, "handoffs": [*map(target, agent.handoffs)]})
 
-        local = load_config({"session": session, "hooks": [*hooks]})
+        local = load_config({"session": session})
         agents = self.config.agents if side_effects else [*map(without_effects, self.config.agents)]
-        agents = [agent.model_copy(update={"hooks": agent.hooks + local.agents[0].hooks}) for agent in agents]
         changes = {"session": local.session, "runner": local.runner, "subscribers": [], "agents": agents}
         clone = Runtime(self.config.model_copy(update=changes))
         if not side_effects:

@@ -4,6 +4,7 @@ They are known by their methods, so none of their libraries is imported.
 """
 
 import math
+import sys
 from collections.abc import Iterable
 from datetime import datetime, timedelta
 from typing import Any
@@ -24,6 +25,8 @@ def is_series(value: Any) -> bool:
 def towards_json(value: Any) -> Any:
     """Lists and dicts for what pydantic has no form for, or else its `str`."""
     kind = type(value)
+    if value is getattr(sys.modules.get("pandas"), "NA", None):
+        return None
     if (is_table(value) or is_series(value)) and (cells := math.prod(value.shape)) > MAX_CELLS:
         return {"left_out": f"A table of {cells} cells. The limit is {MAX_CELLS}: filter it, or take it in parts."}
     if hasattr(kind, "iloc") and is_table(value):
@@ -68,8 +71,9 @@ def _series(series: Any) -> Any:
 
 
 def _has_labels(data: Any) -> bool:
+    """Integers with no name are row numbers, which a filter or a sort leaves in any order."""
     index = data.index
-    return index.nlevels > 1 or index.name is not None or _cells(index) != [*range(len(index))]
+    return index.nlevels > 1 or index.name is not None or index.dtype.kind not in "iu"
 
 
 def _cells(column: Any) -> list[Any]:

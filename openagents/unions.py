@@ -11,7 +11,7 @@ from dataclasses import fields, is_dataclass
 from itertools import combinations
 from typing import Any
 
-from pydantic import BaseModel, TypeAdapter, ValidationError
+from pydantic import AliasChoices, AliasPath, BaseModel, TypeAdapter, ValidationError
 from pydantic.json_schema import GenerateJsonSchema
 from pydantic_core import InitErrorDetails, PydanticCustomError, to_jsonable_python
 from typing_extensions import is_typeddict
@@ -31,7 +31,8 @@ class Unions:
         self._whole = whole
         self.schema = schema
         self._definitions: dict[str, Schema] = schema.get("$defs", {})
-        self._groups = [*self._find_groups([schema], set())] if len(self._definitions) > 1 else []
+        self._groups = [*self._find_groups([schema], set())] if self._definitions else []
+        self._spellings: dict[str, dict[str, str]] = {}
         if not self._groups:
             return
 
@@ -40,6 +41,7 @@ class Unions:
         members = {name for group in self._groups for name in group}
         self._classes = {name: kind for name, kind in _classes(whole).items() if name in members}
         self._adapters = {name: adapter(kind) for name, kind in self._classes.items()}
+        self._spellings = {name: _spellings(kind, self._fields(name)) for name, kind in self._classes.items()}
         pairs = [pair for group in self._groups for pair in combinations(group, 2)]
         self._tagged = {name for pair in pairs if self._look_alike(*pair) for name in pair}
 
@@ -63,7 +65,7 @@ class Unions:
         return self._whole.validate_python(resolved)
 
     def _resolve(self, value: Any, schemas: list[Any], at: Location, is_json: bool) -> Any:
-        """The value with an instance in place of each tagged member. With none, it is the same object.
+        """The value with an instance for each member that pydantic could mistake. With none, it is the same object.
 
         Raises `ValidationError` if a part stands for no one member, or is invalid as the one that it stands for.
         """
@@ -76,7 +78,10 @@ class Unions:
 
         group = self._group(options)
         objects = [(name, schema) for name, schema in options if schema.get("type") == "object"]
-        if group:
+        dicts = [(name, schema) for name, schema in objects if name not in group]
+        if group and dicts and not any(self._resembles(name, value) for name in group):
+            objects = dicts
+        elif group:
             name = self._choose(value, group, at)
             objects = [(name, self._definitions[name])]
         elif len(objects) > 1:  # the type's own discriminator decides
@@ -86,7 +91,7 @@ class Unions:
         name = objects[0][0] if len(objects) == 1 else ""
         if name in self._tagged:
             value = {key: part for key, part in value.items() if key != self.tag}
-        parts = {key: self._resolve(x, _values(objects, key), (*at, key), is_json) for key, x in value.items()}
+        parts = {key: self._resolve(x, self._values(objects, key), (*at, key), is_json) for key, x in value.items()}
         resolved = value if _are_same(parts.values(), value.values()) else parts
         if not group or (adapter := self._adapters.get(name)) is None:
             return resolved
@@ -95,7 +100,9 @@ class Unions:
         except ValidationError as error:
             faults = [_fault(x["type"], x["msg"], (*at, *x["loc"]), x["input"]) for x in error.errors()]
             raise ValidationError.from_exception_data(name, faults) from None
-        return instance if name in self._tagged else resolved
+        has_catch_all = dicts or any(map(self._is_open, group))
+        would_be_mistaken = name in self._tagged or (has_catch_all and self._takes(name, self._spelled(name, value)))
+        return instance if would_be_mistaken else resolved
 
     def _choose(self, value: dict[str, Any], group: list[str], at: Location) -> str:
         """By its keys alone: that a value is invalid as one member does not make it another."""
@@ -104,8 +111,11 @@ class Unions:
             return named[0]
         telling = self._telling_keys(group)
         unnamed = [name for name in group if not (telling & value.keys() & self._fields(name).keys())]
-        fitting = [name for name in named or unnamed if self._takes(name, value.keys())]
-        complete = [name for name in fitting if self._required(name) - {self.tag} <= value.keys()]
+        closest = self._closest(value, named or unnamed)
+        if len(closest) == 1 and self._known(closest[0], value):
+            return closest[0]
+        fitting = [name for name in closest if self._takes(name, self._spelled(name, value))]
+        complete = [name for name in fitting if self._is_complete(name, value)]
         chosen = complete or fitting
         if len(chosen) == 1 or (chosen and all(map(self._is_dict, chosen))):
             return chosen[0]
@@ -119,12 +129,45 @@ class Unions:
         fault = _fault("union_member", f"This must be one of {', '.join(chosen or group)}. {advice}", at, value)
         raise ValidationError.from_exception_data("union", [fault])
 
+    def _closest(self, value: dict[str, Any], group: list[str]) -> list[str]:
+        """The members that have each of the value's keys that any of them has."""
+        if any(self._is_open(name) and self._is_complete(name, value) for name in group):
+            group = [name for name in group if self._is_open(name) or self._resembles(name, value) or not value]
+        known = {name: self._known(name, value) for name in group}
+        wanted = set[str]().union(*known.values())
+        closest = [name for name in group if known[name] == wanted]
+        return closest or [name for name in group if self._is_open(name) and known[name]]
+
+    def _resembles(self, name: str, value: dict[str, Any]) -> bool:
+        """Whether the value is meant as this member, though another would take any keys."""
+        known = self._known(name, value)
+        return bool(known) and (self._is_complete(name, value) or 2 * len(known) >= len(value))
+
+    def _known(self, name: str, value: dict[str, Any]) -> set[str]:
+        return value.keys() & {*self._fields(name), *self._spellings.get(name, ())}
+
+    def _is_complete(self, name: str, value: dict[str, Any]) -> bool:
+        return self._required(name) - {self.tag} <= self._spelled(name, value).keys()
+
+    def _spelled(self, name: str, value: dict[str, Any]) -> dict[str, Any]:
+        """The value with its keys as this member's schema spells them."""
+        spellings = self._spellings.get(name, {})
+        return {spellings.get(key, key): part for key, part in value.items()}
+
+    def _values(self, objects: list[tuple[str, Schema]], key: str) -> list[Any]:
+        schemas = []
+        for name, schema in objects:
+            spelled = self._spellings.get(name, {}).get(key, key)
+            schemas.append(schema.get("properties", {}).get(spelled, schema.get("additionalProperties")))
+        return schemas
+
     def _named(self, value: dict[str, Any], group: list[str]) -> list[str]:
         """The members that the value names, by fields whose values differ from member to member."""
-        given = self._telling_keys(group) & value.keys()
+        telling = self._telling_keys(group)
         named = []
         for name in group:
-            matches = [value[key] in allowed for key in given if (allowed := self._allowed(name, key))]
+            given = self._spelled(name, value)
+            matches = [given[key] in allowed for key in telling & given.keys() if (allowed := self._allowed(name, key))]
             if matches and all(matches):
                 named.append(name)
         return named
@@ -147,7 +190,10 @@ class Unions:
         return is_typeddict(self._classes.get(name))
 
     def _takes(self, name: str, keys: Iterable[str]) -> bool:
-        return bool(self._definitions[name].get("additionalProperties")) or self._fields(name).keys() >= {*keys}
+        return self._is_open(name) or self._fields(name).keys() >= {*keys}
+
+    def _is_open(self, name: str) -> bool:
+        return bool(self._definitions[name].get("additionalProperties"))
 
     def _fields(self, name: str) -> Schema:
         properties: Schema = self._definitions[name].get("properties", {})
@@ -185,11 +231,11 @@ class Unions:
 
     @staticmethod
     def _group(options: list[tuple[str, Schema]]) -> list[str]:
-        """The models among which pydantic would pick. None beside a discriminator, or a dict that takes the rest."""
+        """The models among which pydantic would pick, or between which and a dict. None beside a discriminator."""
         objects = [(name, schema) for name, schema in options if schema.get("type") == "object"]
-        are_models = all(name and "properties" in schema for name, schema in objects)
+        models = [name for name, schema in objects if name and "properties" in schema]
         has_discriminator = any("oneOf" in schema for _, schema in options)
-        return [name for name, _ in objects] if len(objects) > 1 and are_models and not has_discriminator else []
+        return models if len(objects) > 1 and not has_discriminator else []
 
     def _find_groups(self, schemas: list[Any], seen: set[tuple[int, ...]]) -> Iterator[list[str]]:
         options = self._options(schemas)
@@ -268,8 +314,19 @@ def _items(options: list[tuple[str, Schema]], index: int) -> list[Any]:
     return items
 
 
-def _values(objects: list[tuple[str, Schema]], key: str) -> list[Any]:
-    return [schema.get("properties", {}).get(key, schema.get("additionalProperties")) for _, schema in objects]
+def _spellings(kind: Any, properties: Schema) -> dict[str, str]:
+    """For each key under which a class takes a field, the one that its schema shows."""
+    config = getattr(kind, "model_config", None) or getattr(kind, "__pydantic_config__", {})
+    declared = kind.model_fields if issubclass(kind, BaseModel) else getattr(kind, "__pydantic_fields__", {})
+    spellings: dict[str, str] = {}
+    for name, field in declared.items():
+        alias = field.validation_alias or name
+        choices = alias.choices if isinstance(alias, AliasChoices) else [alias]
+        keys = [str(each.path[0]) if isinstance(each, AliasPath) else each for each in choices]
+        if config.get("populate_by_name") or config.get("validate_by_name"):
+            keys.append(name)
+        spellings |= dict.fromkeys(keys, next((key for key in keys if key in properties), name))
+    return spellings
 
 
 def _are_same(these: Iterable[Any], those: Iterable[Any]) -> bool:

@@ -119,7 +119,9 @@ class Question:
         if "llm" in self.arguments:
             self.models = models_for(self.arguments["llm"], run.agent.hosts[0])
             run.check_prices(self.models)
-        sender = Sender(self.context, self.models, self.instead, self.output, options, is_pattern, self.fold)
+        if run.replay.watch:
+            run.replay.watch.before_ask(run, key)
+        sender = Sender(self.context, key, self.models, self.instead, self.output, options, is_pattern, self.fold)
         try:
             while True:
                 request, reply = await sender.send(exchange, extra, tools)

@@ -39,7 +39,8 @@ async def act(run: Run, scope: Scope, action: Continue | ToolCall | list[ToolCal
 async def call_tools(run: Run, scope: Scope, wanted: list[ToolCall]) -> list[ToolResult]:
     """Run the calls side by side, apart from sequential ones. One call's failure or pause cancels no other."""
     kinds = [getattr(call, "settled_by", Call) for call in wanted]  # `answer_with` brings its own
-    wanted = [ToolCall(x.tool, through_json(x.params), x.id, x.provider_id, x.malformed) for x in wanted]
+    plain = scope.replay.plain
+    wanted = [ToolCall(x.tool, through_json(x.params, step=plain), x.id, x.provider_id, x.malformed) for x in wanted]
     effects = await scope.effects(*[(LABELS["tool"].format(x.tool), [x.params, x.malformed]) for x in wanted])
     _identify(run, scope, wanted, effects)
     calls = [kind(run, scope, effect, call) for kind, effect, call in zip(kinds, effects, wanted, strict=True)]

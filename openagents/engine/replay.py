@@ -15,10 +15,12 @@ import sniffio
 from anyio.lowlevel import cancel_shielded_checkpoint, checkpoint
 
 from openagents.engine.failures import as_error, as_failure
+from openagents.engine.watching import watch_of
 from openagents.errors import OpenAgentsError, Pause, ReplayError, StoreError, ToolError, sole
 from openagents.journal.doubts import Doubts
 from openagents.journal.reader import RunLog, parent_keys
 from openagents.journal.records import (
+    FIRST_FORMAT_WITH_TABLES,
     Ask,
     Cancelled,
     Decision,
@@ -29,6 +31,8 @@ from openagents.journal.records import (
     Start,
     Void,
     canonical,
+    plain,
+    plain_before_tables,
     through_json,
 )
 from openagents.journal.writer import Journal
@@ -134,6 +138,7 @@ class Replay:
 
     Attributes:
         expected: Recorded effects that have not been asked for again. Nothing new starts until it is empty.
+        plain: How the arguments of its effects become JSON, which is as when the run began.
         halted: An error that stops the run even if a plugin catches it.
         caught: The failures that were journaled because the pattern went on after them.
         waiting: The calls that await a decision, by their order in the run.
@@ -150,7 +155,9 @@ class Replay:
         self.may_act = True
         # Looked up once, since anyio's own look-ups would be a tenth of a call's cost.
         self.backend, self.current_task = anyio.lowlevel.current_token().backend_class, task_getter()
+        self.watch = watch_of(journal.session_id)
         self.recorded = log.effects if log else {}
+        self.plain = plain_before_tables if log and log.begin.format < FIRST_FORMAT_WITH_TABLES else plain
         self.decisions = log.decisions.copy() if log else {}
         self.new_decisions: list[Decision] = []
         self.unchecked: set[str] = set()
@@ -252,6 +259,12 @@ class Replay:
         unasked = next((effect.position for effect in self.expected.values()), math.inf)
         return min(unasked, next(iter(self._unserved.values()), math.inf)) < position
 
+    def skip_rest(self) -> None:
+        """For a replay that is being cancelled, so that no effect waits its turn behind one that will not come."""
+        self.expected.clear()
+        self._unserved.clear()
+        self.advance()
+
     def inside(self, effect: Effect) -> list[str]:
         return [key for key in self.expected if key.startswith(effect.key + "/")]
 
@@ -341,7 +354,7 @@ class Scope:
     def _key(self, wanted: Sequence[tuple[str, Any]], forked: bool) -> list[Effect]:
         replay, effects = self.replay, []
         for label, arguments in wanted:
-            name = digest(label if arguments is None else canonical([label, arguments]), 12)
+            name = digest(label if arguments is None else canonical([label, arguments], replay.plain), 12)
             self.counts[name] = self.counts.get(name, -1) + 1
             key = f"{self.key}/{name}.{self.counts[name]}"
             effects.append(effect := replay.recorded.get(key) or Effect(key, label, forked))
@@ -373,6 +386,8 @@ class Scope:
     ) -> F:
         """The effect's outcome. With `reenter`, an unfinished one replays the effects inside it."""
         replay = self.replay
+        if replay.watch:
+            await replay.watch.before_effect(replay, effect, live)
         if effect.outcome:
             await replay.serve(effect.outcome)
             if isinstance(effect.outcome, Failure):

@@ -14,6 +14,7 @@ from typing import Any
 
 from pydantic import BaseModel
 
+from openagents.concurrency.figures import note_returned
 from openagents.journal.records import MAX_DEPTH, Result, as_text, through_json
 from openagents.messages import Attachment, ToolCall
 from openagents.tables import is_series, is_table, towards_json
@@ -127,6 +128,7 @@ def _view(value: Any, gallery: Gallery) -> str | None:
     if (figure := _figure(value)) is None:
         return _attach_image(_image(value), gallery.attachments)
     if figure not in gallery.figures:
+        note_returned(getattr(figure, "figure", figure))  # a grid of seaborn's has one
         figure.savefig(file := io.BytesIO(), format="png", bbox_inches="tight")
         gallery.figures[figure] = _attach_image(file.getvalue(), gallery.attachments)
     return gallery.figures[figure]

@@ -11,6 +11,7 @@ from typing import Any, Literal, NoReturn
 import anyio
 
 from openagents.concurrency.bus import EventBus
+from openagents.concurrency.figures import forget_figures
 from openagents.concurrency.threads import blame, call
 from openagents.config.build import HOOK_ARGUMENTS, BuiltAgent, Hooks, Model
 from openagents.config.models import Limits
@@ -225,6 +226,7 @@ class Run:
         state.commit()
         if state.fault:
             raise state.fault
+        forget_figures(self.begin.nonce)
         self.context.messages, output = messages, through_json(output)
         await self.journal.end_turn(
             self.begin, "completed", output, messages, self.usage, state.snapshot, self.replay.doubts

@@ -14,10 +14,12 @@ from openagents.engine.fitting import sampled
 from openagents.engine.models import Exchange
 from openagents.engine.refusals import is_over_rate, is_refusal
 from openagents.engine.repair import Repairing
+from openagents.engine.replay import digest
 from openagents.engine.reshaping import reshaped
 from openagents.engine.run import Run
 from openagents.engine.window import bytes_in, size_of_request, size_of_tools, tokens_in
 from openagents.errors import ProviderError, public_text
+from openagents.journal.records import Sent, canonical
 from openagents.messages import Message, Reply, Request, ToolSpec, well_formed
 from openagents.outputs import OutputType
 
@@ -40,6 +42,7 @@ class Sender:
     """
 
     context: Context
+    ask_key: str
     models: list[Model]
     instead: list[Message] | None
     output: OutputType | None
@@ -189,7 +192,16 @@ class Sender:
         if self.fold:
             self.folded = [tool.name for tool in request.tools]
             request.tools = self.fold(request.tools)
+        if watch := self.run.replay.watch:
+            await watch.before_request(self.run, self._as_sent(request))
         return request
+
+    def _as_sent(self, request: Request) -> Sent:
+        models = [model.config.model for model in self.models]
+        tools = [[tool.name, tool.description, tool.parameters] for tool in request.tools]
+        options = {name: x for name, x in request.options.items() if name not in ("headers", "query")}  # keys
+        text = canonical([models, request.messages, tools, request.output_schema, options])
+        return Sent(ask_key=self.ask_key, digest=digest(text, 24), sample=self.run.sample)
 
 
 async def reviewed(context: Context, reply: Reply) -> Reply:

@@ -69,6 +69,7 @@ class Call:
         self.ended: anyio.Event | None = None  # only a call in a list of several has a task of its own
         self._began = time.perf_counter()
         self._start: Start | None = None  # of this attempt
+        self._figures = OwnFigures(run.begin.nonce, run.key)
 
     def message(self) -> Message | None:
         if self.result:
@@ -78,7 +79,7 @@ class Call:
     async def settle(self) -> None:
         effect, is_new = self.effect, self.effect.outcome is None
         try:
-            with OwnFigures():
+            with self._figures:
                 self.result = await self.scope.perform(effect, Result, self._live, reenter=self._is_safe_to_repeat())
             if is_new:
                 self.run.announce(self.result, effect.key, self.scope.span)
@@ -143,11 +144,14 @@ class Call:
                 value = await self._as_decided(decision)
             else:
                 tool, arguments = await self._admit_in_turn(context)
+                if self.waits_for:
+                    self._figures.begin()
                 inner.can_pause = self.scope.can_pause and tool.idempotent
                 value = await self._run_tool(tool, arguments, context)
             if inner.paused:  # the tool swallowed it
                 raise Pause
             result = await self._shown(value, context)
+            self._figures.succeed(has_image=any(x.media_type.startswith("image/") for x in result.attachments))
         except (ToolError, Refused) as error:
             exception = (error.exception if isinstance(error, Failed) else None) or error
             result = self._failed(error, exception)

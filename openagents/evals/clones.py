@@ -10,7 +10,7 @@ import anyio
 
 from openagents import Runtime
 from openagents.concurrency.threads import call, call_store
-from openagents.evals.comparing import Comparer, Ledger
+from openagents.evals.comparing import Comparer
 from openagents.evals.conversation import Conversation
 from openagents.evals.playback import Playback
 from openagents.evals.variants import Subject
@@ -30,10 +30,12 @@ async def current_session(key: str, is_current: Callable[[str], Awaitable[bool]]
 
 
 class Clones:
-    """They last until `closing` ends. With no `ledger`, the store holds no earlier experiment."""
+    """They last until `closing` ends. Unless it `is_stored`, the store holds no earlier experiment."""
 
-    def __init__(self, store: Any, ledger: Ledger | None, closing: AsyncExitStack) -> None:
-        self._store, self._ledger, self._closing = store, ledger, closing
+    def __init__(self, store: Any, is_stored: bool, closing: AsyncExitStack) -> None:
+        self._store = store
+        self._is_stored = is_stored
+        self._closing = closing
         self._runtimes: dict[tuple[Runtime, bool], Runtime] = {}
         self._comparers: dict[tuple[Runtime, bool], Comparer] = {}
 
@@ -41,25 +43,23 @@ class Clones:
         self, subject: Subject, session_id: str, metadata: Mapping[str, str], playback: Playback | None = None
     ) -> Conversation:
         clone = self._clone(subject.runtime, side_effects=playback is None)
-        return Conversation(Subject(clone, subject.agent_id), session_id, metadata, playback)
+        return Conversation(Subject(clone, subject.agent_id), session_id, metadata, playback, self._is_stored)
 
     async def is_current(self, subject: Subject, session_id: str, side_effects: bool = True) -> bool:
         """Whether the session is new, or has only requests that the agent would send today."""
-        records = await call_store(self._store, partial(self._store.read, session_id)) if self._ledger else []
+        records = await call_store(self._store, partial(self._store.read, session_id)) if self._is_stored else []
         return not records or await self._comparer(subject.runtime, side_effects).is_current(session_id, records)
 
     def _clone(self, runtime: Runtime, side_effects: bool) -> Runtime:
         if (runtime, side_effects) not in self._runtimes:
-            hooks = [self._ledger] if self._ledger else []
-            clone = runtime.clone(self._store, side_effects=side_effects, hooks=hooks)
+            clone = runtime.clone(self._store, side_effects=side_effects)
             self._closing.push_async_callback(close, clone)
             self._runtimes[runtime, side_effects] = clone
         return self._runtimes[runtime, side_effects]
 
     def _comparer(self, runtime: Runtime, side_effects: bool) -> Comparer:
-        assert self._ledger
         if (runtime, side_effects) not in self._comparers:
-            comparer = Comparer(runtime, self._ledger, side_effects)
+            comparer = Comparer(runtime, side_effects)
             self._closing.push_async_callback(close, comparer.runtime)
             self._comparers[runtime, side_effects] = comparer
         return self._comparers[runtime, side_effects]

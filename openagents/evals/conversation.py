@@ -1,6 +1,7 @@
 """One agent's session in an experiment. Its ids are the same every time, so the journal serves what was done."""
 
 from collections.abc import Mapping
+from contextlib import nullcontext
 from dataclasses import replace
 from itertools import pairwise
 from typing import Any
@@ -12,6 +13,7 @@ from openagents.evals.playback import NotRecorded, Playback
 from openagents.evals.variants import Subject
 from openagents.journal.reader import RunLog
 from openagents.journal.records import Ask, End, Start, Stop
+from openagents.runs.retracing import Watch
 
 ACCOUNT_STATUSES = (401, 402, 403)
 
@@ -35,11 +37,12 @@ class Conversation:
     """
 
     def __init__(
-        self, subject: Subject, session_id: str, metadata: Mapping[str, str], playback: Playback | None = None
+        self, subject: Subject, session_id: str, metadata: Mapping[str, str], playback: Playback | None, is_stored: bool
     ) -> None:
         self.runtime, self.agent_id, self.session_id = subject.runtime, subject.agent_id, session_id
         self.metadata = {**(playback.recording.metadata if playback else {}), **metadata}
         self.playback = playback
+        self._watching = Watch(session_id).watching if is_stored else nullcontext
         self.logs: list[RunLog] = []
         self.results: list[RunResult[Any]] = []
         self.is_reused = True
@@ -59,9 +62,10 @@ class Conversation:
         metadata = None if records or self.results else self.metadata
         attachments = self.playback.recording.attachments.get(len(self.results), []) if self.playback else []
         try:
-            result = await self.runtime.run_detailed(text, metadata=metadata, attachments=attachments, **options)
-            while self.playback and (decisions := self.playback.decisions(RunLog(result.records))):
-                result = await self.runtime.run_detailed(decisions=decisions, **options)
+            with self._watching():
+                result = await self.runtime.run_detailed(text, metadata=metadata, attachments=attachments, **options)
+                while self.playback and (decisions := self.playback.decisions(RunLog(result.records))):
+                    result = await self.runtime.run_detailed(decisions=decisions, **options)
         except StoreError:
             raise  # the experiment's own trouble, and no fault of the agent's
         except (OpenAgentsError, NotRecorded) as error:

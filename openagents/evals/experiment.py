@@ -17,7 +17,6 @@ from openagents.errors import describe, sole, suggest
 from openagents.evals.cases import Case, Cases, inputs, load_cases, own_fields
 from openagents.evals.checks import Called, Check, Judge, Score, Verdict, named_checks
 from openagents.evals.clones import Clones, close, current_session
-from openagents.evals.comparing import Ledger
 from openagents.evals.conversation import Conversation, Failed, Paused
 from openagents.evals.fingerprint import digest, fingerprint
 from openagents.evals.playback import Playback
@@ -118,8 +117,7 @@ class Experiment:
         self.traces, self.other_usage = Traces(), Usage()
         self.reused = dict.fromkeys(subjects, 0)
         self._tool_names = set[str]()
-        self._ledger = Ledger(self.store) if self.is_stored else None
-        self._clones = Clones(self.store, self._ledger, self.closing)
+        self._clones = Clones(self.store, self.is_stored, self.closing)
         # All before anything runs. Without a store each is new, since a memory may remember a session's id.
         helpers = [check.function.agent for check in checks.values() if isinstance(check.function, Judge)]
         helpers += [case["user"] for case in cases if isinstance(case.get("user"), Agent)]
@@ -191,7 +189,7 @@ class Experiment:
         helpers: list[Conversation] = []
         output, scores, errors = None, dict[str, Score](), []
         async with AsyncExitStack() as closing:
-            users = Clones(self.store, self._ledger, closing)  # each case may have its own, so it lasts one row
+            users = Clones(self.store, self.is_stored, closing)  # each case may have its own, so it lasts one row
             session_id = await current_session(trial.key, partial(self._is_current, trial, users))
             conversation = self._clones.open(self.subjects[trial.variant], session_id, metadata, playback)
             try:

@@ -5,6 +5,7 @@ It stands for what no request shows, such as what a tool would return today.
 
 import hashlib
 import inspect
+import marshal
 import re
 import sys
 import sysconfig
@@ -32,6 +33,7 @@ CONSTANTS = (str, bytes, int, float, complex, type(None), type(...), PurePath, E
 LIBRARIES = (*openagents.__path__, *map(sysconfig.get_path, ("stdlib", "purelib", "platlib")))
 CONFIG = ""  # the place of all that has no name
 MAX_DEPTH, MAX_KNOWN = 60, 256
+MANY = 1000  # items, from which on a list or a dict is read in bulk
 
 
 def digest(*values: Any) -> str:
@@ -157,6 +159,10 @@ class Walk:
             self._value((value.func, value.args, *sorted(value.keywords.items())))
         elif isinstance(value, staticmethod | classmethod | property):
             self._value(value.fget if isinstance(value, property) else value.__func__)
+        elif isinstance(value, dict) and len(value) >= MANY:
+            self._named([("keys", [*value]), ("values", [*value.values()])])
+        elif isinstance(value, list) and len(value) >= MANY:
+            self._many([*value])
         elif isinstance(value, dict):
             self._named((repr(key), item) for key, item in value.copy().items() if isinstance(key, CONSTANTS))
             self._named([("[]", tuple(pair for pair in value.copy().items() if not isinstance(pair[0], CONSTANTS)))])
@@ -169,6 +175,19 @@ class Walk:
                     self._named(x for x in vars(kind).items() if not x[0].startswith("__") or callable(x[1]))
         elif not isinstance(value, ModuleType):
             self._instance(value)
+
+    def _many(self, items: list[Any]) -> None:
+        """Rows are read by column, so that a column which runs change takes no other along as state."""
+        keys = items[0].keys() if type(items[0]) is dict else None
+        if keys and all(type(row) is dict and row.keys() == keys for row in items):
+            self._named((repr(key), [row[key] for row in items]) for key in keys)
+            return
+        try:
+            # Later versions of the format depend on which of the items are one object.
+            whole: Any = hashlib.sha256(marshal.dumps(items, 2)).digest()
+        except ValueError:  # it is more than plain data
+            whole = tuple(items)
+        self._named([("[]", whole)])
 
     def _instance(self, value: Any) -> None:
         self._value(type(value))

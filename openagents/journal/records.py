@@ -1,7 +1,7 @@
 """A type for each kind of record, and the JSON values that records hold. docs/sessions.md gives the format."""
 
 import json
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from decimal import Decimal
 from typing import Any, ClassVar, Literal, TypeVar
@@ -15,6 +15,7 @@ from openagents.tables import in_full, towards_json
 
 FORMAT = 3
 FIRST_FORMAT_WITH_DOUBTS = 3
+FIRST_FORMAT_WITH_TABLES = 3
 MAX_DEPTH = 200
 MAX_BRIEFINGS = 16
 MAX_INT_BITS = 14_000  # Python reads no longer integer back from JSON
@@ -47,30 +48,6 @@ KEPT_EMPTY = ("tool", "malformed", "media_type")
 Announcement = tuple[EventName, EventData]
 
 
-def through_json(value: Any, depth: int = 0) -> Any:
-    """The value as it will be read back from a journal. What JSON has no form for becomes its `str`."""
-    if value is None or type(value) in (str, float, bool):
-        return value
-    if isinstance(value, int):
-        return int(value) if value.bit_length() < MAX_INT_BITS else str(Decimal(value))
-    if depth > MAX_DEPTH:
-        raise ValueError(f"it nests more than {MAX_DEPTH} levels, or contains itself")
-    if isinstance(value, dict):
-        return {_key(key): through_json(item, depth + 1) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        return [through_json(item, depth + 1) for item in value]
-    if isinstance(value, str | float):
-        return json.loads(json.dumps(value))
-    return through_json(plain(value), depth + 1)
-
-
-def _key(key: Any) -> str:
-    if type(key) is str:
-        return key
-    is_scalar = key is None or isinstance(key, str | int | float)
-    return str(*(json.loads(json.dumps({key: 0})) if is_scalar else plain({key: 0})))
-
-
 def plain(value: Any) -> Any:
     """One step towards JSON. Effect keys hash this form of messages, so it must never change."""
     if names := HASHED_FIELDS.get(type(value)):
@@ -79,7 +56,41 @@ def plain(value: Any) -> Any:
     return to_jsonable_python(in_full(value), fallback=towards_json)
 
 
-canonical = json.JSONEncoder(separators=(",", ":"), default=plain, sort_keys=True).encode
+def plain_before_tables(value: Any) -> Any:
+    """The form that the keys of a run hash if it began before `FIRST_FORMAT_WITH_TABLES`."""
+    if type(value) in HASHED_FIELDS:
+        return plain(value)
+    return to_jsonable_python(value, fallback=lambda odd: odd.tolist() if hasattr(odd, "tolist") else str(odd))
+
+
+def through_json(value: Any, depth: int = 0, step: Callable[[Any], Any] = plain) -> Any:
+    """The value as it will be read back from a journal. What JSON has no form for becomes its `str`."""
+    if value is None or type(value) in (str, float, bool):
+        return value
+    if isinstance(value, int):
+        return int(value) if value.bit_length() < MAX_INT_BITS else str(Decimal(value))
+    if depth > MAX_DEPTH:
+        raise ValueError(f"it nests more than {MAX_DEPTH} levels, or contains itself")
+    if isinstance(value, dict):
+        return {_key(key, step): through_json(item, depth + 1, step) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [through_json(item, depth + 1, step) for item in value]
+    if isinstance(value, str | float):
+        return json.loads(json.dumps(value))
+    return through_json(step(value), depth + 1, step)
+
+
+def _key(key: Any, step: Callable[[Any], Any]) -> str:
+    if type(key) is str:
+        return key
+    is_scalar = key is None or isinstance(key, str | int | float)
+    return str(*(json.loads(json.dumps({key: 0})) if is_scalar else step({key: 0})))
+
+
+def canonical(value: Any, step: Callable[[Any], Any] = plain) -> str:
+    return json.dumps(value, separators=(",", ":"), default=step, sort_keys=True)
+
+
 _readable = json.JSONEncoder(ensure_ascii=False, default=plain).encode
 
 
@@ -348,6 +359,16 @@ class Recovery(Entry):
 
     kind, durable = "recovery", True
     format: int
+
+
+@dataclass(kw_only=True)
+class Sent(Entry):
+    """In a run of `evaluate`, a request of the ask `ask_key`, and the `sample` by which it was made to fit."""
+
+    kind = "sent"
+    ask_key: str
+    digest: str
+    sample: Sample | None = None
 
 
 @dataclass(kw_only=True)

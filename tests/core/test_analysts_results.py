@@ -38,6 +38,15 @@ async def test_a_series_keeps_its_labels():
     assert "city,year,v" in message.text and "Oslo,1,1.0" in message.text and '"n": 2' in message.text
 
 
+async def test_a_filter_or_a_sort_does_not_change_the_shape():
+    pandas = pytest.importorskip("pandas")
+    table = pandas.DataFrame({"v": [0, 1, 1]})
+    assert await value_of([table.v[table.v > 0], table.v.sort_values(ascending=False)]) == [[1, 1], [1, 1, 0]]
+    assert await value_of(table[table.v > 0]) == [{"v": 1}, {"v": 1}]
+    assert await value_of([table.v.value_counts(), table.groupby("v").size()]) == [{"0": 1, "1": 2}] * 2
+    assert await value_of([table.v.set_axis([*"abc"])[:0], pandas.NA, pandas.NaT]) == [{}, None, None]
+
+
 @pytest.mark.parametrize("library", ["pandas", "polars"])
 async def test_a_table_says_what_it_left_out(library):
     frame = pytest.importorskip(library).DataFrame
@@ -86,9 +95,9 @@ async def test_a_tables_labels_gaps_and_times_are_kept():
     assert await value_of([days, [*days]]) == [["2030-01-01T00:00:00.000000001", None]] * 2
     totals = table.groupby("city").agg({"v": ["sum", "count"]})
     assert (await value_of(totals))[0] == {"city": "a", "v,sum": 0.5, "v,count": 1}
-    twins = pandas.DataFrame([[1, 2, b"\xff"]], columns=["index", "index", "raw"], index=[2020])
+    twins = pandas.DataFrame([[1, 2, b"\xff"]], columns=["index", "index", "raw"], index=["x"])
     [row] = await value_of(twins)
-    assert "ff" in row.pop("raw") and row == {"index.2": 2020, "index": 1, "index.1": 2}
+    assert "ff" in row.pop("raw") and row == {"index.2": "x", "index": 1, "index.1": 2}
 
 
 async def test_a_table_over_the_limit_is_not_passed_on_in_part():
@@ -143,6 +152,55 @@ async def test_each_call_draws_on_a_figure_of_its_own(pyplot, how):
     assert drawn == {1: [1], 2: [2]}
     assert pyplot.get_fignums() == before and pyplot.gcf() is mine and not mine.axes
     pyplot.close(mine)
+
+
+def plotting_agent(pyplot, seen, *replies):
+    def draw(height: int, then: str = ""):
+        pyplot.plot([height])
+        if then == "fail":
+            raise ValueError
+        if then == "bytes":
+            pyplot.savefig(file := io.BytesIO())
+            return file.getvalue()
+        return pyplot.gca() if then == "return" else "drawn"
+
+    def look():
+        figures = map(pyplot.figure, pyplot.get_fignums())
+        seen.append(sorted([line.get_ydata()[0] for line in figure.gca().lines] for figure in figures))
+
+    async def wait():
+        await anyio.lowlevel.checkpoint()
+
+    async def sketch(height: int):
+        pyplot.plot([height])
+
+    tools = [draw, look, wait, sketch, {"id": "gated", "impl": look, "approval": True}]
+    return Agent(llm=scripted(*replies), tools=tools)
+
+
+async def test_a_figure_that_is_left_open_is_there_for_the_runs_next_call(pyplot):
+    one, two, look = call("draw", height=1), call("draw", height=2), call("look")
+    for replies, expected in [
+        ([one, two, look], [[1, 2]]),
+        ([[one, look]], [[1]]),
+        ([one, [call("wait"), call("sketch", height=2)], look], [[1, 2]]),
+        ([[call("sketch", height=1), call("sketch", height=2)], look], [[1], [2]]),
+        ([one, call("draw", height=3, then="return"), two, look], [[2]]),
+        ([call("draw", height=3, then="bytes"), two, look], [[2]]),
+        ([call("draw", height=3, then="fail"), two, look], [[2]]),
+    ]:
+        seen = []
+        await plotting_agent(pyplot, seen, *replies, "done").run("go")
+        assert seen == [expected]
+
+
+async def test_it_outlasts_a_pause_and_no_other_run_sees_it(pyplot):
+    seen = []
+    agent = plotting_agent(pyplot, seen, call("draw", height=1), call("gated"), call("look"), "other", "done")
+    [waiting] = (await agent.run_detailed("go", session_id="s")).calls
+    await agent.run("go", session_id="other")
+    await agent.resume("s", {waiting.id: True})
+    assert seen == [[], [[1]]]
 
 
 IMPORTS_LATE = """

@@ -7,7 +7,7 @@ from typing import Annotated, Literal, TypedDict
 
 import jsonschema
 import pytest
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import AliasChoices, BaseModel, ConfigDict, Field
 
 from openagents import Agent, Final, OutputError
 from openagents.testing import call, scripted
@@ -74,6 +74,18 @@ class Either(BaseModel):
     parts: list["Both | Either"]
 
 
+class Anything(BaseModel):
+    model_config = ConfigDict(extra="allow")
+
+
+class Person(BaseModel):
+    model_config = ConfigDict(populate_by_name=True)
+
+    first_name: str = Field(alias="firstName")
+    last_word: Approve | Reject | None = Field(None, validation_alias=AliasChoices("lastWord", "word"))
+
+
+A1, FLIGHT = {"number": "A1", "price": 5}, Flight(number="A1", price=5)
 REJECT, REJECTED = {"kind": "Reject", "reason": "no"}, Reject(reason="no")
 # A type; an answer that is refused, and what the model is told; the answer that it then gives, and its value.
 ANSWERS = [
@@ -86,6 +98,13 @@ ANSWERS = [
     ),
     (NoFlight | Flight, {"number": "A1"}, "price: this is required", {}, NoFlight()),
     (Flight | NoFlight, {"flight": "A1"}, "one of Flight, NoFlight", {}, NoFlight()),
+    (Flight | dict, {"number": "A1", "price": "cheap"}, "price: ", A1, FLIGHT),
+    (dict | Flight, {"number": "A1", "cost": 5}, "price: this is required", A1, FLIGHT),
+    (list[Flight] | list[dict], [{"number": "A1"}], "price: this is required", [A1], [FLIGHT]),
+    (Flight | Anything, {"number": "A1"}, "price: this is required", {"kind": "Anything", "a": 1}, Anything(a=1)),
+    (Anything | Flight, {**A1, "price": -1, "seat": 1}, "price: ", {"kind": "Flight", **A1}, FLIGHT),
+    (Flight | NoFlight, {"number": "A1", "cost": 5}, "price: this is required", A1, FLIGHT),
+    (Flight | Approve, {"number": "A1", "reason": "no"}, "one of Flight, Approve", A1, FLIGHT),
     (Found | Missing, {"id": "x"}, "id: ", {"id": 1}, {"id": 1}),
     (Approve | Reject, {"reason": "no"}, '"kind": "Approve" or "Reject"', REJECT, REJECTED),
     (Approve | Reject | NoFlight, {"kind": "Maybe"}, '"kind": "Approve" or "Reject"', REJECT, REJECTED),
@@ -124,7 +143,22 @@ async def test_an_answer_is_the_member_that_the_model_meant_or_is_asked_for_agai
         jsonschema.validate({"value": given}, llm.requests[0].output_schema)
 
 
-async def test_so_is_a_tools_argument():
+async def test_the_one_member_that_is_clearly_meant_is_taken_at_once():
+    address = {"number": 5, "street": "Main", "city": "Oslo"}
+    for wanted, given, expected in [
+        (NoFlight | Approve | Flight, {**A1, "seat": 1}, FLIGHT),
+        (Flight | Person, {"first_name": "A"}, Person(first_name="A")),
+        (NoFlight | Person, {"first_name": "A", "word": REJECT}, Person(first_name="A", last_word=REJECTED)),
+        (dict | Flight, {**A1, "price": "5"}, FLIGHT),
+        (Flight | dict, address, address),
+        (Flight | dict, {}, {}),
+        (Flight | Anything, address, Anything(**address)),
+        (Flight | dict[str, Approve | Reject], {"a": REJECT}, {"a": REJECTED}),
+    ]:
+        assert await Agent(llm=scripted(json.dumps({"value": given}))).run("go", output_type=wanted) == expected
+
+
+async def test_a_tools_argument_is_the_member_that_the_model_meant_or_is_asked_for_again():
     got = []
     for wanted, refused, told, given, expected in ANSWERS:
         got.clear()

@@ -4,6 +4,7 @@ import signal
 import subprocess
 import sys
 from collections import Counter
+from types import SimpleNamespace
 
 import anyio
 import pytest
@@ -83,8 +84,10 @@ def reading_agent(place, read, llm, paid):
         await context.call_tool("pay")
         if place == "messages":
             context.messages.append(Message("user", read()))
-        if place == "sub-agent":
+        if place.startswith("sub-agent"):
             await context.call_tool("inner", {"task": "go"})
+        if place == "tool":
+            await context.call_tool("consult")
         async with anyio.create_task_group() as tasks:
             if place == "fork":
                 tasks.start_soon(context.ask, "other")
@@ -95,14 +98,34 @@ def reading_agent(place, read, llm, paid):
         if place == "hook" and len(request.messages) > 1:
             request.messages.append(Message("user", read()))
 
-    inner = Agent(id="inner", llm=llm, instructions=lambda context: read())
+    async def consult(context):
+        await context.ask("first")
+        return (await context.ask(read())).text
+
+    class Memory:
+        async def inject(self, context):
+            if place == "memory":
+                await context.ask(read())
+
+    def own_hook(request):
+        request.messages.append(Message("user", read()))
+
+    if place == "sub-agent's hook":
+        inner = Agent(id="inner", llm=llm, hooks=[SimpleNamespace(before_model=own_hook)])
+    else:
+        inner = Agent(id="inner", llm=llm, instructions=lambda context: read())
+    tools = [pay, inner, {"impl": consult, "read_only": True}]
     instructions = (lambda context: read()) if place == "instructions" else ""
-    return Agent(llm=llm, instructions=instructions, pattern=decide, tools=[pay, inner], hooks=[before_model])
+    return Agent(
+        llm=llm, instructions=instructions, pattern=decide, tools=tools, hooks=[before_model], memory=[Memory()]
+    )
 
 
 @pytest.mark.real
 @pytest.mark.anyio
-@pytest.mark.parametrize("place", ["instructions", "ask", "messages", "hook", "sub-agent", "fork"])
+@pytest.mark.parametrize(
+    "place", ["instructions", "ask", "messages", "hook", "sub-agent", "sub-agent's hook", "fork", "tool", "memory"]
+)
 async def test_rows_are_reused_only_while_their_requests_are_the_same(tmp_path, place):
     prompt, llm, paid, events = tmp_path / "prompt.txt", Model(), [], []
     agent = reading_agent(place, lambda: prompt.read_text(), llm, paid)
@@ -117,6 +140,62 @@ async def test_rows_are_reused_only_while_their_requests_are_the_same(tmp_path, 
     await agent.aclose()
     assert reused == [0, 1, 0, 1, 1] and len(paid) == 4
     assert not any(event.data["resumed"] for event in events)
+
+
+@pytest.mark.anyio
+async def test_a_row_with_an_ask_that_cannot_be_made_again_is_not_reused(tmp_path, monkeypatch):
+    async def consult(context):
+        return (await context.ask([Message("user", context.deps["prompt"])])).text
+
+    def prepare(job):
+        job.deps = {"prompt": os.environ["PROMPT"]}
+
+    for text in ("old", "new"):
+        monkeypatch.setenv("PROMPT", text)
+        agent = Agent(llm="mock", tools=[consult], prepare=prepare)
+        report = await evaluate(agent, [{"input": "/tool consult"}], store=tmp_path / "e.db")
+        assert text in report.rows[0]["output"]
+
+
+@pytest.mark.anyio
+async def test_a_row_is_compared_in_one_pass(tmp_path, capsys):
+    async def decide(context):
+        print(end="pass ")
+        for number in range(5):
+            await context.ask(str(number))
+        return Final("done")
+
+    for _ in range(2):
+        report = await evaluate(Agent(llm="mock", pattern=decide), cases_of("a"), store=tmp_path / "e.db")
+    assert report.reused["assistant"] == 1 and capsys.readouterr().out == "pass pass "
+
+
+@pytest.mark.real
+@pytest.mark.anyio
+@pytest.mark.parametrize("compaction", ["clear", "summarize"])
+async def test_a_row_that_was_made_to_fit_is_reused(tmp_path, compaction):
+    llm = {"provider": (model := Model(lambda text: "fine")), "context_window": 2000}
+    agent = Agent(llm=llm, runtime={"compaction": compaction})
+    cases = [{"input": [f"{number} " + "word " * 300 for number in range(10)]}]
+    reused = [(await evaluate(agent, cases, store=tmp_path / "e.db")).reused["assistant"] for _ in range(2)]
+    assert reused == [0, 1] and len(model.requests[-1].messages) < 19
+
+
+@pytest.mark.real
+@pytest.mark.anyio
+async def test_an_edit_of_a_long_list_gives_new_rows_and_a_count_in_it_does_not(tmp_path):
+    rows = [{"price": number, "hits": 0} for number in range(2000)]
+
+    def look() -> int:
+        rows[7]["hits"] += 1
+        return rows[7]["price"]
+
+    agent, outcomes = Agent(llm="mock", tools=[look]), []
+    for price in (1, 1, 2):
+        rows[7]["price"] = price
+        report = await evaluate(agent, [{"input": "/tool look"}], store=tmp_path / "e.db")
+        outcomes.append((report.rows[0]["output"], report.reused["assistant"]))
+    assert outcomes == [("1", 0), ("1", 1), ("2", 0)]
 
 
 @pytest.mark.anyio

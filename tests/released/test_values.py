@@ -10,7 +10,9 @@ from tests.released import values
 pytestmark = pytest.mark.anyio
 
 
-@pytest.mark.parametrize(("name", "amount"), [("scripts", 102), ("union", len("Approve"))])
+@pytest.mark.parametrize(
+    ("name", "amount"), [("scripts", 102), ("union", len("Approve")), pytest.param("tables", 4, marks=pytest.mark.real)]
+)
 async def test_it_resumes(name, amount):
     store = registry.get("session_store", "in_memory").target()
     store.acquire("s", "test")

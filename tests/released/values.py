@@ -9,7 +9,7 @@ from pathlib import Path
 import anyio
 from pydantic import BaseModel
 
-from openagents import Agent, Final, Reply, ToolCall, ToolError
+from openagents import Agent, Final, Message, Reply, ToolCall, ToolError
 
 RECORDS = Path(__file__).parents[1] / "fixtures" / "paused-values-v2.json"
 SCRIPTS = [
@@ -56,7 +56,24 @@ async def judges(context):
     yield Final("paid")
 
 
+async def file(data):
+    DID.append(len(data))
+
+
+async def analyses(context):
+    import pandas
+
+    table = pandas.DataFrame({"v": [1, 2]}, index=["a", "b"])
+    data = [table, table.v, pandas.Timestamp("2030-01-01 00:00:00.000000001"), pandas.NA]
+    example = [Message("assistant", tool_calls=[ToolCall("file", {"data": data}, "1")]), Message("user", "Well?")]
+    await context.ask(example)
+    yield ToolCall("file", {"data": data})
+    yield Final("paid")
+
+
 def agent_for(name, store="in_memory"):
+    if name == "tables":
+        return Agent(llm="mock", pattern=analyses, tools=[{"impl": file, "approval": True}], session=store)
     tools = [wire, sales, {"impl": pay, "approval": True}]
     if name == "scripts":
         return Agent(llm=coder, pattern="code_act", tools=tools, session=store)
@@ -64,7 +81,7 @@ def agent_for(name, store="in_memory"):
 
 
 async def record():
-    runs = {name: await agent_for(name).run_detailed("go", session_id="s") for name in ("scripts", "union")}
+    runs = {name: await agent_for(name).run_detailed("go", session_id="s") for name in ("scripts", "union", "tables")}
     RECORDS.write_text(json.dumps({name: run.records for name, run in runs.items()}, indent=1) + "\n")
 
 
