@@ -19,6 +19,7 @@ from typing_extensions import is_typeddict
 Schema = dict[str, Any]
 Location = tuple[str | int, ...]
 CLASS_MARK = "x-class"
+as_json = json.JSONEncoder(default=to_jsonable_python).encode
 
 
 class Unions:
@@ -276,7 +277,7 @@ def with_names(data: Any, value: Any, schema: Schema) -> Any:
 
 def _from_json(adapter: TypeAdapter[Any], value: Any, resolved: Any) -> Any:
     if resolved is value:
-        return adapter.validate_json(json.dumps(value, default=to_jsonable_python))
+        return adapter.validate_json(as_json(value))
     return adapter.validate_python(resolved, strict=False)  # or a strict date would not take its JSON form
 
 

@@ -4,6 +4,7 @@ import json
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from decimal import Decimal
+from functools import cache
 from typing import Any, ClassVar, Literal, TypeVar
 
 from pydantic_core import to_jsonable_python
@@ -88,7 +89,12 @@ def _key(key: Any, step: Callable[[Any], Any]) -> str:
 
 
 def canonical(value: Any, step: Callable[[Any], Any] = plain) -> str:
-    return json.dumps(value, separators=(",", ":"), default=step, sort_keys=True)
+    return _encoder(step).encode(value)
+
+
+@cache
+def _encoder(step: Callable[[Any], Any]) -> json.JSONEncoder:
+    return json.JSONEncoder(separators=(",", ":"), default=step, sort_keys=True)
 
 
 _readable = json.JSONEncoder(ensure_ascii=False, default=plain).encode
