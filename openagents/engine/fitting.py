@@ -11,13 +11,15 @@ from openagents.engine.replay import digest
 from openagents.engine.run import Run
 from openagents.engine.window import GONE, Line, Plan
 from openagents.errors import ProviderError
-from openagents.journal.records import FORMAT, Sample, Trim
+from openagents.journal.reader import parse
+from openagents.journal.records import FORMAT, Ask, Sample, Trim
 from openagents.messages import Message, Reply, Request
 
 Summarizer = Callable[[list[Message], str], Awaitable[str]]
 
 KEEP = 0.3  # of the room, after a compaction: rare and deep is what keeps the server's cache useful
 MAX_REPLY_ROOM, MIN_SUMMARY_CHARS = 8192, 400
+TURNS_SEARCHED = 8  # for a model's last answer, since a turn may have none
 LEFT_OUT = "[Earlier messages of this conversation are left out.]"
 TOO_LARGE = (
     "The instructions, the tools, the input and the prompt do not fit in llm.context_window ({} tokens). Send less."
@@ -32,7 +34,7 @@ class Fitting:
         corrections: How many of the last messages are about a reply that could not be used.
         fixed: The size of the system message and the tools, and `added` that of what hooks add.
         cap: The most tokens that the reply may have.
-        guesses: How many changes `trim` has that a refusal only suggested. With any, it is not journaled.
+        is_guess: Whether `trim` has a change that a refusal only suggested. It is then not journaled.
     """
 
     def __init__(
@@ -53,13 +55,13 @@ class Fitting:
         self.added = 0
         self.cap = cap
         self.summarize = summarize
-        self.guesses = 0
+        self.is_guess = False
         self.is_aside = turns[-1].name.startswith(ASIDE)
         self.may_compact = self.run.setup.limits.compaction != "off"
         trim = self.run.trim
         if not (trim and self.may_compact):
             trim = Trim(format=FORMAT, owner=self.run.key, repairs=trim.repairs if trim else {})
-        self.trim = self.opening = self._recorded = trim
+        self.trim = self.opening = self.recorded = trim
         self._applied: tuple[Trim, list[Message]] | None = None
 
     @property
@@ -160,10 +162,10 @@ class Fitting:
 
     async def record(self) -> None:
         """Journal `trim`, so that later asks, turns and resumes start from it."""
-        trim, before = self.trim, self._recorded
-        if trim is before or self.guesses:
+        trim, before = self.trim, self.recorded
+        if trim is before or self.is_guess:
             return
-        self.run.trim = self._recorded = trim
+        self.run.trim = self.recorded = trim
         self.run.journal.add(replace(trim, position=0))
         await self.run.replay.flush()
         if trim is not self.opening:
@@ -197,7 +199,21 @@ def short_name(model: Model) -> str:
     return digest(model.origin, 6)
 
 
-def sampled(before: Sample | None, model: Model, request: Request, reply: Reply, *, ends_streak: bool) -> Sample:
+async def largest_answered(run: Run, model: Model) -> int:
+    """In tokens. Older formats kept no such figure, so the usage of their last answers stands in."""
+    if run.sample and run.sample.largest:
+        return run.sample.largest.get(short_name(model), 0)
+    turns = () if run.key or run.journal.session_id is None else range(run.journal.turn + 1)[-TURNS_SEARCHED:]
+    asks = [parse(record, Ask) for turn in turns for record in await run.journal.read(turn, kind=Ask.kind)]
+    usages = [
+        x.own_usage or x.reply.usage for x in asks if (x.provider, x.model) == (model.provider, model.config.model)
+    ]
+    largest = max((usage.total_tokens - generated(usage) for usage in usages), default=0)
+    run.sample = replace(run.sample or Sample(0, 0), largest={short_name(model): largest})
+    return largest
+
+
+def sampled(before: Sample | None, model: Model, request: Request, reply: Reply) -> Sample:
     """What is known once this request has been answered."""
     sample = replace(before) if before else Sample(0, 0)
     size = window.size_of_request(request)
@@ -206,6 +222,4 @@ def sampled(before: Sample | None, model: Model, request: Request, reply: Reply,
         sample.tokens = max(min(counted, size + 1000), size // 8)
     name = short_name(model)
     sample.largest = sample.largest | {name: max(sample.largest.get(name, 0), round(window.tokens_in(size, sample)))}
-    if ends_streak:
-        sample.streak = None
     return sample

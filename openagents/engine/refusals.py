@@ -25,15 +25,17 @@ SETTINGS = r"temperature|top_[pk]|tool_choice|max_\w*tokens|api.key|credit|billi
 UNDER_ANY_STATUS = r"must alternate|\broles?\b.{0,40}(alternate|not supported)|image input|multi-?modal"
 MODERATED = r"flagged|moderation"
 # No wait helps a request that is larger than a whole minute's allowance.
-TOKEN_RATE = r"tokens per min|\bTPM\b|input_token_count"
+TOKEN_RATE = r"(?<!output )tokens per min|\bTPM\b|input_token_count"
 ERROR_CODE = re.compile(r"\(\d+\)")  # as in MiniMax's "context window exceeds limit (2013)"
+WORD = re.compile(r"[\w-]+", re.ASCII)
+NO_IDENTIFIER = re.compile(r"\D*|-?\d+k?(-?tokens?)?")
 NUMBER = r"(\d(?:[\d,]*\d)?)(k\b)?(?![\d,]*\d| ?(?:bytes|char|[kmg]i?b))"
 WINDOW_FORMS = (
     r"(?:\d|tokens) > ?" + NUMBER,
     r"(?:<=|at most|cannot exceed|less than) " + NUMBER,
     r"(?:context[ _](?:length|window|size)|n_ctx|max_model_len|maximum|limit)"
     r"(?:(?!exceeded|\bby\b|\bid\b|code|request|sent|given)\D){0,45}?" + NUMBER,
-    r"(?<![\d,])" + NUMBER + r"[ -](?:tokens? (?:limit|max|context|window)|maximum context)",
+    r"(?<![\d,])" + NUMBER + r"[ -](?:tokens? (?:limit|max|context|window)|maximum context|input tokens per)",
 )
 
 
@@ -62,7 +64,7 @@ def hinted(error: ProviderError) -> list[str]:
 
 def stated_window(error: ProviderError, request: Request) -> int | None:
     """The token limit in a server's own words. What it quotes from the request is not one."""
-    words = str(error).lower()
+    words = _without_identifiers(str(error))
     if "token" not in words:
         words = ERROR_CODE.sub("", words) if "context" in words else ""
     for form in WINDOW_FORMS:
@@ -79,8 +81,13 @@ def is_over_rate(error: ProviderError, request: Request, tokens: float) -> bool:
     return limit is not None and tokens > limit
 
 
+def _without_identifiers(text: str) -> str:
+    """The digits in an id or a model's name are no number."""
+    return WORD.sub(lambda word: word[0] if NO_IDENTIFIER.fullmatch(word[0]) else "", text.lower())
+
+
 def _words_of(request: Request) -> str:
     texts = [message.text for message in request.messages]
     calls = [call.params for message in request.messages for call in message.tool_calls]
     tools = [[tool.description, tool.parameters] for tool in request.tools]
-    return " ".join([*texts, as_text([calls, tools, request.output_schema])]).lower()
+    return _without_identifiers(" ".join([*texts, as_text([calls, tools, request.output_schema])]))

@@ -1,20 +1,21 @@
 """Repairs a request that a server refused. Every repair is a change to the run's `Trim`.
 
 A refusal may pass by itself, so an answer to a changed request does not prove that the change was needed. A change
-that takes something from the model is therefore a guess: it serves one ask, and the next is sent without it. It is
-journaled only after a streak of asks have needed the same. Every other one of those is first sent once more as it is,
-so that a server which fails the first few requests of each ask makes no streak.
+that takes something from the model is therefore a guess. It is never journaled, and each turn begins without it.
+The one guess that can be proven is a credible window: it is believed when the server states it in a second ask.
 """
 
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
 from openagents.engine import refusals, reshaping, window
-from openagents.engine.fitting import KEEP, Fitting, sampled, short_name
-from openagents.engine.models import generated
+from openagents.engine.fitting import KEEP, Fitting, Summarizer, largest_answered, sampled, short_name
+from openagents.engine.memory import ASIDE, Shown
+from openagents.engine.models import Exchange, generated
+from openagents.engine.standby import Slot, Standby
 from openagents.engine.window import GONE, NO_ATTACHMENTS, NO_REASONING, STUB, Line
 from openagents.errors import ProviderError
-from openagents.journal.records import Streak, Trim
+from openagents.journal.records import Sample, Trim
 from openagents.messages import Reply, Request
 
 # For each refusal of size in one ask: the part of the refused size to aim below, and the part of that to keep.
@@ -23,23 +24,58 @@ GUESSED_SHRINKING = [(1.0, 0.6), (0.35, KEEP), (0.05, KEEP), (0.005, 0)]
 HARMLESS = ("keys", "roles", "reasoning")  # these take nothing from the conversation, so a server's word is enough
 GUESSES = ["keys", "roles", "reasoning", "attachments"]
 LAST_GUESSES = ["keywords", "system role", "tool roles"]  # a server that does not need them is the worse for them
-NAMED_STREAK, UNNAMED_STREAK = 3, 5  # the asks that it takes, when the server names a cause and when it does not
 MIN_GUESSED_BYTES, HUGE_INPUT_BYTES = 2000, 1_000_000
 
 
 class Repairing(Fitting):
-    _shrinks = _resends = _refused_tokens = 0
-    _is_last_resort = False
-    _cause = ""  # what the latest refusal that led to a guess named, if anything
-    _status: int | None = None
-    _unrepaired: Trim | None = None  # as it was at the first refusal
+    _shrinks = 0
+    _was_resent = _is_last_resort = False
+    _stated = 0  # a credible window that this ask was refused for
+    _too_many = 0  # the tokens of the latest request that it shrank
+    _made_for = 0  # as `Standby.window`
     _uncut: Trim | None = None  # the guesses so far, before any of them took text away
     _turn_cuts: Iterator[dict[str, int]]
 
+    def __init__(
+        self,
+        exchange: Exchange,
+        turns: list[Shown],
+        corrections: int,
+        fixed: int,
+        cap: int | None,
+        summarize: Summarizer | None,
+        is_summary: bool,
+    ) -> None:
+        super().__init__(exchange, turns, corrections, fixed, cap, summarize)
+        self._name = short_name(self.model) + ASIDE * self.is_aside
+        self._slot = None if is_summary else Slot(self.run, self._name)
+        self._given = self._announced = self.trim  # before this ask's own guesses, and as observers know it
+        if (standby := self._standby()) and standby.held_by == self.run.begin.nonce:
+            self._adopt(standby)
+            self._announced = self.trim
+
+    @property
+    def _suspected(self) -> int | None:
+        """None unless the last answer took a guess."""
+        return self.run.sample.suspected.get(self._name) if self.run.sample and self._slot else None
+
+    def _standby(self) -> Standby | None:
+        return self._slot.get(self.recorded) if self._slot and not self.is_guess else None
+
+    def _adopt(self, standby: Standby) -> None:
+        self.trim = self._given = standby.trim
+        self.is_guess = True
+        self._made_for = standby.window
+
+    def _fall_back(self) -> bool:
+        """Use the guesses that were answered last time. False if that changes nothing."""
+        before = self.messages(), self.repairs
+        if standby := self._standby():
+            self._adopt(standby)
+        return before != (self.messages(), self.repairs)
+
     async def repair(self, request: Request, error: ProviderError) -> bool:
         """Change `trim` so that the server may take the request. False if nothing is left to try."""
-        self._unrepaired = self._unrepaired or self.trim
-        self._status = error.status
         self.measure(request)
         if error.context_overflow:
             return self.may_compact and await self._repair_size(request, error)
@@ -47,50 +83,65 @@ class Repairing(Fitting):
         named = next((kind for kind in hinted if self._needed(kind, request)), None)
         if named in HARMLESS:
             return self._try(hinted, request)
+        if self._fall_back():
+            return True
         if named:
-            is_oldest_first = refusals.says(error, refusals.TOO_MANY)
-            return self._resend() or self._counted(named, self._try(hinted, request, oldest_first=is_oldest_first))
+            return self._guessed(self._try(hinted, request, oldest_first=refusals.says(error, refusals.TOO_MANY)))
         if not refusals.invites_guesses(error) or ("attachments" in hinted and self.lines()[-1].message.attachments):
             return False
         has_guess = any(self._needed(kind, request) for kind in GUESSES) or self._has_lasted()
-        if not (has_guess or self.guesses or self._is_worth_shrinking()):
+        if not (has_guess or self.is_guess or self._is_worth_shrinking()):
             return False
-        return self._resend(at_least=1) or self._counted("", await self._guess(request))
+        return self._resend() or self._guessed(await self._guess(request))
 
     async def accept(self, request: Request, reply: Reply) -> None:
         """The server answered: keep what is proven, learn from its count, and undo any renaming of keys."""
         if "keys" in self.repairs:
             names = {plain: key for key, plain in reshaping.plain_names(request).items()}
             reply.tool_calls = [replace(x, params=reshaping.renamed(x.params, names)) for x in reply.tool_calls]
-        streak = self._longer_streak() if self.guesses and not self.is_aside else None
-        sample = self.run.sample = sampled(self.run.sample, self.model, request, reply, ends_streak=not self.is_aside)
-        if streak and streak.asks >= (NAMED_STREAK if self._cause else UNNAMED_STREAK):
-            self.guesses = 0
-            if streak.tokens:
-                self.learn_window(streak.tokens)
-                sample.largest[short_name(self.model)] = 0  # the server may once have taken more
-        elif self.guesses:
-            sample.streak = streak or sample.streak
-            self.announce_cuts(self._recorded)
-            await self._take_back(self._unrepaired or self.opening)
-        await self.record()
-        self._unrepaired = self._uncut = None
-        self._resends = self._refused_tokens = 0
+        self.run.sample = sampled(self.run.sample, self.model, request, reply)
+        stated = 0 if self._shrinks else self._stated
+        if stated and stated == self._suspected:
+            if self._made_for != stated:
+                self.trim = self.recorded
+            self.learn_window(stated)
+            self.is_guess = False
+        if self.is_guess:
+            # One refusal may be the only one, so the next ask tries again, unless it was as a real window's is.
+            is_held = bool(stated) or self._suspected is not None
+            self._set_aside(stated or self._too_many or self._suspected or 0, is_held=is_held)
+        else:
+            self._suspect(None)
+            await self.record()
+        self._was_resent = False
+        self._stated = self._too_many = 0
+
+    def _set_aside(self, tokens: int, *, is_held: bool) -> None:
+        self.announce_cuts(self._announced)
+        self._announced = self.trim
+        self._suspect(tokens)
+        if self._slot:
+            self._slot.put(Standby(self.recorded, self.trim, self._made_for, self.run.begin.nonce if is_held else ""))
+
+    def _suspect(self, tokens: int | None) -> None:
+        if self._slot is None:
+            return
+        sample = self.run.sample or Sample(0, 0)
+        suspected = {name: each for name, each in sample.suspected.items() if name != self._name}
+        if tokens is None:
+            self._slot.clear()
+        else:
+            suspected[self._name] = tokens
+        self.run.sample = replace(sample, suspected=suspected)
 
     async def give_up(self, error: ProviderError) -> None:
         """Take back what did not help. If the run's input can never be sent, later turns must not carry it."""
         if refusals.is_refusal(error):
-            await self._take_back(self.opening)
+            self.trim = self.opening
+            self.is_guess = False
+            await self.record()
             if self._is_input_too_large(error):
                 self.run.input_fault = "size"
-        elif self.guesses:
-            await self._take_back(self._unrepaired or self.opening)
-
-    async def _take_back(self, trim: Trim) -> None:
-        self.trim = trim
-        self.guesses = self._shrinks = 0
-        self._is_last_resort = False
-        await self.record()
 
     def _is_input_too_large(self, error: ProviderError) -> bool:
         if self.run.key or self.is_aside or self.run.last_ask:
@@ -102,27 +153,16 @@ class Repairing(Fitting):
             return window.tokens_in(size, self.run.sample) > tokens
         return size > HUGE_INPUT_BYTES
 
-    @property
-    def _streak(self) -> Streak | None:
-        return self.run.sample.streak if self.run.sample else None
-
-    def _longer_streak(self) -> Streak:
-        way, before = f"{self._status}:{self._cause}:{self.guesses}", self._streak
-        if before is None or before.way != way:
-            return Streak(way, 1, self._refused_tokens)
-        return Streak(way, before.asks + 1, min(before.tokens, self._refused_tokens))
-
-    def _resend(self, at_least: int = 0) -> bool:
-        """Whether to send the request again as it is, before the first guess."""
-        for_streak = self._streak.asks % 2 if self._streak and not self.is_aside else 0
-        if self.guesses or self._resends >= at_least + for_streak:
+    def _resend(self) -> bool:
+        """Whether to send the request once more as it is, before the first guess."""
+        if self.is_guess or self._was_resent:
             return False
-        self._resends += 1
+        self._was_resent = True
         return True
 
-    def _counted(self, cause: str, is_changed: bool) -> bool:
-        self._cause = cause
-        self.guesses += is_changed
+    def _guessed(self, is_changed: bool) -> bool:
+        self.is_guess |= is_changed
+        self._made_for = 0
         return is_changed
 
     async def _guess(self, request: Request) -> bool:
@@ -145,13 +185,13 @@ class Repairing(Fitting):
     def _with_attachments(self, trim: Trim) -> Trim:
         """Without the guesses at attachments, which did not help."""
         origin = self.model.origin
-        earlier = self.opening.repairs.get(origin, [])
+        earlier = self._given.repairs.get(origin, [])
         kept = [x for x in trim.repairs.get(origin, []) if x in earlier or not x.startswith(NO_ATTACHMENTS)]
         return replace(trim, repairs=trim.repairs | {origin: kept})
 
     def _has_lasted(self) -> bool:
         """Whether the refusals may go on from before: the last turn did not finish, or the last ask needed a guess."""
-        return self._streak is not None or any(turn.is_closed for turn in self.turns[-2:-1])
+        return self._suspected is not None or any(turn.is_closed for turn in self.turns[-2:-1])
 
     def _is_worth_shrinking(self) -> bool:
         if self.model.config.context_window and not self._has_lasted():  # the request was made to fit it
@@ -183,7 +223,7 @@ class Repairing(Fitting):
             held = self._attached(plan.older) or self._attached(plan.unseen)
             return held[: (len(held) + 1) // 2]
         held = self._attached([*sorted(plan.unseen, key=_attached_bytes, reverse=True), *reversed(plan.older)])
-        added = self.repairs[len(self.opening.repairs.get(self.model.origin, ())) :]
+        added = self.repairs[len(self._given.repairs.get(self.model.origin, ())) :]
         return held[: max(sum(each.startswith(NO_ATTACHMENTS) for each in added), 1)]
 
     def _attached(self, lines: Iterable[Line]) -> list[Line]:
@@ -210,35 +250,51 @@ class Repairing(Fitting):
 
     async def _repair_size(self, request: Request, error: ProviderError) -> bool:
         tokens = refusals.stated_window(error, request)
-        if tokens and not self._shrinks and self._is_credible(tokens):
+        if tokens and not (self._shrinks or self._stated) and await self._is_credible(tokens, error):
             if self.is_hopeless(tokens):
                 return False
-            self.learn_window(tokens)
-            if await self.make_room():
+            if await self._make_room_in(tokens):
                 return True
-        if self._resend():
+        if self._fall_back():
             return True
+        if (tokens or self.model.config.context_window) and self._suspected is None and self._resend():
+            return True  # it contradicts what is known
         sizes = [*map(_attached_bytes, self._attached(self.lines()))]
         is_bulky = not tokens and sum(sizes) > self.size()  # so the limit is more likely on bytes than on tokens
         if is_bulky and self._try(["attachments"], request, oldest_first=2 * sizes[-1] <= sum(sizes)):
-            return self._counted("bytes", True)
-        self._refused_tokens = int(window.tokens_in(self.size(), self.run.sample))
-        is_contradicted = tokens or self.model.config.context_window  # so its word counts for no more than none
-        return self._counted("" if is_contradicted else "size", await self._shrink(SHRINKING))
+            return self._guessed(True)
+        return self._guessed(await self._shrink(SHRINKING))
 
-    def _is_credible(self, tokens: int) -> bool:
-        """A window is not below a request that was answered, and it explains why this one was not."""
-        largest = self.run.sample.largest.get(short_name(self.model), 0) if self.run.sample else 0
-        return tokens >= largest and self.size() > self.room(tokens)
+    async def _is_credible(self, tokens: int, error: ProviderError) -> bool:
+        """A window is not below the configured one, or a request that was answered. It explains why this was not."""
+        if tokens < (self.model.config.context_window or 0) and not refusals.says(error, refusals.TOKEN_RATE):
+            return False
+        return self.size() > self.room(tokens) and tokens >= await largest_answered(self.run, self.model)
+
+    async def _make_room_in(self, tokens: int) -> bool:
+        """Fit a stated window. False if that changes nothing."""
+        is_changed = self._fall_back()
+        if self.size() > self.room(tokens):
+            is_changed |= await self.compact(self.room(tokens), KEEP)
+        if is_changed:
+            self._stated = tokens
+            if not self.is_guess:
+                self._made_for = tokens
+            self.is_guess = True
+        return is_changed
 
     async def repair_cut(self, request: Request, reply: Reply) -> bool:
         """Make room for a reply that met the end of the window. False if it met a cap, or no room can be made."""
+        total = reply.usage.total_tokens
         if not self.may_compact or self._shrinks > 2 or not self._met_window(request, reply):
             return False
         self._shrinks += 1
-        if not await self.compact(self.room(reply.usage.total_tokens), KEEP):
+        if not await self.compact(self.room(total), KEEP):
             return False
-        self.learn_window(reply.usage.total_tokens)
+        if total != self.known_window():
+            self._guessed(True)
+        if self.is_guess and self.exchange.said:  # the ask fails, and its resume needs the room
+            self._set_aside(self._suspected or 0, is_held=True)
         await self.record()
         return True
 
@@ -260,6 +316,9 @@ class Repairing(Fitting):
     async def _shrink(self, steps: list[tuple[float, float]]) -> bool:
         """Compact for a window that is smaller than this request, by an unknown amount."""
         size, least = self.size(), self.least_size()
+        if self._suspected and not self._shrinks:  # start from what was too much last time
+            size = min(size, max(int(window.size_for(self._suspected, self.run.sample)), 2 * least))
+        self._too_many = int(window.tokens_in(size, self.run.sample))
         if size - least < least / 4:  # little can be gained, so it is not worth several uploads
             self._shrinks = max(self._shrinks, len(steps) - 1)
         while self._shrinks < len(steps):

@@ -87,9 +87,9 @@ class Sender:
             cap = self.options.get("max_tokens") or model.config.max_tokens
             fixed = bytes_in(system) + size_of_tools(self.fold(tools) if self.fold else tools)
             has_prompt = bool(extra) and extra[0].role == "user"
-            return Repairing(exchange, turns, len(extra) - has_prompt, fixed, cap, summarize)
+            return Repairing(exchange, turns, len(extra) - has_prompt, fixed, cap, summarize, self.is_summary)
 
-        fitting = fit() if run.trim or model.window else None
+        fitting = fit() if run.trim or model.window or (run.sample and run.sample.suspected) else None
         try:
             while True:
                 run.check_budgets()
@@ -110,7 +110,7 @@ class Sender:
                 if fitting:
                     await fitting.accept(request, reply)
                 else:
-                    run.sample = sampled(run.sample, model, request, reply, ends_streak=self.instead is None)
+                    run.sample = sampled(run.sample, model, request, reply)
                 if self._is_empty(reply) and empty_replies < model.config.max_retries:
                     await exchange.discard()
                     exchange.announce_retry(ProviderError(EMPTY), empty_replies := empty_replies + 1, 0)

@@ -106,27 +106,20 @@ def as_text(value: Any) -> str:
 
 
 @dataclass
-class Streak:
-    """How many asks in a row were refused in the same `way`, and the fewest `tokens` that were too many."""
-
-    way: str
-    asks: int
-    tokens: int = 0
-
-
-@dataclass
 class Sample:
     """What a conversation's answers have shown of its servers.
 
     Attributes:
         size: The bytes of the latest request that was counted, and `tokens` its server's count.
         largest: By a digest of the model, the tokens of the largest request that it has answered.
+        suspected: Likewise, for a model whose last answer took a guess: the tokens that seemed too many, or 0.
+            It cuts nothing until the server refuses again.
     """
 
     size: int
     tokens: int
     largest: dict[str, int] = field(default_factory=dict)
-    streak: Streak | None = None
+    suspected: dict[str, int] = field(default_factory=dict)
 
 
 @dataclass

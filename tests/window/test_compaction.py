@@ -106,7 +106,8 @@ async def test_a_resume_after_a_compaction_sends_the_same_next_request(tmp_path,
     async def play(stop_at):
         vendor, path = Vendor(window=1500), tmp_path / f"{stop_at}.db"
         async with build(vendor, path, None) as agent:
-            await turns(agent, vendor, 2, [1200, 1200])
+            await turns(agent, vendor, 4, [1200, 1200])
+            assert await trims(agent)  # so the window is believed
         vendor.orders = [1200] * 7
         async with build(vendor, path, stop_at) as agent:
             try:
@@ -119,7 +120,7 @@ async def test_a_resume_after_a_compaction_sends_the_same_next_request(tmp_path,
         return [re.sub(r"Its id is \w+", "", json.dumps(body)) for body in vendor.accepted]
 
     whole = await play(None)
-    for stop_at in range(8, len(whole), 3):
+    for stop_at in range(14, len(whole), 3):
         assert await play(stop_at) == whole, stop_at
 
 
@@ -226,7 +227,7 @@ async def test_room_is_made_for_what_a_hook_adds(place, window):
     vendor = Vendor(window=6000)
     async with vendor.agent(hooks=[before_model], llm={"context_window": window}) as agent:
         await turns(agent, vendor, 8, [2000])
-    assert len(vendor.refused) == (window is None) and vendor.last.count("rule ") == 2400
+    assert len(vendor.refused) == (0 if window else 2) and vendor.last.count("rule ") == 2400
     assert read(2000) in vendor.last
 
 
@@ -258,7 +259,7 @@ async def test_a_sub_agent_is_compacted_apart_from_its_caller():
     async with inner.agent(id="helper", llm={"model": "small"}) as helper, outer.agent(tools=[read, helper]) as agent:
         await turns(agent, outer, 1, [9000, ("helper", {"task": "dig"})])
         await agent.run("next", session_id="s")
-    assert "cleared" in inner.last and "dig" in inner.last and len(inner.refused) == 1
+    assert "cleared" in inner.last and "dig" in inner.last and len(inner.refused) == 2
     assert all(extends(*pair) for pair in pairwise(outer.accepted))
 
 
@@ -290,7 +291,7 @@ async def test_a_run_of_many_plain_asks_fits_and_a_cut_falls_on_no_other_message
     vendor = Vendor(window=2000)
     async with vendor.agent(pattern=pattern) as agent:
         await turns(agent, vendor, 2, [])
-    assert "the answer" in vendor.last and len(vendor.refused) == 1
+    assert "the answer" in vendor.last and len(vendor.refused) == 2
 
 
 def small_model(requests, window=512, cap=None):
@@ -321,6 +322,17 @@ async def test_room_is_made_for_a_reply_that_the_window_cut(streamed, size):
         with pytest.raises(OutputError):
             await listen(agent, [], "tell", session_id="s")
         assert await agent.runtime.resume("s") == "whole"
+
+
+async def test_a_window_that_a_cut_reply_suggests_serves_that_ask_alone():
+    requests = []
+    async with Agent(llm=small_model(requests)) as agent:
+        for _ in range(4):
+            await agent.run("x" * 480, session_id="s")
+        assert await agent.run("tell", session_id="s") == "whole"
+        await agent.run("next", session_id="s", llm=small_model(requests, 9999))
+        assert await trims(agent) == []
+    assert len(requests[-1].messages) == 11
 
 
 async def test_a_reply_that_met_a_cap_costs_no_history():

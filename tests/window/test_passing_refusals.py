@@ -1,8 +1,10 @@
-"""A refusal that passes costs no history, in its own session or any other. One that lasts is learned."""
+"""A refusal that passes costs no history, in its own session or any other. One that lasts costs little."""
 
+import json
 import random
 import sqlite3
 from contextlib import closing, suppress
+from itertools import pairwise
 from pathlib import Path
 
 import pytest
@@ -10,12 +12,13 @@ import pytest
 from openagents import Attachment, ProviderError, Tool
 from openagents.builtins.stores.in_memory import InMemoryStore
 from tests.providers.helpers import Fake, refuses
-from tests.window.vendor import CORRUPT, SOUND, WORDS, Vendor, chat, has_all, read, trims
+from tests.window.vendor import CORRUPT, SOUND, WORDS, Vendor, chat, extends, has_all, read, trims
 
 pytestmark = pytest.mark.anyio
 GUESSED = Path(__file__).parents[1] / "fixtures" / "guessed-v2.sql"
 VAGUE = refuses("Provider returned error")
 MINIMAX = "invalid params, context window exceeds limit (2013)"
+SMALL = "This model's maximum context length is 2048 tokens."
 STATUSES = [400, 400, 400, 400, 401, 403, 404, 408, 413, 415, 422, 429, 500, 503]
 WORDINGS = [
     *(words for vendor in WORDS.values() for words in vendor.values()),
@@ -31,16 +34,40 @@ WORDINGS = [
 ]
 
 
-def spell(chance):
-    """Any window that it states is one that the session's answers refute, or that would not have refused it."""
-    window = chance.choice([512, 600, 200_000])
-    kinds = [(chance.choice(WORDINGS), chance.choice(STATUSES)) for _ in range(chance.choice([1, 1, 3]))]
-    answers = [refuses(words.format(window=window, tokens=window + 9), status) for words, status in kinds]
-    return chance.choices(answers, k=chance.choice([1, 1, 2, 3, 4, 6, 40]))
+def tokens_in(body):
+    return len(json.dumps([body.get("system"), body.get("tools"), body["messages"]])) // 4
 
 
-@pytest.mark.parametrize("seed", [*range(3), *(pytest.param(seed, marks=pytest.mark.real) for seed in range(3, 40))])
+class Spell:
+    """Refuses the first requests of each turn, or those over a size, or any by chance."""
+
+    def __init__(self, chance, largest):
+        self.chance = chance
+        self.window = chance.choice([512, 2048, 200_000, chance.randint(512, largest), largest + chance.randint(1, 99)])
+        self.count, self.limit, self.odds = chance.choice(
+            [
+                (chance.choice([1, 1, 2, 3, 4, 6, 40]), 10**9, 0),
+                (0, self.window, 0),
+                (0, chance.randint(400, largest), 0),
+                (0, 10**9, 0.7),
+            ]
+        )
+        self.kinds = [(chance.choice(WORDINGS), chance.choice(STATUSES)) for _ in range(chance.choice([1, 1, 3]))]
+        if chance.random() < 0.3:
+            self.kinds = [(WORDS["openai"]["size"], 400)]
+        self.left = 0
+
+    def refusal(self, tokens):
+        self.left -= 1
+        if self.left < 0 and tokens <= self.limit and self.chance.random() >= self.odds:
+            return None
+        words, status = self.chance.choice(self.kinds)
+        return refuses(words.format(window=self.window, tokens=tokens), status)
+
+
+@pytest.mark.parametrize("seed", [*range(3), *(pytest.param(seed, marks=pytest.mark.real) for seed in range(3, 60))])
 async def test_once_the_server_is_well_every_session_sees_all_its_history(seed):
+    """But for a window that nothing tells from a real one: stated in two turns, and above all that was answered."""
     chance, store = random.Random(seed), InMemoryStore()
     vendor = Vendor(chance.choice(["chat", "messages"]))
     settings = {
@@ -49,10 +76,12 @@ async def test_once_the_server_is_well_every_session_sees_all_its_history(seed):
         "instructions": "Be brief.",
         "session": store,
     }
-    said = {"a": [], "b": []}
+    said, spell = {"a": [], "b": []}, None
 
     def server(seen):
-        return vendor(seen) if "messages" in seen.body else refuses("No such path.", 404)
+        if "messages" not in seen.body:
+            return refuses("No such path.", 404)
+        return (spell and spell.refusal(tokens_in(seen.body))) or vendor(seen)
 
     async def say(agent, session_id, size=0, **options):
         said[session_id].append(f"message {len(said[session_id])}." + "x" * size)
@@ -74,11 +103,16 @@ async def test_once_the_server_is_well_every_session_sees_all_its_history(seed):
             vendor.orders = ["sound", 400]
             await say(agent, session_id, 3000)
         for _ in range(3):
-            for _ in range(chance.randint(1, 4)):
-                vendor.failures, vendor.orders = spell(chance), chance.choice([[], [400]])
+            await say(agent, "a", 1500)
+            largest = tokens_in(vendor.accepted[-1])
+            spell = Spell(chance, largest)
+            could_be_real = 0.9 * largest <= spell.window < 200_000
+            is_refuted = settings["llm"] and not any("TPM" in words for words, _ in spell.kinds)
+            for _ in range(1 if could_be_real and not is_refuted else chance.randint(1, 7)):
+                spell.left, vendor.orders = spell.count, [400] * chance.choice([0, 1, 4])
                 with suppress(ProviderError):
                     await say(agent, "a", chance.choice([0, 900]), attachments=chance.choice([[], [], [SOUND]]))
-            vendor.failures, vendor.orders = [], []
+            spell, vendor.orders = None, []
             await check(agent)
     async with vendor.agent(lambda _: Fake(server), **settings) as agent:
         await check(agent)
@@ -101,6 +135,40 @@ async def test_spells_in_turn_after_turn_journal_nothing(llm, refusal, counts):
     assert has_all(vendor, 5) and len(vendor.accepted[-1]["messages"]) == 2 * (5 + len(counts)) + 1
 
 
+@pytest.mark.parametrize("llm", [{}, {"context_window": 1_000_000}], ids=["unknown window", "known window"])
+@pytest.mark.parametrize("words", ["Provider returned error", MINIMAX, SMALL], ids=["vague", "code", "stated"])
+async def test_a_backend_that_is_small_for_many_asks_costs_no_history(llm, words):
+    vendor, limit = Vendor(), 10**9
+    fake = Fake(lambda seen: refuses(words) if tokens_in(seen.body) > limit else vendor(seen))
+    async with vendor.agent(lambda _: fake, llm) as agent:
+        await chat(agent, 4, size=3000)
+        limit = 2048
+        for _ in range(3):
+            vendor.orders = [80] * 4
+            with suppress(ProviderError):
+                await agent.run("now", session_id="s")
+        assert "message 0." not in vendor.last
+        limit, vendor.orders = 10**9, []
+        await agent.run("next", session_id="s")
+        assert await trims(agent) == []
+    assert has_all(vendor, 4)
+
+
+@pytest.mark.parametrize(("window", "turns"), [(None, 1), (1_000_000, 3)])
+async def test_a_window_that_would_explain_a_passing_refusal_is_not_believed(window, turns):
+    vendor = Vendor()
+    async with vendor.agent(llm={"context_window": window}) as agent:
+        await chat(agent, 2, size=3000)
+        vendor.window = 2048
+        for _ in range(turns):
+            vendor.orders = [80] * 4
+            await agent.run("y" * 3000, session_id="s")
+        assert "message 0." not in vendor.last
+        vendor.window = 1_000_000
+        await agent.run("next", session_id="s")
+    assert has_all(vendor, 2)
+
+
 async def test_a_vague_refusal_of_a_request_that_fits_is_raised():
     vendor = Vendor()
     async with vendor.agent(llm={"context_window": 1_000_000}) as agent:
@@ -110,7 +178,7 @@ async def test_a_vague_refusal_of_a_request_that_fits_is_raised():
             await agent.run("now", session_id="s")
 
 
-async def test_a_guess_serves_one_ask_and_the_model_is_told():
+async def test_a_first_guess_serves_one_ask_and_the_model_is_told():
     vendor = Vendor()
     async with vendor.agent() as agent:
         await chat(agent, 5, size=1000)
@@ -121,28 +189,53 @@ async def test_a_guess_serves_one_ask_and_the_model_is_told():
 
 
 @pytest.mark.parametrize(
-    ("words", "rules", "text", "orders", "most"),
+    ("words", "rules", "text", "orders", "after_restart"),
     [
-        ("no limit", (), "x" * 9000, [], 4),
-        ("no hint", (), "x" * 9000, [], 12),
-        ("openai", ("image",), "look", ["corrupt"], 4),
-        ("no hint", ("poison",), "POISON", [], 16),
+        ("no limit", (), "x" * 9000, [], 1),
+        ("no hint", (), "x" * 9000, [], 2),
+        ("openai", ("image",), "look", ["corrupt"], 1),
+        ("no hint", ("poison",), "POISON", [], 2),
     ],
     ids=["size", "vague size", "image", "text"],
 )
-async def test_a_cause_that_lasts_is_remembered_across_restarts(words, rules, text, orders, most):
+async def test_a_cause_that_lasts_costs_one_refusal_a_turn(words, rules, text, orders, after_restart):
     vendor, store = Vendor(words=words, window=3000, rules=rules), InMemoryStore()
+
+    async def refusals_in_a_turn(agent):
+        vendor.refused, vendor.orders = [], [80, 80]
+        assert await agent.run("next", session_id="s") == "ok"
+        return len(vendor.refused)
+
     async with vendor.agent(session=store) as agent:
         await chat(agent, 3, size=1000)
         vendor.orders = [*orders]
         with suppress(ProviderError):
             await agent.run(text, session_id="s")
-    counts = []
-    for _ in range(7):
-        async with vendor.agent(session=store) as agent:
-            assert await agent.run("next", session_id="s") == "ok"
-        counts.append(len(vendor.refused))
-    assert counts[-3] == counts[-1] <= most and CORRUPT.data not in vendor.last
+        counts = [await refusals_in_a_turn(agent) for _ in range(4)]
+        assert counts[-1] == 1
+    async with vendor.agent(session=store) as agent:
+        assert await refusals_in_a_turn(agent) == after_restart
+    assert CORRUPT.data not in vendor.last
+
+
+@pytest.mark.parametrize("compaction", ["clear", "summarize"])
+async def test_a_window_that_is_never_stated_keeps_the_servers_cache(compaction):
+    vendor = Vendor(words="no limit", window=4000)
+    async with vendor.agent(runtime={"compaction": compaction}) as agent:
+        await chat(agent, 24, size=1000)
+    asks = [body for body in vendor.accepted if "your summary" not in str(body)]
+    assert sum(not extends(*pair) for pair in pairwise(asks)) <= 3 and len(vendor.accepted) <= 24 + 3
+    assert ("SUMMARY" in vendor.last) == (compaction == "summarize")
+
+
+async def test_a_guess_does_not_fall_on_the_turns_that_follow_a_rewind():
+    vendor = Vendor(words="no limit", window=2000)
+    async with vendor.agent() as agent:
+        await chat(agent, 6, size=2000)
+        await agent.runtime.rewind("s", 5)
+        vendor.failures = [refuses("Input is too long.")]
+        await agent.run("afresh", session_id="s")
+    assert vendor.accepted[-1]["messages"][-1]["content"] == "afresh"
 
 
 async def test_a_guess_that_did_not_help_is_not_kept_with_the_one_that_did():
@@ -155,8 +248,8 @@ async def test_a_guess_that_did_not_help_is_not_kept_with_the_one_that_did():
     assert SOUND.data in vendor.last
 
 
-@pytest.mark.parametrize(("words", "refusals"), [(MINIMAX, 4), ("The maximum context length is 2013 tokens.", 7)])
-async def test_a_window_below_an_answered_request_is_not_believed(words, refusals):
+@pytest.mark.parametrize("words", [MINIMAX, "The maximum context length is 2013 tokens."])
+async def test_a_window_below_an_answered_request_is_not_believed(words):
     vendor = Vendor(window=8000)
 
     def server(seen):
@@ -164,7 +257,7 @@ async def test_a_window_below_an_answered_request_is_not_believed(words, refusal
 
     async with vendor.agent(lambda _: Fake(server)) as agent:
         await chat(agent, 16, size=3000)
-        assert len(vendor.refused) == refusals and len(vendor.last) > 4 * 2013
+        assert len(vendor.refused) <= 9 and len(vendor.last) > 4 * 2013
         await chat(agent, 5, size=3000, session_id="other")
     assert has_all(vendor, 5)
 
@@ -194,6 +287,19 @@ async def test_a_limit_that_a_server_quotes_changes_no_other_session(place):
         assert has_all(vendor, 3)
         await chat(agent, 3, size=1000, session_id="new")
     assert has_all(vendor, 3)
+
+
+async def test_what_a_session_of_format_2_had_answered_refutes_a_window(tmp_path):
+    with closing(sqlite3.connect(tmp_path / "s.db")) as database:
+        database.executescript(GUESSED.read_text())
+    vendor, store = Vendor(), {"type": "sqlite", "config": {"path": str(tmp_path / "s.db")}}
+    async with vendor.agent(session=store) as agent:
+        vendor.window = 600
+        for _ in range(3):
+            await agent.run("now", session_id="once")
+        vendor.window = 1_000_000
+        await agent.run("next", session_id="once")
+    assert has_all(vendor, 2)
 
 
 @pytest.mark.parametrize("session_id", ["once", "twice", "configured", "error code"])

@@ -1,4 +1,4 @@
-"""A request that a server refuses for something it holds is repaired, and the session remembers how."""
+"""A request that a server refuses for something it holds is repaired."""
 
 import json
 from contextlib import nullcontext
@@ -93,10 +93,10 @@ async def test_bound_thinking_survives_typed_retries_and_edited_instructions(ser
     async with Agent(instructions="One.", **config) as agent:
         assert await agent.run("go", session_id="s", output_type=Number) == Number(value=7)
     async with Agent(instructions="Two.", **config) as agent:
-        await chat(agent, 1 if words == "anthropic" else 5)
+        await chat(agent, 1)
         refusals = len(vendor.refused)
         await agent.run("and again", session_id="s")
-    assert len(vendor.refused) == refusals >= 2
+    assert refusals >= 2 and len(vendor.refused) == refusals + (words == "no hint")
     assert vendor.last.count('"signature"') >= 1  # what was thought since is sent back
 
 
@@ -203,8 +203,10 @@ STATED = {
     "Please reduce the length of the messages or completion. Current length is 9000 while limit is 4096 tokens": 4096,
     "Input is too long for the context window of 4k tokens": 4000,
     "The conversation exceeds the 4,096-token limit": 4096,
+    "The maximum context length of model m-2507-7b is 4096 tokens": 4096,
     "Context length exceeded by 1300 tokens": None,
     "Context length exceeded (error code 1210, request id 4567)": None,
+    "Too many tokens for the limit of deployment d3100e5f-4911": None,
     "Maximum context length exceeded: you sent 3000 tokens": None,
     "Request too large: the limit is 4096 bytes, whatever the tokens": None,
     "Your input exceeds the context window of this model.": None,
@@ -213,12 +215,20 @@ STATED = {
 
 @pytest.mark.parametrize("anyio_backend", ["asyncio"])
 @pytest.mark.parametrize(("words", "tokens"), STATED.items())
-async def test_only_a_stated_window_is_remembered_at_once(words, tokens):
-    vendor = Vendor(failures=[refuses(words)])
+async def test_only_a_window_that_is_stated_twice_is_remembered(words, tokens):
+    vendor = Vendor()
     history = [{"role": role, "content": "x" * 4000} for role in ["user", "assistant"] * 4]
     async with vendor.agent() as agent:
-        await agent.run("one", history=history, session_id="s")
+        for _ in range(2):
+            vendor.failures = [refuses(words)]
+            await agent.run("one", history=history, session_id="s")
         assert [window for trim in await trims(agent) for window in trim["windows"].values()] == [tokens] * bool(tokens)
+
+
+ORGANIZATION = (
+    "This request would exceed the rate limit for your organization (d600e5f1-0912-49d3-a086-a2f26380d5e7) of {} "
+    "tokens per minute."
+)
 
 
 @pytest.mark.parametrize("status", [413, 429])
@@ -228,29 +238,41 @@ async def test_only_a_stated_window_is_remembered_at_once(words, tokens):
         "Request too large for model `m` in organization `org_01` on tokens per minute (TPM): Limit 2000, Requested "
         "{tokens}, please reduce your message size and try again.",
         "This request would exceed your organization's rate limit of 2,000 input tokens per minute.",
+        ORGANIZATION.format("2,000 input"),
     ],
-    ids=["groq", "anthropic"],
+    ids=["groq", "anthropic", "anthropic with an id"],
 )
-async def test_a_request_that_is_over_a_rate_limit_by_itself_is_compacted(status, words):
+@pytest.mark.parametrize("window", [None, 200_000])
+async def test_a_request_that_is_over_a_rate_limit_by_itself_is_compacted(status, words, window):
     vendor = Vendor(window=2000)
 
     def server(seen):
         refusal = refuses(words.format(tokens=2500), status, code="rate_limit_exceeded")
         return refusal if getattr(answer := vendor(seen), "status", 200) == 400 else answer
 
-    async with vendor.agent(lambda _: Fake(server)) as agent:
-        await chat(agent, 12, size=1500)
-    assert len(vendor.refused) == 1 and "message 11." in vendor.last
+    async with vendor.agent(lambda _: Fake(server), {"context_window": window}) as agent:
+        await chat(agent, 9, size=1500)
+    assert len(vendor.refused) == 2 and "message 8." in vendor.last
 
 
-async def test_a_rate_limit_that_a_wait_would_mend_cuts_nothing():
+@pytest.mark.parametrize(
+    "words",
+    [
+        "Rate limit reached on tokens per minute (TPM): Limit 2000, Used 1900, Requested 900.",
+        ORGANIZATION.format("400,000 input"),
+        ORGANIZATION.format("600 output"),
+    ],
+    ids=["used", "id", "output"],
+)
+async def test_a_rate_limit_that_a_wait_would_mend_cuts_nothing(words):
     vendor = Vendor()
-    async with vendor.agent(llm={"max_retries": 1}) as agent:
-        await chat(agent, 3, size=1000)
-        words = "Rate limit reached on tokens per minute (TPM): Limit 2000, Used 1900, Requested 900. Try again in 1ms."
+    async with vendor.agent() as agent:
+        await agent.run("message 0." + "x" * 1000, session_id="s")
         vendor.failures = [refuses(words, 429)]
+        with pytest.raises(ProviderError) as caught:
+            await agent.run("y" * 1500, session_id="s")
         await agent.run("next", session_id="s")
-    assert has_all(vendor, 3)
+    assert caught.value.retryable and not caught.value.context_overflow and has_all(vendor, 1)
 
 
 @pytest.mark.parametrize(
