@@ -2,11 +2,13 @@
 
 from collections.abc import Awaitable, Callable
 from dataclasses import replace
+from functools import lru_cache
 
 from openagents.config.build import Model
 from openagents.engine import window
 from openagents.engine.memory import ASIDE, Shown
 from openagents.engine.models import Exchange, generated
+from openagents.engine.refusals import MIN_WINDOW
 from openagents.engine.replay import digest
 from openagents.engine.run import Run
 from openagents.engine.window import GONE, Line, Plan
@@ -196,7 +198,12 @@ def drop_old_guesses(run: Run) -> None:
 
 def short_name(model: Model) -> str:
     """For a `Sample`, which every ask's record holds."""
-    return digest(model.origin, 6)
+    return _short_digest(model.origin)
+
+
+@lru_cache
+def _short_digest(text: str) -> str:
+    return digest(text, 6)
 
 
 async def largest_answered(run: Run, model: Model) -> int:
@@ -213,13 +220,21 @@ async def largest_answered(run: Run, model: Model) -> int:
     return largest
 
 
-def sampled(before: Sample | None, model: Model, request: Request, reply: Reply) -> Sample:
-    """What is known once this request has been answered."""
-    sample = replace(before) if before else Sample(0, 0)
-    size = window.size_of_request(request)
-    if counted := reply.usage.total_tokens - generated(reply.usage):
-        sample.size = size
-        sample.tokens = max(min(counted, size + 1000), size // 8)
+def sampled(before: Sample | None, model: Model, request: Request, reply: Reply, *, is_fitted: bool) -> Sample:
+    """What is known once this request has been answered.
+
+    Sizing takes time. So until requests have to be fitted, one that was counted is sized only when it has doubled.
+    """
+    before = before or Sample(0, 0)
+    sample = Sample(before.size, before.tokens, before.largest, before.suspected)
+    tokens = reply.usage.total_tokens - generated(reply.usage)
+    if not tokens:
+        tokens = round(window.tokens_in(window.size_of_request(request), sample))
+    elif is_fitted or tokens > max(2 * sample.tokens, MIN_WINDOW / 2):
+        sample.size = window.size_of_request(request)
+        tokens = max(min(tokens, sample.size + 1000), sample.size // 8)
+        sample.tokens = tokens
     name = short_name(model)
-    sample.largest = sample.largest | {name: max(sample.largest.get(name, 0), round(window.tokens_in(size, sample)))}
+    if tokens > sample.largest.get(name, 0):
+        sample.largest = sample.largest | {name: tokens}
     return sample

@@ -99,7 +99,7 @@ class Repairing(Fitting):
         if "keys" in self.repairs:
             names = {plain: key for key, plain in reshaping.plain_names(request).items()}
             reply.tool_calls = [replace(x, params=reshaping.renamed(x.params, names)) for x in reply.tool_calls]
-        self.run.sample = sampled(self.run.sample, self.model, request, reply)
+        self.run.sample = sampled(self.run.sample, self.model, request, reply, is_fitted=True)
         stated = 0 if self._shrinks else self._stated
         if stated and stated == self._suspected:
             if self._made_for != stated:
@@ -107,7 +107,7 @@ class Repairing(Fitting):
             self.learn_window(stated)
             self.is_guess = False
         if self.is_guess:
-            # One refusal may be the only one, so the next ask tries again, unless it was as a real window's is.
+            # One refusal may be the only one, so the next ask goes whole. But that would confirm a stated window.
             is_held = bool(stated) or self._suspected is not None
             self._set_aside(stated or self._too_many or self._suspected or 0, is_held=is_held)
         else:
@@ -257,8 +257,9 @@ class Repairing(Fitting):
                 return True
         if self._fall_back():
             return True
-        if (tokens or self.model.config.context_window) and self._suspected is None and self._resend():
-            return True  # it contradicts what is known
+        is_doubtful = (tokens or self.model.config.context_window) and self._suspected is None
+        if is_doubtful and self.size() > self.least_size() and self._resend():
+            return True
         sizes = [*map(_attached_bytes, self._attached(self.lines()))]
         is_bulky = not tokens and sum(sizes) > self.size()  # so the limit is more likely on bytes than on tokens
         if is_bulky and self._try(["attachments"], request, oldest_first=2 * sizes[-1] <= sum(sizes)):

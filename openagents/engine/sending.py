@@ -110,7 +110,7 @@ class Sender:
                 if fitting:
                     await fitting.accept(request, reply)
                 else:
-                    run.sample = sampled(run.sample, model, request, reply)
+                    run.sample = sampled(run.sample, model, request, reply, is_fitted=False)
                 if self._is_empty(reply) and empty_replies < model.config.max_retries:
                     await exchange.discard()
                     exchange.announce_retry(ProviderError(EMPTY), empty_replies := empty_replies + 1, 0)

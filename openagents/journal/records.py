@@ -110,7 +110,7 @@ class Sample:
     """What a conversation's answers have shown of its servers.
 
     Attributes:
-        size: The bytes of the latest request that was counted, and `tokens` its server's count.
+        size: The bytes of the latest request that was sized and counted, and `tokens` its server's count.
         largest: By a digest of the model, the tokens of the largest request that it has answered.
         suspected: Likewise, for a model whose last answer took a guess: the tokens that seemed too many, or 0.
             It cuts nothing until the server refuses again.
