@@ -1,7 +1,7 @@
 """Fits one ask's requests to one model: applies the run's `Trim`, and compacts before the window is full."""
 
 from collections.abc import Awaitable, Callable
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import lru_cache
 
 from openagents.config.build import Model
@@ -28,6 +28,7 @@ TOO_LARGE = (
 )
 
 
+@dataclass(eq=False)
 class Fitting:
     """One ask's conversation, as one model is sent it.
 
@@ -36,29 +37,24 @@ class Fitting:
         corrections: How many of the last messages are about a reply that could not be used.
         fixed: The size of the system message and the tools, and `added` that of what hooks add.
         cap: The most tokens that the reply may have.
+        is_summary: Whether the ask is for a compaction's summary.
         is_guess: Whether `trim` has a change that a refusal only suggested. It is then not journaled.
     """
 
-    def __init__(
-        self,
-        exchange: Exchange,
-        turns: list[Shown],
-        corrections: int,
-        fixed: int,
-        cap: int | None,
-        summarize: Summarizer | None,
-    ) -> None:
-        self.exchange = exchange
-        self.run = exchange.run
-        self.model = exchange.model
-        self.turns = turns
-        self.corrections = corrections
-        self.fixed = fixed
+    exchange: Exchange
+    turns: list[Shown]
+    corrections: int
+    fixed: int
+    cap: int | None
+    summarize: Summarizer | None
+    is_summary: bool
+
+    def __post_init__(self) -> None:
+        self.run = self.exchange.run
+        self.model = self.exchange.model
         self.added = 0
-        self.cap = cap
-        self.summarize = summarize
         self.is_guess = False
-        self.is_aside = turns[-1].name.startswith(ASIDE)
+        self.is_aside = self.turns[-1].name.startswith(ASIDE)
         self.may_compact = self.run.setup.limits.compaction != "off"
         trim = self.run.trim
         if not (trim and self.may_compact):

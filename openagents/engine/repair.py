@@ -9,9 +9,9 @@ from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
 from openagents.engine import refusals, reshaping, window
-from openagents.engine.fitting import KEEP, Fitting, Summarizer, largest_answered, sampled, short_name
-from openagents.engine.memory import ASIDE, Shown
-from openagents.engine.models import Exchange, generated
+from openagents.engine.fitting import KEEP, Fitting, largest_answered, sampled, short_name
+from openagents.engine.memory import ASIDE
+from openagents.engine.models import generated
 from openagents.engine.standby import Slot, Standby
 from openagents.engine.window import GONE, NO_ATTACHMENTS, NO_REASONING, STUB, Line
 from openagents.errors import ProviderError
@@ -36,19 +36,10 @@ class Repairing(Fitting):
     _uncut: Trim | None = None  # the guesses so far, before any of them took text away
     _turn_cuts: Iterator[dict[str, int]]
 
-    def __init__(
-        self,
-        exchange: Exchange,
-        turns: list[Shown],
-        corrections: int,
-        fixed: int,
-        cap: int | None,
-        summarize: Summarizer | None,
-        is_summary: bool,
-    ) -> None:
-        super().__init__(exchange, turns, corrections, fixed, cap, summarize)
+    def __post_init__(self) -> None:
+        super().__post_init__()
         self._name = short_name(self.model) + ASIDE * self.is_aside
-        self._slot = None if is_summary else Slot(self.run, self._name)
+        self._slot = None if self.is_summary else Slot(self.run, self._name)
         self._given = self._announced = self.trim  # before this ask's own guesses, and as observers know it
         if (standby := self._standby()) and standby.held_by == self.run.begin.nonce:
             self._adopt(standby)
