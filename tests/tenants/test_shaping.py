@@ -55,10 +55,12 @@ def offer(request):
     return f"{request.messages[0].text} {[each.name for each in request.tools]}"
 
 
-@pytest.mark.parametrize("switch", ["desk_rules:is_admin", "desk_rules.is_admin", {"impl": "desk_rules:is_admin"}])
+@pytest.mark.parametrize(
+    "switch", ["shaping_rules:is_admin", "shaping_rules.is_admin", {"impl": "shaping_rules:is_admin"}]
+)
 async def test_a_json_config_shapes_each_run(tmp_path, switch):
-    (tmp_path / "desk_rules.py").write_text(RULES)
-    config = {"prepare": "desk_rules:prepare", "instructions": {"impl": "desk_rules:greeting"}, "llm": "inherit"}
+    (tmp_path / "shaping_rules.py").write_text(RULES)
+    config = {"prepare": "shaping_rules:prepare", "instructions": {"impl": "shaping_rules:greeting"}, "llm": "inherit"}
     (tmp_path / "agent.json").write_text(json.dumps(config | {"tools": [{"type": "calc", "enabled": switch}]}))
     runtime = Runtime.from_config(tmp_path / "agent.json")
     for role, tools in [("admin", ["calc"]), ("guest", [])]:
