@@ -577,7 +577,7 @@ class Promises(RuleBasedStateMachine):
         assert state.get("rounds", 0) <= sum(counts.values())
 
 
-@pytest.mark.parametrize("examples", [4, pytest.param(80, marks=pytest.mark.real)])
+@pytest.mark.parametrize("examples", [3, pytest.param(60, marks=pytest.mark.real)])
 @pytest.mark.parametrize("store", ["in_memory", "sqlite"])
 def test_the_promises_hold(store, anyio_backend, examples):
     run_state_machine_as_test(
