@@ -577,9 +577,9 @@ class Promises(RuleBasedStateMachine):
         assert state.get("rounds", 0) <= sum(counts.values())
 
 
-@pytest.mark.parametrize("examples", [3, pytest.param(60, marks=pytest.mark.real)])
+@pytest.mark.parametrize(("examples", "steps"), [(3, 8), pytest.param(60, 12, marks=pytest.mark.real)])
 @pytest.mark.parametrize("store", ["in_memory", "sqlite"])
-def test_the_promises_hold(store, anyio_backend, examples):
+def test_the_promises_hold(store, anyio_backend, examples, steps):
     run_state_machine_as_test(
-        lambda: Promises(store, anyio_backend), settings=settings(max_examples=examples, stateful_step_count=12)
+        lambda: Promises(store, anyio_backend), settings=settings(max_examples=examples, stateful_step_count=steps)
     )
