@@ -111,6 +111,18 @@ def test_a_batch_is_stored_whole_or_not_at_all(open_store):
     store.append("s", "me", records, False)
 
 
+def test_a_file_that_another_process_has_just_made_is_not_taken_for_read_only(tmp_path, open_store, monkeypatch):
+    path, access = tmp_path / "s.db", os.access
+
+    def access_and_then_create(*args):
+        is_allowed = access(*args)
+        path.touch()
+        return is_allowed
+
+    monkeypatch.setattr(os, "access", access_and_then_create)
+    assert open_store(path).acquire("s", "me")
+
+
 def test_stores_that_open_a_new_file_together_agree_on_one_owner(tmp_path, open_store):
     def compete(store, barrier, owner, winners):
         barrier.wait()

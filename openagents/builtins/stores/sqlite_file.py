@@ -153,8 +153,10 @@ class SessionFile:
 
     def _is_sealed(self) -> bool:
         """Whether the file is read-only and nobody has it open. SQLite would make a log for it, or fail to."""
+        if not self.path.is_file():  # asked first: a missing file is not writable, and another process may be making it
+            return False
         is_writable = os.access(self.path, os.W_OK) and os.access(self.path.parent, os.W_OK)
-        return not is_writable and self.path.is_file() and not self._log.exists()
+        return not is_writable and not self._log.exists()
 
     def _use_sealed(self, work: Callable[[Connection], T], writes: bool) -> T:
         """Such a connection would miss another user's later writes, so it is not kept."""
