@@ -1,5 +1,6 @@
 """What is particular to the SQLite store: its file, its locks and its leases."""
 
+import os
 import sqlite3
 import threading
 import time
