@@ -1,4 +1,5 @@
 import compileall
+import gc
 import os
 from pathlib import Path
 
@@ -34,6 +35,15 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if "shared" in item.fixturenames:  # that folder serves the local models, and llama.cpp takes every core
             item.add_marker("alone")
+
+
+@pytest.hookimpl(wrapper=True, tryfirst=True)
+def pytest_runtest_protocol(item, nextitem):
+    """Tests that turn warnings into errors must not fail for what another file's tests left open."""
+    result = yield
+    if nextitem and nextitem.path != item.path and nextitem.get_closest_marker("filterwarnings"):
+        gc.collect()
+    return result
 
 
 @pytest.fixture(params=["asyncio", "trio"])

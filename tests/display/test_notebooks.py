@@ -60,7 +60,7 @@ from openagents import *
 from openagents.display import live
 started = []
 
-@tool
+@tool(idempotent=True)  # or its repeats would wait for approval
 def slow():
     started.append(1)
     time.sleep(0.2)

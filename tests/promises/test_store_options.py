@@ -212,9 +212,8 @@ sys.stdin.read()
 
 
 @pytest.mark.real
+@pytest.mark.parametrize("place", ["sqlite", "postgres"], indirect=True)
 def test_a_watcher_hears_that_the_owner_has_died(store, place):
-    if place == ("in_memory",):
-        pytest.skip("no other process shares it")
     write(store, "s", ("begin", {"agent_id": "a", "started": True}))
     woken = threading.Event()
     with subprocess.Popen([sys.executable, "-c", HOLD, *place], stdin=-1, stdout=-1, text=True) as owner:
