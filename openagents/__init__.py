@@ -27,8 +27,9 @@ from openagents.errors import (
 )
 from openagents.events import Event
 from openagents.host import Host
+from openagents.journal.store import SessionStore
 from openagents.messages import Attachment, Message, Reply, Request, ToolCall, ToolSpec, Turn, Usage
-from openagents.protocols import Hook, Job, Provider, Runner, SessionStore, Subscriber, Tool
+from openagents.protocols import Hook, Job, Provider, Runner, Subscriber, Tool
 from openagents.records import Record, RunResult, SessionInfo
 from openagents.registry import hook, memory, pattern, provider, runner, session_store, subscriber, tool
 from openagents.runs.handle import Run

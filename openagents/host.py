@@ -11,8 +11,8 @@ from openagents.concurrency.background import Background, unboxed
 from openagents.concurrency.threads import Signal
 from openagents.config import RuntimeConfig
 from openagents.config.source import import_path
+from openagents.journal.store import SessionStore
 from openagents.outputs import OutputType, output_type
-from openagents.protocols import SessionStore
 from openagents.signatures import Injected
 
 

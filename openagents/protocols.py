@@ -1,4 +1,4 @@
-"""What the runtime expects of providers, hooks, subscribers, stores, runners and toolsets."""
+"""What the runtime expects of providers, hooks, subscribers, runners and toolsets."""
 
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -6,7 +6,7 @@ from typing import Any, Protocol, TypeVar
 
 from openagents.events import Event
 from openagents.messages import Approver, Attachment, Message, Reply, Request, ToolCall, ToolSpec
-from openagents.records import Record, RunResult
+from openagents.records import RunResult
 
 T = TypeVar("T")
 Decisions = Mapping[str, bool | str | Mapping[str, Any]]
@@ -41,39 +41,6 @@ class Subscriber(Protocol):
     """
 
     def handle(self, event: Event) -> Awaitable[None] | None: ...
-
-
-class SessionStore(Protocol):
-    """Append-only journals with one owner each. Methods are synchronous and thread-safe.
-
-    They run in worker threads unless the store sets `blocking = False`, and fail with `StoreError`.
-    """
-
-    def acquire(self, session_id: str, owner: str) -> bool:
-        """Take the lease if it is free, without waiting, and keep it alive until `release`."""
-
-    def release(self, session_id: str, owner: str) -> None:
-        """Give the lease up, if `owner` still has it."""
-
-    def append(self, session_id: str, owner: str, records: Sequence[Record], durable: bool) -> None:
-        """Add all the records or none; if `durable`, they are on disk when this returns.
-
-        Raises `LeaseLost` unless `owner` has the lease and the first position is the next one.
-        """
-
-    def read(
-        self, session_id: str, *, turns: range | None = None, kind: str | None = None, run_id: str | None = None
-    ) -> list[Record]:
-        """The records that match every filter given, in order. `turns` and `run_id` must not scan."""
-
-    def last(self, session_id: str) -> Record | None:
-        """The newest record."""
-
-    def sessions(self) -> list[str]:
-        """The ids of the sessions that have records."""
-
-    def delete(self, session_id: str, owner: str) -> None:
-        """Remove the session's records. Raises `LeaseLost` unless `owner` has the lease."""
 
 
 @dataclass(slots=True)

@@ -13,8 +13,8 @@ import anyio
 from openagents.concurrency.threads import call_store, loop_caller
 from openagents.engine.run import Run
 from openagents.errors import StoreError
-from openagents.journal import access
 from openagents.journal.records import FORMAT, Steer
+from openagents.journal.store import StoreWrapper
 from openagents.journal.writer import Journal
 from openagents.messages import Message
 
@@ -23,7 +23,8 @@ class Control:
     """Listens from before its run is opened, so that no signal falls between the two. `scope` encloses the run."""
 
     def __init__(self, journal: Journal, by_session: dict[str, "Control"]) -> None:
-        self.store, self.session_id = journal.store, journal.session_id or ""
+        self.store = StoreWrapper(journal.store)
+        self.session_id = journal.session_id or ""
         self.run: Run | None = None
         self.scope = anyio.CancelScope()
         self.is_stopping = self._was_woken = False
@@ -32,9 +33,7 @@ class Control:
         self._clock = anyio.lowlevel.current_token().backend_class.current_time  # a callback has no task to tell by
 
     def __enter__(self) -> "Control":
-        self._unwatch: Callable[[], None] = access.optional(
-            self.store, "watch_signals", lambda: lambda: None, self.session_id, self._wake
-        )
+        self._unwatch = self.store.watch_signals(self.session_id, self._wake)
         return self
 
     def __exit__(self, *_: object) -> None:
@@ -74,7 +73,7 @@ class Control:
 
     def _read(self, run_id: str) -> list[dict[str, Any]]:
         signals = []
-        for text in access.optional(self.store, "signals", list[str], self.session_id, run_id):
+        for text in self.store.signals(self.session_id, run_id):
             with suppress(ValueError):  # one that this release cannot read must not keep the run from going on
                 match json.loads(text):
                     case {"id": str(), "run_id": _, "steer_id": str(), "text": str()} as signal:

@@ -1,1 +1,58 @@
-"""A session's append-only history: a type for each record, the writer, and the one reader."""
+"""A session's append-only history, for stores, runners and whatever else reads runs. The submodules are internal."""
+
+from openagents.journal.following import Cursor, Feed, Follower, Tail, no_such_run
+from openagents.journal.reader import RunLog, parse
+from openagents.journal.records import (
+    Ask,
+    Begin,
+    Decision,
+    End,
+    Entry,
+    Failure,
+    Partial,
+    Pending,
+    Result,
+    Rewind,
+    Start,
+    Stop,
+    as_text,
+    canonical,
+    through_json,
+)
+from openagents.journal.store import StoreWrapper
+from openagents.journal.summary import READ_KINDS, Query, Summary
+from openagents.journal.writer import encode
+
+__all__ = [
+    # writing a store
+    "StoreWrapper",
+    "Summary",
+    "Query",
+    "READ_KINDS",
+    # reading a run
+    "RunLog",
+    "parse",
+    "encode",
+    "Entry",
+    "Begin",
+    "Ask",
+    "Partial",
+    "Pending",
+    "Decision",
+    "Start",
+    "Result",
+    "Failure",
+    "Stop",
+    "End",
+    "Rewind",
+    # following a run
+    "Tail",
+    "Follower",
+    "Feed",
+    "Cursor",
+    "no_such_run",
+    # values as they are stored
+    "through_json",
+    "canonical",
+    "as_text",
+]

@@ -11,11 +11,10 @@ import anyio
 from openagents.concurrency.threads import call_store, loop_caller
 from openagents.errors import ConfigError, SessionError
 from openagents.events import Event
-from openagents.journal import access
 from openagents.journal.narrator import Narrator
 from openagents.journal.reader import KINDS, parse
 from openagents.journal.records import Amendment, Begin, End, Entry
-from openagents.protocols import SessionStore
+from openagents.journal.store import SessionStore, StoreWrapper
 from openagents.records import Record
 
 POLL_S, WATCHED_POLL_S = 0.1, 60  # a store that can be watched is asked only in case it lost its connection
@@ -74,7 +73,10 @@ class Tail:
         skips_past: bool = False,
         nonce: str | None = None,
     ) -> None:
-        self.store, self.session_id, self.run_id, self.feed = store, session_id, run_id, feed
+        self.store = StoreWrapper(store)
+        self.session_id = session_id
+        self.run_id = run_id
+        self.feed = feed
         self._skips_past, self._nonce = skips_past, nonce
         self._newest: Record | None = None
         self.last: Entry | None = None
@@ -83,7 +85,7 @@ class Tail:
         self._unwatch: Callable[[], None] | None = None
 
     def __enter__(self) -> "Tail":
-        self._unwatch = access.optional(self.store, "watch", lambda: None, self.session_id, self.wake)
+        self._unwatch = self.store.watch(self.session_id, self.wake)
         if self.feed:
             self.feed.tails.add(self)
         return self
@@ -114,10 +116,11 @@ class Tail:
 
     def _read(self) -> list[Entry]:
         # The lease is looked at first: whoever has let go has written all that it will.
-        is_held = bool(self.feed and not self.feed.is_over) or access.is_held(self.store, self.session_id)
+        is_held = bool(self.feed and not self.feed.is_over) or self.store.is_held(self.session_id)
         if self._newest:
             # The newest is read again, to show that the session has not been deleted and begun anew.
-            again = access.read_after(self.store, self.session_id, self._newest.position - 1, self.run_id)
+            later = self.store.read_after(self.session_id, self._newest.position - 1)
+            again = [record for record in later if record.run_id == self.run_id]
             is_same_run, records = again[:1] == [self._newest], again[1:]
         else:
             records = self._first_records()

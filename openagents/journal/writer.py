@@ -42,9 +42,9 @@ from openagents.journal.records import (
     Trim,
     plain,
 )
+from openagents.journal.store import SessionStore
 from openagents.journal.summary import Summary
 from openagents.messages import Message, Turn, Usage
-from openagents.protocols import SessionStore
 from openagents.records import Record
 
 

@@ -14,12 +14,11 @@ from openagents.engine.control import Control
 from openagents.engine.failures import as_error
 from openagents.errors import ConfigError, OpenAgentsError, RuntimeClosed, SessionError
 from openagents.events import Event
-from openagents.journal import access
 from openagents.journal.following import Follower, Tail, no_such_run
 from openagents.journal.reader import RunLog
 from openagents.journal.records import End, Steer, Stop
+from openagents.journal.store import SessionStore
 from openagents.outputs import stored_output
-from openagents.protocols import SessionStore
 from openagents.records import RunResult
 from openagents.runs.detached import Detached
 
@@ -153,8 +152,12 @@ class Run(Generic[T]):
 
     async def _signal(self, tail: Tail, content: dict[str, Any]) -> None:
         signal = {"id": os.urandom(12).hex(), "run_id": self.run_id, **content}
-        send = partial(access.optional, self._store, "send_signal", lambda: False, self.session_id, self.run_id)
-        is_stored = await call_store(self._store, partial(send, json.dumps(signal))) is not False
+        send = partial(tail.store.send_signal, self.session_id, self.run_id, json.dumps(signal))
+        try:
+            await call_store(self._store, send)
+            is_stored = True
+        except NotImplementedError:
+            is_stored = False
         control = self._reach.controls.get(self.session_id)
         if (control and control.send(signal)) or is_stored or tail.is_settled:
             return

@@ -20,14 +20,14 @@ from openagents.engine.decisions import new_decisions
 from openagents.engine.shaping import checked_metadata, with_metadata
 from openagents.engine.unfinished import abandon, last_run
 from openagents.errors import ConfigError, NoSuchSession, NotAllowed, SessionError, StoreError, list_calls, suggest
-from openagents.journal import access
 from openagents.journal.ownership import admits_user
 from openagents.journal.reader import RunLog, as_turn, parse
 from openagents.journal.records import Begin, Decision, End, Rewind, Settlement
+from openagents.journal.store import SessionStore, StoreWrapper
 from openagents.journal.summary import Query
 from openagents.journal.writer import Journal
 from openagents.messages import Message, ToolCall, Turn
-from openagents.protocols import Job, SessionStore
+from openagents.protocols import Job
 from openagents.records import Record, SessionInfo
 from openagents.runs import amending
 
@@ -63,7 +63,11 @@ class Sessions:
     def __init__(
         self, store: SessionStore, admission: Admission, agents: Mapping[str, BuiltAgent], plugins: Sequence[Any]
     ) -> None:
-        self._store, self._admission, self._agents, self._plugins = store, admission, agents, plugins
+        self._store = store
+        self._with_defaults = StoreWrapper(store)
+        self._admission = admission
+        self._agents = agents
+        self._plugins = plugins
 
     @asynccontextmanager
     async def _held(self, session_id: str) -> AsyncIterator[Journal]:
@@ -108,7 +112,7 @@ class Sessions:
             query = replace(query, where={**(query.where or {}), **self.owner})
         found: list[SessionInfo] = []
         while True:  # a store filters only by metadata, so a user's page may need more than one of its own
-            page = await call_store(self._store, partial(access.summaries, self._store, query))
+            page = await call_store(self._store, partial(self._with_defaults.summaries, **vars(query)))
             found += [info for info in page if not self.is_user or admits_user(info, self.owner or {})]
             if query.limit is None or len(page) < query.limit or len(found) >= query.limit:
                 return found[: query.limit]
@@ -147,7 +151,7 @@ class Sessions:
 
     async def repeated_run(self, job: Job) -> RunLog | None:
         """A run that some process is executing now, if the job would add nothing to it."""
-        if not await call_store(self._store, partial(access.is_held, self._store, job.session_id or "")):
+        if not await call_store(self._store, partial(self._with_defaults.is_held, job.session_id or "")):
             return None
         log = await self.log(job.session_id or "", job.run_id)
         if not (log and log.status == "unfinished" and (job.input_text is None or is_retry(job, log))):

@@ -8,10 +8,10 @@ from dataclasses import astuple, replace
 from typing import Any
 from uuid import uuid4
 
-from openagents import Record
+from openagents import Record, SessionStore
 from openagents.errors import describe
-from openagents.journal.access import knows_format_3
-from openagents.journal.summary import Query, Summary
+from openagents.journal import Query, StoreWrapper, Summary
+from openagents.journal.store import own_method
 from openagents.testing.laws import ERRORS
 from openagents.testing.search import Broken, brief
 
@@ -35,13 +35,13 @@ SETTLE: Step = "settle", {"call": CALL, "answer": {"result": "paid"}}
 
 
 def check_optional_methods(stores: list[Any]) -> None:
-    """One instance writes and the other looks. A method that is missing or raises NotImplementedError is skipped."""
+    """One instance writes and the other looks. A method for which the runtime would use the default is skipped."""
     checks: dict[str, Callable[[Sessions], None]] = {
         "summaries": _summaries, "is_held": _is_held, "read_after": _read_after, "send_signal": _signals,
         "watch": _watch, "watch_signals": _watch_signals, "submit": _submit,
     }  # fmt: skip
     for name, check in checks.items():
-        if hasattr(stores[0], name):
+        if _has(stores[0], name):
             try:
                 with suppress(NotImplementedError), _sessions(stores) as sessions:
                     check(sessions)
@@ -49,6 +49,14 @@ def check_optional_methods(stores: list[Any]) -> None:
                 raise
             except Exception as error:
                 raise Broken(ERRORS, f"The check of {name} raised {describe(error)}", error) from None
+
+
+def _has(store: Any, name: str) -> bool:
+    method = own_method(store, name)
+    function = getattr(method, "__func__", method)
+    if function is getattr(StoreWrapper, name, None) and method:
+        return _has(store.inner, name)
+    return function not in (None, getattr(SessionStore, name, None))
 
 
 class Sessions:
@@ -96,18 +104,22 @@ def _sessions(stores: list[Any]) -> Iterator[Sessions]:
 def _summaries(sessions: Sessions) -> None:
     begin, started = sessions.begin(), sessions.begin(started=True)
     courses = {
-        "done": [begin, ASK, END], "Done": [begin, ASK, END], "会话": [sessions.begin("b"), ASK, END],
-        "moved": [sessions.begin("b"), END, begin, PENDING], "paused": [started, PENDING], "crashed": [started, ASK],
-        "not started": [begin], "shut down": [started, ("stop", {"error_type": "Cancelled", "shutdown": True})],
-        "failed": [started, ("stop", {"error_type": "KeyError"})], "running": [started], "deleted": [begin],
-    }  # fmt: skip
-    is_current = knows_format_3(sessions.reader.summaries)
-    if is_current:
-        courses["running"].append(START)
-        courses["cut off"] = [begin, START]
-        courses["timed out"] = [begin, START, TIMEOUT, END]
-        courses["settled"] = [begin, START, TIMEOUT, SETTLE]
-        courses["renamed"] = [begin, ("metadata", {"metadata": {"check": sessions.prefix, "tenant": "b"}})]
+        "done": [begin, ASK, END],
+        "Done": [begin, ASK, END],
+        "会话": [sessions.begin("b"), ASK, END],
+        "moved": [sessions.begin("b"), END, begin, PENDING],
+        "paused": [started, PENDING],
+        "crashed": [started, ASK],
+        "not started": [begin],
+        "shut down": [started, ("stop", {"error_type": "Cancelled", "shutdown": True})],
+        "failed": [started, ("stop", {"error_type": "KeyError"})],
+        "running": [started, START],
+        "deleted": [begin],
+        "cut off": [begin, START],
+        "timed out": [begin, START, TIMEOUT, END],
+        "settled": [begin, START, TIMEOUT, SETTLE],
+        "renamed": [begin, ("metadata", {"metadata": {"check": sessions.prefix, "tenant": "b"}})],
+    }
     ids = {name: sessions.new(name, *steps) for name, steps in courses.items()}
     sessions.writer.delete(ids["deleted"], OWNER)
     for name in ids.keys() - {"running"}:
@@ -115,7 +127,7 @@ def _summaries(sessions: Sessions) -> None:
     kept = [session_id for session_id in sessions.journals if session_id != ids["deleted"]]
     candidates = [(each, Summary().fold(sessions.journals[each]), each == ids["running"]) for each in kept]
     ours = Query(where={"check": sessions.prefix})
-    of_doubts = [replace(ours, in_doubt=True, limit=limit) for limit in (None, 1, 2)] if is_current else []
+    of_doubts = [replace(ours, in_doubt=True, limit=limit) for limit in (None, 1, 2)]
     for query in (
         *of_doubts, ours, replace(ours, status=["paused"]), replace(ours, status=["unfinished", "completed"], limit=4),
         replace(ours, status=[]), replace(ours, recoverable=True), replace(ours, recoverable=True, limit=1),
@@ -123,7 +135,7 @@ def _summaries(sessions: Sessions) -> None:
         *(replace(ours, before=info, limit=2) for info in ours.select(candidates)),
     ):  # fmt: skip
         wanted = query.select(each for each in candidates if query.session_id in (None, each[0]))
-        filters = {name: value for name, value in vars(query).items() if is_current or name != "in_doubt"}
+        filters = vars(query)
         if [*map(astuple, got := sessions.reader.summaries(**filters))] != [*map(astuple, wanted)]:
             detail = f"summaries with {filters} gave {brief(got, 600)}, not {brief(wanted, 600)}."
             raise Broken(SUMMARIES, detail.replace(sessions.prefix, ""))
@@ -184,7 +196,7 @@ def _watch(sessions: Sessions) -> None:
         "a release": lambda: writer.release(session_id, OWNER),
         "a brief lease": lambda: (writer.acquire(session_id, OWNER), writer.release(session_id, OWNER)),
     }
-    if hasattr(writer, "send_signal"):
+    if _has(writer, "send_signal"):
         changes["a signal"] = lambda: writer.send_signal(session_id, RUN, "{}")
     _wakes(sessions.reader.watch, session_id, changes)
 

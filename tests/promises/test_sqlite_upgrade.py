@@ -119,8 +119,7 @@ def test_a_file_that_may_not_be_written_is_read_as_it_is(path, store, monkeypatc
     monkeypatch.setattr(sqlite3, "connect", lambda at, **options: connect(f"file:{at}?mode=ro", uri=True, **options))
     assert len(store.sessions()) == 4 * COPIES and store.read("paused")
     assert store.read_after("paused", -1) == store.read("paused") and not store.is_held("paused")
-    with pytest.raises(NotImplementedError):  # so the runtime reads the sessions instead
-        store.summaries()
+    assert len(store.summaries()) == 4 * COPIES
     with pytest.raises(StoreError, match="may write"):
         store.acquire("paused", "me")
     assert Path(path).read_bytes() == before

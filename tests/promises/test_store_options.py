@@ -9,11 +9,12 @@ from dataclasses import astuple, replace
 
 import pytest
 
-from openagents import Agent, Record, Reply, StoreError, ToolCall, Usage, registry, tool
+from openagents import Agent, Record, Reply, SessionStore, StoreError, ToolCall, Usage, registry, tool
 from openagents.builtins.stores import watchers
 from openagents.builtins.stores.in_memory import InMemoryStore
 from openagents.builtins.stores.sqlite import SQLiteStore
-from openagents.journal.summary import Query, Summary, summarize
+from openagents.journal import Query, StoreWrapper, Summary
+from openagents.journal.summary import summarize
 from openagents.testing import call, check_session_store, scripted
 from openagents.testing.store_options import check_optional_methods
 
@@ -164,6 +165,67 @@ async def test_an_index_that_was_written_for_format_2_gives_right_answers():
         await runtime.set_metadata("plain", {"tenant": "b"})
         for tenant, session_id in (("a", "doubtful"), ("b", "plain")):
             assert [info.session_id for info in await runtime.sessions(where={"tenant": tenant})] == [session_id]
+
+
+class Minimal(SessionStore):
+    """Has only what is required."""
+
+    def __init__(self):
+        self.inner = InMemoryStore()
+
+    def acquire(self, *args):
+        return self.inner.acquire(*args)
+
+    def release(self, *args):
+        self.inner.release(*args)
+
+    def append(self, *args):
+        self.inner.append(*args)
+
+    def read(self, session_id, **filters):
+        return self.inner.read(session_id, **filters)
+
+    def last(self, session_id):
+        return self.inner.last(session_id)
+
+    def sessions(self):
+        return self.inner.sessions()
+
+    def delete(self, *args):
+        self.inner.delete(*args)
+
+
+class Declines(InMemoryStore):
+    def summaries(self, *args, **filters):
+        raise NotImplementedError
+
+    is_held = read_after = send_signal = signals = watch = watch_signals = summaries
+
+
+async def test_the_defaults_answer_as_a_builtin_store_does():
+    store = Minimal()
+    async with Agent(llm="mock", session=store) as agent:
+        for session_id in ("a", "a", "b"):
+            await agent.run("hi", session_id=session_id, metadata={"tenant": session_id})
+    assert store.summaries(where={"tenant": "a"}) == store.inner.summaries(session_id="a")
+    for position in range(-1, len(store.read("a")) + 1):
+        assert store.read_after("a", position) == store.inner.read_after("a", position)
+    assert not store.is_held("a") and store.acquire("a", "me") and store.is_held("a")
+
+
+@pytest.mark.parametrize("kind", [Minimal, Declines])
+async def test_a_store_without_optional_methods_is_listed_and_followed(kind):
+    async with Agent(llm="mock", session=kind()) as agent:
+        run = await agent.start("hi", session_id="s")
+        async with run.events() as events:
+            assert [event.name async for event in events][-1] == "run.completed"
+        assert [info.status for info in await agent.runtime.sessions()] == ["completed"]
+
+
+@pytest.mark.real
+@pytest.mark.parametrize("kind", [Minimal, Declines, lambda: StoreWrapper(Minimal())])
+def test_a_store_without_optional_methods_conforms(kind):
+    check_session_store(kind, max_examples=1)
 
 
 def test_damage_is_stored_and_spoils_only_its_own_session(store, caplog):

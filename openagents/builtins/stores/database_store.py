@@ -1,23 +1,28 @@
 """What the SQLite and PostgreSQL stores share: one writer, one poller, and listing by index."""
 
 import json
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from concurrent.futures import Future
 from hashlib import blake2b
 from typing import Any, NamedTuple
 
-from openagents import Record, SessionInfo, StoreError
+from openagents import Record, SessionInfo, SessionStore, StoreError
 from openagents.builtins.stores.group_commit import Change, Wake, Writer, settle
 from openagents.builtins.stores.leases import Lease, Leases
 from openagents.builtins.stores.rows import to_bytes, to_records
 from openagents.builtins.stores.watchers import Mark, Poller, Watcher
-from openagents.journal.summary import Query, Summary
+from openagents.journal import Query, Summary
 
 # A session is listed under one state: its status, or one of these two.
 RECOVERABLE, DAMAGED = "recoverable", "damaged"
-STATES = {"completed": "completed", "closed": "closed", "paused": "paused", "unfinished": "unfinished",
-          RECOVERABLE: "unfinished"}  # fmt: skip
+STATES = {
+    "completed": "completed",
+    "closed": "closed",
+    "paused": "paused",
+    "unfinished": "unfinished",
+    RECOVERABLE: "unfinished",
+}
 EVERY_SESSION = b""  # the tag that all have, beside one for each pair of their metadata
 IN_DOUBT = b"in doubt"  # the tag of those whose summary `is_doubtful`
 PREFIX_BYTES = 200  # as much of an id as an index holds
@@ -37,7 +42,7 @@ class Page(NamedTuple):
     before: tuple[float, bytes] = (float("inf"), b"")
 
 
-class DatabaseStore(ABC):
+class DatabaseStore(SessionStore):
     """A summary is written with its records. One that lags, as after an upgrade, catches up before it is read."""
 
     def __init__(self, renew_ms: int) -> None:
@@ -57,9 +62,15 @@ class DatabaseStore(ABC):
         self.submit("append", session_id, owner, records, durable).result()
 
     def submit(
-        self, method: str, session_id: str, owner: str, records: Sequence[Record] = (), durable: bool = False, *,
+        self,
+        method: str,
+        session_id: str,
+        owner: str,
+        records: Sequence[Record] = (),
+        durable: bool = False,
+        *,
         wake: Wake | None = None,
-    ) -> Future[Any]:  # fmt: skip
+    ) -> Future[Any]:
         """Queue a call of `acquire`, `release` or `append`, without waiting. docs/stores.md has the rules."""
         change = Change(method, session_id, owner, [Record(*record) for record in records], durable, wake)
         if method == "release":
@@ -71,17 +82,13 @@ class DatabaseStore(ABC):
         self._writer.submit(change)
         return change.future
 
-    def summaries(
-        self, *, session_id: str | None = None, status: Collection[str] | None = None,
-        where: Mapping[str, str] | None = None, limit: int | None = None, before: SessionInfo | None = None,
-        recoverable: bool = False, in_doubt: bool = False,
-    ) -> list[SessionInfo]:  # fmt: skip
-        query = Query(session_id, status, where, limit, before, recoverable, in_doubt)
+    def summaries(self, **filters: Any) -> list[SessionInfo]:
+        query = Query(**filters)
         try:
-            self._catch_up(session_id)
-        except ReadOnly as error:
-            raise NotImplementedError("The index of sessions is behind, and this process may not write it.") from error
-        rows = self._listed(_pages(query) if session_id is None else session_id)
+            self._catch_up(query.session_id)
+        except ReadOnly:  # the index is behind, and this process may not write it
+            return super().summaries(**filters)
+        rows = self._listed(_pages(query) if query.session_id is None else query.session_id)
         return query.select((name, Summary.from_json(text), is_held) for name, text, is_held in rows)
 
     def is_held(self, session_id: str) -> bool:
@@ -141,7 +148,9 @@ def _pages(query: Query) -> list[Page]:
 
 
 def state_of(summary: Summary) -> str:
-    return DAMAGED if summary.is_damaged else RECOVERABLE if summary.wants_recovery else summary.status
+    if summary.is_damaged:
+        return DAMAGED
+    return RECOVERABLE if summary.wants_recovery else summary.status
 
 
 def tags_of(summary: Summary) -> list[bytes]:

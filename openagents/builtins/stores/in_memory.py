@@ -2,19 +2,20 @@
 
 import threading
 from bisect import bisect_left
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from operator import attrgetter
+from typing import Any
 
-from openagents import LeaseLost, Record, SessionInfo, session_store
+from openagents import LeaseLost, Record, SessionInfo, SessionStore, session_store
 from openagents.builtins.forks import reset_after_fork
 from openagents.builtins.stores.watchers import Watcher
-from openagents.journal.summary import Query, Summary
+from openagents.journal import Query, Summary
 
 TURN = attrgetter("turn")
 
 
 @session_store(name="in_memory")
-class InMemoryStore:
+class InMemoryStore(SessionStore):
     """Keep sessions in this process, until it ends or they are deleted."""
 
     blocking = False
@@ -83,14 +84,10 @@ class InMemoryStore:
             self._signals.pop(session_id, None)
         self._wake(session_id)
 
-    def summaries(
-        self, *, session_id: str | None = None, status: Collection[str] | None = None,
-        where: Mapping[str, str] | None = None, limit: int | None = None, before: SessionInfo | None = None,
-        recoverable: bool = False, in_doubt: bool = False,
-    ) -> list[SessionInfo]:  # fmt: skip
-        query = Query(session_id, status, where, limit, before, recoverable, in_doubt)
+    def summaries(self, **filters: Any) -> list[SessionInfo]:
+        query = Query(**filters)
         with self._lock:
-            names = self._journals if session_id is None else self._journals.keys() & {session_id}
+            names = self._journals if query.session_id is None else self._journals.keys() & {query.session_id}
             return query.select((name, self._summary(name), name in self._owners) for name in names)
 
     def _summary(self, session_id: str) -> Summary:

@@ -18,7 +18,7 @@ from openagents.builtins.stores.group_commit import Change
 from openagents.builtins.stores.leases import Lease
 from openagents.builtins.stores.rows import to_bytes, to_last, to_records, to_session_ids, to_text
 from openagents.builtins.stores.watchers import Mark
-from openagents.journal.summary import Summary
+from openagents.journal import Summary
 
 PLACE = "PostgreSQL"
 

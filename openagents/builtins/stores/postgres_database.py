@@ -26,9 +26,12 @@ SETTINGS = """
 """
 # Without these, a server that vanishes would hold a call for as long as the kernel likes.
 DEFAULTS = {
-    "application_name": "openagents", "tcp_user_timeout": 15_000,
-    "keepalives_idle": 5, "keepalives_interval": 2, "keepalives_count": 5,
-}  # fmt: skip
+    "application_name": "openagents",
+    "tcp_user_timeout": 15_000,
+    "keepalives_idle": 5,
+    "keepalives_interval": 2,
+    "keepalives_count": 5,
+}
 # A healthy server may be silent for the first of these, whatever `reconnect_ms` is.
 SHORT_WAIT_S, CONNECT_WAIT_S, URGENT_WAIT_S = 2, 5, 5
 UPGRADE_WAIT_S = 5  # at least, since a dead process seems to be alive for a few seconds

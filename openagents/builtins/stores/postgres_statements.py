@@ -1,7 +1,7 @@
 """The PostgreSQL store's SQL. Every call is one statement, so a client that stalls holds no row lock."""
 
 from openagents.builtins.stores.database_store import CATCH_UP_SESSIONS, PREFIX_BYTES
-from openagents.journal.summary import READ_KINDS
+from openagents.journal import READ_KINDS
 
 # A process with no connection left is dead, or reconnecting: this long without a renewal tells which.
 RECONNECT_GRACE_MS = 3000

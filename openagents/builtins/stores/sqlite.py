@@ -18,7 +18,7 @@ from openagents.builtins.stores.rows import to_bytes, to_last, to_records, to_se
 from openagents.builtins.stores.sqlite_file import PATIENCE_S, Locked, SessionFile
 from openagents.builtins.stores.sqlite_index import FROM_POSITION, LEASE, NAME, NEWEST
 from openagents.builtins.stores.watchers import Mark
-from openagents.journal.summary import Summary
+from openagents.journal import Summary
 
 COLUMNS = "position, turn, run_id, kind, data"
 OF_SESSION = "session = (SELECT id FROM sessions WHERE name = ?)"

@@ -56,7 +56,7 @@ class SessionFile:
         self.seats = Seats(Path(f"{path}-seats"))
         self._log = Path(f"{path}-wal")
         self._durable = False
-        self._open_pools()
+        self.open_pools()
         with _pausing:
             _files.add(self)
 
@@ -199,23 +199,23 @@ class SessionFile:
     def close(self) -> None:
         """Close every connection and leave the seat. Using the file again opens it again."""
         with _pausing:
-            self._pause()
+            self.pause()
             self.seats.leave()
-            self._resume()
+            self.resume()
 
-    def _open_pools(self) -> None:
+    def open_pools(self) -> None:
         self._writer: Pool = LifoQueue(1)
         self._readers: Pool = LifoQueue(READERS)
         self._clock: Pool = LifoQueue(1)
-        self._resume()
+        self.resume()
 
-    def _pause(self) -> None:
+    def pause(self) -> None:
         for pool in (self._clock, self._readers, self._writer):
             for _ in range(pool.maxsize):
                 if connection := pool.get():
                     connection.close()
 
-    def _resume(self) -> None:
+    def resume(self) -> None:
         for pool in (self._clock, self._readers, self._writer):
             for _ in range(pool.maxsize):
                 pool.put(None)
@@ -233,19 +233,19 @@ _pausing = threading.Lock()
 def _before_fork() -> None:
     _pausing.acquire()
     for file in _files:
-        file._pause()
+        file.pause()
 
 
 def _in_parent() -> None:
     for file in _files:
-        file._resume()
+        file.resume()
     _pausing.release()
 
 
 def _in_child() -> None:
     for file in _files:
         file.seats.leave()
-        file._open_pools()
+        file.open_pools()
     _pausing.release()
 
 

@@ -6,7 +6,7 @@ from typing import Any
 
 from openagents import Record
 from openagents.builtins.stores.database_store import IN_DOUBT, PREFIX_BYTES, Page, fold_rows, state_of, tags_of
-from openagents.journal.summary import READ_KINDS, Summary
+from openagents.journal import READ_KINDS, Summary
 
 NEWEST = "ORDER BY turn DESC, position DESC LIMIT 1"
 # The casts make a damaged lease one that has lapsed, where it would otherwise bar its session for good.

@@ -1,0 +1,224 @@
+"""What a session store must do, and the defaults of what it may leave out."""
+
+import inspect
+import logging
+import os
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from contextlib import suppress
+from typing import Any, TypeVar
+
+from openagents.errors import StoreError
+from openagents.journal.summary import Query, Summary
+from openagents.records import Record, SessionInfo
+
+T = TypeVar("T")
+Callback = Callable[[], None]
+
+
+class SessionStore(ABC):
+    """Append-only journals with one owner each. Methods are synchronous and thread-safe, and fail with `StoreError`.
+
+    They run in worker threads unless `blocking` is false. The optional ones have defaults that use only the others.
+    """
+
+    blocking = True
+
+    @abstractmethod
+    def acquire(self, session_id: str, owner: str) -> bool:
+        """Take the lease if it is free, without waiting, and keep it alive until `release`."""
+
+    @abstractmethod
+    def release(self, session_id: str, owner: str) -> None:
+        """Give the lease up, if `owner` still has it."""
+
+    @abstractmethod
+    def append(self, session_id: str, owner: str, records: Sequence[Record], durable: bool) -> None:
+        """Add all the records or none; if `durable`, they are on disk when this returns.
+
+        Raises `LeaseLost` unless `owner` has the lease and the first position is the next one.
+        """
+
+    @abstractmethod
+    def read(
+        self, session_id: str, *, turns: range | None = None, kind: str | None = None, run_id: str | None = None
+    ) -> list[Record]:
+        """The records that match every filter given, in order. `turns` and `run_id` must not scan."""
+
+    @abstractmethod
+    def last(self, session_id: str) -> Record | None:
+        """The newest record."""
+
+    @abstractmethod
+    def sessions(self) -> list[str]:
+        """The ids of the sessions that have records."""
+
+    @abstractmethod
+    def delete(self, session_id: str, owner: str) -> None:
+        """Remove the session's records. Raises `LeaseLost` unless `owner` has the lease."""
+
+    def summaries(
+        self,
+        *,
+        session_id: str | None = None,
+        status: Collection[str] | None = None,
+        where: Mapping[str, str] | None = None,
+        limit: int | None = None,
+        before: SessionInfo | None = None,
+        recoverable: bool = False,
+        in_doubt: bool = False,
+    ) -> list[SessionInfo]:
+        """The sessions that match, latest first. By default, every session is read."""
+        query = Query(session_id, status, where, limit, before, recoverable, in_doubt)
+        return read_summaries(self, query, self.sessions() if session_id is None else [session_id])
+
+    def is_held(self, session_id: str) -> bool:
+        """Whether a live owner has the lease. By default, this tries to take it."""
+        owner = os.urandom(12).hex()
+        if not self.acquire(session_id, owner):
+            return True
+        self.release(session_id, owner)
+        return False
+
+    def read_after(self, session_id: str, position: int) -> list[Record]:
+        """The records with a greater position. By default, the latest turn is read, and all if that is too little."""
+        last = self.last(session_id)
+        if last is None or last.position <= position:
+            return []
+        records = self.read(session_id, turns=range(last.turn, last.turn + 1))
+        if not records or records[0].position > position + 1:
+            records = self.read(session_id)
+        return [record for record in records if record.position > position]
+
+    def send_signal(self, session_id: str, run_id: str, data: str) -> None:
+        """Store `data` durably for that run. By default, a run can be signalled only from its own process."""
+        raise NotImplementedError("This session store carries no signals.")
+
+    def signals(self, session_id: str, run_id: str) -> list[str]:
+        """All that was sent to that run, in order."""
+        return []
+
+    def watch(self, session_id: str, wake: Callback) -> Callback | None:
+        """Call `wake` when the session changes, until the result is called. The default, None, has followers poll."""
+        return None
+
+    def watch_signals(self, session_id: str, wake: Callback) -> Callback:
+        """Call `wake` when the session gets a signal, until the result is called."""
+        return lambda: None
+
+
+FILTERS = dict.fromkeys(vars(Query()))
+
+
+class StoreWrapper(SessionStore):
+    """Passes every call on to `inner`, which may be any object that has a store's seven required methods.
+
+    Where `inner` leaves an optional method out, or raises `NotImplementedError` from it, the default answers.
+    """
+
+    def __init__(self, inner: Any) -> None:
+        self.inner: SessionStore = inner
+        self.blocking = getattr(inner, "blocking", True)
+
+    def acquire(self, session_id: str, owner: str) -> bool:
+        return self.inner.acquire(session_id, owner)
+
+    def release(self, session_id: str, owner: str) -> None:
+        self.inner.release(session_id, owner)
+
+    def append(self, session_id: str, owner: str, records: Sequence[Record], durable: bool) -> None:
+        self.inner.append(session_id, owner, records, durable)
+
+    def read(self, session_id: str, **filters: Any) -> list[Record]:
+        return self.inner.read(session_id, **filters)
+
+    def last(self, session_id: str) -> Record | None:
+        return self.inner.last(session_id)
+
+    def sessions(self) -> list[str]:
+        return self.inner.sessions()
+
+    def delete(self, session_id: str, owner: str) -> None:
+        self.inner.delete(session_id, owner)
+
+    def summaries(self, **filters: Any) -> list[SessionInfo]:
+        return self._own_or(super().summaries, **filters)
+
+    def is_held(self, session_id: str) -> bool:
+        return self._own_or(super().is_held, session_id)
+
+    def read_after(self, session_id: str, position: int) -> list[Record]:
+        return self._own_or(super().read_after, session_id, position)
+
+    def send_signal(self, session_id: str, run_id: str, data: str) -> None:
+        self._own_or(super().send_signal, session_id, run_id, data)
+
+    def signals(self, session_id: str, run_id: str) -> list[str]:
+        return self._own_or(super().signals, session_id, run_id)
+
+    def watch(self, session_id: str, wake: Callback) -> Callback | None:
+        return self._own_or(super().watch, session_id, wake)
+
+    def watch_signals(self, session_id: str, wake: Callback) -> Callback:
+        return self._own_or(super().watch_signals, session_id, wake)
+
+    def aclose(self) -> object:
+        """Returns what is to be awaited, if the inner store closes asynchronously."""
+        close = getattr(self.inner, "aclose", None)
+        return close() if close else None
+
+    def _own_or(self, default: Callable[..., T], /, *args: Any, **options: Any) -> T:
+        if own := own_method(self.inner, default.__name__):
+            with suppress(NotImplementedError):
+                result: T = own(*args, **options)
+                return result
+        return default(*args, **options)
+
+
+def own_method(store: object, name: str) -> Callable[..., Any] | None:
+    """The store's optional method, unless it lacks it or the method could give a wrong answer."""
+    method: Callable[..., Any] | None = getattr(store, name, None)
+    if method is None or name not in ("summaries", "read_after"):
+        return method
+    # Whatever replaces both of these may store records in another form than the one that it gives back.
+    if _goes_round(method, store, "append") and _goes_round(method, store, "read"):
+        return None
+    if name == "summaries":
+        try:
+            inspect.signature(method).bind(**FILTERS)
+        except TypeError:  # its index lacks whatever the missing filter asks about
+            return None
+    return method
+
+
+def _goes_round(method: Callable[..., Any], store: object, name: str) -> bool:
+    """Whether a subclass or a wrapper has replaced the method `name` of the class that `method` comes from."""
+    if not inspect.ismethod(method):
+        return False
+    other = getattr(store, name)
+    if getattr(other, "__self__", None) is not method.__self__:
+        return True
+    for kind in type(method.__self__).__mro__:
+        if method.__func__ in vars(kind).values():
+            return False
+        if name in vars(kind):
+            return True
+    return False
+
+
+def read_summaries(store: SessionStore, query: Query, session_ids: Iterable[str]) -> list[SessionInfo]:
+    """Those of the sessions that match, each folded from all its records."""
+    candidates = []
+    for session_id in session_ids:
+        try:
+            summary = Summary().fold(store.read(session_id))
+        except StoreError as error:
+            if query.session_id is not None:
+                raise
+            logging.getLogger("openagents").warning("Skipping session %.200r: %s", session_id, error)
+            continue
+        if summary.position:
+            lease_matters = summary.status == "unfinished" or bool(summary.at_risk)
+            is_running = lease_matters and store.is_held(session_id)
+            candidates.append((session_id, summary, is_running))
+    return query.select(candidates)
