@@ -1,5 +1,6 @@
 """A session's append-only history, for stores, runners and whatever else reads runs. The submodules are internal."""
 
+from openagents.journal.encrypting import Encrypting
 from openagents.journal.following import Cursor, Feed, Follower, Tail, no_such_run
 from openagents.journal.reader import RunLog, parse
 from openagents.journal.records import (
@@ -26,6 +27,7 @@ from openagents.journal.writer import encode
 __all__ = [
     # writing a store
     "StoreWrapper",
+    "Encrypting",
     "Summary",
     "Query",
     "READ_KINDS",

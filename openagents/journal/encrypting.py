@@ -1,0 +1,120 @@
+"""Encrypts what a store keeps, and leaves beside each record the little that an index needs."""
+
+import json
+from abc import abstractmethod
+from base64 import b64decode, b64encode
+from collections.abc import Sequence
+from typing import Any
+
+from openagents.errors import StoreError
+from openagents.journal.reader import decoder
+from openagents.journal.records import Doubt
+from openagents.journal.store import SessionStore, read_summaries
+from openagents.journal.summary import MALFORMED, Query
+from openagents.records import Record, SessionInfo
+
+CIPHERTEXT = "encrypted"  # the first field of what is stored
+PREFIX = f'{{"{CIPHERTEXT}": "'
+
+# The fields that `Summary` reads. Those of the first group hold no part of a conversation.
+IN_THE_CLEAR = frozenset(
+    (
+        *("at", "format", "run_id", "agent_id", "turns", "status", "started"),
+        *("metadata", "user_keys", "by_operator", "usage", "own_usage"),
+        *("call_id", "ends", "order", "idempotent", "start", "finished", "outcome"),
+        *("error_type", "cancelled", "shutdown"),
+    )
+)
+STAND_INS: dict[str, Any] = {"error": "", "failure": {}, "given": {}}  # it matters only that they are set
+
+
+class Encrypting(SessionStore):
+    """Encrypts the records and signals of the store that follows it among a class's bases.
+
+    What was stored in the clear before is still read.
+    """
+
+    @abstractmethod
+    def encrypt(self, plain: bytes) -> bytes:
+        """What to store in place of these bytes."""
+
+    @abstractmethod
+    def decrypt(self, encrypted: bytes) -> bytes:
+        """Undo `encrypt`."""
+
+    @abstractmethod
+    def digest(self, plain: bytes) -> bytes:
+        """A hash under a secret key. The index tells calls apart by it, and with no key it would confirm a guess."""
+
+    # The required methods of `super()` are those of the next base, which mypy does not know.
+    def append(self, session_id: str, owner: str, records: Sequence[Record], durable: bool) -> None:
+        stored = [record._replace(data=self._encrypted(record.data, self._outline(record.data))) for record in records]
+        super().append(session_id, owner, stored, durable)  # type: ignore[safe-super]
+
+    def read(self, session_id: str, **filters: Any) -> list[Record]:
+        stored = super().read(session_id, **filters)  # type: ignore[safe-super]
+        return [self._as_written(session_id, record) for record in stored]
+
+    def last(self, session_id: str) -> Record | None:
+        stored = super().last(session_id)  # type: ignore[safe-super]
+        return self._as_written(session_id, stored) if stored else None
+
+    def read_after(self, session_id: str, position: int) -> list[Record]:
+        return [self._as_written(session_id, record) for record in super().read_after(session_id, position)]
+
+    def send_signal(self, session_id: str, run_id: str, data: str) -> None:
+        super().send_signal(session_id, run_id, self._encrypted(data, {}))
+
+    def signals(self, session_id: str, run_id: str) -> list[str]:
+        return [self._decrypted(session_id, data) for data in super().signals(session_id, run_id)]
+
+    def summaries(self, **filters: Any) -> list[SessionInfo]:
+        """The index knows calls only by their ids, so the sessions that show any are read."""
+        listed = super().summaries(**filters)
+        with_calls = {info.session_id for info in listed if info.calls or info.in_doubt}
+        read = {info.session_id: info for info in read_summaries(self, Query(**filters), with_calls)}
+        dropped = with_calls - read.keys()  # they no longer match
+        return [read.get(info.session_id, info) for info in listed if info.session_id not in dropped]
+
+    def _encrypted(self, text: str, outline: dict[str, Any]) -> str:
+        ciphertext = b64encode(self.encrypt(text.encode(errors="surrogatepass"))).decode()
+        return json.dumps({CIPHERTEXT: ciphertext, **outline})
+
+    def _decrypted(self, session_id: str, stored: str) -> str:
+        if not stored.startswith(PREFIX):
+            return stored
+        ciphertext, _, _ = stored.removeprefix(PREFIX).partition('"')
+        try:
+            return self.decrypt(b64decode(ciphertext)).decode(errors="surrogatepass")
+        except Exception as error:
+            advice = "Check the store's key, or restore a backup."
+            raise StoreError(f"Session {session_id!r:.200} cannot be decrypted. {advice}") from error
+
+    def _as_written(self, session_id: str, record: Record) -> Record:
+        return record._replace(data=self._decrypted(session_id, record.data))
+
+    def _outline(self, text: str) -> dict[str, Any]:
+        """Fields that fold into the same summary as the record does, apart from the calls' tools and arguments."""
+        try:
+            # Python refuses a very long integer, and no field that is kept has one.
+            data = json.loads(text, parse_int=lambda digits: int(digits[:100]))
+            outline = {name: value for name, value in data.items() if name in IN_THE_CLEAR}
+            outline |= {name: value for name, value in STAND_INS.items() if data.get(name) is not None}
+            if "key" in data:
+                outline["key"] = self.digest(data["key"].encode(errors="surrogatepass")).hex()
+            if data.get("owner"):
+                outline["owner"] = True
+            if "reply" in data:
+                outline["reply"] = {"usage": data["reply"].get("usage")}
+            if "call" in data:
+                outline["call"] = _only_id(data["call"])
+            if data.get("doubts") is not None:
+                still_open = [doubt for doubt in data["doubts"] if decoder(Doubt)(doubt).is_open]
+                outline["doubts"] = [{"call": _only_id(doubt["call"])} for doubt in still_open]
+        except MALFORMED:  # the record is stored all the same, and the index finds it damaged
+            return {}
+        return outline
+
+
+def _only_id(call: dict[str, Any]) -> dict[str, str]:
+    return {"tool": "", "id": call.get("id", "")}

@@ -1,0 +1,170 @@
+"""A store that encrypts, written from public names: as a subclass of a builtin, and as a wrapper of any store."""
+
+import hmac
+import json
+import os
+import sqlite3
+from base64 import b64decode, b64encode
+from contextlib import closing
+from dataclasses import astuple
+from pathlib import Path
+
+import anyio
+import pytest
+from cryptography.hazmat.primitives.ciphers.aead import AESGCM
+
+from openagents import Agent, Record, StoreError, registry, tool
+from openagents.journal import Encrypting, StoreWrapper
+from openagents.testing import call, check_session_store, scripted
+
+pytestmark = pytest.mark.anyio
+
+SQLite = registry.get("session_store", "sqlite").target
+InMemory = registry.get("session_store", "in_memory").target
+
+
+class WithAES(Encrypting):
+    key = b"k" * 32
+
+    def encrypt(self, plain):
+        nonce = os.urandom(12)
+        return nonce + AESGCM(self.key).encrypt(nonce, plain, None)
+
+    def decrypt(self, encrypted):
+        return AESGCM(self.key).decrypt(encrypted[:12], encrypted[12:], None)
+
+    def digest(self, plain):
+        return hmac.digest(self.key, plain, "sha256")
+
+
+class Subclass(WithAES, SQLite):
+    pass
+
+
+class Wrapper(WithAES, StoreWrapper):
+    pass
+
+
+@pytest.fixture(params=["subclass", pytest.param("wrapper", marks=pytest.mark.real)])
+def new_store(request, tmp_path):
+    path = tmp_path / "s.db"
+    return lambda: Subclass(path) if request.param == "subclass" else Wrapper(SQLite(path))
+
+
+def all_bytes(folder):
+    return b"".join(path.read_bytes() for path in folder.glob("s.db*") if path.is_file())
+
+
+async def test_the_index_is_kept_and_no_text_is_in_the_file(new_store, tmp_path):
+    @tool(approval=True)
+    def pay(to: str):
+        raise TimeoutError(f"SECRET {to}")
+
+    llm = scripted("SECRET answer", call("pay", to="SECRET payee"), "SECRET apology")
+    store = new_store()
+    async with Agent(llm=llm, instructions="SECRET rules", tools=[pay], session=store) as agent:
+        await agent.run("SECRET question", session_id="done", metadata={"tenant": "a"})
+        paused = await agent.run_detailed("SECRET order", session_id="paying")
+        [info] = await agent.runtime.sessions(status="paused")
+        assert info.calls == paused.calls and info.calls[0].params == {"to": "SECRET payee"}
+
+        await agent.resume("paying", {info.calls[0].id: True})
+        [info] = await agent.runtime.sessions(in_doubt=True)
+        assert info.in_doubt[0].params == {"to": "SECRET payee"}
+        await agent.runtime.settle("paying", {info.in_doubt[0].id: {"result": "SECRET receipt"}})
+        assert (await agent.runtime.transcript("done"))[0].output == "SECRET answer"
+
+        store.read = None  # so this listing can come only from the index
+        assert await agent.runtime.sessions(in_doubt=True) == []
+        [info] = await agent.runtime.sessions(where={"tenant": "a"})
+        assert (info.session_id, info.status, info.usage.model_calls) == ("done", "completed", 1)
+        assert b"paying" in all_bytes(tmp_path) and b"SECRET" not in all_bytes(tmp_path)
+
+
+async def test_another_runtime_steers_the_run_by_an_encrypted_signal(new_store, tmp_path):
+    working = anyio.Event()
+
+    async def work(context):
+        working.set()
+        while not store.signals("s", context.run_id):
+            await anyio.sleep(0.01)
+        assert b"SECRET" not in all_bytes(tmp_path)
+        await anyio.sleep(0.01)
+
+    def model(request):
+        return "steered" if request.messages[-1].text == "SECRET turn" else call("work")
+
+    store = new_store()
+    llm = scripted(*[model] * 100)
+    async with Agent(llm=llm, tools=[work], session=store) as agent, Agent(llm="mock", session=new_store()) as other:
+        run = await agent.start("go", session_id="s")
+        await working.wait()
+        assert await (await other.attach("s")).steer("SECRET turn")
+        assert (await run.result()).output == "steered"
+
+
+async def test_what_was_stored_in_the_clear_is_read_and_another_key_is_named():
+    inner = InMemory()
+    await Agent(llm="mock", session=inner).run("one", session_id="s")
+    store = Wrapper(inner)
+    agent = Agent(llm="mock", session=store)
+    assert await agent.run("two", session_id="s") == "Echo: two (history=1)"
+    store.key = b"x" * 32
+    with pytest.raises(StoreError, match="Check the store's key"):
+        await agent.run("three", session_id="s")
+
+
+def released_sessions():
+    for name in ("journal-v1", "journal-v2", "left-open-v1", "handed-off-v2", "shop-v2", "steered-v2"):
+        dump = Path(__file__).parents[1] / "fixtures" / f"{name}.db"
+        with closing(sqlite3.connect(f"{dump.as_uri()}?immutable=1", uri=True)) as file:
+            for (session,) in file.execute("SELECT id FROM sessions").fetchall():
+                query = "SELECT position, turn, CAST(run_id AS TEXT), kind, data FROM records WHERE session = ?"
+                yield sorted(map(Record._make, file.execute(query, [session])))
+
+
+def test_the_index_says_after_each_record_what_it_would_say_in_the_clear():
+    def facts(store):
+        [info] = store.summaries()
+        info.calls = [each.id for each in info.calls]
+        info.in_doubt = [each.id for each in info.in_doubt]
+        return astuple(info)
+
+    sessions = [*released_sessions()]
+    assert sessions
+    for records in sessions:
+        clear = InMemory()
+        encrypted = Wrapper(InMemory())
+        for record in records:
+            for store in (clear, encrypted):
+                store.acquire("s", "me")
+                store.append("s", "me", [record], False)
+                store.release("s", "me")
+            assert facts(encrypted.inner) == facts(clear)
+
+
+class Opaque(SQLite):
+    """Changes what is stored, and does nothing about the index."""
+
+    def append(self, session_id, owner, records, durable):
+        stored = [record._replace(data=json.dumps(b64encode(record.data.encode()).decode())) for record in records]
+        super().append(session_id, owner, stored, durable)
+
+    def read(self, session_id, **filters):
+        return [record._replace(data=b64decode(record.data).decode()) for record in super().read(session_id, **filters)]
+
+    def last(self, session_id):
+        return max(self.read(session_id), default=None)
+
+
+async def test_a_subclass_that_hides_its_records_from_the_index_is_listed_and_followed(tmp_path):
+    async with Agent(llm="mock", session=Opaque(tmp_path / "s.db")) as agent:
+        run = await agent.start("hi", session_id="s")
+        async with run.events() as events:
+            assert [event.name async for event in events][-1] == "run.completed"
+        assert (await agent.runtime.session("s")).status == "completed"
+
+
+@pytest.mark.real
+def test_it_conforms(new_store):
+    check_session_store(new_store, max_examples=3, seed=0)
