@@ -13,7 +13,7 @@ from openagents.concurrency.threads import call
 from openagents.config.adapters import Methods, adapted
 from openagents.config.arguments import bound, typed, validator
 from openagents.config.models import ToolConfig, ToolOptions
-from openagents.config.predicates import check_predicate, gate
+from openagents.config.predicates import Gate, check_predicate, takes_any_key
 from openagents.errors import ConfigError
 from openagents.host import Host
 from openagents.protocols import Tool
@@ -23,8 +23,9 @@ from openagents.signatures import explain, unwrap
 def single(entry: registry.Entry, instance: Any, config: ToolConfig, host: Host) -> Tool:
     tool = _plain(entry, instance, config, host)
     names = entry.signature.fields if entry.signature else ()
-    if callable(tool.approval) and entry.signature and not entry.signature.is_open:
-        check_predicate(tool.approval, names)
+    if callable(tool.approval):
+        is_open = entry.signature.is_open if entry.signature else takes_any_key(tool)
+        check_predicate(tool.approval, None if is_open else {*names, *tool.parameters.get("properties", ())})
     return _guarded(tool, [tool.approval], names)
 
 
@@ -32,6 +33,8 @@ def lister(entry: registry.Entry, instance: Any, config: ToolConfig, host: Host)
     """The function that asks a toolset what it offers now."""
     options = _options(entry, instance, config)
     shared_approval, shared_switch = options.pop("approval", False), options.pop("enabled")
+    if callable(shared_approval):
+        check_predicate(shared_approval, None)
 
     def make(item: Any) -> Tool:
         its = registry.entry_for("tool", adapted(item))
@@ -117,6 +120,7 @@ def _is_async(function: Callable[..., Any]) -> bool:
 
 def _guarded(tool: Tool, approvals: list[Any], names: Collection[str], sibling_keys: Collection[str] = ()) -> Tool:
     predicates = [approval for approval in approvals if callable(approval)]
-    always = any(approval and not callable(approval) for approval in approvals)
-    approval = gate(tool, predicates, names, sibling_keys) if predicates and not always else always
+    approval: bool | Gate = any(each and not callable(each) for each in approvals)
+    if predicates and not approval:
+        approval = Gate(tool, predicates, names, sibling_keys)
     return replace(tool, validate=validator(tool), approval=approval)

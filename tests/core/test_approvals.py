@@ -76,9 +76,7 @@ async def test_a_run_without_a_session_gets_one_when_it_pauses(paid):
     assert await agent.resume(paused.session_id, {paused.calls[0].id: True}) == "done"
 
 
-@pytest.mark.parametrize(
-    "predicate", [lambda amount: amount > 10, lambda args: args["amount"] > 10, lambda **kw: kw["amount"] > 10]
-)
+@pytest.mark.parametrize("predicate", [lambda amount: amount > 10, lambda params: params["amount"] > 10])
 async def test_predicates(paid, predicate):
     agent = Agent(llm="mock", tools=[{"type": "refund", "approval": predicate}])
     assert [(await agent.run_detailed(f"/tool refund {n}")).status for n in (1, 11)] == ["completed", "paused"]

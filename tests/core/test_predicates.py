@@ -66,6 +66,9 @@ class Rules:
     def over(self, amount, limit=100):
         return amount > limit
 
+    def is_large(self, amount):
+        return amount > 100
+
     async def __call__(self, amount, /):
         return amount > 100
 
@@ -101,15 +104,14 @@ async def test_a_predicate_that_cannot_see_lets_nothing_through(kind):
 async def test_a_predicate_that_can_see_decides(kind):
     for index, predicate in enumerate([
         lambda amount: amount > 100,
-        lambda args: args["amount"] > 100,
-        lambda p: p.get("amount", 0) > 100 or p.get("force"),
-        lambda p: 500 in p.values(),
-        lambda p: not p.keys() & {"command"} or dict(p)["amount"] > 100,
-        lambda p, context: context.input_text == "strict" or p["amount"] > 100,
+        lambda params: params["amount"] > 100,
+        lambda params: params.get("amount", 0) > 100 or not params.get("command"),
+        lambda params: 500 in params.values(),
+        lambda params: not params.keys() & {"command"} or dict(params)["amount"] > 100,
+        lambda params, context: context.input_text == "strict" or params["amount"] > 100,
         lambda params: "500" in json.dumps(params),
-        lambda *args, **kw: kw["amount"] > 100,
-        lambda amount, **rest: amount > 100 and rest["command"] == "ls",
-        Rules().over,
+        lambda amount, params: amount > 100 and params["command"] == "ls",
+        Rules().is_large,
         Rules(),
         partial(Rules().over, limit=200),
         typed_context,
@@ -118,26 +120,39 @@ async def test_a_predicate_that_can_see_decides(kind):
         assert got == ["ran", "paused"], index
 
 
+@pytest.mark.parametrize("kind", KINDS)
+async def test_no_parameter_is_guessed_at(kind):
+    async def ask(predicate):
+        return await verdict(shell(kind, []), predicate, {"command": "ls", "amount": 5})
+
+    is_known_at_load = kind in ("typed", "raw")
+    for predicate in [Rules().over, lambda p: p["amount"] > 100, lambda args: args.get("amount") > 100]:
+        assert await ask(predicate) == ("refused" if is_known_at_load else "paused")
+    for predicate in [lambda **kw: kw["amount"] > 100, lambda amount, *rest: amount > 100]:
+        assert await ask(predicate) == "refused"
+
+
 @pytest.mark.parametrize("kind", ["keywords", "raw", "no schema", "toolset"])
 async def test_tools_that_get_the_arguments_as_they_came(kind):
     async def ask(predicate, **params):
         return await verdict(shell(kind, []), predicate, params)
 
-    assert await ask(lambda params: "force" in params, command="ls") == "ran"
+    has_schema = kind in ("raw", "toolset")  # without one, an absent key cannot be told from a misspelt one
+    assert await ask(lambda params: "force" in params, command="ls") == ("ran" if has_schema else "paused")
     assert await ask(lambda params: "force" in params, command="ls", force=True) == "paused"
-    assert await ask(lambda p, context: context.input_text == "strict" and p["force"], command="ls") == "ran"
+    assert await ask(lambda params, context: context.input_text == "strict" and params["force"], command="ls") == "ran"
     assert await ask(lambda amount: "9" in amount, command="ls") == "paused"
     assert await ask(lambda amount=0: amount == 500, command="ls") == "paused"
     # The model cannot supply what belongs to the predicate.
-    assert await ask(lambda args: args["amount"] > 100, amount=500, args={"amount": 1}) == "paused"
-    assert await ask(Rules().over, amount=500, limit=1000) == "paused"
+    assert await ask(lambda args: args["amount"] > 100, amount=500, args={"amount": 1}) != "ran"
+    assert await ask(Rules().over, amount=500, limit=1000) != "ran"
     assert await ask(partial(Rules().over, limit=100), amount=500, limit=1000) == "paused"
     assert await ask(lambda amount: float(amount) > 100, amount="NaN") in ("paused", "invalid")
 
 
 async def test_a_predicate_sees_what_a_server_would_make_of_the_arguments():
     server = shell("toolset", [], {"amount": {"type": "number", "default": 500}, "force": {"type": "boolean"}})
-    assert await verdict(server, lambda p: p.get("amount", 0) > 100, {}) == "paused"
+    assert await verdict(server, lambda params: params.get("amount", 0) > 100, {}) == "paused"
     assert await verdict(server, lambda amount=0: amount > 1000, {}) == "ran"
     assert await verdict(server, lambda force: force is True, {"force": "true"}) == "paused"
 
@@ -163,7 +178,7 @@ async def test_one_predicate_serves_tools_with_different_arguments():
         def run(self, account: str): ...
         def pay(self, amount: int): ...
 
-    assert await verdict(toolset(Bank()), lambda p: p.get("amount", 0) > 100, {"account": "a"}) == "ran"
+    assert await verdict(toolset(Bank()), lambda params: params.get("amount", 0) > 100, {"account": "a"}) == "ran"
 
 
 async def test_a_built_tool_may_be_offered_again():
@@ -178,7 +193,9 @@ async def test_a_built_tool_may_be_offered_again():
         return Final("")
 
     server = shell("toolset", [], {"force": {"type": "boolean", "default": False}})
-    await Agent(llm="mock", pattern=keep, tools=[{"impl": server, "approval": lambda p: "force" in p}]).run("go")
+    await Agent(llm="mock", pattern=keep, tools=[{"impl": server, "approval": lambda params: "force" in params}]).run(
+        "go"
+    )
     assert [await verdict(Again, None, params) for params in ({}, {"force": True})] == ["ran", "paused"]
 
 
@@ -217,9 +234,7 @@ FORMS = [
     ("*, {name}", "{name}"),
     ("{name}={default}", "{name}"),
     ("context, {name}={default}", "{name}"),
-    ("{name}={default}, **rest", "{name}"),
-    ("**kw", "kw.get('{name}', {default})"),
-    ("p", "p['{name}']"),
+    ("params", "params['{name}']"),
     ("params", "params.get('{name}', {default})"),
 ]
 
@@ -251,5 +266,6 @@ def test_whatever_runs_was_harmless_by_the_rule_that_was_meant(
     got = anyio.run(verdict, shell(kind, ran), scope["predicate"], params, backend=backend)
     is_harmful = params.get(meant) in ("rm x", 500, True)
     assert not (ran and is_harmful)
-    if name == meant and meant in params:
+    may_be_a_setting = kind in ("keywords", "no schema") and "=" in signature
+    if name == meant and meant in params and not may_be_a_setting:
         assert got == ("paused" if is_harmful else "ran")
