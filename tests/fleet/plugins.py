@@ -85,10 +85,10 @@ def whoami(context: Context) -> dict:
     return {"pid": os.getpid(), "deps": context.deps}
 
 
-async def make_deps(job):
+async def give_deps(job):
     if job.session_id == "no deps":
         raise KeyError("tenant")
-    return f"deps of {job.session_id}"
+    job.deps = f"deps of {job.session_id}"
 
 
 class Observer:

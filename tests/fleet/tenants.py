@@ -22,4 +22,4 @@ def prepare(job):
     if job.input_text == "Prepare with the key.":
         raise ValueError(KEY)
     job.llm = {"provider": Keyed, "api_key": KEY}
-    job.deps = [job.deps, job.metadata.get("tenant")]
+    job.deps = [f"deps of {job.session_id}", job.metadata.get("tenant")]

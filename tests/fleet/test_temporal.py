@@ -38,7 +38,8 @@ def pool(postgres, temporal, tmp_path_factory):
     settings = temporal_config(
         postgres.new_database(),
         temporal,
-        options={"deps": "tests.fleet.plugins:make_deps", "max_concurrent_runs": 2, "heartbeat_timeout_ms": 30_000},
+        prepare="tests.fleet.plugins:give_deps",
+        options={"max_concurrent_runs": 2, "heartbeat_timeout_ms": 30_000},
         subscribers=[{"impl": "tests.fleet.plugins:Observer", "config": {"log": str(folder / "events")}}],
         runtime={"max_tool_calls": 1},
     )
@@ -66,9 +67,9 @@ async def test_runs_execute_on_the_worker_with_its_deps_and_subscribers(runtime,
     }
     seen = await eventually(lambda: [n for n in notes(pool.path.parent / "events") if n["session"] == session])
     assert seen == [{"pid": worker.pid, "session": session}]
-    with pytest.raises(ConfigError, match="factory"):
+    with pytest.raises(ConfigError, match="prepare"):
         await runtime.run("hello", deps=object())
-    with pytest.raises(PluginError, match="deps factory raised KeyError"):
+    with pytest.raises(PluginError, match="prepare function.* KeyError"):
         await runtime.run("hello", session_id="no deps")
 
 

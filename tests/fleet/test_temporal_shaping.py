@@ -17,7 +17,7 @@ pytestmark = pytest.mark.anyio
 
 @pytest.fixture(scope="module")
 def pool(postgres, temporal, tmp_path_factory):
-    options = {"deps": "tests.fleet.plugins:make_deps", "heartbeat_timeout_ms": 30_000}
+    options = {"heartbeat_timeout_ms": 30_000}
     settings = temporal_config(
         postgres.new_database(), temporal, options=options, prepare="tests.fleet.tenants:prepare"
     )

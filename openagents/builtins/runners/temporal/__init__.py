@@ -41,7 +41,6 @@ class TemporalRunner:
         task_queue: Names this pool of workers. Different configs need different queues.
         api_key_env: The variable that holds an API key for the server.
         tls: Whether to connect with TLS. By default, only if there is an API key.
-        deps: A function, as "module:name", that a worker calls with each `Job` to get its `context.deps`.
         max_concurrent_runs: How many runs one worker executes at a time.
         heartbeat_timeout_ms: How long a worker may be silent before another takes over its runs.
     """
@@ -56,7 +55,6 @@ class TemporalRunner:
         task_queue: Name = "openagents",
         api_key_env: Name | None = None,
         tls: bool | None = None,
-        deps: Name | Callable[..., Any] | None = None,
         max_concurrent_runs: PositiveInt = 100,
         heartbeat_timeout_ms: Annotated[int, Field(ge=1000, le=86_400_000)] = 5000,
     ) -> None:
@@ -65,9 +63,6 @@ class TemporalRunner:
         self.host, self.address, self.namespace, self.task_queue = host, address, namespace, task_queue
         self.api_key_env, self.tls = api_key_env, tls
         self.max_concurrent_runs, self.heartbeat_timeout_ms = max_concurrent_runs, heartbeat_timeout_ms
-        self.deps = host.import_object(deps) if isinstance(deps, str) else deps
-        if not (self.deps is None or callable(self.deps)):
-            raise ConfigError(f'deps must name a function, and "{deps}" is not one.')
         self.is_worker = False
         self._sessions: Sessions | None = None
         _built.get([]).append(self)
@@ -79,7 +74,7 @@ class TemporalRunner:
                 job = replace(job, **{name: getattr(sent, name) for name in NOT_ARGUMENTS})
             return await execute(job)
         if job.deps is not None:
-            raise ConfigError('deps cannot be sent to a worker. Name a factory in the runner\'s config, as "deps".')
+            raise ConfigError("deps cannot be sent to a worker. Set job.deps in prepare, which runs there.")
         if job.llm is not None:
             raise ConfigError("llm cannot be sent to a worker, as Temporal would keep its key. Set job.llm in prepare.")
         output = self.host.output_type(job.output_type)

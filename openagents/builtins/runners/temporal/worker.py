@@ -1,12 +1,10 @@
 """A worker process: each run is one heartbeating activity, which continues from the journal if it is retried."""
 
-import inspect
 import logging
 import signal
 import sys
 from dataclasses import fields, replace
 from datetime import timedelta
-from functools import partial
 from typing import Any
 
 import anyio
@@ -86,7 +84,7 @@ class Activities:
     async def _outcome(self, request: bytes, progress: Progress) -> dict[str, Any] | ApplicationError:
         """A run's own failure is an outcome, so Temporal retries only what another attempt may mend."""
         try:
-            result = await self._execute(await self._job(request), progress)
+            result = await self._execute(self._job(request), progress)
         except TemporalError as error:  # from `note_open`, so the run has done nothing yet
             return ApplicationError("Temporal did not take a heartbeat.", type=type(error).__name__)
         except OpenAgentsError as error:
@@ -119,20 +117,9 @@ class Activities:
             raise
         return result
 
-    async def _job(self, request: bytes) -> Job:
+    def _job(self, request: bytes) -> Job:
         job, namesake = wire.unpack_job(request)
         job.output_type = known_type(self._runner.host, job.output_type, namesake)
-        if factory := self._runner.deps:
-            try:
-                make = partial(factory, job) if inspect.signature(factory).parameters else factory
-                deps: Any = await run_sync(make, abandon_on_cancel=True)
-                job.deps = await deps if inspect.isawaitable(deps) else deps
-            except OpenAgentsError:
-                raise
-            except Exception as error:
-                raise PluginError(
-                    f"The runner's deps factory raised {public_text(error)}. See the worker's log."
-                ) from error
         return job
 
     @activity.defn(name="openagents.forget")
