@@ -17,10 +17,10 @@ from anyio.lowlevel import cancel_shielded_checkpoint, checkpoint
 from openagents.engine.failures import as_error, as_failure
 from openagents.engine.watching import watch_of
 from openagents.errors import OpenAgentsError, Pause, ReplayError, StoreError, ToolError, sole
+from openagents.journal import upgrade
 from openagents.journal.doubts import Doubts
 from openagents.journal.reader import RunLog, parent_keys
 from openagents.journal.records import (
-    FIRST_FORMAT_WITH_TABLES,
     Ask,
     Cancelled,
     Decision,
@@ -32,7 +32,6 @@ from openagents.journal.records import (
     Void,
     canonical,
     plain,
-    plain_before_tables,
     through_json,
 )
 from openagents.journal.writer import Journal
@@ -157,7 +156,7 @@ class Replay:
         self.backend, self.current_task = anyio.lowlevel.current_token().backend_class, task_getter()
         self.watch = watch_of(journal.session_id)
         self.recorded = log.effects if log else {}
-        self.plain = plain_before_tables if log and log.begin.format < FIRST_FORMAT_WITH_TABLES else plain
+        self.plain = upgrade.hashed_form(log.begin) if log else plain
         self.decisions = log.decisions.copy() if log else {}
         self.new_decisions: list[Decision] = []
         self.unchecked: set[str] = set()

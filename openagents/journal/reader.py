@@ -2,13 +2,14 @@
 
 import json
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import MISSING, fields, is_dataclass, replace
+from dataclasses import MISSING, fields, is_dataclass
 from functools import cache
 from types import UnionType
 from typing import Any, Literal, TypeVar, cast, get_args, get_origin
 
-from openagents.errors import Outcome, Refused, RunClosed, StoreError
+from openagents.errors import Refused, RunClosed, StoreError
 from openagents.journal import records as kinds
+from openagents.journal import upgrade
 from openagents.journal.records import (
     FORMAT,
     Amendment,
@@ -36,7 +37,6 @@ from openagents.journal.records import (
     Start,
     Steer,
     Stop,
-    SubAgent,
     Trim,
     Void,
     as_text,
@@ -123,7 +123,7 @@ def decoder(kind: Any) -> Callable[[Any], Any]:
     if isinstance(kind, type) and is_dataclass(kind):
         decoders = {each.name: decoder(cast(Any, each.type)) for each in fields(kind)}
         required = {each.name for each in fields(kind) if each.default is each.default_factory is MISSING}
-        build = _tool_call if kind is ToolCall else kind
+        build = upgrade.tool_call if kind is ToolCall else kind
         return lambda data: build(
             **{
                 key: decoders[key](x)
@@ -134,12 +134,6 @@ def decoder(kind: Any) -> Callable[[Any], Any]:
     if kind is str or get_origin(kind) is Literal:
         return as_text
     return (lambda number: number + 0) if kind in (int, float) else lambda value: value
-
-
-def _tool_call(**given: Any) -> ToolCall:
-    """The first release stored whatever a provider gave as arguments."""
-    call = ToolCall(**given)
-    return call if isinstance(call.params, dict) else replace(call, params={}, malformed=as_text(call.params))
 
 
 def class_name(kind: type) -> str:
@@ -192,16 +186,16 @@ class RunLog:
                 if entry.key not in keys:
                     raise _corrupt(entry.position)
                 self._void(entry)
-            elif isinstance(entry, Stop) and not entry.failure:
-                entry.cancelled |= entry.error_type in ("Cancelled", "CancelledError")  # the first release has no flag
+            elif isinstance(entry, Stop):
+                entry.cancelled |= upgrade.stop_was_cancelled(vars(entry))
             elif isinstance(entry, Part):
-                if isinstance(entry, Pending) and not entry.agent_id:  # the first release does not say
-                    above = (self.effects[key].get(SubAgent) for key in parent_keys(entry.key) if key in self.effects)
-                    entry.agent_id = next((each.agent_id for each in above if each), self.begin.agent_id)
+                if isinstance(entry, Pending) and not entry.agent_id:
+                    above = (self.effects[key] for key in parent_keys(entry.key) if key in self.effects)
+                    entry.agent_id = upgrade.agent_of_pending(above, self.begin)
                 effect = self.effects.setdefault(entry.key, Effect(entry.key, entry.label, entry.forked))
                 effect.add(entry)
                 if isinstance(entry, Result) and entry.error is not None and entry.outcome == "succeeded":
-                    entry.outcome = self._unstated_outcome(effect, entry)
+                    entry.outcome = upgrade.outcome_of_error(entry, effect, self.decisions.get(entry.call.id))
 
     def _void(self, void: Void) -> None:
         if effect := self.effects.get(void.key):
@@ -213,12 +207,6 @@ class RunLog:
                     self.optional.update(each.key for each in later)
             if not effect.parts:
                 del self.effects[void.key]
-
-    def _unstated_outcome(self, effect: Effect, result: Result) -> Outcome:
-        """For the first release's records, which have only the error."""
-        if (decision := self.decisions.get(result.call.id)) and not decision.approved:
-            return "denied"
-        return "unknown" if effect.get(Start) and not result.finished else "failed"
 
     def of(self, kind: type[E]) -> Iterator[E]:
         return (entry for entry in self.entries if isinstance(entry, kind))
@@ -241,7 +229,7 @@ class RunLog:
                 return False
             if isinstance(entry, Stop) and entry.failure and class_name(Refused) in entry.failure.types:
                 return True
-            if isinstance(entry, Stop) and not entry.failure and entry.error_type == "Refused":  # the first release
+            if isinstance(entry, Stop) and upgrade.stop_was_refusal(entry):
                 return True
         return False
 

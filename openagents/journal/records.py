@@ -15,8 +15,6 @@ from openagents.messages import Approver, Attachment, Message, Reply, ToolCall, 
 from openagents.tables import in_full, towards_json
 
 FORMAT = 3
-FIRST_FORMAT_WITH_DOUBTS = 3
-FIRST_FORMAT_WITH_TABLES = 3
 MAX_DEPTH = 200
 MAX_BRIEFINGS = 16
 MAX_INT_BITS = 14_000  # Python reads no longer integer back from JSON
@@ -55,13 +53,6 @@ def plain(value: Any) -> Any:
         items = {name: getattr(value, name) for name in names}
         return {name: x for name, x in items.items() if x or (x == "" and name in KEPT_EMPTY) or type(value) is Turn}
     return to_jsonable_python(in_full(value), fallback=towards_json)
-
-
-def plain_before_tables(value: Any) -> Any:
-    """The form that the keys of a run hash if it began before `FIRST_FORMAT_WITH_TABLES`."""
-    if type(value) in HASHED_FIELDS:
-        return plain(value)
-    return to_jsonable_python(value, fallback=lambda odd: odd.tolist() if hasattr(odd, "tolist") else str(odd))
 
 
 def through_json(value: Any, depth: int = 0, step: Callable[[Any], Any] = plain) -> Any:

@@ -9,6 +9,7 @@ from typing import Any, Literal, Self
 from pydantic_core import from_json, to_json
 
 from openagents.errors import StoreError
+from openagents.journal import upgrade
 from openagents.journal.reader import KINDS, MAX_TIME, decoder, parse
 from openagents.journal.records import FORMAT, Amendment, Doubt, Pending, asked_as
 from openagents.messages import Usage
@@ -37,6 +38,13 @@ def _encode(value: dict[str, Any]) -> str:
         return to_json(value, ensure_ascii=True).decode()
     except ValueError:
         return json.dumps(value, separators=(",", ":"))
+
+
+def _why_stopped(stop: dict[str, Any]) -> Literal["shutdown", "cancelled", "failed"]:
+    was_cancelled = upgrade.stop_was_cancelled(stop) or stop.get("cancelled")
+    if stop.get("shutdown"):
+        return "shutdown"
+    return "cancelled" if was_cancelled else "failed"
 
 
 @dataclass
@@ -143,10 +151,7 @@ class Summary:
             case "metadata":
                 self.metadata = {**data["metadata"]}
             case "stop":
-                # The first release has no flag.
-                was_cancelled = data["error_type"] in ("Cancelled", "CancelledError") and "failure" not in data
-                cancelled = data.get("cancelled") or was_cancelled
-                self.stopped = "shutdown" if data.get("shutdown") else "cancelled" if cancelled else "failed"
+                self.stopped = _why_stopped(data)
             case "handoff" if not data.get("owner"):
                 self.agent_id = data["agent_id"]
             case "begin":
@@ -175,8 +180,8 @@ class Summary:
         if key in self.open_calls:
             self.open_calls.remove(key)
         if doubt := self.at_risk.pop(key, None):
-            was_cut_off = result.get("error") is not None and not result.get("finished")  # all the first release says
-            if result.get("outcome", "unknown" if was_cut_off else None) == "unknown":
+            is_unknown = result["outcome"] == "unknown" if "outcome" in result else upgrade.was_cut_off(result)
+            if is_unknown:
                 self.doubts[doubt["call"]["id"]] = doubt
 
     def _end_doubts(self, call_ids: Collection[str]) -> None:

@@ -19,11 +19,11 @@ from pydantic import ConfigDict, TypeAdapter
 
 from openagents.concurrency.threads import call_store, loop_caller
 from openagents.errors import StoreError
+from openagents.journal import upgrade
 from openagents.journal.doubts import Doubts
 from openagents.journal.ownership import admits_user
 from openagents.journal.reader import KINDS, RunLog, as_history, parse
 from openagents.journal.records import (
-    FIRST_FORMAT_WITH_DOUBTS,
     FORMAT,
     MAX_BRIEFINGS,
     Amendment,
@@ -303,7 +303,7 @@ class Journal:
         """The session's calls of unknown outcome at one of its records."""
         if boundary.doubts is not None:
             return boundary.doubts
-        if boundary.format < FIRST_FORMAT_WITH_DOUBTS:
+        if not upgrade.lists_doubts(boundary):
             return Summary().fold((await self.read())[: boundary.position + 1]).in_doubt()
         if (turn := boundary.doubts_turn) is None:
             return []

@@ -1,0 +1,77 @@
+"""What the records of older formats leave unsaid, or say in another way. No stored record is ever rewritten."""
+
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import replace
+from typing import Any
+
+from pydantic_core import to_jsonable_python
+
+from openagents.errors import Outcome
+from openagents.journal.records import (
+    HASHED_FIELDS,
+    Begin,
+    Boundary,
+    Decision,
+    Effect,
+    Result,
+    Start,
+    Stop,
+    SubAgent,
+    as_text,
+    plain,
+)
+from openagents.messages import ToolCall
+
+
+def stop_was_cancelled(stop: Mapping[str, Any]) -> bool:
+    """Format 1 has no flag, only the name of the exception."""
+    return not stop.get("failure") and stop["error_type"] in ("Cancelled", "CancelledError")
+
+
+def stop_was_refusal(stop: Stop) -> bool:
+    """Format 1 does not store the exception's classes."""
+    return not stop.failure and stop.error_type == "Refused"
+
+
+def was_cut_off(result: Mapping[str, Any]) -> bool:
+    """Of a call that started. Format 1 names no outcome, so an error that the tool did not raise means this."""
+    return result.get("error") is not None and not result.get("finished")
+
+
+def outcome_of_error(result: Result, effect: Effect, decision: Decision | None) -> Outcome:
+    """Format 1 has only the error."""
+    if decision and not decision.approved:
+        return "denied"
+    return "unknown" if effect.get(Start) and was_cut_off(vars(result)) else "failed"
+
+
+def agent_of_pending(above: Iterable[Effect], begin: Begin) -> str:
+    """Format 1 does not say whose a pending call is. `above` has the effects that it is inside, nearest first."""
+    for effect in above:
+        if sub_agent := effect.get(SubAgent):
+            return sub_agent.agent_id
+    return begin.agent_id
+
+
+def tool_call(**stored: Any) -> ToolCall:
+    """Format 1 stored whatever a provider gave as arguments."""
+    call = ToolCall(**stored)
+    if isinstance(call.params, dict):
+        return call
+    return replace(call, params={}, malformed=as_text(call.params))
+
+
+def lists_doubts(boundary: Boundary) -> bool:
+    """Before format 3, calls in doubt have to be found in all the records."""
+    return boundary.format >= 3
+
+
+def hashed_form(begin: Begin) -> Callable[[Any], Any]:
+    """How a run's effect keys hash values. Before format 3, a table was its text."""
+    return plain if begin.format >= 3 else _plain_before_tables
+
+
+def _plain_before_tables(value: Any) -> Any:
+    if type(value) in HASHED_FIELDS:
+        return plain(value)
+    return to_jsonable_python(value, fallback=lambda odd: odd.tolist() if hasattr(odd, "tolist") else str(odd))
