@@ -71,5 +71,5 @@ class Event:
     agent_id: str = ""
     span_id: str = ""
     parent_span_id: str | None = None
-    metadata: Mapping[str, str] = field(default_factory=dict, compare=False)
-    cursor: str = field(default="", compare=False)
+    metadata: Mapping[str, str] = field(default_factory=dict)
+    cursor: str = ""

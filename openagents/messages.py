@@ -46,11 +46,11 @@ class ToolCall:
     id: str = ""
     provider_id: str = field(default="", repr=False)
     malformed: str | None = field(default=None, repr=False)
-    agent_id: str = field(default="", repr=False, compare=False, metadata={"exclude": True})
-    external: bool = field(default=False, repr=False, compare=False, metadata={"exclude": True})
-    approver: Approver = field(default="operator", repr=False, compare=False, metadata={"exclude": True})
-    reason: str | None = field(default=None, repr=False, compare=False, metadata={"exclude": True})
-    repeats: Sequence[str] = field(default=(), repr=False, compare=False, metadata={"exclude": True})
+    agent_id: str = field(default="", repr=False, metadata={"exclude": True})
+    external: bool = field(default=False, repr=False, metadata={"exclude": True})
+    approver: Approver = field(default="operator", repr=False, metadata={"exclude": True})
+    reason: str | None = field(default=None, repr=False, metadata={"exclude": True})
+    repeats: Sequence[str] = field(default=(), repr=False, metadata={"exclude": True})
 
 
 @dataclass(slots=True)

@@ -60,16 +60,16 @@ class Job:
     attachments: Sequence[Attachment] = ()
     history: Sequence[Message] = ()
     listener: Callable[[Event], None] | None = None
-    llm: Any = field(default=None, repr=False, compare=False)  # it may hold a key
-    limits: Mapping[str, Any] | None = field(default=None, compare=False)
-    metadata: Mapping[str, str] = field(default_factory=dict, compare=False)
-    tools: Sequence[ToolSpec] = field(default=(), compare=False)
-    owner: Mapping[str, str] | None = field(default=None, compare=False)  # metadata that the session must have
-    detached: bool = field(default=False, compare=False)  # begun with `start`, so no caller's going away cancels it
-    is_user: bool = field(default=False, compare=False)  # `owner` is a server's user, who has no operator's powers
-    replacing: str | None = field(default=None, compare=False)  # the run to rewind to before, as this one begins
+    llm: Any = field(default=None, repr=False)  # it may hold a key
+    limits: Mapping[str, Any] | None = None
+    metadata: Mapping[str, str] = field(default_factory=dict)
+    tools: Sequence[ToolSpec] = ()
+    owner: Mapping[str, str] | None = None  # metadata that the session must have
+    detached: bool = False  # begun with `start`, so no caller's going away cancels it
+    is_user: bool = False  # `owner` is a server's user, who has no operator's powers
+    replacing: str | None = None  # the run to rewind to before, as this one begins
     # Awaited with the run's id once the journal has the run, and before this attempt does anything in it.
-    on_open: Callable[[str], Awaitable[None]] | None = field(default=None, repr=False, compare=False)
+    on_open: Callable[[str], Awaitable[None]] | None = field(default=None, repr=False)
 
 
 class Runner(Protocol):
@@ -97,11 +97,11 @@ class Tool(ToolSpec):
     idempotent: bool = False
     timeout_ms: int | None = 600_000
     retries: int | None = None
-    read_only: bool = field(default=False, compare=False)
-    sequential: bool = field(default=False, compare=False)
-    enabled: bool | Callable[[Any], bool | Awaitable[bool]] = field(default=True, compare=False)
-    external: bool = field(default=False, compare=False)
-    approver: Approver = field(default="operator", compare=False)
+    read_only: bool = False
+    sequential: bool = False
+    enabled: bool | Callable[[Any], bool | Awaitable[bool]] = True
+    external: bool = False
+    approver: Approver = "operator"
 
     def __post_init__(self) -> None:
         self.idempotent = self.idempotent or self.read_only

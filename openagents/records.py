@@ -32,7 +32,7 @@ class RunResult(Generic[T]):
     session_id: str | None = None
     calls: list[ToolCall] = field(default_factory=list)
     records: list[Record] = field(default_factory=list, repr=False)
-    agent_id: str = field(default="", compare=False)
+    agent_id: str = ""
 
     def _repr_html_(self) -> str:
         return str(import_module("openagents.display").result_html(self))
@@ -49,10 +49,10 @@ class SessionInfo:
     agent_id: str
     updated: float
     calls: list[ToolCall]
-    metadata: dict[str, str] = field(default_factory=dict, compare=False)
-    detail: Literal["running", "crashed", "shutdown", "cancelled", "failed"] | None = field(default=None, compare=False)
-    usage: Usage = field(default_factory=Usage, compare=False)
-    in_doubt: list[ToolCall] = field(default_factory=list, compare=False)
+    metadata: dict[str, str] = field(default_factory=dict)
+    detail: Literal["running", "crashed", "shutdown", "cancelled", "failed"] | None = None
+    usage: Usage = field(default_factory=Usage)
+    in_doubt: list[ToolCall] = field(default_factory=list)
     # Whose it is among a server's callers, as in the journal's `Boundary`.
-    user_keys: Sequence[str] = field(default=(), repr=False, compare=False)
-    by_operator: bool = field(default=False, repr=False, compare=False)
+    user_keys: Sequence[str] = field(default=(), repr=False)
+    by_operator: bool = field(default=False, repr=False)

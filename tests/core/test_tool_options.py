@@ -2,7 +2,7 @@
 
 import pytest
 
-from openagents import Agent, ConfigError, Final, Tool, load_config, provider, tool, toolset
+from openagents import Agent, ConfigError, Final, load_config, provider, tool, toolset
 from openagents.testing import call, scripted
 
 pytestmark = pytest.mark.anyio
@@ -33,10 +33,6 @@ async def test_a_class_may_set_them_as_attributes():
         def invoke(self, sql: str): ...
 
     assert await options_of(Database) == [True, True, True]
-
-
-def test_the_options_do_not_count_in_equality():
-    assert Tool("a", "", {}, print, sequential=True) == Tool("a", "", {}, print)
 
 
 @pytest.mark.parametrize(
