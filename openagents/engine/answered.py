@@ -53,7 +53,7 @@ class Sealed(Scope):
         self.check()
         return effects
 
-    def expect_nothing(self, what: str, *, from_forks: bool) -> None:
+    def expect_nothing(self, instead: Effect | str, *, from_forks: bool) -> None:
         """The recorded result stands, whichever way the code goes."""
 
 

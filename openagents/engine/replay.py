@@ -14,9 +14,10 @@ import anyio
 import sniffio
 from anyio.lowlevel import cancel_shielded_checkpoint, checkpoint
 
+from openagents.engine.divergence import divergence
 from openagents.engine.failures import as_error, as_failure
 from openagents.engine.watching import watch_of
-from openagents.errors import OpenAgentsError, Pause, ReplayError, StoreError, ToolError, sole
+from openagents.errors import OpenAgentsError, Pause, StoreError, ToolError, sole
 from openagents.journal import upgrade
 from openagents.journal.doubts import Doubts
 from openagents.journal.reader import RunLog, parent_keys
@@ -220,12 +221,8 @@ class Replay:
             if self.is_past_grace:
                 raise ToolError("The run was stopped and its grace is over, so this call did not run.")
 
-    def diverge(self, what: str, recorded: Effect) -> NoReturn:
-        self.halt(ReplayError(
-            f"Run {self.journal.run_id!r} left its recorded path: it {what} before it asked again for "
-            f"{recorded.label}. Restore the pattern (wrap clocks, random numbers and I/O "
-            "in context.once) and resume, or abandon the run."
-        ))  # fmt: skip
+    def diverge(self, recorded: Effect, instead: Effect | str) -> NoReturn:
+        self.halt(divergence(self.journal.run_id, recorded, instead))
 
     def add(self, effect: Effect, part: Part) -> None:
         part.key, part.label, part.forked = effect.key, effect.label, effect.forked
@@ -290,7 +287,7 @@ class Replay:
     async def catch_up(self, effect: Effect) -> None:
         """Hold a new effect until all the recorded ones have been asked for again."""
         if not await self.wait_while(lambda: self._is_before(math.inf)) and self.expected:
-            self.diverge(f"asked for {effect.label}", next(iter(self.expected.values())))
+            self.diverge(next(iter(self.expected.values())), effect)
         self.apply_changes()
 
     def void_failure(self, error: BaseException) -> None:
@@ -361,9 +358,11 @@ class Scope:
             replay.count += 1
             if replay.expected.pop(key, None):
                 replay.advance()
+            elif replay.expected:
+                effect.arguments = arguments
         if replay.expected and not forked and (new := next((each for each in effects if not each.parts), None)):
             # This task cannot reach its own recorded effects while it waits, so there is no need to.
-            self.expect_nothing(f"asked for {new.label}", from_forks=False)
+            self.expect_nothing(new, from_forks=False)
         return effects
 
     def skip_if_passed(self, label: str) -> bool:
@@ -375,10 +374,10 @@ class Scope:
             self.counts[name] = count
         return is_passed
 
-    def expect_nothing(self, what: str, *, from_forks: bool) -> None:
+    def expect_nothing(self, instead: Effect | str, *, from_forks: bool) -> None:
         for key, effect in self.replay.expected.items():
             if key.rpartition("/")[0] == self.key and (from_forks or not effect.forked):
-                self.replay.diverge(what, effect)
+                self.replay.diverge(effect, instead)
 
     async def perform(
         self, effect: Effect, kind: type[F], live: Callable[[], Awaitable[F]], *, reenter: bool = False

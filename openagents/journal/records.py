@@ -700,6 +700,7 @@ class Effect:
     order: int = 0
     parts: dict[type[Part], Any] = field(default_factory=dict)
     outcome: Finish | None = None
+    arguments: Any = None  # what its key hashes, kept only if a replay did not expect it
 
     def get(self, kind: type[P]) -> P | None:
         return self.parts.get(kind)

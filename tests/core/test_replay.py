@@ -260,3 +260,25 @@ async def test_the_journal_grows_linearly_with_the_turns():
     agent = Agent(llm=scripted(*["ok"] * 60))
     sizes = [sum(len(r.data) for r in (await agent.run_detailed("hi", session_id="s")).records) for _ in range(60)]
     assert sizes[-1] < sizes[1] * 1.1
+
+
+@pytest.mark.parametrize("lead", ["", "A long preamble. " * 50], ids=["short", "long"])
+async def test_a_changed_prompt_is_shown_beside_the_recorded_one(lead):
+    prompt = lead + "Make a plan"
+
+    async def planner(context):
+        await context.ask(prompt)
+        yield ToolCall("calc", {"expression": "1"})
+        yield Final("done")
+
+    async with Agent(llm="mock", pattern=planner, tools=[{"type": "calc", "approval": True}]) as agent:
+        [pending] = (await agent.run_detailed("go", session_id="s")).calls
+        prompt += "."
+        with pytest.raises(ReplayError, match=r"Make a plan\.' where .*Make a plan'\. .*context\.patched") as raised:
+            await agent.resume("s", {pending.id: True})
+        assert len(str(raised.value)) < 500
+        with pytest.raises(ReplayError):
+            async with agent.stream(session_id="s", decisions={pending.id: True}) as stream:
+                async for event in stream:
+                    assert "Make a plan" not in event.data.get("error", "")
+        assert event.name == "run.failed"
