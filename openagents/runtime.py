@@ -4,7 +4,7 @@ import logging
 import os
 import sys
 import weakref
-from collections.abc import Awaitable, Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager, nullcontext
 from copy import copy
 from dataclasses import replace
@@ -35,8 +35,6 @@ from openagents.engine.unfinished import close
 from openagents.errors import (
     ApprovalRequired,
     ConfigError,
-    LimitExceeded,
-    OpenAgentsError,
     Pause,
     SessionError,
     suggest,
@@ -52,7 +50,7 @@ from openagents.protocols import Decisions, Job
 from openagents.records import Record, RunResult, SessionInfo
 from openagents.runs.detached import Detached
 from openagents.runs.handle import Reach, Run
-from openagents.runs.recovery import NothingToRecover, begin_recovery, check_recoverable
+from openagents.runs.recovery import begin_recovery, log_not_recovered, recoverable_run
 from openagents.runs.sessions import Sessions, query_for
 from openagents.runs.steering import screen_steering
 
@@ -108,7 +106,7 @@ class Runtime:
                 self.events.surrounders.append(around)
         self._agents, self._plugins = builder.agents, [*builder.instances.values()]
         self._controls: dict[str, Control] = {}
-        self._sessions = Sessions(self._store, self._admission, self._agents, self._plugins)
+        self._sessions = Sessions(self._store, self._admission, self._agents, self._plugins, self.events)
         screen = partial(screen_steering, self._host, self._agents, self._controls)
         self._reach = Reach(self._store, {}, self._controls, self._sessions.close, screen)
         # A script that never closes its runtime still gets its last events delivered.
@@ -234,12 +232,12 @@ class Runtime:
         job = self._job(input_text, output_type, options)
         self._admission.check_open()
         if input_text is not None and job.run_id is None:
-            return await self._detach(job, self._submit)
+            return await self._detach(job)
         # The second of a double click waits for the first to begin, and not for its end.
         async with self._starting.admit(repr((job.session_id, job.run_id)), sys.maxsize):
             if log := await self._sessions.repeated_run(job):
                 return Run(self._reach, job.session_id or "", log.run_id, log.begin.nonce, output_type)
-            return await self._detach(job, self._submit)
+            return await self._detach(job)
 
     async def attach(self, session_id: str, run_id: str | None = None, *, output_type: Any = None) -> Run[Any]:
         """The handle on a run of any process, by default the session's last."""
@@ -249,16 +247,22 @@ class Runtime:
     async def recover(self) -> list[Run[Any]]:
         """Take over the started runs that a crash or a shutdown left. Several processes may call it at once."""
         self._admission.check_open()
-        runs = []
-        for info in [] if self._runner_recovers else await self._sessions.infos(Query(recoverable=True)):
-            job = Job(session_id=info.session_id, run_id=info.run_id)
+        infos = [] if self._runner_recovers else await self._sessions.infos(Query(recoverable=True))
+        runs: dict[str, Run[Any]] = {}
+
+        async def take_over(info: SessionInfo) -> None:
+            own = Detached(Job(session_id=info.session_id, run_id=info.run_id), self._reach.feeds)
             try:
-                runs.append(await self._detach(job, partial(self._submit, recovering=True)))
-            except OpenAgentsError as error:
-                is_busy = isinstance(error, LimitExceeded) and error.limit == "session_queue_size"
-                level = logging.DEBUG if is_busy or isinstance(error, NothingToRecover) else logging.WARNING
-                log.log(level, "The run of session %r was not recovered: %s", info.session_id, error)
-        return runs
+                await own.begin(partial(self._submit, on_recovery=own.take_over))
+            except Exception as error:  # one run's fault must not keep the others from being recovered
+                log_not_recovered(info.session_id, error)
+            else:
+                runs[info.session_id] = Run(self._reach, info.session_id, info.run_id, own.nonce, None, own)
+
+        async with anyio.create_task_group() as tasks:
+            for info in infos:
+                tasks.start_soon(take_over, info)
+        return [runs[info.session_id] for info in infos if info.session_id in runs]
 
     async def abandon(self, session_id: str) -> bool:
         """Close the session's unfinished run, keeping what its finished tools did. False if it has none."""
@@ -400,31 +404,32 @@ class Runtime:
         """For a run that names no session. Two of a server's callers may choose the same run id."""
         return f"run-{digest(canonical([self._sessions.owner or {}, run_id]), 32)}"
 
-    async def _detach(self, job: Job, submit: Callable[[Job], Awaitable[RunResult[Any]]]) -> Run[Any]:
+    async def _detach(self, job: Job) -> Run[Any]:
         own = Detached(job, self._reach.feeds)
-        await own.begin(submit)
+        await own.begin(self._submit)
         return Run(self._reach, own.session_id, own.run_id or "", own.nonce, job.output_type, own)
 
-    async def _submit(self, job: Job, recovering: bool = False) -> RunResult[Any]:
+    async def _submit(self, job: Job, on_recovery: Callable[[str], None] | None = None) -> RunResult[Any]:
+        """With `on_recovery`, the job is a recovery. That is given the run's nonce once the lease is held."""
         agent = self._agents[job.agent_id].config if job.agent_id else self.config.agents[0]
         if job.owner and job.session_id is not None:
             await self._sessions.check_owner(job.session_id)
         try:
-            async with self._admission.admit(job.session_id, 0 if recovering else agent.runtime.session_queue_size):
+            async with self._admission.admit(job.session_id, 0 if on_recovery else agent.runtime.session_queue_size):
                 await anyio.lowlevel.checkpoint()  # runs that never wait would starve the loop, and pile up its timers
-                result: RunResult[Any] = await self._runner["run"](job, partial(self._execute, recovering=recovering))
+                result: RunResult[Any] = await self._runner["run"](job, partial(self._execute, on_recovery=on_recovery))
                 return result
         finally:
             if self.events.subscriptions and isinstance(sys.exception(), Exception | None):
                 await self.events.catch_up()
 
-    async def _execute(self, job: Job, recovering: bool) -> RunResult[Any]:
-        journal = Journal(self._store, job.session_id, waits=not recovering)
+    async def _execute(self, job: Job, on_recovery: Callable[[str], None] | None) -> RunResult[Any]:
+        journal = Journal(self._store, job.session_id, waits=not on_recovery)
         # The control outlasts the lease, so that a run that is ending here is not taken for another process's.
         with Control(journal, self._controls) if job.session_id is not None else nullcontext() as control:
             async with journal:
-                if recovering:
-                    await check_recoverable(journal, job)
+                if on_recovery:
+                    on_recovery((await recoverable_run(journal, job)).begin.nonce)
                 run = await open_run(journal, job, self._host, self._agents, self.events, self._sessions.forget)
                 if isinstance(run, RunResult):
                     if job.on_open:
@@ -437,7 +442,7 @@ class Runtime:
                         begin_resuming(run, run.replay.log)
                     if control:
                         await control.attach(run, lambda: self.closed or job.detached)
-                    if recovering and not (control and control.is_stopping):
+                    if on_recovery and not (control and control.is_stopping):
                         await begin_recovery(run)
                     with control.scope if control else nullcontext():
                         if run.replay.doubts.by_id:
@@ -452,7 +457,7 @@ class Runtime:
                     if run.setup.given_models:
                         await shaping.release(run.setup.given_models)
                 stopped = RunLog(journal.records)
-                await close(journal, stopped)
+                await close(journal, stopped, self.events)
                 raise stopped.closed_error()
 
 

@@ -75,7 +75,7 @@ async def new_run(
         spent = await _screen(screen, begin, job)
 
     if place.unfinished or place.parted:
-        before = await _make_room(journal, place, forget)
+        before = await _make_room(journal, place, bus, forget)
         vars(begin).update(before.handed_on())
     begin.format = FORMAT
     begin.metadata = dict(job.metadata) or None
@@ -118,11 +118,11 @@ async def _find_place(journal: Journal, job: Job, addressed: BuiltAgent) -> Plac
     return Place(Boundary(format=FORMAT, state_turn=None, session_nonce=os.urandom(8).hex()), 0, State({}))
 
 
-async def _make_room(journal: Journal, place: Place, forget: Forget | None) -> Boundary:
+async def _make_room(journal: Journal, place: Place, bus: EventBus, forget: Forget | None) -> Boundary:
     """The record that the run will follow. A rewind is not flushed, so that it is stored with the run's beginning."""
     before = place.before
     if place.unfinished:
-        before = await close(journal, place.unfinished)
+        before = await close(journal, place.unfinished, bus)
     if place.parted:
         if forget:
             await forget(journal.session_id or "", place.parted.run_ids)

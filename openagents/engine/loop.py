@@ -1,6 +1,5 @@
 """The loop: the life of a run, and its steps."""
 
-import logging
 import math
 import time
 from contextlib import suppress
@@ -60,9 +59,6 @@ async def live(run: Run) -> Any:
         if is_outermost and not replay.new_decisions:  # a resume whose decisions were not taken changes nothing
             replay.void_failure(error)
             journal.add(stop)
-        if run.job.detached and is_outermost and isinstance(error, Exception) and stop.error != str(error):
-            # No caller may be waiting for the exception, and the journal has only its summary.
-            logging.getLogger("openagents").error("The run of session %r failed", journal.session_id, exc_info=error)
         if isinstance(error, OpenAgentsError):
             with suppress(AttributeError):  # a user's subclass may be frozen
                 error.usage = run.usage

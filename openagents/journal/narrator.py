@@ -39,6 +39,14 @@ def events(log: RunLog, session_id: str | None) -> Iterator[tuple[int, Event]]:
     yield from narrator.pause()
 
 
+def closing(log: RunLog, end: End, session_id: str | None) -> list[Event]:
+    """What a follower is told when this unfinished run is closed. It knows already if the run has paused."""
+    narrator = Narrator(log.begin, session_id, log.run_id, for_follower=True)
+    for entry in log.entries:
+        list(narrator.read(entry))
+    return [event for _, event in narrator.read(end) if event.name != "run.paused"]
+
+
 class Narrator:
     """Makes events of entries in one pass, and never looks ahead. `agents` and `usage` are by an agent's key.
 

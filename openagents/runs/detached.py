@@ -1,6 +1,7 @@
 """A run in a task that its runtime owns, on the loop that started it."""
 
 import contextvars
+import logging
 import sys
 from collections.abc import Awaitable, Callable
 from dataclasses import replace
@@ -10,7 +11,7 @@ import anyio
 import sniffio
 
 from openagents.concurrency.threads import Signal
-from openagents.errors import RuntimeClosed
+from openagents.errors import RunClosed, RuntimeClosed, public_text
 from openagents.events import Event
 from openagents.journal.following import Feed
 from openagents.journal.reader import parse
@@ -18,6 +19,8 @@ from openagents.journal.records import Begin
 from openagents.protocols import Job
 from openagents.records import RunResult
 
+PATIENCE_S = 1
+log = logging.getLogger("openagents")
 _tasks: set[object] = set()  # asyncio keeps only weak references
 
 
@@ -32,13 +35,21 @@ class Detached(Feed):
         self.has_begun = False
         self._waiting: list[Signal] = []
         self._job, self._feeds, self._ready = job, feeds, anyio.Event()
+        self._patience = anyio.CancelScope()
 
     async def begin(self, submit: Callable[[Job], Awaitable[RunResult[Any]]]) -> None:
         """Returns once the run has begun and its decisions are stored. Raises what kept it from that."""
         _spawn(lambda: self._live(submit))
-        await self._ready.wait()
+        with self._patience:
+            await self._ready.wait()
+        self._ready.set()
         if isinstance(self.outcome, BaseException) and not self.has_begun:
             raise self.outcome
+
+    def take_over(self, nonce: str) -> None:
+        """The run is this process's now. So `begin` need not wait long for it, as for a `prepare` that hangs."""
+        self.nonce = nonce
+        self._patience.deadline = anyio.current_time() + PATIENCE_S
 
     async def wait(self) -> None:
         """For the end of its task, from any loop."""
@@ -60,6 +71,8 @@ class Detached(Feed):
             raise
         except BaseException as error:  # nobody awaits this task, and trio would stop for it
             self.outcome = error
+            if self._is_unheard(error):
+                log.error("The run of session %r failed", self.session_id, exc_info=error)
         finally:
             if self._feeds.get(self.session_id) is self:
                 del self._feeds[self.session_id]
@@ -67,6 +80,12 @@ class Detached(Feed):
             self.end()
             for signal in self._waiting[:]:
                 signal.set()
+
+    def _is_unheard(self, error: BaseException) -> bool:
+        """Whether only the log may tell of it. A caller in another process gets no more than its public text."""
+        if not self._ready.is_set() or isinstance(error, RunClosed | RuntimeClosed):
+            return False
+        return not self._waiting or public_text(error) != str(error)
 
     def _listen(self, event: Event) -> None:
         if not self.has_begun:

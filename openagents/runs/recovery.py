@@ -1,9 +1,12 @@
 """Decides, under the lease, whether a run is to be taken over."""
 
+import logging
+
 from openagents.engine.failures import as_stop
 from openagents.engine.run import Run
 from openagents.engine.unfinished import unfinished_run
-from openagents.errors import SessionError
+from openagents.errors import LimitExceeded, SessionError
+from openagents.journal.reader import RunLog
 from openagents.journal.records import FORMAT, Finish, Recovery, Stop
 from openagents.journal.writer import Journal
 from openagents.protocols import Job
@@ -15,11 +18,18 @@ class NothingToRecover(SessionError):
     """Another process came first."""
 
 
-async def check_recoverable(journal: Journal, job: Job) -> None:
+async def recoverable_run(journal: Journal, job: Job) -> RunLog:
     log = await unfinished_run(journal) if journal.is_held else None
     last = log and log.latest
     if not log or log.run_id != job.run_id or log.undecided or (isinstance(last, Stop) and not last.shutdown):
         raise NothingToRecover("It is no longer waiting for that.")
+    return log
+
+
+def log_not_recovered(session_id: str, error: Exception) -> None:
+    is_busy = isinstance(error, LimitExceeded) and error.limit == "session_queue_size"
+    level = logging.DEBUG if is_busy or isinstance(error, NothingToRecover) else logging.WARNING
+    logging.getLogger("openagents").log(level, "The run of session %r was not recovered: %s", session_id, error)
 
 
 async def begin_recovery(run: Run) -> None:

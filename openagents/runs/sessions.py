@@ -11,6 +11,7 @@ from datetime import timedelta
 from functools import partial
 from typing import Any, TypeVar
 
+from openagents.concurrency.bus import EventBus
 from openagents.concurrency.queueing import Admission
 from openagents.concurrency.threads import blame, call, call_store
 from openagents.config.build import BuiltAgent
@@ -61,13 +62,19 @@ class Sessions:
     is_user = False
 
     def __init__(
-        self, store: SessionStore, admission: Admission, agents: Mapping[str, BuiltAgent], plugins: Sequence[Any]
+        self,
+        store: SessionStore,
+        admission: Admission,
+        agents: Mapping[str, BuiltAgent],
+        plugins: Sequence[Any],
+        bus: EventBus,
     ) -> None:
         self._store = store
         self._with_defaults = StoreWrapper(store)
         self._admission = admission
         self._agents = agents
         self._plugins = plugins
+        self._bus = bus
 
     @asynccontextmanager
     async def _held(self, session_id: str) -> AsyncIterator[Journal]:
@@ -195,7 +202,7 @@ class Sessions:
 
     async def close(self, session_id: str, run_id: str | None) -> bool:
         async with self._held(session_id) as journal:
-            return await abandon(journal, run_id)
+            return await abandon(journal, self._bus, run_id)
 
     async def settle(
         self, session_id: str, outcomes: Mapping[str, Mapping[str, Any]], by: str
@@ -249,7 +256,7 @@ class Sessions:
         async with self._held(session_id) as journal:
             _, turns = await rewinding.turns_of(journal)
             rewinding.check_turn(turn, len(turns))
-            await abandon(journal)
+            await abandon(journal, self._bus)
             if turn == len(turns):
                 return []
             parted = await self._cut(journal, turn)

@@ -174,3 +174,71 @@ async def test_processes_that_recover_at_once_take_each_run_once(tmp_path):
     for process in processes:
         print(file=process.stdin, flush=True)
     assert sorted(name for process in processes for name in process.communicate(timeout=60)[0].split()) == names
+
+
+async def test_a_prepare_that_hangs_keeps_no_other_run_from_being_recovered(store):
+    agent = Agent(llm=hanging, session=store)
+    for tenant in ("first", "stuck", "last"):
+        await agent.start("go", session_id=tenant, metadata={"tenant": tenant})
+    await agent.aclose(0)
+    unstuck = anyio.Event()
+
+    async def prepare(job):
+        if job.metadata["tenant"] == "stuck":
+            await unstuck.wait()
+
+    async with Agent(llm=lambda request: "Done.", session=store, prepare=prepare) as later:
+        with anyio.fail_after(20):
+            runs = {run.session_id: run for run in await later.runtime.recover()}
+            assert [(await runs[name].result()).output for name in ("first", "last")] == ["Done."] * 2
+            assert await later.runtime.recover() == []
+        unstuck.set()
+        assert (await runs["stuck"].result()).output == "Done."
+
+
+async def test_a_failure_is_logged_only_if_nobody_waits_for_it(caplog):
+    async def down(request):
+        await anyio.sleep(0.01)
+        raise ProviderError("The model is down.")
+
+    async with Agent(llm=down) as agent:
+        with pytest.raises(ProviderError):
+            await (await agent.start("go", session_id="awaited")).result()
+        await agent.start("go", session_id="alone")
+    [record] = caplog.records
+    assert "'alone' failed" in record.message and str(record.exc_info[1]) == "The model is down."
+
+
+CLOSINGS = {
+    "stop": lambda agent, run: run.stop(),
+    "abandon": lambda agent, run: agent.runtime.abandon("s"),
+    "rewind": lambda agent, run: agent.runtime.rewind("s", 0),
+    "message": lambda agent, run: agent.run("again", session_id="s"),
+}
+
+
+@pytest.mark.parametrize(
+    ("left", "closing"),
+    [
+        *(("crashed", closing) for closing in CLOSINGS),
+        *(("paused", closing) for closing in ("stop", "abandon", "rewind")),
+        ("running", "stop"),
+    ],
+)
+async def test_subscribers_hear_once_that_a_run_was_closed(left, closing):
+    store, gate = registry.get("session_store", "in_memory").target(), Gate()
+    tools = [{"impl": gate, "approval": left == "paused"}]
+    mortal = Mortal(store)
+    agent = Agent(llm=scripted(call("work")), tools=tools, session=mortal)
+    run = await agent.start("go", session_id="s", metadata={"tenant": "acme"})
+    await (run.result() if left == "paused" else gate.entered.wait())
+    if left == "crashed":
+        await mortal.kill(agent)
+        agent = Agent(llm="mock", tools=tools, session=store)
+    told = []
+    agent.events.subscribe("run.*", told.append)
+    async with agent:
+        run = await agent.attach("s")
+        await (run.stop(grace_s=0) if left == "running" else CLOSINGS[closing](agent, run))
+    [event] = [event for event in told if event.run_id == run.run_id]
+    assert (event.name, event.metadata, event.data["usage"].model_calls) == ("run.cancelled", {"tenant": "acme"}, 1)
