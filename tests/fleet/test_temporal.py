@@ -69,7 +69,7 @@ async def test_runs_execute_on_the_worker_with_its_deps_and_subscribers(runtime,
     assert seen == [{"pid": worker.pid, "session": session}]
     with pytest.raises(ConfigError, match="prepare"):
         await runtime.run("hello", deps=object())
-    with pytest.raises(PluginError, match="prepare function.* KeyError"):
+    with pytest.raises(PluginError, match=r"prepare function.* KeyError"):
         await runtime.run("hello", session_id="no deps")
 
 
