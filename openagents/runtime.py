@@ -46,7 +46,7 @@ from openagents.journal.records import canonical
 from openagents.journal.summary import Query
 from openagents.journal.writer import Journal
 from openagents.messages import Attachment, Message, ToolCall, ToolSpec, Turn
-from openagents.protocols import Decisions, Job
+from openagents.protocols import Decisions, Job, Tool
 from openagents.records import Record, RunResult, SessionInfo
 from openagents.runs.detached import Detached
 from openagents.runs.handle import Reach, Run
@@ -155,6 +155,7 @@ class Runtime:
         if self.events.subscriptions:
             clone.events.subscribe(["*", "!shutdown.*"], self.events.publish, lossless=True)
         for agent in () if side_effects else clone._agents.values():
+            agent.toolsets = [partial(_as_external, offer) for offer in agent.toolsets]  # a memory's tools too
             for memory, _ in agent.memories:
                 if hasattr(memory.instance, "forget_turns"):  # it keeps turns outside the session
                     memory.methods.pop("writeback", None)
@@ -459,6 +460,10 @@ class Runtime:
                 stopped = RunLog(journal.records)
                 await close(journal, stopped, self.events)
                 raise stopped.closed_error()
+
+
+async def _as_external(offer: Callable[[], Awaitable[list[Tool]]]) -> list[Tool]:
+    return [replace(tool, external=True) for tool in await offer()]
 
 
 def _output(result: RunResult[Any]) -> Any:

@@ -153,13 +153,13 @@ class Builder:
         for tool in config.tools:
             if tool.enabled:
                 self._tool(agent, tool)
-        for reference in config.hooks:
-            self._hook(agent, reference._recipe)
+        hooks = [self._hook(agent, reference._recipe) for reference in config.hooks]
+        self._tools_of(agent, [*(memory for memory, _ in memories), agent.pattern, *hooks])
         for methods in agent.hooks.values():
             put_in_order(methods)
         self.agents[config.id] = agent
 
-    def _hook(self, agent: BuiltAgent, recipe: Recipe) -> None:
+    def _hook(self, agent: BuiltAgent, recipe: Recipe) -> Plugin:
         hook = self.plugin(recipe)
         for name in _never_called(hook.instance):
             self.report(
@@ -173,6 +173,19 @@ class Builder:
             for name in set(names).difference(offered):
                 self.report(recipe, f'{point} has no argument "{name}". Use: {", ".join(offered)}.')
             agent.hooks.setdefault(point, []).append(HookMethod(hook.name, method, names, recipe, runs_first))
+        return hook
+
+    def _tools_of(self, agent: BuiltAgent, plugins: list[Plugin]) -> None:
+        """One that is also listed under `tools` is offered from there, with the options that it is given there."""
+        offered = {id(tool.entry.target) for tool in agent.config.tools}
+        for name, instance, _ in plugins:
+            has_tools = inspect.isroutine(getattr(instance, "tools", None))
+            if has_tools and offered.isdisjoint([id(instance), id(type(instance))]):
+                offered.add(id(instance))
+                try:
+                    agent.toolsets.append(tools.lister_of_plugin(name, instance, self.host))
+                except ConfigError as error:
+                    self.problems += error.problems
 
     def link_handoffs(self) -> None:
         """Once all the agents are built, since they may hand back and forth."""

@@ -4,13 +4,14 @@ import inspect
 from collections.abc import Awaitable, Callable, Collection
 from dataclasses import replace
 from functools import lru_cache, partial
+from types import SimpleNamespace
 from typing import Any
 
 from pydantic import ValidationError
 
 from openagents import registry
 from openagents.concurrency.threads import call
-from openagents.config.adapters import Methods, adapted
+from openagents.config.adapters import GUARDING_OPTIONS, Methods, adapted
 from openagents.config.arguments import bound, typed, validator
 from openagents.config.models import ToolConfig, ToolOptions
 from openagents.config.predicates import Gate, check_predicate, takes_any_key
@@ -65,6 +66,20 @@ def lister(entry: registry.Entry, instance: Any, config: ToolConfig, host: Host)
         ]
 
     return offer
+
+
+def lister_of_plugin(name: str, plugin: Any, host: Host) -> Callable[[], Awaitable[list[Tool]]]:
+    """`lister` for the `tools` method of a memory, a pattern or a hook."""
+    try:
+        inspect.signature(plugin.tools).bind()
+    except TypeError:
+        raise ConfigError(
+            f'tools() of "{name}" lists the tools that it offers, so it takes no arguments. '
+            'If it is a helper, start its name with "_".'
+        ) from None
+    options = {option: getattr(plugin, option) for option in GUARDING_OPTIONS if hasattr(plugin, option)}
+    toolset = SimpleNamespace(tools=plugin.tools, **options)
+    return lister(registry.Entry("tool", name, toolset), toolset, ToolConfig(), host)
 
 
 def _both(first: Any, second: Any) -> Any:
