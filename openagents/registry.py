@@ -16,7 +16,7 @@ from openagents.errors import ConfigError, describe, suggest
 from openagents.messages import Approver
 from openagents.signatures import Signature, injected, is_dict, local_names, resolve, summary, unwrap
 
-__all__ = ["Entry", "get", "isolated", "list"]
+__all__ = ["Entry", "entry_for", "get", "isolated", "list"]
 
 T = TypeVar("T")
 

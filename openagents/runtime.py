@@ -21,7 +21,7 @@ from openagents.concurrency.queueing import Admission
 from openagents.concurrency.stream import EventStream, open_stream
 from openagents.concurrency.threads import call
 from openagents.config import RuntimeConfig, load_config
-from openagents.config.build import Builder, BuiltAgent
+from openagents.config.build import Builder, BuiltAgent, handed_to
 from openagents.config.loader import ConfigSource
 from openagents.config.models import AgentConfig, Recipe
 from openagents.context import as_messages
@@ -122,6 +122,37 @@ class Runtime:
         """Build from a JSON file, a dict, or what `load_config` returned."""
         return cls(source)
 
+    @property
+    def started_runs(self) -> int:
+        """How many runs that `start` or `recover` began are still going on in this process."""
+        return len(self._reach.feeds)
+
+    def for_caller(self, metadata: Mapping[str, str], *, is_user: bool = False) -> Self:
+        """This runtime as one caller sees it: it stamps their sessions with `metadata`, and hides all others.
+
+        A user has none of an operator's powers. The view shares `events` and its life with this runtime.
+        """
+        if self._sessions.owner or not metadata:
+            raise ConfigError('for_caller takes metadata, as in {"user": "ada"}, and cannot be called on its result.')
+        sessions = copy(self._sessions)
+        sessions.owner = shaping.checked_metadata(metadata)
+        sessions.is_user = is_user
+
+        view = copy(self)
+        view._sessions = sessions
+        view._reach = replace(self._reach, close=sessions.close)
+        return view
+
+    async def tool_names(self, agent_id: str | None = None, *, handoffs: bool = False) -> set[str]:
+        """The names of an agent's tools, and with `handoffs` of all that it hands over to. Toolsets are asked now."""
+        agents = [self._agent(agent_id)]
+        names: set[str] = set()
+        for agent in handed_to(agents) if handoffs else agents:
+            names.update(agent.tools)
+            for offer in agent.toolsets:
+                names.update(tool.name for tool in await offer())
+        return names
+
     def clone(self, session: Any, *, side_effects: bool = True) -> "Runtime":
         """The same agents, built again to run in this process on another store. It closes only what it built.
 
@@ -207,10 +238,18 @@ class Runtime:
         return open_stream(lambda listener: self._submit(replace(job, listener=listener)))
 
     async def resume(
-        self, session_id: str, decisions: Decisions | None = None, *, agent_id: str | None = None,
-        run_id: str | None = None, deps: Any = None, output_type: Any = None, llm: Any = None,
-        limits: Mapping[str, Any] | None = None, metadata: Mapping[str, str] | None = None,
-    ) -> Any:  # fmt: skip
+        self,
+        session_id: str,
+        decisions: Decisions | None = None,
+        *,
+        agent_id: str | None = None,
+        run_id: str | None = None,
+        deps: Any = None,
+        output_type: Any = None,
+        llm: Any = None,
+        limits: Mapping[str, Any] | None = None,
+        metadata: Mapping[str, str] | None = None,
+    ) -> Any:
         """Continue the session's last run and return its output. docs/decisions.md has the forms of a decision."""
         options = RunOptions(agent_id=agent_id, session_id=session_id, run_id=run_id, deps=deps, decisions=decisions)
         options |= {"llm": llm, "limits": limits, "metadata": metadata}
@@ -291,8 +330,13 @@ class Runtime:
         """Change these keys of a session's metadata, once its running run is done. None removes a key."""
         await self._sessions.set_metadata(session_id, values)
 
-    async def rewind(self, session_id: str, turn: int) -> list[ToolCall]:
-        """Drop the turns from this index of the transcript on. Returns their calls that changed the world."""
+    async def rewind(self, session_id: str, turn: int, *, dry_run: bool = False) -> list[ToolCall]:
+        """Drop the turns from this index of the transcript on. Returns their calls that changed the world.
+
+        A `dry_run` returns the same, and neither waits nor writes.
+        """
+        if dry_run:
+            return await self._sessions.rewind_dry_run(session_id, turn)
         return await self._sessions.rewind(session_id, turn)
 
     async def fork(self, session_id: str, new_session_id: str, turn: int | None = None) -> list[ToolCall]:
@@ -300,10 +344,15 @@ class Runtime:
         return await self._sessions.fork(session_id, new_session_id, turn)
 
     async def sessions(
-        self, *, unfinished: bool = False, status: str | Collection[str] | None = None,
-        where: Mapping[str, str] | None = None, limit: int | None = None, before: SessionInfo | None = None,
+        self,
+        *,
+        unfinished: bool = False,
+        status: str | Collection[str] | None = None,
+        where: Mapping[str, str] | None = None,
+        limit: int | None = None,
+        before: SessionInfo | None = None,
         in_doubt: bool = False,
-    ) -> list[SessionInfo]:  # fmt: skip
+    ) -> list[SessionInfo]:
         """The stored sessions, latest first. `where` filters by metadata, and `before` is the last of a page.
 
         `unfinished` keeps those whose last run is paused or has no end, and `in_doubt` those with a call in doubt.
@@ -314,14 +363,24 @@ class Runtime:
         """One session, with the calls that await a decision; None if there is no such session."""
         return next(iter(await self._sessions.infos(Query(session_id))), None)
 
-    async def transcript(self, session_id: str) -> list[Turn]:
-        """Every turn of a session that has not been rewound, an unfinished one included."""
-        return await self._sessions.transcript(session_id)
+    async def transcript(self, session_id: str, start: int | None = None, stop: int | None = None) -> list[Turn]:
+        """The turns that have not been rewound, an unfinished one included, or that slice of them."""
+        return await self._sessions.transcript(session_id, start, stop)
 
-    async def records(self, session_id: str, run_id: str | None = None) -> list[Record]:
-        """The journal of one run, by default the session's last."""
+    async def records(self, session_id: str, run_id: str | None = None, *, settlements: bool = False) -> list[Record]:
+        """The journal of one run, by default the session's last. `settlements` adds those made since, for a trace."""
         run = await self._sessions.log(session_id, run_id)
-        return run.records if run else []
+        if run is None:
+            return []
+        return await self._sessions.with_settlements(session_id, run.records) if settlements else run.records
+
+    async def session_records(self, session_id: str, kind: str | None = None) -> list[Record]:
+        """The journal of a whole session, rewound turns included, or its records of one kind."""
+        return await self._sessions.records(session_id, kind)
+
+    async def began_with(self, session_id: str, run_id: str, message: Message) -> bool:
+        """Whether that is the run's message, either as it was sent or as `on_input` let it through."""
+        return await self._sessions.began_with(session_id, run_id, message)
 
     async def aclose(self, grace_s: float = 30) -> None:
         """Refuse new runs, give accepted ones `grace_s` to finish, flush subscribers and close plugins."""
@@ -351,14 +410,6 @@ class Runtime:
 
     def _announce(self, name: EventName) -> None:
         self.events.publish(Event(name, None, "", {}, **self.events.stamp()))
-
-    def _for_caller(self, metadata: Mapping[str, str], *, is_user: bool = False) -> Self:
-        """This runtime as one caller of a server sees it: it stamps that caller's sessions, and hides all others."""
-        view, sessions = copy(self), copy(self._sessions)
-        sessions.owner = shaping.checked_metadata(metadata)
-        sessions.is_user = is_user
-        view._sessions, view._reach = sessions, replace(self._reach, close=sessions.close)
-        return view
 
     def _agent(self, agent_id: str | None) -> BuiltAgent:
         if agent_id is None and len(self._agents) == 1:

@@ -16,6 +16,7 @@ from typing import get_args, get_type_hints
 import pytest
 
 import openagents.journal
+import openagents.toolkit
 from openagents import ConfigError, Event, load_config
 
 ROOT = Path(__file__).parents[1]
@@ -118,6 +119,6 @@ def test_the_readme_lists_every_page():
 
 def test_every_public_name_and_event_is_documented():
     api, events = ((ROOT / "docs" / name).read_text(encoding="utf-8") for name in ("api.md", "events.md"))
-    public = [*openagents.__all__, *openagents.journal.__all__]
-    assert [name for name in public if not re.search(rf"`@?{name}\b", api)] == []
+    public = [*openagents.__all__, *openagents.journal.__all__, *openagents.toolkit.__all__]
+    assert [name for name in public if not re.search(rf"`(@|await )?{name}\b", api)] == []
     assert [name for name in get_args(get_type_hints(Event)["name"]) if f"`{name}`" not in events] == []

@@ -129,8 +129,7 @@ async def _request(runtime: Runtime, session_id: str, agent_id: str, text: str) 
         note(f"There is no turn to {command[1:]}.")
         return {}
     sent = RunLog(await runtime.records(session_id)).begin
-    go_back = runtime._sessions._rewind_dry_run if command == "/retry" else runtime.rewind
-    calls = await go_back(session_id, len(turns) - 1)
+    calls = await runtime.rewind(session_id, len(turns) - 1, dry_run=command == "/retry")
     note(f'Took back "{brief(sent.message.text, 60)}".' + (f" {standing(calls)}" if calls else ""))
     again = {"input_text": sent.message.text, "attachments": sent.message.attachments, "agent_id": agent_id}
     return again | {"replacing": turns[-1].run_id} if command == "/retry" else {}

@@ -7,10 +7,10 @@ from functools import partial
 from pathlib import Path
 
 from openagents import OpenAgentsError
-from openagents.builtins.extras import require
 from openagents.cli.common import load, report
 from openagents.server import commands
 from openagents.server.reloading import Supervisor, supervise
+from openagents.toolkit import require
 
 
 def serve(args: Namespace) -> None:

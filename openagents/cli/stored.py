@@ -88,8 +88,8 @@ async def _records(args: Namespace) -> tuple[list[Record], SessionInfo]:
     async with Runtime(load(args.config, store_only=True)) as runtime:
         infos = await runtime.sessions() if args.session is None else [await existing(runtime, args.session)]
         for info in infos:
-            if records := await runtime.records(info.session_id, args.run):
-                return await runtime._sessions.with_settlements(info.session_id, records), info
+            if records := await runtime.records(info.session_id, args.run, settlements=True):
+                return records, info
     if args.run is None:
         raise SessionError("No run is stored yet. A run is kept if it has a session: give `run` --session ID.")
     raise SessionError(f'There is no run "{args.run}". `sessions` with --session ID lists the runs of a session.')

@@ -41,6 +41,11 @@ class Subscription(PerProcess):
         self._thread: threading.Thread | None = None
         self._lagging = False
 
+    @property
+    def backlog(self) -> int:
+        """How many events it has yet to handle."""
+        return len(self._queue)
+
     def unsubscribe(self) -> None:
         """Take no more events. Those already queued are still delivered."""
         self._bus.subscriptions = tuple(other for other in self._bus.subscriptions if other is not self)

@@ -1,6 +1,6 @@
 """Reading and checking a config."""
 
 from openagents.config.loader import load_config
-from openagents.config.models import RuntimeConfig
+from openagents.config.models import LLMConfig, Reference, RuntimeConfig
 
-__all__ = ["RuntimeConfig", "load_config"]
+__all__ = ["RuntimeConfig", "LLMConfig", "Reference", "load_config"]

@@ -12,11 +12,9 @@ from typing import Any, NamedTuple
 
 from pydantic import BaseModel
 
-from openagents import Agent, ConfigError, RunResult
-from openagents.concurrency.threads import call
-from openagents.journal.reader import RunLog
-from openagents.journal.records import Result, Start, as_text, through_json
-from openagents.registry import entry_for
+from openagents import Agent, ConfigError, RunResult, registry
+from openagents.journal import Result, RunLog, Start, as_text, through_json
+from openagents.toolkit import call
 
 ARGUMENTS = ("output", "expected", "case", "result")
 Score = bool | float | None
@@ -100,7 +98,7 @@ class Called:
 
 def called(tool: str | Callable[..., Any], /, **params: Any) -> Callable[..., bool]:
     """A check that the tool was called, with at least these arguments. A call that was refused does not count."""
-    return Called(tool if isinstance(tool, str) else entry_for("tool", tool).name, through_json(params))
+    return Called(tool if isinstance(tool, str) else registry.entry_for("tool", tool).name, through_json(params))
 
 
 class Verdict(BaseModel):

@@ -2,18 +2,16 @@
 
 from collections.abc import Awaitable, Callable, Mapping
 from contextlib import AsyncExitStack
-from functools import partial
 from itertools import count
 from typing import Any
 
 import anyio
 
 from openagents import Runtime
-from openagents.concurrency.threads import call, call_store
-from openagents.evals.comparing import Comparer
 from openagents.evals.conversation import Conversation
 from openagents.evals.playback import Playback
 from openagents.evals.variants import Subject
+from openagents.toolkit import Comparer, call
 
 
 async def close(owned: Any) -> None:
@@ -47,7 +45,7 @@ class Clones:
 
     async def is_current(self, subject: Subject, session_id: str, side_effects: bool = True) -> bool:
         """Whether the session is new, or has only requests that the agent would send today."""
-        records = await call_store(self._store, partial(self._store.read, session_id)) if self._is_stored else []
+        records = await call(self._store.read, session_id) if self._is_stored else []
         return not records or await self._comparer(subject.runtime, side_effects).is_current(session_id, records)
 
     def _clone(self, runtime: Runtime, side_effects: bool) -> Runtime:

@@ -3,17 +3,16 @@
 from collections.abc import Mapping
 from contextlib import nullcontext
 from dataclasses import replace
+from functools import partial
 from itertools import pairwise
 from typing import Any
 
 from openagents import OpenAgentsError, RunResult, StoreError, ToolCall, Usage
-from openagents.display.text import arguments
-from openagents.errors import describe
+from openagents.display import arguments
 from openagents.evals.playback import NotRecorded, Playback
 from openagents.evals.variants import Subject
-from openagents.journal.reader import RunLog
-from openagents.journal.records import Ask, End, Start, Stop
-from openagents.runs.retracing import Watch
+from openagents.journal import Ask, End, RunLog, Start, Stop
+from openagents.toolkit import Comparer, describe
 
 ACCOUNT_STATUSES = (401, 402, 403)
 
@@ -42,7 +41,7 @@ class Conversation:
         self.runtime, self.agent_id, self.session_id = subject.runtime, subject.agent_id, session_id
         self.metadata = {**(playback.recording.metadata if playback else {}), **metadata}
         self.playback = playback
-        self._watching = Watch(session_id).watching if is_stored else nullcontext
+        self._watching = partial(Comparer.watching, session_id) if is_stored else nullcontext
         self.logs: list[RunLog] = []
         self.results: list[RunResult[Any]] = []
         self.is_reused = True

@@ -13,7 +13,6 @@ from typing import Any, NamedTuple
 import anyio
 
 from openagents import Agent, ConfigError, Message, Runtime, StoreError, ToolSpec, Usage, registry
-from openagents.errors import describe, sole, suggest
 from openagents.evals.cases import Case, Cases, inputs, load_cases, own_fields
 from openagents.evals.checks import Called, Check, Judge, Score, Verdict, named_checks
 from openagents.evals.clones import Clones, close, current_session
@@ -23,7 +22,8 @@ from openagents.evals.playback import Playback
 from openagents.evals.progress import progress_bar
 from openagents.evals.report import Report, Row, Traces
 from openagents.evals.variants import Subject, Variant, subject_of
-from openagents.journal.records import as_text
+from openagents.journal import as_text
+from openagents.toolkit import describe, sole, suggest
 
 DEFAULT_TURNS = 10
 OPENING = Message("user", "Hello. How can I help?")

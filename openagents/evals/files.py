@@ -9,7 +9,7 @@ from typing import Any, TextIO
 from pydantic_core import to_jsonable_python
 
 from openagents import ConfigError
-from openagents.journal.records import as_text
+from openagents.journal import as_text
 
 FORMULA_STARTS = ("=", "+", "-", "@", "＝", "＋", "－", "＠")
 

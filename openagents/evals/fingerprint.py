@@ -25,9 +25,8 @@ from pydantic import BaseModel
 
 import openagents
 from openagents import Agent
-from openagents.config import RuntimeConfig
-from openagents.config.models import LLMConfig, Reference
-from openagents.journal.records import canonical
+from openagents.config import LLMConfig, Reference, RuntimeConfig
+from openagents.journal import canonical
 
 CONSTANTS = (str, bytes, int, float, complex, type(None), type(...), PurePath, Enum, Decimal, date, timedelta)
 LIBRARIES = (*openagents.__path__, *map(sysconfig.get_path, ("stdlib", "purelib", "platlib")))

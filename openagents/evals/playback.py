@@ -7,10 +7,9 @@ from typing import Any
 from pydantic import BaseModel, ConfigDict, ValidationError
 
 from openagents import Agent, Attachment, Runtime, SessionError
-from openagents.display.text import arguments
-from openagents.journal.reader import RunLog
-from openagents.journal.records import Ask, Pending, Result, Start, through_json
-from openagents.signatures import explain
+from openagents.display import arguments
+from openagents.journal import Ask, Pending, Result, RunLog, Start, through_json
+from openagents.toolkit import explain
 
 
 class Proposal(BaseModel):

@@ -8,15 +8,16 @@ import weakref
 import zlib
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict
 from numbers import Integral
 from pathlib import Path
 from statistics import fmean
 from typing import Any
 
 from openagents import ConfigError, Record, Usage
-from openagents.errors import suggest
-from openagents.evals import estimates, files, views
+from openagents.display import Findings, Runs
+from openagents.evals import estimates, files
+from openagents.toolkit import suggest
 
 Row = dict[str, Any]
 
@@ -37,19 +38,6 @@ class Traces:
         start, size = self._places[row_index]
         self._file.seek(start)
         return [[Record(*each) for each in run] for run in json.loads(zlib.decompress(self._file.read(size)))]
-
-
-@dataclass
-class Trace:
-    """The records of each of a row's runs: the agent's, and then the simulated user's and the judges'."""
-
-    runs: list[list[Record]]
-
-    def __repr__(self) -> str:
-        return views.runs_text(self.runs)
-
-    def _repr_html_(self) -> str:
-        return views.runs_html(self.runs)
 
 
 class Report:
@@ -122,12 +110,12 @@ class Report:
             for row in self.rows
         ]
 
-    def trace(self, row: Row | int) -> Trace:
+    def trace(self, row: Row | int) -> Runs:
         """The runs behind a row, given as itself or as its index in `rows`."""
         row = self.rows[int(row)] if isinstance(row, int | Integral) else row  # a data frame's index is no int
         for index, each in enumerate(self._in_order):
             if all(each[name] == row[name] for name in ("variant", "case", "repeat")):
-                return Trace(self._traces.get(index))
+                return Runs(self._traces.get(index))
         raise ConfigError("That row is not in this report. Give one of report.rows.")
 
     def save(self, path: str | os.PathLike[str]) -> None:
@@ -138,23 +126,23 @@ class Report:
         encoding = "utf-8-sig" if suffix == ".csv" else "utf-8"  # without the mark, Excel misreads UTF-8
         with target.open("w", encoding=encoding, errors="backslashreplace", newline="") as file:
             if suffix == ".html":
-                file.writelines(views.page(self._findings(), self._traces.get))
+                file.writelines(self._findings().as_page(self._traces.get))
             elif suffix == ".csv":
                 files.write_csv(self.table(), file)
             else:
                 files.write_json_lines(self.rows, file)
 
-    def _findings(self) -> views.Findings:
+    def _findings(self) -> Findings:
         comparisons = [self.compare(variant=name) for name in [*self.summary][1:]]
-        return views.Findings(
+        return Findings(
             self._in_order, self.summary, comparisons, self.other_usage, self._cases, self.reused, self.warnings
         )
 
     def __repr__(self) -> str:
-        return views.text(self._findings())
+        return self._findings().as_text()
 
     def _repr_html_(self) -> str:
-        return "".join(views.fragment(self._findings(), self._traces.get, views.NOTEBOOK_ROWS))
+        return self._findings().as_html(self._traces.get)
 
 
 def _passes_by_case(rows: list[Row]) -> Counter[Any]:

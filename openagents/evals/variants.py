@@ -3,7 +3,7 @@
 from typing import Any, NamedTuple
 
 from openagents import Agent, ConfigError, Runtime
-from openagents.errors import suggest
+from openagents.toolkit import suggest
 
 Variant = Agent | Runtime | tuple[Runtime, str]
 

@@ -58,6 +58,10 @@ class Run(Generic[T]):
     def __repr__(self) -> str:
         return f"Run(session_id={self.session_id!r}, run_id={self.run_id!r})"
 
+    def tail(self) -> Tail:
+        """Its journal's entries, from the first, as they are written."""
+        return self._tail(skips_past=False)
+
     def _tail(self, *, skips_past: bool = True) -> Tail:
         feed = self._reach.feeds.get(self.session_id)
         own = feed if feed and feed.nonce == self._nonce else None
@@ -76,7 +80,7 @@ class Run(Generic[T]):
         They end when the run ends, pauses, or is held by no process; `result` then says which.
         Leaving early does not cancel the run.
         """
-        with Follower(self._tail(skips_past=False), after) as follower:
+        with Follower(self.tail(), after) as follower:
             yield follower
 
     async def result(self) -> RunResult[T]:

@@ -2,7 +2,6 @@
 
 import logging
 import math
-import sys
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Collection, Mapping, Sequence
 from contextlib import asynccontextmanager, suppress
@@ -23,7 +22,7 @@ from openagents.engine.unfinished import abandon, last_run
 from openagents.errors import ConfigError, NoSuchSession, NotAllowed, SessionError, StoreError, list_calls, suggest
 from openagents.journal.ownership import admits_user
 from openagents.journal.reader import RunLog, as_turn, parse
-from openagents.journal.records import Begin, Decision, End, Rewind, Settlement
+from openagents.journal.records import Begin, End, Rewind, Settlement
 from openagents.journal.store import SessionStore, StoreWrapper
 from openagents.journal.summary import Query
 from openagents.journal.writer import Journal
@@ -38,11 +37,17 @@ STATUSES = ("completed", "closed", "paused", "unfinished")
 
 
 def query_for(
-    unfinished: bool, status: str | Collection[str] | None, where: Mapping[str, str] | None, limit: int | None,
-    before: SessionInfo | None, in_doubt: bool,
-) -> Query:  # fmt: skip
+    unfinished: bool,
+    status: str | Collection[str] | None,
+    where: Mapping[str, str] | None,
+    limit: int | None,
+    before: SessionInfo | None,
+    in_doubt: bool,
+) -> Query:
     is_several = isinstance(status, Collection) and not isinstance(status, str)
-    wanted: Any = STATUSES if status is None else status if is_several else [status]
+    wanted: Any = status if is_several else [status]
+    if status is None:
+        wanted = STATUSES
     for each in wanted:
         if each not in STATUSES:
             raise ConfigError(f"A session has no status {each!r:.50}. {suggest(str(each), STATUSES)}")
@@ -135,7 +140,7 @@ class Sessions:
 
     async def with_settlements(self, session_id: str, run: list[Record]) -> list[Record]:
         """A run's records, and those that have settled calls since it ended, for its trace."""
-        settlements = await self.reading(session_id, lambda journal: journal.read(kind=Settlement.kind))
+        settlements = await self.records(session_id, Settlement.kind)
         return run + [record for record in settlements if run and record.turn > run[-1].turn]
 
     async def identify(self, session_id: str, wanted: str | None) -> tuple[str, str]:
@@ -177,28 +182,31 @@ class Sessions:
         sent = Job(begin.addressed or begin.agent_id, session_id, message.text, attachments=message.attachments)
         return is_retry(replace(sent, history=begin.history), log)
 
-    async def transcript(self, session_id: str) -> list[Turn]:
-        return await self._page(session_id, range(sys.maxsize))
-
-    async def _page(self, session_id: str, wanted: range) -> list[Turn]:
-        """The turns of the transcript that have these indexes. No other ended turn is read."""
+    async def transcript(self, session_id: str, start: int | None, stop: int | None) -> list[Turn]:
+        """A slice of the transcript. No other ended turn is read."""
+        if not (isinstance(start, int | None) and isinstance(stop, int | None)):
+            raise ConfigError("start and stop must be indexes of turns, as in a slice.")
 
         async def read(journal: Journal) -> list[Turn]:
             if (log := await last_run(journal)) is None:
                 return []
-            journal.stored_turns, last = log.begin.stored_turns, log.begin.turns_before(log.turn)
-            ends = await call_store(self._store, lambda: [*journal.ends_now(range(last)[wanted.start : wanted.stop])])
-            return [as_turn(run_id, end) for _, run_id, end in ends] + ([log.as_turn()] if last in wanted else [])
+            journal.stored_turns = log.begin.stored_turns
+            last = log.begin.turns_before(log.turn)
+            wanted = range(last + 1)[start:stop]
+            earlier = range(wanted.start, min(wanted.stop, last))
+            ends = await call_store(self._store, lambda: [*journal.ends_now(earlier)])
+            turns = [as_turn(run_id, end) for _, run_id, end in ends]
+            if last in wanted:
+                turns.append(log.as_turn())
+            return turns
 
         return await self.reading(session_id, read)
 
-    async def _edits(self, session_id: str, run_ids: set[str]) -> dict[str, dict[str, dict[str, Any]]]:
-        """The arguments that approvers put in place of the model's in these runs, by run id and then call id."""
-        edits: dict[str, dict[str, dict[str, Any]]] = {}
-        for record in await self.reading(session_id, lambda journal: journal.read(kind=Decision.kind)):
-            if record.run_id in run_ids and (decision := parse(record, Decision)).params is not None:
-                edits.setdefault(record.run_id, {})[decision.call_id] = decision.params
-        return edits
+    async def records(self, session_id: str, kind: str | None) -> list[Record]:
+        async def read(journal: Journal) -> list[Record]:
+            return await journal.read(kind=kind) if journal.last else []
+
+        return await self.reading(session_id, read)
 
     async def close(self, session_id: str, run_id: str | None) -> bool:
         async with self._held(session_id) as journal:
@@ -215,6 +223,9 @@ class Sessions:
             return await amending.settle(journal, outcomes, by), (await journal.boundary()).metadata or {}
 
     async def set_metadata(self, session_id: str, values: Mapping[str, str | None]) -> None:
+        if self.is_user:
+            await self.check_owner(session_id)
+            raise NotAllowed("Only an operator may change a session's metadata.")
         async with self._held(session_id) as journal:
             await amending.set_metadata(journal, values)
 
@@ -265,7 +276,7 @@ class Sessions:
             await journal.flush()
             return parted.calls
 
-    async def _rewind_dry_run(self, session_id: str, turn: int) -> list[ToolCall]:
+    async def rewind_dry_run(self, session_id: str, turn: int) -> list[ToolCall]:
         """What `rewind` would return now. It neither waits nor writes."""
 
         async def read(journal: Journal) -> list[ToolCall]:

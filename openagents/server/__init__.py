@@ -4,9 +4,9 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from openagents import Agent, Runtime
-from openagents.builtins.extras import require
 from openagents.server.access import MAX_BODY_BYTES, MAX_RUNS, Access, configured_key
 from openagents.server.callers import Authenticate, Callers, Operator
+from openagents.toolkit import require
 
 if TYPE_CHECKING:
     from starlette.applications import Starlette

@@ -9,8 +9,8 @@ from starlette.requests import Request
 from starlette.responses import Response
 
 from openagents import RunResult, Runtime, ToolCall
-from openagents.display.text import question
-from openagents.journal.records import Begin
+from openagents.display import question
+from openagents.journal import Begin
 from openagents.server import frontend
 from openagents.server.encoding import as_text
 from openagents.server.errors import HTTPError

@@ -9,8 +9,7 @@ from starlette.requests import Request
 from starlette.responses import Response
 
 from openagents import RunResult, Runtime, ToolCall
-from openagents.journal.reader import RunLog
-from openagents.journal.records import Begin
+from openagents.journal import Begin, RunLog
 from openagents.server import frontend
 from openagents.server.callers import caller_of
 from openagents.server.errors import HTTPError

@@ -14,12 +14,12 @@ import anyio
 from starlette.requests import Request
 
 from openagents import ConfigError, Event, Run, RunResult, Runtime
-from openagents.errors import public_text
 from openagents.server.bodies import MAX_METADATA_KEYS
 from openagents.server.callers import caller_of
 from openagents.server.client_tools import check_names
 from openagents.server.errors import HTTPError, after_side_effects, public
 from openagents.server.withheld import without_drafts
+from openagents.toolkit import public_text
 
 RETRY_WINDOW_S = 60
 MAX_REMEMBERED = 10_000
@@ -46,7 +46,8 @@ class Attempts:
         caller = caller_of(request)
         options = caller.signed(options)
         if caller.is_user:  # under the name of an agent's tool, a user's result would pass for that tool's
-            await check_names(self.runtime, caller.agents, {tool.name for tool in options.get("tools", ())})
+            names = {tool.name for tool in options.get("tools", ())}
+            await check_names(self.runtime, caller.agents, names, handoffs=True)
         fingerprint = None
         if options.get("input_text") is not None and options.get("run_id") is None:
             target = repr((caller.key, request.scope["path"], options.get("session_id"))).encode()
@@ -69,7 +70,7 @@ class Attempts:
     async def caught_up(self) -> bool:
         """Wait until the events so far have reached their attempts. False if that takes too long."""
         with anyio.move_on_after(CATCH_UP_S, shield=True) as timer:
-            while self._subscription._queue:
+            while self._subscription.backlog:
                 await anyio.sleep(0.001)
         return not timer.cancelled_caught
 
@@ -154,7 +155,7 @@ class Attempt:
                 fault = f"metadata: with the session's own, it has over {MAX_METADATA_KEYS} keys. Send fewer."
                 return HTTPError(400, fault)
             try:
-                await check_names(self._runtime, self._caller.agents, self._tool_names)
+                await check_names(self._runtime, self._caller.agents, self._tool_names, handoffs=True)
             except HTTPError as clash:
                 return clash
         return None

@@ -7,9 +7,8 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 from openagents import ConfigError, Runtime
-from openagents.concurrency.threads import call
-from openagents.errors import suggest
 from openagents.server.errors import HTTPError
+from openagents.toolkit import call, suggest
 
 if TYPE_CHECKING:
     from starlette.requests import Request
@@ -59,7 +58,7 @@ class Caller:
         return json.dumps(self.metadata if self.is_user else [self.name, self.metadata], sort_keys=True)
 
     def view_of(self, runtime: Runtime) -> Runtime:
-        return runtime._for_caller(self.metadata, is_user=self.is_user) if self.metadata else runtime
+        return runtime.for_caller(self.metadata, is_user=self.is_user) if self.metadata else runtime
 
     def signature(self, given: str | None = None) -> str | None:
         """The name to record. Only a caller whom the server does not know may give one."""

@@ -3,18 +3,14 @@
 from collections.abc import Collection, Sequence
 
 from openagents import Runtime
-from openagents.config.build import handed_to
 from openagents.server.errors import HTTPError
 
 
-async def check_names(runtime: Runtime, agent_ids: Sequence[str], names: Collection[str]) -> None:
-    """Against these agents and all that they hand over to, since any of them may read the session's calls."""
+async def check_names(runtime: Runtime, agent_ids: Sequence[str], names: Collection[str], *, handoffs: bool) -> None:
+    """With `handoffs`, also against all that these agents hand over to, since any may read the session's calls."""
     if not names:
         return
-    agents = handed_to(runtime._agent(each) for each in agent_ids)
-    taken = {name for agent in agents for name in agent.tools if name in names}
-    if not taken:
-        offered = [tool for agent in agents for offer in agent.toolsets for tool in await offer()]
-        taken = {tool.name for tool in offered if tool.name in names}
-    if taken:
-        raise HTTPError(400, f"tools: the agent already has {', '.join(sorted(taken))}. Rename yours.")
+    for agent_id in agent_ids:
+        own = await runtime.tool_names(agent_id, handoffs=handoffs)
+        if taken := own.intersection(names):
+            raise HTTPError(400, f"tools: the agent already has {', '.join(sorted(taken))}. Rename yours.")

@@ -9,11 +9,11 @@ from contextlib import redirect_stdout
 import anyio
 
 from openagents import ConfigError, Host, Runtime
-from openagents.builtins.extras import require
 from openagents.config import RuntimeConfig
 from openagents.server import running
 from openagents.server.access import KEY_VARIABLE, MAX_BODY_BYTES, MAX_RUNS, Access, configured_key
 from openagents.server.callers import Callers
+from openagents.toolkit import require
 
 LOOPBACK = "127.0.0.1"
 

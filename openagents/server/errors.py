@@ -9,6 +9,8 @@ from openagents import (
     ApprovalRequired,
     LeaseLost,
     LimitExceeded,
+    NoSuchSession,
+    NotAllowed,
     OpenAgentsError,
     OutputError,
     ProviderError,
@@ -21,8 +23,8 @@ from openagents import (
     ToolCall,
     ToolError,
 )
-from openagents.display.text import question
-from openagents.errors import NoSuchSession, NotAllowed, public_text
+from openagents.display import question
+from openagents.toolkit import public_text
 
 log = logging.getLogger("openagents")
 

@@ -10,7 +10,6 @@ import threading
 from collections.abc import Hashable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
-from functools import partial
 from typing import Any, Literal
 from weakref import WeakValueDictionary
 
@@ -18,11 +17,11 @@ import anyio
 from starlette.requests import Request
 
 from openagents import Message, Run, RunClosed, Runtime, SessionInfo, ToolSpec, Turn
-from openagents.concurrency.threads import call_store
-from openagents.journal.reader import RunLog
+from openagents.journal import RunLog
 from openagents.server.bodies import NewRun, Resumption
 from openagents.server.callers import caller_of
 from openagents.server.chat_request import ChatMessage
+from openagents.server.client_tools import check_names
 from openagents.server.errors import HTTPError
 from openagents.server.inputs import parse
 from openagents.server.session_ids import check_chosen
@@ -124,17 +123,16 @@ async def _say(
     named = next((turn for turn in turns if message_id_of(turn.run_id) == message_id), None)
     run_id = _run_id(message_id, _generation(said, named, info))
     if info and named:
-        if await runtime._sessions.began_with(session_id, named.run_id, said.message):
+        if await runtime.began_with(session_id, named.run_id, said.message):
             if submission.decisions:
                 return await _decide(runtime, request, submission, info)
             if named.run_id == run_id or not _wants_another_answer(said, named, info):
                 return await runtime.attach(session_id, named.run_id)
         elif said.intent == "send":
             raise HTTPError(409, f"Message {said.id!r} was sent with other content. Edit it, or give this a new id.")
-    if info and await _was_begun(runtime, session_id, run_id):
+    if info and await runtime.records(session_id, run_id):  # not the transcript, since a rewound run keeps its id
         return await _begun_by_twin(runtime, session_id, run_id, said)
-    if taken := {tool.name for tool in submission.tools} & {*runtime._agent(submission.agent_id).tools}:
-        raise HTTPError(400, f"tools: the agent already has {', '.join(sorted(taken))}. Rename yours.")
+    await check_names(runtime, [submission.agent_id], {tool.name for tool in submission.tools}, handoffs=False)
     if info and _is_in_the_way(info, submission, is_replaced=named is not None):
         await (await runtime.attach(session_id, info.run_id)).stop()
     ids = {"agent_id": submission.agent_id, "session_id": session_id, "run_id": run_id}
@@ -159,18 +157,13 @@ def _is_in_the_way(info: SessionInfo, submission: Submission, is_replaced: bool)
 async def _begun_by_twin(runtime: Runtime, session_id: str, run_id: str, said: Said) -> Run[Any]:
     """Another process may have begun the run since this one read the transcript."""
     for turn in await runtime.transcript(session_id):
-        if turn.run_id == run_id and await runtime._sessions.began_with(session_id, run_id, said.message):
+        if turn.run_id == run_id and await runtime.began_with(session_id, run_id, said.message):
             return await runtime.attach(session_id, run_id)
     raise HTTPError(409, "This request has run, and its message has changed since. Reload the chat, or use new ids.")
 
 
 def _run_id(message_id: str, generation: object) -> str:
     return f"{message_id}~{hashlib.sha256(ascii(generation).encode()).hexdigest()[:16]}"
-
-
-async def _was_begun(runtime: Runtime, session_id: str, run_id: str) -> bool:
-    """Asks the store itself, since a run that was rewound keeps its id."""
-    return bool(await call_store(runtime._store, partial(runtime._store.read, session_id, run_id=run_id)))
 
 
 def _wants_another_answer(said: Said, turn: Turn, info: SessionInfo) -> bool:

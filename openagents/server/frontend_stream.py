@@ -12,13 +12,12 @@ from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from openagents import Event, Run, RunClosed, RunResult, Runtime, ToolCall
-from openagents.errors import sole
-from openagents.journal.following import Tail
-from openagents.journal.records import Ask, Begin, End, Entry, Pending
+from openagents.journal import Ask, Begin, End, Entry, Pending, Tail
 from openagents.server.errors import HTTPError, public
 from openagents.server.responses import HEARTBEAT, KEEP_ALIVE_S, STREAM_HEADERS, sse
 from openagents.server.started import Following
 from openagents.server.withheld import without_drafts
+from openagents.toolkit import sole
 
 Kind = Literal["text", "reasoning"]
 NO_RESULT = "The run ended before this call had a result."
@@ -249,7 +248,7 @@ class FrontEndStream(Response):
 
     async def _follow(self, write: Callable[[str], Awaitable[None]]) -> None:
         run, translation, waiting = self._run, self._translation, list[ToolCall]()
-        tail = run._tail(skips_past=False)
+        tail = run.tail()
         reasoning = Reasoning(tail, translation)
         async with aclosing(self._following.events()) as events:
             entries = await reasoning.read()

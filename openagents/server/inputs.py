@@ -9,8 +9,7 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal, TypeVar
 
 from pydantic import AfterValidator, BaseModel, Field, TypeAdapter, ValidationError
 
-from openagents import Runtime, SessionInfo
-from openagents.errors import NoSuchSession
+from openagents import NoSuchSession, Runtime, SessionInfo
 from openagents.server.callers import caller_of
 from openagents.server.errors import HTTPError
 

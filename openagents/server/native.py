@@ -7,8 +7,7 @@ from starlette.requests import Request
 from starlette.responses import Response
 
 from openagents import Attachment, ConfigError, Event, Run, RunResult, Runtime, SessionError, ToolSpec
-from openagents.errors import public_text
-from openagents.journal.following import Cursor
+from openagents.journal import Cursor
 from openagents.server.attempts import begin_attempt
 from openagents.server.bodies import NewRun, Resumption, Steer, Stop
 from openagents.server.callers import caller_of
@@ -18,6 +17,7 @@ from openagents.server.responses import FollowedStream, RunStream, json_response
 from openagents.server.session_ids import run_ids
 from openagents.server.started import start
 from openagents.server.withheld import shown_event
+from openagents.toolkit import public_text
 
 
 @dataclass
@@ -59,7 +59,8 @@ class NativeDialect:
 
 async def agents(runtime: Runtime, request: Request) -> Response:
     """List the agents that the caller may address."""
-    configs = [runtime._agent(each).config for each in caller_of(request).agents]
+    by_id = {agent.id: agent for agent in runtime.config.agents}
+    configs = [by_id[each] for each in caller_of(request).agents]
     return json_response([AgentInfo(x.id, x.name or x.id, x.description or "") for x in configs])
 
 

@@ -2,13 +2,13 @@
 
 import math
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, get_args, get_type_hints
 
 from starlette.requests import Request
 from starlette.responses import Response
 
 from openagents import Runtime, SessionInfo, ToolCall, Turn
-from openagents.runs.sessions import STATUSES
+from openagents.journal import Decision, parse
 from openagents.server.bodies import Fork, Rewind, Settle
 from openagents.server.callers import caller_of
 from openagents.server.encoding import plain
@@ -20,6 +20,7 @@ from openagents.server.withheld import shown_records
 
 PAGE_POLICY = "default-src 'none'; style-src 'unsafe-inline'; img-src data:; frame-ancestors 'none'"
 PAGE_SIZE = 50
+STATUSES = get_args(get_type_hints(SessionInfo)["status"])
 
 
 @dataclass
@@ -64,10 +65,18 @@ async def session(runtime: Runtime, request: Request) -> Response:
     info = await found_session(runtime, request)
     # Held to the count that the client is told, from which it works out each turn's index.
     stop = info.turns if before is None else min(before, info.turns)
-    wanted = range(0 if limit is None else max(stop - limit, 0), stop)
-    turns = await runtime._sessions._page(info.session_id, wanted)
-    edits = await runtime._sessions._edits(info.session_id, {turn.run_id for turn in turns})
+    start = 0 if limit is None else max(stop - limit, 0)
+    turns = await runtime.transcript(info.session_id, start, stop)
+    edits = await _edits(runtime, info.session_id, {turn.run_id for turn in turns})
     return json_response(plain(info) | {"transcript": turns, "edits": edits})
+
+
+async def _edits(runtime: Runtime, session_id: str, run_ids: set[str]) -> dict[str, dict[str, dict[str, Any]]]:
+    edits: dict[str, dict[str, dict[str, Any]]] = {}
+    for record in await runtime.session_records(session_id, Decision.kind):
+        if record.run_id in run_ids and (decision := parse(record, Decision)).params is not None:
+            edits.setdefault(record.run_id, {})[decision.call_id] = decision.params
+    return edits
 
 
 async def delete(runtime: Runtime, request: Request) -> Response:
@@ -91,8 +100,8 @@ async def settle(runtime: Runtime, request: Request, body: Settle) -> Response:
 
 async def rewind(runtime: Runtime, request: Request, body: Rewind) -> Response:
     """Drop the turns from the index `turn` on."""
-    go_back = runtime._sessions._rewind_dry_run if body.dry_run else runtime.rewind
-    return json_response({"calls": await go_back((await found_session(runtime, request)).session_id, body.turn)})
+    info = await found_session(runtime, request)
+    return json_response({"calls": await runtime.rewind(info.session_id, body.turn, dry_run=body.dry_run)})
 
 
 async def fork(runtime: Runtime, request: Request, body: Fork) -> Response:
@@ -107,10 +116,9 @@ async def trace(runtime: Runtime, request: Request) -> Response:
     from openagents.display import trace_page
 
     info, run_id = await found_session(runtime, request), request.query_params.get("run_id")
-    records = await runtime.records(info.session_id, checked_id(run_id, "run_id") if run_id else None)
+    records = await runtime.records(info.session_id, checked_id(run_id, "run_id") if run_id else None, settlements=True)
     if not records:
         raise HTTPError(404, f"Session {info.session_id!r} has no run {run_id!r}.")
-    records = await runtime._sessions.with_settlements(info.session_id, records)
     page = trace_page(shown_records(runtime, records), info).encode(errors="replace")
     return Response(page, headers={"content-security-policy": PAGE_POLICY}, media_type="text/html")
 

@@ -22,12 +22,13 @@ class Slots:
     """One is taken by each request that waits for a run, and by each started run that this process executes."""
 
     def __init__(self, runtime: Runtime, limit: int) -> None:
-        self._started, self._limit = runtime._reach.feeds, limit
+        self._runtime = runtime
+        self._limit = limit
         self._requests: set[Holder] = set()
 
     @asynccontextmanager
     async def take(self, holder: Holder, scope: MutableMapping[str, Any]) -> AsyncIterator[None]:
-        if self._started and self._is_full():
+        if self._runtime.started_runs and self._is_full():
             await anyio.sleep(LET_GO_S)
         if self._is_full():
             now = anyio.current_time()  # some servers shield a write, so one that has timed out may still be here
@@ -42,7 +43,7 @@ class Slots:
             self._requests.discard(holder)
 
     def _is_full(self) -> bool:
-        return len(self._requests) + len(self._started) >= self._limit
+        return len(self._requests) + self._runtime.started_runs >= self._limit
 
 
 def free_slot(scope: MutableMapping[str, Any]) -> None:

@@ -10,9 +10,7 @@ from typing import Any
 
 from openagents import Agent, Event, OutputError, Record, Runtime
 from openagents.config import RuntimeConfig
-from openagents.journal.reader import parse
-from openagents.journal.records import Ask, Entry, Failure, Partial, Stop
-from openagents.journal.writer import encode
+from openagents.journal import Ask, Entry, Failure, Partial, Stop, encode, parse
 
 WITHHELD = "[withheld, since hooks check this agent's text]"
 

@@ -3,8 +3,8 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from openagents.builtins.extras import require
 from openagents.testing.script import call, scripted
+from openagents.toolkit import require
 
 if TYPE_CHECKING:
     from openagents.testing import strategies

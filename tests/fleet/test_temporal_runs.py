@@ -88,7 +88,7 @@ async def test_a_started_run_pauses_and_its_session_goes_back(runtime, session, 
 
 
 async def test_the_worker_checks_the_owner(runtime, pool, session):
-    ada, bob = runtime._for_caller({"user": "ada"}), runtime._for_caller({"user": "bob"})
+    ada, bob = runtime.for_caller({"user": "ada"}), runtime.for_caller({"user": "bob"})
     await ada.run("mine", session_id=session)
     bob._sessions.check_owner = lambda _: anyio.sleep(0)  # as if Ada's session had been made just after that look
     with pytest.raises(SessionError, match=session):
@@ -97,7 +97,7 @@ async def test_the_worker_checks_the_owner(runtime, pool, session):
 
 
 async def test_the_worker_knows_a_user_from_an_operator(runtime, session, tmp_path):
-    user, operator = (runtime._for_caller({"user": "ada"}, is_user=is_user) for is_user in (True, False))
+    user, operator = (runtime.for_caller({"user": "ada"}, is_user=is_user) for is_user in (True, False))
     [call] = (await user.run_detailed(ask("refund", log=tmp_path / "log"), session_id=session)).calls
     with pytest.raises(NotAllowed):
         await user.resume(session, {call.id: True})

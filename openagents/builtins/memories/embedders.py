@@ -10,9 +10,9 @@ import anyio
 import numpy as np
 
 from openagents import ConfigError, Host, ProviderError
-from openagents.builtins.extras import require
 from openagents.builtins.memories.vector_file import Vectors
 from openagents.builtins.providers.transport import Endpoint
+from openagents.toolkit import require
 
 RETRIES, MAX_RETRY_AFTER_S, TIMEOUT_MS = 2, 10, 60_000
 MAX_TOKENS = 512

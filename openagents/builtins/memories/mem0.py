@@ -12,10 +12,10 @@ import anyio
 from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt
 
 from openagents import ConfigError, Host, OpenAgentsError, memory
-from openagents.builtins.extras import require
 from openagents.builtins.memories.mem0_client import Client, erase_memories, erase_messages, ids_with_messages
 from openagents.builtins.memories.owners import Owner
 from openagents.builtins.memories.recall import Dropped, Keys, Recall, Scope, passages
+from openagents.toolkit import require
 
 T = TypeVar("T")
 

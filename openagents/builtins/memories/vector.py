@@ -8,9 +8,9 @@ from anyio import to_thread
 from pydantic import Field, NonNegativeInt
 
 from openagents import ConfigError, Host, memory
-from openagents.builtins.extras import require
 from openagents.builtins.memories.owners import Owner
 from openagents.builtins.memories.recall import Dropped, Keys, Recall, Scope, passages
+from openagents.toolkit import require
 
 BATCH = 32
 Name = Annotated[str, Field(min_length=1)]

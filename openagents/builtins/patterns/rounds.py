@@ -4,8 +4,7 @@ import json
 import logging
 from typing import TypeVar
 
-from openagents import Context, Message, OutputError, Reply, ToolCall
-from openagents.context import ToolResult
+from openagents import Context, Message, OutputError, Reply, ToolCall, ToolResult
 
 T = TypeVar("T")
 

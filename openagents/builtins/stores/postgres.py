@@ -11,7 +11,6 @@ from typing import Annotated, Any
 from pydantic import Field, NonNegativeInt, PositiveInt
 
 from openagents import LeaseLost, Record, StoreError, session_store
-from openagents.builtins.extras import require
 from openagents.builtins.stores import postgres_statements as sql
 from openagents.builtins.stores.database_store import PREFIX_BYTES, DatabaseStore, Page, fold_rows, state_of, tags_of
 from openagents.builtins.stores.group_commit import Change
@@ -19,6 +18,7 @@ from openagents.builtins.stores.leases import Lease
 from openagents.builtins.stores.rows import to_bytes, to_last, to_records, to_session_ids, to_text
 from openagents.builtins.stores.watchers import Mark
 from openagents.journal import Summary
+from openagents.toolkit import require
 
 PLACE = "PostgreSQL"
 

@@ -5,14 +5,15 @@ import threading
 from contextlib import AbstractContextManager
 from dataclasses import replace
 from functools import cached_property
+from importlib import import_module
 from typing import Any
 
 from pydantic_core import to_jsonable_python
 
 from openagents import Event, Message, subscriber
-from openagents.builtins.extras import load, require
 from openagents.builtins.forks import reset_after_fork
 from openagents.builtins.subscribers.redaction import Redactor
+from openagents.toolkit import require
 
 ENDINGS = ("completed", "failed", "paused", "cancelled")
 NOTED = ("attempt", "model", "tool", "approved", "by", "external", "from_agent", "to_agent")
@@ -54,7 +55,7 @@ class OpenTelemetry:
 
     @cached_property
     def _trace(self) -> Any:
-        return load("opentelemetry.trace", "otel")
+        return import_module("opentelemetry.trace")
 
     def _open(self, event: Event) -> Any:
         """The event's span, started by whichever of `around` and `handle` asks first."""

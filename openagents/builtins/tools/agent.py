@@ -4,7 +4,7 @@ from difflib import get_close_matches
 from typing import Any
 
 from openagents import ConfigError, Context, Host, tool
-from openagents.protocols import only_delegates
+from openagents.toolkit import only_delegates
 
 
 @tool(name="agent")

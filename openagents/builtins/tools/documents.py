@@ -7,8 +7,8 @@ from itertools import accumulate
 from typing import NamedTuple
 
 from openagents import ConfigError, ToolError
-from openagents.builtins.extras import require
 from openagents.builtins.tools.confined import confined_blocking
+from openagents.toolkit import require
 
 LIBRARIES = {"pdf": "pypdf", "docx": "docx"}
 MAX_SECONDS = 120

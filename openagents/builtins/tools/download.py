@@ -18,7 +18,7 @@ from openagents import ConfigError, ToolError
 from openagents.builtins.tools.addresses import DEFAULT_PORTS, Guard, origin
 from openagents.builtins.tools.outcomes import CAUTION
 from openagents.builtins.tools.redaction import PLAIN_HEADERS, Secrets
-from openagents.statuses import SAFE_METHODS, is_turned_away
+from openagents.toolkit import SAFE_METHODS, is_turned_away
 
 MAX_REDIRECTS = 10
 CONNECT_SECONDS = 10

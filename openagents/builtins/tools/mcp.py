@@ -21,8 +21,8 @@ import httpx
 from pydantic import BeforeValidator, PositiveInt
 
 from openagents import ConfigError, Context, Host, PluginError, Tool, ToolError, tool
-from openagents.builtins.extras import require
 from openagents.builtins.tools.redaction import Secrets
+from openagents.toolkit import require
 
 if TYPE_CHECKING:
     from openagents.builtins.tools.mcp_link import Link

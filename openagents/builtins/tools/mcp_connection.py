@@ -18,7 +18,7 @@ from mcp.shared.exceptions import SessionNotFoundError
 from mcp.types.version import HANDSHAKE_PROTOCOL_VERSIONS
 
 from openagents.builtins.providers.routes import Route
-from openagents.statuses import is_turned_away
+from openagents.toolkit import is_turned_away
 
 MAX_EVENT_BYTES = 32 * 1024 * 1024
 MAX_PAGES = 1000

@@ -7,8 +7,7 @@ from pydantic import PositiveInt
 
 from openagents import Attachment, Context, Message, Record, ToolError, tool
 from openagents.builtins.tools.paging import Offset
-from openagents.journal.reader import parse
-from openagents.journal.records import Result
+from openagents.journal import Result, parse
 
 NOTE_CHARS = 100
 TURNS_AT_A_TIME = 20

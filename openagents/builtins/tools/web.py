@@ -13,7 +13,7 @@ from openagents.builtins.tools.confined import confined
 from openagents.builtins.tools.download import Downloader, body_text, status_error
 from openagents.builtins.tools.outcomes import timing_out_with
 from openagents.builtins.tools.paging import IMAGE_TYPES, Offset, page
-from openagents.statuses import SAFE_METHODS
+from openagents.toolkit import SAFE_METHODS
 
 Url = Annotated[str, Field(max_length=16_384, description="A full http or https URL.")]
 Method = Annotated[

@@ -17,7 +17,7 @@ from openagents.builtins.tools.command import Commands
 from openagents.builtins.tools.fence import DENY
 from openagents.builtins.tools.files import DeleteFile, EditFile, GrepFiles, ListFiles, ReadFile, WriteFile
 from openagents.builtins.tools.selection import Selection
-from openagents.config.arguments import typed
+from openagents.toolkit import typed_arguments
 
 
 def _as_line(command: object) -> object:
@@ -107,10 +107,10 @@ def _as_tool(name: str, part: Any, needs_approval: bool) -> Tool:
         return await anyio.to_thread.run_sync(partial(part.invoke, **arguments), abandon_on_cancel=True)
 
     entry = _described(part.__class__)
-    assert entry.signature
+    assert entry.parameters
     options = {option: getattr(part, option) for option in ("approval", "timeout_ms") if hasattr(part, option)}
     if needs_approval:
         options["approval"] = True
     reads = isinstance(part, ReadFile | ListFiles | GrepFiles)
     options |= {"read_only": reads, "sequential": not reads}
-    return Tool(name, entry.description, entry.signature.schema, invoke, partial(typed, entry.signature), **options)
+    return Tool(name, entry.description, entry.parameters, invoke, partial(typed_arguments, entry), **options)

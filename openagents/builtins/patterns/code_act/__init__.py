@@ -7,10 +7,10 @@ from typing import Any
 from pydantic import NonNegativeFloat, PositiveFloat, PositiveInt
 
 from openagents import Context, Final, ToolCall, pattern
-from openagents.builtins.extras import require
 from openagents.builtins.patterns.code_act.functions import RUN_CODE, as_run_code, functions_of
 from openagents.builtins.patterns.code_act.interpreter import Interpreter, Limits
 from openagents.builtins.patterns.code_act.script import run_script
+from openagents.toolkit import require
 
 
 @pattern(name="code_act")

@@ -7,11 +7,10 @@ import sys
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from functools import partial
+from importlib import import_module
 from typing import Any, NamedTuple
 
 from anyio import to_thread
-
-from openagents.builtins.extras import load
 
 
 class Limits(NamedTuple):
@@ -41,7 +40,7 @@ class Interpreter:
             await to_thread.run_sync(self._open, seed)
 
     def _open(self, seed: str) -> None:
-        self.monty = load("pydantic_monty", "code")
+        self.monty = import_module("pydantic_monty")
         limits = {
             "max_feed_duration_secs": self.limits.seconds,
             "max_memory": self.limits.memory_mb * 2**20,

@@ -13,9 +13,9 @@ import anyio
 from pydantic import Field, PositiveInt
 
 from openagents import ConfigError, Host, Job, OutputError, RunResult, Runtime, runner
-from openagents.builtins.extras import require
 from openagents.builtins.runners.temporal import wire
 from openagents.builtins.runners.temporal.journal import RunJournal
+from openagents.toolkit import require
 
 if TYPE_CHECKING:
     from openagents.builtins.runners.temporal.client import Sessions

@@ -13,10 +13,8 @@ from anyio.to_thread import run_sync
 
 from openagents import Event, Job, Message, RunClosed, RunResult, SessionError, SessionStore, StoreError, Usage
 from openagents.builtins.runners.temporal import wire
-from openagents.errors import public_text
-from openagents.journal.following import Cursor, Feed, Follower, Tail, no_such_run
-from openagents.journal.reader import RunLog
-from openagents.journal.records import End, Entry, Pending, Rewind
+from openagents.journal import Cursor, End, Entry, Feed, Follower, Pending, Rewind, RunLog, Tail, no_such_run
+from openagents.toolkit import public_text
 
 ALL_EVENTS = 10**9  # of one record, in a cursor
 ENDINGS = ("run.completed", "run.paused", "run.failed", "run.cancelled")

@@ -24,8 +24,8 @@ from openagents import (
     ToolSpec,
     Usage,
 )
-from openagents.errors import public_text
-from openagents.journal.records import through_json
+from openagents.journal import through_json
+from openagents.toolkit import public_text
 
 FORMAT = 3
 MAX_BYTES = 2_000_000  # Temporal refuses a payload above 2 MiB

@@ -19,9 +19,8 @@ from openagents.builtins.runners.temporal.client import connect
 from openagents.builtins.runners.temporal.journal import forget
 from openagents.builtins.runners.temporal.workflow import SessionWorkflow
 from openagents.builtins.stores.rows import to_bytes, to_text
-from openagents.errors import public_text
-from openagents.journal.reader import parse
-from openagents.journal.records import Begin
+from openagents.journal import Begin, parse
+from openagents.toolkit import public_text
 
 DRAIN_S = 30
 STORE_ATTEMPTS = 5

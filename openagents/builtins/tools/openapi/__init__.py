@@ -20,7 +20,7 @@ from openagents.builtins.tools.openapi.operations import Inputs, Operation, bare
 from openagents.builtins.tools.openapi.schemas import Schemas, checker
 from openagents.builtins.tools.paging import IMAGE_TYPES
 from openagents.builtins.tools.selection import Selection
-from openagents.statuses import SAFE_METHODS
+from openagents.toolkit import SAFE_METHODS
 
 FETCH_SECONDS = 60
 MAX_PROBLEMS = 20

@@ -1,17 +1,17 @@
-"""A report as text, and as HTML that needs no script."""
+"""An evaluation as text, and as HTML that needs no script."""
 
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from rich.cells import cell_len
 
 from openagents import Record, RunResult, Usage
-from openagents.display import result_html
 from openagents.display.markup import badge, card, escape, facts, header
 from openagents.display.text import brief, count, duration, exact, tokens
-from openagents.display.timeline import PAGE
+from openagents.display.timeline import PAGE, result_html
 from openagents.display.tree import traces
 
 NOTEBOOK_ROWS = 50
@@ -21,6 +21,8 @@ RunsOf = Callable[[int], list[list[Record]]]
 
 
 class Findings(NamedTuple):
+    """What an evaluation found. `runs_of` gives the runs of the row with an index."""
+
     rows: list[dict[str, Any]]
     summary: dict[str, dict[str, Any]]
     comparisons: list[dict[str, Any]]
@@ -28,6 +30,30 @@ class Findings(NamedTuple):
     cases: Mapping[Any, Mapping[str, Any]]
     reused: Mapping[str, int]
     warnings: Sequence[str]
+
+    def as_text(self) -> str:
+        return _text(self)
+
+    def as_html(self, runs_of: RunsOf) -> str:
+        """For a notebook, so with only the first rows."""
+        return "".join(_fragment(self, runs_of, NOTEBOOK_ROWS))
+
+    def as_page(self, runs_of: RunsOf) -> Iterator[str]:
+        """A whole HTML page, in pieces."""
+        return _page(self, runs_of)
+
+
+@dataclass
+class Runs:
+    """The records of several runs, which show as their traces."""
+
+    runs: list[list[Record]]
+
+    def __repr__(self) -> str:
+        return _runs_text(self.runs)
+
+    def _repr_html_(self) -> str:
+        return _runs_html(self.runs)
 
 
 def _table(findings: Findings) -> list[list[str]]:
@@ -80,7 +106,7 @@ def _notes(findings: Findings) -> Iterator[tuple[str, str]]:
         yield "Other tokens", f"{spent}, by judges and simulated users"
 
 
-def text(findings: Findings) -> str:
+def _text(findings: Findings) -> str:
     table = [[*map(exact, row)] for row in _table(findings)]
     widths = [max(map(cell_len, column)) for column in zip(*table, strict=True)]
     lines = ["  ".join(x + " " * (width - cell_len(x)) for x, width in zip(row, widths, strict=True)) for row in table]
@@ -88,7 +114,7 @@ def text(findings: Findings) -> str:
     return "\n".join([_size(findings), *map(str.rstrip, lines), *notes])
 
 
-def runs_text(runs: Sequence[list[Record]]) -> str:
+def _runs_text(runs: Sequence[list[Record]]) -> str:
     lines = []
     for trace in (trace for run in runs for trace in traces(run)):
         for guide, span in trace.root.walk():
@@ -100,21 +126,21 @@ def runs_text(runs: Sequence[list[Record]]) -> str:
     return "\n".join(lines)
 
 
-def runs_html(runs: Sequence[list[Record]]) -> str:
+def _runs_html(runs: Sequence[list[Record]]) -> str:
     return "".join(result_html(RunResult(None, "completed", Usage(), [], "", records=run)) for run in runs)
 
 
-def page(findings: Findings, runs_of: RunsOf) -> Iterator[str]:
+def _page(findings: Findings, runs_of: RunsOf) -> Iterator[str]:
     before, _, after = PAGE.partition("{body}")
     yield before.format(title=escape(brief("Evaluation of " + ", ".join(map(str, findings.summary)))))
-    yield from fragment(findings, runs_of, len(findings.rows))
+    yield from _fragment(findings, runs_of, len(findings.rows))
     yield after
 
 
-def fragment(findings: Findings, runs_of: RunsOf, most_rows: int) -> Iterator[str]:
+def _fragment(findings: Findings, runs_of: RunsOf, most_rows: int) -> Iterator[str]:
     """In pieces, since a page may hold thousands of traces."""
     shared_style = card().partition("<div")[0]
-    yield f"<style>{Path(__file__).with_name('style.css').read_text(encoding='utf-8')}</style>"
+    yield f"<style>{Path(__file__).with_name('reports.css').read_text(encoding='utf-8')}</style>"
     notes = "".join(facts({label: note}) for label, note in _notes(findings))
     yield card(
         header("evaluation of", ", ".join(map(str, findings.summary)), aside=_size(findings)),
@@ -125,7 +151,7 @@ def fragment(findings: Findings, runs_of: RunsOf, most_rows: int) -> Iterator[st
     aside = f"the first {most_rows} of {len(rows):,}: save() writes them all" if len(rows) > most_rows else ""
     yield card(header("rows", "", aside=aside)).removeprefix(shared_style).removesuffix("</div>")
     for index, row in rows[:most_rows]:
-        yield _row_html(row, findings.cases[row["case"]], runs_html(runs_of(index)).replace(shared_style, ""))
+        yield _row_html(row, findings.cases[row["case"]], _runs_html(runs_of(index)).replace(shared_style, ""))
     yield "</div>"
 
 

@@ -1,0 +1,51 @@
+"""Helpers that plugins and servers share with the core, so that theirs behave as its own do."""
+
+from collections.abc import Mapping
+from importlib.util import find_spec
+from typing import Any
+
+from openagents.comparing import Comparer
+from openagents.concurrency.threads import call
+from openagents.config.arguments import typed
+from openagents.errors import ConfigError, describe, public_text, sole, suggest
+from openagents.protocols import only_delegates
+from openagents.registry import Entry
+from openagents.signatures import explain
+from openagents.statuses import SAFE_METHODS, is_turned_away
+
+__all__ = [
+    # errors
+    "public_text",
+    "describe",
+    "sole",
+    "suggest",
+    "explain",
+    "require",
+    # tools
+    "call",
+    "typed_arguments",
+    "only_delegates",
+    "SAFE_METHODS",
+    "is_turned_away",
+    # stored runs
+    "Comparer",
+]
+
+
+def typed_arguments(entry: Entry, params: Mapping[str, Any]) -> dict[str, Any]:
+    """A call's arguments as the tool's signature types them. Raises pydantic's `ValidationError`."""
+    return typed(entry.signature, params) if entry.signature else dict(params)
+
+
+def require(module: str, extra: str) -> None:
+    """Fail at load if that extra of this package is missing, without paying for its import."""
+    try:
+        found = find_spec(module) is not None
+    except ModuleNotFoundError:
+        found = False
+    if not found:
+        raise ConfigError(
+            f'this needs the "{extra}" extra, since {module} is not installed. '
+            f'In your clone of the project, run: pip install ".[{extra}]", or with uv: uv run --extra {extra} ... '
+            f'Without a clone: pip install "openagents-sdk[{extra}] @ git+URL"'
+        )
