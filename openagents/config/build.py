@@ -177,7 +177,7 @@ class Builder:
 
     def _tools_of(self, agent: BuiltAgent, plugins: list[Plugin]) -> None:
         """One that is also listed under `tools` is offered from there, with the options that it is given there."""
-        offered = {id(tool.entry.target) for tool in agent.config.tools}
+        offered = {id(tool.entry.target) for tool in agent.config.tools if tool.enabled}
         for name, instance, _ in plugins:
             has_tools = inspect.isroutine(getattr(instance, "tools", None))
             if has_tools and offered.isdisjoint([id(instance), id(type(instance))]):
