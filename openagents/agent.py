@@ -44,11 +44,23 @@ class Agent:
         **other_fields: Any,
     ) -> None:
         fields = {
-            "llm": llm, "instructions": instructions, "tools": tools, "pattern": pattern, "memory": memory,
-            "hooks": hooks, "id": id or name, "name": name, "description": description, "runtime": runtime,
-            "output_schema": output_schema, "session": session, "subscribers": subscribers,
-            "handoffs": handoffs, "prepare": prepare, **other_fields,
-        }  # fmt: skip
+            "llm": llm,
+            "instructions": instructions,
+            "tools": tools,
+            "pattern": pattern,
+            "memory": memory,
+            "hooks": hooks,
+            "id": id or name,
+            "name": name,
+            "description": description,
+            "runtime": runtime,
+            "output_schema": output_schema,
+            "session": session,
+            "subscribers": subscribers,
+            "handoffs": handoffs,
+            "prepare": prepare,
+            **other_fields,
+        }
         config = Loader("", Path.cwd(), dict(os.environ)).load({k: v for k, v in fields.items() if v is not None})
         owned = Runtime(config)
         self.name = owned._agent(None).config.id

@@ -101,9 +101,13 @@ class Trial(NamedTuple):
 
 class Experiment:
     def __init__(
-        self, subjects: dict[str, Subject], cases: list[Case], checks: dict[str, Check], repeats: int,
+        self,
+        subjects: dict[str, Subject],
+        cases: list[Case],
+        checks: dict[str, Check],
+        repeats: int,
         path: str | os.PathLike[str] | None,
-    ) -> None:  # fmt: skip
+    ) -> None:
         self.subjects, self.cases, self.checks, self.repeats = subjects, cases, checks, repeats
         self.is_stored = path is not None
         if path is None:

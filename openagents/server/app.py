@@ -81,9 +81,13 @@ def http_app(runtime: Runtime, access: Access) -> Starlette:
 
 
 def guarded_app(
-    runtime: Runtime, access: Access, operations: Sequence[Operation], other: Route, pages: Sequence[BaseRoute] = (),
+    runtime: Runtime,
+    access: Access,
+    operations: Sequence[Operation],
+    other: Route,
+    pages: Sequence[BaseRoute] = (),
     lifespan: Lifespan[Starlette] | None = None,
-) -> Starlette:  # fmt: skip
+) -> Starlette:
     """`pages` hold no data, and so are open to all."""
     routes = [(operation, _route(runtime, operation)) for operation in operations]
     public = [*(route for operation, route in routes if operation.public), *pages]
@@ -93,9 +97,13 @@ def guarded_app(
     # Outside the guard: a preflight has no key, and a page must be able to read a 401.
     if origins := access.cors_origins:
         cors = Middleware(
-            CORSMiddleware, origins, allow_methods=["GET", "POST", "DELETE"], allow_headers=["*"],
-            allow_credentials="*" not in origins, expose_headers=["retry-after", "x-should-retry"],
-        )  # fmt: skip
+            CORSMiddleware,
+            origins,
+            allow_methods=["GET", "POST", "DELETE"],
+            allow_headers=["*"],
+            allow_credentials="*" not in origins,
+            expose_headers=["retry-after", "x-should-retry"],
+        )
         middleware.insert(0, cors)
     return Starlette(
         routes=[*(route for _, route in routes), other, *pages],

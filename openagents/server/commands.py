@@ -46,9 +46,11 @@ def listen(config: RuntimeConfig, args: Namespace) -> socket.socket:
 
 
 def serve_on(
-    listener: socket.socket, config: RuntimeConfig, args: Namespace,
+    listener: socket.socket,
+    config: RuntimeConfig,
+    args: Namespace,
     until_replaced: Callable[[], Awaitable[None]] | None = None,
-) -> None:  # fmt: skip
+) -> None:
     from openagents.server.app import http_app
 
     access = _access(config, args)

@@ -29,12 +29,19 @@ from openagents.toolkit import public_text
 log = logging.getLogger("openagents")
 
 STATUSES: dict[type, int] = {
-    Refused: 403, NotAllowed: 403,
-    ApprovalRequired: 409, SessionError: 409, ReplayError: 409, LeaseLost: 409,
-    LimitExceeded: 422, OutputError: 422, ToolError: 422,
+    Refused: 403,
+    NotAllowed: 403,
+    ApprovalRequired: 409,
+    SessionError: 409,
+    ReplayError: 409,
+    LeaseLost: 409,
+    LimitExceeded: 422,
+    OutputError: 422,
+    ToolError: 422,
     ProviderError: 502,
-    RuntimeClosed: 503, StoreError: 503,
-}  # fmt: skip
+    RuntimeClosed: 503,
+    StoreError: 503,
+}
 
 
 class HTTPError(Exception):

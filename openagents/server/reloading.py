@@ -54,9 +54,13 @@ def supervise(config: Path, listener: socket.socket, serve: Serve) -> None:
         signal.signal(number, pass_on)
     current: Connection | None = None
     looks = watch(
-        config.parent.resolve(), watch_filter=is_source, stop_event=stopping, rust_timeout=int(LOOK_S * 1000),
-        yield_on_timeout=True, ignore_permission_denied=True,
-    )  # fmt: skip
+        config.parent.resolve(),
+        watch_filter=is_source,
+        stop_event=stopping,
+        rust_timeout=int(LOOK_S * 1000),
+        yield_on_timeout=True,
+        ignore_permission_denied=True,
+    )
     for changes in looks:  # the first process starts in here, so that no change after it has loaded is missed
         multiprocessing.active_children()  # reaps those that have ended
         if changes or current is None:

@@ -37,9 +37,14 @@ SETTLE: Step = "settle", {"call": CALL, "answer": {"result": "paid"}}
 def check_optional_methods(stores: list[Any]) -> None:
     """One instance writes and the other looks. A method for which the runtime would use the default is skipped."""
     checks: dict[str, Callable[[Sessions], None]] = {
-        "summaries": _summaries, "is_held": _is_held, "read_after": _read_after, "send_signal": _signals,
-        "watch": _watch, "watch_signals": _watch_signals, "submit": _submit,
-    }  # fmt: skip
+        "summaries": _summaries,
+        "is_held": _is_held,
+        "read_after": _read_after,
+        "send_signal": _signals,
+        "watch": _watch,
+        "watch_signals": _watch_signals,
+        "submit": _submit,
+    }
     for name, check in checks.items():
         if _has(stores[0], name):
             try:
@@ -129,11 +134,17 @@ def _summaries(sessions: Sessions) -> None:
     ours = Query(where={"check": sessions.prefix})
     of_doubts = [replace(ours, in_doubt=True, limit=limit) for limit in (None, 1, 2)]
     for query in (
-        *of_doubts, ours, replace(ours, status=["paused"]), replace(ours, status=["unfinished", "completed"], limit=4),
-        replace(ours, status=[]), replace(ours, recoverable=True), replace(ours, recoverable=True, limit=1),
-        Query(where={"check": sessions.prefix, "tenant": "b"}), *(Query(session_id=each) for each in ids.values()),
+        *of_doubts,
+        ours,
+        replace(ours, status=["paused"]),
+        replace(ours, status=["unfinished", "completed"], limit=4),
+        replace(ours, status=[]),
+        replace(ours, recoverable=True),
+        replace(ours, recoverable=True, limit=1),
+        Query(where={"check": sessions.prefix, "tenant": "b"}),
+        *(Query(session_id=each) for each in ids.values()),
         *(replace(ours, before=info, limit=2) for info in ours.select(candidates)),
-    ):  # fmt: skip
+    ):
         wanted = query.select(each for each in candidates if query.session_id in (None, each[0]))
         filters = vars(query)
         if [*map(astuple, got := sessions.reader.summaries(**filters))] != [*map(astuple, wanted)]:
@@ -219,9 +230,11 @@ def _watch_signals(sessions: Sessions) -> None:
 def _submit(sessions: Sessions) -> None:
     session_id, record = sessions.new("a"), Record(0, 0, RUN, "note", "{}")
     for call, wanted in (
-        (("append", session_id, OWNER, [record], True), None), (("acquire", session_id, "rival"), (False, None)),
-        (("release", session_id, OWNER), None), (("acquire", session_id, OWNER), (True, record)),
-    ):  # fmt: skip
+        (("append", session_id, OWNER, [record], True), None),
+        (("acquire", session_id, "rival"), (False, None)),
+        (("release", session_id, OWNER), None),
+        (("acquire", session_id, OWNER), (True, record)),
+    ):
         woken = threading.Event()
         future = sessions.writer.submit(*call, wake=(lambda callback: callback(), woken.set))
         if not (woken.wait(WAKE_S) and future.done() and future.result() == wanted):

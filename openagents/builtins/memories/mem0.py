@@ -12,7 +12,7 @@ import anyio
 from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt
 
 from openagents import ConfigError, Host, OpenAgentsError, memory
-from openagents.builtins.memories.mem0_client import Client, erase_memories, erase_messages, ids_with_messages
+from openagents.builtins.memories.mem0_client import Client, erase_memories, erase_messages
 from openagents.builtins.memories.owners import Owner
 from openagents.builtins.memories.recall import Dropped, Keys, Recall, Scope, passages
 from openagents.toolkit import require
@@ -117,8 +117,7 @@ class Mem0(Recall):
             for filters in (_ids(session), _marks(session)):
                 for source in [{}, *sources]:
                     erase_memories(mem0, filters | source, is_dropped)
-            for ids in filter(is_its, ids_with_messages(mem0)):
-                erase_messages(mem0, ids, dropped.since if dropped else 0)
+            erase_messages(mem0, is_its, dropped.since if dropped else 0)
 
         session = Owner("session", session_id)
         sources = [_source(run_id) for run_id in dropped.run_ids] if dropped else []
@@ -131,8 +130,7 @@ class Mem0(Recall):
         def erase(mem0: Any) -> None:
             for filters in (_ids(user), _marks(user)):
                 erase_memories(mem0, filters, is_theirs)
-            for ids in filter(is_theirs, ids_with_messages(mem0)):
-                erase_messages(mem0, ids, 0)
+            erase_messages(mem0, is_theirs, 0)
 
         user = Owner.of_user(where)
         await self._call(erase)

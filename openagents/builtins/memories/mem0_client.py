@@ -1,9 +1,11 @@
 """The mem0 library's client: shared, kept to its configured servers, and made to forget in full."""
 
 import os
+import sqlite3
 import threading
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager
 from datetime import UTC, datetime
 from importlib import import_module
 from pathlib import Path
@@ -13,6 +15,7 @@ from urllib.parse import parse_qsl
 from openagents.builtins.private_files import create_file, create_folder, restrict
 
 MAX_LISTED = 10_000  # the most that some vector stores return
+LOCK_WAIT_S = 30
 
 
 class Client:
@@ -81,7 +84,8 @@ def erase_memories(mem0: Any, filters: dict[str, str], is_wanted: Callable[[dict
     while batch := {found.id for found in _listed(mem0, filters) if is_wanted(found.payload)} - erased:
         for memory_id in batch:
             mem0.delete(memory_id)
-            _erase_rows(mem0, "DELETE FROM history WHERE memory_id = ?", memory_id)  # which still has the text
+            with _history(mem0) as history:  # which still has the text
+                history.execute("DELETE FROM history WHERE memory_id = ?", [memory_id])
         erased |= batch
 
 
@@ -91,25 +95,24 @@ def _listed(mem0: Any, filters: dict[str, str]) -> Any:
     return found[0] if found and isinstance(found[0], list | tuple) else found or []
 
 
-def ids_with_messages(mem0: Any) -> list[dict[str, str]]:
-    """The ids of each owner whose last messages mem0 keeps."""
-    with mem0.db._lock:
-        scopes = mem0.db.connection.execute("SELECT DISTINCT session_scope FROM messages").fetchall()
-    return [dict(parse_qsl(scope.replace("+", "%2B"))) for [scope] in scopes]  # mem0 leaves a "+" as it is
-
-
-def erase_messages(mem0: Any, ids: dict[str, str], since: float) -> None:
+def erase_messages(mem0: Any, is_wanted: Callable[[dict[str, str]], bool], since: float) -> None:
     """mem0 shows its model an owner's last messages, from which it would draw the forgotten facts again."""
-    scope = import_module("mem0.memory.main")._build_session_scope(ids)
-    if since != float("inf"):
-        start = datetime.fromtimestamp(since, UTC).isoformat()
-        _erase_rows(mem0, "DELETE FROM messages WHERE session_scope = ? AND created_at >= ?", scope, start)
+    if since == float("inf"):
+        return
+    start = datetime.fromtimestamp(since, UTC).isoformat()
+    with _history(mem0) as history:
+        for [scope] in history.execute("SELECT DISTINCT session_scope FROM messages").fetchall():
+            ids = dict(parse_qsl(scope.replace("+", "%2B")))  # mem0 leaves a "+" as it is
+            if is_wanted(ids):
+                history.execute("DELETE FROM messages WHERE session_scope = ? AND created_at >= ?", (scope, start))
 
 
-def _erase_rows(mem0: Any, statement: str, *values: str) -> None:
-    with mem0.db._lock, mem0.db.connection as history:
+@contextmanager
+def _history(mem0: Any) -> Iterator[sqlite3.Connection]:
+    """A connection of our own, since mem0 may be in a transaction on its one."""
+    with closing(sqlite3.connect(mem0.db.db_path, timeout=LOCK_WAIT_S)) as history, history:
         history.execute("PRAGMA secure_delete = ON")
-        history.execute(statement, values)
+        yield history
 
 
 def _create_files(settings: dict[str, Any], folder: Path) -> list[Path]:
