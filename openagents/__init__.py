@@ -5,7 +5,7 @@ from openagents.actions import Continue, Final
 from openagents.agent import Agent
 from openagents.config import load_config
 from openagents.config.adapters import toolset
-from openagents.context import Context, ToolResult
+from openagents.context import Context, Send, ToolResult
 from openagents.errors import (
     ApprovalRequired,
     ConfigError,
@@ -74,6 +74,7 @@ __all__ = [
     # extending the runtime
     "Provider",
     "Hook",
+    "Send",
     "Subscriber",
     "SessionStore",
     "Runner",

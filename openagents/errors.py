@@ -59,7 +59,7 @@ class Refused(OpenAgentsError):
 
 
 class ProviderError(OpenAgentsError):
-    """A model could not be asked. The engine retries, trims or falls back by these attributes."""
+    """A model could not be asked. These attributes decide on a retry, a repair or a fallback."""
 
     def __init__(
         self,

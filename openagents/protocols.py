@@ -13,7 +13,7 @@ Decisions = Mapping[str, bool | str | Mapping[str, Any]]
 
 
 class Provider(Protocol):
-    """Asks a model once. The engine retries and falls back, by the `ProviderError` raised."""
+    """Asks a model once. Hooks retry and fall back, by the `ProviderError` raised."""
 
     async def complete(self, request: Request) -> Reply: ...
 
@@ -22,9 +22,11 @@ class Hook(Protocol):
     """Define any of these, with only the parameters that you need.
 
     Return a replacement, or None to change nothing; raise `Refused` to refuse.
+    `around_model` always returns the reply, and is given a `Send`.
     """
 
     async def on_input(self, text: str, context: Any) -> str | None: ...
+    async def around_model(self, request: Request, send: Any, context: Any) -> Reply | str: ...
     async def before_model(self, request: Request, context: Any) -> Request | None: ...
     async def after_model(self, reply: Reply, context: Any) -> Reply | None: ...
     async def before_tool(self, call: ToolCall, context: Any) -> ToolCall | None: ...

@@ -26,7 +26,16 @@ METHODS = {
     "memory": ("inject", "writeback"),
     "pattern": ("react",),
     "provider": ("complete",),
-    "hook": ("on_input", "before_model", "after_model", "before_tool", "after_tool", "on_tool_error", "on_output"),
+    "hook": (
+        "on_input",
+        "around_model",
+        "before_model",
+        "after_model",
+        "before_tool",
+        "after_tool",
+        "on_tool_error",
+        "on_output",
+    ),
     "subscriber": ("handle",),
     "session_store": ("acquire", "release", "append", "read", "last", "sessions", "delete"),
     "runner": ("run",),
@@ -311,7 +320,11 @@ def get(kind: str, name: str) -> Entry:
             f'no {kind} named "{name}". {suggest(name, names(kind))} '
             'If it is yours, import its module first, or list it under "plugins".'
         )
-    import_module(f"openagents.builtins.{module}")
+    return builtin(kind, name)
+
+
+def builtin(kind: str, name: str) -> Entry:
+    import_module(f"openagents.builtins.{_builtin_index()[kind][name]}")
     return _builtins[kind, name]
 
 

@@ -58,6 +58,8 @@ INDEX: dict[str, dict[str, str]] = {
         "openrouter": "providers.compatible",
     },
     "hook": {
+        "fallback": "hooks.fallback",
+        "retry": "hooks.retry",
         "show_errors": "hooks.show_errors",
     },
     "subscriber": {

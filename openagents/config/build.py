@@ -29,6 +29,7 @@ SOLE_ARGUMENT = {
 }
 HOOK_ARGUMENTS = {
     "on_input": ("text", "context"),
+    "around_model": ("request", "send", "context"),
     "before_model": ("request", "context"),
     "after_model": ("reply", "context"),
     "before_tool": ("call", "context"),
@@ -36,6 +37,7 @@ HOOK_ARGUMENTS = {
     "on_tool_error": ("error", "exception", "call", "context"),
     "on_output": ("output", "context"),
 }
+STANDING_HOOKS = ("fallback", "retry")  # every agent has an `around_model` of each name
 
 
 class Plugin(NamedTuple):
@@ -52,6 +54,7 @@ class HookMethod(NamedTuple):
     wanted: list[str]
     recipe: Recipe
     runs_first: bool
+    is_builtin: bool
 
     def is_same(self, other: "HookMethod") -> bool:
         """Two agents may each build the same hook."""
@@ -100,6 +103,8 @@ class BuiltAgent:
     handoffs: dict[str, "BuiltAgent"] = field(default_factory=dict)  # by the name of the tool that transfers
     sub_agents: list["BuiltAgent"] = field(default_factory=list)  # the `Agent` objects among its tools
     delegating: set[str] = field(default_factory=set)  # the names of the tools that do nothing but run a sub-agent
+    standing_hooks: dict[str, HookMethod] = field(default_factory=dict)  # by name; they are not in `hooks`
+    replaces_standing_hook: bool = False
 
 
 def handed_to(agents: Iterable[BuiltAgent]) -> list[BuiltAgent]:
@@ -154,10 +159,24 @@ class Builder:
             if tool.enabled:
                 self._tool(agent, tool)
         hooks = [self._hook(agent, reference._recipe) for reference in config.hooks]
+        hooks += self._unlisted_hooks(agent)
+        agent.replaces_standing_hook = not all(hook.is_builtin for hook in agent.standing_hooks.values())
         self._tools_of(agent, [*(memory for memory, _ in memories), agent.pattern, *hooks])
         for methods in agent.hooks.values():
             put_in_order(methods)
         self.agents[config.id] = agent
+
+    def _unlisted_hooks(self, agent: BuiltAgent) -> list[Plugin]:
+        """The standing hooks that the agent does not list. A user's of that name counts if it has `around_model`."""
+        hooks = []
+        for name in STANDING_HOOKS:
+            if name not in agent.standing_hooks:
+                entry = registry.get("hook", name)
+                if "hook.around_model" not in entry.capabilities:
+                    entry = registry.builtin("hook", name)
+                arguments: dict[str, Any] = {"config": {}} if entry.takes_whole_config else {}
+                hooks.append(self._hook(agent, Recipe(entry, arguments, "")))
+        return hooks
 
     def _hook(self, agent: BuiltAgent, recipe: Recipe) -> Plugin:
         hook = self.plugin(recipe)
@@ -169,10 +188,17 @@ class Builder:
             )
         runs_first = getattr(hook.instance, "runs_first", False) is True
         for point, method in hook.methods.items():
-            names, offered = [*inspect.signature(method).parameters], HOOK_ARGUMENTS[point]
+            names = [*inspect.signature(method).parameters]
+            offered = HOOK_ARGUMENTS[point]
             for name in set(names).difference(offered):
                 self.report(recipe, f'{point} has no argument "{name}". Use: {", ".join(offered)}.')
-            agent.hooks.setdefault(point, []).append(HookMethod(hook.name, method, names, recipe, runs_first))
+            if point == "around_model" and not inspect.iscoroutinefunction(method):
+                self.report(recipe, f'around_model of "{hook.name}" must be an async def, so that it can await send.')
+            built = HookMethod(hook.name, method, names, recipe, runs_first, recipe.entry.is_builtin)
+            if point == "around_model" and hook.name in STANDING_HOOKS:
+                agent.standing_hooks[hook.name] = built
+            else:
+                agent.hooks.setdefault(point, []).append(built)
         return hook
 
     def _tools_of(self, agent: BuiltAgent, plugins: list[Plugin]) -> None:
@@ -246,7 +272,8 @@ def _never_called(hook: object) -> list[str]:
     for name in dir(hook):
         if name in HOOK_ARGUMENTS or name.startswith("_"):
             continue
-        is_alike = name.startswith(("before_", "after_", "on_")) or get_close_matches(name, HOOK_ARGUMENTS, 1, 0.8)
+        has_prefix = name.startswith(("before_", "after_", "around_", "on_"))
+        is_alike = has_prefix or get_close_matches(name, HOOK_ARGUMENTS, 1, 0.8)
         if is_alike and inspect.isroutine(inspect.getattr_static(type(hook), name, None)):
             suspects.append(name)
     return suspects

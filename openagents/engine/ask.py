@@ -3,17 +3,17 @@
 import logging
 from collections.abc import Sequence
 from dataclasses import replace
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any
 
-from openagents.context import Context, as_messages
+from openagents.context import Context, as_messages, redirected
 from openagents.engine.control import take_steering
-from openagents.engine.models import Exchange, written_call
+from openagents.engine.models import Exchange, Outgoing, Receipt
 from openagents.engine.replay import Scope, digest
 from openagents.engine.run import Run
-from openagents.engine.sending import Fold, Sender, reviewed
-from openagents.engine.shaping import models_for, release
+from openagents.engine.sending import Fold, Sender
 from openagents.engine.strays import note_strays
+from openagents.engine.written_calls import written_call
 from openagents.errors import ConfigError, HandedOff, OutputError, suggest
 from openagents.journal.records import LABELS, Ask, Partial, through_json
 from openagents.messages import Message, Reply, ToolCall, ToolSpec
@@ -22,13 +22,15 @@ from openagents.outputs import output_type
 PROVIDER_OPTIONS = ("tool_choice", "headers", "query", "body", "temperature", "max_tokens")
 NOT_A_CALL = 'That was only text, so "{}" did not run. Make a real tool call, or else answer in plain words.'
 CHECK_TEMPLATE = "Check that the server's chat template supports tools."
-ID_LENGTH, REMEMBERED = 12, 64
+ID_LENGTH = 12
+REMEMBERED = 64
 log = logging.getLogger("openagents")
 
 
 async def ask(context: Context, arguments: dict[str, Any]) -> Reply:
     question = Question(context, arguments)
-    run, scope = question.run, question.scope
+    run = question.run
+    scope = question.scope
     if run.next_agent and scope.role == "pattern":
         raise HandedOff
     if scope.role != "memory":
@@ -37,7 +39,8 @@ async def ask(context: Context, arguments: dict[str, Any]) -> Reply:
     is_new = effect.outcome is None
     if run.steering and question.keep:
         await take_steering(run, effect.key, is_new)
-    record = await scope.perform(effect, Ask, lambda: question.put(effect.key))
+    put = question.put_with_hooks if run.has_model_hooks else question.put
+    record = await scope.perform(effect, Ask, partial(put, effect.key))
     if is_new:
         run.replay.doubts.hear(record)
         run.announce(record, effect.key, scope.span)
@@ -71,23 +74,28 @@ class Question:
     """The arguments of one ask, with their defaults. `instead` replaces the conversation, and `prompt` follows it."""
 
     def __init__(self, context: Context, arguments: dict[str, Any]) -> None:
-        self.context, self.arguments = context, arguments
+        self.context = context
+        self.arguments = arguments
         self.run: Run = context._run
         self.scope: Scope = context._current_scope()
-        given, own_type = arguments.get("messages"), arguments.get("output_type")
+        given = arguments.get("messages")
+        own_type = arguments.get("output_type")
         is_pattern = self.scope.role == "pattern"
         self.prompt = [Message("user", given)] if isinstance(given, str) else []
         self.instead = None if given is None or self.prompt else as_messages(given)
         self.keep: bool = is_pattern and arguments.get("keep", given is None and own_type is None)
         self.stream = is_pattern and not self.run.key and arguments.get("stream", self.keep and own_type is None)
-        self.output = output_type(own_type) if own_type is not None else self.run.output if self.keep else None
+        self.output = self.run.output if self.keep else None
+        if own_type is not None:
+            self.output = output_type(own_type)
         wanted = arguments.get("tools", context.tools.values() if is_pattern else ())
         self.fold: Fold | None = None
         if callable(wanted):
-            self.fold, wanted = wanted, context.tools.values()
+            self.fold = wanted
+            wanted = context.tools.values()
         self.tool_names = "folded" if self.fold else [tool if isinstance(tool, str) else tool.name for tool in wanted]
         self.tools = [self._tool(tool) for tool in wanted if getattr(tool, "name", tool) not in self.run.setup.disabled]
-        self.models = self.run.setup.models
+        self.offered: list[str] | None = None  # the request's tools, if the model called another
         self.was_streamed = False
 
     def _tool(self, tool: str | ToolSpec) -> ToolSpec:
@@ -105,70 +113,101 @@ class Question:
         ]
         return identity if any(identity) else None
 
-    async def put(self, key: str) -> Ask:
-        """Ask until the reply is usable."""
-        run, spoken = self.run, self.stream and not self.run.is_private
-        # What may yet be rejected or rewritten is held back until it is settled.
-        is_raw = spoken and "after_model" not in run.hooks
-        live = () if not is_raw else ("reasoning", "tool_call") if self.output else ("text", "reasoning", "tool_call")
-        exchange = Exchange(run, key, self.scope.span, live)
-        extra, tools, retries_left = self.prompt[:], self.tools, run.setup.limits.output_retries
-        options = {name: self.arguments[name] for name in PROVIDER_OPTIONS if name in self.arguments}
-        is_pattern = self.scope.role == "pattern"
-        was_corrected = False
-        if "llm" in self.arguments:
-            self.models = models_for(self.arguments["llm"], run.agent.hosts[0])
-            run.check_prices(self.models)
-        if run.replay.watch:
-            run.replay.watch.before_ask(run, key)
-        sender = Sender(self.context, key, self.models, self.instead, self.output, options, is_pattern, self.fold)
+    async def put_with_hooks(self, key: str) -> Ask:
+        """A replay skips the hooks, so the effects that they ask for must belong to this ask."""
+        inside = Scope(self.run.replay, key, "tool", self.scope.span, can_pause=False)
+        token = redirected.set((self.context._scope, inside))
         try:
-            while True:
-                request, reply = await sender.send(exchange, extra, tools)
-                offered = [tool.name for tool in request.tools]
-                has_strayed = any(call.tool not in offered for call in reply.tool_calls)
-                reply = await reviewed(self.context, reply)
-                fault = self._fault(reply)
-                if (fault or not self.output) and (tool := written_call(reply, offered)):
-                    if not (was_corrected or exchange.said):
-                        was_corrected = True
-                        await exchange.discard()
-                        extra += [reply.as_message(), Message("user", NOT_A_CALL.format(tool))]
-                        continue
-                    log.warning('The model wrote a call of "%s" as text, so it did not run. %s', tool, CHECK_TEMPLATE)
-                if not fault:
-                    break
-                if not retries_left:
-                    raise OutputError(
-                        f"The model's answer is not of the output type: {fault} "
-                        "Simplify the type, or raise runtime.output_retries.",
-                        text="" if run.is_private else reply.text,
-                    )
-                await exchange.discard()
-                retries_left -= 1
-                extra += [reply.as_message(), Message("user", f"That answer is invalid. {fault} Give it again.")]
-                if run.usage.tool_calls or not retries_left:  # until then, it may need one to find the answer
-                    tools, sender.fold = [], None  # without tools, a server can be made to follow the schema
+            return await self.put(key)
+        finally:
+            redirected.reset(token)
+
+    async def put(self, key: str) -> Ask:
+        run = self.run
+        is_private = run.is_private
+        is_spoken = self.stream and not is_private
+        # What may yet be rejected or rewritten is held back until it is settled.
+        live: tuple[str, ...] = ()
+        if is_spoken and "after_model" not in run.hooks:
+            live = ("reasoning", "tool_call") if self.output else ("text", "reasoning", "tool_call")
+
+        exchange = Exchange(run, key, self.scope.span, live)
+        try:
+            reply, outgoing, receipt = await self._usable_reply(exchange)
             calls = reply.tool_calls if reply.complete else ()
             reply.tool_calls = [self._with_id(call, f"{key}#{index}") for index, call in enumerate(calls)]
         except BaseException as error:
             exchange.fail(error)
             await exchange.discard()
-            if exchange.said:
-                run.journal.add(Partial(text="".join(exchange.said)))
+            if exchange.speech.said:
+                run.journal.add(Partial(text="".join(exchange.speech.said)))
             raise
         finally:
-            if "llm" in self.arguments:
-                await release(self.models)
-        self.was_streamed = bool(exchange.said)
-        record = exchange.accept(reply)
-        record.kept, record.prompt, record.offered = self.keep, self.prompt or (), offered if has_strayed else None
-        record.folded = sender.folded if reply.tool_calls else None
+            await exchange.close()
+        self.was_streamed = bool(exchange.speech.said)
+
+        tools = outgoing.request.tools
+        record = exchange.accept(reply, receipt)
+        record.kept = self.keep
+        record.prompt = self.prompt or ()
+        record.offered = self.offered
+        record.folded = outgoing.folded if reply.tool_calls else None
         if reply.tool_calls and (self.fold or "tools" in self.arguments):
-            record.schemas = self._own_schemas(request.tools, reply) or None
-        record.private, record.spoken, record.sample = run.is_private, spoken, run.sample
-        _note_briefing(record, sender.instructions, request.tools, run.briefings)
+            record.schemas = self._own_schemas(tools, reply) or None
+        record.private = is_private
+        record.spoken = is_spoken
+        record.sample = run.sample
+        _note_briefing(record, outgoing.instructions, tools, run.briefings)
         return record
+
+    async def _usable_reply(self, exchange: Exchange) -> tuple[Reply, Outgoing, Receipt | None]:
+        """Ask until the reply is of the output type, and is no call written as text."""
+        run = self.run
+        models = exchange.build(self.arguments["llm"]) if "llm" in self.arguments else run.setup.models
+        exchange.first = models[0]
+        if run.replay.watch:
+            run.replay.watch.before_ask(run, exchange.key)
+        options = {name: self.arguments[name] for name in PROVIDER_OPTIONS if name in self.arguments}
+        is_pattern = self.scope.role == "pattern"
+        extra = self.prompt
+        tools = self.tools
+        fold = self.fold
+        retries_left = run.setup.limits.output_retries
+        was_corrected = False
+        while True:
+            sender = Sender(self.context, exchange, self.instead, extra, self.output, is_pattern, fold)
+            reply, outgoing, receipt = await sender.send(models, tools, options)
+            offered = [tool.name for tool in outgoing.request.tools]
+            has_strayed = any(call.tool not in offered for call in reply.tool_calls)
+            self.offered = offered if has_strayed else None
+            if "after_model" in run.hooks:
+                reply = await sender.reviewed(reply)
+
+            fault = self._fault(reply) if self.output else None
+            is_typed_answer = self.output and not fault
+            if not is_typed_answer and (tool := written_call(reply, offered)):
+                if not (was_corrected or exchange.speech.said):
+                    was_corrected = True
+                    await exchange.discard()
+                    extra = [*extra, reply.as_message(), Message("user", NOT_A_CALL.format(tool))]
+                    continue
+                log.warning('The model wrote a call of "%s" as text, so it did not run. %s', tool, CHECK_TEMPLATE)
+            if not fault:
+                return reply, outgoing, receipt
+
+            if not retries_left:
+                raise OutputError(
+                    f"The model's answer is not of the output type: {fault} "
+                    "Simplify the type, or raise runtime.output_retries.",
+                    text="" if run.is_private else reply.text,
+                )
+            await exchange.discard()
+            retries_left -= 1
+            extra = [*extra, reply.as_message(), Message("user", f"That answer is invalid. {fault} Give it again.")]
+            # Without tools, a server can be made to follow the schema. But the model may need one to find the answer.
+            if run.usage.tool_calls or not retries_left:
+                tools = []
+                fold = None
 
     def _own_schemas(self, offered: Sequence[ToolSpec], reply: Reply) -> dict[str, Any]:
         called = {call.tool for call in reply.tool_calls}

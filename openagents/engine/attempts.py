@@ -2,6 +2,7 @@
 
 import logging
 import math
+import random
 import sys
 from collections.abc import Callable
 from itertools import count
@@ -10,7 +11,6 @@ from typing import Any
 import anyio
 
 from openagents.context import Context
-from openagents.engine.models import backoff
 from openagents.engine.replay import Scope
 from openagents.engine.unanswered import is_unanswered, was_not_taken_up
 from openagents.errors import LimitExceeded, Refused, ToolError, describe, sole
@@ -62,7 +62,7 @@ async def invoke(
         if made or attempt >= _retries(tool, failure):  # another attempt would repeat its calls
             raise failure from failure.__cause__
         follows_unknown = follows_unknown or failure.outcome == "unknown"
-        delay = backoff(attempt) / 5
+        delay = 0.1 * 2.0 ** min(attempt, 4) * random.uniform(0.75, 1)
         on_retry(str(failure), attempt + 1, delay)
         await anyio.sleep(delay)
 

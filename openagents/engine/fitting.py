@@ -34,6 +34,7 @@ class Fitting:
 
     Attributes:
         trim: What the next request is made with.
+        system: The system message, without the `preface`.
         corrections: How many of the last messages are about a reply that could not be used.
         fixed: The size of the system message and the tools, and `added` that of what hooks add.
         cap: The most tokens that the reply may have.
@@ -42,6 +43,8 @@ class Fitting:
     """
 
     exchange: Exchange
+    model: Model
+    system: str
     turns: list[Shown]
     corrections: int
     fixed: int
@@ -51,7 +54,6 @@ class Fitting:
 
     def __post_init__(self) -> None:
         self.run = self.exchange.run
-        self.model = self.exchange.model
         self.added = 0
         self.is_guess = False
         self.is_aside = self.turns[-1].name.startswith(ASIDE)
@@ -82,11 +84,10 @@ class Fitting:
     @property
     def preface(self) -> str:
         """What joins the system message, in place of the messages that are gone."""
-        if not self.is_aside and self.trim.summary:
-            return f"[Summary of the earlier conversation]\n{self.trim.summary}"
-        has_unread_turns = self.trim.first_turn > 0 and not self.is_aside
+        if not self.is_aside and (told := in_place_of_unread(self.trim)):
+            return told
         is_shorter = len(self.messages()) < sum(len(turn.messages) for turn in self.turns)
-        return LEFT_OUT if has_unread_turns or is_shorter else ""
+        return LEFT_OUT if is_shorter else ""
 
     @property
     def _overhead(self) -> int:
@@ -174,6 +175,21 @@ class Fitting:
         if cuts != before.cuts:
             gone = [x for x in self.turns if cuts.get(x.name) == GONE and before.cuts.get(x.name) != GONE]
             self.exchange.emit("model.trimmed", {"count": len(gone)})
+
+
+def in_place_of_unread(trim: Trim) -> str:
+    """What the model is told of the stored turns that are no longer read."""
+    if trim.summary:
+        return f"[Summary of the earlier conversation]\n{trim.summary}"
+    return LEFT_OUT if trim.first_turn > 0 else ""
+
+
+def joined(*parts: str) -> str:
+    return "\n\n".join(filter(None, parts))
+
+
+def with_system(system: str, messages: list[Message]) -> list[Message]:
+    return [Message("system", system), *messages] if system else messages
 
 
 def drop_old_guesses(run: Run) -> None:

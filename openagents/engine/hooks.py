@@ -1,8 +1,32 @@
 """Which hooks guard an agent: its own, inside those of the agents that led to it."""
 
-from openagents.config.build import Hooks, put_in_order
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 
-INWARD = ("on_input", "before_model", "before_tool")
+from openagents.config.build import HookMethod, Hooks, put_in_order
+from openagents.engine.replay import Replay
+
+INWARD = ("on_input", "around_model", "before_model", "before_tool")
+MODEL_POINTS = frozenset({"around_model", "before_model", "after_model"})
+
+# Each is paired with its run's replay, since a run that a hook starts inherits this and must still be guarded.
+_running: ContextVar[tuple[tuple[HookMethod, Replay], ...]] = ContextVar("running_hooks", default=())
+
+
+@contextmanager
+def running(hook: HookMethod, replay: Replay) -> Iterator[None]:
+    """An ask that is made inside skips this hook, which would otherwise call itself without end."""
+    token = _running.set((*_running.get(), (hook, replay)))
+    try:
+        yield
+    finally:
+        _running.reset(token)
+
+
+def not_running(methods: Iterable[HookMethod], replay: Replay) -> list[HookMethod]:
+    busy = [id(hook) for hook, owner in _running.get() if owner is replay]
+    return [hook for hook in methods if id(hook) not in busy]
 
 
 def nested(outer: Hooks, own: Hooks) -> Hooks:

@@ -1,187 +1,233 @@
-"""One ask's traffic with the models: requests, retries and what they cost, never repeating what was heard."""
+"""One ask's traffic with the models. Whatever hooks do, each request is checked, paid for and journaled here."""
 
-import json
-import random
-import re
 import time
-from collections.abc import Mapping
-from contextlib import suppress
-from dataclasses import replace
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, fields
+from operator import attrgetter
 from traceback import format_exception
 from typing import Any
 
-import anyio
-
-from openagents.concurrency.threads import call, on_this_loop
+from openagents.concurrency.threads import call
 from openagents.config.build import Model
 from openagents.config.models import Prices
 from openagents.engine.replay import since
+from openagents.engine.reshaping import reshaped
 from openagents.engine.run import Run, failure
-from openagents.errors import OpenAgentsError, ProviderError, describe, public_text, sole
+from openagents.engine.shaping import models_for, release
+from openagents.engine.speech import Speech
+from openagents.errors import OpenAgentsError, PluginError, ProviderError, describe, public_text, sole
 from openagents.events import Event, EventData, EventName
 from openagents.journal.records import Ask, Spent
 from openagents.messages import Reply, Request, Usage
 
-MAX_RETRY_AFTER_S = 120
-DELTAS: dict[str, EventName] = {
-    "text": "model.delta", "reasoning": "model.reasoning_delta", "tool_call": "model.tool_call_delta",
-}  # fmt: skip
-# How a tool call looks when a model writes it as text, and how many characters it takes to tell.
-CALL_WRAPPING = re.compile(r"^\s*(```\w*|<\|?\w+\|?>|\[TOOL_CALLS\])|(```|</\w+>)\s*$")
-ARGUMENT_KEYS = ("arguments", "parameters", "args", "input", "params")
-CALL_OPENING, OPENING_CHARS = re.compile(r'"(name|tool|function)"\s*:'), 60
+NO_PROVIDER = "around_model"  # stands for the provider of a reply that no model gave
+_figures = attrgetter(*(each.name for each in fields(Usage)))
 
 
-def backoff(attempt: int) -> float:
-    return min(0.5 * 2.0 ** min(attempt, 4), 8) * random.uniform(0.75, 1)
+@dataclass(slots=True)
+class Outgoing:
+    """A request that is ready for a model.
+
+    Attributes:
+        given: The request before `before_model` saw it, and `request` after.
+        instructions: Those that the ask's record keeps.
+        folded: The names of the tools that hooks left in it, if others are offered in their place.
+        preface: What the window added to its system message.
+        repairs: The changes of form that its server needs.
+    """
+
+    given: Request
+    request: Request
+    instructions: str
+    folded: list[str] | None
+    preface: str
+    repairs: Collection[str]
+
+
+@dataclass(slots=True)
+class Receipt:
+    """A reply that was paid for. The reply holds this very `usage`, so it is known even after a hook has copied it."""
+
+    spent: Spent
+    usage: Usage
+    outgoing: Outgoing
+    is_journaled: bool = False
 
 
 class Exchange:
-    """One ask's traffic. Deltas of the kinds in `live` become events; `said` is the text among them.
+    """Each reply that `send` gives is then either accepted or discarded, so that what it cost is journaled.
 
-    Each reply that `send` gives is then either accepted or discarded, so that what it cost is journaled.
+    `first` is the model that the ask was meant for.
     """
 
     def __init__(self, run: Run, key: str, parent_span: str, live: tuple[str, ...]) -> None:
-        self.run, self.key, self.parent_span, self.live = run, key, parent_span, live
-        self.said: list[str] = []
-        self.was_heard = False
-        self.model = self._first = run.setup.models[0]
-        self._has_fallback = False
-        self._held: str | None = None  # text that may turn out to be a tool call
-        self._started: tuple[Event | None, float] | None = None  # of the request under way, which fallbacks share
-        self._latest: Spent | None = None
-        self._discarded: list[Usage] = []
+        self.run = run
+        self.key = key
+        self.parent_span = parent_span
+        self.speech = Speech(run, key, parent_span, live)
+        self.first = run.setup.models[0]
+        self._latest = self.first
+        self._started: tuple[Event | None, float] | None = None  # retries and fallbacks share one `model.started`
+        self._receipts: list[Receipt] = []
+        self._built: list[Model] = []
+        self._is_closed = False
+
+    def build(self, llm: Any) -> list[Model]:
+        """A model and its fallbacks, which last until `close`."""
+        self._check_open()
+        models = models_for(llm, self.run.agent.hosts[0])
+        self._built += models
+        self.run.check_prices(models)
+        return models
+
+    async def close(self) -> None:
+        self._is_closed = True
+        if self._built:
+            await release(self._built)
+
+    def _check_open(self) -> None:
+        if self._is_closed:
+            raise PluginError("An around_model hook called send after its ask had ended. Await it inside the hook.")
 
     def emit(self, name: EventName, data: EventData) -> Event | None:
         return self.run.emit(name, data, self.key, self.parent_span)
 
-    def _on_delta(self, kind: str, text: str) -> None:
-        if kind == "text" and self._held is not None:
-            self._held = text = self._held + text
-            opening = text[: 2 * OPENING_CHARS].lstrip()
-            if opening[:1] in "{[<`" and (len(text) < OPENING_CHARS or CALL_OPENING.search(opening)):
-                return
-            self._held = None
-        if text and kind in self.live:
-            self.was_heard = not self.run.job.detached  # whose followers can be told to start over
-            if kind == "text":
-                self.said.append(text)
-            self.emit(DELTAS[kind], {"text": text})
-
-    @staticmethod
-    def _names(model: Model) -> EventData:
-        return {"provider": model.provider, "model": model.config.model or "", "vendor": model.vendor}
-
-    def turn_to(self, model: Model, first: Model, *, has_fallback: bool) -> None:
-        self.model, self._first, self._has_fallback = model, first, has_fallback
-
-    def fall_back(self, model: Model, why: str) -> None:
-        self.emit("model.fallback", self._names(model) | {"error": why})
-
-    def announce_retry(self, error: ProviderError, attempt: int, delay: float) -> None:
-        self.emit(
-            "model.retry", self._names(self.model) | failure(error) | {"attempt": attempt, "delay_ms": delay * 1000}
-        )
-
     def fail(self, error: BaseException) -> None:
         if self._started:
-            self.emit(
-                "model.failed", self._names(self.model) | failure(error) | {"duration_ms": since(self._started[1])}
-            )
+            duration_ms = since(self._started[1])
+            self.emit("model.failed", names_of(self._latest) | failure(error) | {"duration_ms": duration_ms})
             self._started = None
 
-    async def send(self, request: Request) -> Reply:
-        run, model = self.run, self.model
+    async def send(self, outgoing: Outgoing, model: Model, *, stream: bool) -> Reply:
+        """Ask one model, once."""
+        run = self.run
+        if self._receipts:
+            await self.discard()  # now, since a crash in this request must not lose what the earlier ones cost
+        self._check_open()
+        if stop := run.replay.halted or self.speech.failure:
+            raise stop
+        run.check_budgets()
+
+        ready = reshaped(outgoing.request, outgoing.repairs) if outgoing.repairs else outgoing.request
+        options = ready.options if model is self.first else _options_for(model, ready.options, self.first)
+        request = Request(ready.messages, ready.tools, ready.output_schema, options)
+        self._latest = model
         if self._started is None:
-            shown = [x for x in request.messages if x.role != "assistant"] if run.is_private else request.messages
-            self._started = self.emit("model.started", self._names(model) | {"messages": shown}), time.perf_counter()
+            announced = self._announce_start(model, request) if run.is_observed else None
+            self._started = announced, time.perf_counter()
         event, started = self._started
-        is_heard = event and (run.job.listener or run.bus.wants("model.delta"))
-        request.on_delta = on_this_loop(self._on_delta) if is_heard else None  # a sync provider is on a thread
-        with run.around(event):
-            reply = await self._retrying(_meant_for(model, request, self._first))
-        usage = Usage() + reply.usage  # a provider may hand out the same objects again
+        if event:
+            reply = await self._observed(model, request, event, stream)
+        else:
+            reply = await _complete(model, request, run.agent.hosts[0].env)
+        self._started = None
+
+        spent = self._pay(model, reply, started)
+        usage = _copy(spent.usage)
+        self._receipts.append(Receipt(spent, usage, outgoing))
+        cap = options.get("max_tokens", model.config.max_tokens)
+        is_capped = reply.tool_calls and usage.output_tokens == cap  # so its last call may be cut
+        finish_reason = "length" if is_capped else reply.finish_reason
+        text = reply.text or ""
+        return Reply(text, reply.tool_calls, finish_reason, usage, reply.reasoning, reply.origin, reply.native)
+
+    def _announce_start(self, model: Model, request: Request) -> Event | None:
+        shown = request.messages
+        if self.run.is_private:
+            shown = [message for message in shown if message.role != "assistant"]
+        return self.emit("model.started", names_of(model) | {"messages": shown})
+
+    async def _observed(self, model: Model, request: Request, event: Event, stream: bool) -> Reply:
+        run = self.run
+        has_listener = run.job.listener or run.bus.wants("model.delta")
+        on_delta = self.speech.open(request.tools) if stream and has_listener else None
+        request.on_delta = on_delta
+        try:
+            with run.around(event):
+                reply = await _complete(model, request, run.agent.hosts[0].env)
+        except BaseException as error:
+            if on_delta:
+                self.speech.close(error)
+            raise
+        if on_delta:
+            self.speech.close(reply)
+        return reply
+
+    def _pay(self, model: Model, reply: Reply, started: float) -> Spent:
+        usage = _copy(reply.usage)  # a provider may hand out the same objects again
         usage.model_calls = 1
         if model.config.prices:
             usage.cost = _cost(usage, model.config.prices)
         elif model.listing and not usage.cost:
             usage.cost = model.listing.cost(usage, generated(usage))
-        run.spend(usage)
-        self._started, self._latest = None, Spent(
-            ask_key=self.key, provider=model.provider, model=model.config.model, vendor=model.vendor, usage=usage,
-            finish_reason=reply.finish_reason, ms=since(started),
-        )  # fmt: skip
-        cap = request.options.get("max_tokens", model.config.max_tokens)
-        is_capped = reply.tool_calls and usage.output_tokens == cap  # so its last call may be cut
-        finish_reason = "length" if is_capped else reply.finish_reason
-        own = reply.reasoning, reply.origin, reply.native
-        return Reply(reply.text or "", reply.tool_calls, finish_reason, Usage() + usage, *own)
+        self.run.spend(usage)
+        return Spent(
+            ask_key=self.key,
+            provider=model.provider,
+            model=model.config.model,
+            vendor=model.vendor,
+            usage=usage,
+            finish_reason=reply.finish_reason,
+            ms=since(started),
+        )
 
-    async def _retrying(self, request: Request) -> Reply:
-        attempt = 0
-        while True:
-            if self.said and self.run.job.detached:
-                self.said.clear()
-                self.emit("model.restarted", {})
-            started = self.run.replay.backend.current_time()
-            self.was_heard, self._held = bool(self.said), "" if request.tools else None
-            try:
-                return await _complete(self.model, request, self.run.agent.hosts[0].env)
-            except ProviderError as error:
-                delay = backoff(attempt) if error.retry_after is None else error.retry_after
-                hopeless = not error.retryable or error.context_overflow or delay > MAX_RETRY_AFTER_S
-                # Another attempt as slow as this one must leave the fallback as much time again.
-                now = anyio.current_time()
-                too_late = self._has_fallback and now + delay + 2 * (now - started) > anyio.current_effective_deadline()
-                if hopeless or too_late or self.was_heard or attempt >= self.model.config.max_retries:
-                    raise
-                self.announce_retry(error, attempt := attempt + 1, delay)
-            await anyio.sleep(delay)
+    async def choose(self, reply: Reply) -> Receipt | None:
+        """Go on with the reply that the hooks returned, and discard the others. None if no model gave it."""
+        chosen = None
+        for receipt in self._receipts:
+            if receipt.usage is reply.usage:
+                chosen = receipt
+                break
+            if not receipt.is_journaled:  # a hook may have made a new reply of it
+                chosen = receipt
+        if len(self._receipts) > 1:
+            await self.discard(apart_from=chosen)
+        if self.speech.said:
+            self.speech.finish(reply.text)
+        return chosen
 
-    async def discard(self) -> None:
-        """Journal the cost of the latest reply, if there is one, since the ask will not return it."""
-        if spent := self._latest:
-            self._latest = None
-            self._discarded.append(spent.usage)
-            self.run.journal.add(spent)
-            await self.run.replay.flush()
-            self.run.announce(spent, self.key, self.parent_span)
+    async def discard(self, apart_from: Receipt | None = None) -> None:
+        """Journal the cost of the replies so far, since the ask's own record will not hold it."""
+        due = [each for each in self._receipts if not each.is_journaled and each is not apart_from]
+        if not due or self._is_closed:
+            return
+        for receipt in due:
+            receipt.is_journaled = True
+            self.run.journal.add(receipt.spent)
+        await self.run.replay.flush()
+        for receipt in due:
+            self.run.announce(receipt.spent, self.key, self.parent_span)
 
-    def accept(self, reply: Reply) -> Ask:
-        """The record of the latest reply, as hooks have left it."""
-        spent = self._latest
-        assert spent
-        reply.usage = sum(self._discarded, spent.usage)
-        own_usage = spent.usage if self._discarded else None
-        names: dict[str, Any] = {"provider": spent.provider, "model": spent.model, "vendor": spent.vendor}
-        return Ask(reply=reply, own_usage=own_usage, ms=spent.ms, **names)
-
-
-def written_call(reply: Reply, offered: list[str]) -> str | None:
-    """The offered tool that the reply calls, if the whole of it is a call written as text."""
-    if offered and reply.complete and not reply.tool_calls and CALL_OPENING.search(reply.text[: 2 * OPENING_CHARS]):
-        with suppress(ValueError, RecursionError, LookupError, AttributeError):
-            value = json.loads(CALL_WRAPPING.sub("", reply.text))
-            written = value[0] if isinstance(value, list) else value
-            written = written["function"] if isinstance(written.get("function"), dict) else written
-            name = written.get("name") or written.get("tool") or written.get("function")
-            if name in offered and written.keys() <= {"name", "tool", "function", "type", "id", *ARGUMENT_KEYS}:
-                return str(name)
-    return None
+    def accept(self, reply: Reply, receipt: Receipt | None) -> Ask:
+        """The record of the chosen reply, as hooks have left it."""
+        own = receipt.spent.usage if receipt and not receipt.is_journaled else Usage()
+        discarded = [each.spent.usage for each in self._receipts if each.is_journaled]
+        reply.usage = sum(discarded, own) if discarded else own
+        record = Ask(reply=reply, own_usage=own if discarded else None, provider=NO_PROVIDER, model=None)
+        if receipt:
+            record.provider = receipt.spent.provider
+            record.model = receipt.spent.model
+            record.vendor = receipt.spent.vendor
+            record.ms = receipt.spent.ms
+        return record
 
 
-def _meant_for(model: Model, request: Request, first: Model) -> Request:
+def names_of(model: Model) -> EventData:
+    return {"provider": model.provider, "model": model.config.model or "", "vendor": model.vendor}
+
+
+def _copy(usage: Usage) -> Usage:
+    return Usage(*_figures(usage))
+
+
+def _options_for(model: Model, options: Mapping[str, Any], first: Model) -> Mapping[str, Any]:
     """An ask's headers, query and body may hold a key or a model's name, so only their own server gets them."""
-    if model is first or not request.options:
-        return request
-    server, first_server = (each.origin.rpartition("@")[2] for each in (model, first))
-    options = {**request.options}
-    if not server or server != first_server:
-        options = {name: value for name, value in options.items() if name not in ("headers", "query", "body")}
-    elif "body" in options:
-        options["body"] = {name: value for name, value in options["body"].items() if name != "model"}
-    return replace(request, options=options)
+    server = model.origin.rpartition("@")[2]
+    if not server or server != first.origin.rpartition("@")[2]:
+        return {name: value for name, value in options.items() if name not in ("headers", "query", "body")}
+    if "body" in options:
+        return {**options, "body": {name: value for name, value in options["body"].items() if name != "model"}}
+    return options
 
 
 async def _complete(model: Model, request: Request, env: Mapping[str, str]) -> Reply:

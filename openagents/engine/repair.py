@@ -285,7 +285,7 @@ class Repairing(Fitting):
             return False
         if total != self.known_window():
             self._guessed(True)
-        if self.is_guess and self.exchange.said:  # the ask fails, and its resume needs the room
+        if self.is_guess and self.exchange.speech.said:  # the ask fails, and its resume needs the room
             self._set_aside(self._suspected or 0, is_held=True)
         await self.record()
         return True

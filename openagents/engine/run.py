@@ -60,6 +60,7 @@ class Run:
         lineage: The runs from the outermost to this one. What this one spends, they all do.
         steering: Messages that are yet to join the conversation; `steered` are those that have.
         hooks: Those that it calls; `all_hooks` also has its parents' `on_output`.
+        has_model_hooks: Whether a hook of the user's runs inside its asks.
         schemas: By name, the parameters of the tools that its pattern has offered on its own account.
         next_agent: The one that a transfer has chosen, until the run is handed to it.
         holder_id: The agent that events name. In a resume it is ahead of `agent`, which replays the handoffs.
@@ -122,6 +123,7 @@ class Run:
         self.hooks = self.all_hooks = hooks.nested(self.setup.outer_hooks, self.agent.hooks)
         if self.key:
             self.hooks = hooks.for_sub_agent(self.all_hooks, self.lineage[-2].all_hooks)
+        self.has_model_hooks = self.agent.replaces_standing_hook or not hooks.MODEL_POINTS.isdisjoint(self.hooks)
 
     async def finish_setup(self) -> None:
         """The tools and instructions, which are asked for anew in each attempt."""
@@ -203,9 +205,11 @@ class Run:
         """Pass the first value through the hooks at this point."""
         arguments = dict(zip(HOOK_ARGUMENTS[point], values, strict=True))
         subject = HOOK_ARGUMENTS[point][0]
-        for name, method, wanted, *_ in self.hooks.get(point, ()):
-            with blame(f'hook "{name}"'):
-                replacement = await self.call_in_time(partial(method, **{key: arguments[key] for key in wanted}))
+        for hook in hooks.not_running(self.hooks.get(point, ()), self.replay):
+            marked = hooks.running(hook, self.replay) if point in hooks.MODEL_POINTS else nullcontext()
+            with blame(f'hook "{hook.name}"'), marked:
+                wanted = {name: arguments[name] for name in hook.wanted}
+                replacement = await self.call_in_time(partial(hook.method, **wanted))
                 if subject in ("text", "request", "reply", "call") and not isinstance(
                     replacement, type(values[0]) | None
                 ):

@@ -125,7 +125,8 @@ class Summary:
     def _apply(self, record: Record, data: dict[str, Any]) -> None:
         match record.kind:
             case "ask":
-                self._spend(data.get("own_usage") or data["reply"].get("usage") or {})
+                own = data.get("own_usage")  # empty if the reply's cost is in a `spent` record
+                self._spend(data["reply"].get("usage", {}) if own is None else own)
             case "spent":
                 self._spend(data["usage"])
             case "start":

@@ -1,0 +1,104 @@
+"""What listeners hear of one ask: the text of a single reply, however many requests are made."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+
+from openagents.concurrency.threads import on_this_loop
+from openagents.engine.run import Run
+from openagents.engine.written_calls import may_become_call
+from openagents.errors import PluginError, ProviderError
+from openagents.events import EventName
+from openagents.messages import Reply, ToolSpec
+
+DELTAS: dict[str, EventName] = {
+    "text": "model.delta",
+    "reasoning": "model.reasoning_delta",
+    "tool_call": "model.tool_call_delta",
+}
+REPLACED = (
+    "An around_model hook replaced a reply that a listener had already heard. "
+    "Use send(request, stream=False) for a reply that the hook may change or drop."
+)
+
+
+class Speech:
+    """One request at a time is streamed, between `open` and `close`. Deltas of the kinds in `live` become events.
+
+    The followers of a started run can be told to start over. What any other listener has heard stands.
+
+    Attributes:
+        said: The pieces of text that listeners have.
+        failure: That of a request which they had partly heard. No request may follow it.
+    """
+
+    def __init__(self, run: Run, key: str, parent_span: str, live: tuple[str, ...]) -> None:
+        self.said: list[str] = []
+        self.failure: ProviderError | None = None
+        self._run = run
+        self._spans = key, parent_span
+        self._live = live
+        self._speaker: object = None  # stands for the request that is being streamed
+        self._was_heard = False  # any of that request
+        self._offered: list[str] = []
+        self._held: str | None = None  # text that may turn out to be a tool call
+        self._whole: str | None = None  # the text of the reply that was streamed
+
+    def open(self, tools: Sequence[ToolSpec]) -> Callable[..., None] | None:
+        """The `on_delta` of a new request, or None if it must not be heard."""
+        if self._speaker:
+            return None
+        if self.said and self._run.job.detached:
+            self._restart()
+        if "".join(self.said).strip():
+            return None
+        self.said.clear()
+        self._speaker = object()
+        self._was_heard = False
+        self._whole = None
+        self._offered = [tool.name for tool in tools]
+        self._held = "" if tools else None
+        return on_this_loop(partial(self._on_delta, self._speaker))  # a sync provider is on a thread
+
+    def close(self, outcome: Reply | BaseException) -> None:
+        self._speaker = None
+        if isinstance(outcome, Reply):
+            self._whole = outcome.text
+        elif isinstance(outcome, ProviderError) and self._was_heard and not self._run.job.detached:
+            self.failure = outcome
+
+    def finish(self, text: str) -> None:
+        """Bring what was said to `text`, which is what the hooks returned."""
+        heard = "".join(self.said)
+        self._speaker = None
+        if text.startswith(heard):
+            self._say("text", text.removeprefix(heard))
+        elif text == self._whole or text.strip() == heard.strip():
+            return
+        elif self._run.job.detached:
+            self._restart()
+        elif heard.strip():
+            raise PluginError(REPLACED)
+        else:
+            self.said.clear()
+
+    def _on_delta(self, speaker: object, kind: str, text: str) -> None:
+        if speaker is not self._speaker:  # a cancelled provider may go on in its thread
+            return
+        if kind == "text" and self._held is not None:
+            self._held += text
+            if may_become_call(self._held, self._offered):
+                return
+            text = self._held
+            self._held = None
+        self._say(kind, text)
+
+    def _say(self, kind: str, text: str) -> None:
+        if text and kind in self._live:
+            self._was_heard = True
+            if kind == "text":
+                self.said.append(text)
+            self._run.emit(DELTAS[kind], {"text": text}, *self._spans)
+
+    def _restart(self) -> None:
+        self.said.clear()
+        self._run.emit("model.restarted", {}, *self._spans)
