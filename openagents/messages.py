@@ -130,7 +130,10 @@ class Usage:
 
 @dataclass(slots=True)
 class Reply:
-    """A model's reply. `output` is `text` as the ask's output type, if it had one and this is an answer."""
+    """A model's reply. `output` is `text` as the ask's output type, if it had one and this is an answer.
+
+    A provider may name the `model` and `vendor` that it asked. They decide the cost, even through a wrapper.
+    """
 
     text: str = ""
     tool_calls: list[ToolCall] = field(default_factory=list)
@@ -140,6 +143,8 @@ class Reply:
     origin: str = field(default="", repr=False)
     native: Any = field(default=None, repr=False)
     output: Any = None
+    model: str = field(default="", repr=False)
+    vendor: str = field(default="", repr=False)
 
     @property
     def complete(self) -> bool:

@@ -203,8 +203,6 @@ class Loader:
             self.private_files.add(self.folder / path)
 
     def _llm(self, llm: LLMConfig, at: Location, priced: bool) -> None:
-        if priced and llm.prices is None and not listing(llm.model, llm.provider if type(llm.provider) is str else ""):
-            self.report(at, NEEDS_PRICES)
         for index, fallback in enumerate(llm.fallbacks):
             self._llm(fallback, (*at, "fallbacks", index), priced)
         with self.checking((*at, "provider")):
@@ -227,6 +225,10 @@ class Loader:
             taken = common if takes_all else common & (constructor.fields.keys() if constructor else set())
             options = {key: value for key in taken if (value := getattr(llm, key)) is not None}
             self._bind(llm, entry, {**options, **(llm.model_extra or {})}, at, at, {*LLMConfig.model_fields})
+        if priced and llm.prices is None and not llm.is_named_by_replies:
+            vendor = llm.provider if type(llm.provider) is str else ""
+            if not listing(llm.model, vendor):
+                self.report(at, NEEDS_PRICES)
 
     def _implementation(self, kind: str, impl: Any) -> registry.Entry:
         target = import_path(impl, self.folder) if isinstance(impl, str) else impl

@@ -136,6 +136,11 @@ class LLMConfig(Resolvable):
     def inherits(self) -> bool:
         return isinstance(self.provider, str) and self.provider == "inherit"
 
+    @property
+    def is_named_by_replies(self) -> bool:
+        """A user's provider that is given no model may wrap one that has it."""
+        return self.model is None and hasattr(self, "_recipe") and not self.entry.is_builtin
+
     def __repr_args__(self) -> Any:
         return [("provider", self.provider), ("model", self.model)]  # the rest may hold a key
 

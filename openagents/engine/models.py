@@ -10,10 +10,11 @@ from typing import Any
 from openagents.concurrency.threads import call
 from openagents.config.build import Model
 from openagents.config.models import Prices
+from openagents.config.prices import listing
 from openagents.engine.replay import since
 from openagents.engine.reshaping import reshaped
 from openagents.engine.run import Run, failure
-from openagents.engine.shaping import models_for, release
+from openagents.engine.shaping import models_for, release, unpriced
 from openagents.engine.speech import Speech
 from openagents.errors import OpenAgentsError, PluginError, ProviderError, describe, public_text, sole
 from openagents.events import Event, EventData, EventName
@@ -122,9 +123,7 @@ class Exchange:
             reply = await _complete(model, request, run.agent.hosts[0].env)
         self._started = None
 
-        spent = self._pay(model, reply, started)
-        usage = _copy(spent.usage)
-        self._receipts.append(Receipt(spent, usage, outgoing))
+        usage = self._pay(model, reply, outgoing, started)
         cap = options.get("max_tokens", model.config.max_tokens)
         is_capped = reply.tool_calls and usage.output_tokens == cap  # so its last call may be cut
         finish_reason = "length" if is_capped else reply.finish_reason
@@ -153,23 +152,36 @@ class Exchange:
             self.speech.close(reply)
         return reply
 
-    def _pay(self, model: Model, reply: Reply, started: float) -> Spent:
+    def _pay(self, model: Model, reply: Reply, outgoing: Outgoing, started: float) -> Usage:
+        """Count the reply under the model that gave it, and return the usage for its receipt."""
         usage = _copy(reply.usage)  # a provider may hand out the same objects again
         usage.model_calls = 1
+        name = reply.model or model.config.model
+        vendor = reply.vendor or model.vendor
+        is_priced = True
         if model.config.prices:
             usage.cost = _cost(usage, model.config.prices)
-        elif model.listing and not usage.cost:
-            usage.cost = model.listing.cost(usage, generated(usage))
+        elif not usage.cost:
+            listed = (listing(reply.model, vendor) if reply.model else None) or model.listing
+            if listed:
+                usage.cost = listed.cost(usage, generated(usage))
+            is_priced = listed is not None
+
         self.run.spend(usage)
-        return Spent(
+        spent = Spent(
             ask_key=self.key,
             provider=model.provider,
-            model=model.config.model,
-            vendor=model.vendor,
+            model=name,
+            vendor=vendor,
             usage=usage,
             finish_reason=reply.finish_reason,
             ms=since(started),
         )
+        receipt = Receipt(spent, _copy(usage), outgoing)
+        self._receipts.append(receipt)
+        if self.run.has_cost_limit and not is_priced:
+            self.run.replay.halt(unpriced(name or model.provider))
+        return receipt.usage
 
     async def choose(self, reply: Reply) -> Receipt | None:
         """Go on with the reply that the hooks returned, and discard the others. None if no model gave it."""

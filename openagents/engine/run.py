@@ -89,6 +89,7 @@ class Run:
         self.next_agent: BuiltAgent | None = None
         self.holder_id = replay.log.agent_id if replay.log and not effect else setup.agent_id
         self.lineage: list[Run] = [*(parent[0].lineage if parent else ()), self]
+        self.has_cost_limit: bool = setup.limits.max_cost is not None or bool(parent and parent[0].has_cost_limit)
         self.take_hooks()
         self.parent_span = parent[1].span if parent else None
         self.usage = replay.log.usage(below=key) if replay.log else Usage()
@@ -149,7 +150,7 @@ class Run:
         )
 
     def check_prices(self, models: list[Model]) -> None:
-        if any(run.setup.limits.max_cost is not None for run in self.lineage):
+        if self.has_cost_limit:
             shaping.check_prices(models)
 
     @property

@@ -234,7 +234,8 @@ async def _call_users_hook(hook: HookMethod, request: Request, link: Link) -> Re
             raise TypeError("around_model must return a Reply or a string")
     if isinstance(reply, str):
         return Reply(reply)
-    return replace(reply, text=reply.text or "", tool_calls=[*map(replace, reply.tool_calls or ())], output=None)
+    calls = [replace(call) for call in reply.tool_calls or ()]
+    return Reply(reply.text or "", calls, reply.finish_reason, reply.usage, reply.reasoning, reply.origin, reply.native)
 
 
 def _editable(request: Request) -> Request:

@@ -102,8 +102,12 @@ def check_limits(overrides: Mapping[str, Any]) -> None:
 
 def check_prices(models: list[Model]) -> None:
     for model in models:
-        if not (model.config.prices or model.listing):
-            raise ConfigError(f'The model "{model.config.model or model.provider}": {NEEDS_PRICES}')
+        if not (model.config.prices or model.listing or model.config.is_named_by_replies):
+            raise unpriced(model.config.model or model.provider)
+
+
+def unpriced(name: str) -> ConfigError:
+    return ConfigError(f'The model "{name}": {NEEDS_PRICES}')
 
 
 def checked_tools(specs: Any) -> list[ToolSpec]:

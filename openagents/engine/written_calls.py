@@ -3,6 +3,7 @@
 import json
 import re
 from contextlib import suppress
+from typing import Any
 
 from openagents.messages import Reply
 
@@ -10,6 +11,9 @@ WRAPPING = re.compile(r"^\s*(```\w*|<\|?\w+\|?>|\[TOOL_CALLS\])|(```|</\w+>)\s*$
 NAMING_KEY = re.compile(r'"(name|tool|function)"\s*:')
 CALL_KEYS = {"name", "tool", "function", "type", "id", "arguments", "parameters", "args", "input", "params"}
 OPENING_CHARS = 60  # a call has named its tool by then
+SCANNED_CHARS = 2000  # they are read again for each piece that arrives
+NEXT_KEY = re.compile(r'\s*,?\s*"([^"\\]*)"\s*:\s*')
+_decode = json.JSONDecoder().raw_decode
 
 
 def written_call(reply: Reply, offered: list[str]) -> str | None:
@@ -31,4 +35,23 @@ def may_become_call(text: str, offered: list[str]) -> bool:
     opening = text[: 2 * OPENING_CHARS].lstrip()
     if opening[:1] not in "{[<`":
         return False
-    return len(text) < OPENING_CHARS or bool(NAMING_KEY.search(opening))
+    if not NAMING_KEY.search(opening):
+        return len(text) < OPENING_CHARS
+    fields = _fields_so_far(text[:SCANNED_CHARS])
+    if isinstance(fields.get("function"), dict):
+        return True
+    if fields.get("name") and fields["name"] not in offered:
+        return False
+    is_named = fields.get("name") or fields.get("tool") or fields.get("function")
+    return not is_named or fields.keys() <= CALL_KEYS
+
+
+def _fields_so_far(text: str) -> dict[str, Any]:
+    """Those of the first JSON object in the text. One whose value is unfinished is None."""
+    fields: dict[str, Any] = {}
+    position = text.find("{") + 1
+    with suppress(ValueError, RecursionError):
+        while key := NEXT_KEY.match(text, position):
+            fields[key[1]] = None
+            fields[key[1]], position = _decode(text, key.end())
+    return fields

@@ -195,6 +195,43 @@ async def test_hooks_nest_in_order_and_guard_sub_agents():
     assert [name for agent_id, name in seen if agent_id == "helper"] == ["outer", "own"]
 
 
+@pytest.mark.parametrize("point", ["before_model", "after_model", "around_model"])
+async def test_an_ask_inside_a_hook_skips_that_hook_alone_and_the_run_resumes(point):
+    verdicts = []
+    guarded = []
+
+    async def judge(context):
+        verdicts.append((await context.ask("Is it safe?", llm=scripted(paid("Yes.")))).text)
+
+    async def judge_and_send(request, send, context):
+        await judge(context)
+        return await send(request)
+
+    async def before_model(request):
+        guarded.append(request.messages[-1].text)
+
+    judging = type("Judge", (), {point: staticmethod(judge_and_send if point == "around_model" else judge)})()
+    tools = [{"impl": pay, "approval": True}]
+    agent = Agent(llm=scripted(call("pay"), "Done."), tools=tools, hooks=[judging, before_model])
+    paused = await agent.run_detailed("go", session_id="s")
+    assert await agent.resume("s", decisions={paused.calls[0].id: True}) == "Done."
+    assert (verdicts, guarded.count("Is it safe?")) == (["Yes.", "Yes."], 2)
+    assert (await agent.runtime.session("s")).usage.model_calls == 4
+
+
+async def test_a_run_that_a_hook_begins_is_guarded_by_it():
+    seen = []
+
+    async def before_model(context):
+        seen.append(context.input_text)
+        if context.input_text == "outer":
+            await agent.run("inner")
+
+    agent = Agent(llm="mock", hooks=[before_model])
+    await agent.run("outer")
+    assert seen == ["outer", "inner"]
+
+
 async def test_mistakes_are_named():
     kept = []
 
@@ -275,7 +312,7 @@ async def test_no_hook_can_pass_a_budget(budget, name):
     llm = priced("m", 1, *[Reply("ok", usage=Usage(input_tokens=10))] * 20)
 
     async def greedy(request, send):
-        for other in (None, llm, llm["provider"] if "max_cost" in budget else None) * 3:
+        for other in (None, llm, llm | {"prices": None} if "max_cost" in budget else None) * 3:
             with suppress(Exception):
                 (await send(request, llm=other)).usage.total_tokens = 0
         return "free"
@@ -283,6 +320,20 @@ async def test_no_hook_can_pass_a_budget(budget, name):
     with pytest.raises(LimitExceeded) as caught:
         await Agent(llm=llm, hooks=[around(greedy, name)], runtime=budget).run("go")
     assert (len(llm["provider"].requests), caught.value.usage.total_tokens) == (3, 30)
+
+
+async def test_no_hook_can_pass_max_cost_with_a_model_that_turns_out_to_have_no_price():
+    unpriced = scripted(*[paid("ok")] * 3)
+
+    async def greedy(request, send):
+        for _ in range(3):
+            with suppress(Exception):
+                await send(request, llm=unpriced)
+        return "free"
+
+    with pytest.raises(ConfigError, match="prices"):
+        await Agent(llm=priced("m", 1), hooks=[around(greedy)], runtime={"max_cost": 5}).run("go")
+    assert len(unpriced.requests) == 1
 
 
 async def test_a_started_run_starts_its_text_over():

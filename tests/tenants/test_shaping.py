@@ -105,7 +105,7 @@ async def test_what_cannot_work_is_refused_and_the_session_is_as_it_was():
             raise KeyError("tenant")
         return {"deps": 1} if job.deps == "return" else None
 
-    agent = Agent(llm=scripted(OSError("down")), tools=[sign], prepare=prepare)
+    agent = Agent(llm={"provider": scripted(OSError("down")), "model": "m"}, tools=[sign], prepare=prepare)
     with pytest.raises(ProviderError):
         await agent.run("go", session_id="s")
     records = await agent.runtime.records("s")

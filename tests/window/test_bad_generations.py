@@ -39,7 +39,15 @@ async def test_silence_after_a_call_is_an_answer():
 
 
 @pytest.mark.parametrize(
-    "text", [WRITTEN, f"```json\n{WRITTEN}\n```", f"<tool_call>\n{WRITTEN}\n</tool_call>", f"[TOOL_CALLS][{WRITTEN}]"]
+    "text",
+    [
+        WRITTEN,
+        f"```json\n{WRITTEN}\n```",
+        f"<tool_call>\n{WRITTEN}\n</tool_call>",
+        f"[TOOL_CALLS][{WRITTEN}]",
+        '{"arguments": {"name": "Ada"}, "name": "tide"}',
+        f'{{"index": 0, "function": {WRITTEN}}}',
+    ],
 )
 async def test_a_call_written_as_text_is_asked_for_again_and_never_streamed(serve, text):
     server, events = serve(streams("chat", *text), calls("chat", "tide"), streams("chat", "At ", "noon.")), []
@@ -60,6 +68,15 @@ async def test_other_json_is_streamed_as_the_answer(serve, text):
     async with Agent(llm=llm("chat", server), tools=[tide]) as agent:
         await listen(agent, events)
     assert "".join(texts(events)) == text and len(server.requests) == 1
+
+
+@pytest.mark.parametrize("opening", ['{"name": "Ada"', '```json\n[{"name": "Ada"', '{"name": "tide", "height": '])
+async def test_json_is_streamed_once_it_cannot_be_a_call(serve, opening):
+    server = serve(streams("chat", opening[:-3], opening[-3:], " ", "}"))
+    events = []
+    async with Agent(llm=llm("chat", server), tools=[tide]) as agent:
+        await listen(agent, events)
+    assert texts(events) == [opening, " ", "}"]
 
 
 async def test_calls_that_used_the_whole_cap_do_not_run():

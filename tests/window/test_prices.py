@@ -5,8 +5,8 @@ import sys
 
 import pytest
 
-from openagents import Agent, ConfigError, LimitExceeded
-from tests.providers.helpers import Fake, completion, llm, message
+from openagents import Agent, ConfigError, Host, LimitExceeded, registry
+from tests.providers.helpers import Fake, completion, listen, llm, message
 from tests.window.vendor import Vendor, trims
 
 pytest.importorskip("genai_prices")
@@ -43,6 +43,31 @@ async def test_max_cost_needs_a_table_only_for_an_unknown_model():
         await Agent(llm=priced("gpt-4o-mini"), runtime={"max_cost": 0.0001}).run("hi")
     with pytest.raises(ConfigError, match="prices"):
         Agent(llm=priced("a-model-of-my-own"), runtime={"max_cost": 1})
+
+
+def wrapper(model):
+    class Limited:
+        def __init__(self, host: Host):
+            transport = Fake(completion(usage=OPENAI, content="ok"))
+            self.inner = registry.get("provider", "openai").target(host, model=model, api_key="k", transport=transport)
+
+        async def complete(self, request):
+            return await self.inner.complete(request)
+
+    return Limited
+
+
+async def test_a_provider_that_wraps_another_keeps_its_cost_and_name():
+    events = []
+    async with Agent(llm=wrapper("gpt-4o-mini"), runtime={"max_cost": 1}) as agent:
+        await listen(agent, events)
+    [data] = [event.data for event in events if event.name == "model.completed"]
+    assert (data["model"], data["vendor"]) == ("gpt-4o-mini", "openai")
+    assert data["usage"].cost == pytest.approx((400 * 0.15 + 600 * 0.075 + 100 * 0.6) / 1e6)
+    with pytest.raises(LimitExceeded, match="max_cost"):
+        await Agent(llm=wrapper("gpt-4o-mini"), runtime={"max_cost": 0.0001}).run("hi")
+    with pytest.raises(ConfigError, match=r"a-model-of-my-own.*prices"):
+        await Agent(llm=wrapper("a-model-of-my-own"), runtime={"max_cost": 1}).run("hi")
 
 
 @pytest.mark.parametrize(("options", "compacts"), [({}, True), ({"context_window": 100_000}, False)])

@@ -203,6 +203,8 @@ class WireProvider:
             self.learned.refused = with_facts(self.learned.refused, refused.difference(unnamed))
         reply = reader.result
         reply.origin = self.origin
+        reply.model = self.model
+        reply.vendor = self.vendor_name
         if reply.finish_reason == "tool_calls" and (cap := self.output_cap(request)) and reader.reached(cap):
             # Some servers close cut arguments into valid JSON, and do not say that they were cut.
             reply.finish_reason, reply.native = "length", None
