@@ -75,7 +75,6 @@ class Exchange:
 
     def build(self, llm: Any) -> list[Model]:
         """A model and its fallbacks, which last until `close`."""
-        self._check_open()
         models = models_for(llm, self.run.agent.hosts[0])
         self._built += models
         self.run.check_prices(models)
@@ -86,7 +85,7 @@ class Exchange:
         if self._built:
             await release(self._built)
 
-    def _check_open(self) -> None:
+    def check_open(self) -> None:
         if self._is_closed:
             raise PluginError("An around_model hook called send after its ask had ended. Await it inside the hook.")
 
@@ -104,7 +103,7 @@ class Exchange:
         run = self.run
         if self._receipts:
             await self.discard()  # now, since a crash in this request must not lose what the earlier ones cost
-        self._check_open()
+        self.check_open()
         if stop := run.replay.halted or self.speech.failure:
             raise stop
         run.check_budgets()

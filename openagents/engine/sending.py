@@ -203,6 +203,7 @@ class CheckedLink(Link):
     async def __call__(self, request: Request, *, llm: Any = None, stream: bool = True) -> Reply:
         if not isinstance(request, Request):
             raise TypeError(f"send takes a Request, not {type(request).__name__}")
+        self.sender.exchange.check_open()
         if self._has_sent:
             self.sender.run.count_ask()
         self._has_sent = True
