@@ -5,6 +5,7 @@ from importlib.util import find_spec
 from typing import Any
 
 from openagents.comparing import Comparer
+from openagents.concurrency.forks import reset_after_fork
 from openagents.concurrency.threads import call
 from openagents.config.arguments import typed
 from openagents.errors import ConfigError, describe, public_text, sole, suggest
@@ -27,6 +28,8 @@ __all__ = [
     "only_delegates",
     "SAFE_METHODS",
     "is_turned_away",
+    # processes
+    "reset_after_fork",
     # stored runs
     "Comparer",
 ]

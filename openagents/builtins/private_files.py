@@ -6,7 +6,7 @@ import threading
 from contextlib import suppress
 from pathlib import Path
 
-from openagents.builtins.forks import reset_after_fork
+from openagents.toolkit import reset_after_fork
 
 
 class _Creation:

@@ -1,11 +1,19 @@
-"""A forked child inherits locks and queues, but not the threads that would release and empty them."""
+"""A forked child inherits locks, queues and leases, but not the threads that would release and empty them."""
 
 import os
 import weakref
-from typing import Any
+from collections.abc import Callable
+from typing import Any, TypeVar
 
-_living: "weakref.WeakSet[PerProcess]" = weakref.WeakSet()
+T = TypeVar("T")
+
+_resets: weakref.WeakKeyDictionary[Any, Callable[[Any], None]] = weakref.WeakKeyDictionary()
 _inherited: list[dict[str, Any]] = []
+
+
+def reset_after_fork(target: T, reset: Callable[[T], None]) -> None:
+    """Call `reset(target)` in every forked child, for as long as `target` lives."""
+    _resets[target] = reset
 
 
 class PerProcess:
@@ -13,16 +21,19 @@ class PerProcess:
 
     def __init__(self) -> None:
         self._start_afresh()
-        _living.add(self)
+        reset_after_fork(self, PerProcess._leave_to_the_parent)
 
     def _start_afresh(self) -> None:
         raise NotImplementedError
 
+    def _leave_to_the_parent(self) -> None:
+        _inherited.append(vars(self).copy())  # collecting the parent's tasks would run their cleanup here too
+        self._start_afresh()
+
 
 def _in_child() -> None:
-    for each in list(_living):
-        _inherited.append(vars(each).copy())  # collecting the parent's tasks would run their cleanup here too
-        each._start_afresh()
+    for target, reset in list(_resets.items()):
+        reset(target)
 
 
 if hasattr(os, "register_at_fork"):

@@ -3,7 +3,6 @@
 An httpx pool rescans all its connections for every request, so each request in flight has a pool to itself.
 """
 
-import os
 import time
 from collections.abc import AsyncGenerator, Iterable
 
@@ -11,6 +10,7 @@ import anyio
 import httpx
 
 from openagents.builtins.providers.routes import Route
+from openagents.toolkit import reset_after_fork
 
 IDLE_S = 30
 
@@ -22,6 +22,7 @@ class IdlePools:
         self._idle: dict[Route, list[tuple[float, httpx.AsyncBaseTransport]]] = {}
         self._swept = time.monotonic()
         self.closer = self._until_the_end_of(loop)
+        reset_after_fork(self, IdlePools._leave_to_the_parent)
 
     async def take(self, route: Route) -> httpx.AsyncBaseTransport:
         now, idle = time.monotonic(), self._idle.get(route)
@@ -46,9 +47,11 @@ class IdlePools:
             for pool in closing:
                 await pool.aclose()
 
-    def disown(self) -> object:
-        idle, self._idle = self._idle, {}
-        return idle
+    def _leave_to_the_parent(self) -> None:
+        """A forked child must not use its parent's connections. Nor may it free them, which would end their TLS."""
+        _inherited.append((self, self._idle))
+        self._idle = {}
+        _by_loop.clear()
 
     async def _until_the_end_of(self, loop: object) -> AsyncGenerator[None, None]:
         # asyncio and trio close suspended generators as they finish: the only notice that a loop gives.
@@ -61,17 +64,6 @@ class IdlePools:
 
 _by_loop: dict[object, IdlePools] = {}
 _inherited: list[object] = []
-
-
-def _leave_to_the_parent() -> None:
-    """A forked child must not use its parent's connections. Nor may it free them, which would end their TLS."""
-    for pools in _by_loop.values():
-        _inherited.append((pools, pools.disown()))
-    _by_loop.clear()
-
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_leave_to_the_parent)
 
 
 async def idle_pools() -> IdlePools:

@@ -27,7 +27,7 @@ from openagents.builtins.providers.pools import idle_pools
 from openagents.builtins.providers.reading import LLAMA_CPP, Reader
 from openagents.builtins.providers.routes import Route, is_loopback
 from openagents.builtins.providers.vendors import AZURE, OLLAMA, Vendor, serving
-from openagents.errors import describe, public_text
+from openagents.toolkit import describe, public_text
 
 MAX_MESSAGE_CHARS = 2000
 TIMEOUT_MS = 300_000

@@ -16,7 +16,7 @@ from openagents.builtins.providers.replies import ReplyReader, count
 from openagents.builtins.providers.think_tags import ThinkTags, move_to_reasoning
 from openagents.builtins.providers.transport import TIMEOUT_MS, Endpoint, json_bytes
 from openagents.builtins.providers.vendors import MISTRAL, Vendor
-from openagents.errors import suggest
+from openagents.toolkit import suggest
 
 Json = dict[str, Any]
 MISTRAL_ID = re.compile(r"[A-Za-z0-9]{9}")

@@ -11,7 +11,7 @@ from functools import partial
 from typing import Any
 
 from openagents import Record, StoreError
-from openagents.builtins.forks import reset_after_fork
+from openagents.toolkit import reset_after_fork
 
 MAX_CHANGES, MAX_CHARS = 256, 16_000_000  # of one transaction, though a single change may be larger
 IDLE_S = 1.0

@@ -7,9 +7,9 @@ from operator import attrgetter
 from typing import Any
 
 from openagents import LeaseLost, Record, SessionInfo, SessionStore, session_store
-from openagents.builtins.forks import reset_after_fork
 from openagents.builtins.stores.watchers import Watcher
 from openagents.journal import Query, Summary
+from openagents.toolkit import reset_after_fork
 
 TURN = attrgetter("turn")
 

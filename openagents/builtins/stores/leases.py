@@ -5,7 +5,7 @@ import threading
 from collections.abc import Callable
 
 from openagents import StoreError
-from openagents.builtins.forks import reset_after_fork
+from openagents.toolkit import reset_after_fork
 
 Lease = tuple[str, str]  # a session id and its owner
 

@@ -11,9 +11,9 @@ import psycopg
 from psycopg.conninfo import conninfo_to_dict
 
 from openagents import ConfigError, StoreError
-from openagents.builtins.forks import reset_after_fork
 from openagents.builtins.stores.database_store import ReadOnly, quoting
 from openagents.builtins.stores.postgres_schema import upgrade
+from openagents.toolkit import reset_after_fork
 
 T = TypeVar("T")
 

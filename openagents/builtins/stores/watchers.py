@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from openagents import StoreError
-from openagents.builtins.forks import reset_after_fork
+from openagents.toolkit import reset_after_fork
 
 POLL_S = 0.05
 IDLE_SHARE = 0.02  # of a core, to see whether owners have died

@@ -11,9 +11,8 @@ from typing import Any
 from pydantic_core import to_jsonable_python
 
 from openagents import Event, Message, subscriber
-from openagents.builtins.forks import reset_after_fork
 from openagents.builtins.subscribers.redaction import Redactor
-from openagents.toolkit import require
+from openagents.toolkit import require, reset_after_fork
 
 ENDINGS = ("completed", "failed", "paused", "cancelled")
 NOTED = ("attempt", "model", "tool", "approved", "by", "external", "from_agent", "to_agent")
