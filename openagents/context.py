@@ -202,10 +202,19 @@ class Context(Injected):
         Steps that answer a call of these, through `answer_with`, may yield calls only of the tools that it was given.
         """
         given = {
-            "messages": messages, "tools": tools, "output_type": output_type, "keep": keep, "stream": stream,
-            "tool_choice": tool_choice, "headers": headers, "query": query, "body": body, "llm": llm,
-            "temperature": temperature, "max_tokens": max_tokens,
-        }  # fmt: skip
+            "messages": messages,
+            "tools": tools,
+            "output_type": output_type,
+            "keep": keep,
+            "stream": stream,
+            "tool_choice": tool_choice,
+            "headers": headers,
+            "query": query,
+            "body": body,
+            "llm": llm,
+            "temperature": temperature,
+            "max_tokens": max_tokens,
+        }
         return await self._engine.ask(self, {key: value for key, value in given.items() if value is not None})
 
     async def call_tool(self, tool_id: str, params: Mapping[str, Any] | None = None) -> Any:

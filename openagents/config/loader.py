@@ -244,9 +244,14 @@ class Loader:
         return None
 
     def _bind(
-        self, to: Resolvable, entry: registry.Entry, options: dict[str, Any], at: Location, options_at: Location,
+        self,
+        to: Resolvable,
+        entry: registry.Entry,
+        options: dict[str, Any],
+        at: Location,
+        options_at: Location,
         other_keys: set[str],
-    ) -> None:  # fmt: skip
+    ) -> None:
         """Check the entry and its options, and leave the recipe for the runtime to build from."""
         entry.check(entry.target)
         _ = entry.parameters  # an unusable signature fails here

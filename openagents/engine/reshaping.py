@@ -12,9 +12,21 @@ from openagents.messages import Message, Request, ToolSpec
 PLAIN_KEY = re.compile(r"[a-zA-Z0-9_.-]{1,64}")
 # A schema means much the same without these, and arguments are validated here in any case.
 DISPENSABLE = {
-    "$schema", "$id", "additionalProperties", "const", "default", "examples", "exclusiveMaximum", "exclusiveMinimum",
-    "format", "pattern", "patternProperties", "propertyNames", "title", "uniqueItems",
-}  # fmt: skip
+    "$schema",
+    "$id",
+    "additionalProperties",
+    "const",
+    "default",
+    "examples",
+    "exclusiveMaximum",
+    "exclusiveMinimum",
+    "format",
+    "pattern",
+    "patternProperties",
+    "propertyNames",
+    "title",
+    "uniqueItems",
+}
 NAMED_SCHEMAS = ("properties", "$defs", "definitions")
 VALUES = ("const", "default", "enum", "examples")
 

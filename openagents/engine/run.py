@@ -73,13 +73,27 @@ class Run:
     """
 
     def __init__(
-        self, agent: BuiltAgent, setup: Setup, job: Job, begin: Begin, replay: Replay, bus: EventBus, engine: Engine,
-        effect: Effect | None = None, parent: "tuple[Run, Scope] | None" = None,
-    ) -> None:  # fmt: skip
-        key, wanted = effect.key if effect else "", (None if effect else job.output_type) or begin.output_schema
+        self,
+        agent: BuiltAgent,
+        setup: Setup,
+        job: Job,
+        begin: Begin,
+        replay: Replay,
+        bus: EventBus,
+        engine: Engine,
+        effect: Effect | None = None,
+        parent: "tuple[Run, Scope] | None" = None,
+    ) -> None:
+        key = effect.key if effect else ""
+        wanted = (None if effect else job.output_type) or begin.output_schema
         self.output = None if wanted is None else output_type(wanted)
         self.is_resumed = bool(effect.parts if effect else replay.log)
-        self.agent, self.job, self.begin, self.replay, self.bus, self.key = agent, job, begin, replay, bus, key
+        self.agent = agent
+        self.job = job
+        self.begin = begin
+        self.replay = replay
+        self.bus = bus
+        self.key = key
         self.journal = journal = replay.journal
         journal.stored_turns = begin.stored_turns
         self.setup = setup
@@ -110,13 +124,23 @@ class Run:
         self.scope = Scope(replay, key, "pattern", key, parent[1].can_pause if parent else True)
         own = {"scratch": {}, "memory_view": {}, "messages": [begin.message], "tool_results": []}
         shared = {"state": replay.state, **{name: SimpleNamespace(value=value) for name, value in own.items()}}
-        self.context = Context({
-            "agent_id": agent.config.id, "run_id": journal.run_id, "input_text": begin.message.text, "deps": job.deps,
-            "session_id": None if begin.sessionless else journal.session_id,  # a pause may have made one since
-            "history": History(journal, 0 if parent else begin.turns_before(journal.turn)), "tools": setup.tools,
-            "metadata": MappingProxyType(job.metadata), "_shared": shared, "_engine": engine, "_run": self,
-            "_scope": self.scope, "session_nonce": begin.session_nonce,
-        })  # fmt: skip
+        self.context = Context(
+            {
+                "agent_id": agent.config.id,
+                "run_id": journal.run_id,
+                "input_text": begin.message.text,
+                "deps": job.deps,
+                "session_id": None if begin.sessionless else journal.session_id,  # a pause may have made one since
+                "history": History(journal, 0 if parent else begin.turns_before(journal.turn)),
+                "tools": setup.tools,
+                "metadata": MappingProxyType(job.metadata),
+                "_shared": shared,
+                "_engine": engine,
+                "_run": self,
+                "_scope": self.scope,
+                "session_nonce": begin.session_nonce,
+            }
+        )
         if user_keys := job.owner if job.is_user else begin.user_keys:
             self.context.user = MappingProxyType({key: job.metadata[key] for key in user_keys if key in job.metadata})
 
@@ -186,9 +210,17 @@ class Run:
             span, parent = self.key, self.parent_span
         nonce = self.begin.nonce
         event = Event(
-            name, self.journal.session_id, self.journal.run_id, data, self.bus.next_sequence(), time.time(),
-            self.holder_id, nonce + span, None if parent is None else nonce + parent, self.job.metadata,
-        )  # fmt: skip
+            name,
+            self.journal.session_id,
+            self.journal.run_id,
+            data,
+            self.bus.next_sequence(),
+            time.time(),
+            self.holder_id,
+            nonce + span,
+            None if parent is None else nonce + parent,
+            self.job.metadata,
+        )
         self.bus.publish(event)
         if self.job.listener:
             self.job.listener(event)

@@ -20,9 +20,13 @@ MAX_BRIEFINGS = 16
 MAX_INT_BITS = 14_000  # Python reads no longer integer back from JSON
 # Stored keys hash an effect's label, so these must never change.
 LABELS = {
-    "model": "a model call", "memory": "the memory", "tool": 'the tool "{}"', "agent": 'the agent "{}"',
-    "once": 'once("{}")', "handoff": 'the handoff to "{}"',
-}  # fmt: skip
+    "model": "a model call",
+    "memory": "the memory",
+    "tool": 'the tool "{}"',
+    "agent": 'the agent "{}"',
+    "once": 'once("{}")',
+    "handoff": 'the handoff to "{}"',
+}
 # They hash these fields of its arguments too, so a new field of a message must stay out.
 HASHED_FIELDS: dict[type, tuple[str, ...]] = {
     Message: ("role", "text", "tool_calls", "attachments", "call_id", "is_error", "reasoning", "origin", "native"),
@@ -583,9 +587,15 @@ class Ask(Finish):
 
 def _completed(entry: Ask | Spent, shown: Reply, usage: Usage, finish_reason: str) -> Announcement:
     return "model.completed", {
-        "provider": entry.provider, "model": entry.model or "", "vendor": entry.vendor, "text": shown.text,
-        "tool_calls": shown.tool_calls, "usage": usage, "finish_reason": finish_reason, "duration_ms": entry.ms,
-    }  # fmt: skip
+        "provider": entry.provider,
+        "model": entry.model or "",
+        "vendor": entry.vendor,
+        "text": shown.text,
+        "tool_calls": shown.tool_calls,
+        "usage": usage,
+        "finish_reason": finish_reason,
+        "duration_ms": entry.ms,
+    }
 
 
 @dataclass(kw_only=True)

@@ -17,9 +17,24 @@ from openagents.records import Record, SessionInfo
 
 # Of any other kind, only the time is read, and only if it is the last of its batch.
 READ_KINDS = frozenset(
-    ("begin", "end", "rewind", "handoff", "stop", "ask", "spent", "start", "void", "pending", "decision", "result",
-     "failure", "settle", "metadata")
-)  # fmt: skip
+    (
+        "begin",
+        "end",
+        "rewind",
+        "handoff",
+        "stop",
+        "ask",
+        "spent",
+        "start",
+        "void",
+        "pending",
+        "decision",
+        "result",
+        "failure",
+        "settle",
+        "metadata",
+    )
+)
 ATTEMPT_KINDS = frozenset(name for name, kind in KINDS.items() if not issubclass(kind, Amendment))
 USAGE_FIELDS = frozenset(each.name for each in fields(Usage))
 MALFORMED = (ValueError, TypeError, LookupError, AttributeError, ArithmeticError, RecursionError)

@@ -238,15 +238,26 @@ class Journal:
                 del self._unstored[: len(batch)]
 
     async def end_turn(
-        self, begin: Begin, status: Literal["completed", "closed"], output: Any, messages: list[Message], usage: Usage,
-        snapshot: dict[str, Any] | None, doubts: Doubts,
-    ) -> End:  # fmt: skip
+        self,
+        begin: Begin,
+        status: Literal["completed", "closed"],
+        output: Any,
+        messages: list[Message],
+        usage: Usage,
+        snapshot: dict[str, Any] | None,
+        doubts: Doubts,
+    ) -> End:
         if snapshot is not None:
             self.add(Snapshot(snapshot=snapshot))
         end = End(
-            status=status, agent_id=begin.agent_id, input=begin.message.text, output=output, messages=messages,
-            usage=usage, **begin.handed_on(),
-        )  # fmt: skip
+            status=status,
+            agent_id=begin.agent_id,
+            input=begin.message.text,
+            output=output,
+            messages=messages,
+            usage=usage,
+            **begin.handed_on(),
+        )
         end.format = FORMAT
         end.state_turn = begin.state_turn if snapshot is None else self.turn
         was_told = False

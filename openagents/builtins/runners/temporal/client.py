@@ -32,9 +32,11 @@ CANCEL_S = 5
 AGAIN = "The run may be unfinished: resume its session, or send it again with the same run_id."
 # Other errors may pass. Even FAILED_PRECONDITION does: it is the answer while a dead worker's workflow task is retried.
 REFUSALS = {
-    RPCStatusCode.INVALID_ARGUMENT, RPCStatusCode.PERMISSION_DENIED, RPCStatusCode.UNAUTHENTICATED,
+    RPCStatusCode.INVALID_ARGUMENT,
+    RPCStatusCode.PERMISSION_DENIED,
+    RPCStatusCode.UNAUTHENTICATED,
     RPCStatusCode.UNIMPLEMENTED,
-}  # fmt: skip
+}
 log = logging.getLogger("openagents")
 
 
@@ -75,10 +77,12 @@ class Sessions:
         # Once a temporary session is deleted, sending its run again would do it again.
         reuse = WorkflowIDReusePolicy.REJECT_DUPLICATE if is_temporary else WorkflowIDReusePolicy.ALLOW_DUPLICATE
         return {
-            "arg": session_id if is_temporary else None, "id": f"{queue}/{readable}/{digest}", "task_queue": queue,
+            "arg": session_id if is_temporary else None,
+            "id": f"{queue}/{readable}/{digest}",
+            "task_queue": queue,
             "id_reuse_policy": reuse,
             "task_timeout": timedelta(seconds=5),  # what a worker's death can cost a session between runs
-        }  # fmt: skip
+        }
 
     async def submit(self, session_id: str, is_temporary: bool, name: str, request: bytes) -> bytes:
         """The run's outcome. Sending it twice is safe: Temporal knows its name, and the journal its run id."""
