@@ -33,9 +33,15 @@ def toolset(obj: object, include: Iterable[str] | None = None, exclude: Iterable
     # Looked up statically, so that no property runs. What a model class inherits from pydantic is not its own.
     members = {name: inspect.getattr_static(obj, name, None) for name in dir(obj) if not name.startswith("_")}
     names = [name for name, member in members.items() if _is_method(member)]
-    chosen = _matching(names, ["*"] if include is None else include, "include") - _matching(
-        names, exclude or (), "exclude"
-    )
+    if include is None:
+        include = ["*"]
+    include = [include] if isinstance(include, str) else [*include]
+    chosen = _matching(names, include, "include") - _matching(names, exclude or (), "exclude")
+    # Passing over a guard would let calls through, so this name is one unless it is asked for as a tool.
+    has_guard = "approval" in members and "approval" not in include
+    approval = getattr(obj, "approval", None) if has_guard else None
+    if callable(approval):
+        chosen.discard("approval")
     if not chosen:
         raise ConfigError(f"toolset has no public method of {type(obj).__name__} to offer.")
     methods = [getattr(obj, name) for name in sorted(chosen)]
@@ -48,6 +54,8 @@ def toolset(obj: object, include: Iterable[str] | None = None, exclude: Iterable
     for option in GUARDING_OPTIONS:
         if isinstance(value := inspect.getattr_static(type(obj), option, None), bool):
             setattr(offered, option, value)
+    if isinstance(approval, bool) or callable(approval):
+        vars(offered)["approval"] = approval
     return offered
 
 

@@ -108,3 +108,32 @@ async def test_a_toolset_obeys_the_guards_of_its_objects_class():
         def wipe(self): ...
 
     assert (await Agent(llm="mock", tools=[toolset(Ledger())]).run_detailed("/tool wipe")).status == "paused"
+
+
+class Shop:
+    def refund(self, amount: int) -> str:
+        return "refunded"
+
+
+class ShopWithRule(Shop):
+    def approval(self, amount: int) -> bool:
+        return amount > 100
+
+
+def shop_with(approval):
+    shop = Shop()
+    shop.approval = approval
+    return shop
+
+
+@pytest.mark.parametrize("include", [None, ["refund"]])
+@pytest.mark.parametrize("shop", [ShopWithRule(), shop_with(True), shop_with(lambda amount: amount > 100)])
+async def test_a_toolset_obeys_its_objects_approval_in_any_form(shop, include):
+    agent = Agent(llm="mock", tools=[toolset(shop, include)])
+    assert (await agent.run_detailed("/tool refund 500")).status == "paused"
+    assert await agent.runtime.tool_names() == {"refund"}
+
+
+async def test_a_method_named_approval_is_a_tool_if_it_is_asked_for():
+    agent = Agent(llm="mock", tools=[toolset(ShopWithRule(), include=["approval"])])
+    assert await agent.run("/tool approval 500") == "true"
