@@ -87,6 +87,7 @@ class Runtime:
         default_store = Recipe(registry.get("session_store", "in_memory"), {}, "")
         self._host.store = builder.plugin(config.session._recipe if config.session else default_store).instance
         self._store = self._host.store
+        self._host.private_paths.update(getattr(self._store, "private_paths", ()))
         runner = builder.plugin(config.runner._recipe)
         self._runner, self._runner_recovers = runner.methods, getattr(runner.instance, "recovers_runs", False)
         subscribers = [builder.plugin(reference._recipe) for reference in config.subscribers]
@@ -106,6 +107,7 @@ class Runtime:
                 self.events.surrounders.append(around)
         self._agents, self._plugins = builder.agents, [*builder.instances.values()]
         self._controls: dict[str, Control] = {}
+        self._origin: Runtime | None = None
         self._sessions = Sessions(self._store, self._admission, self._agents, self._plugins, self.events)
         screen = partial(screen_steering, self._host, self._agents, self._controls)
         self._reach = Reach(self._store, {}, self._controls, self._sessions.close, screen)
@@ -139,6 +141,7 @@ class Runtime:
         sessions.is_user = is_user
 
         view = copy(self)
+        view._origin = self  # whose finalizer would close what they share
         view._sessions = sessions
         view._reach = replace(self._reach, close=sessions.close)
         return view

@@ -6,6 +6,7 @@ import os
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from contextlib import suppress
+from pathlib import Path
 from typing import Any, TypeVar
 
 from openagents.errors import StoreError
@@ -23,6 +24,7 @@ class SessionStore(ABC):
     """
 
     blocking = True
+    private_paths: Collection[Path] = ()  # its files, which the builtin tools keep from the model
 
     @abstractmethod
     def acquire(self, session_id: str, owner: str) -> bool:
@@ -119,6 +121,7 @@ class StoreWrapper(SessionStore):
     def __init__(self, inner: Any) -> None:
         self.inner: SessionStore = inner
         self.blocking = getattr(inner, "blocking", True)
+        self.private_paths = getattr(inner, "private_paths", ())
 
     def acquire(self, session_id: str, owner: str) -> bool:
         return self.inner.acquire(session_id, owner)

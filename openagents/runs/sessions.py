@@ -280,6 +280,8 @@ class Sessions:
         """What `rewind` would return now. It neither waits nor writes."""
 
         async def read(journal: Journal) -> list[ToolCall]:
+            if journal.last is None:
+                raise NoSuchSession(session_id)
             _, turns = await rewinding.turns_of(journal)
             if rewinding.check_turn(turn, len(turns)) == len(turns):
                 return []

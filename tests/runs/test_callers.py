@@ -1,8 +1,10 @@
 """What a server is built from: a caller's view of a runtime, and the parts of a session that it shows."""
 
+import gc
+
 import pytest
 
-from openagents import Agent, ConfigError, Message, NoSuchSession, NotAllowed, toolset
+from openagents import Agent, ConfigError, Message, NoSuchSession, NotAllowed, Runtime, toolset
 
 pytestmark = pytest.mark.anyio
 
@@ -55,3 +57,23 @@ async def test_tool_names_include_toolsets_and_on_request_handoffs():
     runtime = Agent(llm="mock", tools=[toolset(Cart())], handoffs=[billing]).runtime
     assert await runtime.tool_names() == {"add", "transfer_to_billing"}
     assert await runtime.tool_names(handoffs=True) == {"add", "transfer_to_billing", "calc"}
+
+
+async def test_a_view_keeps_its_runtime_alive():
+    runtime = Runtime.from_config({"llm": "mock"})
+    names = []
+    runtime.events.subscribe("run.completed", lambda event: names.append(event.name))
+    ada = runtime.for_caller({"user": "ada"})
+    del runtime
+    gc.collect()
+    async with ada:
+        await ada.run("hi")
+    assert names == ["run.completed"]
+
+
+async def test_a_dry_run_does_not_show_that_anothers_session_exists():
+    runtime = Agent(llm="mock").runtime
+    await runtime.run("hi", session_id="taken", metadata={"user": "ada"})
+    for session_id in ("taken", "free"):
+        with pytest.raises(NoSuchSession, match=f"no session '{session_id}'"):
+            await runtime.for_caller({"user": "bob"}).rewind(session_id, 0, dry_run=True)

@@ -5,7 +5,8 @@ import sys
 
 import pytest
 
-from openagents import Agent, ConfigError, Runtime
+from openagents import Agent, ConfigError, Runtime, registry
+from openagents.journal import StoreWrapper
 from tests.tools.helpers import put
 from tests.tools.test_sandbox import needs_bubblewrap
 
@@ -109,3 +110,12 @@ async def test_a_sub_agent_does_not_change_its_parents_files(root):
     api = {"type": "openapi", "config": {"spec": "api.json", "base_url": "https://site.test"}}
     task = '/tool writer /tool write_file {"path": "api.json", "content": ""}'
     assert "cannot be changed" in await Agent(llm="mock", tools=[writer, api]).run(task)
+
+
+@pytest.mark.parametrize("wrap", [lambda store: store, StoreWrapper], ids=["plain", "wrapped"])
+async def test_a_store_that_was_built_by_hand_is_private_too(tmp_path, wrap):
+    store = wrap(registry.get("session_store", "sqlite").target(tmp_path / "chats.db"))
+    tools = [{"type": "write_file", "config": {"root": tmp_path}}]
+    async with Agent(llm="mock", tools=tools, session=store) as agent:
+        answer = await agent.run('/tool write_file {"path": "chats.db", "content": "x"}', session_id="s")
+    assert "private" in answer and (tmp_path / "chats.db").stat().st_size > 1

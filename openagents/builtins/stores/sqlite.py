@@ -58,8 +58,9 @@ class SQLiteStore(DatabaseStore):
         self._lease_s = lease_ms / 1000
         super().__init__(lease_ms)
         self._locked_from = self._locked_until = 0.0
-        if host:
-            host.private_paths |= {Path(f"{file.path}{end}") for end in ("", "-wal", "-shm", "-journal", "-seats")}
+        self.private_paths = {Path(f"{file.path}{end}") for end in ("", "-wal", "-shm", "-journal", "-seats")}
+        if host:  # it may be inside a store that does not pass them on
+            host.private_paths |= self.private_paths
 
     def _commit(self, batch: list[Change]) -> list[Any]:
         folded: dict[Lease, Summary] = {}
