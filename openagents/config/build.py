@@ -203,10 +203,11 @@ class Builder:
 
     def _tools_of(self, agent: BuiltAgent, plugins: list[Plugin]) -> None:
         """One that is also listed under `tools` is offered from there, with the options that it is given there."""
-        offered = {id(tool.entry.target) for tool in agent.config.tools if tool.enabled}
+        offered = {id(tool.entry.target if tool.enabled else tool.impl) for tool in agent.config.tools}
+        disabled = {tool.type for tool in agent.config.tools if not tool.enabled}
         for name, instance, _ in plugins:
             has_tools = inspect.isroutine(getattr(instance, "tools", None))
-            if has_tools and offered.isdisjoint([id(instance), id(type(instance))]):
+            if has_tools and name not in disabled and offered.isdisjoint([id(instance), id(type(instance))]):
                 offered.add(id(instance))
                 try:
                     agent.toolsets.append(tools.lister_of_plugin(name, instance, self.host))

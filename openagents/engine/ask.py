@@ -40,7 +40,11 @@ async def ask(context: Context, arguments: dict[str, Any]) -> Reply:
     if run.steering and question.keep:
         await take_steering(run, effect.key, is_new)
     put = question.put_with_hooks if run.has_model_hooks else question.put
-    record = await scope.perform(effect, Ask, partial(put, effect.key))
+    record = await scope.perform(effect, Ask, partial(put, effect.key), may_change_state=run.has_model_hooks)
+    scope.asks += 1 + record.asks_of_hooks
+    if not is_new:
+        for _ in range(record.asks_of_hooks):
+            run.count_ask()
     if is_new:
         run.replay.doubts.hear(record)
         run.announce(record, effect.key, scope.span)
@@ -118,9 +122,11 @@ class Question:
         inside = Scope(self.run.replay, key, "tool", self.scope.span, can_pause=False)
         token = redirected.set((self.context._scope, inside))
         try:
-            return await self.put(key)
+            record = await self.put(key)
         finally:
             redirected.reset(token)
+        record.asks_of_hooks = inside.asks
+        return record
 
     async def put(self, key: str) -> Ask:
         run = self.run

@@ -16,7 +16,7 @@ from openagents.engine.reshaping import reshaped
 from openagents.engine.run import Run, failure
 from openagents.engine.shaping import models_for, release, unpriced
 from openagents.engine.speech import Speech
-from openagents.errors import OpenAgentsError, PluginError, ProviderError, describe, public_text, sole
+from openagents.errors import OpenAgentsError, ProviderError, describe, public_text, sole
 from openagents.events import Event, EventData, EventName
 from openagents.journal.records import Ask, Spent
 from openagents.messages import Reply, Request, Usage
@@ -71,7 +71,6 @@ class Exchange:
         self._started: tuple[Event | None, float] | None = None  # retries and fallbacks share one `model.started`
         self._receipts: list[Receipt] = []
         self._built: list[Model] = []
-        self._is_closed = False
 
     def build(self, llm: Any) -> list[Model]:
         """A model and its fallbacks, which last until `close`."""
@@ -81,13 +80,8 @@ class Exchange:
         return models
 
     async def close(self) -> None:
-        self._is_closed = True
         if self._built:
             await release(self._built)
-
-    def check_open(self) -> None:
-        if self._is_closed:
-            raise PluginError("An around_model hook called send after its ask had ended. Await it inside the hook.")
 
     def emit(self, name: EventName, data: EventData) -> Event | None:
         return self.run.emit(name, data, self.key, self.parent_span)
@@ -103,7 +97,6 @@ class Exchange:
         run = self.run
         if self._receipts:
             await self.discard()  # now, since a crash in this request must not lose what the earlier ones cost
-        self.check_open()
         if stop := run.replay.halted or self.speech.failure:
             raise stop
         run.check_budgets()
@@ -200,7 +193,7 @@ class Exchange:
     async def discard(self, apart_from: Receipt | None = None) -> None:
         """Journal the cost of the replies so far, since the ask's own record will not hold it."""
         due = [each for each in self._receipts if not each.is_journaled and each is not apart_from]
-        if not due or self._is_closed:
+        if not due:
             return
         for receipt in due:
             receipt.is_journaled = True

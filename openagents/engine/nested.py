@@ -23,7 +23,10 @@ MAX_AGENT_DEPTH = 16
 
 async def once(context: Context, name: str, function: Callable[[], Any]) -> Any:
     scope: Scope = context._current_scope()
-    [effect] = await scope.effects((LABELS["once"].format(name), None))
+    # A resume may get another reply, and must not be served what a hook made of the earlier one.
+    reply = scope.latest_reply
+    about = through_json([reply.text, reply.tool_calls]) if reply else None
+    [effect] = await scope.effects((LABELS["once"].format(name), about))
 
     async def evaluate() -> Once:
         token = redirected.set((context._scope, Scope(scope.replay, effect.key, "tool", scope.span, can_pause=False)))

@@ -22,7 +22,6 @@ from openagents.journal import upgrade
 from openagents.journal.doubts import Doubts
 from openagents.journal.reader import RunLog, parent_keys
 from openagents.journal.records import (
-    Ask,
     Cancelled,
     Decision,
     Effect,
@@ -36,7 +35,7 @@ from openagents.journal.records import (
     through_json,
 )
 from openagents.journal.writer import Journal
-from openagents.messages import ToolCall
+from openagents.messages import Reply, ToolCall
 
 F = TypeVar("F", bound=Finish)
 # How long a replay waits, without progress, for a pattern's other tasks to reach their recorded effects.
@@ -301,7 +300,8 @@ class Scope:
     """Whoever asks for effects: a pattern, a memory or a tool call. Their keys are paths below `key`.
 
     `span` is the parent of their events. `can_pause` is false inside a tool that must not be entered twice.
-    `streaks` are those of its last list of calls.
+    `streaks` are those of its last list of calls. `asks` counts those made in it, towards `max_model_calls`.
+    `latest_reply` is set for the hooks round an ask, once they have seen one.
     """
 
     def __init__(
@@ -311,6 +311,8 @@ class Scope:
         self.paused = False
         self.counts: dict[str, int] = {}
         self.streaks: list[Any] = []
+        self.asks = 0
+        self.latest_reply: Reply | None = None
         self._forks: set[int] = set()
         self._arrived: dict[int, Sequence[tuple[str, Any]]] = {}
         self._keyed: dict[int, list[Effect]] = {}
@@ -380,7 +382,13 @@ class Scope:
                 self.replay.diverge(effect, instead)
 
     async def perform(
-        self, effect: Effect, kind: type[F], live: Callable[[], Awaitable[F]], *, reenter: bool = False
+        self,
+        effect: Effect,
+        kind: type[F],
+        live: Callable[[], Awaitable[F]],
+        *,
+        reenter: bool = False,
+        may_change_state: bool = True,
     ) -> F:
         """The effect's outcome. With `reenter`, an unfinished one replays the effects inside it."""
         replay = self.replay
@@ -405,8 +413,7 @@ class Scope:
                 await replay.catch_up(effect)
             if replay.halted:
                 raise replay.halted
-            # An ask runs no code that may change the state.
-            if kind is not Ask and not replay.state.is_empty:
+            if may_change_state and not replay.state.is_empty:
                 replay.state.mark()
             outcome = await live()
             if replays_inside:
@@ -420,7 +427,7 @@ class Scope:
             self._failures.append((error, effect, Cancelled(ms=(replay.backend.current_time() - started) * 1000)))
             raise
         else:
-            outcome.state = None if kind is Ask or replay.state.is_empty else replay.state.commit()
+            outcome.state = replay.state.commit() if may_change_state and not replay.state.is_empty else None
             outcome.ms = outcome.ms or round((replay.backend.current_time() - started) * 1000, 3)
             replay.add(effect, outcome)
             await replay.flush()

@@ -9,6 +9,8 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
+import anyio
+
 from openagents.concurrency.threads import blame
 from openagents.config.build import HookMethod, Model
 from openagents.config.models import LLMConfig
@@ -16,10 +18,10 @@ from openagents.context import Context, as_messages
 from openagents.engine import hooks, memory
 from openagents.engine.fitting import joined, with_system
 from openagents.engine.models import Exchange, Outgoing, Receipt, names_of
-from openagents.engine.replay import digest
+from openagents.engine.replay import Scope, digest
 from openagents.engine.run import Run, failure
 from openagents.engine.windowed import within_window
-from openagents.errors import ProviderError, public_text
+from openagents.errors import PluginError, ProviderError, public_text
 from openagents.events import EventData
 from openagents.journal.records import Sent, canonical
 from openagents.messages import Message, Reply, Request, ToolSpec, well_formed
@@ -27,6 +29,8 @@ from openagents.outputs import OutputType
 
 Fold = Callable[[Sequence[ToolSpec]], Sequence[ToolSpec]]
 Stage = Callable[[Request, "Link"], Awaitable[Reply]]
+
+OUTLIVED = "A call of send outlived its around_model hook. Await it inside the hook."
 
 
 @dataclass(slots=True)
@@ -65,10 +69,11 @@ class Sender:
         reply = await Link(self, 0, models, True, None)(request)
 
         receipt = await self.exchange.choose(reply)
-        if receipt:
-            outgoing = receipt.outgoing
-        elif reply.tool_calls:  # a reply from a cache must not call a tool that `before_model` keeps from this run
+        is_models_own = receipt is not None and receipt.usage is reply.usage
+        if reply.tool_calls and not is_models_own:  # it must not call a tool that `before_model` keeps from this run
             outgoing = await self.prepare(request, models)
+        elif receipt:
+            outgoing = receipt.outgoing
         else:
             outgoing = Outgoing(request, request, "", None, "", ())
         return reply, outgoing, receipt
@@ -126,6 +131,8 @@ class Sender:
         """The reply as `after_model` leaves it."""
         text = reply.text
         reasoning = reply.reasoning
+        if "after_model" in self.run.hooks:  # or the current scope is the pattern's own
+            self.context._current_scope().latest_reply = reply
         reviewed: Reply = replace(await self.run.hook("after_model", reply, self.context), output=None)
         if (reviewed.text, reviewed.reasoning) != (text, reasoning):  # these may hold what the hook took out
             reviewed.native = None
@@ -198,16 +205,42 @@ class Link:
 class CheckedLink(Link):
     """For a user's hook, whose every request after its first counts towards `max_model_calls`."""
 
-    _has_sent = False
+    def __init__(self, link: Link) -> None:
+        super().__init__(link.sender, link.depth, link.models, link.stream, link.outgoing)
+        self._scope: Scope = link.sender.context._current_scope()
+        self._has_sent = False
+        self._is_closed = False
+        self._under_way: dict[anyio.CancelScope, anyio.Event] = {}
 
     async def __call__(self, request: Request, *, llm: Any = None, stream: bool = True) -> Reply:
         if not isinstance(request, Request):
             raise TypeError(f"send takes a Request, not {type(request).__name__}")
-        self.sender.exchange.check_open()
+        if self._is_closed:
+            raise PluginError(OUTLIVED)
         if self._has_sent:
             self.sender.run.count_ask()
+            self._scope.asks += 1
         self._has_sent = True
-        return await super().__call__(replace(request, messages=as_messages(request.messages)), llm=llm, stream=stream)
+
+        request = replace(request, messages=as_messages(request.messages))
+        with anyio.CancelScope() as sending:
+            self._under_way[sending] = anyio.Event()
+            try:
+                reply = await super().__call__(request, llm=llm, stream=stream)
+            finally:
+                self._under_way.pop(sending).set()
+            self._scope.latest_reply = reply
+            return reply
+        raise PluginError(OUTLIVED)
+
+    async def close(self) -> None:
+        """Cancel what the hook left in other tasks, since a reply that came later would be paid for off the record."""
+        self._is_closed = True
+        for sending in self._under_way:
+            sending.cancel()
+        with anyio.CancelScope(shield=True):
+            for ended in [*self._under_way.values()]:
+                await ended.wait()
 
 
 def _stages(run: Run) -> list[Stage]:
@@ -227,10 +260,13 @@ def _as_stage(hook: HookMethod) -> Stage:
 async def _call_users_hook(hook: HookMethod, request: Request, link: Link) -> Reply:
     """It may edit its request and keep its reply, so the run shares neither with it."""
     sender = link.sender
-    send = CheckedLink(sender, link.depth, link.models, link.stream, link.outgoing)
+    send = CheckedLink(link)
     arguments = {"request": _editable(request), "send": send, "context": sender.context}
     with blame(f'hook "{hook.name}"'), hooks.running(hook, sender.run.replay):
-        reply = await hook.method(**{name: arguments[name] for name in hook.wanted})
+        try:
+            reply = await hook.method(**{name: arguments[name] for name in hook.wanted})
+        finally:
+            await send.close()
         if not isinstance(reply, Reply | str):
             raise TypeError("around_model must return a Reply or a string")
     if isinstance(reply, str):

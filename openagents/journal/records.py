@@ -570,6 +570,7 @@ class Ask(Finish):
     folded: list[str] | None = None
     private: bool = False
     spoken: bool = False
+    asks_of_hooks: int = 0  # a replay skips the hooks, but these still count towards `max_model_calls`
     sample: Sample | None = None
     instructions_id: str = ""
     tools_id: str = ""

@@ -15,6 +15,7 @@ from openagents import (
     OpenAgentsError,
     PluginError,
     ProviderError,
+    Refused,
     Reply,
     ToolCall,
     Usage,
@@ -241,7 +242,7 @@ async def test_mistakes_are_named():
     with pytest.raises(PluginError, match="must return a Reply"):
         await Agent(llm="mock", hooks=[around(forgets)]).run("go")
     [(request, send)] = kept
-    with pytest.raises(PluginError, match="after its ask had ended"):
+    with pytest.raises(PluginError, match="outlived its around_model hook"):
         await send(request)
     with pytest.raises(ConfigError, match="async def"):
         Agent(llm="mock", hooks=[around(lambda request: request)])
@@ -351,3 +352,92 @@ async def test_a_started_run_starts_its_text_over():
                 elif event.name == "model.delta":
                     heard += event.data["text"]
     assert heard == event.data["output"]
+
+
+async def test_a_resume_does_not_serve_a_hooks_verdict_on_an_earlier_reply():
+    outages, charges = [RuntimeError("The audit service is down.")], []
+
+    class Moderation:
+        async def before_model(self, context):
+            await context.once("charge", lambda: charges.append(1))
+
+        async def after_model(self, reply, context):
+            if not await context.once("moderate", lambda: "secret" not in reply.text):
+                raise Refused("unsafe")
+            if outages:
+                raise outages.pop()
+
+    agent = Agent(llm=scripted("harmless", "the secret is 42"), hooks=[Moderation])
+    with pytest.raises(PluginError):
+        await agent.run("go", session_id="s")
+    with pytest.raises(Refused):
+        await agent.resume("s")
+    assert charges == [1]
+
+
+async def test_what_a_hook_puts_in_the_state_outlasts_a_pause():
+    seen = []
+
+    def before_model(context):
+        context.state["requests"] = context.state.get("requests", 0) + 1
+        seen.append(context.state["requests"])
+
+    agent = Agent(llm=scripted(call("pay"), "ok"), tools=[{"impl": pay, "approval": True}], hooks=[before_model])
+    [pending] = (await agent.run_detailed("go", session_id="s")).calls
+    await agent.resume("s", {pending.id: True})
+    assert seen == [1, 2]
+
+
+async def test_a_request_that_outlives_its_hook_is_cancelled():
+    asked, endings = anyio.Event(), []
+
+    async def slow(request):
+        asked.set()
+        await anyio.sleep_forever()
+
+    async def lose(request, send):
+        with pytest.raises(PluginError, match="outlived"):
+            await send(request, llm=slow, stream=False)
+        endings.append("cancelled")
+
+    with anyio.fail_after(10):
+        async with anyio.create_task_group() as elsewhere:
+
+            async def race(request, send):
+                elsewhere.start_soon(lose, request, send)
+                await asked.wait()
+                return await send(request)
+
+            assert await Agent(llm=scripted("first"), hooks=[around(race)]).run("go") == "first"
+    assert endings == ["cancelled"]
+
+
+@pytest.mark.parametrize(("text", "answer"), [("refund", "Unknown tool"), ("hello", "paid")])
+async def test_a_cached_call_is_held_to_its_own_requests_tools(text, answer):
+    def before_model(request):
+        return replace(request, tools=[]) if request.messages[-1].text == "refund" else None
+
+    async def cache(request, send):
+        if request.messages[-1].role == "tool":
+            return request.messages[-1].text
+        side_tools = request.tools if text == "refund" else []
+        await send(replace(request, messages=[Message("user", "Seen before?")], tools=side_tools), stream=False)
+        return Reply(tool_calls=[call("pay")])
+
+    assert answer in await Agent(llm="mock", tools=[pay], hooks=[around(cache), before_model]).run(text)
+
+
+async def test_a_hooks_requests_still_count_after_a_resume():
+    async def thrice(request, send, context):
+        await context.ask("Is this safe?")
+        await send(request, stream=False)
+        return await send(request)
+
+    llm = scripted(*["yes", call("pay"), call("pay")] * 4)
+    tools = [{"impl": pay, "approval": True}]
+    agent = Agent(llm=llm, tools=tools, hooks=[around(thrice)], runtime={"max_model_calls": 6})
+    result = await agent.run_detailed("go", session_id="s")
+    with pytest.raises(LimitExceeded):
+        while True:
+            result = await agent.run_detailed(session_id="s", decisions={result.calls[0].id: True})
+    assert len(llm.requests) == 6

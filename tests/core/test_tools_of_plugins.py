@@ -92,3 +92,10 @@ def test_a_helper_of_that_name_is_reported():
 
     with pytest.raises(ConfigError, match=r'tools\(\) of "Picky" .* "_"'):
         Agent(llm="mock", memory=Picky)
+
+
+async def test_its_tools_can_be_disabled():
+    notes = NotesMemory()
+    llm = scripted("ok")
+    await Agent(llm=llm, memory=notes, tools=[{"impl": notes, "enabled": False}]).run("go")
+    assert not llm.requests[0].tools
