@@ -8,13 +8,10 @@ from typing import Any
 
 from openagents.errors import StoreError
 from openagents.journal.reader import decoder
-from openagents.journal.records import Doubt
+from openagents.journal.records import CIPHERTEXT, ENCRYPTED_PREFIX, Doubt
 from openagents.journal.store import SessionStore, read_summaries
 from openagents.journal.summary import MALFORMED, Query
 from openagents.records import Record, SessionInfo
-
-CIPHERTEXT = "encrypted"  # the first field of what is stored
-PREFIX = f'{{"{CIPHERTEXT}": "'
 
 # The fields that `Summary` reads. Those of the first group hold no part of a conversation.
 IN_THE_CLEAR = frozenset(
@@ -81,9 +78,9 @@ class Encrypting(SessionStore):
         return json.dumps({CIPHERTEXT: ciphertext, **outline})
 
     def _decrypted(self, session_id: str, stored: str) -> str:
-        if not stored.startswith(PREFIX):
+        if not stored.startswith(ENCRYPTED_PREFIX):
             return stored
-        ciphertext, _, _ = stored.removeprefix(PREFIX).partition('"')
+        ciphertext, _, _ = stored.removeprefix(ENCRYPTED_PREFIX).partition('"')
         try:
             return self.decrypt(b64decode(ciphertext)).decode(errors="surrogatepass")
         except Exception as error:

@@ -11,6 +11,7 @@ from openagents.errors import Refused, RunClosed, StoreError
 from openagents.journal import records as kinds
 from openagents.journal import upgrade
 from openagents.journal.records import (
+    ENCRYPTED_PREFIX,
     FORMAT,
     Amendment,
     Ask,
@@ -62,6 +63,8 @@ def parse(record: Record, expected: type[E]) -> E:
         if not (isinstance(entry, expected) and _is_sound(entry)):
             raise ValueError("it is out of place, or holds what no release has written")
     except (ValueError, TypeError, LookupError, AttributeError, RecursionError) as error:
+        if str(record.data).startswith(ENCRYPTED_PREFIX):
+            raise StoreError("This session is encrypted. Open it with the store that wrote it, and its key.") from None
         raise _corrupt(record.position) from error
     entry.position = record.position
     return entry

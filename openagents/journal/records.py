@@ -15,6 +15,8 @@ from openagents.messages import Approver, Attachment, Message, Reply, ToolCall, 
 from openagents.tables import in_full, towards_json
 
 FORMAT = 3
+CIPHERTEXT = "encrypted"  # the first field of what an encrypting store keeps
+ENCRYPTED_PREFIX = f'{{"{CIPHERTEXT}": "'
 MAX_DEPTH = 200
 MAX_BRIEFINGS = 16
 MAX_INT_BITS = 14_000  # Python reads no longer integer back from JSON

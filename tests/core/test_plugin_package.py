@@ -10,7 +10,7 @@ from pathlib import Path
 import anyio
 import pytest
 
-from openagents import Reply, Runtime, Usage, registry
+from openagents import Reply, Runtime, StoreError, Usage, registry
 from openagents.testing import check_memory
 
 pytestmark = [pytest.mark.real, pytest.mark.anyio]
@@ -86,3 +86,12 @@ async def test_another_runtime_stops_a_run(desk):
 def test_its_memory_keeps_the_laws(desk):
     Runtime.from_config(desk)
     check_memory(registry.get("memory", "notes").target, max_examples=3)
+
+
+async def test_a_plain_store_says_that_a_session_is_encrypted(desk):
+    async with Runtime.from_config(desk) as runtime:
+        await runtime.run("hi", session_id="s")
+    plain = {"type": "sqlite", "config": {"path": desk["session"]["config"]["path"]}}
+    async with Runtime.from_config({"llm": "mock", "session": plain}) as runtime:
+        with pytest.raises(StoreError, match="is encrypted"):
+            await runtime.run("hi", session_id="s")
