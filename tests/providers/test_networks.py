@@ -101,11 +101,15 @@ def gigabyte_gzipped_twice():
 
 @pytest.mark.parametrize(("status", "words"), [(200, "64 MiB"), (500, "answered 500")])
 async def test_a_small_body_that_unpacks_to_a_gigabyte_stays_within_the_limit(gigabyte_gzipped_twice, status, words):
-    fake = Fake(Answer(gigabyte_gzipped_twice, status, {"content-encoding": "gzip, gzip"}))
-    tracemalloc.start()
-    try:
+    async def be_refused():
+        fake = Fake(Answer(gigabyte_gzipped_twice, status, {"content-encoding": "gzip, gzip"}))
         with pytest.raises(ProviderError, match=words):
             await ask(llm("chat", fake))
+
+    await be_refused()  # so that what a first request imports is not counted
+    tracemalloc.start()
+    try:
+        await be_refused()
         assert tracemalloc.get_traced_memory()[1] < 80 * 2**20
     finally:
         tracemalloc.stop()
