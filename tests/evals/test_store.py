@@ -292,17 +292,17 @@ async def model(request):
         os.kill(os.getpid(), signal.SIGKILL)
     if asked == 20 and sys.argv[2] == "0":
         tracemalloc.start()
-    if asked in (60, 210):
-        gc.collect()
+    if asked in (60, 480):
+        gc.collect()  # the 16 cases in flight count too, so the two counts are far apart
         sizes.append(tracemalloc.get_traced_memory()[0])
-    if asked == 210:
+    if asked == 480:
         tracemalloc.stop()
-    return Reply("ok", reasoning=os.urandom(10_000 if asked < 210 else 0).hex())
+    return Reply("ok", reasoning=os.urandom(10_000 if asked < 480 else 0).hex())
 
 async def main():
-    cases = [{"input": str(number)} for number in range(1000 if sys.argv[3] else 220)]
+    cases = [{"input": str(number)} for number in range(1000 if sys.argv[3] else 500)]
     report = await evaluate(Agent(llm=model), cases, concurrency=16, store=sys.argv[3] or None)
-    print(json.dumps([sum(row["passed"] for row in report.rows), (sizes[1] - sizes[0]) / 150]))
+    print(json.dumps([sum(row["passed"] for row in report.rows), (sizes[1] - sizes[0]) / 420]))
 
 anyio.run(main, backend=sys.argv[1])
 """
@@ -317,7 +317,7 @@ def test_a_killed_experiment_asks_again_only_for_what_was_in_flight(tmp_path):
     assert killed.returncode == -signal.SIGKILL and resumed.returncode == 0, resumed.stderr[-2000:]
     asked = Counter((killed.stderr + resumed.stderr).split())
     assert len(asked) == 1000 and 1 <= asked.total() - 1000 <= 16
-    for finished, cases in ((resumed, 1000), (run("asyncio", 0, ""), 220)):
+    for finished, cases in ((resumed, 1000), (run("asyncio", 0, ""), 500)):
         passed, bytes_a_row = json.loads(finished.stdout)
         print(asked.total() - 1000, "asked again;", bytes_a_row, "bytes a row")
         assert passed == cases and bytes_a_row < 4000  # a row's journal has 40,000
