@@ -10,7 +10,8 @@ from typing import Any
 from pydantic import PydanticUserError, ValidationError
 
 from openagents.errors import ConfigError, OutputError
-from openagents.journal.records import End, as_text, through_json
+from openagents.journal.records import End
+from openagents.journal.values import as_text, through_json
 from openagents.signatures import Untitled, adapter, explain, local_names
 from openagents.unions import Unions, with_names
 

@@ -28,7 +28,6 @@ from openagents.context import as_messages
 from openagents.engine import shaping
 from openagents.engine.control import Control
 from openagents.engine.loop import live
-from openagents.engine.replay import digest
 from openagents.engine.screening import screen_settlements
 from openagents.engine.session import begin_resuming, open_run
 from openagents.engine.unfinished import close
@@ -42,8 +41,8 @@ from openagents.errors import (
 from openagents.events import Event, EventName
 from openagents.host import Host
 from openagents.journal.reader import RunLog
-from openagents.journal.records import canonical
 from openagents.journal.summary import Query
+from openagents.journal.values import canonical, digest
 from openagents.journal.writer import Journal
 from openagents.messages import Attachment, Message, ToolCall, ToolSpec, Turn
 from openagents.protocols import Decisions, Job, Tool

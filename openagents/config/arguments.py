@@ -13,7 +13,7 @@ from typing import Any
 from pydantic import BaseModel, ValidationError
 from pydantic_core import ErrorDetails, from_json
 
-from openagents.journal.records import through_json
+from openagents.journal.values import through_json
 from openagents.protocols import Tool
 from openagents.signatures import Location, Signature, path_text
 from openagents.unions import with_names

@@ -14,12 +14,13 @@ from openagents.concurrency import threads
 from openagents.config.arguments import misfits
 from openagents.context import Context
 from openagents.engine.dispatch import act
-from openagents.engine.replay import Scope
-from openagents.engine.run import Run
+from openagents.engine.run import AgentRun
+from openagents.engine.scope import Scope
 from openagents.engine.strays import Folded, Unoffered
 from openagents.engine.tools import Call
 from openagents.errors import Pause, ToolError, sole, suggest
-from openagents.journal.records import Effect, Result, Start, as_text
+from openagents.journal.records import Effect, Result, Start
+from openagents.journal.values import as_text
 from openagents.messages import ToolCall
 from openagents.protocols import Tool
 from openagents.signatures import path_text
@@ -62,7 +63,9 @@ class Answered(Call):
 
     reruns = True
 
-    def __init__(self, steps: Callable[[Context], Any], run: Run, scope: Scope, effect: Effect, call: ToolCall) -> None:
+    def __init__(
+        self, steps: Callable[[Context], Any], run: AgentRun, scope: Scope, effect: Effect, call: ToolCall
+    ) -> None:
         super().__init__(run, scope, effect, call)
         self.steps = steps
         self.tool: Tool = Tool(

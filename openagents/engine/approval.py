@@ -7,8 +7,8 @@ from typing import Any, NoReturn
 
 from openagents.config.arguments import as_shown
 from openagents.engine.repeats import Repeat
-from openagents.engine.replay import Scope
-from openagents.engine.run import Run
+from openagents.engine.run import AgentRun
+from openagents.engine.scope import Scope
 from openagents.errors import Pause, ReplayError, SessionError, ToolError
 from openagents.journal.records import Decision, Effect, Pending
 from openagents.messages import ToolCall
@@ -16,7 +16,7 @@ from openagents.protocols import Tool
 from openagents.signatures import Location, path_text
 
 
-async def store_decisions(run: Run, checked: str = "") -> None:
+async def store_decisions(run: AgentRun, checked: str = "") -> None:
     """Store this attempt's decisions, once each of their calls has been reached and found as it was shown.
 
     Until then nothing is stored, so a resume that fails leaves its calls pending.
@@ -37,7 +37,7 @@ async def store_decisions(run: Run, checked: str = "") -> None:
         run.lineage[0].announce(decision)
 
 
-def refuse_edit(run: Run, decision: Decision, why: object) -> NoReturn:
+def refuse_edit(run: AgentRun, decision: Decision, why: object) -> NoReturn:
     """Edited arguments that cannot run are the decider's mistake, and not the model's."""
     fault = f'The edited call of "{decision.tool}" (id {decision.call_id}) cannot run. {why}'
     if decision in run.replay.new_decisions:
@@ -45,7 +45,7 @@ def refuse_edit(run: Run, decision: Decision, why: object) -> NoReturn:
     run.replay.halt(ReplayError(f"{fault} Restore the tool or hook that changed and resume, or abandon the run."))
 
 
-def strand(run: Run, pending: Pending, why: object) -> NoReturn:
+def strand(run: AgentRun, pending: Pending, why: object) -> NoReturn:
     """The call cannot run as it was shown. An approval must not be spent on it."""
     if pending.call.id not in run.replay.decisions:
         keep_waiting(run, pending)
@@ -55,13 +55,13 @@ def strand(run: Run, pending: Pending, why: object) -> NoReturn:
     run.replay.halt(ReplayError(f"{fault} {why} Restore the tool or hook that changed and resume, or {way_out}."))
 
 
-def keep_waiting(run: Run, pending: Pending) -> NoReturn:
+def keep_waiting(run: AgentRun, pending: Pending) -> NoReturn:
     run.replay.waiting[pending.order] = pending.shown()
     raise Pause
 
 
 async def put_up(
-    run: Run,
+    run: AgentRun,
     scope: Scope,
     effect: Effect,
     tool: Tool,
@@ -94,7 +94,7 @@ async def put_up(
     keep_waiting(run, pending)
 
 
-def imply_approval(run: Run, pending: Pending) -> None:
+def imply_approval(run: AgentRun, pending: Pending) -> None:
     """For a call that waits only as a repeat, and would repeat nothing now. It runs if all that it repeated failed."""
     replay, call = run.replay, pending.call
     if all("error" in (replay.doubts.answer_of(call_id) or ()) for call_id in pending.repeats):
@@ -103,7 +103,7 @@ def imply_approval(run: Run, pending: Pending) -> None:
 
 
 def approved_arguments(
-    run: Run, pending: Pending, tool: Tool, call: ToolCall, arguments: dict[str, Any]
+    run: AgentRun, pending: Pending, tool: Tool, call: ToolCall, arguments: dict[str, Any]
 ) -> dict[str, Any]:
     """The arguments to run a call with that has been put up. Raises `Pause` while it is undecided."""
     asked, decision = pending.call, run.replay.decisions.get(pending.call.id)
@@ -123,7 +123,7 @@ def approved_arguments(
     return tool.validate(held) if held != call.params and tool.validate else arguments
 
 
-def _check_nothing_unseen(run: Run, pending: Pending, names: list[str]) -> None:
+def _check_nothing_unseen(run: AgentRun, pending: Pending, names: list[str]) -> None:
     if names:
         strand(
             run,

@@ -9,13 +9,14 @@ from typing import Any
 from openagents.context import Context, as_messages, redirected
 from openagents.engine.control import take_steering
 from openagents.engine.models import Exchange, Outgoing, Receipt
-from openagents.engine.replay import Scope, digest
-from openagents.engine.run import Run
+from openagents.engine.run import AgentRun
+from openagents.engine.scope import Scope
 from openagents.engine.sending import Fold, Sender
 from openagents.engine.strays import note_strays
 from openagents.engine.written_calls import written_call
 from openagents.errors import ConfigError, HandedOff, OutputError, suggest
-from openagents.journal.records import LABELS, Ask, Partial, through_json
+from openagents.journal.records import LABELS, Ask, Partial
+from openagents.journal.values import digest, through_json
 from openagents.messages import Message, Reply, ToolCall, ToolSpec
 from openagents.outputs import output_type
 
@@ -39,8 +40,8 @@ async def ask(context: Context, arguments: dict[str, Any]) -> Reply:
     is_new = effect.outcome is None
     if run.steering and question.keep:
         await take_steering(run, effect.key, is_new)
-    put = question.put_with_hooks if run.has_model_hooks else question.put
-    record = await scope.perform(effect, Ask, partial(put, effect.key), may_change_state=run.has_model_hooks)
+    put = question.put_with_hooks if run.hooks.runs_inside_asks else question.put
+    record = await scope.perform(effect, Ask, partial(put, effect.key), may_change_state=run.hooks.runs_inside_asks)
     scope.asks += 1 + record.asks_of_hooks
     if not is_new:
         for _ in range(record.asks_of_hooks):
@@ -80,7 +81,7 @@ class Question:
     def __init__(self, context: Context, arguments: dict[str, Any]) -> None:
         self.context = context
         self.arguments = arguments
-        self.run: Run = context._run
+        self.run: AgentRun = context._run
         self.scope: Scope = context._current_scope()
         given = arguments.get("messages")
         own_type = arguments.get("output_type")

@@ -11,7 +11,7 @@ from typing import Any
 import anyio
 
 from openagents.context import Context
-from openagents.engine.replay import Scope
+from openagents.engine.scope import Scope
 from openagents.engine.unanswered import is_unanswered, was_not_taken_up
 from openagents.errors import LimitExceeded, Refused, ToolError, describe, sole
 from openagents.journal.reader import RunLog

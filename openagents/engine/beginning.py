@@ -10,16 +10,18 @@ from openagents.context import History
 from openagents.engine import rewinding, shaping
 from openagents.engine.handoff import reachable
 from openagents.engine.nested import ENGINE
-from openagents.engine.replay import Replay, State, digest
-from openagents.engine.run import Run
+from openagents.engine.replay import Replay
+from openagents.engine.run import AgentRun
 from openagents.engine.screening import Screen
 from openagents.engine.setting_up import prepared_in, set_up, with_trim
+from openagents.engine.state import State
 from openagents.engine.unfinished import close, opening_state, replay_to_end, unfinished_run
 from openagents.errors import SessionPaused
 from openagents.host import Host
 from openagents.journal.doubts import Doubts
 from openagents.journal.reader import RunLog, parse
-from openagents.journal.records import FORMAT, Begin, Boundary, Spent, canonical, through_json
+from openagents.journal.records import FORMAT, Begin, Boundary, Spent
+from openagents.journal.values import canonical, digest, through_json
 from openagents.journal.writer import Journal
 from openagents.messages import Message
 from openagents.outputs import output_type
@@ -40,7 +42,7 @@ class Place(NamedTuple):
 
 async def new_run(
     journal: Journal, asked: Job, host: Host, addressed: BuiltAgent, bus: EventBus, forget: Forget | None
-) -> Run:
+) -> AgentRun:
     """Whatever can refuse the run, `prepare` and `on_input` included, does so before anything is written."""
     place = await _find_place(journal, asked, addressed)
     before = place.before
@@ -91,7 +93,7 @@ async def new_run(
         journal.add(entry)
     await journal.flush()
 
-    run = Run(
+    run = AgentRun(
         agent, setup, job, begin, Replay(journal, place.state, None, Doubts(doubts, nonce=begin.nonce)), bus, ENGINE
     )
     for each in spent:

@@ -11,7 +11,7 @@ from typing import Any
 import anyio
 
 from openagents.concurrency.threads import call_store, loop_caller
-from openagents.engine.run import Run
+from openagents.engine.run import AgentRun
 from openagents.errors import StoreError
 from openagents.journal.records import FORMAT, Steer
 from openagents.journal.store import StoreWrapper
@@ -25,7 +25,7 @@ class Control:
     def __init__(self, journal: Journal, by_session: dict[str, "Control"]) -> None:
         self.store = StoreWrapper(journal.store)
         self.session_id = journal.session_id or ""
-        self.run: Run | None = None
+        self.run: AgentRun | None = None
         self.scope = anyio.CancelScope()
         self.is_stopping = self._was_woken = False
         self._by_session, self._seen = by_session, set[str]()  # the ids of signals, and of steering messages
@@ -42,7 +42,7 @@ class Control:
         self.run = None
         self._unwatch()
 
-    async def attach(self, run: Run, is_shutdown: Callable[[], bool]) -> None:
+    async def attach(self, run: AgentRun, is_shutdown: Callable[[], bool]) -> None:
         """`is_shutdown` says whether a cancellation is the process's going away, and not a caller's choice."""
         earlier = await call_store(self.store, partial(self._read, run.journal.run_id)) if run.is_resumed else []
         self.run, self._by_session[self.session_id] = run, self
@@ -64,7 +64,7 @@ class Control:
         if run := self.run:  # the store may be calling from inside a lock of its own
             threading.Thread(target=self._fetch, args=[run], name="openagents-signals", daemon=True).start()
 
-    def _fetch(self, run: Run) -> None:
+    def _fetch(self, run: AgentRun) -> None:
         try:
             for signal in self._read(run.journal.run_id):
                 self.send(signal)
@@ -96,7 +96,7 @@ class Control:
         run.replay.stop_when_idle(self.scope.cancel, self.scope.deadline)
 
 
-async def take_steering(run: Run, ask_key: str, is_new: bool) -> None:
+async def take_steering(run: AgentRun, ask_key: str, is_new: bool) -> None:
     """Put steering messages before a kept ask: those recorded for it, and before a new one any others."""
     due = [steer for steer in run.steering if is_new or steer.ask_key == ask_key]
     run.steering = [steer for steer in run.steering if steer not in due]

@@ -6,7 +6,8 @@ from typing import Any, NoReturn
 from openagents.errors import NotAllowed, SessionError, list_calls
 from openagents.journal.doubts import Doubts
 from openagents.journal.reader import RunLog
-from openagents.journal.records import Decision, Pending, canonical, through_json
+from openagents.journal.records import Decision, Pending
+from openagents.journal.values import canonical, through_json
 from openagents.messages import ToolCall
 from openagents.protocols import Job
 

@@ -8,12 +8,13 @@ from anyio.lowlevel import checkpoint
 
 from openagents.actions import Continue
 from openagents.context import Context, ToolResult
-from openagents.engine.replay import Scope
-from openagents.engine.run import Run
+from openagents.engine.run import AgentRun
+from openagents.engine.scope import Scope
 from openagents.engine.strays import name_if_stray
 from openagents.engine.tools import Call, Streak
 from openagents.errors import ToolError
-from openagents.journal.records import LABELS, Effect, Result, through_json
+from openagents.journal.records import LABELS, Effect, Result
+from openagents.journal.values import through_json
 from openagents.messages import Message, ToolCall
 
 
@@ -24,7 +25,7 @@ async def call_tool(context: Context, tool: str, params: dict[str, Any]) -> Any:
     return result["result"]
 
 
-async def act(run: Run, scope: Scope, action: Continue | ToolCall | list[ToolCall]) -> Any:
+async def act(run: AgentRun, scope: Scope, action: Continue | ToolCall | list[ToolCall]) -> Any:
     """Do what a pattern yielded. Returns what it is sent back: the results, or the cancellation that cut them off."""
     try:
         if isinstance(action, Continue):
@@ -36,7 +37,7 @@ async def act(run: Run, scope: Scope, action: Continue | ToolCall | list[ToolCal
         return cancellation
 
 
-async def call_tools(run: Run, scope: Scope, wanted: list[ToolCall]) -> list[ToolResult]:
+async def call_tools(run: AgentRun, scope: Scope, wanted: list[ToolCall]) -> list[ToolResult]:
     """Run the calls side by side, apart from sequential ones. One call's failure or pause cancels no other."""
     kinds = [getattr(call, "settled_by", Call) for call in wanted]  # `answer_with` brings its own
     plain = scope.replay.plain
@@ -74,7 +75,7 @@ def _for_pattern(result: Result) -> ToolResult:
     return given
 
 
-def _identify(run: Run, scope: Scope, calls: list[ToolCall], effects: list[Effect]) -> None:
+def _identify(run: AgentRun, scope: Scope, calls: list[ToolCall], effects: list[Effect]) -> None:
     """Match calls to the model's open ones. The pattern's own get an id, and a message that makes them."""
     open_calls, own = run.open_calls if scope.role == "pattern" else [], []
     by_id = {call.id: call for call in open_calls}

@@ -1,7 +1,8 @@
 """Says how a resumed run has left its recorded path."""
 
 from openagents.errors import ReplayError
-from openagents.journal.records import Ask, Effect, Pending, Result, Start, SubAgent, as_text
+from openagents.journal.records import Ask, Effect, Pending, Result, Start, SubAgent
+from openagents.journal.values import as_text
 from openagents.messages import Message
 
 CHARS_BEFORE, CHARS_SHOWN = 40, 160  # of a text, around its first difference

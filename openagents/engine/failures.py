@@ -11,7 +11,8 @@ from pydantic import TypeAdapter
 
 from openagents.errors import OpenAgentsError, describe, public_text, sole
 from openagents.journal.reader import class_name
-from openagents.journal.records import Failure, Stop, through_json
+from openagents.journal.records import Failure, Stop
+from openagents.journal.values import through_json
 
 COLLECTIONS = {kind.__name__: kind for kind in (list, tuple, set, frozenset)}
 SCALARS = {kind.__name__: kind for kind in (date, datetime, time, timedelta, Decimal, UUID, type(Path()))}

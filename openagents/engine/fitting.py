@@ -9,12 +9,12 @@ from openagents.engine import window
 from openagents.engine.memory import ASIDE, Shown
 from openagents.engine.models import Exchange, generated
 from openagents.engine.refusals import MIN_WINDOW
-from openagents.engine.replay import digest
-from openagents.engine.run import Run
+from openagents.engine.run import AgentRun
 from openagents.engine.window import GONE, Line, Plan
 from openagents.errors import ProviderError
 from openagents.journal.reader import parse
 from openagents.journal.records import FORMAT, Ask, Sample, Trim
+from openagents.journal.values import digest
 from openagents.messages import Message, Reply, Request
 
 Summarizer = Callable[[list[Message], str], Awaitable[str]]
@@ -192,7 +192,7 @@ def with_system(system: str, messages: list[Message]) -> list[Message]:
     return [Message("system", system), *messages] if system else messages
 
 
-def drop_old_guesses(run: Run) -> None:
+def drop_old_guesses(run: AgentRun) -> None:
     """Format 2 journaled guesses, and did not mark them. So its trim is made anew, wherever that costs nothing."""
     trim = run.trim
     if trim is None or trim.format > 2:
@@ -218,7 +218,7 @@ def _short_digest(text: str) -> str:
     return digest(text, 6)
 
 
-async def largest_answered(run: Run, model: Model) -> int:
+async def largest_answered(run: AgentRun, model: Model) -> int:
     """In tokens. Older formats kept no such figure, so the usage of their last answers stands in."""
     if run.sample and run.sample.largest:
         return run.sample.largest.get(short_name(model), 0)

@@ -1,7 +1,7 @@
 """Hands a run to another agent, which carries it on with the same messages, limits and output type."""
 
 from openagents.config.build import BuiltAgent, handed_to
-from openagents.engine.run import Run
+from openagents.engine.run import AgentRun
 from openagents.journal.reader import RunLog
 from openagents.journal.records import FORMAT, LABELS, Ask, Effect, Handoff, Result, SubAgent
 from openagents.messages import ToolCall
@@ -12,7 +12,7 @@ def reachable(agent: BuiltAgent) -> dict[str, BuiltAgent]:
     return {each.config.id: each for each in handed_to(agent.peers.values())}
 
 
-def note_transfer(run: Run, ended: Effect) -> None:
+def note_transfer(run: AgentRun, ended: Effect) -> None:
     """Act on the first transfer that succeeded: this effect, or one inside it, which a replay does not enter."""
     if run.next_agent or not run.agent.handoffs:
         return
@@ -23,12 +23,12 @@ def note_transfer(run: Run, ended: Effect) -> None:
             run.next_agent = run.next_agent or run.agent.handoffs.get(result.call.tool)
 
 
-def is_due(run: Run) -> bool:
+def is_due(run: AgentRun) -> bool:
     """A pattern that passes a reply's calls on one by one gets to finish them."""
     return bool(run.next_agent and not run.open_calls)
 
 
-def passes_on_open_calls(run: Run, action: object) -> bool:
+def passes_on_open_calls(run: AgentRun, action: object) -> bool:
     """After a transfer, that is all that a pattern may still do."""
     return all(
         isinstance(call, ToolCall)
@@ -37,7 +37,7 @@ def passes_on_open_calls(run: Run, action: object) -> bool:
     )
 
 
-async def hand_off(run: Run, target: BuiltAgent) -> None:
+async def hand_off(run: AgentRun, target: BuiltAgent) -> None:
     source, context = run.agent.config.id, run.context
     run.next_agent = None
     [effect] = await run.scope.effects((LABELS["handoff"].format(target.config.id), None))
@@ -52,7 +52,7 @@ async def hand_off(run: Run, target: BuiltAgent) -> None:
     if is_new or run.key:
         run.holder_id = handoff.agent_id
     given_tools = [tool for tool in run.setup.given_tools if tool.name not in target.tools]
-    run.agent, run.setup = target, run.setup.for_agent(target, run.setup.limits, run.all_hooks)
+    run.agent, run.setup = target, run.setup.for_agent(target, run.setup.limits, run.hooks.with_outer)
     run.take_hooks()
     run.setup.given_tools, context.tools = given_tools, run.setup.tools
     run.check_prices(run.setup.models)

@@ -1,17 +1,60 @@
-"""Which hooks guard an agent: its own, inside those of the agents that led to it."""
+"""Calls the hooks that guard an agent: its own, inside those of the agents that led to it."""
 
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Awaitable, Callable, Iterable, Iterator
+from contextlib import contextmanager, nullcontext
 from contextvars import ContextVar
+from functools import partial
+from typing import Any
 
-from openagents.config.build import HookMethod, Hooks, put_in_order
+from openagents.concurrency.threads import blame
+from openagents.config.build import HOOK_ARGUMENTS, BuiltAgent, HookMethod, Hooks, put_in_order
 from openagents.engine.replay import Replay
 
 INWARD = ("on_input", "around_model", "before_model", "before_tool")
+TYPED_SUBJECTS = ("text", "request", "reply", "call")  # a replacement of these has their type
 MODEL_POINTS = frozenset({"around_model", "before_model", "after_model"})
 
 # Each is paired with its run's replay, since a run that a hook starts inherits this and must still be guarded.
 _running: ContextVar[tuple[tuple[HookMethod, Replay], ...]] = ContextVar("running_hooks", default=())
+
+
+class ActiveHooks(dict[str, list[HookMethod]]):
+    """Those that one agent calls, by their point.
+
+    Attributes:
+        with_outer: These and its parents' `on_output`, which is what an agent that it reaches inherits.
+        runs_inside_asks: Whether any code of the user's does.
+    """
+
+    def __init__(
+        self,
+        agent: BuiltAgent,
+        outer: Hooks,
+        parents: "ActiveHooks | None",
+        replay: Replay,
+        call_in_time: Callable[[Callable[[], Any]], Awaitable[Any]],
+    ) -> None:
+        self.with_outer: Hooks = nested(outer, agent.hooks)
+        super().__init__(self.with_outer if parents is None else _for_sub_agent(self.with_outer, parents.with_outer))
+        self.runs_inside_asks = agent.replaces_standing_hook or not MODEL_POINTS.isdisjoint(self)
+        self._replay = replay
+        self._call_in_time = call_in_time
+
+    async def apply(self, point: str, *values: Any) -> Any:
+        """Pass the first value through the hooks at this point."""
+        arguments = dict(zip(HOOK_ARGUMENTS[point], values, strict=True))
+        subject = HOOK_ARGUMENTS[point][0]
+        kind = type(values[0])
+        for hook in not_running(self.get(point, ()), self._replay):
+            marked = running(hook, self._replay) if point in MODEL_POINTS else nullcontext()
+            with blame(f'hook "{hook.name}"'), marked:
+                wanted = {name: arguments[name] for name in hook.wanted}
+                replacement = await self._call_in_time(partial(hook.method, **wanted))
+                if subject in TYPED_SUBJECTS and not isinstance(replacement, kind | None):
+                    raise TypeError(f"{point} must return a {kind.__name__} or None")
+            if replacement is not None:
+                arguments[subject] = replacement
+        return arguments[subject]
 
 
 @contextmanager
@@ -42,7 +85,7 @@ def nested(outer: Hooks, own: Hooks) -> Hooks:
     return hooks
 
 
-def for_sub_agent(hooks: Hooks, outer: Hooks) -> Hooks:
+def _for_sub_agent(hooks: Hooks, outer: Hooks) -> Hooks:
     """A sub-agent's answer is not the one that its parents' `on_output` guards."""
     if "on_output" not in outer:
         return hooks

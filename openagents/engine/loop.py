@@ -17,11 +17,11 @@ from openagents.engine.failures import as_stop
 from openagents.engine.handoff import hand_off, is_due, passes_on_open_calls
 from openagents.engine.output import settle_answer
 from openagents.engine.replay import since
-from openagents.engine.run import Run, failure
+from openagents.engine.run import AgentRun, failure
 from openagents.errors import HandedOff, OpenAgentsError, Pause, SessionError
 
 
-async def live(run: Run) -> Any:
+async def live(run: AgentRun) -> Any:
     """Run an agent to its output, or raise `Pause`. A sub-agent's ending is recorded by its caller."""
     journal, replay, context, is_outermost = run.journal, run.replay, run.context, not run.key
     started = time.perf_counter()
@@ -73,7 +73,7 @@ async def live(run: Run) -> Any:
     return output
 
 
-async def steps(run: Run) -> Any:
+async def steps(run: AgentRun) -> Any:
     """Do what the pattern says until it answers. One deadline moves, since it may yield inside scopes of its own."""
     pattern, timeout = run.agent.pattern, run.setup.limits.step_timeout_ms / 1000
     actions = Steps(pattern.name, pattern.methods["react"], run.context, call)

@@ -12,10 +12,12 @@ from zlib import crc32
 
 from openagents.concurrency.threads import blame
 from openagents.context import History, as_messages
-from openagents.engine.replay import Scope, since
-from openagents.engine.run import Run, failure
+from openagents.engine.replay import since
+from openagents.engine.run import AgentRun, failure
+from openagents.engine.scope import Scope
 from openagents.errors import ConfigError, LimitExceeded, OpenAgentsError, PluginError, StoreError
-from openagents.journal.records import LABELS, Inject, Result, as_text, through_json
+from openagents.journal.records import LABELS, Inject, Result
+from openagents.journal.values import as_text, through_json
 from openagents.messages import Message, ToolCall, Turn
 
 WITH_INPUT = ("recalled", "with_input")
@@ -24,7 +26,7 @@ EMPTY: tuple[Any, ...] = (None, "", [], {})
 ASIDE = "aside"
 
 
-async def inject(run: Run) -> None:
+async def inject(run: AgentRun) -> None:
     context = run.context
     [effect] = await run.scope.effects((LABELS["memory"], None))
 
@@ -44,14 +46,14 @@ async def inject(run: Run) -> None:
             context.memory_view["history"] = [x for part in record.history for x in await _resolved(run, *part)]
 
 
-async def writeback(run: Run, output: Any) -> None:
+async def writeback(run: AgentRun, output: Any) -> None:
     await _each(run, "writeback", f"{run.key}/writeback", output=output)
 
 
 class ViewWatch:
     """Sees what a tool changes in `memory_view`, since a resume does not run the tool again."""
 
-    def __init__(self, run: Run) -> None:
+    def __init__(self, run: AgentRun) -> None:
         self._run, self._before = run, self._marks(run.context.memory_view)
 
     @staticmethod
@@ -75,7 +77,7 @@ class ViewWatch:
         return change
 
 
-async def apply_view(run: Run, change: dict[str, Any]) -> None:
+async def apply_view(run: AgentRun, change: dict[str, Any]) -> None:
     view = run.context.memory_view
     view.update(deepcopy(change["set"]))
     for key in change["removed"]:
@@ -98,7 +100,7 @@ class Shown(NamedTuple):
         return self.stored is not None and self.stored.status == "closed"
 
 
-def conversation(run: Run, extra: list[Message]) -> list[Shown]:
+def conversation(run: AgentRun, extra: list[Message]) -> list[Shown]:
     """The turns that the memories chose, the caller's own history, and last the run's own messages."""
     context, turns = run.context, []
     if items := [*(_history(context.memory_view) or ()), *(x for x in run.begin.history if x.role != "system")]:
@@ -155,14 +157,14 @@ def with_note(message: Message, note: str) -> Message:
     return replace(message, text=f"{note}{END_OF_NOTES}{message.text}") if note else message
 
 
-def notes(run: Run) -> list[str]:
+def notes(run: AgentRun) -> list[str]:
     """What joins the system message."""
     view = run.context.memory_view
     keys = [key for key in view if key not in WITH_INPUT and (key != "history" or _history(view) is None)]
     return [message.text for message in run.begin.history if message.role == "system"] + _labelled(view, keys)
 
 
-def _input_note(run: Run) -> str:
+def _input_note(run: AgentRun) -> str:
     """What changes every turn would spoil the server's cache in the system message."""
     notes = _labelled(run.context.memory_view, WITH_INPUT)
     if calls := ", ".join(f"{call.tool}({as_text(call.params):.300})" for call in run.begin.undone):
@@ -207,7 +209,7 @@ def _whole_turns(items: Sequence[Any]) -> list[tuple[Any, list[Message]]]:
     return turns
 
 
-async def _kept_turns(run: Run) -> list[Turn]:
+async def _kept_turns(run: AgentRun) -> list[Turn]:
     """The whole history as the latest compaction left it. What that dropped or cut is not read."""
     history, trim = run.context.history, run.opening_trim
     if trim is None or run.setup.limits.compaction == "off":
@@ -220,7 +222,7 @@ async def _kept_turns(run: Run) -> list[Turn]:
     return [turns[number] for number in range(trim.first_turn, len(history))]
 
 
-async def _each(run: Run, method: str, key: str, **fields: Any) -> None:
+async def _each(run: AgentRun, method: str, key: str, **fields: Any) -> None:
     for index, (memory, on_error) in enumerate(run.agent.memories):
         if method not in memory.methods:
             continue
@@ -243,7 +245,7 @@ async def _each(run: Run, method: str, key: str, **fields: Any) -> None:
             run.emit("memory.injected" if method == "inject" else "memory.written", data)
 
 
-async def _accept(run: Run, returned: object) -> None:
+async def _accept(run: AgentRun, returned: object) -> None:
     view = run.context.memory_view
     if isinstance(returned, Mapping):
         view.update(returned)
@@ -257,7 +259,7 @@ async def _accept(run: Run, returned: object) -> None:
         raise TypeError(f'memory_view["history"]: {error}') from None
 
 
-def _as_parts(run: Run, history: Sequence[Any]) -> list[list[Any]]:
+def _as_parts(run: AgentRun, history: Sequence[Any]) -> list[list[Any]]:
     if run.trimmed_turns and [*map(id, history)] == [id(x) for _, x in sorted(run.trimmed_turns.items())]:
         return [["kept", min(run.trimmed_turns), len(run.context.history)]]
     return _by_reference(history, run.journal.loaded)
@@ -287,7 +289,7 @@ def _by_reference(history: Sequence[Any], loaded: dict[int, Turn]) -> list[list[
     return parts
 
 
-async def _resolved(run: Run, form: str, value: Any, stop: int = 0) -> Sequence[Any]:
+async def _resolved(run: AgentRun, form: str, value: Any, stop: int = 0) -> Sequence[Any]:
     if form == "kept":
         return await _kept_turns(run)
     if form in ("turns", "messages"):

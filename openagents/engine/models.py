@@ -13,7 +13,7 @@ from openagents.config.models import Prices
 from openagents.config.prices import listing
 from openagents.engine.replay import since
 from openagents.engine.reshaping import reshaped
-from openagents.engine.run import Run, failure
+from openagents.engine.run import AgentRun, failure
 from openagents.engine.shaping import models_for, release, unpriced
 from openagents.engine.speech import Speech
 from openagents.errors import OpenAgentsError, ProviderError, describe, public_text, sole
@@ -61,7 +61,7 @@ class Exchange:
     `first` is the model that the ask was meant for.
     """
 
-    def __init__(self, run: Run, key: str, parent_span: str, live: tuple[str, ...]) -> None:
+    def __init__(self, run: AgentRun, key: str, parent_span: str, live: tuple[str, ...]) -> None:
         self.run = run
         self.key = key
         self.parent_span = parent_span

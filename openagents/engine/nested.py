@@ -12,10 +12,11 @@ from openagents.engine.ask import ask
 from openagents.engine.dispatch import call_tool
 from openagents.engine.handoff import note_transfer
 from openagents.engine.loop import live
-from openagents.engine.replay import Scope
-from openagents.engine.run import Run
+from openagents.engine.run import AgentRun
+from openagents.engine.scope import Scope
 from openagents.errors import ConfigError, LimitExceeded, Pause, suggest
-from openagents.journal.records import LABELS, Answer, Once, SubAgent, through_json
+from openagents.journal.records import LABELS, Answer, Once, SubAgent
+from openagents.journal.values import through_json
 from openagents.messages import Message
 
 MAX_AGENT_DEPTH = 16
@@ -47,7 +48,7 @@ async def patched(context: Context, name: str) -> bool:
 
 
 async def run_agent(context: Context, agent: Any, input_text: str) -> Any:
-    run: Run = context._run
+    run: AgentRun = context._run
     scope: Scope = context._current_scope()
     if isinstance(agent, str) and agent not in run.agent.peers:
         raise ConfigError(f'There is no agent "{agent}". {suggest(agent, run.agent.peers)}')
@@ -58,9 +59,9 @@ async def run_agent(context: Context, agent: Any, input_text: str) -> Any:
     begin = replace(
         run.begin, message=Message("user", input_text), history=(), undone=(), output_schema=built.config.output_schema
     )
-    setup = run.setup.for_agent(built, built.config.runtime, run.all_hooks)
+    setup = run.setup.for_agent(built, built.config.runtime, run.hooks.with_outer)
     child, is_new = (
-        Run(built, setup, run.job, begin, run.replay, run.bus, ENGINE, effect, (run, scope)),
+        AgentRun(built, setup, run.job, begin, run.replay, run.bus, ENGINE, effect, (run, scope)),
         not effect.outcome,
     )
 

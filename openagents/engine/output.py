@@ -3,13 +3,14 @@
 from typing import Any
 
 from openagents.context import as_messages
-from openagents.engine.run import Run
+from openagents.engine.run import AgentRun
 from openagents.errors import OutputError
-from openagents.journal.records import Void, as_text, through_json
+from openagents.journal.records import Void
+from openagents.journal.values import as_text, through_json
 from openagents.messages import Message, unsaid
 
 
-async def settle_answer(run: Run, content: Any) -> Any:
+async def settle_answer(run: AgentRun, content: Any) -> Any:
     _refuse_incomplete(run, content)
     try:
         checked = _checked(run, content)
@@ -17,7 +18,7 @@ async def settle_answer(run: Run, content: Any) -> Any:
         output = checked
         if "on_output" in run.hooks:
             before = _as_text(run, checked)  # a hook may edit it in place
-            output = await run.hook("on_output", checked, run.context)
+            output = await run.hooks.apply("on_output", checked, run.context)
             if (after := _as_text(run, output)) != before:
                 text = after
     except (ValueError, RecursionError) as fault:
@@ -40,7 +41,7 @@ async def settle_answer(run: Run, content: Any) -> Any:
     return output
 
 
-def _checked(run: Run, content: Any) -> Any:
+def _checked(run: AgentRun, content: Any) -> Any:
     if run.output is None:
         return content
     ask = run.last_ask
@@ -49,11 +50,11 @@ def _checked(run: Run, content: Any) -> Any:
     return run.output.parse(content)
 
 
-def _as_text(run: Run, value: Any) -> str:
+def _as_text(run: AgentRun, value: Any) -> str:
     return run.output.as_text(value) if run.output else as_text(through_json(value))
 
 
-def _refuse_incomplete(run: Run, content: Any) -> None:
+def _refuse_incomplete(run: AgentRun, content: Any) -> None:
     if run.last_ask is None or (reply := run.last_ask.reply).complete:
         return
     if content is None or (isinstance(content, str) and content.strip() == reply.text.strip()):

@@ -3,7 +3,7 @@
 import re
 
 from openagents.errors import ProviderError
-from openagents.journal.records import as_text
+from openagents.journal.values import as_text
 from openagents.messages import Request
 
 STATUSES = (400, 413, 415, 422)

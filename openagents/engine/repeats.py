@@ -6,7 +6,8 @@ from typing import NamedTuple
 
 from openagents.config.arguments import as_shown
 from openagents.journal.doubts import Doubts
-from openagents.journal.records import Doubt, as_text, asked_as
+from openagents.journal.records import Doubt, asked_as
+from openagents.journal.values import as_text
 from openagents.messages import ToolCall
 from openagents.protocols import Tool
 

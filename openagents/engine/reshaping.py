@@ -5,8 +5,7 @@ from collections.abc import Collection, Iterator
 from dataclasses import replace
 from typing import Any
 
-from openagents.engine.replay import digest
-from openagents.journal.records import as_text
+from openagents.journal.values import as_text, digest
 from openagents.messages import Message, Request, ToolSpec
 
 PLAIN_KEY = re.compile(r"[a-zA-Z0-9_.-]{1,64}")

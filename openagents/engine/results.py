@@ -15,7 +15,8 @@ from typing import Any
 from pydantic import BaseModel
 
 from openagents.concurrency.figures import note_returned
-from openagents.journal.records import MAX_DEPTH, Result, as_text, through_json
+from openagents.journal.records import Result
+from openagents.journal.values import MAX_DEPTH, as_text, through_json
 from openagents.messages import Attachment, ToolCall
 from openagents.tables import is_series, is_table, towards_json
 

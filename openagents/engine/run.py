@@ -1,10 +1,9 @@
-"""One agent at work: what it uses, what it has spent, and how it calls hooks and tells observers."""
+"""One agent at work: what it uses, and what it has spent."""
 
 import time
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
-from functools import partial
 from types import MappingProxyType, SimpleNamespace
 from typing import Any, Literal, NoReturn
 
@@ -13,14 +12,17 @@ import anyio
 from openagents.concurrency.bus import EventBus
 from openagents.concurrency.figures import forget_figures
 from openagents.concurrency.threads import blame, call
-from openagents.config.build import HOOK_ARGUMENTS, BuiltAgent, Hooks, Model
+from openagents.config.build import BuiltAgent, Hooks, Model
 from openagents.config.models import Limits
 from openagents.context import Context, Engine, History
-from openagents.engine import hooks, shaping
-from openagents.engine.replay import Replay, Scope, digest
+from openagents.engine import shaping
+from openagents.engine.hooks import ActiveHooks
+from openagents.engine.replay import Replay
+from openagents.engine.scope import Scope
 from openagents.errors import ConfigError, LimitExceeded, public_text, sole
 from openagents.events import Event, EventData, EventName
-from openagents.journal.records import Ask, Begin, Effect, Entry, Steer, Trim, through_json
+from openagents.journal.records import Ask, Begin, Effect, Entry, Steer, Trim
+from openagents.journal.values import digest, through_json
 from openagents.messages import Message, ToolCall, Turn, Usage, well_formed
 from openagents.outputs import output_type
 from openagents.protocols import Job, Tool
@@ -52,15 +54,13 @@ class Setup:
         return Setup(agent.config.id, models, limits, self.given_models, [], self.addressed, outer_hooks)
 
 
-class Run:
-    """A sub-agent has a `Run` of its own, with a `parent`, and shares its journal and its replay.
+class AgentRun:
+    """A sub-agent has an `AgentRun` of its own, with a `parent`, and shares its journal and its replay.
 
     Attributes:
         key: That of the sub-agent's effect; empty for the run itself.
         lineage: The runs from the outermost to this one. What this one spends, they all do.
         steering: Messages that are yet to join the conversation; `steered` are those that have.
-        hooks: Those that it calls; `all_hooks` also has its parents' `on_output`.
-        has_model_hooks: Whether a hook of the user's runs inside its asks.
         schemas: By name, the parameters of the tools that its pattern has offered on its own account.
         next_agent: The one that a transfer has chosen, until the run is handed to it.
         holder_id: The agent that events name. In a resume it is ahead of `agent`, which replays the handoffs.
@@ -82,7 +82,7 @@ class Run:
         bus: EventBus,
         engine: Engine,
         effect: Effect | None = None,
-        parent: "tuple[Run, Scope] | None" = None,
+        parent: "tuple[AgentRun, Scope] | None" = None,
     ) -> None:
         key = effect.key if effect else ""
         wanted = (None if effect else job.output_type) or begin.output_schema
@@ -102,7 +102,7 @@ class Run:
         self.is_shutting_down: Callable[[], bool] = lambda: False
         self.next_agent: BuiltAgent | None = None
         self.holder_id = replay.log.agent_id if replay.log and not effect else setup.agent_id
-        self.lineage: list[Run] = [*(parent[0].lineage if parent else ()), self]
+        self.lineage: list[AgentRun] = [*(parent[0].lineage if parent else ()), self]
         self.has_cost_limit: bool = setup.limits.max_cost is not None or bool(parent and parent[0].has_cost_limit)
         self.take_hooks()
         self.parent_span = parent[1].span if parent else None
@@ -145,10 +145,10 @@ class Run:
             self.context.user = MappingProxyType({key: job.metadata[key] for key in user_keys if key in job.metadata})
 
     def take_hooks(self) -> None:
-        self.hooks = self.all_hooks = hooks.nested(self.setup.outer_hooks, self.agent.hooks)
-        if self.key:
-            self.hooks = hooks.for_sub_agent(self.all_hooks, self.lineage[-2].all_hooks)
-        self.has_model_hooks = self.agent.replaces_standing_hook or not hooks.MODEL_POINTS.isdisjoint(self.hooks)
+        parents = self.lineage[-2].hooks if self.key else None
+        self.hooks: ActiveHooks = ActiveHooks(
+            self.agent, self.setup.outer_hooks, parents, self.replay, self.call_in_time
+        )
 
     async def finish_setup(self) -> None:
         """The tools and instructions, which are asked for anew in each attempt."""
@@ -233,23 +233,6 @@ class Run:
 
     def around(self, event: Event | None) -> AbstractContextManager[None]:
         return self.bus.around(event) if event and self.bus.surrounders else nullcontext()
-
-    async def hook(self, point: str, *values: Any) -> Any:
-        """Pass the first value through the hooks at this point."""
-        arguments = dict(zip(HOOK_ARGUMENTS[point], values, strict=True))
-        subject = HOOK_ARGUMENTS[point][0]
-        for hook in hooks.not_running(self.hooks.get(point, ()), self.replay):
-            marked = hooks.running(hook, self.replay) if point in hooks.MODEL_POINTS else nullcontext()
-            with blame(f'hook "{hook.name}"'), marked:
-                wanted = {name: arguments[name] for name in hook.wanted}
-                replacement = await self.call_in_time(partial(hook.method, **wanted))
-                if subject in ("text", "request", "reply", "call") and not isinstance(
-                    replacement, type(values[0]) | None
-                ):
-                    raise TypeError(f"{point} must return a {type(values[0]).__name__} or None")
-            if replacement is not None:
-                arguments[subject] = replacement
-        return arguments[subject]
 
     async def call_in_time(self, function: Callable[..., Any], *args: Any) -> Any:
         with anyio.move_on_after(self.setup.limits.step_timeout_ms / 1000):

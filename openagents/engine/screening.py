@@ -9,19 +9,22 @@ from openagents.concurrency.bus import EventBus
 from openagents.config.build import BuiltAgent
 from openagents.context import History
 from openagents.engine.nested import ENGINE
-from openagents.engine.replay import Replay, Scope, State
-from openagents.engine.run import Run, Setup
+from openagents.engine.replay import Replay
+from openagents.engine.run import AgentRun, Setup
+from openagents.engine.scope import Scope
+from openagents.engine.state import State
 from openagents.engine.tools import why_withheld
 from openagents.errors import OpenAgentsError, ToolError
 from openagents.journal.doubts import Doubts
 from openagents.journal.reader import RunLog
-from openagents.journal.records import Ask, Begin, Spent, through_json
+from openagents.journal.records import Ask, Begin, Spent
+from openagents.journal.values import through_json
 from openagents.journal.writer import Journal
 from openagents.messages import Message, ToolCall
 from openagents.protocols import Job
 
 
-async def screen_settlements(run: Run) -> None:
+async def screen_settlements(run: AgentRun) -> None:
     doubts = run.replay.doubts
     settled = [doubt for doubt in doubts.by_id.values() if doubt.answer]
     if settled and ("after_tool" in run.hooks or "on_tool_error" in run.hooks):
@@ -43,7 +46,7 @@ class Screen:
         replay = Replay(self._journal, State(state.value), None, Doubts(nonce=begin.nonce))
         replay.may_act = False
         unheard = replace(job, listener=None)
-        self._run = Run(agent, replace(setup, tools={}), unheard, begin, replay, EventBus(1), ENGINE)
+        self._run = AgentRun(agent, replace(setup, tools={}), unheard, begin, replay, EventBus(1), ENGINE)
         self._run.context.session_id, self._run.context.history = job.session_id, history
         self._scope = Scope(replay, "/on_input", "tool", "", can_pause=False)
 
@@ -51,7 +54,7 @@ class Screen:
         """What the hooks let through. Raises `Refused`."""
         context = self._run.context_for(self._scope, input_text=text, idempotency_key=None)
         context.messages = [Message("user", text)]
-        return str(await self._run.hook("on_input", text, context))
+        return str(await self._run.hooks.apply("on_input", text, context))
 
     async def messages(self, messages: Sequence[Message]) -> list[Message]:
         return [replace(x, text=await self.text(x.text)) if x.role == "user" else x for x in messages]
@@ -59,12 +62,13 @@ class Screen:
     async def answer(self, call: ToolCall, answer: dict[str, Any]) -> dict[str, Any]:
         """A settlement as the model may read it, once it has passed the hooks that the call's own outcome would."""
         context = self._run.context_for(self._scope)
+        hooks = self._run.hooks
         kind = "error" if "error" in answer else "result"
         try:
             if kind == "error":
-                error = ToolError(answer["error"])
-                return {kind: str(await self._run.hook("on_tool_error", answer["error"], error, call, context))}
-            return {kind: through_json(await self._run.hook("after_tool", deepcopy(answer["result"]), call, context))}
+                shown = await hooks.apply("on_tool_error", answer["error"], ToolError(answer["error"]), call, context)
+                return {kind: str(shown)}
+            return {kind: through_json(await hooks.apply("after_tool", deepcopy(answer["result"]), call, context))}
         except OpenAgentsError as fault:
             return {kind: f"It is withheld. {why_withheld(fault)}"}
 

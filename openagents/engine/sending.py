@@ -18,12 +18,13 @@ from openagents.context import Context, as_messages
 from openagents.engine import hooks, memory
 from openagents.engine.fitting import joined, with_system
 from openagents.engine.models import Exchange, Outgoing, Receipt, names_of
-from openagents.engine.replay import Scope, digest
-from openagents.engine.run import Run, failure
+from openagents.engine.run import AgentRun, failure
+from openagents.engine.scope import Scope
 from openagents.engine.windowed import within_window
 from openagents.errors import PluginError, ProviderError, public_text
 from openagents.events import EventData
-from openagents.journal.records import Sent, canonical
+from openagents.journal.records import Sent
+from openagents.journal.values import canonical, digest
 from openagents.messages import Message, Reply, Request, ToolSpec, well_formed
 from openagents.outputs import OutputType
 
@@ -52,7 +53,7 @@ class Sender:
     expects_words: bool
     fold: Fold | None = None
     is_summary: bool = False
-    run: Run = field(init=False)
+    run: AgentRun = field(init=False)
     stages: list[Stage] = field(init=False)
     system: str = field(init=False)
     turns: list[memory.Shown] = field(init=False)
@@ -100,7 +101,7 @@ class Sender:
         run = self.run
         request = Request(well_formed(given.messages), given.tools, given.output_schema, given.options)
         if "before_model" in run.hooks:
-            request = await run.hook("before_model", _editable(request), self.context)
+            request = await run.hooks.apply("before_model", _editable(request), self.context)
             request.messages = well_formed(as_messages(request.messages))
 
         # Notes and summaries have records of their own. A pattern's own system message may quote a draft.
@@ -133,7 +134,7 @@ class Sender:
         reasoning = reply.reasoning
         if "after_model" in self.run.hooks:  # or the current scope is the pattern's own
             self.context._current_scope().latest_reply = reply
-        reviewed: Reply = replace(await self.run.hook("after_model", reply, self.context), output=None)
+        reviewed: Reply = replace(await self.run.hooks.apply("after_model", reply, self.context), output=None)
         if (reviewed.text, reviewed.reasoning) != (text, reasoning):  # these may hold what the hook took out
             reviewed.native = None
             if reviewed.reasoning == reasoning:
@@ -243,10 +244,10 @@ class CheckedLink(Link):
                 await ended.wait()
 
 
-def _stages(run: Run) -> list[Stage]:
+def _stages(run: AgentRun) -> list[Stage]:
     fallback = run.agent.standing_hooks["fallback"]
     retry = run.agent.standing_hooks["retry"]
-    if not run.has_model_hooks:
+    if not run.hooks.runs_inside_asks:
         return [fallback.method, within_window, retry.method]
     outer = hooks.not_running([*run.hooks.get("around_model", ()), fallback], run.replay)
     inner = hooks.not_running([retry], run.replay)

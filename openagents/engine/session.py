@@ -11,14 +11,15 @@ from openagents.engine.beginning import Forget, is_retry, new_run
 from openagents.engine.decisions import new_decisions, with_implied
 from openagents.engine.handoff import reachable
 from openagents.engine.nested import ENGINE
-from openagents.engine.run import Run
+from openagents.engine.run import AgentRun
 from openagents.engine.setting_up import prepared_in, set_up, with_trim
 from openagents.engine.unfinished import last_run, replay_of
 from openagents.errors import ConfigError, NoSuchSession, ReplayError, SessionError
 from openagents.events import Event
 from openagents.host import Host
 from openagents.journal.reader import RunLog, parse
-from openagents.journal.records import FORMAT, End, Metadata, Pending, as_text
+from openagents.journal.records import FORMAT, End, Metadata, Pending
+from openagents.journal.values import as_text
 from openagents.journal.writer import Journal
 from openagents.outputs import stored_output
 from openagents.protocols import Job
@@ -27,7 +28,7 @@ from openagents.records import RunResult
 
 async def open_run(
     journal: Journal, job: Job, host: Host, agents: dict[str, BuiltAgent], bus: EventBus, forget: Forget | None = None
-) -> Run | RunResult[Any]:
+) -> AgentRun | RunResult[Any]:
     """The run, ready to live; or its result, if it has one already. What cannot work fails before any write."""
     if job.owner and not await journal.belongs_to(job.owner, job.is_user):
         raise NoSuchSession(job.session_id)
@@ -61,10 +62,10 @@ async def open_run(
     replay.new_decisions = decisions = with_implied(decisions, log, replay.doubts)
     replay.decisions |= {decision.call_id: decision for decision in decisions}
     replay.unchecked = {each.call_id for each in decisions if log.gated[each.call_id].key in replay.expected}
-    return await with_trim(Run(agent, setup, job, begin, replay, bus, ENGINE))
+    return await with_trim(AgentRun(agent, setup, job, begin, replay, bus, ENGINE))
 
 
-def begin_resuming(run: Run, log: RunLog) -> None:
+def begin_resuming(run: AgentRun, log: RunLog) -> None:
     """What only an attempt that will really run needs."""
     if run.begin.with_deps and run.job.deps is None:
         raise SessionError(

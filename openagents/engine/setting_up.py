@@ -5,7 +5,7 @@ from dataclasses import replace
 from openagents.config.build import BuiltAgent, Hooks, handed_to
 from openagents.engine import hooks, shaping
 from openagents.engine.fitting import drop_old_guesses
-from openagents.engine.run import Run, Setup
+from openagents.engine.run import AgentRun, Setup
 from openagents.errors import ConfigError
 from openagents.host import Host
 from openagents.journal.reader import parse
@@ -45,7 +45,7 @@ def outer_hooks(addressed: BuiltAgent, before: Boundary) -> Hooks:
     return outer
 
 
-async def with_trim(run: Run) -> Run:
+async def with_trim(run: AgentRun) -> AgentRun:
     """A run starts from the session's latest compaction, unless it has made one of its own."""
     if run.begin.trim_turn is not None:
         records = await run.journal.read(run.begin.trim_turn, kind=Trim.kind)

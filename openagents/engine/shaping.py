@@ -17,7 +17,7 @@ from openagents.config.prices import NEEDS_PRICES
 from openagents.context import Context
 from openagents.errors import ConfigError, PluginError, SessionError, public_text
 from openagents.host import Host
-from openagents.journal.records import through_json
+from openagents.journal.values import through_json
 from openagents.messages import ToolSpec
 from openagents.protocols import Job, Tool
 from openagents.signatures import explain

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from functools import partial
 
 from openagents.concurrency.threads import on_this_loop
-from openagents.engine.run import Run
+from openagents.engine.run import AgentRun
 from openagents.engine.written_calls import may_become_call
 from openagents.errors import PluginError, ProviderError
 from openagents.events import EventName
@@ -31,7 +31,7 @@ class Speech:
         failure: That of a request which they had partly heard. No request may follow it.
     """
 
-    def __init__(self, run: Run, key: str, parent_span: str, live: tuple[str, ...]) -> None:
+    def __init__(self, run: AgentRun, key: str, parent_span: str, live: tuple[str, ...]) -> None:
         self.said: list[str] = []
         self.failure: ProviderError | None = None
         self._run = run

@@ -5,7 +5,7 @@ To make them anew in every turn would cost refused requests, summaries and the s
 
 from dataclasses import dataclass, replace
 
-from openagents.engine.run import Run
+from openagents.engine.run import AgentRun
 from openagents.journal.records import Trim
 
 MAX_CONVERSATIONS = 256
@@ -29,7 +29,7 @@ class Standby:
 class Slot:
     """The place of one conversation's standby for one model. A rewind leaves it behind, as turns are renumbered."""
 
-    def __init__(self, run: Run, name: str) -> None:
+    def __init__(self, run: AgentRun, name: str) -> None:
         begin = run.begin
         is_sessions = bool(run.journal.session_id) and not run.key
         owner = (run.journal.session_id, begin.session_nonce, str(begin.dropped)) if is_sessions else begin.nonce

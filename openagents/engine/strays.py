@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from openagents.engine.run import Run
+from openagents.engine.run import AgentRun
 from openagents.journal.records import Ask
 from openagents.messages import ToolCall
 
@@ -27,7 +27,7 @@ class Folded(str):
         return replace(call, tool=name)
 
 
-def note_strays(run: Run, ask: Ask) -> list[ToolCall]:
+def note_strays(run: AgentRun, ask: Ask) -> list[ToolCall]:
     """The reply's calls, with those marked that its request did not offer."""
     calls = [replace(each) for each in ask.reply.tool_calls]
     for each in calls:
@@ -44,7 +44,7 @@ def note_strays(run: Run, ask: Ask) -> list[ToolCall]:
     return calls
 
 
-def name_if_stray(run: Run, call: ToolCall, open_call: ToolCall | None) -> str:
+def name_if_stray(run: AgentRun, call: ToolCall, open_call: ToolCall | None) -> str:
     """The call's tool, marked if the call is a copy of a stray one, which then counts as passed on."""
     ids = call.id, open_call and open_call.id
     for stray in run.stray_calls:

@@ -23,14 +23,16 @@ from openagents.engine.decisions import not_allowed
 from openagents.engine.handoff import note_transfer
 from openagents.engine.memory import ViewWatch, apply_view
 from openagents.engine.repeats import Repeat, lent_seed, repeat_in
-from openagents.engine.replay import Scope, since
+from openagents.engine.replay import since
 from openagents.engine.results import as_result
-from openagents.engine.run import Run, failure
+from openagents.engine.run import AgentRun, failure
+from openagents.engine.scope import Scope
 from openagents.engine.strays import Unoffered
 from openagents.errors import OpenAgentsError, Pause, Refused, ToolError, describe, sole, suggest
 from openagents.events import Event, EventData, EventName
 from openagents.journal.reader import UNKNOWN
-from openagents.journal.records import Decision, Effect, Pending, Result, Start, Void, through_json
+from openagents.journal.records import Decision, Effect, Pending, Result, Start, Void
+from openagents.journal.values import through_json
 from openagents.messages import Message, ToolCall, Usage
 from openagents.protocols import Tool
 from openagents.signatures import explain
@@ -57,7 +59,7 @@ class Call:
     streak: Streak
     reruns = False  # true of `answer_with`, whose code every replay enters again
 
-    def __init__(self, run: Run, scope: Scope, effect: Effect, call: ToolCall) -> None:
+    def __init__(self, run: AgentRun, scope: Scope, effect: Effect, call: ToolCall) -> None:
         self.run, self.scope, self.effect, self.call = run, scope, effect, call
         started = effect.get(Start)  # a hook may have chosen another tool
         self.tool = run.setup.tools.get(started.call.tool if started else call.tool)
@@ -207,7 +209,7 @@ class Call:
 
     async def _shown_error(self, text: str, exception: BaseException | None, context: Context) -> str:
         try:
-            return str(await self.run.hook("on_tool_error", text, exception, self.call, context))
+            return str(await self.run.hooks.apply("on_tool_error", text, exception, self.call, context))
         except OpenAgentsError as fault:
             return f"The call failed, and its error was withheld. {why_withheld(fault)}"
 
@@ -287,7 +289,7 @@ class Call:
 
     async def _pass_before_tool(self, context: Context) -> None:
         if "before_tool" in self.run.hooks:
-            changed = await self.run.hook("before_tool", deepcopy(self.call), context)
+            changed = await self.run.hooks.apply("before_tool", deepcopy(self.call), context)
             self.call = replace(self.call, tool=changed.tool, params=through_json(changed.params))
 
     def _validated(self, tool: Tool) -> dict[str, Any]:
@@ -356,7 +358,7 @@ class Call:
         """What hooks let through, as JSON and attachments."""
         if "after_tool" in self.run.hooks:
             try:
-                value = await self.run.hook("after_tool", value, self.call, context)
+                value = await self.run.hooks.apply("after_tool", value, self.call, context)
             except OpenAgentsError as error:
                 why = why_withheld(error)
                 raise ToolError(f"The tool ran, but its result was withheld. {why}", outcome="withheld") from error

@@ -3,7 +3,8 @@
 from dataclasses import replace
 
 from openagents.concurrency.bus import EventBus
-from openagents.engine.replay import Replay, State
+from openagents.engine.replay import Replay
+from openagents.engine.state import State
 from openagents.errors import StoreError
 from openagents.journal import narrator
 from openagents.journal.doubts import Doubts

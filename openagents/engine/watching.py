@@ -9,7 +9,7 @@ from openagents.journal.records import Effect, Sent
 
 if TYPE_CHECKING:
     from openagents.engine.replay import Replay
-    from openagents.engine.run import Run
+    from openagents.engine.run import AgentRun
 
 _current: ContextVar["Watch"] = ContextVar("watch")
 
@@ -31,10 +31,10 @@ class Watch:
     async def before_effect(self, replay: "Replay", effect: Effect, live: Callable[[], Awaitable[Any]]) -> None:
         """Comes before the effect is served from the journal, or done by `live`."""
 
-    def before_ask(self, run: "Run", key: str) -> None:
+    def before_ask(self, run: "AgentRun", key: str) -> None:
         """Comes before an ask makes its first request."""
 
-    async def before_request(self, run: "Run", sent: Sent) -> None:
+    async def before_request(self, run: "AgentRun", sent: Sent) -> None:
         run.journal.add(sent)
 
 

@@ -11,7 +11,8 @@ from typing import Any, NamedTuple
 from zlib import crc32
 
 from openagents.engine.memory import Shown, with_note
-from openagents.journal.records import Kept, Sample, Trim, as_text
+from openagents.journal.records import Kept, Sample, Trim
+from openagents.journal.values import as_text
 from openagents.messages import Message, Request, ToolSpec
 
 MESSAGE_BYTES, ATTACHMENT_BYTES, BYTES_PER_TOKEN = 16, 6000, 4

@@ -16,12 +16,10 @@ from openagents.journal.records import (
     Rewind,
     Start,
     Stop,
-    as_text,
-    canonical,
-    through_json,
 )
 from openagents.journal.store import StoreWrapper
 from openagents.journal.summary import READ_KINDS, Query, Summary
+from openagents.journal.values import as_text, canonical, through_json
 from openagents.journal.writer import encode
 
 __all__ = [

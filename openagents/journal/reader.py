@@ -40,8 +40,8 @@ from openagents.journal.records import (
     Stop,
     Trim,
     Void,
-    as_text,
 )
+from openagents.journal.values import as_text
 from openagents.messages import Message, ToolCall, Turn, Usage, well_formed
 from openagents.records import Record
 

@@ -1,25 +1,18 @@
-"""A type for each kind of record, and the JSON values that records hold. docs/sessions.md gives the format."""
+"""A type for each kind of record. A record's JSON has the fields that differ from their defaults."""
 
-import json
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
-from decimal import Decimal
-from functools import cache
 from typing import Any, ClassVar, Literal, TypeVar
-
-from pydantic_core import to_jsonable_python
 
 from openagents.errors import Outcome
 from openagents.events import EventData, EventName
+from openagents.journal.values import as_text
 from openagents.messages import Approver, Attachment, Message, Reply, ToolCall, ToolSpec, Turn, Usage
-from openagents.tables import in_full, towards_json
 
 FORMAT = 3
 CIPHERTEXT = "encrypted"  # the first field of what an encrypting store keeps
 ENCRYPTED_PREFIX = f'{{"{CIPHERTEXT}": "'
-MAX_DEPTH = 200
 MAX_BRIEFINGS = 16
-MAX_INT_BITS = 14_000  # Python reads no longer integer back from JSON
 # Stored keys hash an effect's label, so these must never change.
 LABELS = {
     "model": "a model call",
@@ -29,77 +22,8 @@ LABELS = {
     "once": 'once("{}")',
     "handoff": 'the handoff to "{}"',
 }
-# They hash these fields of its arguments too, so a new field of a message must stay out.
-HASHED_FIELDS: dict[type, tuple[str, ...]] = {
-    Message: ("role", "text", "tool_calls", "attachments", "call_id", "is_error", "reasoning", "origin", "native"),
-    ToolCall: ("tool", "params", "id", "provider_id", "malformed"),
-    Attachment: ("media_type", "data", "url", "name"),
-    Reply: ("text", "tool_calls", "finish_reason", "usage", "reasoning", "origin", "native", "output"),
-    Usage: (
-        "input_tokens",
-        "output_tokens",
-        "cached_tokens",
-        "cache_write_tokens",
-        "reasoning_tokens",
-        "total_tokens",
-        "model_calls",
-        "tool_calls",
-        "cost",
-    ),
-    Turn: ("input", "output", "messages", "run_id", "agent_id", "status"),
-}
-KEPT_EMPTY = ("tool", "malformed", "media_type")
 
 Announcement = tuple[EventName, EventData]
-
-
-def plain(value: Any) -> Any:
-    """One step towards JSON. Effect keys hash this form of messages, so it must never change."""
-    if names := HASHED_FIELDS.get(type(value)):
-        items = {name: getattr(value, name) for name in names}
-        return {name: x for name, x in items.items() if x or (x == "" and name in KEPT_EMPTY) or type(value) is Turn}
-    return to_jsonable_python(in_full(value), fallback=towards_json)
-
-
-def through_json(value: Any, depth: int = 0, step: Callable[[Any], Any] = plain) -> Any:
-    """The value as it will be read back from a journal. What JSON has no form for becomes its `str`."""
-    if value is None or type(value) in (str, float, bool):
-        return value
-    if isinstance(value, int):
-        return int(value) if value.bit_length() < MAX_INT_BITS else str(Decimal(value))
-    if depth > MAX_DEPTH:
-        raise ValueError(f"it nests more than {MAX_DEPTH} levels, or contains itself")
-    if isinstance(value, dict):
-        return {_key(key, step): through_json(item, depth + 1, step) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        return [through_json(item, depth + 1, step) for item in value]
-    if isinstance(value, str | float):
-        return json.loads(json.dumps(value))
-    return through_json(step(value), depth + 1, step)
-
-
-def _key(key: Any, step: Callable[[Any], Any]) -> str:
-    if type(key) is str:
-        return key
-    is_scalar = key is None or isinstance(key, str | int | float)
-    return str(*(json.loads(json.dumps({key: 0})) if is_scalar else step({key: 0})))
-
-
-def canonical(value: Any, step: Callable[[Any], Any] = plain) -> str:
-    return _encoder(step).encode(value)
-
-
-@cache
-def _encoder(step: Callable[[Any], Any]) -> json.JSONEncoder:
-    return json.JSONEncoder(separators=(",", ":"), default=step, sort_keys=True)
-
-
-_readable = json.JSONEncoder(ensure_ascii=False, default=plain).encode
-
-
-def as_text(value: Any) -> str:
-    """A JSON value as a model should read it."""
-    return value if isinstance(value, str) else _readable(value)
 
 
 @dataclass

@@ -7,19 +7,8 @@ from typing import Any
 from pydantic_core import to_jsonable_python
 
 from openagents.errors import Outcome
-from openagents.journal.records import (
-    HASHED_FIELDS,
-    Begin,
-    Boundary,
-    Decision,
-    Effect,
-    Result,
-    Start,
-    Stop,
-    SubAgent,
-    as_text,
-    plain,
-)
+from openagents.journal.records import Begin, Boundary, Decision, Effect, Result, Start, Stop, SubAgent
+from openagents.journal.values import HASHED_FIELDS, as_text, plain
 from openagents.messages import ToolCall
 
 

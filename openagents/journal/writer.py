@@ -40,10 +40,10 @@ from openagents.journal.records import (
     Snapshot,
     Stop,
     Trim,
-    plain,
 )
 from openagents.journal.store import SessionStore
 from openagents.journal.summary import Summary
+from openagents.journal.values import plain
 from openagents.messages import Message, Turn, Usage
 from openagents.records import Record
 

@@ -10,7 +10,8 @@ from openagents.engine.unfinished import unfinished_run
 from openagents.errors import ConfigError, NoSuchSession, SessionError, list_calls
 from openagents.journal.doubts import with_settlements
 from openagents.journal.reader import parse
-from openagents.journal.records import FORMAT, Amendment, Metadata, Settlement, canonical
+from openagents.journal.records import FORMAT, Amendment, Metadata, Settlement
+from openagents.journal.values import canonical
 from openagents.journal.writer import Journal
 from openagents.messages import ToolCall
 

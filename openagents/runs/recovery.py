@@ -3,7 +3,7 @@
 import logging
 
 from openagents.engine.failures import as_stop
-from openagents.engine.run import Run
+from openagents.engine.run import AgentRun
 from openagents.engine.unfinished import unfinished_run
 from openagents.errors import LimitExceeded, SessionError
 from openagents.journal.reader import RunLog
@@ -32,7 +32,7 @@ def log_not_recovered(session_id: str, error: Exception) -> None:
     logging.getLogger("openagents").log(level, "The run of session %r was not recovered: %s", session_id, error)
 
 
-async def begin_recovery(run: Run) -> None:
+async def begin_recovery(run: AgentRun) -> None:
     """Count this attempt before it does anything, since what it does may kill the process again."""
     fruitless = 0
     for entry in run.replay.log.entries if run.replay.log else ():

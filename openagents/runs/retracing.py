@@ -10,7 +10,7 @@ import anyio
 from anyio.lowlevel import checkpoint, checkpoint_if_cancelled
 
 from openagents.engine.replay import Replay
-from openagents.engine.run import Run
+from openagents.engine.run import AgentRun
 from openagents.engine.watching import Watch
 from openagents.errors import Refused
 from openagents.journal.reader import RunLog, parent_keys
@@ -83,14 +83,14 @@ class Retrace(Watch):
             self._decide(replay, is_same=False)
         await self._hold()
 
-    def before_ask(self, run: Run, key: str) -> None:
+    def before_ask(self, run: AgentRun, key: str) -> None:
         """A resumed run has its latest trim, and this ask had the one before it."""
         first = self.asks[key][0]
         trims = [trim for trim in self._trims if trim.owner == run.key and trim.position < first.position]
         run.trim = deepcopy(trims[-1] if trims else run.opening_trim)
         run.sample = first.sample
 
-    async def before_request(self, run: Run, sent: Sent) -> None:
+    async def before_request(self, run: AgentRun, sent: Sent) -> None:
         if all(each.digest != sent.digest for each in self.asks.pop(sent.ask_key)):
             self._decide(run.replay, is_same=False)
         elif not self.asks:

@@ -16,7 +16,8 @@ from openagents import (
     StoreError,
 )
 from openagents.errors import describe
-from openagents.journal.records import Ask, Pending, Result, Start, canonical
+from openagents.journal.records import Ask, Pending, Result, Start
+from openagents.journal.values import canonical
 from openagents.testing.laws import ACTIONS, ANSWERS, ENDS, ERRORS, REPEATS, RESUMES, SESSIONS, place_of
 from openagents.testing.search import Broken, brief
 from openagents.testing.trial import Trial

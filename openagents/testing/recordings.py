@@ -38,8 +38,8 @@ from openagents.journal.records import (
     Snapshot,
     Start,
     Void,
-    through_json,
 )
+from openagents.journal.values import through_json
 from openagents.journal.writer import encode
 from openagents.testing.clock import FAR_S, Clock, Stuck
 from openagents.testing.outdated import outdated_calls

@@ -15,7 +15,7 @@ from openagents.engine import memory, shaping
 from openagents.engine.loop import live
 from openagents.engine.nested import ENGINE
 from openagents.engine.replay import Replay
-from openagents.engine.run import Run
+from openagents.engine.run import AgentRun
 from openagents.engine.session import open_run
 from openagents.engine.unfinished import unfinished_run
 from openagents.errors import Pause
@@ -126,7 +126,7 @@ def _delegators(runtime: Runtime) -> set[str]:
     return delegating - ordinary
 
 
-def _check_handoffs(run: Run, log: RunLog) -> None:
+def _check_handoffs(run: AgentRun, log: RunLog) -> None:
     """A replay would find this too, but only by waiting in vain for the handoff."""
     holder = run.agent
     for handoff in (each for each in log.of(Handoff) if not each.owner):
@@ -150,10 +150,10 @@ async def _rehearse(runtime: Runtime, info: SessionInfo, delegators: set[str]) -
         if log.begin.with_llm:  # whoever resumes it gives the real one, and its prices
             job.llm, job.limits = STAND_IN, {"max_cost": None}
         opened = await open_run(journal, job, runtime._host, runtime._agents, EventBus(1))
-        assert isinstance(opened, Run)
+        assert isinstance(opened, AgentRun)
         _check_handoffs(opened, log)
         replay = Rehearsal(opened.replay, delegators)
-        run = Run(opened.agent, opened.setup, opened.job, opened.begin, replay, opened.bus, ENGINE)
+        run = AgentRun(opened.agent, opened.setup, opened.job, opened.begin, replay, opened.bus, ENGINE)
         run.trim, run.opening_trim = opened.trim, opened.opening_trim
         if opened.job.llm is STAND_IN:
             replay.warnings.append("It began with an llm that prepare does not give, so whoever resumes it must.")

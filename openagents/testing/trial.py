@@ -13,7 +13,7 @@ import anyio
 from anyio.lowlevel import checkpoint
 
 from openagents import Context, ProviderError, Reply, Request, Tool, ToolCall, ToolError
-from openagents.engine.replay import Scope
+from openagents.engine.scope import Scope
 from openagents.journal.reader import RunLog
 from openagents.journal.records import Effect
 from openagents.testing import laws

@@ -10,7 +10,7 @@ from openagents import ConfigError, Context, Final, ProviderError, Reply, ToolCa
 from openagents.actions import Action
 from openagents.context import as_messages
 from openagents.engine.answered import AnsweredAction
-from openagents.journal.records import through_json
+from openagents.journal.values import through_json
 from openagents.testing import laws
 from openagents.testing.relay import Observed, called
 from openagents.testing.search import brief
