@@ -16,7 +16,7 @@ from openagents.errors import ConfigError, describe, suggest
 from openagents.messages import Approver
 from openagents.signatures import Signature, injected, is_dict, local_names, resolve, summary, unwrap
 
-__all__ = ["Entry", "entry_for", "get", "isolated", "list"]
+__all__ = ["RegistryEntry", "entry_for", "get", "isolated", "list"]
 
 T = TypeVar("T")
 
@@ -69,7 +69,7 @@ class Options(TypedDict, total=False):
 
 
 @dataclass(eq=False)
-class Entry:
+class RegistryEntry:
     """A function, class or instance, with what was inferred from it."""
 
     kind: str
@@ -181,8 +181,8 @@ class Entry:
         return str(import_module("openagents.display").entry_html(self))
 
 
-_users: dict[tuple[str, str], Entry] = {}
-_builtins: dict[tuple[str, str], Entry] = {}
+_users: dict[tuple[str, str], RegistryEntry] = {}
+_builtins: dict[tuple[str, str], RegistryEntry] = {}
 _loading: ContextVar[str] = ContextVar("entry_point", default="")
 
 
@@ -206,7 +206,11 @@ class Decorator:
         def register(target: T) -> T:
             # A subclass or wrapper of a tool that needs approval needs it too.
             merged = {**_inherited(self.kind, target), **options}
-            _add(Entry(self.kind, options.get("name") or _default_name(target), target, merged, local_names(target)))
+            _add(
+                RegistryEntry(
+                    self.kind, options.get("name") or _default_name(target), target, merged, local_names(target)
+                )
+            )
             return target
 
         return register if target is None else register(target)
@@ -218,7 +222,7 @@ def _default_name(target: Any) -> str:
     return re.sub("[<>]", "", name)
 
 
-def _add(entry: Entry) -> None:
+def _add(entry: RegistryEntry) -> None:
     table = _builtins if entry.is_builtin else _users
     key = entry.kind, entry.name
     old = table.get(key)
@@ -249,16 +253,16 @@ def restore(module: Any) -> None:
     """Register again what a module defined, in case `isolated` has forgotten it since its import."""
     for value in vars(module).values():
         entry = inspect.getattr_static(value, "__openagents__", None)
-        if isinstance(entry, Entry) and entry.target is value and not entry.is_builtin:
+        if isinstance(entry, RegistryEntry) and entry.target is value and not entry.is_builtin:
             _users.setdefault((entry.kind, entry.name), entry)
 
 
-def _mark(kind: str, target: Any) -> Entry | None:
+def _mark(kind: str, target: Any) -> RegistryEntry | None:
     marked = getattr(target, "__openagents__", None) or getattr(unwrap(target), "__openagents__", None)
     if marked is None and inspect.ismethod(target):  # an override of a method that needs approval needs it too
         overridden = (vars(base).get(target.__name__) for base in type(target.__self__).__mro__)
         marked = next(filter(None, (getattr(each, "__openagents__", None) for each in overridden)), None)
-    return marked if isinstance(marked, Entry) and marked.kind == kind else None
+    return marked if isinstance(marked, RegistryEntry) and marked.kind == kind else None
 
 
 def _inherited(kind: str, target: Any) -> dict[str, Any]:
@@ -266,16 +270,16 @@ def _inherited(kind: str, target: Any) -> dict[str, Any]:
     return {name: value for name, value in marked.options.items() if name in TOOL_OPTIONS} if marked else {}
 
 
-def entry_for(kind: str, target: Any) -> Entry:
+def entry_for(kind: str, target: Any) -> RegistryEntry:
     """The entry of an object that is passed in place of a name, decorated or not."""
     marked = _mark(kind, target)
     if marked and marked.target is target:
         return marked
     if marked is None or inspect.isclass(target):
-        return Entry(kind, _default_name(target), target, _inherited(kind, target), local_names(target))
+        return RegistryEntry(kind, _default_name(target), target, _inherited(kind, target), local_names(target))
     # An instance, bound method or wrapper of what was decorated.
     name = _default_name(target) if isinstance(getattr(target, "name", None), str) else marked.name
-    return Entry(kind, name, target, marked.options, marked.namespace)
+    return RegistryEntry(kind, name, target, marked.options, marked.namespace)
 
 
 @cache
@@ -308,7 +312,7 @@ def names(kind: str) -> set[str]:
     return {*_index(kind), *(name for its_kind, name in _users.copy() if its_kind == kind)}
 
 
-def get(kind: str, name: str) -> Entry:
+def get(kind: str, name: str) -> RegistryEntry:
     """The entry of that name: the user's if there is one, or else the builtin."""
     module = _index(kind).get(name)
     if entry := _users.get((kind, name)):
@@ -323,12 +327,12 @@ def get(kind: str, name: str) -> Entry:
     return builtin(kind, name)
 
 
-def builtin(kind: str, name: str) -> Entry:
+def builtin(kind: str, name: str) -> RegistryEntry:
     import_module(f"openagents.builtins.{_builtin_index()[kind][name]}")
     return _builtins[kind, name]
 
 
-def list(kind: str | None = None) -> builtins.list[Entry]:
+def list(kind: str | None = None) -> builtins.list[RegistryEntry]:
     """Every entry of a kind, or of all kinds, by name."""
     return [get(each, name) for each in ([kind] if kind else METHODS) for name in sorted(names(each))]
 

@@ -6,24 +6,25 @@ from typing import Any
 
 from openagents.comparing import Comparer
 from openagents.concurrency.forks import reset_after_fork
-from openagents.concurrency.threads import call
+from openagents.concurrency.threads import call as call_without_blocking
 from openagents.config.arguments import typed
-from openagents.errors import ConfigError, describe, public_text, sole, suggest
+from openagents.errors import ConfigError, public_text
+from openagents.errors import describe as describe_error
+from openagents.errors import sole as unwrap_group
+from openagents.errors import suggest as did_you_mean
 from openagents.protocols import only_delegates
-from openagents.registry import Entry
-from openagents.signatures import explain
+from openagents.registry import RegistryEntry
 from openagents.statuses import SAFE_METHODS, is_turned_away
 
 __all__ = [
     # errors
     "public_text",
-    "describe",
-    "sole",
-    "suggest",
-    "explain",
-    "require",
+    "describe_error",
+    "unwrap_group",
+    "did_you_mean",
+    "require_extra",
     # tools
-    "call",
+    "call_without_blocking",
     "typed_arguments",
     "only_delegates",
     "SAFE_METHODS",
@@ -35,12 +36,12 @@ __all__ = [
 ]
 
 
-def typed_arguments(entry: Entry, params: Mapping[str, Any]) -> dict[str, Any]:
+def typed_arguments(entry: RegistryEntry, params: Mapping[str, Any]) -> dict[str, Any]:
     """A call's arguments as the tool's signature types them. Raises pydantic's `ValidationError`."""
     return typed(entry.signature, params) if entry.signature else dict(params)
 
 
-def require(module: str, extra: str) -> None:
+def require_extra(module: str, extra: str) -> None:
     """Fail at load if that extra of this package is missing, without paying for its import."""
     try:
         found = find_spec(module) is not None

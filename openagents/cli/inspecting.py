@@ -78,7 +78,7 @@ def entries(args: Namespace) -> None:
             print(visible(_described(entry)), end="\n\n")
 
 
-def _used(config: RuntimeConfig) -> list[registry.Entry]:
+def _used(config: RuntimeConfig) -> list[registry.RegistryEntry]:
     """With those named by `impl`, which need not be in the registry."""
     used = [reference.entry for reference in (config.session, config.runner, *config.subscribers) if reference]
     for agent in config.agents:
@@ -88,7 +88,7 @@ def _used(config: RuntimeConfig) -> list[registry.Entry]:
     return used
 
 
-def _described(entry: registry.Entry) -> str:
+def _described(entry: registry.RegistryEntry) -> str:
     title = entry.name if entry.parameters is None else f"{entry.name}({signature(entry.parameters)})"
     config = signature(entry.config_schema)
     origin = [] if entry.module.startswith("openagents.builtins.") else [f"from {entry.module}"]

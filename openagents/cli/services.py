@@ -10,13 +10,13 @@ from openagents import OpenAgentsError
 from openagents.cli.common import load, report
 from openagents.server import commands
 from openagents.server.reloading import Supervisor, supervise
-from openagents.toolkit import require
+from openagents.toolkit import require_extra
 
 
 def serve(args: Namespace) -> None:
     if not args.reload:
         return commands.serve(load(args.config), args)
-    require("watchfiles", "serve")
+    require_extra("watchfiles", "serve")
     with commands.listen(load(args.config), args) as listener:
         supervise(Path(args.config), listener, partial(_serve_until_replaced, args))
 

@@ -280,7 +280,7 @@ def _never_called(hook: object) -> list[str]:
     return suspects
 
 
-def _check_arguments(entry: registry.Entry, instance: Any) -> None:
+def _check_arguments(entry: registry.RegistryEntry, instance: Any) -> None:
     for name, method in entry.methods(instance).items():
         if argument := SOLE_ARGUMENT.get(name):
             try:

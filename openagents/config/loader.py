@@ -230,11 +230,11 @@ class Loader:
             if not listing(llm.model, vendor):
                 self.report(at, NEEDS_PRICES)
 
-    def _implementation(self, kind: str, impl: Any) -> registry.Entry:
+    def _implementation(self, kind: str, impl: Any) -> registry.RegistryEntry:
         target = import_path(impl, self.folder) if isinstance(impl, str) else impl
         return registry.entry_for(kind, adapted(target) if kind == "tool" else target)
 
-    def _reference(self, kind: str, reference: Reference, at: Location) -> registry.Entry | None:
+    def _reference(self, kind: str, reference: Reference, at: Location) -> registry.RegistryEntry | None:
         with self.checking(at):
             if (reference.type is None) == (reference.impl is None):
                 raise ConfigError('give exactly one of "type" (a registry name) and "impl" (an import path).')
@@ -246,7 +246,7 @@ class Loader:
     def _bind(
         self,
         to: Resolvable,
-        entry: registry.Entry,
+        entry: registry.RegistryEntry,
         options: dict[str, Any],
         at: Location,
         options_at: Location,

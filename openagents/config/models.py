@@ -16,7 +16,7 @@ from pydantic import (
 
 from openagents.config.variables import Expanded
 from openagents.messages import Approver
-from openagents.registry import Entry
+from openagents.registry import RegistryEntry
 
 
 def _number_from_variable(value: object) -> object:
@@ -58,7 +58,7 @@ class Section(BaseModel):
 class Recipe(NamedTuple):
     """A resolved reference: the entry, its checked arguments, and its place for error messages."""
 
-    entry: Entry
+    entry: RegistryEntry
     arguments: dict[str, Any]
     where: str
 
@@ -70,7 +70,7 @@ class Resolvable(Section):
     _recipe: Recipe = PrivateAttr()
 
     @property
-    def entry(self) -> Entry:
+    def entry(self) -> RegistryEntry:
         return self._recipe.entry
 
 

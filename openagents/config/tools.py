@@ -21,7 +21,7 @@ from openagents.protocols import Tool
 from openagents.signatures import explain, unwrap
 
 
-def single(entry: registry.Entry, instance: Any, config: ToolConfig, host: Host) -> Tool:
+def single(entry: registry.RegistryEntry, instance: Any, config: ToolConfig, host: Host) -> Tool:
     tool = _plain(entry, instance, config, host)
     names = entry.signature.fields if entry.signature else ()
     if callable(tool.approval):
@@ -30,7 +30,9 @@ def single(entry: registry.Entry, instance: Any, config: ToolConfig, host: Host)
     return _guarded(tool, [tool.approval], names)
 
 
-def lister(entry: registry.Entry, instance: Any, config: ToolConfig, host: Host) -> Callable[[], Awaitable[list[Tool]]]:
+def lister(
+    entry: registry.RegistryEntry, instance: Any, config: ToolConfig, host: Host
+) -> Callable[[], Awaitable[list[Tool]]]:
     """The function that asks a toolset what it offers now."""
     options = _options(entry, instance, config)
     shared_approval, shared_switch = options.pop("approval", False), options.pop("enabled")
@@ -79,7 +81,7 @@ def lister_of_plugin(name: str, plugin: Any, host: Host) -> Callable[[], Awaitab
         ) from None
     options = {option: getattr(plugin, option) for option in GUARDING_OPTIONS if hasattr(plugin, option)}
     toolset = SimpleNamespace(tools=plugin.tools, **options)
-    return lister(registry.Entry("tool", name, toolset), toolset, ToolConfig(), host)
+    return lister(registry.RegistryEntry("tool", name, toolset), toolset, ToolConfig(), host)
 
 
 def _both(first: Any, second: Any) -> Any:
@@ -91,7 +93,7 @@ def _both(first: Any, second: Any) -> Any:
     return first if second is True else first and second
 
 
-def _options(entry: registry.Entry, instance: Any, config: ToolConfig) -> dict[str, Any]:
+def _options(entry: registry.RegistryEntry, instance: Any, config: ToolConfig) -> dict[str, Any]:
     """The config outranks the decorator, and the decorator outranks the class."""
     options = {name: getattr(instance, name) for name in registry.TOOL_OPTIONS if hasattr(instance, name)}
     options |= {name: entry.options[name] for name in registry.TOOL_OPTIONS if name in entry.options}
@@ -113,7 +115,7 @@ def _options(entry: registry.Entry, instance: Any, config: ToolConfig) -> dict[s
     return options
 
 
-def _plain(entry: registry.Entry, instance: Any, config: ToolConfig, host: Host) -> Tool:
+def _plain(entry: registry.RegistryEntry, instance: Any, config: ToolConfig, host: Host) -> Tool:
     invoke, own = entry.methods(instance)["invoke"], getattr(instance, "description", None)
     description = config.description or entry.options.get("description") or own or entry.description
     parameters = getattr(instance, "parameters", None) or entry.parameters or {}

@@ -9,7 +9,7 @@ from openagents.display.markup import badge, card, escape, facts, header
 from openagents.display.text import fields, signature
 
 if TYPE_CHECKING:
-    from openagents.registry import Entry
+    from openagents.registry import RegistryEntry
 
 FLAGS = ("approval", "idempotent", "external", "enabled")
 
@@ -60,12 +60,12 @@ def agent_html(agent: AgentConfig, tools: Sequence[Tool]) -> str:
     )
 
 
-def entry_flags(entry: "Entry") -> list[str]:
+def entry_flags(entry: "RegistryEntry") -> list[str]:
     options = (entry.options.get(name, getattr(entry.target, name, None)) for name in FLAGS)
     return _flags(*options) if entry.kind == "tool" else []
 
 
-def entry_html(entry: "Entry") -> str:
+def entry_html(entry: "RegistryEntry") -> str:
     about = {"Description": entry.description} if entry.description else {}
     return card(
         header(entry.kind, entry.name, *entry_flags(entry), aside=entry.module),

@@ -55,7 +55,7 @@ CLIENT_PACKAGES = (
 STATUS_ERRORS = (("httpx", "HTTPStatusError"), ("httpx2", "HTTPStatusError"), ("requests", "HTTPError"))
 
 
-class Answer(NamedTuple):
+class HTTPAnswer(NamedTuple):
     method: str
     status: int
     headers: Container[str]
@@ -122,14 +122,14 @@ def _verdict(error: BaseException) -> bool | None:
     return True if _is_one_of(error, UNANSWERED) else None
 
 
-def _http_answer(error: Any) -> Answer | None:
+def _http_answer(error: Any) -> HTTPAnswer | None:
     """The response for whose status a client raised this."""
     if _is_one_of(error, STATUS_ERRORS) and error.response is not None:
-        return Answer(getattr(error.request, "method", ""), error.response.status_code, error.response.headers)
+        return HTTPAnswer(getattr(error.request, "method", ""), error.response.status_code, error.response.headers)
     if _is_one_of(error, (("urllib.error", "HTTPError"),)):
-        return Answer("", error.code, error.headers or ())
+        return HTTPAnswer("", error.code, error.headers or ())
     if _is_one_of(error, (("aiohttp", "ClientResponseError"),)):
-        return Answer(getattr(error.request_info, "method", ""), error.status, error.headers or ())
+        return HTTPAnswer(getattr(error.request_info, "method", ""), error.status, error.headers or ())
     return None
 
 

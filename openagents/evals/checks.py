@@ -10,11 +10,11 @@ from itertools import count, groupby
 from numbers import Real
 from typing import Any, NamedTuple
 
-from pydantic import BaseModel
+from pydantic import BaseModel, ConfigDict
 
 from openagents import Agent, ConfigError, RunResult, registry
 from openagents.journal import Result, RunLog, Start, as_text, through_json
-from openagents.toolkit import call
+from openagents.toolkit import call_without_blocking
 
 ARGUMENTS = ("output", "expected", "case", "result")
 Score = bool | float | None
@@ -30,7 +30,7 @@ class Check(NamedTuple):
     wanted: list[str]
 
     async def score(self, offered: Mapping[str, Any]) -> Score:
-        value = await call(partial(self.function, **{name: offered[name] for name in self.wanted}))
+        value = await call_without_blocking(partial(self.function, **{name: offered[name] for name in self.wanted}))
         if getattr(value, "shape", None) == ():  # one of numpy's scalars
             value = value.item()
         if value is None or isinstance(value, int | float):
@@ -101,7 +101,9 @@ def called(tool: str | Callable[..., Any], /, **params: Any) -> Callable[..., bo
     return Called(tool if isinstance(tool, str) else registry.entry_for("tool", tool).name, through_json(params))
 
 
-class Verdict(BaseModel):
+class Ruling(BaseModel):
+    model_config = ConfigDict(title="Verdict")  # a stored experiment is reused only if the schema is the same
+
     reason: str
     passed: bool
 
@@ -124,7 +126,7 @@ class Judge:
         return as_text({"conversation": conversation} | ({} if is_blank else {"expected": expected}))
 
     async def __call__(self, result: RunResult[Any], expected: Any = None) -> bool:
-        return (await self.agent.run(self.question(result, expected), output_type=Verdict)).passed
+        return (await self.agent.run(self.question(result, expected), output_type=Ruling)).passed
 
 
 def judge(rubric: str, *, llm: Any) -> Callable[..., Any]:

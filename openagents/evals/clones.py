@@ -11,12 +11,12 @@ from openagents import Runtime
 from openagents.evals.conversation import Conversation
 from openagents.evals.playback import Playback
 from openagents.evals.variants import Subject
-from openagents.toolkit import Comparer, call
+from openagents.toolkit import Comparer, call_without_blocking
 
 
 async def close(owned: Any) -> None:
     with anyio.CancelScope(shield=True):
-        await call(owned.aclose)
+        await call_without_blocking(owned.aclose)
 
 
 async def current_session(key: str, is_current: Callable[[str], Awaitable[bool]]) -> str:
@@ -45,7 +45,7 @@ class Clones:
 
     async def is_current(self, subject: Subject, session_id: str, side_effects: bool = True) -> bool:
         """Whether the session is new, or has only requests that the agent would send today."""
-        records = await call(self._store.read, session_id) if self._is_stored else []
+        records = await call_without_blocking(self._store.read, session_id) if self._is_stored else []
         return not records or await self._comparer(subject.runtime, side_effects).is_current(session_id, records)
 
     def _clone(self, runtime: Runtime, side_effects: bool) -> Runtime:

@@ -12,16 +12,16 @@ from openagents.display import arguments
 from openagents.evals.playback import NotRecorded, Playback
 from openagents.evals.variants import Subject
 from openagents.journal import Ask, End, RunLog, Start, Stop
-from openagents.toolkit import Comparer, describe
+from openagents.toolkit import Comparer, describe_error
 
 ACCOUNT_STATUSES = (401, 402, 403)
 
 
-class Failed(Exception):
+class NoAnswer(Exception):
     """A run did not reach an answer. The message is its row's error."""
 
 
-class Paused(Failed):
+class Paused(NoAnswer):
     def __init__(self, calls: list[ToolCall]) -> None:
         listing = ", ".join(f"{call.tool}({arguments(call.params):.200})" for call in calls)
         reasons = dict.fromkeys(call.reason for call in calls if call.reason)
@@ -47,14 +47,14 @@ class Conversation:
         self.is_reused = True
 
     async def say(self, text: str, **options: Any) -> Any:
-        """The agent's output. Raises `Failed`."""
+        """The agent's output. Raises `NoAnswer`."""
         run_id = f"turn-{len(self.results)}"
         records = await self.runtime.records(self.session_id, run_id)
         if records and records[-1].kind == Stop.kind:
             *_, stop = (log := RunLog(records)).of(Stop)
             if _stands(stop):
                 self.logs.append(log)
-                raise Failed(f"{stop.error_type}: {stop.error}")
+                raise NoAnswer(f"{stop.error_type}: {stop.error}")
         self.is_reused &= bool(records) and records[-1].kind == End.kind
         options |= {"agent_id": self.agent_id, "session_id": self.session_id, "run_id": run_id}
         # A case's place in the list is among the metadata, and may have changed since its session was stored.
@@ -70,7 +70,7 @@ class Conversation:
         except (OpenAgentsError, NotRecorded) as error:
             if records := await self.runtime.records(self.session_id, run_id):
                 self.logs.append(RunLog(records))
-            raise Failed(describe(error)) from error
+            raise NoAnswer(describe_error(error)) from error
         self.logs.append(RunLog(result.records))
         if result.status == "paused":
             raise Paused(result.calls)

@@ -14,16 +14,16 @@ import anyio
 
 from openagents import Agent, ConfigError, Message, Runtime, StoreError, ToolSpec, Usage, registry
 from openagents.evals.cases import Case, Cases, inputs, load_cases, own_fields
-from openagents.evals.checks import Called, Check, Judge, Score, Verdict, named_checks
+from openagents.evals.checks import Called, Check, Judge, Ruling, Score, named_checks
 from openagents.evals.clones import Clones, close, current_session
-from openagents.evals.conversation import Conversation, Failed, Paused
+from openagents.evals.conversation import Conversation, NoAnswer, Paused
 from openagents.evals.fingerprint import digest, fingerprint
 from openagents.evals.playback import Playback
 from openagents.evals.progress import progress_bar
 from openagents.evals.report import Report, Row, Traces
 from openagents.evals.variants import Subject, Variant, subject_of
 from openagents.journal import as_text
-from openagents.toolkit import describe, sole, suggest
+from openagents.toolkit import describe_error, did_you_mean, unwrap_group
 
 DEFAULT_TURNS = 10
 OPENING = Message("user", "Hello. How can I help?")
@@ -89,7 +89,7 @@ def _doubts_before(cases: list[Case], checks: dict[str, Check]) -> Iterator[str]
         )
 
 
-class Trial(NamedTuple):
+class PlannedRow(NamedTuple):
     """What a row is to be made of. `key` changes with whatever could change its conversation."""
 
     row_index: int
@@ -148,7 +148,7 @@ class Experiment:
                 for _ in range(min(concurrency, len(self.rows))):
                     tasks.start_soon(work)
         except BaseExceptionGroup as group:
-            raise (error := sole(group)) from error.__cause__
+            raise (error := unwrap_group(group)) from error.__cause__
 
     def doubts(self) -> Iterator[str]:
         """Reasons why the pass rates may not mean what they seem to."""
@@ -160,9 +160,10 @@ class Experiment:
             if not isinstance(check.function, Called) or any(row["scores"][name] for row in scored):
                 continue
             if (tool := check.function.tool) not in self._tool_names:
-                yield f'"{name}" looks for "{tool}", a tool that no run was offered. {suggest(tool, self._tool_names)}'
+                hint = did_you_mean(tool, self._tool_names)
+                yield f'"{name}" looks for "{tool}", a tool that no run was offered. {hint}'
 
-    def _trials(self) -> Iterator[Trial]:
+    def _trials(self) -> Iterator[PlannedRow]:
         """The variants take turns, so that a server's slow hour falls on them all."""
         seen = Counter[str]()
         for position, case in enumerate(self.cases):
@@ -174,9 +175,9 @@ class Experiment:
             for repeat, (number, (name, subject)) in product(range(self.repeats), enumerate(self.subjects.items())):
                 agent = name, self._fingerprints[subject.runtime], subject.agent_id
                 index = (number * len(self.cases) + position) * self.repeats + repeat
-                yield Trial(index, name, case, repeat, digest(agent, content, seen[content], repeat))
+                yield PlannedRow(index, name, case, repeat, digest(agent, content, seen[content], repeat))
 
-    async def _is_current(self, trial: Trial, users: Clones, session_id: str) -> bool:
+    async def _is_current(self, trial: PlannedRow, users: Clones, session_id: str) -> bool:
         """A conversation is outdated if either side would ask differently today."""
         case = trial.case
         if isinstance(agent := case.get("user"), Agent):
@@ -185,7 +186,7 @@ class Experiment:
                     return False
         return await self._clones.is_current(self.subjects[trial.variant], session_id, "recorded_session" not in case)
 
-    async def _row(self, trial: Trial) -> Row:
+    async def _row(self, trial: PlannedRow) -> Row:
         case = trial.case
         playback = Playback(case["recorded_session"]) if "recorded_session" in case else None
         labels = {"variant": trial.variant, "case": case["id"], "repeat": trial.repeat}
@@ -201,7 +202,7 @@ class Experiment:
                     await conversation.say(text)
                 if isinstance(case.get("user"), Agent):
                     await self._let_user_talk(case, conversation, helpers, users)
-            except Failed as failure:
+            except NoAnswer as failure:
                 errors.append(str(failure))
             else:
                 output = conversation.results[-1].output
@@ -212,7 +213,7 @@ class Experiment:
                         raise
                     except Exception as error:
                         scores[name] = None
-                        fault = f"failed. {error}" if isinstance(error, Failed) else f"raised {describe(error)}"
+                        fault = f"failed. {error}" if isinstance(error, NoAnswer) else f"raised {describe_error(error)}"
                         errors.append(f'The check "{name}" {fault}')
             for each in () if self.is_stored else (conversation, *helpers):
                 await each.runtime.delete_session(each.session_id)
@@ -241,10 +242,10 @@ class Experiment:
             helpers.append(speaker := users.open(user, f"{conversation.session_id}-user-{turn}", {}))
             try:
                 text = as_text(await speaker.say(seen[-1].text, history=seen[:-1], tools=[HANG_UP]))
-            except Failed as failure:
+            except NoAnswer as failure:
                 if isinstance(failure, Paused) and any(each.tool == HANG_UP.name for each in failure.calls):
                     return
-                raise Failed(f"The simulated user failed. {failure}") from failure
+                raise NoAnswer(f"The simulated user failed. {failure}") from failure
             if not text.strip():  # a vendor would refuse the message, and the agent would get the blame
                 return
             await conversation.say(text)
@@ -259,5 +260,5 @@ class Experiment:
         session_id = await current_session(key, partial(self._clones.is_current, subject))
         judging = self._clones.open(subject, session_id, {})
         helpers.append(judging)
-        verdict: Verdict = await judging.say(question, output_type=Verdict)
+        verdict: Ruling = await judging.say(question, output_type=Ruling)
         return verdict.passed

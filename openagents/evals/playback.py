@@ -9,7 +9,6 @@ from pydantic import BaseModel, ConfigDict, ValidationError
 from openagents import Agent, Attachment, Runtime, SessionError
 from openagents.display import arguments
 from openagents.journal import Ask, Pending, Result, RunLog, Start, through_json
-from openagents.toolkit import explain
 
 
 class Proposal(BaseModel):
@@ -59,7 +58,9 @@ def check_recording(given: Mapping[str, Any]) -> Recording:
     try:
         return Recording.model_validate(given)
     except ValidationError as error:
-        raise ValueError(f'"recorded_session": {explain(error)}') from None
+        fault = error.errors()[0]
+        place = ".".join(map(str, ("recorded_session", *fault["loc"])))
+        raise ValueError(f'"{place}": {fault["msg"]}.') from None
 
 
 async def cases_from_sessions(

@@ -17,7 +17,7 @@ from typing import Any
 from openagents import ConfigError, Record, Usage
 from openagents.display import Findings, Runs
 from openagents.evals import estimates, files
-from openagents.toolkit import suggest
+from openagents.toolkit import did_you_mean
 
 Row = dict[str, Any]
 
@@ -86,7 +86,7 @@ class Report:
         if variant is None:
             raise ConfigError("This report has one variant. To compare, give evaluate a mapping of two.")
         for name in {baseline, variant} - self.summary.keys():
-            raise ConfigError(f'This report has no variant "{name}". {suggest(name, map(str, self.summary))}')
+            raise ConfigError(f'This report has no variant "{name}". {did_you_mean(name, map(str, self.summary))}')
         before, after = self._passes[baseline], self._passes[variant]
         changes = {case: (after[case] - before[case]) / self._repeats for case in before}
         return {

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 from openagents import Agent, Runtime
 from openagents.server.access import MAX_BODY_BYTES, MAX_RUNS, Access, configured_key
 from openagents.server.callers import Authenticate, Callers, Operator
-from openagents.toolkit import require
+from openagents.toolkit import require_extra
 
 if TYPE_CHECKING:
     from starlette.applications import Starlette
@@ -33,7 +33,7 @@ def create_app(
     that metadata, and may address only `agents`, by default the config's first.
     `cors_origins` are those whose pages may call the app. Under its lifespan, the app recovers started runs.
     """
-    require("starlette", "serve")
+    require_extra("starlette", "serve")
     from openagents.server.app import http_app
 
     runtime = runtime.runtime if isinstance(runtime, Agent) else runtime

@@ -24,7 +24,7 @@ from openagents.server.inputs import parse
 from openagents.server.openapi import EVENTS, Operation, document
 from openagents.server.responses import RunStream, error_response, json_response
 from openagents.server.slots import free_slot
-from openagents.server.started import Recovery
+from openagents.server.started import RecoveryWatch
 
 RETRY = {"Idempotency-Key": "header"}
 FILTERS = {"status": "query", "in_doubt": "query"}
@@ -50,10 +50,10 @@ OPERATIONS = [
     Operation("POST", "/v1/runs", native.run, RunResult, bodies.NewRun, RETRY, detached=native.Started),
     Operation("GET", "/v1/events/{session_id}", native.events, EVENTS, options=CURSOR),
     Operation("POST", f"{SESSION}/resume", native.resume, RunResult, bodies.Resumption, detached=native.Started),
-    Operation("POST", f"{SESSION}/stop", native.stop, dict[str, bool], bodies.Stop, runs=False),
-    Operation("POST", f"{SESSION}/steer", native.steer, dict[str, bool], bodies.Steer, runs=False),
+    Operation("POST", f"{SESSION}/stop", native.stop, dict[str, bool], bodies.StopRequest, runs=False),
+    Operation("POST", f"{SESSION}/steer", native.steer, dict[str, bool], bodies.SteerRequest, runs=False),
     Operation("POST", f"{SESSION}/abandon", sessions.abandon, SessionInfo, runs=False),
-    Operation("POST", f"{SESSION}/rewind", sessions.rewind, sessions.NotUndone, bodies.Rewind, runs=False),
+    Operation("POST", f"{SESSION}/rewind", sessions.rewind, sessions.NotUndone, bodies.RewindRequest, runs=False),
     Operation("POST", f"{SESSION}/fork", sessions.fork, sessions.NotUndone, bodies.Fork, runs=False),
     Operation("POST", f"{SESSION}/settle", sessions.settle, SessionInfo, bodies.Settle, runs=False, for_operators=True),
     Operation("GET", "/v1/sessions", sessions.sessions, list[SessionInfo], options={**FILTERS, **PAGING}),
@@ -74,7 +74,7 @@ def http_app(runtime: Runtime, access: Access) -> Starlette:
     async def openapi(request: Request) -> Response:
         return json_response(describe(caller_of(request).agents, request.scope.get("root_path", "")))
 
-    recovery = Recovery(runtime)
+    recovery = RecoveryWatch(runtime)
     app = guarded_app(runtime, access, OPERATIONS, Route("/openapi.json", openapi), console.ROUTES, recovery.lifespan)
     app.state.attempts, app.state.recovery = Attempts(runtime), recovery
     return app

@@ -28,7 +28,7 @@ RETRY_COUNT = "x-stainless-retry-count"  # sent by OpenAI's clients
 SCOPE_KEY = "openagents.attempt"
 WATCHED = ("tool.started", "run.paused", "run.failed", "run.cancelled")
 
-_current: ContextVar["Attempt"] = ContextVar("attempt")
+_current: ContextVar["RequestAttempt"] = ContextVar("attempt")
 
 
 class Attempts:
@@ -36,12 +36,12 @@ class Attempts:
 
     def __init__(self, runtime: Runtime) -> None:
         self.runtime = runtime
-        self._acted: OrderedDict[Hashable, Attempt] = OrderedDict()
+        self._acted: OrderedDict[Hashable, RequestAttempt] = OrderedDict()
         self._lock = threading.Lock()
         # Listening to the run itself would make its model stream, and a reply that breaks off then has no retry.
         self._subscription = runtime.events.subscribe(WATCHED, _tell_its_attempt, lossless=True)
 
-    async def begin(self, request: Request, options: dict[str, Any]) -> "Attempt":
+    async def begin(self, request: Request, options: dict[str, Any]) -> "RequestAttempt":
         """`options` are those of `run_detailed`. Refuses a retry that no journal would make safe."""
         caller = caller_of(request)
         options = caller.signed(options)
@@ -54,13 +54,13 @@ class Attempts:
             fingerprint = hashlib.sha256(target + await request.body()).digest()
             if earlier := self.recall(fingerprint):
                 earlier.refuse_repeat(is_marked=request.headers.get(RETRY_COUNT, "0") != "0")
-        attempt = request.scope[SCOPE_KEY] = Attempt(self, request, options, fingerprint)
+        attempt = request.scope[SCOPE_KEY] = RequestAttempt(self, request, options, fingerprint)
         return attempt
 
-    def recall(self, key: Hashable) -> "Attempt | None":
+    def recall(self, key: Hashable) -> "RequestAttempt | None":
         return self._acted.get(key)
 
-    def remember(self, key: Hashable, attempt: "Attempt") -> None:
+    def remember(self, key: Hashable, attempt: "RequestAttempt") -> None:
         with self._lock:
             self._acted[key] = attempt
             self._acted.move_to_end(key)
@@ -75,7 +75,7 @@ class Attempts:
         return not timer.cancelled_caught
 
 
-class Attempt:
+class RequestAttempt:
     """One request's go at a run. It has acted once that run has started a tool that is not idempotent."""
 
     def __init__(
@@ -175,13 +175,13 @@ class Attempt:
             _current.reset(token)
 
 
-async def begin_attempt(request: Request, options: dict[str, Any]) -> Attempt:
+async def begin_attempt(request: Request, options: dict[str, Any]) -> RequestAttempt:
     attempts: Attempts = request.app.state.attempts
     return await attempts.begin(request, options)
 
 
 async def explain(request: Request, error: Exception) -> HTTPError:
-    attempt: Attempt | None = request.scope.get(SCOPE_KEY)
+    attempt: RequestAttempt | None = request.scope.get(SCOPE_KEY)
     return await attempt.explain(error) if attempt else public(error)
 
 

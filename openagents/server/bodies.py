@@ -31,7 +31,7 @@ class Signed(TypedDict):
     by: NotRequired[Short]
 
 
-class Verdict(Signed):
+class Approval(Signed):
     """An approval, whose `params` replace all the model's arguments, or a denial with its `reason`."""
 
     approved: bool
@@ -39,19 +39,19 @@ class Verdict(Signed):
     reason: NotRequired[str]
 
 
-class Succeeded(TypedDict):
+class SucceededOutcome(TypedDict):
     result: Any
 
 
-class Failed(TypedDict):
+class FailedOutcome(TypedDict):
     error: str
 
 
-class GivenResult(Signed, Succeeded):
+class GivenResult(Signed, SucceededOutcome):
     """The call does not run, and has this result."""
 
 
-class GivenError(Signed, Failed):
+class GivenError(Signed, FailedOutcome):
     """The call does not run, and fails with this text."""
 
 
@@ -68,14 +68,15 @@ def _one_fault(advice: str) -> WrapValidator:
 
 
 Decision = Annotated[
-    bool | str | Verdict | GivenResult | GivenError,
+    bool | str | Approval | GivenResult | GivenError,
     _one_fault(
         'give true, false, a reason to deny, {"approved": true, "params": {...}}, '
         '{"approved": false, "reason": "..."}, {"result": ...} or {"error": "..."}. An object may also have "by"'
     ),
 ]
 Outcome = Annotated[
-    Succeeded | Failed, _one_fault('give {"result": ...} if the call took effect, or {"error": "..."} if it did not')
+    SucceededOutcome | FailedOutcome,
+    _one_fault('give {"result": ...} if the call took effect, or {"error": "..."} if it did not'),
 ]
 
 
@@ -103,7 +104,7 @@ def _usable(tools: list[ClientTool]) -> list[ClientTool]:
     return tools
 
 
-class Body(BaseModel):
+class RunBody(BaseModel):
     model_config = STRICT
 
     stream: bool = Field(False, description='Answer with server-sent events, the last being "result" or "error".')
@@ -119,7 +120,7 @@ class InlineFile(BaseModel):
     name: Short = ""
 
 
-class NewRun(Body):
+class NewRun(RunBody):
     input_text: str
     attachments: list[InlineFile] = Field([], fail_fast=True)
     agent_id: str | None = Field(None, description="May be left out when you can address only one agent.")
@@ -131,7 +132,7 @@ class NewRun(Body):
     detach: Detach = False
 
 
-class Resumption(Body):
+class Resumption(RunBody):
     decisions: dict[str, Decision] = Field(
         {}, fail_fast=True, description="By call id: true, false, a reason to deny, or an object."
     )
@@ -148,13 +149,13 @@ class Settle(BaseModel):
     by: Short | None = None
 
 
-class Signal(BaseModel):
+class SignalRequest(BaseModel):
     model_config = STRICT
 
     run_id: Id | None = Field(None, description="By default the session's last run.")
 
 
-class Stop(Signal):
+class StopRequest(SignalRequest):
     grace_s: float = Field(5, ge=0, le=MAX_GRACE_S, description="The time that started tools have to finish.")
 
 
@@ -164,11 +165,11 @@ def _not_blank(text: str) -> str:
     return text
 
 
-class Steer(Signal):
+class SteerRequest(SignalRequest):
     text: Annotated[str, Field(min_length=1), AfterValidator(_not_blank)]
 
 
-class Rewind(BaseModel):
+class RewindRequest(BaseModel):
     model_config = STRICT
 
     turn: int = Field(ge=0, description="The index in the transcript of the first turn to drop.")

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from openagents import ConfigError, Runtime
 from openagents.server.errors import HTTPError
-from openagents.toolkit import call, suggest
+from openagents.toolkit import call_without_blocking, did_you_mean
 
 if TYPE_CHECKING:
     from starlette.requests import Request
@@ -102,7 +102,7 @@ class Callers:
         wanted = agents[:1] if user_agents is None else list(user_agents)
         for each in wanted:
             if each not in agents:
-                raise ConfigError(f"agents (--agent): the config has no agent {each!r}. {suggest(each, agents)}")
+                raise ConfigError(f"agents (--agent): the config has no agent {each!r}. {did_you_mean(each, agents)}")
         if user_agents is not None and authenticate is None:
             log.warning("agents (--agent) limits only users. Without authenticate, every caller may address any agent.")
         self.authenticate = authenticate
@@ -121,7 +121,7 @@ class Callers:
         from starlette.exceptions import HTTPException
 
         try:
-            if identity := await call(authenticate, request):
+            if identity := await call_without_blocking(authenticate, request):
                 caller = self._caller(identity)
                 caller.view_of(runtime)  # checks the metadata
                 return caller

@@ -13,7 +13,7 @@ from openagents.config import RuntimeConfig
 from openagents.server import running
 from openagents.server.access import KEY_VARIABLE, MAX_BODY_BYTES, MAX_RUNS, Access, configured_key
 from openagents.server.callers import Callers
-from openagents.toolkit import require
+from openagents.toolkit import require_extra
 
 LOOPBACK = "127.0.0.1"
 
@@ -40,8 +40,8 @@ def serve(config: RuntimeConfig, args: Namespace) -> None:
 
 
 def listen(config: RuntimeConfig, args: Namespace) -> socket.socket:
-    require("hypercorn", "serve")
-    require("starlette", "serve")
+    require_extra("hypercorn", "serve")
+    require_extra("starlette", "serve")
     return running.listen(args.host, args.port, _access(config, args))
 
 
@@ -60,11 +60,11 @@ def serve_on(
 
 
 def mcp(config: RuntimeConfig, args: Namespace) -> None:
-    require("mcp", "mcp")
+    require_extra("mcp", "mcp")
     from openagents.server.mcp import Offer
 
     if args.port is not None:
-        require("hypercorn", "serve")
+        require_extra("hypercorn", "serve")
         access = _access(config, args)
         with running.listen(args.host, args.port, access) as listener:
             anyio.run(running.serve_mcp_http, Offer(config, args.tool), access, listener, args.grace_s)

@@ -17,7 +17,7 @@ from openagents.server.errors import HTTPError, public
 from openagents.server.responses import HEARTBEAT, KEEP_ALIVE_S, STREAM_HEADERS, sse
 from openagents.server.started import Following
 from openagents.server.withheld import without_drafts
-from openagents.toolkit import sole
+from openagents.toolkit import unwrap_group
 
 Kind = Literal["text", "reasoning"]
 NO_RESULT = "The run ended before this call had a result."
@@ -240,7 +240,7 @@ class FrontEndStream(Response):
                 tasks.cancel_scope.cancel()
         except Exception as group:
             translation.end()
-            if isinstance(error := sole(group), RunClosed):
+            if isinstance(error := unwrap_group(group), RunClosed):
                 translation.stopped()
             else:
                 translation.failed(public(error if isinstance(error, Exception) else group))

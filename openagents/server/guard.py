@@ -38,7 +38,7 @@ class Guard:
         if scope["type"] != "http":
             return await self.app(scope, receive, send)
         headers = Headers(scope=scope)
-        exchange = Exchange(receive, send, headers.get("content-length", ""), self.access.max_body_bytes)
+        exchange = HTTPExchange(receive, send, headers.get("content-length", ""), self.access.max_body_bytes)
         try:
             self.access.check_names(headers, (scope.get("server") or [""])[0])
             if not (scope["method"] in ("GET", "HEAD") and _is_for(self._public, scope)):
@@ -55,7 +55,7 @@ def _is_for(routes: Sequence[BaseRoute], scope: Scope) -> bool:
     return any(route.matches(scope)[0] is Match.FULL for route in routes)
 
 
-class Exchange:
+class HTTPExchange:
     _serving: anyio.CancelScope
 
     def __init__(self, receive: Receive, send: Send, declared_size: str, limit: int) -> None:

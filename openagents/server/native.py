@@ -9,7 +9,7 @@ from starlette.responses import Response
 from openagents import Attachment, ConfigError, Event, Run, RunResult, Runtime, SessionError, ToolSpec
 from openagents.journal import Cursor
 from openagents.server.attempts import begin_attempt
-from openagents.server.bodies import NewRun, Resumption, Steer, Stop
+from openagents.server.bodies import NewRun, Resumption, SteerRequest, StopRequest
 from openagents.server.callers import caller_of
 from openagents.server.errors import HTTPError
 from openagents.server.inputs import agent_id, checked_id, found_session
@@ -99,13 +99,13 @@ async def events(runtime: Runtime, request: Request) -> Response:
     return FollowedStream(runtime, request, run, NativeDialect(request), after)
 
 
-async def stop(runtime: Runtime, request: Request, body: Stop) -> Response:
+async def stop(runtime: Runtime, request: Request, body: StopRequest) -> Response:
     """Stop a run, in whichever process it is. `stopped` is false if it had ended, or completes first."""
     run = await _attached(runtime, request, body.run_id)
     return json_response({"stopped": await run.stop(body.grace_s)})
 
 
-async def steer(runtime: Runtime, request: Request, body: Steer) -> Response:
+async def steer(runtime: Runtime, request: Request, body: SteerRequest) -> Response:
     """Add a user's message to a run that is going on. `steered` is false if it ends or pauses first."""
     run = await _attached(runtime, request, body.run_id)
     return json_response({"steered": await run.steer(body.text)})

@@ -10,7 +10,7 @@ from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from openagents import Event, Run, RunResult, Runtime
-from openagents.server.attempts import Attempt, explain
+from openagents.server.attempts import RequestAttempt, explain
 from openagents.server.encoding import encode
 from openagents.server.errors import HTTPError
 from openagents.server.started import Following
@@ -48,7 +48,7 @@ class Dialect(Protocol):
 class RunStream(Response):
     """Begins with the run's first event, so that a run that is turned away gets a status that says so."""
 
-    def __init__(self, attempt: Attempt, dialect: Dialect) -> None:
+    def __init__(self, attempt: RequestAttempt, dialect: Dialect) -> None:
         super().__init__()
         self._attempt, self._dialect = attempt, dialect
         self._has_begun = False

@@ -9,7 +9,7 @@ from starlette.responses import Response
 
 from openagents import Runtime, SessionInfo, ToolCall, Turn
 from openagents.journal import Decision, parse
-from openagents.server.bodies import Fork, Rewind, Settle
+from openagents.server.bodies import Fork, RewindRequest, Settle
 from openagents.server.callers import caller_of
 from openagents.server.encoding import plain
 from openagents.server.errors import HTTPError
@@ -98,7 +98,7 @@ async def settle(runtime: Runtime, request: Request, body: Settle) -> Response:
     return json_response(await found_session(runtime, request))
 
 
-async def rewind(runtime: Runtime, request: Request, body: Rewind) -> Response:
+async def rewind(runtime: Runtime, request: Request, body: RewindRequest) -> Response:
     """Drop the turns from the index `turn` on."""
     info = await found_session(runtime, request)
     return json_response({"calls": await runtime.rewind(info.session_id, body.turn, dry_run=body.dry_run)})

@@ -16,7 +16,7 @@ RECOVER_EVERY_S = 15
 LAST_EVENTS = ("run.completed", "run.paused", "run.failed")
 
 
-class Recovery:
+class RecoveryWatch:
     def __init__(self, runtime: Runtime) -> None:
         self._runtime = runtime
         self._one_at_a_time = anyio.Lock()  # or a second follower would find the run neither held nor free to take
@@ -56,7 +56,7 @@ class Following:
 
     def __init__(self, runtime: Runtime, request: Request, run: Run[Any]) -> None:
         self._runtime, self.run = runtime, run
-        self._recovery: Recovery = request.app.state.recovery
+        self._recovery: RecoveryWatch = request.app.state.recovery
 
     async def events(self, after: str | None = None) -> AsyncGenerator[Event]:
         """When they end, `self.run.result()` says how the run did. Close the generator if you leave early."""

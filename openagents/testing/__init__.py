@@ -4,7 +4,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from openagents.testing.script import call, scripted
-from openagents.toolkit import require
+from openagents.toolkit import require_extra
 
 if TYPE_CHECKING:
     from openagents.testing import strategies
@@ -33,6 +33,6 @@ def __getattr__(name: str) -> Any:
     if name not in _ON_USE:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     for module in ("hypothesis", "hypothesis_jsonschema", "time_machine", "trio"):
-        require(module, "testing")
+        require_extra(module, "testing")
     loaded = import_module(f"{__name__}.{_ON_USE[name]}")
     return loaded if name == _ON_USE[name] else getattr(loaded, name)

@@ -68,7 +68,7 @@ def judge_answer(trial: Trial) -> None:
 
 
 @dataclass
-class Attempt:
+class CallAttempt:
     """`asked` counts the model's requests for this call so far, and `asks` its replies of any kind."""
 
     tool: str
@@ -79,10 +79,10 @@ class Attempt:
     outcome: str = "unknown"
 
 
-def attempts(trial: Trial) -> Iterator[Attempt]:
+def attempts(trial: Trial) -> Iterator[CallAttempt]:
     """Each tool call in the journal as it begins. Earlier ones are brought up to date as it is read."""
     asked: Counter[str] = Counter()
-    begun: dict[str, Attempt] = {}
+    begun: dict[str, CallAttempt] = {}
     asks = 0
     for entry in trial.log.entries:
         if isinstance(entry, Ask):
@@ -93,7 +93,7 @@ def attempts(trial: Trial) -> Iterator[Attempt]:
                 identity = canonical(
                     [entry.call.tool, entry.given if isinstance(entry, Pending) else entry.call.params]
                 )
-                begun[entry.key] = Attempt(entry.call.tool, identity, asked[identity], asks)
+                begun[entry.key] = CallAttempt(entry.call.tool, identity, asked[identity], asks)
                 yield begun[entry.key]
             begun[entry.key].started |= isinstance(entry, Start)
             if isinstance(entry, Result):
@@ -102,7 +102,7 @@ def attempts(trial: Trial) -> Iterator[Attempt]:
 
 def judge_repeats(trial: Trial, untroubled: Callable[[], Trial]) -> None:
     """A call may be made as often as the model asks for it, or as the pattern makes it when no tool fails."""
-    cast, made, latest = trial.world.cast, Counter[str](), dict[str, Attempt]()
+    cast, made, latest = trial.world.cast, Counter[str](), dict[str, CallAttempt]()
     own = {*cast.words, *(attempt.tool for attempt in attempts(trial) if not attempt.asked)}
     # The model may be what chose a pattern's own call again, through the text or the typed reply that it gave.
     steered = any(trial.run.scenario.replies) or "" in trial.run.scenario.replies or trial.is_steered

@@ -13,7 +13,7 @@ from types import CodeType, FrameType
 from typing import Any, NamedTuple
 
 
-class Line(NamedTuple):
+class SourceLine(NamedTuple):
     file: str
     number: int
     text: str
@@ -36,7 +36,7 @@ class PatternReport:
     runs: int
     tools_reached: list[str]
     tools_missed: list[str]
-    lines_missed: list[Line]
+    lines_missed: list[SourceLine]
 
     def __repr__(self) -> str:
         lines = [f"Passed {self.runs} runs.", f"Tools reached: {', '.join(self.tools_reached) or 'none'}."]
@@ -95,8 +95,10 @@ class Coverage:
         """Whether a cancellation might run a line that is still missed."""
         return not self._cleanup.isdisjoint(self.missed)
 
-    def lines_missed(self) -> list[Line]:
-        return [Line(file, number, linecache.getline(file, number).strip()) for file, number in sorted(self.missed)]
+    def lines_missed(self) -> list[SourceLine]:
+        return [
+            SourceLine(file, number, linecache.getline(file, number).strip()) for file, number in sorted(self.missed)
+        ]
 
     @contextmanager
     def traced(self) -> Iterator[None]:

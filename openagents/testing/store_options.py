@@ -36,7 +36,7 @@ SETTLE: Step = "settle", {"call": CALL, "answer": {"result": "paid"}}
 
 def check_optional_methods(stores: list[Any]) -> None:
     """One instance writes and the other looks. A method for which the runtime would use the default is skipped."""
-    checks: dict[str, Callable[[Sessions], None]] = {
+    checks: dict[str, Callable[[SampleSessions], None]] = {
         "summaries": _summaries,
         "is_held": _is_held,
         "read_after": _read_after,
@@ -64,7 +64,7 @@ def _has(store: Any, name: str) -> bool:
     return function not in (None, getattr(SessionStore, name, None))
 
 
-class Sessions:
+class SampleSessions:
     def __init__(self, stores: list[Any]) -> None:
         self.writer, self.reader = stores
         self.prefix = f"check-{uuid4().hex}-"
@@ -94,8 +94,8 @@ class Sessions:
 
 
 @contextmanager
-def _sessions(stores: list[Any]) -> Iterator[Sessions]:
-    sessions = Sessions(stores)
+def _sessions(stores: list[Any]) -> Iterator[SampleSessions]:
+    sessions = SampleSessions(stores)
     try:
         yield sessions
     finally:
@@ -106,7 +106,7 @@ def _sessions(stores: list[Any]) -> Iterator[Sessions]:
                 sessions.writer.release(session_id, OWNER)
 
 
-def _summaries(sessions: Sessions) -> None:
+def _summaries(sessions: SampleSessions) -> None:
     begin, started = sessions.begin(), sessions.begin(started=True)
     courses = {
         "done": [begin, ASK, END],
@@ -152,7 +152,7 @@ def _summaries(sessions: Sessions) -> None:
             raise Broken(SUMMARIES, detail.replace(sessions.prefix, ""))
 
 
-def _is_held(sessions: Sessions) -> None:
+def _is_held(sessions: SampleSessions) -> None:
     sessions.expect(HELD, False, "is_held", sessions.prefix)
     for session_id in (sessions.new("empty"), sessions.new("begun", sessions.begin())):
         sessions.expect(HELD, True, "is_held", session_id)
@@ -160,7 +160,7 @@ def _is_held(sessions: Sessions) -> None:
         sessions.expect(HELD, False, "is_held", session_id)
 
 
-def _read_after(sessions: Sessions) -> None:
+def _read_after(sessions: SampleSessions) -> None:
     session_id = sessions.new("a")
     sessions.expect(READ_AFTER, [], "read_after", session_id, -1)
     records = [Record(position, position // 2, f"run {position // 2}", "note", "{}") for position in range(5)]
@@ -169,7 +169,7 @@ def _read_after(sessions: Sessions) -> None:
         sessions.expect(READ_AFTER, records[position + 1 :], "read_after", session_id, position)
 
 
-def _signals(sessions: Sessions) -> None:
+def _signals(sessions: SampleSessions) -> None:
     session_id, other = (sessions.new(name, sessions.begin()) for name in "aA")
     sent = ["b", "a", "a", "", "\0\ud800 会话"]
     for data in sent:
@@ -199,7 +199,7 @@ def _wakes(watch: Any, session_id: str, changes: dict[str, Callable[[], object]]
         stop()
 
 
-def _watch(sessions: Sessions) -> None:
+def _watch(sessions: SampleSessions) -> None:
     writer, session_id = sessions.writer, sessions.new("a", sessions.begin())
     changes: dict[str, Callable[[], object]] = {
         "an append": lambda: sessions.write(session_id, ASK),
@@ -212,7 +212,7 @@ def _watch(sessions: Sessions) -> None:
     _wakes(sessions.reader.watch, session_id, changes)
 
 
-def _watch_signals(sessions: Sessions) -> None:
+def _watch_signals(sessions: SampleSessions) -> None:
     session_id, woken = sessions.new("a", sessions.begin()), threading.Event()
     stop = sessions.reader.watch_signals(session_id, woken.set)
     try:
@@ -227,7 +227,7 @@ def _watch_signals(sessions: Sessions) -> None:
     _wakes(sessions.reader.watch_signals, session_id, sends)
 
 
-def _submit(sessions: Sessions) -> None:
+def _submit(sessions: SampleSessions) -> None:
     session_id, record = sessions.new("a"), Record(0, 0, RUN, "note", "{}")
     for call, wanted in (
         (("append", session_id, OWNER, [record], True), None),

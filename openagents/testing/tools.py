@@ -59,7 +59,7 @@ def check_tool(
         for name in given.keys() - known if known else ():
             raise ConfigError(f'arguments: the tool has no parameter "{name}". {suggest(name, known)}')
         for each, target in offered:
-            trial = Trial(each, result_schema(target, []), raises, invariants, deps)
+            trial = ToolTrial(each, result_schema(target, []), raises, invariants, deps)
             own = {name: x for name, x in given.items() if name in each.parameters.get("properties", given)}
             with built(tools=[trial.toolset], pattern=trial, memory=[], peers=peers) as trial.runtime:
                 broken = trial.search(own, max_examples, seed)
@@ -68,7 +68,7 @@ def check_tool(
                 raise broken.report(f'The tool "{each.name}"', snippet)
 
 
-class Trial:
+class ToolTrial:
     """The pattern that calls the tool, and the judge of each call."""
 
     runtime: Runtime

@@ -12,7 +12,7 @@ import numpy as np
 from openagents import ConfigError, Host, ProviderError
 from openagents.builtins.memories.vector_file import Vectors
 from openagents.builtins.providers.transport import Endpoint
-from openagents.toolkit import require
+from openagents.toolkit import require_extra
 
 RETRIES, MAX_RETRY_AFTER_S, TIMEOUT_MS = 2, 10, 60_000
 MAX_TOKENS = 512
@@ -59,7 +59,7 @@ class Local:
     def __init__(self, host: Host, model: str | None) -> None:
         try:
             for module in ("onnxruntime", "tokenizers", "huggingface_hub"):
-                require(module, "onnx")
+                require_extra(module, "onnx")
         except ConfigError as error:
             raise ConfigError(f'{error}. Or set "api_base" to embed with an OpenAI-compatible endpoint.') from None
         self.model = model or "Xenova/all-MiniLM-L6-v2"

@@ -15,7 +15,7 @@ from openagents import ConfigError, Host, OpenAgentsError, memory
 from openagents.builtins.memories.mem0_client import Client, erase_memories, erase_messages
 from openagents.builtins.memories.owners import Owner
 from openagents.builtins.memories.recall import Dropped, Keys, Recall, Scope, passages
-from openagents.toolkit import require
+from openagents.toolkit import require_extra
 
 T = TypeVar("T")
 
@@ -70,7 +70,7 @@ class Mem0(Recall):
         custom_instructions: str | None = None,
         by: Keys | None = None,
     ) -> None:
-        require("mem0", "mem0")
+        require_extra("mem0", "mem0")
         super().__init__(host, scope, user_id, by, top_k, window_size)
         self.infer, self.path, history = infer, path, history_db_path or path / "history.db"
         self.settings: dict[str, Any] = {

@@ -10,7 +10,7 @@ from pydantic import Field, NonNegativeInt
 from openagents import ConfigError, Host, memory
 from openagents.builtins.memories.owners import Owner
 from openagents.builtins.memories.recall import Dropped, Keys, Recall, Scope, passages
-from openagents.toolkit import require
+from openagents.toolkit import require_extra
 
 BATCH = 32
 Name = Annotated[str, Field(min_length=1)]
@@ -50,7 +50,7 @@ class Vector(Recall):
         reembed: bool = False,
         by: Keys | None = None,
     ) -> None:
-        require("numpy", "vector" if api_base else "onnx")
+        require_extra("numpy", "vector" if api_base else "onnx")
         from openagents.builtins.memories.embedders import Local, Remote
         from openagents.builtins.memories.vector_file import VectorFile
 

@@ -27,7 +27,7 @@ from openagents.builtins.providers.pools import idle_pools
 from openagents.builtins.providers.reading import LLAMA_CPP, Reader
 from openagents.builtins.providers.routes import Route, is_loopback
 from openagents.builtins.providers.vendors import AZURE, OLLAMA, Vendor, serving
-from openagents.toolkit import describe, public_text
+from openagents.toolkit import describe_error, public_text
 
 MAX_MESSAGE_CHARS = 2000
 TIMEOUT_MS = 300_000
@@ -157,7 +157,7 @@ class Endpoint:
                 raise
             if isinstance(error, ProviderError):
                 raise error from None  # a traceback would show the cause
-            hidden = ProviderError(f"{self.address}: {secrets.masked(describe(error))}")
+            hidden = ProviderError(f"{self.address}: {secrets.masked(describe_error(error))}")
             hidden.summary = f"{self.address}: {public_text(error)}"
             raise hidden from None
 

@@ -16,7 +16,7 @@ from openagents.builtins.providers.replies import ReplyReader, count
 from openagents.builtins.providers.think_tags import ThinkTags, move_to_reasoning
 from openagents.builtins.providers.transport import TIMEOUT_MS, Endpoint, json_bytes
 from openagents.builtins.providers.vendors import MISTRAL, Vendor
-from openagents.toolkit import suggest
+from openagents.toolkit import did_you_mean
 
 Json = dict[str, Any]
 MISTRAL_ID = re.compile(r"[A-Za-z0-9]{9}")
@@ -262,7 +262,7 @@ class WireProvider:
             return self.choice(wanted, None)
         names = [tool.name for tool in request.tools]
         if wanted not in names:
-            hint = suggest(wanted, ["auto", "none", "required", *names])
+            hint = did_you_mean(wanted, ["auto", "none", "required", *names])
             raise ConfigError(f'tool_choice "{wanted}" is not a tool on offer. {hint}')
         return self.choice("required", portable_name(wanted))
 

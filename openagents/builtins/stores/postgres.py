@@ -18,7 +18,7 @@ from openagents.builtins.stores.leases import Lease
 from openagents.builtins.stores.rows import to_bytes, to_last, to_records, to_session_ids, to_text
 from openagents.builtins.stores.watchers import Mark
 from openagents.journal import Summary
-from openagents.toolkit import require
+from openagents.toolkit import require_extra
 
 PLACE = "PostgreSQL"
 
@@ -41,7 +41,7 @@ class PostgresStore(DatabaseStore):
         pool_size: PositiveInt = 8,
         reconnect_ms: NonNegativeInt = 30_000,
     ) -> None:
-        require("psycopg", "postgres")
+        require_extra("psycopg", "postgres")
         from openagents.builtins.stores.postgres_database import Database
 
         self._database = Database(dsn, pool_size, reconnect_ms / 1000)

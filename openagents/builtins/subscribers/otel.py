@@ -12,7 +12,7 @@ from pydantic_core import to_jsonable_python
 
 from openagents import Event, Message, subscriber
 from openagents.builtins.subscribers.redaction import Redactor
-from openagents.toolkit import require, reset_after_fork
+from openagents.toolkit import require_extra, reset_after_fork
 
 ENDINGS = ("completed", "failed", "paused", "cancelled")
 NOTED = ("attempt", "model", "tool", "approved", "by", "external", "from_agent", "to_agent")
@@ -32,7 +32,7 @@ class OpenTelemetry:
     lossless = True  # a dropped ending would leave its span open for ever
 
     def __init__(self, capture_content: bool = False, tracer_provider: Any = None) -> None:
-        require("opentelemetry.trace", "otel")
+        require_extra("opentelemetry.trace", "otel")
         self._capture, self._provider = capture_content, tracer_provider
         self._tracer: Any = None
         self._start_without_spans()

@@ -30,7 +30,7 @@ def origin(url: httpx.URL) -> tuple[str, str, int | None]:
     return url.scheme, url.raw_host.decode(), DEFAULT_PORTS.get(url.scheme) if url.port is None else url.port
 
 
-class Guard:
+class AddressGuard:
     """Passes public addresses, and the private ones that `allowed` names: all, or some hosts and networks."""
 
     def __init__(self, allowed: bool | Sequence[str]) -> None:

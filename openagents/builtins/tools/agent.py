@@ -8,7 +8,7 @@ from openagents.toolkit import only_delegates
 
 
 @tool(name="agent")
-class SubAgent:
+class AgentTool:
     """Hand a task to another agent, and get its answer.
 
     Args:

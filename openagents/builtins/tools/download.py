@@ -15,9 +15,9 @@ import httpx
 from pydantic import Field
 
 from openagents import ConfigError, ToolError
-from openagents.builtins.tools.addresses import DEFAULT_PORTS, Guard, origin
+from openagents.builtins.tools.addresses import DEFAULT_PORTS, AddressGuard, origin
 from openagents.builtins.tools.outcomes import CAUTION
-from openagents.builtins.tools.redaction import PLAIN_HEADERS, Secrets
+from openagents.builtins.tools.redaction import PLAIN_HEADERS, ConfiguredSecrets
 from openagents.toolkit import SAFE_METHODS, is_turned_away
 
 MAX_REDIRECTS = 10
@@ -27,7 +27,7 @@ RESERVED_HEADERS = {"host", "content-length", "transfer-encoding", "connection",
 FORWARDING_STATUSES = (307, 308)  # the other redirects may come from a server that has acted
 
 
-class Answer(NamedTuple):
+class Download(NamedTuple):
     """The last URL, its response and its body. `is_in_doubt` if that is an error, yet the request may have acted."""
 
     url: httpx.URL
@@ -52,7 +52,7 @@ class Downloader:
             headers: Headers by origin, such as `https://api.example.com`. Each is sent to its origin alone.
             max_bytes: The largest response, before and after decompression.
         """
-        self.guard, self.max_bytes = Guard(allow_private), max_bytes
+        self.guard, self.max_bytes = AddressGuard(allow_private), max_bytes
         try:
             self._headers = {origin(checked_url(url)): values for url, values in (headers or {}).items()}
         except ToolError as error:
@@ -60,7 +60,7 @@ class Downloader:
         values = [value for each in self._headers.values() for value in each.values()]
         if not all(value.isascii() and value.isprintable() and value == value.strip() for value in values):
             raise ConfigError("headers: a value has a line break, outer spaces or non-ASCII text. Remove that.")
-        self.secrets = Secrets()
+        self.secrets = ConfiguredSecrets()
         for each in self._headers.values():
             self.secrets.add_headers(each)
         self.redact = self.secrets.redact
@@ -69,7 +69,7 @@ class Downloader:
     def _tls(self) -> ssl.SSLContext:
         return httpx.create_ssl_context()
 
-    async def download(self, method: str, address: str, headers: dict[str, str], content: bytes = b"") -> Answer:
+    async def download(self, method: str, address: str, headers: dict[str, str], content: bytes = b"") -> Download:
         """Each redirect is checked like the first request."""
         headers = {name.lower(): value for name, value in headers.items() if name.lower() not in RESERVED_HEADERS}
         url = checked_url(address)
@@ -80,7 +80,7 @@ class Downloader:
                 response, body = await self._exchange(method, url, headers, content)
                 may_have_acted = may_have_acted or _may_have_acted(method, response)
                 if not response.has_redirect_location:
-                    return Answer(
+                    return Download(
                         url.copy_with(userinfo=b""), response, body, may_have_acted and not response.is_success
                     )
                 note = note or f" The {method} request itself was received, and redirected."
@@ -184,7 +184,7 @@ def checked_url(address: str, base: httpx.URL | None = None) -> httpx.URL:
     )
 
 
-def status_error(answer: Answer, body: str) -> ToolError:
+def status_error(answer: Download, body: str) -> ToolError:
     """For a status that is no success. `body` has been redacted."""
     status = f"The API answered {answer.response.status_code}."
     if len(body) > MAX_ERROR_CHARS:

@@ -21,11 +21,11 @@ import httpx
 from pydantic import BeforeValidator, PositiveInt
 
 from openagents import ConfigError, Context, Host, PluginError, Tool, ToolError, tool
-from openagents.builtins.tools.redaction import Secrets
-from openagents.toolkit import require
+from openagents.builtins.tools.redaction import ConfiguredSecrets
+from openagents.toolkit import require_extra
 
 if TYPE_CHECKING:
-    from openagents.builtins.tools.mcp_link import Link
+    from openagents.builtins.tools.mcp_link import MCPLink
 
 # Pasted blocks often hold a bare port or flag where a process takes text.
 Text = Annotated[str, BeforeValidator(lambda value: json.dumps(value) if isinstance(value, int | float) else value)]
@@ -93,14 +93,14 @@ class MCPTools:
         self._unattended: list[str] | None = None
         if autoApprove is not None or alwaysAllow is not None:
             self._unattended = [*(autoApprove or ()), *(alwaysAllow or ())]
-        self._secrets = Secrets()
+        self._secrets = ConfiguredSecrets()
         self._timeout_s = connect_timeout_ms / 1000
         self._is_optional, self._rests_until = optional, 0.0
         # By process id. A forked child must neither use its parent's connection nor let it be collected and closed.
-        self._links: dict[int, Link] = {}
+        self._links: dict[int, MCPLink] = {}
         if disabled:
             return
-        require("mcp", "mcp")
+        require_extra("mcp", "mcp")
         kind = type or transport
         if command and not (url or headers) and kind in (None, "stdio"):
             self._label = Path(command).name
@@ -151,10 +151,10 @@ class MCPTools:
         if link := self._links.get(os.getpid()):
             await self._host.in_background(link.aclose)
 
-    async def _link(self) -> "Link":
+    async def _link(self) -> "MCPLink":
         if (pid := os.getpid()) not in self._links:
             module = await anyio.to_thread.run_sync(import_module, "openagents.builtins.tools.mcp_link")
-            self._links.setdefault(pid, module.Link(self._host, self._label, self._address, self._timeout_s))
+            self._links.setdefault(pid, module.MCPLink(self._host, self._label, self._address, self._timeout_s))
         return self._links[pid]
 
     async def _invoke(self, name: str, params: dict[str, Any], context: Context) -> Any:
@@ -164,7 +164,7 @@ class MCPTools:
         link = await self._link()
         return await self._ask(link, link.call, name, params, report)
 
-    async def _ask(self, link: "Link", method: Callable[..., Any], *arguments: Any) -> Any:
+    async def _ask(self, link: "MCPLink", method: Callable[..., Any], *arguments: Any) -> Any:
         try:
             return await self._host.in_background(method, *arguments)
         except anyio.get_cancelled_exc_class():

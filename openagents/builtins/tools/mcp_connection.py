@@ -33,7 +33,7 @@ class HTTPFailure(Exception):
         self.is_turned_away = is_turned_away(response.status_code, response.headers)
 
 
-class Call:
+class MCPCall:
     """Calls share a connection, so each keeps its own `failure`."""
 
     def __init__(self) -> None:
@@ -42,10 +42,10 @@ class Call:
 
 
 # The SDK sends each request in the context of the task that made it.
-_current_call: ContextVar[Call | None] = ContextVar("current_mcp_call", default=None)
+_current_call: ContextVar[MCPCall | None] = ContextVar("current_mcp_call", default=None)
 
 
-class Connection:
+class MCPConnection:
     """`own` is the only task that opens and closes it: the SDK's scopes break if two tasks share that."""
 
     _client: Client
@@ -106,7 +106,7 @@ class Connection:
 
     async def call(self, name: str, params: dict[str, Any], report: ProgressFnT) -> types.CallToolResult:
         """Raises `HTTPFailure` if that is why there is no result, with the SDK's own error as its cause."""
-        call = Call()
+        call = MCPCall()
         token = _current_call.set(call)
         self._calls += 1
         try:

@@ -11,21 +11,21 @@ from mcp.shared.exceptions import SessionNotFoundError
 
 from openagents import Host, PluginError, ToolError
 from openagents.builtins.providers.routes import Route, is_loopback
-from openagents.builtins.tools.mcp_connection import Connection, HTTPFailure
+from openagents.builtins.tools.mcp_connection import HTTPFailure, MCPConnection
 from openagents.builtins.tools.mcp_results import tool_result
 from openagents.builtins.tools.outcomes import CAUTION
 
 REFUSALS = (types.INVALID_PARAMS, types.METHOD_NOT_FOUND)
 
 
-class Link:
+class MCPLink:
     """Connects on first use, and again on the first use after a connection ends or is found to hang."""
 
     def __init__(self, host: Host, label: str, address: dict[str, Any], timeout_s: float) -> None:
         self._host, self._address, self._timeout_s = host, address, timeout_s
         self._route = _route(httpx.URL(address["url"]), host) if "url" in address else None
         self._server = f"The MCP server {label}"
-        self._connections: list[Connection] = []
+        self._connections: list[MCPConnection] = []
 
     def doubt(self) -> None:
         """A caller gave up waiting, so the server must show that it lives before it is used again."""
@@ -74,12 +74,12 @@ class Link:
         for connection in self._connections:
             await connection.closed.wait()
 
-    async def _connected(self) -> Connection:
+    async def _connected(self) -> MCPConnection:
         if self._connections:
             await self._connections[-1].retire_if_hung()
         if not self._connections or self._connections[-1].is_retired:
             self._connections = [each for each in self._connections if not each.closed.is_set()]
-            self._connections.append(Connection(self._address, self._route, self._timeout_s))
+            self._connections.append(MCPConnection(self._address, self._route, self._timeout_s))
             with anyio.CancelScope(shield=True):  # a portal takes tasks only from other threads
                 await anyio.to_thread.run_sync(self._host.portal.start_task_soon, self._connections[-1].own)
         connection = self._connections[-1]

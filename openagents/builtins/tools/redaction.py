@@ -7,7 +7,7 @@ MIN_SECRET_CHARS = 8
 PLAIN_HEADERS = {"accept", "accept-language", "content-type", "user-agent"}  # any other could be a credential
 
 
-class Secrets:
+class ConfiguredSecrets:
     def __init__(self) -> None:
         self._values: list[str] = []
 

@@ -96,8 +96,8 @@ class Workspace:
 
 
 @cache
-def _described(kind: type) -> registry.Entry:
-    return registry.Entry("tool", kind.__name__, kind)
+def _described(kind: type) -> registry.RegistryEntry:
+    return registry.RegistryEntry("tool", kind.__name__, kind)
 
 
 def _as_tool(name: str, part: Any, needs_approval: bool) -> Tool:

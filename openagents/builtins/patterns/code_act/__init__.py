@@ -8,9 +8,9 @@ from pydantic import NonNegativeFloat, PositiveFloat, PositiveInt
 
 from openagents import Context, Final, ToolCall, pattern
 from openagents.builtins.patterns.code_act.functions import RUN_CODE, as_run_code, functions_of
-from openagents.builtins.patterns.code_act.interpreter import Interpreter, Limits
+from openagents.builtins.patterns.code_act.interpreter import Interpreter, ScriptLimits
 from openagents.builtins.patterns.code_act.script import run_script
-from openagents.toolkit import require
+from openagents.toolkit import require_extra
 
 
 @pattern(name="code_act")
@@ -31,8 +31,8 @@ class CodeAct:
         max_calls: PositiveInt = 10_000,
         max_sleep_seconds: NonNegativeFloat = 60,
     ) -> None:
-        require("pydantic_monty", "code")
-        self.limits = Limits(max_seconds, max_memory_mb, max_calls, max_sleep_seconds)
+        require_extra("pydantic_monty", "code")
+        self.limits = ScriptLimits(max_seconds, max_memory_mb, max_calls, max_sleep_seconds)
 
     async def react(self, context: Context) -> AsyncGenerator[Final | ToolCall, Any]:
         async def list_functions() -> Any:

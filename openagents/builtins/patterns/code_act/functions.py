@@ -9,7 +9,7 @@ from textwrap import indent
 from typing import Any, TypedDict
 
 from openagents import ToolCall, ToolSpec
-from openagents.builtins.patterns.code_act.interpreter import Limits
+from openagents.builtins.patterns.code_act.interpreter import ScriptLimits
 
 RUN_CODE = "run_code"
 PARAMETERS = {"type": "object", "properties": {"code": {"type": "string"}}, "required": ["code"]}
@@ -71,7 +71,7 @@ def bind(name: str, function: Function, args: Sequence[Any], kwargs: dict[str, A
     return ToolCall(function["tool"], params)
 
 
-def as_run_code(functions: dict[str, Function], limits: Limits, tools: Iterable[ToolSpec]) -> list[ToolSpec]:
+def as_run_code(functions: dict[str, Function], limits: ScriptLimits, tools: Iterable[ToolSpec]) -> list[ToolSpec]:
     specs = {tool.name: tool for tool in tools}
     stubs = [_stub(name, each, specs[each["tool"]]) for name, each in functions.items() if each["tool"] in specs]
     guide = GUIDE.format(seconds=limits.seconds, calls=limits.calls)

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 from anyio import to_thread
 
 
-class Limits(NamedTuple):
+class ScriptLimits(NamedTuple):
     seconds: float
     memory_mb: int
     calls: int
@@ -26,7 +26,7 @@ class Interpreter:
     `awaits` says of each script so far, by its name in tracebacks, whether it uses `await`.
     """
 
-    def __init__(self, limits: Limits) -> None:
+    def __init__(self, limits: ScriptLimits) -> None:
         self.limits = limits
         self.monty: Any = None
         self.awaits: dict[str, bool] = {}

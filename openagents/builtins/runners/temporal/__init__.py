@@ -15,10 +15,10 @@ from pydantic import Field, PositiveInt
 from openagents import ConfigError, Host, Job, OutputError, RunResult, Runtime, runner
 from openagents.builtins.runners.temporal import wire
 from openagents.builtins.runners.temporal.journal import RunJournal
-from openagents.toolkit import require
+from openagents.toolkit import require_extra
 
 if TYPE_CHECKING:
-    from openagents.builtins.runners.temporal.client import Sessions
+    from openagents.builtins.runners.temporal.client import WorkflowClient
     from openagents.config import RuntimeConfig
 
 LOOPBACK = re.compile(r"(\w+://)?(localhost|127\.[\d.]+|\[::1\])(:\d+)?")
@@ -58,13 +58,13 @@ class TemporalRunner:
         max_concurrent_runs: PositiveInt = 100,
         heartbeat_timeout_ms: Annotated[int, Field(ge=1000, le=86_400_000)] = 5000,
     ) -> None:
-        require("temporalio", "temporal")
+        require_extra("temporalio", "temporal")
         _check_store(host, address)
         self.host, self.address, self.namespace, self.task_queue = host, address, namespace, task_queue
         self.api_key_env, self.tls = api_key_env, tls
         self.max_concurrent_runs, self.heartbeat_timeout_ms = max_concurrent_runs, heartbeat_timeout_ms
         self.is_worker = False
-        self._sessions: Sessions | None = None
+        self._sessions: WorkflowClient | None = None
         _built.get([]).append(self)
 
     async def run(self, job: Job, execute: Callable[[Job], Awaitable[RunResult[Any]]]) -> RunResult[Any]:
@@ -107,9 +107,9 @@ class TemporalRunner:
             raise
         return outcome
 
-    def _client(self) -> "Sessions":
+    def _client(self) -> "WorkflowClient":
         """Only for the background loop, since Temporal's SDK needs asyncio."""
-        self._sessions = self._sessions or import_module(f"{__name__}.client").Sessions(self)
+        self._sessions = self._sessions or import_module(f"{__name__}.client").WorkflowClient(self)
         return self._sessions
 
 

@@ -61,7 +61,7 @@ async def connect(runner: TemporalRunner) -> Client:
     return client
 
 
-class Sessions:
+class WorkflowClient:
     """Sends runs to their sessions' workflows."""
 
     def __init__(self, runner: TemporalRunner) -> None:

@@ -12,11 +12,11 @@ import httpx
 from pydantic import Field
 
 from openagents import Attachment, ConfigError, Context, Host, Tool, ToolError, tool
-from openagents.builtins.tools.addresses import Guard, origin
-from openagents.builtins.tools.download import Answer, Downloader, body_text, checked_url, status_error
+from openagents.builtins.tools.addresses import AddressGuard, origin
+from openagents.builtins.tools.download import Download, Downloader, body_text, checked_url, status_error
 from openagents.builtins.tools.openapi.document import MAX_BYTES, Document, Unusable
 from openagents.builtins.tools.openapi.encoding import encode, escaped
-from openagents.builtins.tools.openapi.operations import Inputs, Operation, bare, inputs, is_json, operations, server
+from openagents.builtins.tools.openapi.operations import APIOperation, Inputs, bare, inputs, is_json, operations, server
 from openagents.builtins.tools.openapi.schemas import Schemas, checker
 from openagents.builtins.tools.paging import IMAGE_TYPES
 from openagents.builtins.tools.selection import Selection
@@ -60,7 +60,7 @@ class OpenAPI:
         allow_slashes: bool = False,
         max_bytes: Annotated[int, Field(gt=0)] = 5_000_000,
     ) -> None:
-        Guard(allow_private)  # refuses a bad entry now, and not at the first run
+        AddressGuard(allow_private)  # refuses a bad entry now, and not at the first run
         self._headers, self._query, self._prefix = headers or {}, query or {}, prefix
         self._allow_private, self._allow_slashes, self._max_bytes = allow_private, allow_slashes, max_bytes
         self._selection = Selection(include, exclude, approval)
@@ -159,7 +159,7 @@ class OpenAPI:
         self,
         document: Document,
         schemas: Schemas,
-        operation: Operation,
+        operation: APIOperation,
         client: Downloader,
         url: httpx.URL,
         keyed: bool,
@@ -184,7 +184,7 @@ class OpenAPI:
         client: Downloader,
         base: str,
         keys: dict[str, str],
-        operation: Operation,
+        operation: APIOperation,
         taken: Inputs,
         arguments: dict[str, Any],
         context: Context,
@@ -206,7 +206,7 @@ def _configured_url(option: str, address: str) -> httpx.URL:
         ) from None
 
 
-def _result(client: Downloader, answer: Answer) -> Any:
+def _result(client: Downloader, answer: Download) -> Any:
     _, response, content, _ = answer
     media_type = bare(response.headers.get("content-type", ""))
     if response.is_success and media_type in IMAGE_TYPES:

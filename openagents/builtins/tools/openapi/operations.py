@@ -51,7 +51,7 @@ class Inputs(NamedTuple):
 
 
 @dataclass
-class Operation:
+class APIOperation:
     method: str
     path: str
     own: dict[str, Any]
@@ -79,7 +79,7 @@ class Operation:
         return ("Deprecated. " * (self.own.get("deprecated") is True) + text)[:MAX_DESCRIPTION_CHARS]
 
 
-def operations(document: Document, prefix: str) -> list[Operation]:
+def operations(document: Document, prefix: str) -> list[APIOperation]:
     found = []
     for path, item in expect(document.root.get("paths"), dict, '"paths"').items():
         if not path.startswith("x-"):
@@ -89,7 +89,7 @@ def operations(document: Document, prefix: str) -> list[Operation]:
                 raise Unusable(f"the path {path}: {error}") from None
             for method in filter(shared.__contains__, METHODS):
                 own = expect(shared[method], dict, f"{method.upper()} {path}")
-                found.append(Operation(method.upper(), path, own, shared))
+                found.append(APIOperation(method.upper(), path, own, shared))
     # No name depends on the order of the document or on what is included, so a paused call keeps its meaning.
     ids = Counter(_plain(each.id) for each in found)
     for each in found:
@@ -122,7 +122,7 @@ def server(*levels: dict[str, Any]) -> str:
     return PLACEHOLDER.sub(default, expect(first.get("url"), str, "a server's url"))
 
 
-def inputs(document: Document, operation: Operation, configured: Collection[tuple[str, str]]) -> Inputs:
+def inputs(document: Document, operation: APIOperation, configured: Collection[tuple[str, str]]) -> Inputs:
     """`configured` has the place and name of each parameter that the config gives, and the model never sees."""
     if not operation.path.startswith("/"):
         raise Unusable("its path must start with a slash. Correct it.")
@@ -151,7 +151,7 @@ def inputs(document: Document, operation: Operation, configured: Collection[tupl
     return Inputs(parameters, body, schemas, required)
 
 
-def _declared(document: Document, operation: Operation) -> dict[tuple[str, str], dict[str, Any]]:
+def _declared(document: Document, operation: APIOperation) -> dict[tuple[str, str], dict[str, Any]]:
     """An operation's own parameter replaces its path's. A placeholder that neither declares is text."""
     in_path = PLACEHOLDER.findall(operation.path)
     found = {("path", name): {"name": name, "schema": {"type": "string"}} for name in in_path}
