@@ -4,7 +4,7 @@ from openagents import registry
 from openagents.actions import Continue, Final
 from openagents.agent import Agent
 from openagents.config import load_config
-from openagents.config.adapters import toolset
+from openagents.config.toolsets import toolset
 from openagents.context import Context, Send, ToolResult
 from openagents.errors import (
     ApprovalRequired,
@@ -33,7 +33,7 @@ from openagents.journal.store import SessionStore
 from openagents.messages import Attachment, Message, Reply, Request, ToolCall, ToolSpec, Turn, Usage
 from openagents.protocols import Hook, Job, Provider, Runner, Subscriber, Tool
 from openagents.records import Record, RunResult, SessionInfo
-from openagents.registry import hook, memory, pattern, provider, runner, session_store, subscriber, tool
+from openagents.registry import adapter, hook, memory, pattern, provider, runner, session_store, subscriber, tool
 from openagents.runs.handle import Run
 from openagents.runtime import Runtime
 
@@ -57,6 +57,7 @@ __all__ = [
     "subscriber",
     "session_store",
     "runner",
+    "adapter",
     "toolset",
     "Context",
     "Host",

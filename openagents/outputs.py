@@ -9,6 +9,8 @@ from typing import Any
 
 from pydantic import PydanticUserError, ValidationError
 
+from openagents import registry
+from openagents.adapters import Adapters, first_answer
 from openagents.errors import ConfigError, OutputError
 from openagents.journal.records import End
 from openagents.journal.values import as_text, through_json
@@ -119,7 +121,7 @@ def output_type(wanted: Any) -> OutputType | None:
     if wanted is None or wanted is str:
         return None
     if isinstance(wanted, dict):
-        return _for_schema(json.dumps(through_json(wanted)))
+        return _for_schema(registry.adapters(), json.dumps(through_json(wanted)))
     try:
         hash(wanted)
     except TypeError:
@@ -144,10 +146,11 @@ def _for_type(wanted: Any) -> OutputType:
 
 
 @lru_cache(256)
-def _for_schema(text: str) -> OutputType:
-    from openagents.schemas import schema_validator  # slow to import
-
-    check = schema_validator(schema := json.loads(text))
+def _for_schema(adapters: Adapters, text: str) -> OutputType:
+    schema = json.loads(text)
+    check = first_answer(adapters, "make_validator", schema)
+    if check is None:
+        raise ConfigError('No adapter checks this output_type. One named "json_schema" must return a validator.')
 
     def validate(value: Any) -> Any:
         check(value)

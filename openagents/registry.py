@@ -20,7 +20,8 @@ __all__ = ["RegistryEntry", "entry_for", "get", "isolated", "list"]
 
 T = TypeVar("T")
 
-# The methods that give each kind its capabilities. A function stands for the first.
+# The methods that give each kind its capabilities. A function stands for the first,
+# or in a hook or an adapter for the one of its name.
 METHODS = {
     "tool": ("invoke", "tools"),
     "memory": ("inject", "writeback"),
@@ -39,6 +40,7 @@ METHODS = {
     "subscriber": ("handle",),
     "session_store": ("acquire", "release", "append", "read", "last", "sessions", "delete"),
     "runner": ("run",),
+    "adapter": ("make_tool", "price_model", "make_validator", "fill_placeholder", "rewrite_config"),
 }
 TOOL_OPTIONS = (
     "approval",
@@ -77,6 +79,7 @@ class RegistryEntry:
     target: Any
     options: Mapping[str, Any] = field(default_factory=dict, repr=False)
     namespace: Mapping[str, Any] = field(default_factory=dict, repr=False)
+    is_installed: bool = field(default=False, repr=False)  # by a package's entry point
 
     @property
     def module(self) -> str:
@@ -98,7 +101,7 @@ class RegistryEntry:
         found = {name: getattr(plugin, name) for name in names if callable(getattr(plugin, name, None))}
         if found or inspect.isclass(plugin) or not callable(plugin):
             return found
-        if self.kind == "hook":
+        if self.kind in ("hook", "adapter"):
             return {name: plugin for name in names if name == getattr(plugin, "__name__", "")}
         return {names[0]: plugin}
 
@@ -225,6 +228,7 @@ def _default_name(target: Any) -> str:
 def _add(entry: RegistryEntry) -> None:
     table = _builtins if entry.is_builtin else _users
     key = entry.kind, entry.name
+    entry.is_installed = bool(_loading.get())
     old = table.get(key)
     is_taken = (old and old.module != entry.module) or entry.name in _builtin_index()[entry.kind]
     if is_taken and not entry.is_builtin and (point := _loading.get()):
@@ -244,6 +248,7 @@ def _add(entry: RegistryEntry) -> None:
     is_method = inspect.isfunction(entry.target) and code and code.co_varnames[:1] == ("self",)
     if not is_method:  # which needs its object
         table[key] = entry
+        adapters.cache_clear()
     # Options stay on the object: a function whose entry was replaced must still need its approval.
     with suppress(AttributeError, TypeError):
         getattr(entry.target, "__func__", entry.target).__openagents__ = entry
@@ -255,6 +260,7 @@ def restore(module: Any) -> None:
         entry = inspect.getattr_static(value, "__openagents__", None)
         if isinstance(entry, RegistryEntry) and entry.target is value and not entry.is_builtin:
             _users.setdefault((entry.kind, entry.name), entry)
+            adapters.cache_clear()
 
 
 def _mark(kind: str, target: Any) -> RegistryEntry | None:
@@ -337,6 +343,12 @@ def list(kind: str | None = None) -> builtins.list[RegistryEntry]:
     return [get(each, name) for each in ([kind] if kind else METHODS) for name in sorted(names(each))]
 
 
+@cache
+def adapters() -> tuple[RegistryEntry, ...]:
+    """In the order in which they are asked: the user's, the builtins, and last those that were only installed."""
+    return tuple(sorted(list("adapter"), key=lambda entry: (entry.is_installed, entry.is_builtin)))
+
+
 @contextmanager
 def isolated() -> Iterator[None]:
     """Forget, on leaving, whatever was registered inside."""
@@ -347,6 +359,7 @@ def isolated() -> Iterator[None]:
     finally:
         _users.clear()
         _users.update(before)
+        adapters.cache_clear()
 
 
 tool = Decorator("tool")
@@ -357,3 +370,4 @@ hook = Decorator("hook")
 subscriber = Decorator("subscriber")
 session_store = Decorator("session_store")
 runner = Decorator("runner")
+adapter = Decorator("adapter")

@@ -76,4 +76,10 @@ INDEX: dict[str, dict[str, str]] = {
         "local": "runners.local",
         "temporal": "runners.temporal",
     },
+    "adapter": {
+        "editors": "adapters.editors",
+        "json_schema": "adapters.json_schema",
+        "langchain": "adapters.langchain",
+        "prices": "adapters.prices",
+    },
 }

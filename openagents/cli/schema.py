@@ -4,9 +4,9 @@ from argparse import Namespace
 from typing import Any
 
 from openagents import registry
+from openagents.builtins.adapters.editors import EDITOR_KEYS
 from openagents.cli.common import load, print_json
 from openagents.config import RuntimeConfig
-from openagents.config.forms import EDITOR_KEYS
 
 Schema = dict[str, Any]
 NULL: Schema = {"type": "null"}
@@ -28,11 +28,11 @@ def config_schema() -> Schema:
     definitions["ToolConfig"]["properties"]["approval"] = {"type": ["boolean", "string", "null"]}
     switch = definitions["ToolConfig"]["properties"]["enabled"]
     switch["anyOf"] += [PATH | {"pattern": ":"}, FUNCTION]
-    for kind in [kind for kind in registry.METHODS if kind != "provider"]:
+    for kind in [kind for kind in registry.METHODS if kind not in ("provider", "adapter")]:
         definitions[kind] = _reference(kind, definitions[REFERENCE_MODELS.get(kind, "Reference")], definitions)
     definitions["llm"] = _llm(definitions["LLMConfig"], definitions)
     server = _adopt(registry.get("tool", "mcp").config_schema, "tool.mcp.", definitions)
-    server["properties"] |= {"envFile": NAME, **dict.fromkeys(EDITOR_KEYS, True)}
+    server["properties"] |= dict.fromkeys(EDITOR_KEYS, True)
     definitions["mcpServers"] = {"type": "object", "additionalProperties": server}
     vs_code = {"servers": _ref("mcpServers"), "inputs": {"type": "array"}}
     pasted = {"mcpServers": _ref("mcpServers"), **vs_code}
@@ -99,8 +99,6 @@ def _reference(kind: str, model: Schema, definitions: Schema) -> Schema:
     options = {
         entry.name: _adopt(entry.config_schema, f"{kind}.{entry.name}.", definitions) for entry in registry.list(kind)
     }
-    if kind == "tool":
-        options["mcp"].get("properties", {})["envFile"] = NAME
     properties = model["properties"] | {"type": _either(_name(kind), NULL), "impl": _either(NAME, NULL)}
     given = [{"required": [key], "properties": {key: NAME}} for key in ("type", "impl")]
     cases = [_when("type", name, {"properties": {"config": config}}) for name, config in options.items()]

@@ -2,5 +2,6 @@
 
 from openagents.config.loader import load_config
 from openagents.config.models import LLMConfig, Reference, RuntimeConfig
+from openagents.config.variables import Placeholder
 
-__all__ = ["RuntimeConfig", "LLMConfig", "Reference", "load_config"]
+__all__ = ["RuntimeConfig", "LLMConfig", "Reference", "Placeholder", "load_config"]

@@ -6,13 +6,11 @@ from openagents.config.models import RuntimeConfig
 from openagents.signatures import Location
 
 SHARED_KEYS = RuntimeConfig.model_fields.keys() - {"agents"}
-EDITOR_KEYS = ("dev", "gallery", "version")  # what VS Code notes about a server for its own use
 
 
 def spell_out(raw: dict[str, Any], added: set[Location]) -> dict[str, Any]:
     """Return the long form. `added` collects the list levels that the user did not write."""
     raw = {key: value for key, value in raw.items() if key != "$schema"}
-    servers = _take_servers(raw)
     if "agents" not in raw:
         agent = {key: value for key, value in raw.items() if key not in SHARED_KEYS}
         raw = {key: value for key, value in raw.items() if key in SHARED_KEYS} | {"agents": [agent]}
@@ -20,42 +18,20 @@ def spell_out(raw: dict[str, Any], added: set[Location]) -> dict[str, Any]:
     _references(raw, single=("session", "runner"), many=("subscribers",))
     if isinstance(raw["agents"], list):
         raw["agents"] = [
-            _agent({**agent}, servers, ("agents", index), added) if isinstance(agent, dict) else agent
+            _agent({**agent}, ("agents", index), added) if isinstance(agent, dict) else agent
             for index, agent in enumerate(raw["agents"])
         ]
     return raw
 
 
-def _agent(agent: dict[str, Any], servers: dict[str, Any], at: Location, added: set[Location]) -> dict[str, Any]:
+def _agent(agent: dict[str, Any], at: Location, added: set[Location]) -> dict[str, Any]:
     if agent.get("memory") is not None and not isinstance(agent["memory"], list | tuple):
         agent["memory"] = [agent["memory"]]
         added.add((*at, "memory", 0))
     _references(agent, single=("pattern",), many=("memory", "tools", "hooks"))
-    servers = servers | _take_servers(agent)
-    if servers and isinstance(agent.setdefault("tools", []), list):
-        agent["tools"] += [{"id": name, "type": "mcp", "config": server} for name, server in servers.items()]
     if agent.get("llm") is not None:
         agent["llm"] = spell_out_llm(agent["llm"])
     return agent
-
-
-def _take_servers(section: dict[str, Any]) -> dict[str, Any]:
-    """Remove the MCP servers, under any editor's name for them, and leave what is malformed to be reported."""
-    servers: dict[str, Any] = {}
-    if isinstance(section.get("mcp"), dict) and section["mcp"].keys() <= {"servers", "inputs"}:
-        block = {**section.pop("mcp")}
-        servers = _take_servers(block)
-        if block:
-            section["mcp"] = block
-    for key in ("servers", "mcpServers"):
-        if isinstance(section.get(key), dict):
-            servers |= section.pop(key)
-            if isinstance(section.get("inputs"), list):
-                del section["inputs"]
-    return {
-        name: {key: server[key] for key in server if key not in EDITOR_KEYS} if isinstance(server, dict) else server
-        for name, server in servers.items()
-    }
 
 
 def spell_out_llm(value: Any) -> dict[str, Any]:

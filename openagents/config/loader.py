@@ -10,15 +10,16 @@ from typing import Any, get_args
 
 from pydantic import BaseModel, ValidationError
 
-from openagents import registry
-from openagents.config.adapters import adapted
+from openagents import adapters, registry
 from openagents.config.arguments import typed
 from openagents.config.forms import SHARED_KEYS, spell_out, spell_out_llm
 from openagents.config.models import AgentConfig, Limits, LLMConfig, Recipe, Reference, Resolvable, RuntimeConfig
 from openagents.config.prices import NEEDS_PRICES, listing
 from openagents.config.source import import_path, read_config, read_env
+from openagents.config.toolsets import toolset_of_one
 from openagents.config.variables import expand
 from openagents.errors import ConfigError, suggest
+from openagents.protocols import Tool
 from openagents.signatures import Location, faults, path_text
 
 ConfigSource = str | os.PathLike[str] | Mapping[str, Any]
@@ -45,10 +46,9 @@ def load_config(source: ConfigSource, *, session: Any = None, store_only: bool =
         raw = {key: raw[key] for key in ("version", "plugins", "session") if key in raw}
     if raw.get("session") is None and raw.get("runner") in (None, "local", {"type": "local"}):
         raw["session"] = session
-    config = loader.load(expand(raw, loader.env, loader.folder, loader.report))
+    config = loader.load(raw, has_variables=True)
     if not isinstance(source, Mapping):
-        loader.private_files.add(path.resolve())
-    config._private_files = frozenset(loader.private_files)
+        config._private_files = frozenset([path.resolve()])
     return config
 
 
@@ -57,7 +57,6 @@ class Loader:
         self.label, self.folder, self.env = label, folder, env
         self.problems: list[str] = []
         self.added: set[Location] = set()
-        self.private_files: set[Path] = set()
 
     def where(self, at: Location) -> str:
         written = tuple(part for index, part in enumerate(at) if at[: index + 1] not in self.added)
@@ -74,12 +73,18 @@ class Loader:
             for problem in error.problems:
                 self.report(at, problem)
 
-    def load(self, raw: dict[str, Any]) -> RuntimeConfig:
-        config = self._shape(spell_out(raw, self.added))
+    def load(self, raw: dict[str, Any], *, has_variables: bool = False) -> RuntimeConfig:
+        # The plugins are imported first, since an adapter among them may be needed to read the rest.
+        plugins = {key: value for key, value in raw.items() if key == "plugins"}
+        rest = {key: value for key, value in raw.items() if key != "plugins"}
+        if has_variables:
+            plugins = expand(plugins, self.env, self.folder, self.report)
+        self._import_plugins(plugins.get("plugins"))
+        if has_variables:
+            rest = expand(rest, self.env, self.folder, self.report)
+
+        config = self._shape(spell_out(adapters.rewritten(rest) | plugins, self.added))
         config._folder, config._env = self.folder, self.env
-        for index, module in enumerate(config.plugins):
-            with self.checking(("plugins", index)):
-                registry.restore(import_path(module, self.folder))
         if config.session:
             self._reference("session_store", config.session, ("session",))
         self._reference("runner", config.runner, ("runner",))
@@ -96,6 +101,13 @@ class Loader:
         if self.problems:
             raise ConfigError(*self.problems)
         return config
+
+    def _import_plugins(self, modules: Any) -> None:
+        """What is no list of names is left for `_shape` to report."""
+        for index, module in enumerate(modules if isinstance(modules, list | tuple | set) else ()):
+            if module and isinstance(module, str):
+                with self.checking(("plugins", index)):
+                    registry.restore(import_path(module, self.folder))
 
     def load_llm(self, value: Any) -> LLMConfig:
         """The `llm` of one run or ask."""
@@ -153,7 +165,9 @@ class Loader:
                 annotation = model.model_fields[part].annotation
                 model = next(x for x in (*get_args(annotation), annotation) if issubclass(x, BaseModel))
         extra = {"agents", *SHARED_KEYS} if model is AgentConfig and at in self.added else set()
-        return {*model.model_fields, *extra, *(["mcpServers"] if model in (AgentConfig, RuntimeConfig) else [])}
+        if model in (AgentConfig, RuntimeConfig):
+            extra |= adapters.config_keys()
+        return {*model.model_fields, *extra}
 
     def _unique(self, ids: list[str | None], at: Location) -> None:
         first: dict[str | None, int] = {}
@@ -168,9 +182,6 @@ class Loader:
         for index, hook in enumerate(agent.hooks):
             self._reference("hook", hook, (*at, "hooks", index))
         for index, tool in enumerate(agent.tools):
-            if tool.enabled and tool.type == "mcp" and "envFile" in tool.config:
-                with self.checking((*at, "tools", index, "config", "envFile")):
-                    self._add_env_file(tool.config)
             entry = self._reference("tool", tool, (*at, "tools", index)) if tool.enabled else None
             tool.id = tool.id or tool.type or (entry.name if entry else None)
             if not isinstance(tool.enabled, bool):
@@ -195,12 +206,6 @@ class Loader:
                 jsonschema.Draft202012Validator.check_schema(agent.output_schema)
             except jsonschema.SchemaError as error:
                 self.report((*at, "output_schema", *error.path), f"not valid JSON Schema: {error.message}.")
-
-    def _add_env_file(self, server: dict[str, Any]) -> None:
-        path, own = Path(str(server.pop("envFile"))).expanduser(), server.get("env") or {}
-        if isinstance(own, dict) and not server.get("disabled"):
-            server["env"] = read_env(self.folder / path) | own
-            self.private_files.add(self.folder / path)
 
     def _llm(self, llm: LLMConfig, at: Location, priced: bool) -> None:
         for index, fallback in enumerate(llm.fallbacks):
@@ -232,7 +237,11 @@ class Loader:
 
     def _implementation(self, kind: str, impl: Any) -> registry.RegistryEntry:
         target = import_path(impl, self.folder) if isinstance(impl, str) else impl
-        return registry.entry_for(kind, adapted(target) if kind == "tool" else target)
+        if kind == "tool":
+            target = adapters.as_tool(target)
+            if isinstance(target, Tool):
+                target = toolset_of_one(target)
+        return registry.entry_for(kind, target)
 
     def _reference(self, kind: str, reference: Reference, at: Location) -> registry.RegistryEntry | None:
         with self.checking(at):

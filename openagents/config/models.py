@@ -186,7 +186,7 @@ class RuntimeConfig(Section):
     prepare: Any = None
     agents: list[AgentConfig] = []
 
-    _private_files: frozenset[Path] = frozenset()  # its own, and those from which it took keys
+    _private_files: frozenset[Path] = frozenset()  # its own, if it was read from a file
     _folder: Path = PrivateAttr()
     _env: Mapping[str, str] = PrivateAttr()
 

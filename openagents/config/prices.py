@@ -1,51 +1,42 @@
-"""What the extra `prices` knows of a model: what it costs, and its context window."""
+"""What the adapters know of a model: what it costs, and its context window."""
 
+from dataclasses import replace
 from functools import lru_cache
-from importlib.util import find_spec
 from typing import Any
 
+from openagents import registry
+from openagents.adapters import Adapters, first_answer
+from openagents.concurrency.threads import blame
+from openagents.errors import ConfigError
 from openagents.messages import Usage
 
-IS_INSTALLED = find_spec("genai_prices") is not None
 NEEDS_PRICES = (
     'runtime.max_cost needs "prices": {"input": ..., "output": ...}, for a million tokens, '
     'unless the extra "prices" is installed and knows the model.'
 )
-VENDORS = {
-    "gemini": "google",
-    "gcp.gemini": "google",
-    "azure.ai.openai": "azure",
-    "mistral_ai": "mistral",
-    "x_ai": "x-ai",
-}
 
 
 class Listing:
-    def __init__(self, provider: Any, model: Any) -> None:
-        self._provider, self._model = provider, model
-        self.context_window: int | None = model.context_window
+    def __init__(self, listed: Any) -> None:
+        self._cost = listed.cost
+        self.context_window: int | None = getattr(listed, "context_window", None)
 
     def cost(self, usage: Usage, generated: int) -> float:
-        import genai_prices
-
+        """Vendors count differently, so an adapter is told all that was read as input, and all written as output."""
         read = max(usage.total_tokens - generated, usage.cached_tokens + usage.cache_write_tokens)
-        counted = genai_prices.Usage(
-            input_tokens=int(read), output_tokens=int(generated),
-            cache_read_tokens=int(usage.cached_tokens), cache_write_tokens=int(usage.cache_write_tokens),
-        )  # fmt: skip
-        return float(self._model.calc_price(counted, self._provider).total_price)
+        with blame("adapter that prices the model"):
+            return float(self._cost(replace(usage, input_tokens=read, output_tokens=generated)))
+
+
+def listing(model: str | None, vendor: str) -> Listing | None:
+    return _listing(registry.adapters(), model, vendor)
 
 
 @lru_cache(1024)
-def listing(model: str | None, vendor: str) -> Listing | None:
-    """By the vendor's own list, or else by the model's name. The first call takes most of a second."""
-    if not (IS_INSTALLED and model) or vendor == "ollama":  # a local model is free, and its window is the server's
+def _listing(adapters: Adapters, model: str | None, vendor: str) -> Listing | None:
+    listed = first_answer(adapters, "price_model", model, vendor) if model else None
+    if listed is None:
         return None
-    from genai_prices.data_snapshot import get_snapshot
-
-    for provider_id in (VENDORS.get(vendor, vendor) or None, None):
-        try:
-            return Listing(*get_snapshot().find_provider_model(model, None, provider_id, None))
-        except LookupError:
-            continue
-    return None
+    if not callable(getattr(listed, "cost", None)):
+        raise ConfigError(f'price_model gave {listed!r:.100} for "{model}". Give an object with cost(usage), or None.')
+    return Listing(listed)

@@ -10,11 +10,12 @@ from typing import Any
 from pydantic import ValidationError
 
 from openagents import registry
+from openagents.adapters import as_tool
 from openagents.concurrency.threads import call
-from openagents.config.adapters import GUARDING_OPTIONS, Methods, adapted
 from openagents.config.arguments import bound, typed, validator
 from openagents.config.models import ToolConfig, ToolOptions
 from openagents.config.predicates import Gate, check_predicate, takes_any_key
+from openagents.config.toolsets import GUARDING_OPTIONS, Methods
 from openagents.errors import ConfigError
 from openagents.host import Host
 from openagents.protocols import Tool
@@ -40,10 +41,13 @@ def lister(
         check_predicate(shared_approval, None)
 
     def make(item: Any) -> Tool:
-        its = registry.entry_for("tool", adapted(item))
+        target = as_tool(item)
+        if isinstance(target, Tool):
+            return target
+        its = registry.entry_for("tool", target)
         if inspect.isclass(item) or "invoke" not in its.methods(its.target):
             raise ConfigError(f'tools() of "{entry.name}" gave {item!r:.100}. Give functions, methods or Tool objects.')
-        own = its.target(host) if its.constructor else item
+        own = bound(its.constructor, target, {}, host)() if its.constructor else target
         tool = _plain(its, own, ToolConfig(), host)
         if "sequential" not in _options(its, own, ToolConfig()):
             shares_state = isinstance(instance, Methods)

@@ -6,8 +6,9 @@ from pathlib import Path
 import jsonschema
 import pytest
 
-from openagents import ConfigError, load_config
+from openagents import Agent, ConfigError, Runtime, load_config
 from openagents.cli.schema import config_schema
+from tests.mcp_client.helpers import use, wire
 
 SERVER = {
     "type": "stdio",
@@ -31,13 +32,13 @@ INPUTS = [{"id": "region", "type": "promptString", "default": "eu"}]
 @pytest.mark.real
 def test_a_pasted_block_is_filled_in(tmp_path, monkeypatch, block):
     monkeypatch.setenv("PASTED_TOKEN", "t")
-    (tmp_path / "my keys.env").write_bytes("\ufeff# keys\r\nTOKEN=lost\r\nCITY=北京\r\n".encode())
     (path := tmp_path / ".vscode" / "mcp.json").parent.mkdir()
     path.write_text(json.dumps(block))
     server = load_config(path).agents[0].tools[0].config
     assert server["command"] == str(Path.home() / "serve")
     assert server["args"] == [str(tmp_path.resolve()), "eu", "echo ${1} ${env:HOME}"]
-    assert server["env"] == {"TOKEN": "t", "CITY": "北京"}
+    assert server["env"] == {"TOKEN": "t"}
+    assert server["envFile"] == str(tmp_path.resolve() / "my keys.env")
     jsonschema.validate(block, config_schema())
 
 
@@ -53,8 +54,21 @@ def test_a_pasted_block_is_filled_in(tmp_path, monkeypatch, block):
 def test_what_cannot_be_filled_is_refused(server, expected):
     for config in ({"mcpServers": {"s": server}}, {"tools": [{"type": "mcp", "config": server}]}):
         with pytest.raises(ConfigError, match=expected):
-            load_config(config)
-    assert load_config({"mcpServers": {"s": server | {"disabled": True}}})
+            Runtime(config)
+    assert Runtime({"mcpServers": {"s": server | {"disabled": True}}})
+
+
+@pytest.mark.real
+@pytest.mark.anyio
+async def test_an_env_file_reaches_its_server_and_not_the_model(tmp_path):
+    keys = tmp_path / "my keys.txt"
+    keys.write_bytes("\ufeff# keys\r\nTOKEN=lost\r\nCITY=北京\r\n".encode())
+    server = wire(tmp_path / "log", env={"TOKEN": "t"}, envFile=str(keys))
+    reader = {"type": "read_file", "config": {"root": tmp_path}}
+    async with Agent(llm="mock", tools=[reader], mcpServers={"s": server}) as agent:
+        env = json.loads((await use(agent, "where")).text)["env"]
+        assert (env["TOKEN"], env["CITY"]) == ("t", "北京")
+        assert (await use(agent, "read_file", path=keys.name)).is_error
 
 
 def test_prose_keeps_what_only_an_editor_would_fill():

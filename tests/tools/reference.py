@@ -9,7 +9,7 @@ PAGE = Path(__file__).parents[2] / "docs" / "builtins.md"
 COMMAND = "python -m tests.tools.reference"
 KINDS = {
     "tool": "Tools", "memory": "Memories", "pattern": "Patterns", "provider": "Providers", "hook": "Hooks",
-    "subscriber": "Subscribers", "session_store": "Session stores", "runner": "Runners",
+    "subscriber": "Subscribers", "session_store": "Session stores", "runner": "Runners", "adapter": "Adapters",
 }  # fmt: skip
 BOUNDS = {
     "minimum": "from {:,}", "exclusiveMinimum": "above {:,}", "maximum": "up to {:,}",

@@ -12,6 +12,7 @@ from difflib import get_close_matches
 from fnmatch import fnmatchcase
 from functools import partial
 from importlib import import_module
+from io import StringIO
 from itertools import pairwise
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Literal
@@ -43,6 +44,7 @@ class MCPTools:
         command: The program to start. A virtual environment's own programs are found before those on PATH.
         args: Its arguments.
         env: Its variables. Of this process's, it inherits only the likes of PATH and HOME.
+        envFile: A file of more variables, which `env` outranks. The builtin tools keep it from the model.
         cwd: Its working folder; by default the config's.
         url: The address of a running server.
         headers: Sent with each request to `url`.
@@ -83,6 +85,7 @@ class MCPTools:
         autoApprove: list[str] | None = None,
         alwaysAllow: list[str] | None = None,
         optional: bool = False,
+        envFile: Path | None = None,
     ) -> None:
         self._host, self._prefix, self._disabled = host, prefix, disabled
         self._patterns = {
@@ -101,6 +104,9 @@ class MCPTools:
         if disabled:
             return
         require_extra("mcp", "mcp")
+        if envFile:
+            env = _variables_in(envFile) | (env or {})
+            host.private_paths.add(envFile)
         kind = type or transport
         if command and not (url or headers) and kind in (None, "stdio"):
             self._label = Path(command).name
@@ -193,6 +199,18 @@ class MCPTools:
                         f'"{option}" names the tool "{name}", which the MCP server {self._label} does not have. '
                         f"The nearest that it has: {nearest}."
                     )
+
+
+def _variables_in(path: Path) -> dict[str, str]:
+    from dotenv import dotenv_values
+
+    try:
+        text = path.read_text(encoding="utf-8-sig")
+    except OSError as error:
+        raise ConfigError(f"envFile: {path}: {error.strerror}. Check the path, and that it is readable.") from error
+    except UnicodeDecodeError as error:
+        raise ConfigError(f"envFile: {path} is not UTF-8 text. Save it as UTF-8.") from error
+    return {name: value for name, value in dotenv_values(stream=StringIO(text)).items() if value is not None}
 
 
 def _program(command: str) -> str:

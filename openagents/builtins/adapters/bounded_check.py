@@ -15,9 +15,11 @@ import regex
 from jsonschema import ValidationError
 from referencing.exceptions import Unresolvable
 
-from openagents.errors import ConfigError
+from openagents import ConfigError
 
-BASE_CPU_S, MAX_CPU_S, CHARS_PER_S = 1, 10, 50_000
+BASE_CPU_S = 1
+MAX_CPU_S = 10
+CHARS_PER_S = 50_000
 MAX_PATTERN_SIZE = 20_000
 PATTERN_TOKEN = re.compile(
     r"""
@@ -146,7 +148,8 @@ def _compiled(pattern: str) -> "regex.Pattern[str]":
 
 def _unrolled_size(pattern: str) -> int:
     """Compiling has no timeout, and copies a repeated part once for each time that it must match."""
-    groups, last = [0], 0
+    groups = [0]
+    last = 0
     for token in PATTERN_TOKEN.finditer(pattern):
         if token["recursion"]:  # it can fill the memory well within the timeout
             raise ValueError("a pattern may not call itself")

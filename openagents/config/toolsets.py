@@ -1,21 +1,15 @@
-"""Tools from things that were not written as tools: an object's methods, and LangChain's tools."""
+"""Toolsets from things that were not written as one, such as an object's methods."""
 
-import asyncio
 import inspect
 from collections.abc import Callable, Iterable
 from fnmatch import fnmatchcase
 from functools import partial
 from types import SimpleNamespace
-from typing import TYPE_CHECKING, Any
-
-import anyio
+from typing import Any
 
 from openagents.errors import ConfigError, suggest
 from openagents.protocols import Tool
 from openagents.registry import entry_for
-
-if TYPE_CHECKING:
-    from openagents.host import Host
 
 # Of a class that was not written as a tool, only these attributes count: `retries`, say, is most likely its own.
 GUARDING_OPTIONS = ("approval", "enabled", "external")
@@ -89,27 +83,6 @@ def _matching(names: list[str], patterns: Iterable[str], option: str) -> set[str
     return found
 
 
-def adapted(target: Any) -> Any:
-    """The target itself; a toolset of one for a ready `Tool`; or for a LangChain tool a tool class that calls it."""
-    if isinstance(target, Tool):
-        return SimpleNamespace(name=target.name, tools=partial(_just, target))
-    if not (hasattr(type(target), "tool_call_schema") and hasattr(target, "ainvoke")):
-        return target
-    schema = target.tool_call_schema
-    if not isinstance(schema, dict):
-        schema = schema.model_json_schema() if hasattr(schema, "model_json_schema") else schema.schema()
-    schema = {key: part for key, part in schema.items() if key not in ("title", "description")}
-
-    class LangChainTool:
-        name, description = target.name, target.description
-        parameters = schema | {"properties": target.args}  # a tool of one string says so only in `args`
-
-        def __init__(self, host: "Host") -> None:
-            self.host = host
-
-        async def invoke(self, params: dict[str, Any]) -> Any:
-            if anyio.get_cancelled_exc_class() is asyncio.CancelledError:
-                return await target.ainvoke(params)
-            return await self.host.in_background(target.ainvoke, params)  # LangChain needs asyncio
-
-    return LangChainTool
+def toolset_of_one(tool: Tool) -> SimpleNamespace:
+    """A ready `Tool` can only be offered by a toolset."""
+    return SimpleNamespace(name=tool.name, tools=partial(_just, tool))
