@@ -28,8 +28,10 @@ STAND_INS: dict[str, Any] = {"error": "", "failure": {}, "given": {}}  # it matt
 class Encrypting(SessionStore):
     """Encrypts the records and signals of the store that follows it among a class's bases.
 
-    What was stored in the clear before is still read.
+    It writes only to a store that is empty or has a session which it can decrypt, and reads nothing in the clear.
     """
+
+    _key_fits = False
 
     @abstractmethod
     def encrypt(self, plain: bytes) -> bytes:
@@ -44,7 +46,12 @@ class Encrypting(SessionStore):
         """A hash under a secret key. The index tells calls apart by it, and with no key it would confirm a guess."""
 
     # The required methods of `super()` are those of the next base, which mypy does not know.
+    def acquire(self, session_id: str, owner: str) -> bool:
+        self._check_key()  # before a run spends anything
+        return super().acquire(session_id, owner)  # type: ignore[safe-super]
+
     def append(self, session_id: str, owner: str, records: Sequence[Record], durable: bool) -> None:
+        self._check_key()  # again, in case the store was empty then
         stored = [record._replace(data=self._encrypted(record.data, self._outline(record.data))) for record in records]
         super().append(session_id, owner, stored, durable)  # type: ignore[safe-super]
 
@@ -60,6 +67,7 @@ class Encrypting(SessionStore):
         return [self._as_written(session_id, record) for record in super().read_after(session_id, position)]
 
     def send_signal(self, session_id: str, run_id: str, data: str) -> None:
+        self._check_key()
         super().send_signal(session_id, run_id, self._encrypted(data, {}))
 
     def signals(self, session_id: str, run_id: str) -> list[str]:
@@ -73,13 +81,31 @@ class Encrypting(SessionStore):
         dropped = with_calls - read.keys()  # they no longer match
         return [read.get(info.session_id, info) for info in listed if info.session_id not in dropped]
 
+    def _check_key(self) -> None:
+        """One session that decrypts is enough: the others may be damaged, or under a key that has been retired."""
+        if self._key_fits:
+            return
+        fault = None
+        for session_id in self.sessions():
+            try:
+                if self.last(session_id):
+                    self._key_fits = True
+                    return
+            except StoreError as error:
+                fault = fault or error
+        if fault:
+            raise StoreError(f"Nothing was written, since no session of this store can be read. {fault}") from fault
+
     def _encrypted(self, text: str, outline: dict[str, Any]) -> str:
         ciphertext = b64encode(self.encrypt(text.encode(errors="surrogatepass"))).decode()
         return json.dumps({CIPHERTEXT: ciphertext, **outline})
 
     def _decrypted(self, session_id: str, stored: str) -> str:
         if not stored.startswith(ENCRYPTED_PREFIX):
-            return stored
+            raise StoreError(
+                f"Session {session_id!r:.200} is stored in the clear, and encrypting cannot erase that from its file. "
+                "Copy the sessions from the plain store to a new encrypting one, and delete the plain one."
+            )
         ciphertext, _, _ = stored.removeprefix(ENCRYPTED_PREFIX).partition('"')
         try:
             return self.decrypt(b64decode(ciphertext)).decode(errors="surrogatepass")

@@ -11,6 +11,7 @@ from pathlib import Path
 
 import anyio
 import pytest
+from cryptography.fernet import Fernet, MultiFernet
 from cryptography.hazmat.primitives.ciphers.aead import AESGCM
 
 from openagents import Agent, Record, StoreError, registry, tool
@@ -103,15 +104,76 @@ async def test_another_runtime_steers_the_run_by_an_encrypted_signal(new_store, 
         assert (await run.result()).output == "steered"
 
 
-async def test_what_was_stored_in_the_clear_is_read_and_another_key_is_named():
+class WithFernet(WithAES, StoreWrapper):
+    def __init__(self, inner, *keys):
+        super().__init__(inner)
+        self.cipher = MultiFernet([*map(Fernet, keys)])
+
+    def encrypt(self, plain):
+        return self.cipher.encrypt(plain)
+
+    def decrypt(self, encrypted):
+        return self.cipher.decrypt(encrypted)
+
+
+OLD_KEY = Fernet.generate_key()
+NEW_KEY = Fernet.generate_key()
+
+
+async def say(store, session_id):
+    return await Agent(llm="mock", session=store).run("hi", session_id=session_id)
+
+
+async def test_a_wrong_key_begins_no_session_and_asks_no_model(new_store):
+    wrong = new_store()
+    wrong.key = b"x" * 32
+    llm = scripted("never said")
+    async with Agent(llm="mock", session=new_store()) as agent, Agent(llm=llm, session=wrong) as other:
+        await agent.run("hi", session_id="s")
+        with pytest.raises(StoreError, match=r"Nothing was written.*Check the store's key"):
+            await other.run("hi", session_id="new")
+        assert (wrong.sessions(), llm.requests) == (["s"], [])
+
+
+async def test_a_wrong_key_is_refused_though_the_store_was_empty_when_it_took_its_lease():
     inner = InMemory()
-    await Agent(llm="mock", session=inner).run("one", session_id="s")
-    store = Wrapper(inner)
-    agent = Agent(llm="mock", session=store)
-    assert await agent.run("two", session_id="s") == "Echo: two (history=1)"
-    store.key = b"x" * 32
-    with pytest.raises(StoreError, match="Check the store's key"):
-        await agent.run("three", session_id="s")
+    wrong = WithFernet(inner, NEW_KEY)
+    assert wrong.acquire("new", "me")
+    await say(WithFernet(inner, OLD_KEY), "s")
+    with pytest.raises(StoreError, match="key"):
+        wrong.append("new", "me", [Record(0, 0, "r", "begin", "{}")], False)
+
+
+async def test_a_key_is_rotated_and_then_retired():
+    inner = InMemory()
+    for session_id in ("idle", "s"):
+        await say(WithFernet(inner, OLD_KEY), session_id)
+    both = WithFernet(inner, NEW_KEY, OLD_KEY)
+    await say(both, "new")
+    assert await say(both, "s") == "Echo: hi (history=1)"
+
+    retired = WithFernet(inner, NEW_KEY)
+    assert await say(retired, "new") == "Echo: hi (history=1)"
+    with pytest.raises(StoreError, match="'idle' cannot be decrypted"):
+        await say(retired, "idle")
+
+
+async def test_sessions_in_the_clear_are_refused_until_they_are_copied():
+    plain = InMemory()
+    await say(plain, "s")
+    with pytest.raises(StoreError, match=r"Nothing was written.*'s' is stored in the clear.*Copy"):
+        await say(Wrapper(plain), "new")
+    assert plain.sessions() == ["s"]
+
+    encrypted = Wrapper(InMemory())
+    encrypted.acquire("s", "copier")
+    encrypted.append("s", "copier", plain.read("s"), True)
+    encrypted.release("s", "copier")
+    assert await say(encrypted, "s") == "Echo: hi (history=1)"
+
+    await say(encrypted.inner, "slipped in")
+    with pytest.raises(StoreError, match="'slipped in' is stored in the clear"):
+        await say(encrypted, "slipped in")
 
 
 def released_sessions():
