@@ -80,11 +80,18 @@ class Agent:
 
     def _adopt(self, owned: Runtime) -> None:
         vars(self).pop("_is_built", None)
-        self.runtime, self._built = owned, owned._agent(None)
+        self.runtime = owned
+        self._built = owned._agent(None)
         self.events = owned.events
-        self.run, self.run_sync, self.run_detailed = owned.run, owned.run_sync, owned.run_detailed
-        self.stream, self.resume, self.abandon, self.aclose = owned.stream, owned.resume, owned.abandon, owned.aclose
-        self.start, self.attach = owned.start, owned.attach
+        self.run = owned.run
+        self.run_sync = owned.run_sync
+        self.run_detailed = owned.run_detailed
+        self.stream = owned.stream
+        self.resume = owned.resume
+        self.abandon = owned.abandon
+        self.aclose = owned.aclose
+        self.start = owned.start
+        self.attach = owned.attach
         self._is_built = True
 
     @only_delegates

@@ -153,7 +153,17 @@ class RunClosed(SessionError):
 
 
 class ReplayError(OpenAgentsError):
-    """A resumed run left its recorded path. Nothing new was done, and it stays resumable."""
+    """A resumed run left its recorded path. Nothing new was done, and it stays resumable.
+
+    Its message ends in `advice`. `gave_answer` says that the pattern answered where the journal goes on.
+    """
+
+    advice = ""
+    gave_answer = False
+
+    def __init__(self, fault: str, advice: str = "") -> None:
+        super().__init__(f"{fault} {advice}" if advice else fault)
+        self.advice = advice
 
 
 class StoreError(OpenAgentsError):

@@ -217,7 +217,9 @@ def well_formed(messages: Iterable[Message]) -> list[Message]:
                 gaps.append((open_slots[call.id], call.id))
             open_slots[call.id] = len(repaired)
             repaired.append(message)  # holds the place until the result is found
-    for slot, call_id in gaps + [(slot, call_id) for call_id, slot in open_slots.items()]:
+    for call_id, slot in open_slots.items():
+        gaps.append((slot, call_id))
+    for slot, call_id in gaps:
         repaired[slot] = Message("tool", NO_RESULT, call_id=call_id, is_error=True)
     return repaired
 

@@ -32,7 +32,8 @@ class OutputType:
     def __init__(self, schema: dict[str, Any], validate: Callable[[Any], Any]) -> None:
         self._validate = validate
         self.declared = schema
-        self.schema = self.shown = _as_object(schema)
+        self.shown = _as_object(schema)
+        self.schema = self.shown
         self._is_wrapped = not _is_object(_unfolded(schema))
 
     @cached_property
@@ -132,7 +133,8 @@ def output_type(wanted: Any) -> OutputType | None:
 def stored_output(end: End, wanted: Any) -> Any:
     """An ended run's output: as JSON, or as the wanted type."""
     try:
-        return typed.parse_recorded(end.messages[-1].text) if (typed := output_type(wanted)) else end.output
+        typed = output_type(wanted)
+        return typed.parse_recorded(end.messages[-1].text) if typed else end.output
     except ValueError as fault:
         raise OutputError(f"The stored output of this run is not of this type: {fault}") from fault
 

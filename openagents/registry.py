@@ -42,6 +42,7 @@ METHODS = {
     "runner": ("run",),
     "adapter": ("make_tool", "price_model", "make_validator", "fill_placeholder", "rewrite_config"),
 }
+CONTEXT_NAMES = ("context", "ctx", "_context", "_ctx", "_")  # for an untyped one in `invoke(params, context)`
 TOOL_OPTIONS = (
     "approval",
     "approver",
@@ -111,10 +112,13 @@ class RegistryEntry:
 
     def check(self, plugin: Any) -> None:
         """Raise unless `plugin` has the methods that its kind needs and that it declares."""
-        names, found = METHODS[self.kind], self.methods(plugin)
+        names = METHODS[self.kind]
+        found = self.methods(plugin)
         needed = {"session_store": names, "memory": names[:1]}.get(self.kind, ())
-        if missing := [name for name in needed if name not in found] if found else names:
-            wanted = (" and " if needed else " or ").join(f"{name}()" for name in needed or missing)
+        missing = [name for name in needed if name not in found]
+        if missing or not found:
+            joiner = " and " if needed else " or "
+            wanted = joiner.join(f"{name}()" for name in needed or names)
             raise ConfigError(f'{self.kind} "{self.name}" lacks a capability: define {wanted}.')
         declared = getattr(plugin, "capabilities", None)
         if isinstance(declared, set | frozenset | tuple | builtins.list):
@@ -151,7 +155,9 @@ class RegistryEntry:
         return Signature(invoke.__call__ if is_callable_object else invoke, self.namespace, unbound=unbound)  # type: ignore[operator]
 
     def _takes_raw_params(self, invoke: Callable[..., Any], unbound: bool) -> bool:
-        parameters = [*inspect.signature(invoke).parameters.values()][unbound:]
+        parameters = [*inspect.signature(invoke).parameters.values()]
+        if unbound:
+            parameters = parameters[1:]
         if not 1 <= len(parameters) <= 2 or parameters[0].name != "params":
             return False
         annotation, error = resolve(parameters[0], invoke, self.namespace)
@@ -159,10 +165,17 @@ class RegistryEntry:
             return False
         if len(parameters) == 1:
             return True
-        name, (annotation, _) = parameters[1].name, resolve(parameters[1], invoke, self.namespace)
-        # With no type to go by, a second parameter is the context if it is called so, or is unused.
-        is_untyped = annotation in (Any, object) or is_dict(annotation)
-        return bool(injected(annotation)) or (is_untyped and (name.endswith(("context", "ctx")) or name[0] == "_"))
+        name = parameters[1].name
+        annotation, _ = resolve(parameters[1], invoke, self.namespace)
+        is_untyped = annotation in (Any, object)
+        if injected(annotation) or (name in CONTEXT_NAMES and (is_untyped or is_dict(annotation))):
+            return True
+        if is_untyped:
+            raise ConfigError(
+                f'invoke of "{self.name}" takes "{name}", which may be the context or an argument. '
+                'Name it "context", or give it a type.'
+            )
+        return False
 
     @property
     def parameters(self) -> dict[str, Any] | None:
@@ -238,7 +251,8 @@ def _add(entry: RegistryEntry) -> None:
             f'To use it instead, name it in the config by "impl".',
             stacklevel=1,
         )
-        table, old = {}, None
+        table = {}
+        old = None
     if old and old.module != entry.module and not entry.options.get("replace"):
         raise ConfigError(
             f'The {entry.kind} "{entry.name}" is defined in both {old.module} and {entry.module}. '

@@ -121,7 +121,8 @@ class Signature:
                     self._build([name])
                 except (PydanticUserError, NameError, TypeError) as error:
                     why = f"{self.fields[name][0]!r} has no JSON form. Use plain data, and pass objects in deps."
-                    why = f"the type {error.name} is not defined." if isinstance(error, NameError) else why
+                    if isinstance(error, NameError):
+                        why = f"the type {error.name} is not defined."
                     raise self._unusable(name, why) from error
             raise
 
@@ -154,7 +155,9 @@ def resolve(parameter: inspect.Parameter, function: Any, namespace: Mapping[str,
     holder = SimpleNamespace(
         __annotations__={"x": Any if parameter.annotation is parameter.empty else parameter.annotation}
     )
-    scope, names, error = getattr(unwrap(function), "__globals__", {}), dict(namespace), None
+    scope = getattr(unwrap(function), "__globals__", {})
+    names = dict(namespace)
+    error = None
     while True:
         try:
             return typing.get_type_hints(holder, scope, names, include_extras=True)["x"], error
@@ -164,12 +167,14 @@ def resolve(parameter: inspect.Parameter, function: Any, namespace: Mapping[str,
             known = {**vars(typing), "openagents": sys.modules["openagents"]}
             known |= {kind.__name__: kind for kind in Injected.__subclasses__()}
             names[fault.name] = known.get(fault.name, Any)
-            error = error if fault.name in known else fault
+            if fault.name not in known:
+                error = fault
 
 
 def classes(annotation: Any) -> list[type]:
     """What a value of this type may be an instance of, apart from None."""
-    origin, parts = typing.get_origin(annotation), typing.get_args(annotation)
+    origin = typing.get_origin(annotation)
+    parts = typing.get_args(annotation)
     if origin in (typing.Union, UnionType):
         return [kind for part in parts for kind in classes(part)]
     if origin is Annotated:

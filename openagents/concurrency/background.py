@@ -31,7 +31,8 @@ class Background(PerProcess):
             if self._running is None or not self._running[0].is_alive():
                 started: Future[BlockingPortal] = Future()
                 serve = partial(anyio.run, _serve, started, backend=self.backend)
-                (thread := threading.Thread(target=serve, name="openagents", daemon=True)).start()
+                thread = threading.Thread(target=serve, name="openagents", daemon=True)
+                thread.start()
                 self._running = thread, started.result()
             return self._running[1]
 
@@ -48,7 +49,9 @@ class Background(PerProcess):
 
     def stop(self) -> None:
         with self._lock:
-            is_current, running, self._running = self.is_current, self._running, None
+            is_current = self.is_current
+            running = self._running
+            self._running = None
         if running and running[0].is_alive():
             thread, portal = running
             if is_current:  # a garbage collection can happen on any thread

@@ -21,7 +21,8 @@ from openagents.errors import ConfigError, suggest
 from openagents.events import Event, EventName
 
 NAMES: tuple[str, ...] = get_args(EventName)
-BATCH_S, CATCH_UP_S = 0.01, 0.05
+BATCH_S = 0.01
+CATCH_UP_S = 0.05
 log = logging.getLogger("openagents")
 
 
@@ -30,14 +31,19 @@ class Subscription(PerProcess):
 
     def __init__(self, bus: "EventBus", names: set[str], handle: Callable[[Event], Any], lossless: bool) -> None:
         super().__init__()
-        self.dropped = self._reported = 0
-        self._bus, self._names, self._handle, self._lossless = bus, names, handle, lossless
+        self.dropped = 0
+        self._reported = 0
+        self._bus = bus
+        self._names = names
+        self._handle = handle
+        self._lossless = lossless
         self._ending = False
         self._loop = Background()  # for an async handler
 
     def _start_afresh(self) -> None:
         self._queue: deque[tuple[Event, Context]] = deque()
-        self._changed, self._hurry = threading.Condition(), threading.Event()
+        self._changed = threading.Condition()
+        self._hurry = threading.Event()
         self._thread: threading.Thread | None = None
         self._lagging = False
 
@@ -57,7 +63,8 @@ class Subscription(PerProcess):
     def _put(self, event: Event) -> None:
         with self._changed:
             if len(self._queue) >= self._bus.queue_size and not self._lossless:
-                self.dropped += event.name != "events.dropped"  # or notices would breed
+                if event.name != "events.dropped":  # or notices would breed
+                    self.dropped += 1
                 return
             self._queue.append((event, copy_context()))  # so that tracing sees the caller's span
             if self._thread is None or not self._thread.is_alive():
@@ -135,7 +142,8 @@ class EventBus:
         with ExitStack() as entered:
             for surround in self.surrounders:
                 try:
-                    (manager := surround(event)).__enter__()
+                    manager = surround(event)
+                    manager.__enter__()
                     entered.callback(manager.__exit__, None, None, None)  # an observer may not swallow an error
                 except Exception:
                     log.exception("The subscriber %r failed on %s", surround, event.name)

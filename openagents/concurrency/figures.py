@@ -70,7 +70,8 @@ class OwnFigures:
         with _lock:
             self._earlier = []  # its thread may outlive it
             # A call that failed leaves no figure of its own, or a second try would draw on it.
-            if managers := self._taken if self._finished is None else self._finished:
+            managers = self._taken if self._finished is None else self._finished
+            if managers:
                 _left.setdefault(self._run, {}).setdefault(self._agent, []).extend(managers)
             if len(_left) > MAX_RUNS:
                 del _left[next(iter(_left))]

@@ -141,6 +141,7 @@ class Admission(PerProcess):
         with self._lock:
             if not self._tickets:
                 return
-            self._drained.append(signal := Signal())
+            signal = Signal()
+            self._drained.append(signal)
         with anyio.move_on_after(seconds):
             await signal.wait()

@@ -17,15 +17,19 @@ from openagents.errors import LimitExceeded, OpenAgentsError, PluginError, descr
 T = TypeVar("T")
 
 # Each function has threads of its own, as do the stores, so that a busy or stuck one holds up no other.
-PLUGIN_THREADS, STORE_THREADS, MAX_ABANDONED = 256, 16, 128
+PLUGIN_THREADS = 256
+STORE_THREADS = 16
+MAX_ABANDONED = 128
 _limiters = RunVar[WeakValueDictionary[object, anyio.CapacityLimiter]]("thread_limiters")
 
 
 def _limiter(owner: object, size: int) -> anyio.CapacityLimiter:
     if (limiters := _limiters.get(None)) is None:
-        _limiters.set(limiters := WeakValueDictionary())
+        limiters = WeakValueDictionary()
+        _limiters.set(limiters)
     if (limiter := limiters.get(owner)) is None:
-        limiter = limiters[owner] = anyio.CapacityLimiter(size)
+        limiter = anyio.CapacityLimiter(size)
+        limiters[owner] = limiter
     return limiter
 
 
@@ -45,7 +49,8 @@ class _Workers(PerProcess):
 
     def run(self, function: Callable[[], T], owner: object, abandoned: threading.Event) -> list[T]:
         self.check(owner)  # again, since the call may have waited for its thread
-        (busy := self._busy)[abandoned] = owner
+        busy = self._busy  # a fork replaces the attribute
+        busy[abandoned] = owner
         try:
             return [function()]  # boxed, since trio refuses a coroutine from a thread, and a wrapper may return one
         finally:
@@ -63,7 +68,8 @@ async def call(function: Callable[..., Any], *args: Any) -> Any:
         return await function(*args)
     owner = inner if inspect.isroutine(inner) else id(inner)  # a callable object need not be hashable
     _workers.check(owner)
-    work = partial(_workers.run, partial(function, *args), owner, abandoned := threading.Event())
+    abandoned = threading.Event()
+    work = partial(_workers.run, partial(function, *args), owner, abandoned)
     try:
         [result] = await anyio.to_thread.run_sync(work, abandon_on_cancel=True, limiter=_limiter(owner, PLUGIN_THREADS))
     finally:
@@ -104,7 +110,8 @@ def loop_caller() -> Callable[[Callable[[], object]], bool]:
 
 def on_this_loop(function: Callable[..., None]) -> Callable[..., None]:
     """The function for any thread to call: at once on the current loop's thread, and soon from another."""
-    call_soon, thread = loop_caller(), threading.get_ident()
+    call_soon = loop_caller()
+    thread = threading.get_ident()
 
     def relay(*args: Any, **kwargs: Any) -> None:
         if threading.get_ident() == thread:

@@ -149,8 +149,12 @@ def _repair(params: dict[str, Any], fault: ErrorDetails, schema: dict[str, Any])
     key: Any = None
     value: Any = params
     for part in fault["loc"]:  # it also names the branches of unions, which are no places in the data
-        if part in (value if isinstance(value, dict) else range(len(value)) if isinstance(value, list) else ()):
-            holder, key, value = value, part, value[part]
+        is_key = isinstance(value, dict) and part in value
+        is_index = isinstance(value, list) and part in range(len(value))
+        if is_key or is_index:
+            holder = value
+            key = part
+            value = value[part]
     if holder is None or value != fault["input"] or fault["type"] == "extra_forbidden":
         return
     if value is None:

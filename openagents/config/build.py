@@ -58,7 +58,8 @@ class HookMethod(NamedTuple):
 
     def is_same(self, other: "HookMethod") -> bool:
         """Two agents may each build the same hook."""
-        own, theirs = self.recipe, other.recipe
+        own = self.recipe
+        theirs = other.recipe
         return own.entry.target == theirs.entry.target and own.arguments == theirs.arguments
 
 
@@ -109,7 +110,8 @@ class BuiltAgent:
 
 def handed_to(agents: Iterable[BuiltAgent]) -> list[BuiltAgent]:
     """These agents, and every one that their handoffs lead to."""
-    found, unseen = dict[int, BuiltAgent](), [*agents]
+    found = dict[int, BuiltAgent]()
+    unseen = [*agents]
     for agent in unseen:
         if id(agent) not in found:
             found[id(agent)] = agent
@@ -130,27 +132,29 @@ class Builder:
         self.problems += [f"{recipe.where}: {problem}".removeprefix(": ") for problem in problems]
 
     def plugin(self, recipe: Recipe) -> Plugin:
-        entry, instance = recipe.entry, recipe.entry.target
+        entry = recipe.entry
+        instance = recipe.entry.target
         try:
             if entry.constructor:
                 instance = bound(entry.constructor, entry.target, recipe.arguments, self.host)()
             entry.check(instance)
             _check_arguments(entry, instance)
         except Exception as error:
-            known = error.problems if isinstance(error, ConfigError) else None
-            self.report(recipe, *known or [f'{entry.kind} "{entry.name}" could not be built: {describe(error)}'])
+            if isinstance(error, ConfigError):
+                self.report(recipe, *error.problems)
+            else:
+                self.report(recipe, f'{entry.kind} "{entry.name}" could not be built: {describe(error)}')
             return Plugin(entry.name, None, {})
         self.instances[id(instance)] = instance
         return Plugin(entry.name, instance, entry.methods(instance))
 
     def agent(self, config: AgentConfig) -> None:
-        models = (
-            [self._stand_in(config.id)]
-            if config.llm is None
-            else []
-            if config.llm.inherits
-            else self.models(config.llm)
-        )
+        if config.llm is None:
+            models = [self._stand_in(config.id)]
+        elif config.llm.inherits:
+            models = []
+        else:
+            models = self.models(config.llm)
         memories = [(self.plugin(memory._recipe), str(memory.on_error)) for memory in config.memory]
         agent = BuiltAgent(
             config, models, self.plugin(config.pattern._recipe), memories, {}, [], {}, self.agents, [self.host]
@@ -227,7 +231,8 @@ class Builder:
                     self.problems.append(
                         f'handoffs of "{agent.config.id}": it already has a tool "{tool.name}". Remove one of the two.'
                     )
-                agent.tools[tool.name], agent.handoffs[tool.name] = tool, target
+                agent.tools[tool.name] = tool
+                agent.handoffs[tool.name] = target
         ids = Counter(agent.config.id for agent in handed_to(self.agents.values()))
         for name in (name for name, count in ids.items() if count > 1):  # a session knows its holder by id alone
             self.problems.append(f'handoffs: two of the agents have the id "{name}". Give each its own.')
@@ -251,7 +256,8 @@ class Builder:
         return model
 
     def _tool(self, agent: BuiltAgent, config: ToolConfig) -> None:
-        entry, plugin = config._recipe.entry, self.plugin(config._recipe)
+        entry = config._recipe.entry
+        plugin = self.plugin(config._recipe)
         if isinstance(child := getattr(plugin.instance, "_built", None), BuiltAgent):
             agent.hosts += child.hosts
             agent.sub_agents.append(child)

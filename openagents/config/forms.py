@@ -56,4 +56,6 @@ def _references(section: dict[str, Any], single: tuple[str, ...], many: tuple[st
 
 
 def _reference(value: Any) -> dict[str, Any]:
-    return {**value} if isinstance(value, dict) else {"type" if isinstance(value, str) else "impl": value}
+    if isinstance(value, dict):
+        return {**value}
+    return {"type": value} if isinstance(value, str) else {"impl": value}

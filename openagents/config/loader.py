@@ -33,7 +33,8 @@ def load_config(source: ConfigSource, *, session: Any = None, store_only: bool =
     agents, so that sessions can be inspected without their keys.
     """
     if isinstance(source, Mapping):
-        loader, raw = Loader("", Path.cwd(), dict(os.environ)), dict(source)
+        loader = Loader("", Path.cwd(), dict(os.environ))
+        raw = dict(source)
     else:
         path = Path(source).expanduser()
         raw = read_config(path)
@@ -54,7 +55,9 @@ def load_config(source: ConfigSource, *, session: Any = None, store_only: bool =
 
 class Loader:
     def __init__(self, label: str, folder: Path, env: Mapping[str, str]) -> None:
-        self.label, self.folder, self.env = label, folder, env
+        self.label = label
+        self.folder = folder
+        self.env = env
         self.problems: list[str] = []
         self.added: set[Location] = set()
 
@@ -84,7 +87,8 @@ class Loader:
             rest = expand(rest, self.env, self.folder, self.report)
 
         config = self._shape(spell_out(adapters.rewritten(rest) | plugins, self.added))
-        config._folder, config._env = self.folder, self.env
+        config._folder = self.folder
+        config._env = self.env
         if config.session:
             self._reference("session_store", config.session, ("session",))
         self._reference("runner", config.runner, ("runner",))
@@ -226,8 +230,9 @@ class Loader:
             # Any provider may be given the common settings, and is passed those that it takes.
             constructor = entry.constructor
             takes_all = entry.takes_whole_config or (constructor and constructor.is_open)
-            common = LLMConfig.model_fields.keys() - ENGINE_LLM_KEYS
-            taken = common if takes_all else common & (constructor.fields.keys() if constructor else set())
+            taken = LLMConfig.model_fields.keys() - ENGINE_LLM_KEYS
+            if not takes_all:
+                taken.intersection_update(constructor.fields if constructor else ())
             options = {key: value for key in taken if (value := getattr(llm, key)) is not None}
             self._bind(llm, entry, {**options, **(llm.model_extra or {})}, at, at, {*LLMConfig.model_fields})
         if priced and llm.prices is None and not llm.is_named_by_replies:
@@ -276,7 +281,9 @@ class Loader:
             try:
                 arguments = typed(entry.constructor, {"config": options} if whole else options)
             except ValidationError as error:
-                found = [(place[whole:], fault) for place, fault in faults(error, lambda place: () if place else keys)]
+                found = [*faults(error, lambda place: () if place else keys)]
+                if whole:  # each place begins with the parameter, "config"
+                    found = [(place[1:], fault) for place, fault in found]
         for place, fault in found:
             if (
                 len(place) == 1

@@ -36,7 +36,8 @@ def lister(
 ) -> Callable[[], Awaitable[list[Tool]]]:
     """The function that asks a toolset what it offers now."""
     options = _options(entry, instance, config)
-    shared_approval, shared_switch = options.pop("approval", False), options.pop("enabled")
+    shared_approval = options.pop("approval", False)
+    shared_switch = options.pop("enabled")
     if callable(shared_approval):
         check_predicate(shared_approval, None)
 
@@ -56,9 +57,14 @@ def lister(
 
     remembered = lru_cache(1024)(make)  # a schema takes a millisecond to build
 
+    def ready(item: Any) -> Tool:
+        if isinstance(item, Tool):
+            return item
+        return remembered(item) if inspect.isroutine(item) else make(item)
+
     async def offer() -> list[Tool]:
         items = await call(entry.methods(instance)["tools"])
-        tools = [x if isinstance(x, Tool) else remembered(x) if inspect.isroutine(x) else make(x) for x in items]
+        tools = [ready(item) for item in items]
         keys = {key for tool in tools for key in tool.parameters.get("properties", ())}
         # A tool keeps its own approval beside the toolset's, unless the config turns approval off.
         return [
@@ -120,7 +126,8 @@ def _options(entry: registry.RegistryEntry, instance: Any, config: ToolConfig) -
 
 
 def _plain(entry: registry.RegistryEntry, instance: Any, config: ToolConfig, host: Host) -> Tool:
-    invoke, own = entry.methods(instance)["invoke"], getattr(instance, "description", None)
+    invoke = entry.methods(instance)["invoke"]
+    own = getattr(instance, "description", None)
     description = config.description or entry.options.get("description") or own or entry.description
     parameters = getattr(instance, "parameters", None) or entry.parameters or {}
     options = _options(entry, instance, config)

@@ -55,7 +55,8 @@ def toolset(obj: object, include: Iterable[str] | None = None, exclude: Iterable
 
 class Methods:
     def __init__(self, name: str, methods: list[Callable[..., Any]]) -> None:
-        self.name, self._methods = name, methods
+        self.name = name
+        self._methods = methods
 
     async def tools(self) -> list[Callable[..., Any]]:
         return self._methods

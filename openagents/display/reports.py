@@ -64,16 +64,18 @@ def _table(findings: Findings) -> list[list[str]]:
     numeric = {name for row in findings.rows for name, x in row["scores"].items() if not isinstance(x, bool | None)}
 
     def mean(name: str, value: float | None) -> str:
-        return "" if value is None else format(value, ".4g" if name in numeric else ".1%")
+        if value is None:
+            return ""
+        return format(value, ".4g" if name in numeric else ".1%")
 
     table = [["variant", "passed", "95% interval", *(f"pass^{k}" for k in ks), *checks, "errors", "tokens"]]
     for name, figures in findings.summary.items():
         low, high = figures["interval"]
-        table.append([
-            str(name), f"{figures['pass_rate']:.1%}", f"{low:.1%} to {high:.1%}",
-            *(f"{figures['pass_hat_k'][k]:.1%}" for k in ks), *(mean(x, figures["scores"].get(x)) for x in checks),
-            str(errors[name]), tokens(figures["usage"]) or "0",
-        ])  # fmt: skip
+        row = [str(name), f"{figures['pass_rate']:.1%}", f"{low:.1%} to {high:.1%}"]
+        row += [f"{figures['pass_hat_k'][k]:.1%}" for k in ks]
+        row += [mean(check, figures["scores"].get(check)) for check in checks]
+        row += [str(errors[name]), tokens(figures["usage"]) or "0"]
+        table.append(row)
     return table
 
 
@@ -88,10 +90,9 @@ def _notes(findings: Findings) -> Iterator[tuple[str, str]]:
     for each in findings.comparisons:
         low, high = each["interval"]
         doubt = ", so it may be chance" if low <= 0 <= high else ""
-        yield "Difference", (
-            f"{each['variant']} against {each['baseline']}: {each['difference'] * 100:+.1f} points "
-            f"(95% interval {low * 100:+.1f} to {high * 100:+.1f}{doubt})"
-        )  # fmt: skip
+        points = f"{each['difference'] * 100:+.1f} points"
+        interval = f"95% interval {low * 100:+.1f} to {high * 100:+.1f}{doubt}"
+        yield "Difference", f"{each['variant']} against {each['baseline']}: {points} ({interval})"
         for label, cases in (("Better", each["better"]), ("Worse", each["worse"])):
             more = f" and {len(cases) - LISTED_CASES:,} more" if len(cases) > LISTED_CASES else ""
             if cases:

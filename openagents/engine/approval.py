@@ -42,7 +42,7 @@ def refuse_edit(run: AgentRun, decision: Decision, why: object) -> NoReturn:
     fault = f'The edited call of "{decision.tool}" (id {decision.call_id}) cannot run. {why}'
     if decision in run.replay.new_decisions:
         run.replay.halt(SessionError(f"{fault} Nothing was stored: decide again."))
-    run.replay.halt(ReplayError(f"{fault} Restore the tool or hook that changed and resume, or abandon the run."))
+    run.replay.halt(ReplayError(fault, "Restore the tool or hook that changed and resume, or abandon the run."))
 
 
 def strand(run: AgentRun, pending: Pending, why: object) -> NoReturn:
@@ -52,7 +52,7 @@ def strand(run: AgentRun, pending: Pending, why: object) -> NoReturn:
     is_stored = run.replay.decisions[pending.call.id] not in run.replay.new_decisions
     way_out = "abandon the run" if is_stored else "deny the call, which is still pending"
     fault = f'"{pending.call.tool}" (id {pending.call.id}) cannot run as it was shown for approval.'
-    run.replay.halt(ReplayError(f"{fault} {why} Restore the tool or hook that changed and resume, or {way_out}."))
+    run.replay.halt(ReplayError(f"{fault} {why}", f"Restore the tool or hook that changed and resume, or {way_out}."))
 
 
 def keep_waiting(run: AgentRun, pending: Pending) -> NoReturn:

@@ -6,6 +6,7 @@ from openagents.journal.values import as_text
 from openagents.messages import Message
 
 CHARS_BEFORE, CHARS_SHOWN = 40, 160  # of a text, around its first difference
+GAVE_ANSWER = "gave its answer"
 ADVICE = (
     "Restore the pattern and resume, or abandon the run. Put a deliberate change behind context.patched, "
     "and clocks, random numbers and I/O in context.once."
@@ -27,7 +28,8 @@ def divergence(run_id: str, recorded: Effect, instead: Effect | str) -> ReplayEr
     if then is not None and now == then and isinstance(instead, Effect) and instead.label == recorded.label:
         hint = " The text is the same, so something else differs, such as an ask's tools or output type."
 
-    error = ReplayError(f"{opening}{_excerpt(now, start)}{middle}{_excerpt(then, start)}.{hint} {ADVICE}")
+    error = ReplayError(f"{opening}{_excerpt(now, start)}{middle}{_excerpt(then, start)}.{hint}", ADVICE)
+    error.gave_answer = instead == GAVE_ANSWER
     error.summary = f"{opening}{middle}. {ADVICE}"  # a pattern's prompts are not for clients
     return error
 

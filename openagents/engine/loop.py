@@ -13,6 +13,7 @@ from openagents.concurrency.threads import blame, call
 from openagents.engine import memory
 from openagents.engine.approval import store_decisions
 from openagents.engine.dispatch import act
+from openagents.engine.divergence import GAVE_ANSWER
 from openagents.engine.failures import as_stop
 from openagents.engine.handoff import hand_off, is_due, passes_on_open_calls
 from openagents.engine.output import settle_answer
@@ -39,7 +40,7 @@ async def live(run: AgentRun) -> Any:
             await hand_off(run, run.next_agent)
         await checkpoint_if_cancelled()  # a pattern that swallowed a cancellation has not succeeded
         run.scope.record_failures()
-        run.scope.expect_nothing("gave its answer", from_forks=True)
+        run.scope.expect_nothing(GAVE_ANSWER, from_forks=True)
         output = await settle_answer(run, content)
         if run.final_text:
             run.emit("model.delta", {"text": run.final_text})

@@ -17,16 +17,30 @@ if TYPE_CHECKING:
     from openagents.testing.tools import check_tool
 
 __all__ = [
-    "scripted", "call", "replay",
-    "check_pattern", "check_tool", "check_memory", "check_session_store", "Scenario", "CheckedRun", "strategies",
+    "scripted",
+    "call",
+    "replay",
+    "check_pattern",
+    "check_tool",
+    "check_memory",
+    "check_session_store",
+    "Scenario",
+    "CheckedRun",
+    "strategies",
     "PatternReport",
-]  # fmt: skip
+]
 
 _ON_USE = {
-    "check_pattern": "patterns", "check_tool": "tools", "check_memory": "memories", "check_session_store": "stores",
-    "replay": "recordings", "Scenario": "scenario", "CheckedRun": "scenario", "strategies": "strategies",
+    "check_pattern": "patterns",
+    "check_tool": "tools",
+    "check_memory": "memories",
+    "check_session_store": "stores",
+    "replay": "recordings",
+    "Scenario": "scenario",
+    "CheckedRun": "scenario",
+    "strategies": "strategies",
     "PatternReport": "report",
-}  # fmt: skip
+}
 
 
 def __getattr__(name: str) -> Any:

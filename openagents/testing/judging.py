@@ -36,7 +36,7 @@ def judge(trial: Trial) -> None:
     if isinstance(error, InvalidAction):
         raise Broken(ACTIONS, str(error))
     if isinstance(error, ReplayError):
-        raise Broken(RESUMES, f"{str(error).partition('. Restore')[0]}. {USE_ONCE}")
+        raise Broken(RESUMES, f"{str(error).removesuffix(error.advice).rstrip()} {USE_ONCE}")
     if error and (isinstance(error, PluginError | ConfigError | StoreError) or not isinstance(error, OpenAgentsError)):
         cause = error.__cause__ if isinstance(error, PluginError) and error.__cause__ else error
         raise Broken(ERRORS, f"It raised {describe(cause):.300}{place_of(cause)}", cause)

@@ -82,11 +82,15 @@ def check_pattern(
         plugin, offered = parts_of(runtime).pattern, tools_of(runtime)
     words = words_in(plugin.instance)
     cast = Cast(
-        {tool.name: _playable(tool) for tool, _ in offered}, tools is not None, words,
-        {tool.name: result_schema(target, words) or {"type": "string"} for tool, target in offered},
-        {tool.name: scratch_keys(target) for tool, target in offered}, results or {}, answer,
-        Phrases([tool for tool, _ in offered], expressions_in(plugin.instance), samples),
-    )  # fmt: skip
+        tools={tool.name: _playable(tool) for tool, _ in offered},
+        is_declared=tools is not None,
+        words=words,
+        result_schemas={tool.name: result_schema(target, words) or {"type": "string"} for tool, target in offered},
+        scratch_keys={tool.name: scratch_keys(target) for tool, target in offered},
+        results=results or {},
+        answer=answer,
+        phrases=Phrases([tool for tool, _ in offered], expressions_in(plugin.instance), samples),
+    )
     for name in cast.results.keys() - cast.tools.keys():
         raise ConfigError(f'results: there is no tool "{name}". {suggest(name, cast.tools)}')
     coverage = Coverage(code_in(plugin.instance))
@@ -112,9 +116,14 @@ def check_pattern(
         random.setstate(chance)
     if broken:
         given = {
-            "tools": tools, "invariants": invariants, "instructions": instructions, "deps": deps,
-            "output_type": output_type, "answer": answer, "results": results,
-        }  # fmt: skip
+            "tools": tools,
+            "invariants": invariants,
+            "instructions": instructions,
+            "deps": deps,
+            "output_type": output_type,
+            "answer": answer,
+            "results": results,
+        }
         broken.story[:0] = ["(on trio)"] if broken.case.backend == "trio" else []
         raise broken.report(f'The pattern "{plugin.name}"', _snippet(pattern, given, broken.case))
     reached = player.tools_reached

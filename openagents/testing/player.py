@@ -29,27 +29,45 @@ from openagents.testing.world import MARK, Cast, World, latency, valid_call
 
 T = TypeVar("T")
 
-SESSION, OTHER, NEVER = "session", "other", -1
+SESSION = "session"
+OTHER = "other"
+NEVER = -1
 LATER_S = 400 * 86_400 + 13 * 3600 + 31 * 60 + 7  # changes every field of a date and a time
-MAX_POINTS, MAX_PAUSES, MAX_STORY_LINES = 24, 50, 24
+MAX_POINTS = 24
+MAX_PAUSES = 50
+MAX_STORY_LINES = 24
 STORED_ALONE = ("inject", "ask", "once", "start", "result", "pending", "decision")
 
 
 class Player:
     def __init__(
-        self, pattern: Any, cast: Cast, invariants: Sequence[Callable[[CheckedRun], object]], instructions: str,
-        options: dict[str, Any], coverage: Coverage,
-    ) -> None:  # fmt: skip
-        self.pattern, self.cast, self.invariants, self.options = pattern, cast, invariants, options
-        self.store, self.coverage = new_store(), coverage
-        self.runs, self.tools_reached = 0, set[str]()
+        self,
+        pattern: Any,
+        cast: Cast,
+        invariants: Sequence[Callable[[CheckedRun], object]],
+        instructions: str,
+        options: dict[str, Any],
+        coverage: Coverage,
+    ) -> None:
+        self.pattern = pattern
+        self.cast = cast
+        self.invariants = invariants
+        self.options = options
+        self.store = new_store()
+        self.coverage = coverage
+        self.runs = 0
+        self.tools_reached = set[str]()
         self._plugin = self._fresh_plugin()
         stand_ins = StandIns(cast)
         self.agent = Agent(
-            llm={"provider": stand_ins, "max_retries": 0}, tools=[stand_ins], hooks=[stand_ins],
-            pattern=Relay(self._plugin.name, Watched), instructions=instructions, session=self.store,
+            llm={"provider": stand_ins, "max_retries": 0},
+            tools=[stand_ins],
+            hooks=[stand_ins],
+            pattern=Relay(self._plugin.name, Watched),
+            instructions=instructions,
+            session=self.store,
             runtime={"step_timeout_ms": 2 * FAR_S * 1000},
-        )  # fmt: skip
+        )
         self._swept: set[object] = set()
         self._is_new = True
 
@@ -65,7 +83,8 @@ class Player:
     def check(self, scenario: Scenario, *, thoroughly: bool = True) -> Trial:
         """Raises `Broken`. Unless `thoroughly`, a run that does nothing new gets only the last crash."""
         if self._is_new:  # what a pattern keeps in a global from its very first run would pass for a constant
-            self._is_new, stranger = False, Scenario(Scenario.input + MARK, backend=scenario.backend)
+            self._is_new = False
+            stranger = Scenario(Scenario.input + MARK, backend=scenario.backend)
             with _told(opening := Trial(World(self.cast, stranger, MARK), stranger, self._fresh())):
                 self._play(opening, [], session_id=OTHER, run_id="other-run")
         earlier = self._earlier_turn(scenario)
@@ -136,7 +155,8 @@ class Player:
 
     def _among_others(self, first: Trial, begun: list[Record]) -> None:
         """What differs when the run is alone is chance or the clock; what differs only in company is a leak."""
-        scenario, shared = first.run.scenario, self._fresh()
+        scenario = first.run.scenario
+        shared = self._fresh()
         theirs = replace(scenario, input=scenario.input + MARK, slow=None)
         beside, after, last = (self._again(first, react) for react in (self._fresh(), shared, shared))
         company = [
@@ -188,9 +208,16 @@ class Player:
             raise Broken(laws.RESUMES, f"{found} {judging.USE_ONCE}")
 
     def _play(
-        self, trial: Trial, stored: list[Record], *, later: bool = False, other: Trial | None = None,
-        session_id: str = SESSION, run_id: str = "run", traced: bool = False,
-    ) -> Trial:  # fmt: skip
+        self,
+        trial: Trial,
+        stored: list[Record],
+        *,
+        later: bool = False,
+        other: Trial | None = None,
+        session_id: str = SESSION,
+        run_id: str = "run",
+        traced: bool = False,
+    ) -> Trial:
         """Run the trial on a session that holds `stored`. `other` overlaps it, or with a `cancel_at` goes first."""
 
         async def both() -> None:
@@ -214,7 +241,8 @@ class Player:
                 clock.run(both, trial.run.scenario.backend, LATER_S if later else 0)
         except Stuck as stuck:
             broken = trial.fault or (other and other.fault) or Broken(laws.ENDS, str(stuck))
-            broken.stuck, trial.story = True, trial.story or (other.story if other else [])
+            broken.stuck = True
+            trial.story = trial.story or (other.story if other else [])
             raise broken from None
         trial.run.records = self.store.read(SESSION, run_id=run_id)
         trial.new_lines = missed - len(self.coverage.missed)
@@ -225,7 +253,8 @@ class Player:
     async def _perform(self, trial: Trial, session_id: str, run_id: str, clock: Clock, delay: float = 0) -> None:
         await clock.sleep(delay)
         current.set(trial)
-        trial.clock, trial.scope = clock, anyio.CancelScope()
+        trial.clock = clock
+        trial.scope = anyio.CancelScope()
         submit = partial(self.agent.run_detailed, session_id=session_id, run_id=run_id, **self.options)
         with trial.scope:
             try:
@@ -250,10 +279,14 @@ def _spread(points: Sequence[T]) -> Sequence[T]:
 def _moment(stored: list[Record]) -> str:
     kind = stored[-1].kind
     count = sum((record.kind, record.turn) == (kind, stored[-1].turn) for record in stored)
-    return {
-        "inject": "before the first step", "ask": f"that followed reply {count}", "once": f"that followed once {count}",
-        "start": f"during tool call {count}", "result": f"that followed tool result {count}",
-    }.get(kind, "while a call awaited approval")  # fmt: skip
+    moments = {
+        "inject": "before the first step",
+        "ask": f"that followed reply {count}",
+        "once": f"that followed once {count}",
+        "start": f"during tool call {count}",
+        "result": f"that followed tool result {count}",
+    }
+    return moments.get(kind, "while a call awaited approval")
 
 
 @contextmanager

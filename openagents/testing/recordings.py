@@ -107,9 +107,13 @@ def replay(
     result, error = None, None
     try:
         resume = partial(
-            stand_in.run_detailed, session_id=session_id, deps=deps, output_type=output_type, limits=UNLIMITED,
+            stand_in.run_detailed,
+            session_id=session_id,
+            deps=deps,
+            output_type=output_type,
+            limits=UNLIMITED,
             llm=unrecorded if begin.with_llm else None,
-        )  # fmt: skip
+        )
         result = clock.run(resume, "asyncio")
     except (OpenAgentsError, Unrecorded, Stuck) as caught:
         error = caught
@@ -130,13 +134,15 @@ def _stand_in(parts: "BuiltAgent", log: RunLog, clock: Clock, today: list[str]) 
         tools[name] = replace(tool, invoke=unrecorded, enabled=enabled)
     pattern = log.begin.pattern if parts.config.id == log.begin.agent_id else parts.pattern.name
     return {
-        "id": parts.config.id, "llm": unrecorded, "memory": [],
+        "id": parts.config.id,
+        "llm": unrecorded,
+        "memory": [],
         "tools": [Toolset(tool for name, tool in tools.items() if name not in parts.handoffs)],
         "handoffs": [target.config.id for target in parts.handoffs.values()],
         "pattern": Relay(pattern, lambda context: Noted(context, parts, clock, today)),
         "hooks": [_output_hook(hook.method, clock) for hook in parts.hooks.get("on_output", ())],
         "runtime": parts.config.runtime.model_dump() | UNLIMITED,
-    }  # fmt: skip
+    }
 
 
 def _records(recorded: Any, agent: Agent | Runtime, session_id: str | None) -> list[Record]:
@@ -238,9 +244,12 @@ def _effects(entries: list[Entry]) -> list[str]:
 
 
 def _difference(
-    entries: list[Entry], today: list[str], end: End | None, result: RunResult[Any] | None,
+    entries: list[Entry],
+    today: list[str],
+    end: End | None,
+    result: RunResult[Any] | None,
     error: BaseException | None,
-) -> str | None:  # fmt: skip
+) -> str | None:
     """The engine decides whether the run kept to its path. The lists only say where it left it."""
     is_complete, output = end and end.status == "completed", end and end.output
     if not is_complete and (result or isinstance(error, Unrecorded)):
@@ -259,7 +268,7 @@ def _difference(
     now = today[same] if same < len(today) else "answers"
     if error and not isinstance(error, ReplayError | Unrecorded):
         now = f"raises {describe(error.__cause__ or error)}"
-    elif same == len(today) > 0 and "gave its answer" not in str(error):
+    elif same == len(today) > 0 and not (isinstance(error, ReplayError) and error.gave_answer):
         # Only the engine's hash of an ask's messages, tools and type is recorded, so the two read alike.
         return _contrast(f"at effect {same}", today[-1], f"{today[-1]}, with other arguments")
     return _contrast(f"at effect {same + 1}", missed[0] if missed else answered, now)

@@ -79,15 +79,22 @@ def search(
             found.append(broken)
             raise broken
 
-    run = hypothesis.settings(
+    settings = hypothesis.settings(
         max_examples=examples(max_examples),
         # Every check shares this one test function, so a database would mix up their examples.
-        database=None, deadline=None, suppress_health_check=list(HealthCheck),
-        report_multiple_bugs=False, print_blob=False, verbosity=Verbosity.quiet,
+        database=None,
+        deadline=None,
+        suppress_health_check=list(HealthCheck),
+        report_multiple_bugs=False,
+        print_blob=False,
+        verbosity=Verbosity.quiet,
         phases=[phase for phase in hypothesis.settings().phases if phase is not Phase.explain],
-    )(hypothesis.given(st.data())(each))  # fmt: skip
+    )
+    run = settings(hypothesis.given(st.data())(each))
+    if seed is not None:
+        run = hypothesis.seed(seed)(run)
     with suppress(Broken, Flaky):  # a plugin that fails only sometimes has still failed
-        (run if seed is None else hypothesis.seed(seed)(run))()
+        run()
     return found[-1] if found else None
 
 

@@ -34,13 +34,31 @@ Step = tuple[str, int, int, int]  # what to do, to which session, as which owner
 ACTS = ["acquire", "append", "append", "append", "misplace", "release", "delete"]
 STEPS = st.tuples(st.sampled_from(ACTS), st.integers(0, 1), st.integers(0, 1), st.integers(0, 11))
 TOUR: list[Step] = [
-    ("append", 0, 0, 0), ("acquire", 0, 0, 0), ("acquire", 0, 1, 0), ("acquire", 1, 1, 0), ("misplace", 0, 0, 1),
+    ("append", 0, 0, 0),
+    ("acquire", 0, 0, 0),
+    ("acquire", 0, 1, 0),
+    ("acquire", 1, 1, 0),
+    ("misplace", 0, 0, 1),
     *[("append", 0, 0, variation) for variation in range(12)],
-    ("append", 1, 1, 2), ("append", 0, 1, 0), *[("misplace", 0, 0, variation) for variation in range(6)],
-    ("delete", 0, 1, 0), ("release", 0, 1, 0), ("acquire", 0, 1, 0), ("append", 0, 0, 0), ("release", 0, 0, 0),
-    ("append", 0, 0, 0), ("delete", 0, 0, 0), ("acquire", 0, 1, 0), ("append", 0, 0, 0), ("release", 0, 0, 0),
-    ("append", 0, 1, 1), ("delete", 0, 1, 0), ("release", 0, 1, 0), ("acquire", 0, 0, 0), ("append", 0, 0, 4),
-]  # fmt: skip
+    ("append", 1, 1, 2),
+    ("append", 0, 1, 0),
+    *[("misplace", 0, 0, variation) for variation in range(6)],
+    ("delete", 0, 1, 0),
+    ("release", 0, 1, 0),
+    ("acquire", 0, 1, 0),
+    ("append", 0, 0, 0),
+    ("release", 0, 0, 0),
+    ("append", 0, 0, 0),
+    ("delete", 0, 0, 0),
+    ("acquire", 0, 1, 0),
+    ("append", 0, 0, 0),
+    ("release", 0, 0, 0),
+    ("append", 0, 1, 1),
+    ("delete", 0, 1, 0),
+    ("release", 0, 1, 0),
+    ("acquire", 0, 0, 0),
+    ("append", 0, 0, 4),
+]
 
 
 def check_session_store(store: Any, *, max_examples: int | None = None, seed: int | None = None) -> None:
@@ -207,10 +225,14 @@ class Visit:
         turn = journal[-1].turn if journal else 0
         filters: dict[str, Any]
         for filters in (
-            {"turns": range(turn)}, {"turns": range(turn, turn + 9)}, {"kind": "end"}, {"run_id": _run_id(0)},
-            {"turns": range(1, turn + 1), "kind": "ask"}, {"run_id": _run_id(turn), "kind": "begin"},
+            {"turns": range(turn)},
+            {"turns": range(turn, turn + 9)},
+            {"kind": "end"},
+            {"run_id": _run_id(0)},
+            {"turns": range(1, turn + 1), "kind": "ask"},
+            {"run_id": _run_id(turn), "kind": "begin"},
             {"run_id": _run_id(turn), "turns": range(1)},
-        ):  # fmt: skip
+        ):
             turns, kind, run_id = filters.get("turns", range(turn + 1)), filters.get("kind"), filters.get("run_id")
             wanted = [r for r in journal if r.turn in turns and kind in (None, r.kind) and run_id in (None, r.run_id)]
             expect(wanted, store.read, touched, **filters)

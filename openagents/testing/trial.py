@@ -154,13 +154,12 @@ class StandIns(Toolset):
     """The agent's provider, toolset and hook. Each call goes to the trial that it belongs to."""
 
     def __init__(self, cast: Cast) -> None:
-        super().__init__(
-            replace(
-                tool, invoke=partial(self._invoke, tool), approval=partial(self._gate, tool),
-                timeout_ms=SLOW_S * 1000, retries=0,
-            )
-            for tool in cast.tools.values()
-        )  # fmt: skip
+        super().__init__(map(self._stand_in, cast.tools.values()))
+
+    def _stand_in(self, tool: Tool) -> Tool:
+        invoke = partial(self._invoke, tool)
+        approval = partial(self._gate, tool)
+        return replace(tool, invoke=invoke, approval=approval, timeout_ms=SLOW_S * 1000, retries=0)
 
     async def complete(self, request: Request) -> Reply:
         return await current.get().complete(request)

@@ -16,9 +16,14 @@ HUGE = "All work and no play makes a dull agent, " * 2500
 FOREIGN = "你好，世界 🌍 ñß\u2028"
 MARKUP = '{0} {x} %s \\1 "it\'s" <b>\n\n- 1. a: b'
 FORMATS = {
-    "date": "2030-01-02", "date-time": "2030-01-02T03:04:05Z", "time": "03:04:05Z", "duration": "PT1S",
-    "uuid": "00000000-0000-4000-8000-000000000000", "uri": "https://example.com/", "email": "a@example.com",
-}  # fmt: skip
+    "date": "2030-01-02",
+    "date-time": "2030-01-02T03:04:05Z",
+    "time": "03:04:05Z",
+    "duration": "PT1S",
+    "uuid": "00000000-0000-4000-8000-000000000000",
+    "uri": "https://example.com/",
+    "email": "a@example.com",
+}
 MAX_DEPTH, MAX_VARIANTS = 5, 24
 Schema = dict[str, Any]
 

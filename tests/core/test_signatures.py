@@ -166,3 +166,16 @@ def test_an_unusable_signature_names_its_parameter():
     for function, name in ((opaque, "connection"), (variadic, "values"), (undefined, "thing")):
         with pytest.raises(ConfigError, match=f'parameter "{name}"'):
             Agent(llm="mock", tools=[function])
+
+
+async def test_an_untyped_parameter_after_params_is_never_guessed_at():
+    class Raw:
+        def invoke(self, params, ctx):
+            return ctx.agent_id
+
+    class Unclear:
+        def invoke(self, params, page_context): ...
+
+    assert await Agent(llm="mock", tools=[Raw]).run("/tool Raw {}") == "assistant"
+    with pytest.raises(ConfigError, match="may be the context or an argument"):
+        Agent(llm="mock", tools=[Unclear])

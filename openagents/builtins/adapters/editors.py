@@ -27,7 +27,8 @@ class Editors:
         if "agents" not in config:
             return _with_servers(config, shared)
         if isinstance(config["agents"], list):
-            config["agents"] = [_with_servers(agent, shared) for agent in config["agents"]]
+            # What is malformed is left for the loader to report.
+            config["agents"] = [_with_servers(x, shared) if isinstance(x, dict) else x for x in config["agents"]]
         return config
 
     def fill_placeholder(self, placeholder: Placeholder) -> str | None:
@@ -46,10 +47,7 @@ class Editors:
         return value
 
 
-def _with_servers(agent: Any, shared: dict[str, Any]) -> Any:
-    """What is malformed is left for the loader to report."""
-    if not isinstance(agent, dict):
-        return agent
+def _with_servers(agent: dict[str, Any], shared: dict[str, Any]) -> dict[str, Any]:
     agent = {**agent}
     servers = shared | _take_servers(agent)
     tools = [] if agent.get("tools") is None else agent["tools"]

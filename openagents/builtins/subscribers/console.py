@@ -6,9 +6,22 @@ from openagents import Event, subscriber
 from openagents.builtins.subscribers.redaction import Redactor
 
 SHOWN = (
-    "input", "from_agent", "to_agent", "model", "tool", "params", "memory", "approved", "by", "attempt", "count",
-    "progress", "result", "output", "error",
-)  # fmt: skip
+    "input",
+    "from_agent",
+    "to_agent",
+    "model",
+    "tool",
+    "params",
+    "memory",
+    "approved",
+    "by",
+    "attempt",
+    "count",
+    "progress",
+    "result",
+    "output",
+    "error",
+)
 
 
 @subscriber(name="console")

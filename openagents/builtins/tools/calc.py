@@ -48,17 +48,29 @@ def _lcm(*numbers: int) -> int:
 
 
 OPERATORS: dict[type[ast.AST], Callable[..., Any]] = {
-    ast.Add: operator.add, ast.Sub: operator.sub, ast.Mult: operator.mul, ast.Div: operator.truediv,
-    ast.FloorDiv: operator.floordiv, ast.Mod: operator.mod, ast.Pow: _power,
-    ast.UAdd: operator.pos, ast.USub: operator.neg,
-}  # fmt: skip
+    ast.Add: operator.add,
+    ast.Sub: operator.sub,
+    ast.Mult: operator.mul,
+    ast.Div: operator.truediv,
+    ast.FloorDiv: operator.floordiv,
+    ast.Mod: operator.mod,
+    ast.Pow: _power,
+    ast.UAdd: operator.pos,
+    ast.USub: operator.neg,
+}
 CONSTANTS = {"pi": math.pi, "e": math.e, "tau": math.tau}
 FROM_MATH = "sqrt cbrt exp log log2 log10 sin cos tan asin acos atan atan2 hypot degrees radians floor ceil gcd"
 FUNCTIONS: dict[str, Callable[..., Any]] = {
     **{name: getattr(math, name) for name in FROM_MATH.split()},
     **{function.__name__: _counting(function) for function in (math.factorial, math.comb, math.perm)},
-    "abs": abs, "min": min, "max": max, "round": _round, "pow": _power, "lcm": _lcm, "ln": math.log,
-}  # fmt: skip
+    "abs": abs,
+    "min": min,
+    "max": max,
+    "round": _round,
+    "pow": _power,
+    "lcm": _lcm,
+    "ln": math.log,
+}
 
 
 @tool(idempotent=True, read_only=True)

@@ -16,9 +16,15 @@ MAX_RESULT_CHARS = 10_000_000
 MAX_ROWS_CHARS = 40_000
 MAX_LINE_CHARS = 300
 READING_PRAGMAS = {
-    "table_info", "table_xinfo", "table_list", "index_list", "index_info", "index_xinfo", "foreign_key_list",
+    "table_info",
+    "table_xinfo",
+    "table_list",
+    "index_list",
+    "index_info",
+    "index_xinfo",
+    "foreign_key_list",
     "data_version",  # full-text tables ask for it
-}  # fmt: skip
+}
 
 
 class Fault(Exception):

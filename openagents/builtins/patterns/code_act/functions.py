@@ -23,9 +23,20 @@ A script may compute for {seconds:g} s and make {calls} calls."""
 TYPES = {"string": "str", "integer": "int", "number": "float", "boolean": "bool", "null": "None", "object": "dict"}
 # What a type says by itself. Any other keyword of a schema goes beside it as a note.
 STRUCTURE = {
-    "type", "enum", "const", "anyOf", "oneOf", "items", "properties", "required", "additionalProperties", "$ref",
-    "title", "default", "description",
-}  # fmt: skip
+    "type",
+    "enum",
+    "const",
+    "anyOf",
+    "oneOf",
+    "items",
+    "properties",
+    "required",
+    "additionalProperties",
+    "$ref",
+    "title",
+    "default",
+    "description",
+}
 
 
 class Function(TypedDict):

@@ -16,10 +16,27 @@ Schema = dict[str, Any]
 MAX_CHARS = 500_000
 # The rest, such as titles, XML hints and extensions, would only cost tokens.
 KEPT = {
-    "type", "description", "enum", "const", "default", "format", "pattern", "examples", "contentMediaType",
-    "minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "minLength", "maxLength",
-    "minItems", "maxItems", "uniqueItems", "minProperties", "maxProperties",
-}  # fmt: skip
+    "type",
+    "description",
+    "enum",
+    "const",
+    "default",
+    "format",
+    "pattern",
+    "examples",
+    "contentMediaType",
+    "minimum",
+    "maximum",
+    "exclusiveMinimum",
+    "exclusiveMaximum",
+    "minLength",
+    "maxLength",
+    "minItems",
+    "maxItems",
+    "uniqueItems",
+    "minProperties",
+    "maxProperties",
+}
 
 # Patterns are left to the server: they are JavaScript's, and a slow one would stop the event loop.
 Validator: Any = extend(Draft202012Validator, {"pattern": lambda *_: ()})  # type: ignore[no-untyped-call]
