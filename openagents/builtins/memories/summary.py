@@ -16,7 +16,7 @@ MAX_RESULT_CHARS = 2000
 
 
 @memory(name="summary")
-class Summary:
+class SummaryMemory:
     """Show the model the latest turns, and a summary of those that no longer fit the budget.
 
     Args:

@@ -2,7 +2,7 @@
 
 from collections.abc import AsyncIterator
 
-from pydantic import BaseModel, NonNegativeInt, PositiveInt
+from pydantic import BaseModel, ConfigDict, NonNegativeInt, PositiveInt
 
 from openagents import Context, Continue, Final, Message, ToolCall, pattern
 from openagents.builtins.patterns.rounds import GUIDANCE, Repeats, ask_aside, ask_for_answer, decline, tidy
@@ -20,8 +20,10 @@ ANSWER = "Now answer the user's request from the work above. Be plain about anyt
 TOOLS = "Tools that the steps may use"
 
 
-class Plan(BaseModel):
+class PlannedSteps(BaseModel):
     """Steps in order, each one instruction."""
+
+    model_config = ConfigDict(title="Plan")  # the keys of stored asks hash the schema
 
     steps: list[str]
 
@@ -78,7 +80,7 @@ async def _plan(context: Context, guidance: str, most: int) -> list[str]:
     tools, before = [f"{tool.name}: {tool.description}" for tool in context.tools.values()], len(context.messages)
     if tools:
         context.messages.append(Message("user", GUIDANCE + _listed(TOOLS, tools).lstrip()))
-    plan = await ask_aside(context, f"{guidance}\nUse at most {most} steps.", Plan)
+    plan = await ask_aside(context, f"{guidance}\nUse at most {most} steps.", PlannedSteps)
     del context.messages[before:]
     return [step for step in plan.steps if step.strip()] if plan else ["Do what the user's request still needs."]
 
