@@ -30,7 +30,7 @@ from openagents.errors import (
 from openagents.events import Event
 from openagents.host import Host
 from openagents.journal.store import SessionStore
-from openagents.messages import Attachment, Message, Reply, Request, ToolCall, ToolSpec, Turn, Usage
+from openagents.messages import Attachment, Message, Reply, Request, StandingCalls, ToolCall, ToolSpec, Turn, Usage
 from openagents.protocols import Hook, Job, Provider, Runner, Subscriber, Tool
 from openagents.records import Record, RunResult, SessionInfo
 from openagents.registry import adapter, hook, memory, pattern, provider, runner, session_store, subscriber, tool
@@ -63,6 +63,7 @@ __all__ = [
     "Host",
     "Final",
     "Continue",
+    "StandingCalls",
     "ToolCall",
     "ToolResult",
     # messages

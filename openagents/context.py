@@ -6,7 +6,7 @@ from typing import Any, Generic, NamedTuple, Protocol, TypeVar, cast, overload
 
 from openagents.config.models import LLMConfig
 from openagents.errors import ConfigError, Outcome, ProviderError
-from openagents.messages import Message, Reply, Request, ToolCall, ToolSpec, Turn
+from openagents.messages import Message, Reply, Request, StandingCalls, ToolCall, ToolSpec, Turn
 from openagents.records import Record
 from openagents.signatures import Injected
 
@@ -112,6 +112,7 @@ class Engine(NamedTuple):
     patched: Callable[..., Awaitable[bool]]
     run_agent: Callable[..., Awaitable[Any]]
     answer_with: Callable[..., ToolCall]
+    undo: Callable[..., Awaitable[StandingCalls]]
 
 
 class Shared(Generic[T]):
@@ -153,6 +154,7 @@ class Context(Injected):
     tool_results = Shared[list[ToolResult]]()
     output: Any = None
     idempotency_key: str | None = None
+    original_key: str | None = None  # in an undo, the `idempotency_key` of the call that it takes back
     _shared: dict[str, Any]
     _engine: Engine
     _run: Any
@@ -232,6 +234,13 @@ class Context(Injected):
     async def run_agent(self, agent: Any, input_text: str) -> Any:
         """Run an `Agent`, or one of this runtime's by id, as part of this run, and return its output."""
         return await self._engine.run_agent(self, agent, input_text)
+
+    async def undo(self) -> StandingCalls:
+        """Undo this run's calls, newest first, and tell the model. Returns those that still stand.
+
+        In a sub-agent, it undoes only that agent's calls.
+        """
+        return await self._engine.undo(self)
 
     def answer_with(self, call: ToolCall, steps: Callable[["Context"], Any]) -> ToolCall:
         """An action that answers the model's call with `steps`, a pattern whose `Final` is the call's result.

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Sequence
 from difflib import get_close_matches
 from typing import Any, Literal
 
-from openagents.messages import ToolCall, Usage
+from openagents.messages import StandingCalls, ToolCall, Usage
 
 Outcome = Literal["succeeded", "failed", "denied", "withheld", "unknown"]
 
@@ -47,6 +47,7 @@ class ToolError(OpenAgentsError):
     """
 
     outcome: Outcome = "failed"
+    call_id = ""  # that of the call which failed, if `context.call_tool` raised it
 
     def __init__(self, *args: object, outcome: Outcome | None = None) -> None:
         super().__init__(*args)
@@ -140,16 +141,26 @@ class SessionPaused(SessionError):
 
 
 class RunClosed(SessionError):
-    """The run was closed before it finished. `calls` are those of its tool calls that did finish."""
+    """The run was closed before it finished.
 
-    def __init__(self, run_id: str, calls: Sequence[ToolCall], unknown: Sequence[ToolCall] = ()) -> None:
-        caution = f" Check these first, since their outcome is unknown: {list_calls(unknown)}." if unknown else ""
-        super().__init__(
-            f"Run {run_id!r} was closed before it finished; start a new run. "
-            f"Its finished tool calls: {list_calls(calls) or 'none'}.{caution}"
-        )
+    `calls` are those of its tool calls that finished and have not been undone. If closing it undid it, they are all
+    that may still stand.
+    """
+
+    def __init__(
+        self, run_id: str, calls: Sequence[ToolCall], unknown: Sequence[ToolCall] = (), *, was_undone: bool = False
+    ) -> None:
         self.run_id = run_id
-        self.calls = list(calls)
+        self.calls = calls if isinstance(calls, StandingCalls) else StandingCalls(calls)
+        sentences = [f"Run {run_id!r} was closed before it finished; start a new run."]
+        if was_undone:
+            sentences.append(f"Undone: {list_calls(self.calls.undone) or 'none'}.")
+            sentences.append(f"Still standing: {list_calls(calls) or 'none'}.")
+        else:
+            sentences.append(f"Its finished tool calls: {list_calls(calls) or 'none'}.")
+        if unknown:
+            sentences.append(f"Check these first, since their outcome is unknown: {list_calls(unknown)}.")
+        super().__init__(" ".join(sentences))
 
 
 class ReplayError(OpenAgentsError):

@@ -12,9 +12,9 @@ EventName = Literal[
     "step.started", "step.completed",
     "model.started", "model.delta", "model.reasoning_delta", "model.tool_call_delta",
     "model.restarted", "model.retry", "model.fallback", "model.trimmed", "model.completed", "model.failed",
-    "tool.started", "tool.progress", "tool.retry", "tool.completed", "tool.failed",
+    "tool.started", "tool.progress", "tool.retry", "tool.completed", "tool.failed", "tool.reconciled",
     "memory.injected", "memory.written", "memory.failed",
-    "approval.requested", "approval.decided", "doubt.settled",
+    "approval.requested", "approval.decided", "doubt.settled", "undo.started", "undo.completed",
     "shutdown.started", "shutdown.completed", "events.dropped",
 ]  # fmt: skip
 
@@ -51,6 +51,8 @@ class EventData(TypedDict, total=False):
     from_agent: str
     to_agent: str
     calls: list[ToolCall]
+    undone: list[ToolCall]
+    undoes: str
     memory: str
     count: int
     duration_ms: float

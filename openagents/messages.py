@@ -53,6 +53,22 @@ class ToolCall:
     repeats: Sequence[str] = field(default=(), repr=False, metadata={"exclude": True})
 
 
+class StandingCalls(list[ToolCall]):
+    """The calls whose effects stand, or may, oldest first.
+
+    Attributes:
+        undone: The calls that were taken back, in the order of their undoing.
+        reasons: By id, why each call stands although an undo was asked for.
+    """
+
+    def __init__(
+        self, calls: Iterable[ToolCall] = (), undone: Iterable[ToolCall] = (), reasons: Mapping[str, str] | None = None
+    ) -> None:
+        super().__init__(calls)
+        self.undone = list(undone)
+        self.reasons = dict(reasons or {})
+
+
 @dataclass(slots=True)
 class Message:
     """One message. A `tool` message answers the call `call_id`.

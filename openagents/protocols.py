@@ -104,6 +104,8 @@ class Tool(ToolSpec):
     enabled: bool | Callable[[Any], bool | Awaitable[bool]] = True
     external: bool = False
     approver: Approver = "operator"
+    reconcile: Callable[..., Any] | None = None
+    undo: Callable[..., Any] | None = None
 
     def __post_init__(self) -> None:
         self.idempotent = self.idempotent or self.read_only

@@ -43,6 +43,7 @@ METHODS = {
     "adapter": ("make_tool", "price_model", "make_validator", "fill_placeholder", "rewrite_config"),
 }
 CONTEXT_NAMES = ("context", "ctx", "_context", "_ctx", "_")  # for an untyped one in `invoke(params, context)`
+FOLLOW_UPS = ("reconcile", "undo")
 TOOL_OPTIONS = (
     "approval",
     "approver",
@@ -53,6 +54,7 @@ TOOL_OPTIONS = (
     "sequential",
     "enabled",
     "external",
+    *FOLLOW_UPS,
 )
 
 
@@ -69,6 +71,8 @@ class Options(TypedDict, total=False):
     sequential: bool
     enabled: bool | Callable[[Any], bool | Awaitable[bool]]
     external: bool
+    reconcile: Callable[..., Any]
+    undo: Callable[..., Any]
 
 
 @dataclass(eq=False)

@@ -5,7 +5,7 @@ import os
 import sys
 import weakref
 from collections.abc import Awaitable, Callable, Collection, Mapping, Sequence
-from contextlib import AbstractAsyncContextManager, nullcontext
+from contextlib import AbstractAsyncContextManager
 from copy import copy
 from dataclasses import replace
 from datetime import timedelta
@@ -26,30 +26,25 @@ from openagents.config.loader import ConfigSource
 from openagents.config.models import AgentConfig, Recipe
 from openagents.context import as_messages
 from openagents.engine import shaping
-from openagents.engine.control import Control
-from openagents.engine.loop import live
-from openagents.engine.screening import screen_settlements
-from openagents.engine.session import begin_resuming, open_run
-from openagents.engine.unfinished import close
+from openagents.engine.closing import Closer
 from openagents.errors import (
     ApprovalRequired,
     ConfigError,
-    Pause,
     SessionError,
     suggest,
 )
 from openagents.events import Event, EventName
 from openagents.host import Host
-from openagents.journal.reader import RunLog
 from openagents.journal.summary import Query
 from openagents.journal.values import canonical, digest
-from openagents.journal.writer import Journal
-from openagents.messages import Attachment, Message, ToolCall, ToolSpec, Turn
+from openagents.messages import Attachment, Message, StandingCalls, ToolCall, ToolSpec, Turn
 from openagents.protocols import Decisions, Job, Tool
 from openagents.records import Record, RunResult, SessionInfo
 from openagents.runs.detached import Detached
+from openagents.runs.executing import Executor
+from openagents.runs.forgetting import tell_memories
 from openagents.runs.handle import Reach, Run
-from openagents.runs.recovery import begin_recovery, log_not_recovered, recoverable_run
+from openagents.runs.recovery import log_not_recovered
 from openagents.runs.sessions import Sessions, query_for
 from openagents.runs.steering import screen_steering
 
@@ -88,7 +83,7 @@ class Runtime:
         self._store = self._host.store
         self._host.private_paths.update(getattr(self._store, "private_paths", ()))
         runner = builder.plugin(config.runner._recipe)
-        self._runner, self._runner_recovers = runner.methods, getattr(runner.instance, "recovers_runs", False)
+        self._runner_recovers = getattr(runner.instance, "recovers_runs", False)
         subscribers = [builder.plugin(reference._recipe) for reference in config.subscribers]
         for agent in config.agents:
             builder.agent(agent)
@@ -105,11 +100,14 @@ class Runtime:
             if callable(around := getattr(instance, "around", None)):
                 self.events.surrounders.append(around)
         self._agents, self._plugins = builder.agents, [*builder.instances.values()]
-        self._controls: dict[str, Control] = {}
         self._origin: Runtime | None = None
-        self._sessions = Sessions(self._store, self._admission, self._agents, self._plugins, self.events)
-        screen = partial(screen_steering, self._host, self._agents, self._controls)
-        self._reach = Reach(self._store, {}, self._controls, self._sessions.close, screen)
+        forget = partial(tell_memories, self._plugins, "forget_turns")
+        self._closer = closer = Closer(self._host, self._agents, self.events, forget)
+        self._executor = Executor(self._host, self._agents, self.events, self._admission, closer, runner.methods["run"])
+        submit = self._executor.submit
+        self._sessions = Sessions(self._store, self._admission, self._agents, self._plugins, closer, submit)
+        screen = partial(screen_steering, self._host, self._agents, self._executor.controls)
+        self._reach = Reach(self._store, {}, self._executor.controls, self._sessions, screen)
         # A script that never closes its runtime still gets its last events delivered.
         self._finalizer = weakref.finalize(self, _release, self.events, self._host._background)
 
@@ -142,7 +140,7 @@ class Runtime:
         view = copy(self)
         view._origin = self  # whose finalizer would close what they share
         view._sessions = sessions
-        view._reach = replace(self._reach, close=sessions.close)
+        view._reach = replace(self._reach, sessions=sessions)
         return view
 
     async def tool_names(self, agent_id: str | None = None, *, handoffs: bool = False) -> set[str]:
@@ -306,9 +304,12 @@ class Runtime:
                 tasks.start_soon(take_over, info)
         return [runs[info.session_id] for info in infos if info.session_id in runs]
 
-    async def abandon(self, session_id: str) -> bool:
-        """Close the session's unfinished run, keeping what its finished tools did. False if it has none."""
-        return await self._sessions.close(session_id, None)
+    async def abandon(self, session_id: str, *, undo: bool = False, deps: Any = None) -> bool:
+        """Close the session's unfinished run. False if it has none.
+
+        What its finished tools did stands, unless `undo` is set or the run is atomic. `deps` are for those undos.
+        """
+        return await self._sessions.close(session_id, None, undo, deps)
 
     async def delete_session(self, session_id: str) -> None:
         """Remove a session and what memories keep of it, once the runs ahead in its queue are done."""
@@ -332,14 +333,17 @@ class Runtime:
         """Change these keys of a session's metadata, once its running run is done. None removes a key."""
         await self._sessions.set_metadata(session_id, values)
 
-    async def rewind(self, session_id: str, turn: int, *, dry_run: bool = False) -> list[ToolCall]:
-        """Drop the turns from this index of the transcript on. Returns their calls that changed the world.
+    async def rewind(
+        self, session_id: str, turn: int, *, undo: bool = False, dry_run: bool = False, deps: Any = None
+    ) -> StandingCalls:
+        """Drop the turns from this index of the transcript on. Returns their calls that still stand.
 
-        A `dry_run` returns the same, and neither waits nor writes.
+        With `undo` their calls are undone first, and `deps` are for those undos.
+        A `dry_run` returns the same as if every undo worked, and neither waits nor writes.
         """
         if dry_run:
-            return await self._sessions.rewind_dry_run(session_id, turn)
-        return await self._sessions.rewind(session_id, turn)
+            return await self._sessions.rewind_dry_run(session_id, turn, undo)
+        return await self._sessions.rewind(session_id, turn, undo, deps)
 
     async def fork(self, session_id: str, new_session_id: str, turn: int | None = None) -> list[ToolCall]:
         """Copy the turns before this index, by default all the ended ones. Returns what `rewind` would."""
@@ -465,54 +469,9 @@ class Runtime:
 
     async def _submit(self, job: Job, on_recovery: Callable[[str], None] | None = None) -> RunResult[Any]:
         """With `on_recovery`, the job is a recovery. That is given the run's nonce once the lease is held."""
-        agent = self._agents[job.agent_id].config if job.agent_id else self.config.agents[0]
         if job.owner and job.session_id is not None:
             await self._sessions.check_owner(job.session_id)
-        try:
-            async with self._admission.admit(job.session_id, 0 if on_recovery else agent.runtime.session_queue_size):
-                await anyio.lowlevel.checkpoint()  # runs that never wait would starve the loop, and pile up its timers
-                result: RunResult[Any] = await self._runner["run"](job, partial(self._execute, on_recovery=on_recovery))
-                return result
-        finally:
-            if self.events.subscriptions and isinstance(sys.exception(), Exception | None):
-                await self.events.catch_up()
-
-    async def _execute(self, job: Job, on_recovery: Callable[[str], None] | None) -> RunResult[Any]:
-        journal = Journal(self._store, job.session_id, waits=not on_recovery)
-        # The control outlasts the lease, so that a run that is ending here is not taken for another process's.
-        with Control(journal, self._controls) if job.session_id is not None else nullcontext() as control:
-            async with journal:
-                if on_recovery:
-                    on_recovery((await recoverable_run(journal, job)).begin.nonce)
-                run = await open_run(journal, job, self._host, self._agents, self.events, self._sessions.forget)
-                if isinstance(run, RunResult):
-                    if job.on_open:
-                        await job.on_open(run.run_id)
-                    return run
-                try:
-                    if job.on_open:
-                        await job.on_open(journal.run_id)
-                    if run.replay.log:
-                        begin_resuming(run, run.replay.log)
-                    if control:
-                        await control.attach(run, lambda: self.closed or job.detached)
-                    if on_recovery and not (control and control.is_stopping):
-                        await begin_recovery(run)
-                    with control.scope if control else nullcontext():
-                        if run.replay.doubts.by_id:
-                            await screen_settlements(run)
-                        return run.result("completed", await live(run))
-                except Pause:
-                    if not (control and control.is_stopping):
-                        return run.result("paused", None)
-                finally:
-                    if run.trim or run.sample:
-                        run.release_history()
-                    if run.setup.given_models:
-                        await shaping.release(run.setup.given_models)
-                stopped = RunLog(journal.records)
-                await close(journal, stopped, self.events)
-                raise stopped.closed_error()
+        return await self._executor.submit(job, on_recovery)
 
 
 async def _as_external(offer: Callable[[], Awaitable[list[Tool]]]) -> list[Tool]:

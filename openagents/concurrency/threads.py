@@ -4,6 +4,7 @@ import inspect
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from contextvars import ContextVar
 from functools import partial
 from typing import Any, TypeVar
 from weakref import WeakValueDictionary
@@ -22,6 +23,9 @@ STORE_THREADS = 16
 MAX_ABANDONED = 128
 _limiters = RunVar[WeakValueDictionary[object, anyio.CapacityLimiter]]("thread_limiters")
 
+# Names what the threads that `call` starts are doing, for `is_on_a_thread`.
+work_name: ContextVar[str] = ContextVar("work_name", default="")
+
 
 def _limiter(owner: object, size: int) -> anyio.CapacityLimiter:
     if (limiters := _limiters.get(None)) is None:
@@ -37,10 +41,13 @@ class _Workers(PerProcess):
     """A thread cannot be stopped, so a function that has left too many behind gets no more."""
 
     def _start_afresh(self) -> None:
-        self._busy: dict[threading.Event, object] = {}
+        self._busy: dict[threading.Event, tuple[object, str]] = {}
+
+    def names(self) -> list[str]:
+        return [name for _, name in self._busy.copy().values()]
 
     def check(self, owner: object) -> None:
-        if sum(other == owner and left.is_set() for left, other in self._busy.copy().items()) >= MAX_ABANDONED:
+        if sum(other == owner and left.is_set() for left, (other, _) in self._busy.copy().items()) >= MAX_ABANDONED:
             raise LimitExceeded(
                 f"This call did not run: {MAX_ABANDONED} earlier calls of the same function timed out or were "
                 "cancelled, and are still running. Give what it waits for a timeout, or make it async.",
@@ -50,14 +57,21 @@ class _Workers(PerProcess):
     def run(self, function: Callable[[], T], owner: object, abandoned: threading.Event) -> list[T]:
         self.check(owner)  # again, since the call may have waited for its thread
         busy = self._busy  # a fork replaces the attribute
-        busy[abandoned] = owner
+        busy[abandoned] = owner, work_name.get()
         try:
+            if abandoned.is_set():  # its caller may have been told by now that it is not running
+                return []
             return [function()]  # boxed, since trio refuses a coroutine from a thread, and a wrapper may return one
         finally:
             del busy[abandoned]
 
 
 _workers = _Workers()
+
+
+def is_on_a_thread(name: str) -> bool:
+    """Whether a function that was called under this `work_name` is still running, as after its timeout."""
+    return name in _workers.names()
 
 
 async def call(function: Callable[..., Any], *args: Any) -> Any:

@@ -20,6 +20,7 @@ from openagents.config.toolsets import toolset_of_one
 from openagents.config.variables import expand
 from openagents.errors import ConfigError, suggest
 from openagents.protocols import Tool
+from openagents.registry import FOLLOW_UPS
 from openagents.signatures import Location, faults, path_text
 
 ConfigSource = str | os.PathLike[str] | Mapping[str, Any]
@@ -195,6 +196,10 @@ class Loader:
                     tool.approval = import_path(tool.approval, self.folder)
                 if not (tool.approval is None or isinstance(tool.approval, bool) or callable(tool.approval)):
                     raise ConfigError('give true, false, or the path of a predicate such as "rules:is_large".')
+            for option in FOLLOW_UPS:
+                if isinstance(path := getattr(tool, option), str):
+                    with self.checking((*at, "tools", index, option)):
+                        setattr(tool, option, import_path(path, self.folder))
         self._unique([tool.id for tool in agent.tools], (*at, "tools"))
         if not isinstance(agent.instructions, str):
             agent.instructions = self._function(agent.instructions, "context", (*at, "instructions"))

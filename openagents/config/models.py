@@ -93,6 +93,8 @@ class ToolOptions(Section):
     sequential: bool | None = None
     enabled: Switch = True
     external: bool | None = None
+    reconcile: Any = None
+    undo: Any = None
 
 
 class ToolConfig(ToolOptions, Reference):
@@ -158,6 +160,7 @@ class Limits(Section):
     event_queue_size: Positive = 2000
     compaction: Literal["clear", "summarize", "off"] = "clear"
     max_repeats: Positive | None = None
+    atomic: bool = False
 
 
 class AgentConfig(Section):

@@ -13,6 +13,7 @@ from openagents import registry
 from openagents.adapters import as_tool
 from openagents.concurrency.threads import call
 from openagents.config.arguments import bound, typed, validator
+from openagents.config.follow_ups import with_follow_ups
 from openagents.config.models import ToolConfig, ToolOptions
 from openagents.config.predicates import Gate, check_predicate, takes_any_key
 from openagents.config.toolsets import GUARDING_OPTIONS, Methods
@@ -69,7 +70,7 @@ def lister(
         # A tool keeps its own approval beside the toolset's, unless the config turns approval off.
         return [
             _guarded(
-                replace(tool, enabled=_both(tool.enabled, shared_switch), **options),
+                with_follow_ups(replace(tool, enabled=_both(tool.enabled, shared_switch), **options), (), None, host),
                 [] if config.approval is False else [tool.approval, shared_approval],
                 (),
                 keys,
@@ -106,6 +107,8 @@ def _both(first: Any, second: Any) -> Any:
 def _options(entry: registry.RegistryEntry, instance: Any, config: ToolConfig) -> dict[str, Any]:
     """The config outranks the decorator, and the decorator outranks the class."""
     options = {name: getattr(instance, name) for name in registry.TOOL_OPTIONS if hasattr(instance, name)}
+    if "tools" in entry.methods(instance):  # a toolset's method of such a name is one of its tools
+        options = {name: value for name, value in options.items() if name not in registry.FOLLOW_UPS}
     options |= {name: entry.options[name] for name in registry.TOOL_OPTIONS if name in entry.options}
     options |= {name: value for name in registry.TOOL_OPTIONS if (value := getattr(config, name)) is not None}
     own_switch = entry.options.get("enabled", getattr(instance, "enabled", True))
@@ -139,7 +142,8 @@ def _plain(entry: registry.RegistryEntry, instance: Any, config: ToolConfig, hos
         tool.invoke = lambda arguments, context: call(bound(signature, invoke, arguments, context, host))
     elif len(inspect.signature(invoke).parameters) == 1:
         tool.invoke = lambda params, context: call(invoke, params)
-    return tool
+    owner = getattr(invoke, "__self__", None)
+    return with_follow_ups(tool, signature.fields if signature else (), owner, host)
 
 
 def _is_async(function: Callable[..., Any]) -> bool:

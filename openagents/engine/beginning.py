@@ -1,13 +1,13 @@
 """Begins a new run in a session, or recognises the retry of one."""
 
 import os
-from collections.abc import Awaitable, Callable
 from typing import NamedTuple
 
 from openagents.concurrency.bus import EventBus
 from openagents.config.build import BuiltAgent
 from openagents.context import History
 from openagents.engine import rewinding, shaping
+from openagents.engine.closing import Closer
 from openagents.engine.handoff import reachable
 from openagents.engine.nested import ENGINE
 from openagents.engine.replay import Replay
@@ -15,19 +15,17 @@ from openagents.engine.run import AgentRun
 from openagents.engine.screening import Screen
 from openagents.engine.setting_up import prepared_in, set_up, with_trim
 from openagents.engine.state import State
-from openagents.engine.unfinished import close, opening_state, replay_to_end, unfinished_run
+from openagents.engine.unfinished import opening_state, replay_to_end, unfinished_run
 from openagents.errors import SessionPaused
 from openagents.host import Host
 from openagents.journal.doubts import Doubts
 from openagents.journal.reader import RunLog, parse
-from openagents.journal.records import FORMAT, Begin, Boundary, Spent
+from openagents.journal.records import FORMAT, Begin, Boundary, Finish, Spent
 from openagents.journal.values import canonical, digest, through_json
 from openagents.journal.writer import Journal
 from openagents.messages import Message
 from openagents.outputs import output_type
 from openagents.protocols import Job
-
-Forget = Callable[[str, list[str]], Awaitable[None]]  # has memories forget these runs of a session
 
 
 class Place(NamedTuple):
@@ -41,10 +39,10 @@ class Place(NamedTuple):
 
 
 async def new_run(
-    journal: Journal, asked: Job, host: Host, addressed: BuiltAgent, bus: EventBus, forget: Forget | None
+    journal: Journal, asked: Job, host: Host, addressed: BuiltAgent, bus: EventBus, closer: Closer
 ) -> AgentRun:
     """Whatever can refuse the run, `prepare` and `on_input` included, does so before anything is written."""
-    place = await _find_place(journal, asked, addressed)
+    place = await _find_place(journal, asked, addressed, closer)
     before = place.before
     is_handed_on = addressed.config.id in before.handed_on_by
     agent = reachable(addressed).get(before.holder, addressed) if is_handed_on else addressed
@@ -67,29 +65,26 @@ async def new_run(
         with_deps=job.deps is not None,
         with_llm=job.llm is not None,
         started=job.detached,
+        atomic=setup.limits.atomic,
         **before.handed_on(),
     )
     run_id = begin.nonce if job.run_id is None else job.run_id
     spent = []
     if "on_input" in agent.hooks or "on_input" in setup.outer_hooks:
         journal.stored_turns = before.stored_turns
-        screen = Screen(agent, setup, job, begin, run_id, History(journal, place.ended_turns), place.state)
+        screen = Screen(agent, setup, job, begin, run_id, History(journal, place.ended_turns), place.state, ENGINE)
         spent = await _screen(screen, begin, job)
 
     if place.unfinished or place.parted:
-        before = await _make_room(journal, place, bus, forget)
+        before = await _make_room(journal, place, asked, addressed, closer)
         vars(begin).update(before.handed_on())
-    begin.format = FORMAT
     begin.metadata = dict(job.metadata) or None
     if job.is_user:
         begin.user_keys = sorted(job.owner or ())
     elif job.owner and journal.last is None:
         begin.by_operator = True
-    doubts = await journal.doubts_at(before)
-    if doubts and begin.doubts_turn is None:  # they were found in the records of an older format
-        begin.doubts = doubts
-    journal.begin_turn(run_id)
-    for entry in [begin, *spent]:
+    doubts = await journal.begin_run(begin, run_id, before)
+    for entry in spent:
         journal.add(entry)
     await journal.flush()
 
@@ -101,11 +96,14 @@ async def new_run(
     return await with_trim(run)
 
 
-async def _find_place(journal: Journal, job: Job, addressed: BuiltAgent) -> Place:
+async def _find_place(journal: Journal, job: Job, addressed: BuiltAgent, closer: Closer) -> Place:
     unfinished = await unfinished_run(journal)
+    if unfinished and unfinished.closing:  # that was cut off, and may yet drop turns
+        await closer.close(journal, unfinished, job)
+        unfinished = None
     if job.replacing is not None:
         turn = await rewinding.turn_of_run(journal, job.replacing)
-        parted = await rewinding.cut(journal, turn, rewinding.harmless_tools(addressed.peers.values()))
+        parted = await rewinding.cut(journal, turn, addressed.peers.values())
         return Place(parted.rewind, turn, await opening_state(journal, parted.rewind), unfinished, parted)
     if unfinished:
         before = unfinished.boundary()
@@ -120,16 +118,24 @@ async def _find_place(journal: Journal, job: Job, addressed: BuiltAgent) -> Plac
     return Place(Boundary(format=FORMAT, state_turn=None, session_nonce=os.urandom(8).hex()), 0, State({}))
 
 
-async def _make_room(journal: Journal, place: Place, bus: EventBus, forget: Forget | None) -> Boundary:
+async def _make_room(journal: Journal, place: Place, job: Job, addressed: BuiltAgent, closer: Closer) -> Boundary:
     """The record that the run will follow. A rewind is not flushed, so that it is stored with the run's beginning."""
     before = place.before
+    parted = place.parted
     if place.unfinished:
-        before = await close(journal, place.unfinished, bus)
-    if place.parted:
-        if forget:
-            await forget(journal.session_id or "", place.parted.run_ids)
-        rewinding.record(journal, place.parted)
-        before = place.parted.rewind
+        closed = await closer.close(journal, place.unfinished, job)
+        assert closed.end
+        before = closed.end
+        if parted:  # closing may have settled or undone some of its calls
+            parted = await rewinding.cut(journal, place.ended_turns, addressed.peers.values())
+        else:
+            for entry in closed.entries[len(place.unfinished.entries) :]:
+                if isinstance(entry, Finish) and entry.state:
+                    place.state.apply(entry.state)
+    if parted:
+        await closer.forget(journal.session_id or "", parted.run_ids)
+        rewinding.record(journal, parted)
+        before = parted.rewind
     return before
 
 

@@ -13,7 +13,7 @@ import anyio
 from openagents.concurrency.threads import call_store, loop_caller
 from openagents.engine.run import AgentRun
 from openagents.errors import StoreError
-from openagents.journal.records import FORMAT, Steer
+from openagents.journal.records import FORMAT, Closing, Steer
 from openagents.journal.store import StoreWrapper
 from openagents.journal.writer import Journal
 from openagents.messages import Message
@@ -26,6 +26,7 @@ class Control:
         self.store = StoreWrapper(journal.store)
         self.session_id = journal.session_id or ""
         self.run: AgentRun | None = None
+        self.closing: Closing | None = None  # what a stop has asked to be undone
         self.scope = anyio.CancelScope()
         self.is_stopping = self._was_woken = False
         self._by_session, self._seen = by_session, set[str]()  # the ids of signals, and of steering messages
@@ -92,6 +93,8 @@ class Control:
                 run.steering.append(Steer(format=FORMAT, id=signal["steer_id"], text=signal["text"]))
             return
         self.is_stopping = True
+        if signal.get("undo") and (self.closing is None or self.closing.by_user):
+            self.closing = Closing(format=FORMAT, undo=True, by_user=bool(signal.get("by_user")))
         self.scope.deadline = min(self.scope.deadline, self._clock() + signal["grace_s"])
         run.replay.stop_when_idle(self.scope.cancel, self.scope.deadline)
 

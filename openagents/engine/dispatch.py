@@ -21,7 +21,9 @@ from openagents.messages import Message, ToolCall
 async def call_tool(context: Context, tool: str, params: dict[str, Any]) -> Any:
     [result] = await call_tools(context._run, context._current_scope(), [ToolCall(tool, params)])
     if result["error"] is not None:
-        raise ToolError(result["error"], outcome=result.outcome)
+        error = ToolError(result["error"], outcome=result.outcome)
+        error.call_id = result.call_id
+        raise error
     return result["result"]
 
 
@@ -59,12 +61,21 @@ async def call_tools(run: AgentRun, scope: Scope, wanted: list[ToolCall]) -> lis
         if scope.role == "pattern":
             run.context.tool_results.extend(results)
             run.context.messages.extend(filter(None, (call.message() for call in calls)))
+            if run.replay.undo_reports:
+                run.context.messages.extend(_undo_notes(run, effects))
     for call in calls:
         if isinstance(call.stopped, Exception):
             raise call.stopped
     if any(call.stopped for call in calls):
         await scope.pause()
     return results
+
+
+def _undo_notes(run: AgentRun, effects: list[Effect]) -> list[Message]:
+    """Tell the model what these calls undid, with `context.undo`."""
+    inside = tuple(f"{effect.key}/" for effect in effects)
+    notes = [report.note() for report in run.replay.undo_reports if report.key.startswith(inside)]
+    return [Message("user", note) for note in notes if note]
 
 
 def _for_pattern(result: Result) -> ToolResult:

@@ -12,13 +12,16 @@ from openagents.actions import Final, Steps
 from openagents.concurrency.threads import blame, call
 from openagents.engine import memory
 from openagents.engine.approval import store_decisions
+from openagents.engine.decisions import with_implied
 from openagents.engine.dispatch import act
 from openagents.engine.divergence import GAVE_ANSWER
+from openagents.engine.earlier_calls import Makers, Reconciler
 from openagents.engine.failures import as_stop
 from openagents.engine.handoff import hand_off, is_due, passes_on_open_calls
 from openagents.engine.output import settle_answer
 from openagents.engine.replay import since
 from openagents.engine.run import AgentRun, failure
+from openagents.engine.screening import screen_settlements
 from openagents.errors import HandedOff, OpenAgentsError, Pause, SessionError
 
 
@@ -28,6 +31,11 @@ async def live(run: AgentRun) -> Any:
     started = time.perf_counter()
     run.emit("run.started", {"input": context.input_text, "resumed": run.is_resumed})
     try:
+        if is_outermost and replay.doubts.by_id:
+            await Reconciler(run, Makers.of_run(run)).settle_doubts()
+            await screen_settlements(run)
+        if is_outermost and replay.log:
+            replay.take_decisions(with_implied(replay.new_decisions, replay.log, replay.doubts))
         if replay.new_decisions and not replay.unchecked:
             await store_decisions(run)
         while True:

@@ -16,7 +16,7 @@ from openagents.engine.replay import since
 from openagents.engine.run import AgentRun, failure
 from openagents.engine.scope import Scope
 from openagents.errors import ConfigError, LimitExceeded, OpenAgentsError, PluginError, StoreError
-from openagents.journal.records import LABELS, Inject, Result
+from openagents.journal.records import LABELS, Inject, Result, sentence_on
 from openagents.journal.values import as_text, through_json
 from openagents.messages import Message, ToolCall, Turn
 
@@ -167,8 +167,10 @@ def notes(run: AgentRun) -> list[str]:
 def _input_note(run: AgentRun) -> str:
     """What changes every turn would spoil the server's cache in the system message."""
     notes = _labelled(run.context.memory_view, WITH_INPUT)
-    if calls := ", ".join(f"{call.tool}({as_text(call.params):.300})" for call in run.begin.undone):
-        notes.append(f"[The conversation was rewound. These calls already happened, or may have, and stand: {calls}]")
+    standing = sentence_on("These calls already happened, or may have, and stand", run.begin.standing)
+    undone = sentence_on("These calls were undone, and no longer have any effect", run.begin.undone)
+    if standing or undone:
+        notes.append(f"[The conversation was rewound.{standing}{undone}".removesuffix(".") + "]")
     doubts = run.replay.doubts
     for call_id, doubt in doubts.by_id.items():
         if doubt.answer and (not run.key or call_id in doubts.of_this_run):

@@ -14,6 +14,7 @@ from openagents.engine.handoff import note_transfer
 from openagents.engine.loop import live
 from openagents.engine.run import AgentRun
 from openagents.engine.scope import Scope
+from openagents.engine.undo import undo
 from openagents.errors import ConfigError, LimitExceeded, Pause, suggest
 from openagents.journal.records import LABELS, Answer, Once, SubAgent
 from openagents.journal.values import through_json
@@ -56,8 +57,14 @@ async def run_agent(context: Context, agent: Any, input_text: str) -> Any:
     if len(run.lineage) > MAX_AGENT_DEPTH:
         raise LimitExceeded(f"Agents may nest {MAX_AGENT_DEPTH} deep at most.", limit="depth")
     [effect] = await scope.effects((LABELS["agent"].format(built.config.id), [input_text, built.pattern.name]))
+    run.replay.sub_agents[effect.key] = built
     begin = replace(
-        run.begin, message=Message("user", input_text), history=(), undone=(), output_schema=built.config.output_schema
+        run.begin,
+        message=Message("user", input_text),
+        history=(),
+        standing=(),
+        undone=(),
+        output_schema=built.config.output_schema,
     )
     setup = run.setup.for_agent(built, built.config.runtime, run.hooks.with_outer)
     child, is_new = (
@@ -69,7 +76,7 @@ async def run_agent(context: Context, agent: Any, input_text: str) -> Any:
         was_working = scope.key in run.replay.working
         run.replay.finish_work(scope.key)  # a stop waits for the sub-agent's own tools, and not for all of it
         if not effect.get(SubAgent):
-            run.replay.add(effect, SubAgent(agent_id=built.config.id, input=input_text))
+            run.replay.add(effect, SubAgent(agent_id=built.config.id, input=input_text, is_peer=isinstance(agent, str)))
         try:
             return Answer(output=through_json(await live(child)), private=child.is_private_to_parents)
         finally:
@@ -85,4 +92,4 @@ async def run_agent(context: Context, agent: Any, input_text: str) -> Any:
     await scope.pause()
 
 
-ENGINE = Engine(ask, call_tool, once, patched, run_agent, answer_with)
+ENGINE = Engine(ask, call_tool, once, patched, run_agent, answer_with, undo)

@@ -5,12 +5,14 @@ import sys
 import time
 from collections import deque
 from collections.abc import Callable
+from functools import cached_property
 from typing import NoReturn, cast
 
 import anyio
 import sniffio
 from anyio.lowlevel import checkpoint
 
+from openagents.config.build import BuiltAgent
 from openagents.engine.divergence import divergence
 from openagents.engine.state import State
 from openagents.engine.watching import watch_of
@@ -18,7 +20,7 @@ from openagents.errors import OpenAgentsError, StoreError, ToolError, sole
 from openagents.journal import upgrade
 from openagents.journal.doubts import Doubts
 from openagents.journal.reader import RunLog, parent_keys
-from openagents.journal.records import Decision, Effect, Finish, Part, Start, Void
+from openagents.journal.records import Decision, Effect, Finish, Part, Start, UndoReport, Void
 from openagents.journal.values import plain
 from openagents.journal.writer import Journal
 from openagents.messages import ToolCall
@@ -47,6 +49,9 @@ class Replay:
         waiting: The calls that await a decision, by their order in the run.
         new_decisions: Those given for this attempt. They are stored once no call is `unchecked`.
         working: The keys of the tools that a stop waits for: those that have started, and are no sub-agent.
+        under_way: The keys of all the calls that this attempt has started, and that have not ended.
+        sub_agents: Those that this attempt has reached, by their effects' keys.
+        is_copy: Whether this is only a check of a stored run, so that no `reconcile` may be asked.
         stop_deadline: When the grace of a stop ends.
         may_act: False if its journal will not be stored, so that only tools that change nothing may run.
         preparing: How many toolsets are being listed, which may take longer than a replay's patience.
@@ -69,6 +74,10 @@ class Replay:
         self.caught: dict[str, BaseException] = {}
         self.preparing = self.count = 0
         self.working: set[str] = set()
+        self.under_way: set[str] = set()
+        self.sub_agents: dict[str, BuiltAgent] = {}
+        self.undo_reports = [*log.of(UndoReport)] if log else []
+        self.is_copy = bool(self.watch and self.watch.is_copy)
         self.stop_deadline = math.inf
         self._stop: Callable[[], None] | None = None
         self._changes = deque(each for each in (log.of(Finish) if log else ()) if each.state)
@@ -85,9 +94,20 @@ class Replay:
         outcomes = sorted((x.outcome.position, key) for key, x in self.expected.items() if x.outcome)
         self._unserved = {key: position for position, key in outcomes}
 
+    @cached_property
+    def one_undoing(self) -> anyio.Lock:
+        return anyio.Lock()
+
     @property
     def pending_calls(self) -> list[ToolCall]:
         return [call for _, call in sorted(self.waiting.items())]
+
+    def take_decisions(self, decisions: list[Decision]) -> None:
+        """Those given for this attempt."""
+        assert self.log
+        self.new_decisions = decisions
+        self.decisions |= {decision.call_id: decision for decision in decisions}
+        self.unchecked = {each.call_id for each in decisions if self.log.gated[each.call_id].key in self.expected}
 
     def halt(self, error: OpenAgentsError) -> NoReturn:
         self.halted = self.halted or error

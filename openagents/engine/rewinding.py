@@ -1,10 +1,12 @@
-"""Goes back in a session, or copies its start to another. Neither undoes what the tools did."""
+"""Goes back in a session, or copies its start to another. `engine/closing.py` undoes what the tools did."""
 
 import os
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
-from openagents.config.build import BuiltAgent, handed_to
+from openagents.config.build import BuiltAgent
+from openagents.engine.earlier_calls import read_acts
+from openagents.engine.undo import acting
 from openagents.errors import ConfigError, NoSuchSession, SessionError
 from openagents.journal.doubts import Doubts, with_settlements
 from openagents.journal.reader import RunLog, parse
@@ -15,15 +17,13 @@ from openagents.journal.records import (
     Boundary,
     Doubt,
     End,
-    Pending,
     Rewind,
     Settlement,
-    Start,
 )
 from openagents.journal.writer import Journal
-from openagents.messages import ToolCall
+from openagents.messages import StandingCalls, ToolCall
 
-MAX_UNDONE = 50  # the latest calls that the model is told of
+MAX_TOLD = 50  # the latest calls that the model is told of
 
 
 class Cut(NamedTuple):
@@ -32,7 +32,7 @@ class Cut(NamedTuple):
     rewind: Rewind
     last_kept: int
     run_ids: list[str]
-    calls: list[ToolCall]
+    calls: StandingCalls
 
 
 async def turns_of(journal: Journal) -> tuple[Boundary, list[int]]:
@@ -70,56 +70,42 @@ def check_turn(turn: object, count: int) -> int:
     return turn
 
 
-async def cut(journal: Journal, turn: int, harmless: Collection[str]) -> Cut:
-    """`harmless` names the tools that change nothing themselves: sub-agents, and those that are read-only today."""
+async def cut(journal: Journal, turn: int, agents: Iterable[BuiltAgent], *, lists_failed: bool = True) -> Cut:
+    """`lists_failed` counts a call whose tool raised among those that may have changed the world."""
     now, turns = await turns_of(journal)
     rewind = Rewind(format=FORMAT, state_turn=None, turns=turn, status="closed", run_id="", agent_id="")
+    last_kept = turns[turn - 1] if turn else -1
     if turn:
-        [record] = await journal.read(turns[turn - 1], kind=End.kind)
+        [record] = await journal.read(last_kept, kind=End.kind)
         end = parse(record, End)
         vars(rewind).update(end.handed_on(), status=end.status, run_id=record.run_id, agent_id=end.agent_id)
-    undone, run_ids, calls = [*rewind.undone], [], []
-    for number in turns[turn:]:
-        log = RunLog(await journal.read(number))
-        run_ids.append(log.run_id)
-        calls += (own := _effects_on_the_world(log, harmless))
-        undone += [*log.begin.undone, *own]
-    undone += now.undone
-    last_kept = turns[turn - 1] if turn else -1
-    rewind.format, rewind.metadata, rewind.user_keys = FORMAT, now.metadata, now.user_keys
+    rewind.format = FORMAT
+    rewind.metadata = now.metadata
+    rewind.user_keys = now.user_keys
     rewind.session_nonce = now.session_nonce
     rewind.by_operator = now.by_operator
+
+    going = turns[turn:]
+    since_kept = range(max(last_kept, 0), journal.next_turn)
+    settlements = [parse(record, Settlement) for record in await journal.read(turns=since_kept, kind=Settlement.kind)]
+    since_going = range(min(going, default=journal.next_turn), journal.next_turn)
+    acts = await read_acts(journal, since_kept if settlements else since_going)
     # The turns that told the model of a settlement may be gone, so it is told again.
-    assert journal.last
-    since = await journal.read(turns=range(max(last_kept, 0), journal.last.turn + 1), kind=Settlement.kind)
-    rewind.doubts = with_settlements(await doubts_now(journal), [parse(record, Settlement) for record in since])
-    rewind.undone = [*{call.id: call for call in undone}.values()][-MAX_UNDONE:]
-    return Cut(rewind, last_kept, run_ids, calls)
+    news = [each for each in settlements if not acts.is_taken_back(each.call.id)]
+    rewind.doubts = with_settlements(await doubts_now(journal), news)
+
+    logs = [acts.logs[number] for number in going]
+    dropped = [act for act in acting(acts, agents) if act.log.turn in going]
+    standing = [act.call for act in dropped if act.may_stand or (lists_failed and act.outcome == "failed")]
+    undone = [act.call for act in reversed(dropped) if act.is_undone]
+    untold = [rewind, *(log.begin for log in logs), now]
+    rewind.standing = _latest([*(call for each in untold for call in each.standing), *standing])
+    rewind.undone = _latest([*(call for each in untold for call in each.undone), *undone])
+    return Cut(rewind, last_kept, [log.run_id for log in logs], StandingCalls(standing))
 
 
-def harmless_tools(agents: Iterable[BuiltAgent]) -> set[str]:
-    """A name that is also that of a tool which acts is left out."""
-    harmless, acting = set[str](), set[str]()
-    unseen, seen = handed_to(agents), set[int]()
-    while unseen:
-        if id(agent := unseen.pop()) not in seen:
-            seen.add(id(agent))
-            unseen += handed_to(agent.sub_agents)
-            for name, tool in agent.tools.items():
-                (harmless if tool.read_only or name in agent.delegating else acting).add(name)
-    return harmless - acting
-
-
-def _effects_on_the_world(log: RunLog, harmless: Collection[str]) -> list[ToolCall]:
-    """A script does nothing itself: the calls inside it do. An external call is run by its answerer."""
-    calls = []
-    for effect in log.effects.values():
-        if start := effect.get(Start):
-            if not (start.read_only or start.reruns):
-                calls.append(start.call)
-        elif (pending := effect.get(Pending)) and (decision := log.decisions.get(pending.call.id)):
-            calls += [pending.call] if pending.external and decision.answer else []
-    return [call for call in calls if call.tool not in harmless]
+def _latest(calls: list[ToolCall]) -> list[ToolCall]:
+    return [*{call.id: call for call in calls}.values()][-MAX_TOLD:]
 
 
 def record(journal: Journal, parted: Cut, amendments: Sequence[Amendment] = ()) -> None:

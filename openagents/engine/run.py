@@ -248,9 +248,8 @@ class AgentRun:
             raise state.fault
         forget_figures(self.begin.nonce)
         self.context.messages, output = messages, through_json(output)
-        await self.journal.end_turn(
-            self.begin, "completed", output, messages, self.usage, state.snapshot, self.replay.doubts
-        )
+        self.journal.end_turn(self.begin, "completed", output, messages, self.usage, state.snapshot, self.replay.doubts)
+        await self.journal.flush()
 
     def result(self, status: Literal["completed", "paused"], output: Any) -> RunResult[Any]:
         journal, calls = self.journal, self.replay.pending_calls if status == "paused" else []

@@ -7,8 +7,7 @@ from typing import Any
 
 from openagents.concurrency.bus import EventBus
 from openagents.config.build import BuiltAgent
-from openagents.context import History
-from openagents.engine.nested import ENGINE
+from openagents.context import Context, Engine, History
 from openagents.engine.replay import Replay
 from openagents.engine.run import AgentRun, Setup
 from openagents.engine.scope import Scope
@@ -26,19 +25,39 @@ from openagents.protocols import Job
 
 async def screen_settlements(run: AgentRun) -> None:
     doubts = run.replay.doubts
-    settled = [doubt for doubt in doubts.by_id.values() if doubt.answer]
+    settled = [doubt for doubt in doubts.by_id.values() if doubt.answer and not doubt.is_screened]
     if settled and ("after_tool" in run.hooks or "on_tool_error" in run.hooks):
         state = State(deepcopy(run.replay.state.value))
-        screen = Screen(run.agent, run.setup, run.job, run.begin, run.journal.run_id, run.context.history, state)
+        screen = Screen(
+            run.agent,
+            run.setup,
+            run.job,
+            run.begin,
+            run.journal.run_id,
+            run.context.history,
+            state,
+            run.context._engine,
+        )
         for doubt in settled:
             doubts.screened[doubt.call.id] = await screen.answer(doubt.call, doubt.answer or {})
 
 
 class Screen:
-    """A run for those hooks alone. What they ask quotes the words, so nobody sees its events or stores its journal."""
+    """A run for those hooks alone, or for a `reconcile`.
+
+    What they ask quotes the words, so nobody sees its events or stores its journal.
+    """
 
     def __init__(
-        self, agent: BuiltAgent, setup: Setup, job: Job, begin: Begin, run_id: str, history: History, state: State
+        self,
+        agent: BuiltAgent,
+        setup: Setup,
+        job: Job,
+        begin: Begin,
+        run_id: str,
+        history: History,
+        state: State,
+        engine: Engine,
     ) -> None:
         self._journal = Journal(agent.hosts[0].store, None)
         self._journal.begin_turn(run_id)
@@ -46,13 +65,16 @@ class Screen:
         replay = Replay(self._journal, State(state.value), None, Doubts(nonce=begin.nonce))
         replay.may_act = False
         unheard = replace(job, listener=None)
-        self._run = AgentRun(agent, replace(setup, tools={}), unheard, begin, replay, EventBus(1), ENGINE)
+        self._run = AgentRun(agent, replace(setup, tools={**setup.tools}), unheard, begin, replay, EventBus(1), engine)
         self._run.context.session_id, self._run.context.history = job.session_id, history
         self._scope = Scope(replay, "/on_input", "tool", "", can_pause=False)
 
+    def context(self, **fields: Any) -> Context:
+        return self._run.context_for(self._scope, **fields)
+
     async def text(self, text: str) -> str:
         """What the hooks let through. Raises `Refused`."""
-        context = self._run.context_for(self._scope, input_text=text, idempotency_key=None)
+        context = self.context(input_text=text, idempotency_key=None)
         context.messages = [Message("user", text)]
         return str(await self._run.hooks.apply("on_input", text, context))
 
@@ -61,7 +83,7 @@ class Screen:
 
     async def answer(self, call: ToolCall, answer: dict[str, Any]) -> dict[str, Any]:
         """A settlement as the model may read it, once it has passed the hooks that the call's own outcome would."""
-        context = self._run.context_for(self._scope)
+        context = self.context()
         hooks = self._run.hooks
         kind = "error" if "error" in answer else "result"
         try:

@@ -7,8 +7,9 @@ from typing import Any
 from openagents.concurrency.bus import EventBus
 from openagents.config.build import BuiltAgent
 from openagents.engine import shaping
-from openagents.engine.beginning import Forget, is_retry, new_run
-from openagents.engine.decisions import new_decisions, with_implied
+from openagents.engine.beginning import is_retry, new_run
+from openagents.engine.closing import Closer
+from openagents.engine.decisions import new_decisions
 from openagents.engine.handoff import reachable
 from openagents.engine.nested import ENGINE
 from openagents.engine.run import AgentRun
@@ -17,6 +18,7 @@ from openagents.engine.unfinished import last_run, replay_of
 from openagents.errors import ConfigError, NoSuchSession, ReplayError, SessionError
 from openagents.events import Event
 from openagents.host import Host
+from openagents.journal.acts import closed_error
 from openagents.journal.reader import RunLog, parse
 from openagents.journal.records import FORMAT, End, Metadata, Pending
 from openagents.journal.values import as_text
@@ -27,15 +29,18 @@ from openagents.records import RunResult
 
 
 async def open_run(
-    journal: Journal, job: Job, host: Host, agents: dict[str, BuiltAgent], bus: EventBus, forget: Forget | None = None
+    journal: Journal, job: Job, host: Host, agents: dict[str, BuiltAgent], bus: EventBus, closer: Closer
 ) -> AgentRun | RunResult[Any]:
     """The run, ready to live; or its result, if it has one already. What cannot work fails before any write."""
     if job.owner and not await journal.belongs_to(job.owner, job.is_user):
         raise NoSuchSession(job.session_id)
     log = await _find(journal, job)
     if log is None:
-        return await new_run(journal, job, host, agents[job.agent_id or ""], bus, forget)
-    begin, decisions = log.begin, new_decisions(job, log)
+        return await new_run(journal, job, host, agents[job.agent_id or ""], bus, closer)
+    if log.closing and not log.end:
+        raise closed_error(await closer.close(journal, log, replace(job, run_id=log.run_id)))
+    begin = log.begin
+    decisions = new_decisions(job, log)
     if log.end:
         if job.metadata:
             shaping.with_metadata((await journal.boundary()).metadata or {}, job.metadata)
@@ -59,9 +64,7 @@ async def open_run(
     setup = set_up(job, addressed or agent, agent, begin, host)
     journal.continue_turn(log, resumed=True)
     replay = await replay_of(journal, log)
-    replay.new_decisions = decisions = with_implied(decisions, log, replay.doubts)
-    replay.decisions |= {decision.call_id: decision for decision in decisions}
-    replay.unchecked = {each.call_id for each in decisions if log.gated[each.call_id].key in replay.expected}
+    replay.take_decisions(decisions)
     return await with_trim(AgentRun(agent, setup, job, begin, replay, bus, ENGINE))
 
 
@@ -99,7 +102,7 @@ async def _find(journal: Journal, job: Job) -> RunLog | None:
 
 def _ended(job: Job, log: RunLog, end: End, bus: EventBus) -> RunResult[Any]:
     if end.status != "completed":
-        raise log.closed_error()
+        raise closed_error(log)
     output = stored_output(end, job.output_type)
     if job.listener:  # observers were told when it happened; only this caller needs the answer again
         told = partial(

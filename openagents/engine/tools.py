@@ -7,6 +7,7 @@ import logging
 import math
 import time
 from collections.abc import Callable, Collection, Mapping, Sequence
+from contextlib import suppress
 from copy import deepcopy
 from dataclasses import dataclass, replace
 from typing import Any
@@ -15,13 +16,15 @@ import anyio
 from pydantic import ValidationError
 
 from openagents.concurrency.figures import OwnFigures
-from openagents.concurrency.threads import on_this_loop
+from openagents.concurrency.threads import on_this_loop, work_name
+from openagents.config.follow_ups import takes
 from openagents.context import Context
 from openagents.engine.approval import approved_arguments, imply_approval, put_up, refuse_edit, store_decisions, strand
 from openagents.engine.attempts import Failed, invoke, name_only
 from openagents.engine.decisions import not_allowed
 from openagents.engine.handoff import note_transfer
 from openagents.engine.memory import ViewWatch, apply_view
+from openagents.engine.reconcile import reconcile
 from openagents.engine.repeats import Repeat, lent_seed, repeat_in
 from openagents.engine.replay import since
 from openagents.engine.results import as_result
@@ -58,6 +61,7 @@ class Call:
 
     streak: Streak
     reruns = False  # true of `answer_with`, whose code every replay enters again
+    undoes = ""  # the id of the call that it takes back
 
     def __init__(self, run: AgentRun, scope: Scope, effect: Effect, call: ToolCall) -> None:
         self.run, self.scope, self.effect, self.call = run, scope, effect, call
@@ -71,6 +75,7 @@ class Call:
         self.ended: anyio.Event | None = None  # only a call in a list of several has a task of its own
         self._began = time.perf_counter()
         self._start: Start | None = None  # of this attempt
+        self._unscreened: dict[str, Any] | None = None  # as in `Result`
         self._figures = OwnFigures(run.begin.nonce, run.key)
 
     def message(self) -> Message | None:
@@ -100,6 +105,7 @@ class Call:
                 raise
             self.stopped = error
         finally:
+            self.scope.replay.under_way.discard(effect.key)
             self.scope.replay.finish_work(effect.key)
         if self.ended:
             if await self._is_held_up():
@@ -132,17 +138,23 @@ class Call:
             await earlier.ended.wait()
         return any(earlier.stopped for earlier in self.waits_for)
 
+    def _context_for(self, scope: Scope) -> Context:
+        return self.run.context_for(scope, _progress=self._progress_reporter() if self.run.is_observed else None)
+
     async def _live(self) -> Result:
         inner = Scope(self.scope.replay, self.effect.key, "tool", self.effect.key, can_pause=False)
-        context = self.run.context_for(inner, _progress=self._progress_reporter() if self.run.is_observed else None)
+        context = self._context_for(inner)
         replay, view = self.scope.replay, ViewWatch(self.run)
         decision, earlier = replay.decisions.get(self.call.id), self.effect.get(Start)
         exception: BaseException | None = None
+        is_screened = False
         try:
             if earlier and (answer := replay.doubts.answer_of(self.call.id)):
                 self.call = earlier.call
+                is_screened = replay.doubts.is_screened(self.call.id)
                 value = _given(answer)
             elif decision and (decision.answer or not decision.approved):
+                is_screened = any(map(replay.doubts.is_screened, decision.ends))
                 value = await self._as_decided(decision)
             else:
                 tool, arguments = await self._admit_in_turn(context)
@@ -152,24 +164,27 @@ class Call:
                 value = await self._run_tool(tool, arguments, context)
             if inner.paused:  # the tool swallowed it
                 raise Pause
-            result = await self._shown(value, context)
+            result = self._as_result(value) if is_screened else await self._shown(value, context)
             self._figures.succeed(has_image=any(x.media_type.startswith("image/") for x in result.attachments))
         except (ToolError, Refused) as error:
             exception = (error.exception if isinstance(error, Failed) else None) or error
             result = self._failed(error, exception)
         # Outside the handler, or the log of a hook that fails would have the tool's exception as its context.
-        if result.error is not None and result.outcome != "denied" and "on_tool_error" in self.run.hooks:
+        needs_screening = result.outcome != "denied" and not is_screened
+        if result.error is not None and needs_screening and "on_tool_error" in self.run.hooks:
             result.error = await self._shown_error(result.error, exception, context)
         result.edited = bool(decision and decision.params is not None)
         result.finished, result.ms = bool(self._start) and result.outcome != "unknown", since(self._began)
         result.view = view.change()
+        if self._unscreened and self._unscreened["result"] != result.result:
+            result.unscreened = self._unscreened
         self.streak.add(result)
         result.repeats = self.streak.count if self.streak.count >= TELL_OF_REPEATS else 0
         if result.outcome == "unknown":
             if self._start:
                 replay.doubts.add(self._start)
         elif start := self.effect.get(Start):
-            replay.doubts.finish(start)
+            replay.doubts.finish(start, result)
         return result
 
     async def _as_decided(self, decision: Decision) -> Any:
@@ -311,21 +326,55 @@ class Call:
     async def _run_tool(self, tool: Tool, arguments: dict[str, Any], context: Context) -> Any:
         replay, key = self.scope.replay, self.effect.key
         if not (replay.may_act or tool.read_only or self.reruns or tool.name in self.run.agent.delegating):
-            raise ToolError(f'"{tool.name}" did not run: only a read_only tool may, while a hook screens a message.')
+            raise ToolError(f'"{tool.name}" did not run: only a read_only tool may, in on_input or a reconcile.')
         earlier = self.effect.get(Start)
-        may_borrow = replay.doubts.by_id and tool.idempotent and not earlier
+        may_borrow = replay.doubts.by_id and tool.idempotent and not (earlier or self.undoes)
         if may_borrow and (seed := lent_seed(replay.doubts, tool, self.call, key)):
             replay.doubts.lent[key] = seed
             context.idempotency_key = self.run.idempotency_key(key)
         follows_unknown = bool(earlier) or key in replay.doubts.lent
         with self.run.around(await self._record_start(tool)):
-            try:
-                return await invoke(tool, arguments, context, self._tell_of_retry, follows_unknown=follows_unknown)
-            except anyio.get_cancelled_exc_class() as caught:
-                if not self.ended or anyio.current_effective_deadline() == -math.inf:
-                    raise
-                # On asyncio, something that the tool awaited was cancelled.
-                raise ToolError(UNKNOWN, outcome="unknown") from caught
+            attempts = self._invoke_and_reconcile if tool.reconcile else self._invoke
+            value = await attempts(tool, arguments, context, follows_unknown)
+        if "after_tool" in self.run.hooks and takes(tool.undo, "result"):
+            with suppress(ToolError):
+                self._unscreened = {"result": self._as_result(value).result}
+        return value
+
+    async def _invoke(self, tool: Tool, arguments: dict[str, Any], context: Context, follows_unknown: bool) -> Any:
+        try:
+            return await invoke(tool, arguments, context, self._tell_of_retry, follows_unknown=follows_unknown)
+        except anyio.get_cancelled_exc_class() as caught:
+            if not self.ended or anyio.current_effective_deadline() == -math.inf:
+                raise
+            # On asyncio, something that the tool awaited was cancelled.
+            raise ToolError(UNKNOWN, outcome="unknown") from caught
+
+    async def _invoke_and_reconcile(
+        self, tool: Tool, arguments: dict[str, Any], context: Context, follows_unknown: bool
+    ) -> Any:
+        named = work_name.set(context.idempotency_key or "")
+        try:
+            return await self._invoke(tool, arguments, context, follows_unknown)
+        except ToolError as error:
+            if error.outcome != "unknown":
+                raise
+            unknown = error
+        finally:
+            work_name.reset(named)
+
+        replay = self.scope.replay
+        asking = self._context_for(Scope(replay, f"{self.effect.key}/reconcile", "tool", self.effect.key, False))
+        asking.idempotency_key = context.idempotency_key
+        record, value = await reconcile(tool, self.call, asking)
+        self.run.journal.add(record)
+        await replay.flush()
+        self.run.announce(record, self.effect.key, self.scope.span)
+        if record.outcome == "unknown":
+            raise unknown
+        if record.outcome == "failed":
+            raise ToolError(value, outcome="failed")
+        return value
 
     def _tell_of_retry(self, error: str, attempt: int, delay_s: float) -> None:
         error = "withheld" if "on_tool_error" in self.run.hooks else error
@@ -334,11 +383,14 @@ class Call:
     async def _record_start(self, tool: Tool) -> Event | None:
         replay, is_first = self.scope.replay, self.effect.get(Start) is None
         await replay.hold_if_stopping(self.effect.key)
-        if is_first:
+        if is_first and not self.undoes:
             self.run.check_budgets(more_tool_calls=1)
+        if is_first:
             self.run.spend(Usage(tool_calls=1))
         start = Start(call=self.call, idempotent=bool(tool.idempotent), read_only=tool.read_only, reruns=self.reruns)
         start.lent_seed = replay.doubts.lent.get(self.effect.key, "")
+        start.can_reconcile = tool.reconcile is not None
+        start.undoes = self.undoes
         replay.add(self.effect, start)
         try:
             await replay.flush()
@@ -350,6 +402,7 @@ class Call:
                 self.run.journal.add(Void(key=self.effect.key, start=True))
             raise
         self._start = start
+        replay.under_way.add(self.effect.key)
         if not self.reruns:
             replay.working.add(self.effect.key)
         return self.run.announce(start, self.effect.key, self.scope.span)

@@ -1,12 +1,8 @@
-"""Finds a session's last run, reads back what it left, and closes it."""
+"""Finds a session's last run, and reads back what it left."""
 
-from dataclasses import replace
-
-from openagents.concurrency.bus import EventBus
 from openagents.engine.replay import Replay
 from openagents.engine.state import State
 from openagents.errors import StoreError
-from openagents.journal import narrator
 from openagents.journal.doubts import Doubts
 from openagents.journal.reader import RunLog, parse
 from openagents.journal.records import Boundary, End, Rewind, Snapshot
@@ -29,24 +25,6 @@ async def last_run(journal: Journal) -> RunLog | None:
         turns = rewind.stored_turns(range(rewind.turns)[-1:])
     records = await journal.read(turns[0]) if turns else []
     return RunLog(records) if records else None
-
-
-async def abandon(journal: Journal, bus: EventBus, run_id: str | None = None) -> bool:
-    """False if the session has no unfinished run, or if that is not the one named."""
-    log = await unfinished_run(journal)
-    return bool(log and run_id in (None, log.run_id) and await close(journal, log, bus))
-
-
-async def close(journal: Journal, log: RunLog, bus: EventBus) -> End:
-    """End an unfinished run, keeping what its finished tools did."""
-    journal.continue_turn(log, resumed=False)
-    replay = await replay_to_end(journal, log)
-    messages, snapshot = log.messages_so_far(), replay.state.snapshot
-    end = await journal.end_turn(log.begin, "closed", None, messages, log.usage(), snapshot, replay.doubts)
-    if bus.subscriptions:
-        for event in narrator.closing(log, end, journal.session_id):
-            bus.publish(replace(event, **bus.stamp()))
-    return end
 
 
 async def replay_of(journal: Journal, log: RunLog) -> Replay:

@@ -17,6 +17,8 @@ _current: ContextVar["Watch"] = ContextVar("watch")
 class Watch:
     """The engine tells it of one session's effects and requests."""
 
+    is_copy = False
+
     def __init__(self, session_id: str) -> None:
         self.session_id = session_id
 

@@ -4,7 +4,8 @@ from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import Any
 
-from openagents.journal.reader import RunLog, parent_keys
+from openagents.journal.acts import seed_of
+from openagents.journal.reader import RunLog
 from openagents.journal.records import Ask, Decision, Doubt, Result, Settlement, Start, Void, asked_as
 
 
@@ -44,7 +45,7 @@ class Doubts:
                 case Void(start=True) if entry.key in starts:
                     self.by_id.pop(starts[entry.key].call.id, None)
                 case Result() if entry.key in starts and entry.outcome != "unknown":
-                    self.finish(starts[entry.key])
+                    self.finish(starts[entry.key], entry)
                 case Decision():
                     self.decide(entry)
                 case Settlement():
@@ -53,25 +54,27 @@ class Doubts:
                     self.hear(entry)
 
     def seed_of(self, key: str) -> str:
-        """What an effect's idempotency key is made of. Inside a call that was lent one, it is as it was that time."""
-        for above in (key, *parent_keys(key)) if self.lent else ():
-            if above in self.lent:
-                return self.lent[above] + key.removeprefix(above)
-        return self._nonce + key
+        return seed_of(key, self._nonce, self.lent)
 
     def add(self, start: Start) -> None:
         """The call has started, and nobody knows how it ended."""
         if not (start.read_only or start.reruns):
             seed = self.seed_of(start.key) if start.idempotent else ""
-            self.by_id[start.call.id] = Doubt(start.call, asked_as(start.key), seed)
+            self.by_id[start.call.id] = Doubt(
+                start.call, asked_as(start.key), seed, can_reconcile=start.can_reconcile, undoes=start.undoes
+            )
             self.of_this_run.add(start.call.id)
 
-    def finish(self, start: Start) -> None:
+    def finish(self, start: Start, result: Result) -> None:
         """The call has ended in a known way, and so has every attempt that had its key."""
         self.by_id.pop(start.call.id, None)
         if self.by_id and start.idempotent:
             seed = self.seed_of(start.key)
             self.by_id = {call_id: doubt for call_id, doubt in self.by_id.items() if doubt.key_seed != seed}
+        if start.undoes and result.error is None:
+            # What was found out about a call is no news once it is undone, and no repeat may be given its result.
+            self.by_id.pop(start.undoes, None)
+            self.by_id = {call_id: doubt for call_id, doubt in self.by_id.items() if doubt.undoes != start.undoes}
 
     def decide(self, decision: Decision) -> None:
         for call_id in decision.ends:
@@ -83,7 +86,9 @@ class Doubts:
 
     def settle(self, settlement: Settlement) -> None:
         if doubt := self.by_id.get(settlement.call.id):
-            self.by_id[settlement.call.id] = replace(doubt, answer=settlement.answer)
+            self.by_id[settlement.call.id] = replace(
+                doubt, answer=settlement.answer, is_screened=settlement.is_screened
+            )
             self.unheard.add(settlement.call.id)
             self.unclaimed.add(settlement.call.id)
 
@@ -96,6 +101,9 @@ class Doubts:
         """The `result` or `error` that a call was settled with, until the model has been told."""
         return self.by_id[call_id].answer if call_id in self.by_id else None
 
+    def is_screened(self, call_id: str) -> bool:
+        return call_id in self.by_id and self.by_id[call_id].is_screened
+
     def left(self, *, was_told: bool) -> list[Doubt]:
         """For the next turn. `was_told` says that this one's input had the settlements that it began with."""
         told = {doubt.call.id for doubt in self.opening if doubt.answer and was_told}
@@ -103,5 +111,5 @@ class Doubts:
 
 
 def with_settlements(doubts: Iterable[Doubt], settlements: Iterable[Settlement]) -> list[Doubt]:
-    settled = {each.call.id: Doubt(each.call, answer=each.answer) for each in settlements}
+    settled = {each.call.id: Doubt(each.call, answer=each.answer, is_screened=each.is_screened) for each in settlements}
     return [*({doubt.call.id: doubt for doubt in doubts} | settled).values()]

@@ -7,10 +7,11 @@ from functools import cache
 from types import UnionType
 from typing import Any, Literal, TypeVar, cast, get_args, get_origin
 
-from openagents.errors import Refused, RunClosed, StoreError
+from openagents.errors import Refused, StoreError
 from openagents.journal import records as kinds
 from openagents.journal import upgrade
 from openagents.journal.records import (
+    CLOSING_KEY,
     ENCRYPTED_PREFIX,
     FORMAT,
     Amendment,
@@ -18,6 +19,7 @@ from openagents.journal.records import (
     Begin,
     Boundary,
     Cancelled,
+    Closing,
     Decision,
     Effect,
     End,
@@ -39,7 +41,9 @@ from openagents.journal.records import (
     Steer,
     Stop,
     Trim,
+    UndoReport,
     Void,
+    sentence_on,
 )
 from openagents.journal.values import as_text
 from openagents.messages import Message, ToolCall, Turn, Usage, well_formed
@@ -59,6 +63,7 @@ def parse(record: Record, expected: type[E]) -> E:
         data = json.loads(record.data, parse_int=lambda digits: digits if len(digits) > 4300 else int(digits))
         if data.get("format", FORMAT) > FORMAT:
             raise StoreError(f"This session has the newer format {data['format']}. Upgrade openagents to open it.")
+        upgrade.rename_fields(data)
         entry = decoder(KINDS[record.kind])(data)
         if not (isinstance(entry, expected) and _is_sound(entry)):
             raise ValueError("it is out of place, or holds what no release has written")
@@ -167,7 +172,7 @@ def as_history(run_id: str, end: End) -> Turn:
 class RunLog:
     """What one run's records say.
 
-    `latest` is its last entry, amendments apart.
+    `latest` is its last entry, amendments apart. With a `closing`, it will never go on.
     `effects` are by key. Those in `optional` came after something that was voided, so a resume may not reach them.
     """
 
@@ -177,6 +182,7 @@ class RunLog:
         self.entries = [self.begin, *(parse(record, Entry) for record in records[1:])]
         self.latest = next(entry for entry in reversed(self.entries) if not isinstance(entry, Amendment))
         self.end = self.latest if isinstance(self.latest, End) else None
+        self.closing = next((entry for entry in reversed(self.entries) if isinstance(entry, Closing)), None)
         self.decisions = {decision.call_id: decision for decision in self.of(Decision)}
         self.gated = {each.call.id: each for each in sorted(self.of(Pending), key=lambda pending: pending.order)}
         self.effects: dict[str, Effect] = {}
@@ -216,7 +222,9 @@ class RunLog:
 
     @property
     def undecided(self) -> list[ToolCall]:
-        waiting = (each for each in self.gated.values() if not self.end and each.call.id not in self.decisions)
+        if self.end or self.closing:
+            return []
+        waiting = (each for each in self.gated.values() if each.call.id not in self.decisions)
         return [each.shown() for each in waiting if not self.effects[each.key].outcome]
 
     @property
@@ -251,15 +259,11 @@ class RunLog:
             boundary.metadata = change.metadata or None
         return boundary
 
-    def closed_error(self) -> RunClosed:
-        """What a caller who asks for this run is told, once it has been closed."""
-        finished = [result.call for result in self.of(Result) if result.finished]
-        unknown = []
-        for effect in self.effects.values():
-            start, result = effect.get(Start), effect.get(Result)
-            if start and not (start.read_only or start.reruns) and (result is None or result.outcome == "unknown"):
-                unknown.append(start.call)
-        return RunClosed(self.run_id, finished, unknown)
+    @property
+    def closing_report(self) -> UndoReport | None:
+        """What was undone as the run was closed, if that was asked for."""
+        effect = self.effects.get(CLOSING_KEY)
+        return effect.get(UndoReport) if effect else None
 
     @property
     def status(self) -> Literal["completed", "closed", "paused", "unfinished"]:
@@ -289,11 +293,15 @@ class RunLog:
     def messages_so_far(self) -> list[Message]:
         """An unfinished run's messages, well formed, without running its pattern."""
         messages, announced, partial = [self.begin.message], set[str](), ""
+        undo_notes: list[Message] = []
         for entry in self.entries:
             if isinstance(entry, Partial):
                 partial = entry.text + "\n"
             elif isinstance(entry, Steer):
                 messages.append(Message("user", entry.text))
+            elif isinstance(entry, UndoReport) and entry.key != CLOSING_KEY and (note := entry.note()):
+                undo_notes.append(Message("user", note))
+                messages.append(undo_notes[-1])
             if not (isinstance(entry, Part) and entry.key.count("/") == 1 and (effect := self.effects.get(entry.key))):
                 continue
             if isinstance(entry, Ask) and entry.kept and effect.outcome is entry:
@@ -312,11 +320,18 @@ class RunLog:
                     messages.append(Message("tool", text, call_id=entry.call.id, is_error=True))
         if self.was_refused:
             # What a guardrail refused must not reach the model later, as history.
-            acts = [message for message in messages[1:] if message.tool_calls or message.role == "tool"]
+            acts = [
+                message
+                for message in messages[1:]
+                if message.tool_calls or message.role == "tool" or message in undo_notes
+            ]
             messages, partial = [messages[0], *acts] if acts else [], ""
         elif messages[-1].role == "assistant" and not messages[-1].tool_calls:
             partial = f"{messages.pop().text}\n{partial}"
-        return well_formed([*messages, Message("assistant", partial + INTERRUPTED)]) if messages else []
+        ending = partial + INTERRUPTED
+        if (report := self.closing_report) and (note := report.note()):
+            ending += f"\n{note}"
+        return well_formed([*messages, Message("assistant", ending)]) if messages else []
 
     def calls_inside(self, key: str) -> str:
         """Sentences on the calls that an unfinished tool or sub-agent made, lest the model repeat or count on them."""
@@ -332,12 +347,7 @@ class RunLog:
             elif start:
                 unknown.append(start.call)
         return (
-            _sentence("It had already made these calls, whose effects stand", standing)
-            + _sentence("These calls failed", failed)
-            + _sentence("The outcome of these is unknown", unknown)
+            sentence_on("It had already made these calls, whose effects stand", standing)
+            + sentence_on("These calls failed", failed)
+            + sentence_on("The outcome of these is unknown", unknown)
         )
-
-
-def _sentence(lead: str, calls: list[ToolCall]) -> str:
-    listing = ", ".join(f"{call.tool}({as_text(call.params):.300})" for call in calls)
-    return listing and f" {lead}: {listing}."

@@ -7,7 +7,7 @@ from typing import Any, ClassVar, Literal, TypeVar
 from openagents.errors import Outcome
 from openagents.events import EventData, EventName
 from openagents.journal.values import as_text
-from openagents.messages import Approver, Attachment, Message, Reply, ToolCall, ToolSpec, Turn, Usage
+from openagents.messages import Approver, Attachment, Message, Reply, StandingCalls, ToolCall, ToolSpec, Turn, Usage
 
 FORMAT = 3
 CIPHERTEXT = "encrypted"  # the first field of what an encrypting store keeps
@@ -21,7 +21,10 @@ LABELS = {
     "agent": 'the agent "{}"',
     "once": 'once("{}")',
     "handoff": 'the handoff to "{}"',
+    "undo": "the undoing",
 }
+
+CLOSING_KEY = "/undo"  # that of the undoing which closes a run
 
 Announcement = tuple[EventName, EventData]
 
@@ -60,12 +63,18 @@ class Doubt:
         asked_as: Stands for its tool and arguments before a hook or an approver changed them.
         key_seed: What an idempotent call's key is made of. Such a call is not in doubt, but lends that to an equal one.
         answer: The `result` or `error` that it was settled with. It is then kept until the model has been told.
+        is_screened: Whether hooks have seen that answer already.
+        can_reconcile: Whether its tool had a `reconcile` when it was made.
+        undoes: The id of the call that it was to take back.
     """
 
     call: ToolCall
     asked_as: str = ""
     key_seed: str = ""
     answer: dict[str, Any] | None = None
+    is_screened: bool = False
+    can_reconcile: bool = False
+    undoes: str = ""
 
     @property
     def is_open(self) -> bool:
@@ -104,7 +113,8 @@ class Boundary(Entry):
     `doubts` is written only where they have changed, and `doubts_turn` is the turn whose last record has them.
     `user_keys` are the keys of `metadata` that a server's `authenticate` gave for the session's user.
     A run that is addressed to an agent in `handed_on_by` goes to `holder`. `dropped` has the ranges of
-    `Record.turn` that rewinds took out, in order, and `undone` their calls, until the model has been told of them.
+    `Record.turn` that rewinds took out, in order. Their calls are in `standing` or `undone` until the model has been
+    told of them.
     """
 
     format: int
@@ -115,6 +125,7 @@ class Boundary(Entry):
     holder: str = ""
     handed_on_by: Sequence[str] = ()
     dropped: Sequence[Sequence[int]] = ()
+    standing: Sequence[ToolCall] = ()
     undone: Sequence[ToolCall] = ()
     briefings: Sequence[str] = ()  # the ids of the latest instructions and tools that an ask's record spells out
     session_nonce: str = ""  # tells the session from any other that has had its id
@@ -168,6 +179,7 @@ class Begin(Boundary):
     with_deps: bool = False
     with_llm: bool = False
     started: bool = False
+    atomic: bool = False
     input_hash: str = ""
 
 
@@ -214,9 +226,13 @@ class Trim(Entry):
 
 @dataclass(kw_only=True)
 class Rewind(Boundary):
-    """Drops the latest turns. It has a `Record.turn` of its own, and says what the session is now."""
+    """Drops the latest turns. It has a `Record.turn` of its own, and says what the session is now.
+
+    `is_fork` says that the turns before it are copies of another session's.
+    """
 
     kind, durable = "rewind", True
+    is_fork: bool = False
     turns: int
     status: Literal["completed", "closed"]
     run_id: str
@@ -233,16 +249,58 @@ class Amendment(Entry):
 
 @dataclass(kw_only=True)
 class Settlement(Amendment):
-    """What really happened to a call in doubt. `answer` has its `result` or its `error`."""
+    """What really happened to a call in doubt. `answer` has its `result` or its `error`.
+
+    What a `reconcile` found is stored as hooks left it, and `is_screened`. `unscreened` is as in `Result`.
+    """
 
     kind = "settle"
     call: ToolCall
     answer: dict[str, Any]
     by: str = ""
+    is_screened: bool = False
+    unscreened: dict[str, Any] | None = None
 
     def event(self) -> Announcement:
         data: EventData = {"call_id": self.call.id, "tool": self.call.tool, "params": self.call.params, "by": self.by}
         return "doubt.settled", data | {"outcome": "failed" if "error" in self.answer else "succeeded"}
+
+
+@dataclass(kw_only=True)
+class Reconciled(Amendment):
+    """A tool's `reconcile` was asked about a call. If it could tell, a `Result` or a `Settlement` follows."""
+
+    kind = "reconcile"
+    durable = False
+    call: ToolCall
+    outcome: Outcome
+    error: str = ""  # why it could not tell
+    ms: float = 0
+
+    def event(self) -> Announcement:
+        data: EventData = {"call_id": self.call.id, "tool": self.call.tool, "params": self.call.params}
+        data |= {"outcome": self.outcome, "duration_ms": self.ms}
+        if self.error:
+            data["error"] = self.error
+        return "tool.reconciled", data
+
+
+@dataclass(kw_only=True)
+class Closing(Entry):
+    """The run is being closed, which needs its tools. Whoever opens it next finishes that, and runs no pattern.
+
+    Attributes:
+        undo: Whether its calls are to be undone. Those of an atomic run are in any case.
+        by_user: Whether a server's user asked for that, who may undo only what they may approve.
+        rewind_to: The index of the first turn to drop afterwards. `undo` then covers all of those turns.
+    """
+
+    kind = "closing"
+    durable = True
+    format: int
+    undo: bool = False
+    by_user: bool = False
+    rewind_to: int | None = None
 
 
 @dataclass(kw_only=True)
@@ -434,9 +492,13 @@ class Start(Part):
     read_only: bool = False
     reruns: bool = False  # the pattern's own code answers it, and runs again in every replay
     lent_seed: str = ""  # what its idempotency key is made of, if it has that of an earlier call
+    can_reconcile: bool = False
+    undoes: str = ""  # the id of the call that it takes back
 
     def event(self) -> Announcement:
         names: EventData = {"call_id": self.call.id, "tool": self.call.tool}
+        if self.undoes:
+            names["undoes"] = self.undoes
         return "tool.started", {**names, "params": self.call.params, "idempotent": bool(self.idempotent)}
 
 
@@ -445,6 +507,19 @@ class SubAgent(Part):
     kind = "agent"
     agent_id: str
     input: str
+    is_peer: bool | None = None  # named by its id in the config, and not given as an object. Older records do not say
+
+
+@dataclass(kw_only=True)
+class Undoing(Part):
+    """The calls below the key `below` that came before this record are to be undone. Their undos nest under it."""
+
+    kind = "undoing"
+    durable = True
+    below: str = ""
+
+    def event(self) -> Announcement:
+        return "undo.started", {}
 
 
 @dataclass(kw_only=True)
@@ -531,6 +606,7 @@ class Result(Finish):
 
     `shown` is what the model reads, if that is not `result`. `repeats` is how many times in a row the call
     has ended so, once that is often enough to tell the model. `view` is what it changed in `memory_view`.
+    `unscreened` has the `result` as the tool gave it, only if hooks changed that and the tool's undo takes it.
     """
 
     kind = "result"
@@ -545,6 +621,7 @@ class Result(Finish):
     repeats: int = 0
     edited: bool = False
     view: dict[str, Any] | None = None
+    unscreened: dict[str, Any] | None = None
 
     @property
     def text(self) -> str:
@@ -579,6 +656,34 @@ class Handoff(Finish):
 
     def event(self) -> Announcement:
         return "run.handed_off", {"from_agent": self.from_agent, "to_agent": self.agent_id}
+
+
+@dataclass(kw_only=True)
+class UndoReport(Finish):
+    """How an `Undoing` ended. Its fields are those of `StandingCalls`."""
+
+    kind = "undone"
+    standing: Sequence[ToolCall] = ()
+    undone: Sequence[ToolCall] = ()
+    reasons: dict[str, str] = field(default_factory=dict)
+
+    def calls(self) -> StandingCalls:
+        return StandingCalls(self.standing, self.undone, self.reasons)
+
+    def note(self) -> str:
+        """For the model. Empty if there was nothing to undo."""
+        told = sentence_on("These calls were undone, and no longer have any effect", self.undone)
+        told += sentence_on("These calls could not be undone, and stand, or may", self.standing)
+        return told and f"[{told.strip()}]"
+
+    def event(self) -> Announcement:
+        return "undo.completed", {"undone": [*self.undone], "calls": [*self.standing], "duration_ms": self.ms}
+
+
+def sentence_on(lead: str, calls: Sequence[ToolCall]) -> str:
+    """With a space before it, or empty if there are no calls."""
+    listing = ", ".join(f"{call.tool}({as_text(call.params):.300})" for call in calls)
+    return listing and f" {lead}: {listing}."
 
 
 @dataclass(kw_only=True)

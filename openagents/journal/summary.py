@@ -33,6 +33,7 @@ READ_KINDS = frozenset(
         "failure",
         "settle",
         "metadata",
+        "closing",
     )
 )
 ATTEMPT_KINDS = frozenset(name for name, kind in KINDS.items() if not issubclass(kind, Amendment))
@@ -166,6 +167,9 @@ class Summary:
                 self._end_doubts([data["call"]["id"]])
             case "metadata":
                 self.metadata = {**data["metadata"]}
+            case "closing":
+                self.pending = {}
+                self.started = True  # so that a recovery finishes it, whoever began the run
             case "stop":
                 self.stopped = _why_stopped(data)
             case "handoff" if not data.get("owner"):

@@ -7,9 +7,23 @@ from typing import Any
 from pydantic_core import to_jsonable_python
 
 from openagents.errors import Outcome
-from openagents.journal.records import Begin, Boundary, Decision, Effect, Result, Start, Stop, SubAgent
+from openagents.journal.records import Begin, Boundary, Decision, Effect, Result, Rewind, Start, Stop, SubAgent
 from openagents.journal.values import HASHED_FIELDS, as_text, plain
 from openagents.messages import ToolCall
+
+
+def rename_fields(stored: dict[str, Any]) -> None:
+    """Format 2 could undo nothing, and by `undone` meant the calls of rewound turns, which stand."""
+    if "undone" in stored and stored.get("format") == 2:
+        stored["standing"] = stored.pop("undone")
+
+
+def is_fork(rewind: Rewind) -> bool:
+    """Format 2 does not say, but there only a fork's record drops no turn besides its own."""
+    if rewind.format > 2:
+        return rewind.is_fork
+    start, stop = rewind.dropped[-1]
+    return stop - start == 1
 
 
 def stop_was_cancelled(stop: Mapping[str, Any]) -> bool:

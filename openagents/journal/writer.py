@@ -197,12 +197,31 @@ class Journal:
             self._closed = True
             self.store.release(self.session_id or "", self._owner)
 
+    @property
+    def next_turn(self) -> int:
+        return self.last.turn + 1 if self.last else 0
+
     def begin_turn(self, run_id: str) -> None:
-        self.turn, self.run_id, self.records = self.last.turn + 1 if self.last else 0, run_id, []
+        self.turn = self.next_turn
+        self.run_id = run_id
+        self.records = []
         self._entries = []
 
+    async def begin_run(self, begin: Begin, run_id: str, before: Boundary) -> list[Doubt]:
+        """Add a run's first record, and return the calls in doubt that it inherits."""
+        doubts = await self.doubts_at(before)
+        if doubts and begin.doubts_turn is None:  # they were found in the records of an older format
+            begin.doubts = doubts
+        begin.format = FORMAT
+        self.begin_turn(run_id)
+        self.add(begin)
+        return doubts
+
     def continue_turn(self, log: RunLog, *, resumed: bool) -> None:
-        self.turn, self.run_id, self.records, self._resumed = log.turn, log.run_id, log.records[:], resumed
+        self.turn = log.turn
+        self.run_id = log.run_id
+        self.records = log.records[:]
+        self._resumed = resumed
         self._entries = log.entries[:]
 
     def add(self, entry: Entry) -> None:
@@ -237,7 +256,7 @@ class Journal:
                 self.store.append(self.session_id, self._owner, batch, _is_durable(batch))
                 del self._unstored[: len(batch)]
 
-    async def end_turn(
+    def end_turn(
         self,
         begin: Begin,
         status: Literal["completed", "closed"],
@@ -247,6 +266,7 @@ class Journal:
         snapshot: dict[str, Any] | None,
         doubts: Doubts,
     ) -> End:
+        """Add the turn's last records. The next flush stores them."""
         if snapshot is not None:
             self.add(Snapshot(snapshot=snapshot))
         end = End(
@@ -275,7 +295,8 @@ class Journal:
                 case Ask():
                     end.sample = entry.sample
                 case Inject():
-                    end.note, end.undone = entry.note, ()
+                    end.note = entry.note
+                    end.standing = end.undone = ()
                     was_told = bool(messages)
                 case Metadata():
                     end.metadata = entry.metadata or None
@@ -285,7 +306,6 @@ class Journal:
         if left != [*doubts.opening] or (left and begin.doubts_turn is None):
             end.keep_doubts(left, self.turn)
         self.add(end)
-        await self.flush()
         return end
 
     async def keep_as(self, session_id: str) -> None:

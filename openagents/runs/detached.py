@@ -33,8 +33,9 @@ class Detached(Feed):
         self.outcome: RunResult[Any] | BaseException | None = None
         self.nonce = ""
         self.has_begun = False
+        self._was_taken_over = False
         self._waiting: list[Signal] = []
-        self._job, self._feeds, self._ready = job, feeds, anyio.Event()
+        self.job, self._feeds, self._ready = job, feeds, anyio.Event()
         self._patience = anyio.CancelScope()
 
     async def begin(self, submit: Callable[[Job], Awaitable[RunResult[Any]]]) -> None:
@@ -43,12 +44,14 @@ class Detached(Feed):
         with self._patience:
             await self._ready.wait()
         self._ready.set()
-        if isinstance(self.outcome, BaseException) and not self.has_begun:
+        was_being_closed = isinstance(self.outcome, RunClosed) and self._was_taken_over
+        if isinstance(self.outcome, BaseException) and not (self.has_begun or was_being_closed):
             raise self.outcome
 
     def take_over(self, nonce: str) -> None:
         """The run is this process's now. So `begin` need not wait long for it, as for a `prepare` that hangs."""
         self.nonce = nonce
+        self._was_taken_over = True
         self._patience.deadline = anyio.current_time() + PATIENCE_S
 
     async def wait(self) -> None:
@@ -62,7 +65,7 @@ class Detached(Feed):
 
     async def _live(self, submit: Callable[[Job], Awaitable[RunResult[Any]]]) -> None:
         try:
-            self.outcome = result = await submit(replace(self._job, listener=self._listen, detached=True))
+            self.outcome = result = await submit(replace(self.job, listener=self._listen, detached=True))
             self.run_id = result.run_id
             if result.records:
                 self.nonce = parse(result.records[0], Begin).nonce
@@ -92,7 +95,7 @@ class Detached(Feed):
             self.run_id, self._feeds[self.session_id] = event.run_id, self
             self.nonce = self.nonce or event.span_id.partition("/")[0]
             # Until its decisions are stored, the run may still refuse them.
-            signs = ("approval.decided", "model.started", "tool.started") if self._job.decisions else ("run.started",)
+            signs = ("approval.decided", "model.started", "tool.started") if self.job.decisions else ("run.started",)
             if event.name in signs:
                 self.has_begun = True
                 self._ready.set()

@@ -14,6 +14,7 @@ from openagents.engine.control import Control
 from openagents.engine.failures import as_error
 from openagents.errors import ConfigError, OpenAgentsError, RuntimeClosed, SessionError
 from openagents.events import Event
+from openagents.journal.acts import closed_error
 from openagents.journal.following import Follower, Tail, no_such_run
 from openagents.journal.reader import RunLog
 from openagents.journal.records import End, Steer, Stop
@@ -21,6 +22,7 @@ from openagents.journal.store import SessionStore
 from openagents.outputs import stored_output
 from openagents.records import RunResult
 from openagents.runs.detached import Detached
+from openagents.runs.sessions import Sessions
 
 T = TypeVar("T")
 
@@ -32,7 +34,7 @@ class Reach:
     store: SessionStore
     feeds: dict[str, Detached]
     controls: Mapping[str, Control]
-    close: Callable[[str, str], Awaitable[object]]
+    sessions: Sessions
     screen: Callable[[str, str, str], Awaitable[str]]  # of a session, a run and a message that steers it
 
 
@@ -102,7 +104,7 @@ class Run(Generic[T]):
     def _result_in(self, log: RunLog) -> RunResult[T]:
         last, output = log.latest, None
         if log.status == "closed":
-            raise log.closed_error()
+            raise closed_error(log)
         if isinstance(last, Stop) and last.failure:
             error = as_error(last.failure)
             if isinstance(error, OpenAgentsError):
@@ -139,20 +141,30 @@ class Run(Generic[T]):
             raise SessionError(f"No process holds run {self.run_id!r}, so it cannot be steered. Recover or resume it.")
         return False
 
-    async def stop(self, grace_s: float = 5) -> bool:
-        """Give started tools `grace_s` to finish, and close the run. False if it had ended, or completes first."""
+    async def stop(self, grace_s: float = 5, *, undo: bool = False) -> bool:
+        """Give started tools `grace_s` to finish, and close the run. False if it had ended, or ends otherwise first.
+
+        With `undo`, its calls are undone before this returns. `result` then raises `RunClosed`, with those that stand.
+        """
         if isinstance(grace_s, bool) or not (isinstance(grace_s, int | float) and 0 <= grace_s < math.inf):
             raise ConfigError("grace_s must be a number of seconds, zero or more.")
+        sessions = self._reach.sessions
+        signal: dict[str, Any] = {"grace_s": grace_s}
         with self._tail() as tail:
             await tail.read()
             if isinstance(tail.last, End):
                 return False
-            await self._signal(tail, {"grace_s": grace_s})  # even if nobody holds it, since somebody may be about to
+            if undo:
+                await sessions.check_undo(self.session_id, self.run_id)
+                signal |= {"undo": True, "by_user": sessions.is_user}
+            await self._signal(tail, signal)  # even if nobody holds it, since somebody may be about to
             await tail.settle()
             if not isinstance(tail.last, End):
-                await self._reach.close(self.session_id, self.run_id)
+                await sessions.close(self.session_id, self.run_id, undo, self._own.job.deps if self._own else None)
                 await tail.read()
-        return isinstance(tail.last, End) and tail.last.status == "closed"
+        if not (isinstance(tail.last, End) and tail.last.status == "closed"):
+            return False
+        return not undo or (await self._log()).closing_report is not None
 
     async def _signal(self, tail: Tail, content: dict[str, Any]) -> None:
         signal = {"id": os.urandom(12).hex(), "run_id": self.run_id, **content}

@@ -3,11 +3,10 @@
 import logging
 
 from openagents.engine.failures import as_stop
-from openagents.engine.run import AgentRun
 from openagents.engine.unfinished import unfinished_run
 from openagents.errors import LimitExceeded, SessionError
 from openagents.journal.reader import RunLog
-from openagents.journal.records import FORMAT, Finish, Recovery, Stop
+from openagents.journal.records import FORMAT, Closing, Finish, Recovery, Stop
 from openagents.journal.writer import Journal
 from openagents.protocols import Job
 
@@ -32,15 +31,18 @@ def log_not_recovered(session_id: str, error: Exception) -> None:
     logging.getLogger("openagents").log(level, "The run of session %r was not recovered: %s", session_id, error)
 
 
-async def begin_recovery(run: AgentRun) -> None:
+async def count_recovery(journal: Journal, log: RunLog) -> None:
     """Count this attempt before it does anything, since what it does may kill the process again."""
     fruitless = 0
-    for entry in run.replay.log.entries if run.replay.log else ():
-        fruitless = 0 if isinstance(entry, Finish) else fruitless + isinstance(entry, Recovery)
+    for entry in log.entries:
+        if isinstance(entry, Finish | Closing):
+            fruitless = 0
+        elif isinstance(entry, Recovery):
+            fruitless += 1
     if fruitless < MAX_FRUITLESS:
-        run.journal.add(Recovery(format=FORMAT))
-        return await run.journal.flush()
+        journal.add(Recovery(format=FORMAT))
+        return await journal.flush()
     error = SessionError(f"The run was recovered {MAX_FRUITLESS} times and finished nothing. Resume or abandon it.")
-    run.journal.add(as_stop(error))
-    await run.journal.flush()
+    journal.add(as_stop(error))
+    await journal.flush()
     raise error

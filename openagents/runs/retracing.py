@@ -30,6 +30,8 @@ class Retrace(Watch):
         is_same: The verdict, which is None until then.
     """
 
+    is_copy = True
+
     def __init__(self, session_id: str, log: RunLog) -> None:
         super().__init__(session_id)
         self.scope = anyio.CancelScope()

@@ -10,26 +10,37 @@ from datetime import timedelta
 from functools import partial
 from typing import Any, TypeVar
 
-from openagents.concurrency.bus import EventBus
 from openagents.concurrency.queueing import Admission
-from openagents.concurrency.threads import blame, call, call_store
+from openagents.concurrency.threads import call_store
 from openagents.config.build import BuiltAgent
 from openagents.engine import rewinding
 from openagents.engine.beginning import is_retry
+from openagents.engine.closing import Closer, owes_undo
 from openagents.engine.decisions import new_decisions
 from openagents.engine.shaping import checked_metadata, with_metadata
-from openagents.engine.unfinished import abandon, last_run
-from openagents.errors import ConfigError, NoSuchSession, NotAllowed, SessionError, StoreError, list_calls, suggest
+from openagents.engine.unfinished import last_run, unfinished_run
+from openagents.errors import (
+    ConfigError,
+    NoSuchSession,
+    NotAllowed,
+    RunClosed,
+    SessionError,
+    StoreError,
+    list_calls,
+    suggest,
+)
+from openagents.journal.acts import closed_error
 from openagents.journal.ownership import admits_user
 from openagents.journal.reader import RunLog, as_turn, parse
-from openagents.journal.records import Begin, End, Rewind, Settlement
+from openagents.journal.records import FORMAT, Begin, Closing, End, Rewind, Settlement
 from openagents.journal.store import SessionStore, StoreWrapper
 from openagents.journal.summary import Query
 from openagents.journal.writer import Journal
-from openagents.messages import Message, ToolCall, Turn
+from openagents.messages import Message, StandingCalls, ToolCall, Turn
 from openagents.protocols import Job
 from openagents.records import Record, SessionInfo
 from openagents.runs import amending
+from openagents.runs.forgetting import tell_memories
 
 T = TypeVar("T")
 
@@ -72,14 +83,16 @@ class Sessions:
         admission: Admission,
         agents: Mapping[str, BuiltAgent],
         plugins: Sequence[Any],
-        bus: EventBus,
+        closer: Closer,
+        submit: Callable[[Job], Awaitable[object]],
     ) -> None:
         self._store = store
         self._with_defaults = StoreWrapper(store)
         self._admission = admission
         self._agents = agents
-        self._plugins = plugins
-        self._bus = bus
+        self.plugins = plugins
+        self._closer = closer
+        self._submit = submit
 
     @asynccontextmanager
     async def _held(self, session_id: str) -> AsyncIterator[Journal]:
@@ -208,9 +221,48 @@ class Sessions:
 
         return await self.reading(session_id, read)
 
-    async def close(self, session_id: str, run_id: str | None) -> bool:
+    async def close(self, session_id: str, run_id: str | None, undo: bool = False, deps: Any = None) -> bool:
+        """False if the session has no unfinished run, or if that is not the one named."""
         async with self._held(session_id) as journal:
-            return await abandon(journal, self._bus, run_id)
+            log = await unfinished_run(journal)
+            if log is None or run_id not in (None, log.run_id):
+                return False
+            due = await self._begin_closing(journal, log, undo, deps)
+        if due:
+            await self._finish_closing(session_id, due, deps)
+        return True
+
+    async def _begin_closing(self, journal: Journal, log: RunLog, undo: bool, deps: Any) -> str | None:
+        """Close the run here if that needs none of its tools. Otherwise returns its id, for `_finish_closing`."""
+        job = Job(session_id=journal.session_id, deps=deps)
+        if not (undo or await self._closer.needs_tools(journal, log)):
+            await self._closer.close(journal, log, job)
+            return None
+        if log.closing is None or (undo and not log.closing.undo):
+            closing = self._closing(undo)
+            await self._closer.foresee(journal, log, closing, job)
+            await self._closer.ask_for(journal, log, closing)
+        return log.run_id
+
+    async def _finish_closing(self, session_id: str, run_id: str, deps: Any) -> StandingCalls:
+        """As a job, so that the tools run where the runner has them run."""
+        with suppress(RunClosed):
+            await self._submit(Job(session_id=session_id, run_id=run_id, deps=deps))
+        log = await self.log(session_id, run_id)
+        return closed_error(log).calls if log else StandingCalls()
+
+    def _closing(self, undo: bool, rewind_to: int | None = None) -> Closing:
+        return Closing(format=FORMAT, undo=bool(undo), by_user=self.is_user, rewind_to=rewind_to)
+
+    async def check_undo(self, session_id: str, run_id: str) -> None:
+        """Raise if this caller may not undo that run."""
+
+        async def read(journal: Journal) -> None:
+            if (log := await unfinished_run(journal)) and log.run_id == run_id:
+                await self._closer.foresee(journal, log, self._closing(undo=True), None)
+
+        if self.is_user:
+            await self.reading(session_id, read)
 
     async def settle(
         self, session_id: str, outcomes: Mapping[str, Mapping[str, Any]], by: str
@@ -230,18 +282,26 @@ class Sessions:
             await amending.set_metadata(journal, values)
 
     async def delete(self, session_id: str) -> None:
-        async with self._held(session_id) as journal:
-            await self._delete(session_id, journal)
+        while True:
+            async with self._held(session_id) as journal:
+                due = await self._delete(session_id, journal)
+            if due is None:
+                return
+            await self._finish_closing(session_id, due, None)
 
-    async def _delete(self, session_id: str, journal: Journal) -> None:
+    async def _delete(self, session_id: str, journal: Journal) -> str | None:
+        """If a run is yet to be undone, nothing is deleted, and its id is returned for `_finish_closing`."""
         with suppress(StoreError):  # a damaged session can still be deleted
+            if (log := await unfinished_run(journal)) and owes_undo(log):
+                return await self._begin_closing(journal, log, False, None)
             doubts = await rewinding.doubts_now(journal) if journal.last else []
             if calls := [doubt.call for doubt in doubts if doubt.is_open]:
                 warning = "Deleting session %.200r, in which these calls are still in doubt: %s"
                 logging.getLogger("openagents").warning(warning, session_id, list_calls(calls))
         # First, so that a failure can be put right by deleting again.
-        await self.forget(session_id, [record.run_id for record in await journal.read(kind=Begin.kind)])
+        await self._closer.forget(session_id, [record.run_id for record in await journal.read(kind=Begin.kind)])
         await journal.delete()
+        return None
 
     async def erase(self, where: Mapping[str, str] | None, older_than: timedelta | None) -> int:
         if not (older_than is None or (isinstance(older_than, timedelta) and older_than >= timedelta())):
@@ -256,35 +316,59 @@ class Sessions:
                 async with self._held(listed.session_id) as journal:
                     # It may have been used, moved or deleted since it was listed.
                     now = await self.infos(replace(query, session_id=listed.session_id))
-                    if now and now[0].updated <= latest:
-                        await self._delete(listed.session_id, journal)
-                        count += 1
+                    if not (now and now[0].updated <= latest):
+                        continue
+                    due = await self._delete(listed.session_id, journal)
+                if due:
+                    await self._finish_closing(listed.session_id, due, None)
+                    await self.delete(listed.session_id)
+                count += 1
         if query.where and older_than is None:
-            await self._tell_memories("forget_users", {**query.where, **(self.owner or {})})
+            await tell_memories(self.plugins, "forget_users", {**query.where, **(self.owner or {})})
         return count
 
-    async def rewind(self, session_id: str, turn: int) -> list[ToolCall]:
-        async with self._held(session_id) as journal:
-            _, turns = await rewinding.turns_of(journal)
-            rewinding.check_turn(turn, len(turns))
-            await abandon(journal, self._bus)
-            if turn == len(turns):
-                return []
-            parted = await self._cut(journal, turn)
-            await self.forget(session_id, parted.run_ids)
-            rewinding.record(journal, parted)
-            await journal.flush()
-            return parted.calls
+    async def rewind(self, session_id: str, turn: int, undo: bool, deps: Any) -> StandingCalls:
+        while True:
+            async with self._held(session_id) as journal:
+                _, turns = await rewinding.turns_of(journal)
+                drops_turns = rewinding.check_turn(turn, len(turns)) < len(turns)
+                log = await unfinished_run(journal)
+                is_undoing = undo and drops_turns and not (log and log.closing and log.closing.rewind_to != turn)
+                if is_undoing:
+                    due: str | None = await self._ask_to_undo(journal, log, turn, deps)
+                else:
+                    due = await self._begin_closing(journal, log, False, deps) if log else None
+                if due is None:
+                    return await self._drop(journal, turn) if drops_turns else StandingCalls()
+            standing = await self._finish_closing(session_id, due, deps)
+            if is_undoing:
+                return standing
 
-    async def rewind_dry_run(self, session_id: str, turn: int) -> list[ToolCall]:
-        """What `rewind` would return now. It neither waits nor writes."""
+    async def _ask_to_undo(self, journal: Journal, log: RunLog | None, turn: int, deps: Any) -> str:
+        """Returns the id of the run that is to do it. If one was asked already and cut off, that goes on."""
+        closing = self._closing(undo=True, rewind_to=turn)
+        await self._closer.foresee(journal, log, closing, Job(deps=deps))
+        return log.run_id if log and log.closing else await self._closer.ask_for(journal, log, closing)
 
-        async def read(journal: Journal) -> list[ToolCall]:
+    async def _drop(self, journal: Journal, turn: int) -> StandingCalls:
+        parted = await self._cut(journal, turn)
+        await self._closer.forget(journal.session_id or "", parted.run_ids)
+        rewinding.record(journal, parted)
+        await journal.flush()
+        return parted.calls
+
+    async def rewind_dry_run(self, session_id: str, turn: int, undo: bool) -> StandingCalls:
+        """What `rewind` would return now, if every undo worked. It neither waits nor writes."""
+
+        async def read(journal: Journal) -> StandingCalls:
             if journal.last is None:
                 raise NoSuchSession(session_id)
             _, turns = await rewinding.turns_of(journal)
             if rewinding.check_turn(turn, len(turns)) == len(turns):
-                return []
+                return StandingCalls()
+            log = await unfinished_run(journal)
+            if undo or (log and owes_undo(log)):
+                return await self._closer.foresee(journal, log, self._closing(undo, turn), None)
             return (await self._cut(journal, turn)).calls
 
         return await self.reading(session_id, read)
@@ -307,23 +391,13 @@ class Sessions:
         async with self._held(new_session_id) as target:
             await check_free(target)
             target.copy(records)
+            parted.rewind.is_fork = True
             rewinding.record(target, parted)
             await target.flush()
         return parted.calls
 
     async def _cut(self, journal: Journal, turn: int) -> rewinding.Cut:
-        return await rewinding.cut(journal, turn, rewinding.harmless_tools(self._agents.values()))
-
-    async def forget(self, session_id: str, run_ids: list[str]) -> None:
-        await self._tell_memories("forget_turns", session_id, run_ids)
-
-    async def _tell_memories(self, method: str, *arguments: object) -> None:
-        for plugin in self._plugins:
-            if isinstance(getattr(plugin, "_built", None), BuiltAgent):  # an `Agent`, with memories of its own
-                await plugin.runtime._sessions._tell_memories(method, *arguments)
-            elif callable(forget := getattr(plugin, method, None)):
-                with blame(f"memory, in {method},"):
-                    await call(forget, *arguments)
+        return await rewinding.cut(journal, turn, self._agents.values())
 
 
 def _checked(session_id: object) -> str:

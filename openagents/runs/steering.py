@@ -7,6 +7,7 @@ from openagents.context import History
 from openagents.engine import hooks, shaping
 from openagents.engine.control import Control
 from openagents.engine.handoff import reachable
+from openagents.engine.nested import ENGINE
 from openagents.engine.run import Setup
 from openagents.engine.screening import Screen
 from openagents.engine.setting_up import outer_hooks, prepared_in, set_up
@@ -57,6 +58,6 @@ async def screen_steering(
     history = History(journal, begin.turns_before(log.turn))
     state = (await replay_to_end(journal, log)).state
     try:
-        return await Screen(agent, setup, job, begin, run_id, history, state).text(text)
+        return await Screen(agent, setup, job, begin, run_id, history, state, ENGINE).text(text)
     finally:
         await shaping.release(setup.given_models)

@@ -48,6 +48,7 @@ class Rehearsal(Replay):
         self.decisions, self.new_decisions, self.unchecked = real.decisions, real.new_decisions, real.unchecked
         self._pretended = {decision.call_id for decision in real.new_decisions}
         self._delegators = delegators
+        self.is_copy = True
         self.fault: OpenAgentsError | None = None
         self.lost: list[str] = []
         self.warnings: list[str] = []
@@ -142,14 +143,14 @@ def _check_handoffs(run: AgentRun, log: RunLog) -> None:
 async def _rehearse(runtime: Runtime, info: SessionInfo, delegators: set[str]) -> Finding:
     rewind(copy := new_store(), info.session_id, await run_sync(store_of(runtime).read, info.session_id))
     async with Journal(copy, info.session_id) as journal:
-        if (log := await unfinished_run(journal)) is None:
+        if (log := await unfinished_run(journal)) is None or log.closing:
             return Finding(info)
         # Only a call that is let through is compared with what its approver saw.
         decisions: Decisions = {call.id: {"result": ""} if call.external else True for call in log.undecided}
         job = Job(session_id=info.session_id, decisions=decisions)
         if log.begin.with_llm:  # whoever resumes it gives the real one, and its prices
             job.llm, job.limits = STAND_IN, {"max_cost": None}
-        opened = await open_run(journal, job, runtime._host, runtime._agents, EventBus(1))
+        opened = await open_run(journal, job, runtime._host, runtime._agents, EventBus(1), runtime._closer)
         assert isinstance(opened, AgentRun)
         _check_handoffs(opened, log)
         replay = Rehearsal(opened.replay, delegators)

@@ -1,0 +1,258 @@
+"""Ends a run that will not go on. Its calls in doubt are reconciled first, and its calls undone if that is due.
+
+Those two need the run's tools. So the wish is stored as a `Closing`, and whoever opens the run next carries it out.
+"""
+
+import os
+from collections.abc import Awaitable, Callable, Mapping
+from dataclasses import dataclass, field, replace
+
+from openagents.concurrency.bus import EventBus
+from openagents.config.build import BuiltAgent
+from openagents.engine import rewinding, shaping
+from openagents.engine.earlier_calls import Makers, Reconciler, lacks_deps, read_acts, undo_of
+from openagents.engine.handoff import reachable
+from openagents.engine.nested import ENGINE
+from openagents.engine.replay import Replay
+from openagents.engine.run import AgentRun, Setup
+from openagents.engine.setting_up import outer_hooks, prepared_in
+from openagents.engine.undo import IN_DOUBT, NO_UNDO, UNDO_IN_DOUBT, Undoer, acting, begin_undoing, covers, may_try
+from openagents.engine.unfinished import replay_of, replay_to_end
+from openagents.errors import NotAllowed, OpenAgentsError, SessionError, list_calls
+from openagents.host import Host
+from openagents.journal import narrator, upgrade
+from openagents.journal.acts import Act, Acts
+from openagents.journal.reader import RunLog, parse
+from openagents.journal.records import CLOSING_KEY, FORMAT, LABELS, Begin, Closing, Effect, Rewind, Undoing
+from openagents.journal.writer import Journal
+from openagents.messages import Message, StandingCalls, ToolCall
+from openagents.protocols import Job
+
+Forget = Callable[[str, list[str]], Awaitable[None]]  # has memories forget these runs of a session
+
+FORKED = "It was made before this session was forked, so only the original session can undo it."
+FOR_OPERATORS = "Only an operator may undo it."
+
+
+@dataclass
+class UndoPlan:
+    """What a closing is to undo.
+
+    Attributes:
+        acts: All the calls of the turns that it concerns, and `due` those of them to undo.
+        refusals: By id, why a call that is due must be left alone.
+        forbidden: Those of them that the user who asks may not undo.
+        cut_off: The keys of the run's own undoings that never ended.
+    """
+
+    acts: list[Act] = field(default_factory=list)
+    due: list[Act] = field(default_factory=list)
+    refusals: dict[str, str] = field(default_factory=dict)
+    forbidden: list[ToolCall] = field(default_factory=list)
+    cut_off: list[str] = field(default_factory=list)
+
+
+def owes_undo(log: RunLog) -> bool:
+    """Whether closing this run undoes something, whoever closes it."""
+    return log.begin.atomic or bool(log.closing and log.closing.undo) or bool(_cut_off_undoings(log))
+
+
+def _cut_off_undoings(log: RunLog) -> list[Undoing]:
+    return [each for each in log.of(Undoing) if each.key != CLOSING_KEY and not _has_report(log, each.key)]
+
+
+def _has_report(log: RunLog, key: str) -> bool:
+    return log.effects[key].outcome is not None
+
+
+class Closer:
+    def __init__(self, host: Host, agents: Mapping[str, BuiltAgent], bus: EventBus, forget: Forget) -> None:
+        self._host = host
+        self._agents = agents
+        self._bus = bus
+        self.forget = forget
+
+    async def needs_tools(self, journal: Journal, log: RunLog) -> bool:
+        """Whether even a plain closing of this run calls code of the user's."""
+        if log.closing or owes_undo(log):
+            return True
+        doubts = (await replay_of(journal, log)).doubts
+        makers = Makers(self._agents)
+        return any(makers.may_reconcile(doubts.by_id[each]) for each in doubts.of_this_run & doubts.by_id.keys())
+
+    async def foresee(self, journal: Journal, log: RunLog | None, closing: Closing, job: Job | None) -> StandingCalls:
+        """What a closing would undo and leave, if every undo worked. With a `job`, raises if that could not do it."""
+        makers = Makers(self._agents)
+        plan = await self._plan(journal, log, closing, makers)
+        if plan.forbidden:
+            raise NotAllowed(f"Only an operator may undo {list_calls(plan.forbidden)}. Nothing was changed.")
+        if job and not self._host.config.prepare:
+            await _check_deps(plan, makers, job)
+
+        foreseen = StandingCalls()
+        for act in reversed(plan.due):
+            if act.may_stand and (reason := plan.refusals.get(act.call.id) or await _obstacle(act, makers)):
+                foreseen.reasons[act.call.id] = reason
+            elif act.may_stand:
+                foreseen.undone.append(act.call)
+        going = {call.id for call in foreseen.undone}
+        foreseen += [act.call for act in plan.acts if act.may_stand and act.call.id not in going]
+        return foreseen
+
+    async def ask_for(self, journal: Journal, log: RunLog | None, closing: Closing) -> str:
+        """Store the wish, and return the id of the run to open. Ended turns are undone by a run of its own."""
+        if log:
+            journal.continue_turn(log, resumed=False)
+        else:
+            await _begin_undoing_run(journal)
+        journal.add(closing)
+        await journal.flush()
+        return journal.run_id
+
+    async def close(self, journal: Journal, log: RunLog, job: Job, live: AgentRun | None = None) -> RunLog:
+        """End the run, keeping what its finished tools did. `live` is the attempt that has just stopped, if any."""
+        journal.continue_turn(log, resumed=False)
+        replay = await replay_to_end(journal, log)
+        if await self.needs_tools(journal, log):
+            replay.skip_rest()
+            await self._use_tools(replay, log, job, live)
+            log = RunLog(journal.records)
+
+        parted = None
+        if log.closing and log.closing.rewind_to is not None:
+            parted = await rewinding.cut(journal, log.closing.rewind_to, self._agents.values(), lists_failed=False)
+            await self.forget(journal.session_id or "", parted.run_ids)
+        messages = log.messages_so_far()
+        end = journal.end_turn(log.begin, "closed", None, messages, log.usage(), replay.state.snapshot, replay.doubts)
+        ended = RunLog(journal.records)
+        if parted:  # in the same write, so that no crash leaves the turns undone but still there
+            rewinding.record(journal, parted)
+        await journal.flush()
+        if self._bus.subscriptions:
+            for event in narrator.closing(log, end, journal.session_id):
+                self._bus.publish(replace(event, **self._bus.stamp()))
+        return ended
+
+    async def _use_tools(self, replay: Replay, log: RunLog, job: Job, live: AgentRun | None) -> None:
+        journal = replay.journal
+        makers = Makers.of_run(live) if live else Makers(self._agents)
+        closing = log.closing or Closing(format=FORMAT)
+        try:
+            run = await self._run_to_close(replay, log, job, is_prepared=bool(live))
+        except OpenAgentsError:
+            if owes_undo(log):
+                raise
+            return  # the calls stay in doubt, and the next run asks about them
+
+        try:
+            if owes_undo(log):
+                await _check_deps(await self._plan(journal, log, closing, makers), makers, run.job)
+            if not log.closing:
+                journal.add(closing)
+                await journal.flush()
+            reconciler = Reconciler(run, makers)
+            await reconciler.settle_doubts()
+            if owes_undo(log) and not log.closing_report:
+                await self._undo(reconciler, RunLog(journal.records), closing)
+        finally:
+            await shaping.release(run.setup.given_models)
+
+    async def _undo(self, reconciler: Reconciler, log: RunLog, closing: Closing) -> None:
+        run = reconciler.run
+        plan = await self._plan(run.journal, log, closing, reconciler.makers)
+        effect = log.effects.get(CLOSING_KEY) or Effect(CLOSING_KEY, LABELS["undo"], False)
+        await begin_undoing(run, run.scope, effect, below="")
+        report = await Undoer(reconciler, effect).undo(plan.due, plan.refusals, plan.cut_off)
+        report.standing = [act.call for act in plan.acts if act.may_stand]
+        run.replay.add(effect, report)
+        await run.replay.flush()
+        run.announce(report, effect.key, run.key)
+
+    async def _plan(self, journal: Journal, log: RunLog | None, closing: Closing, makers: Makers) -> UndoPlan:
+        if closing.rewind_to is None:
+            acts = acting(Acts([log] if log else []), self._agents.values())
+            fork_turn = -1
+        else:
+            _, turns = await rewinding.turns_of(journal)
+            going = turns[closing.rewind_to :]
+            acts = acting(await read_acts(journal, range(going[0], journal.next_turn)), self._agents.values())
+            acts = [act for act in acts if act.log.turn in going]
+            fork_turn = await _fork_turn(journal)
+
+        cut_off = _cut_off_undoings(log) if log else []
+        plan = UndoPlan(acts, cut_off=[undoing.key for undoing in cut_off])
+        for act in acts:
+            is_last_runs = log is not None and act.log.turn == log.turn
+            is_owed = is_last_runs and (act.log.begin.atomic or any(covers(each, act) for each in cut_off))
+            if is_owed or closing.undo:
+                plan.due.append(act)
+            if act.log.turn < fork_turn:
+                plan.refusals[act.call.id] = FORKED
+            elif closing.undo and closing.by_user and not is_owed and act.may_stand:
+                maker = await makers.find(act)
+                if maker and maker.tool.undo and maker.tool.approver != "user":
+                    plan.refusals[act.call.id] = FOR_OPERATORS
+                    plan.forbidden.append(act.call)
+        return plan
+
+    async def _run_to_close(self, replay: Replay, log: RunLog, job: Job, *, is_prepared: bool) -> AgentRun:
+        """The run's agent without its pattern. If a deploy has removed it, another stands in and finds no tools."""
+        begin = log.begin
+        name = begin.addressed or begin.agent_id
+        addressed = self._agents.get(name) or next(iter(self._agents.values()))
+        agent = reachable(addressed).get(log.agent_id, addressed)
+        if not is_prepared:
+            is_own = job.run_id == log.run_id  # or it is the new message that closes this run
+            listener = job.listener if is_own else None
+            job = Job(name, job.session_id, run_id=log.run_id, deps=job.deps, llm=job.llm, listener=listener)
+            job = await prepared_in(job, log.boundary(), self._host)
+        given = [] if job.llm is None else shaping.models_for(job.llm, self._host)
+        models = given or ([] if begin.with_llm else agent.models)
+        setup = Setup(agent.config.id, models, agent.config.runtime, given, [], addressed)
+        setup.outer_hooks = outer_hooks(addressed, log.boundary())
+        return AgentRun(agent, setup, job, begin, replay, self._bus, ENGINE)
+
+
+async def _obstacle(act: Act, makers: Makers) -> str:
+    """Why the call would stand, as far as that is known without asking the outside world."""
+    maker = await makers.find(act)
+    undo = maker and undo_of(maker.tool, act)
+    if not (maker and undo):
+        return NO_UNDO
+    if act.outcome == "unknown" and not maker.tool.reconcile:
+        return IN_DOUBT
+    return "" if may_try(act, undo) or undo.reconcile else UNDO_IN_DOUBT
+
+
+async def _check_deps(plan: UndoPlan, makers: Makers, job: Job) -> None:
+    for act in plan.due:
+        maker = await makers.find(act) if act.may_stand and act.call.id not in plan.refusals else None
+        if maker and maker.tool.undo:
+            needs_reconcile = act.outcome == "unknown" and lacks_deps(act, maker.tool.reconcile, job)
+            if needs_reconcile or lacks_deps(act, maker.tool.undo, job):
+                raise SessionError(
+                    f'Undoing "{act.call.tool}" needs the deps that run {act.log.run_id!r} began with, which are '
+                    "never stored. Pass deps= to abandon or rewind, or set job.deps in prepare."
+                )
+
+
+async def _fork_turn(journal: Journal) -> int:
+    """The turns before it are copies, which the session that they came from may also undo."""
+    rewinds = await journal.read(kind=Rewind.kind)
+    return max((record.turn for record in rewinds if upgrade.is_fork(parse(record, Rewind))), default=-1)
+
+
+async def _begin_undoing_run(journal: Journal) -> None:
+    before, turns = await rewinding.turns_of(journal)
+    [record] = await journal.read(turns[-1], kind=Begin.kind)
+    last = parse(record, Begin)
+    begin = Begin(
+        agent_id=last.agent_id,
+        addressed=last.addressed,
+        pattern=last.pattern,
+        nonce=os.urandom(12).hex(),
+        message=Message("user", "[Undo the turns that are being rewound.]"),
+        result_chars=last.result_chars,
+        **before.handed_on(),
+    )
+    await journal.begin_run(begin, begin.nonce, before)

@@ -1,0 +1,198 @@
+"""Takes calls back, newest first. Each undo is a tool call of its own, so `engine/tools.py` keeps its promises."""
+
+from collections.abc import Collection, Iterable, Sequence
+from typing import Any
+
+from openagents.config.build import BuiltAgent
+from openagents.context import Context
+from openagents.engine.earlier_calls import Maker, Makers, Reconciler, undo_of, with_sub_agents, work_for
+from openagents.engine.run import AgentRun
+from openagents.engine.scope import Scope
+from openagents.engine.tools import Call, Streak
+from openagents.errors import ConfigError
+from openagents.journal.acts import Act, Acts
+from openagents.journal.reader import RunLog, parent_keys
+from openagents.journal.records import LABELS, Effect, Result, Undoing, UndoReport
+from openagents.journal.values import digest
+from openagents.messages import Message, StandingCalls, ToolCall
+from openagents.protocols import Tool
+
+NO_UNDO = "Its tool has no undo."
+STILL_RUNNING = "It is still running."
+IN_DOUBT = "Its outcome is unknown, so it was not undone. Find out what happened."
+UNDO_IN_DOUBT = "The outcome of its undo is unknown. Find out what happened, and settle that call."
+
+
+async def undo(context: Context) -> StandingCalls:
+    """`context.undo`."""
+    run: AgentRun = context._run
+    scope: Scope = context._current_scope()
+    replay = run.replay
+    if context.original_key:
+        raise ConfigError("An undo cannot call context.undo(). The other calls are being undone already.")
+    [effect] = await scope.effects((LABELS["undo"], None))
+
+    async def undo_all() -> UndoReport:
+        async with replay.one_undoing:
+            log = RunLog(run.journal.records)
+            makers = Makers.of_run(run)
+            asking = {*parent_keys(effect.key)}
+            acts = [act for act in acting(Acts([log]), makers.agents.values()) if act.key not in asking]
+            await begin_undoing(run, scope, effect, below=run.key)
+            due = [act for act in acts if covers(effect.parts[Undoing], act)]
+            refusals = {act.call.id: STILL_RUNNING for act in due if act.key in replay.under_way}
+            return await Undoer(Reconciler(run, makers), effect).undo(due, refusals)
+
+    is_new = effect.outcome is None
+    report = await scope.perform(effect, UndoReport, undo_all)
+    if is_new:
+        run.announce(report, effect.key, scope.span)
+        replay.undo_reports.append(report)
+    if scope.role == "pattern" and (note := report.note()):
+        context.messages.append(Message("user", note))
+    return report.calls()
+
+
+async def begin_undoing(run: AgentRun, scope: Scope, effect: Effect, below: str) -> None:
+    """Store the intention first, so that whoever comes after a crash finishes it."""
+    if not effect.get(Undoing):
+        undoing = Undoing(below=below)
+        run.replay.add(effect, undoing)
+        await run.replay.flush()
+        run.announce(undoing, effect.key, scope.span)
+
+
+def covers(undoing: Undoing, act: Act) -> bool:
+    return act.key.startswith(f"{undoing.below}/") and act.position < undoing.position
+
+
+def acting(acts: Acts, agents: Iterable[BuiltAgent]) -> list[Act]:
+    """Without the calls of tools that change nothing themselves: sub-agents, and those that are read-only today."""
+    harmless: set[str] = set()
+    harmful: set[str] = set()
+    for agent in with_sub_agents(agents):
+        for name, tool in agent.tools.items():
+            if tool.read_only or name in agent.delegating:
+                harmless.add(name)
+            else:
+                harmful.add(name)
+    harmless -= harmful
+    return [act for act in acts.made if act.call.tool not in harmless]
+
+
+class Undoer:
+    """Does one `Undoing`. It decides from the journal alone, so it can begin again after a crash at any point."""
+
+    def __init__(self, reconciler: Reconciler, effect: Effect) -> None:
+        self._reconciler = reconciler
+        self._run = run = reconciler.run
+        self._makers = reconciler.makers
+        self._runs: dict[tuple[int, str], AgentRun] = {}
+        self._key = effect.key
+        self._scope = Scope(run.replay, effect.key, "tool", effect.key, can_pause=False)
+
+    async def undo(self, due: Sequence[Act], refusals: dict[str, str], taken_over: Collection[str] = ()) -> UndoReport:
+        """`refusals` say by id why a call must be left alone, and `taken_over` are the keys of cut-off undoings."""
+        own_keys = {self._key, *taken_over}
+        undone: list[ToolCall] = []
+        reasons: dict[str, str] = {}
+        for act in reversed(due):
+            # A failed undo is tried again only when somebody asks anew.
+            was_tried = bool(act.undo and self._is_own(act.undo, own_keys))
+            if act.is_undone and was_tried:
+                undone.append(act.call)
+            elif act.may_stand:
+                reason = refusals.get(act.call.id) or await self._take_back(act, was_tried)
+                if reason:
+                    reasons[act.call.id] = reason
+                elif act.is_undone:
+                    undone.append(act.call)
+        standing = [act.call for act in due if act.call.id in reasons]
+        return UndoReport(standing=standing, undone=undone, reasons=reasons)
+
+    def _is_own(self, undo: Act, own_keys: Collection[str]) -> bool:
+        return undo.log.begin.nonce == self._run.begin.nonce and undo.key.rpartition("/")[0] in own_keys
+
+    async def _take_back(self, act: Act, was_tried: bool) -> str:
+        """Why the call stands. Empty if it does not."""
+        if act.outcome == "unknown":
+            await self._reconciler.settle(act)
+        if act.outcome == "absent":
+            return ""
+        if act.undo and act.undo.outcome == "unknown":
+            await self._reconciler.settle(act.undo)
+        if act.is_undone:
+            return ""
+
+        maker = await self._makers.find(act)
+        tool = maker and undo_of(maker.tool, act)
+        if not (maker and tool):
+            return NO_UNDO
+        if act.outcome == "unknown":
+            return IN_DOUBT
+        if may_try(act, tool) and not (was_tried and act.undo and act.undo.outcome == "failed"):
+            await self._call(act, maker, tool)
+        assert act.undo
+        if act.undo.outcome == "unknown":
+            return UNDO_IN_DOUBT
+        return "" if act.is_undone else f"Its undo failed: {act.undo.error}"
+
+    async def _call(self, act: Act, maker: Maker, tool: Tool) -> None:
+        """Make the undo's call, and note its outcome in `act`."""
+        run = await self._run_of(act, maker)
+        replay = run.replay
+        earlier = act.undo
+        effect = Effect(f"{self._key}/{act.call.id}.{act.undo_count}", LABELS["tool"].format(tool.name), False)
+        if earlier and earlier.outcome == "unknown":
+            replay.doubts.lent[effect.key] = earlier.seed
+        call = UndoCall(run, self._scope, effect, tool, act)
+        await call.settle()
+        if call.stopped:
+            raise call.stopped
+        assert call.result
+        act.undo = Act(call.call, act.log, effect.key, replay.doubts.seed_of(effect.key), [], None, 0)
+        act.undo.finish(call.result)
+
+    async def _run_of(self, act: Act, maker: Maker) -> AgentRun:
+        run = self._run
+        if maker.agent is run.agent and run.setup.tools:
+            return run
+        key = id(maker.agent), act.log.run_id
+        if key not in self._runs:
+            setup, job = await work_for(run, act, maker)
+            inside = Effect(self._key, "", False)
+            engine = run.context._engine
+            parent = run, self._scope
+            self._runs[key] = AgentRun(maker.agent, setup, job, run.begin, run.replay, run.bus, engine, inside, parent)
+        return self._runs[key]
+
+
+def may_try(act: Act, undo: Tool) -> bool:
+    """An undo that may have run is made again only if it was idempotent then, and is now."""
+    earlier = act.undo
+    if earlier is None or earlier.outcome != "unknown":
+        return True
+    return undo.idempotent and bool(earlier.start and earlier.start.idempotent)
+
+
+class UndoCall(Call):
+    """No model chose it, so no approval, limit or `before_tool` hook stands in its way."""
+
+    def __init__(self, run: AgentRun, scope: Scope, effect: Effect, tool: Tool, act: Act) -> None:
+        super().__init__(run, scope, effect, ToolCall(tool.name, act.call.params, run.mint(effect.key)))
+        self.tool: Tool = tool
+        self.streak = Streak(effect.key)
+        self.undoes = act.call.id
+        self._act = act
+
+    def _context_for(self, scope: Scope) -> Context:
+        context = super()._context_for(scope)
+        context.run_id = self._act.log.run_id
+        context.original_key = digest(self._act.seed, 32)
+        return context
+
+    async def _admit(self, context: Context) -> tuple[Tool, dict[str, Any]]:
+        return self.tool, self._validated(self.tool)
+
+    async def _shown(self, value: Any, context: Context) -> Result:
+        return self._as_result(None)

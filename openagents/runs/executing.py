@@ -1,0 +1,126 @@
+"""Takes a job from its session's queue, through the runner, to the end of one attempt."""
+
+import sys
+from collections.abc import Awaitable, Callable
+from contextlib import nullcontext
+from functools import partial
+from typing import Any
+
+import anyio
+
+from openagents.concurrency.bus import EventBus
+from openagents.concurrency.queueing import Admission
+from openagents.config.build import BuiltAgent
+from openagents.engine import shaping
+from openagents.engine.closing import Closer
+from openagents.engine.control import Control
+from openagents.engine.loop import live
+from openagents.engine.run import AgentRun
+from openagents.engine.session import begin_resuming, open_run
+from openagents.errors import Pause
+from openagents.host import Host
+from openagents.journal.acts import closed_error
+from openagents.journal.reader import RunLog
+from openagents.journal.writer import Journal
+from openagents.protocols import Job
+from openagents.records import RunResult
+from openagents.runs.recovery import count_recovery, recoverable_run
+
+OnRecovery = Callable[[str], None]  # is given the run's nonce, once the lease is held
+
+
+class Executor:
+    """`controls` are those of the runs in this process, by session."""
+
+    def __init__(
+        self,
+        host: Host,
+        agents: dict[str, BuiltAgent],
+        bus: EventBus,
+        admission: Admission,
+        closer: Closer,
+        runner: Callable[..., Awaitable[RunResult[Any]]],
+    ) -> None:
+        self.controls: dict[str, Control] = {}
+        self._host = host
+        self._agents = agents
+        self._bus = bus
+        self._admission = admission
+        self._closer = closer
+        self._runner = runner
+
+    async def submit(self, job: Job, on_recovery: OnRecovery | None = None) -> RunResult[Any]:
+        """With `on_recovery`, the job is a recovery, which waits for nobody."""
+        agent = self._agents[job.agent_id].config if job.agent_id else self._host.config.agents[0]
+        try:
+            async with self._admission.admit(job.session_id, 0 if on_recovery else agent.runtime.session_queue_size):
+                await anyio.lowlevel.checkpoint()  # runs that never wait would starve the loop, and pile up its timers
+                return await self._runner(job, partial(self._execute, on_recovery=on_recovery))
+        finally:
+            if self._bus.subscriptions and isinstance(sys.exception(), Exception | None):
+                await self._bus.catch_up()
+
+    async def _execute(self, job: Job, on_recovery: OnRecovery | None) -> RunResult[Any]:
+        journal = Journal(self._host.store, job.session_id, waits=not on_recovery)
+        # The control outlasts the lease, so that a run that is ending here is not taken for another process's.
+        with Control(journal, self.controls) if job.session_id is not None else nullcontext() as control:
+            async with journal:
+                if on_recovery:
+                    await _take_over(journal, job, on_recovery)
+                run = await open_run(journal, job, self._host, self._agents, self._bus, self._closer)
+                if isinstance(run, RunResult):
+                    if job.on_open:
+                        await job.on_open(run.run_id)
+                    return run
+
+                try:
+                    result = await self._attempt(run, control, is_recovery=bool(on_recovery))
+                except BaseException as error:
+                    if run.begin.atomic and journal.session_id is None and not self._admission.closed:
+                        await self._close_for_good(run, error)
+                    raise
+                if result:
+                    return result
+
+                assert control
+                if control.closing:
+                    await self._closer.ask_for(journal, RunLog(journal.records), control.closing)
+                raise closed_error(await self._closer.close(journal, RunLog(journal.records), run.job, run))
+
+    async def _attempt(self, run: AgentRun, control: Control | None, *, is_recovery: bool) -> RunResult[Any] | None:
+        """None if the run was stopped."""
+        job = run.job
+        try:
+            if job.on_open:
+                await job.on_open(run.journal.run_id)
+            if run.replay.log:
+                begin_resuming(run, run.replay.log)
+            if control:
+                await control.attach(run, lambda: self._admission.closed or job.detached)
+            if is_recovery and run.replay.log and not (control and control.is_stopping):
+                await count_recovery(run.journal, run.replay.log)
+            with control.scope if control else nullcontext():
+                return run.result("completed", await live(run))
+        except Pause:
+            if not (control and control.is_stopping):
+                return run.result("paused", None)
+        finally:
+            if run.trim or run.sample:
+                run.release_history()
+            if run.setup.given_models:
+                await shaping.release(run.setup.given_models)
+        return None
+
+    async def _close_for_good(self, run: AgentRun, error: BaseException) -> None:
+        """A run with no session cannot be resumed, so to fail or be cancelled is to be closed."""
+        with anyio.CancelScope(shield=True):
+            closed = await self._closer.close(run.journal, RunLog(run.journal.records), run.job, run)
+        error.add_note(str(closed_error(closed)))
+
+
+async def _take_over(journal: Journal, job: Job, on_recovery: OnRecovery) -> None:
+    log = await recoverable_run(journal, job)
+    on_recovery(log.begin.nonce)
+    if log.closing:
+        journal.continue_turn(log, resumed=False)
+        await count_recovery(journal, log)

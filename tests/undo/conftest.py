@@ -1,0 +1,1 @@
+from tests.runs.conftest import empty_postgres, reused_dsn, store  # noqa: F401
