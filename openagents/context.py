@@ -113,6 +113,7 @@ class Engine(NamedTuple):
     run_agent: Callable[..., Awaitable[Any]]
     answer_with: Callable[..., ToolCall]
     undo: Callable[..., Awaitable[StandingCalls]]
+    save: Callable[..., Awaitable[None]]
 
 
 class Shared(Generic[T]):
@@ -241,6 +242,13 @@ class Context(Injected):
         In a sub-agent, it undoes only that agent's calls.
         """
         return await self._engine.undo(self)
+
+    async def save(self, value: Any) -> None:
+        """In a tool, store JSON that its `undo` and `reconcile` take as `saved`, such as what it will overwrite.
+
+        No model or event gets it. A call keeps the first value, and `saved` is None if there was none.
+        """
+        await self._engine.save(self, value)
 
     def answer_with(self, call: ToolCall, steps: Callable[["Context"], Any]) -> ToolCall:
         """An action that answers the model's call with `steps`, a pattern whose `Final` is the call's result.

@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from inspect import Parameter
 from types import MethodType
@@ -24,10 +24,10 @@ class FollowUp:
 
     Attributes:
         entry: Has the function, and the options that `@tool` gave it.
-        sources: By parameter, what it is given: "argument", "params", "context", "host" or "result".
+        sources: By parameter, what it is given: "argument", "params", "context", "host", "result" or "saved".
         defaults: Those of the tool's schema, which its server fills in.
         reconcile: That of an undo, for when the undo's own outcome is unknown.
-        result: The JSON result of the call that is being undone.
+        stored: The call's `result` and what it `saved`, as JSON.
     """
 
     entry: registry.RegistryEntry
@@ -36,7 +36,7 @@ class FollowUp:
     host: Host
     timeout_ms: int | None
     reconcile: "FollowUp | None" = None
-    result: Any = None
+    stored: Mapping[str, Any] = field(default_factory=dict)
 
     async def __call__(self, arguments: dict[str, Any], context: Any) -> Any:
         params = {**self.defaults, **arguments}
@@ -46,8 +46,8 @@ class FollowUp:
         for parameter, source in self.sources.items():
             if source == "argument":
                 value = params.get(parameter.name, None if parameter.default is Parameter.empty else parameter.default)
-            elif source == "result":
-                value = self._typed_result(parameter)
+            elif source in ("result", "saved"):
+                value = self._typed(parameter, self.stored.get(source))
             else:
                 value = supplies[source]
             if parameter.kind is Parameter.POSITIONAL_ONLY:
@@ -56,22 +56,25 @@ class FollowUp:
                 keywords[parameter.name] = value
         return await call(partial(self.entry.target, *positional, **keywords))
 
-    def _typed_result(self, parameter: Parameter) -> Any:
+    def _typed(self, parameter: Parameter, value: Any) -> Any:
         annotation, _ = resolve(parameter, self.entry.target, self.entry.namespace)
-        return adapter(annotation, self.entry.namespace).validate_json(canonical(self.result), by_name=True)
+        return adapter(annotation, self.entry.namespace).validate_json(canonical(value), by_name=True)
 
-    def as_tool(self, result: Any) -> Tool:
-        """An undo, ready to take back a call that had this result."""
+    def for_call(self, **stored: Any) -> "FollowUp":
+        return replace(self, stored=stored, reconcile=self.reconcile and self.reconcile.for_call(**stored))
+
+    def as_tool(self) -> Tool:
+        """An undo, as the tool whose call it is."""
         options = self.entry.options
         return Tool(
             self.entry.name,
             self.entry.description,
             {},
-            replace(self, result=result),
+            self,
             idempotent=bool(options.get("idempotent")),
             retries=options.get("retries"),
             timeout_ms=self.timeout_ms,
-            reconcile=self.reconcile and replace(self.reconcile, result=result),
+            reconcile=self.reconcile,
         )
 
 
@@ -105,9 +108,9 @@ def with_follow_ups(tool: Tool, names: Collection[str], owner: object, host: Hos
             is_lacking = source == "argument" and parameter.name not in arguments and not _is_open(tool, names)
             if is_variadic or is_lacking:
                 raise _not_an_argument(option, tool, parameter, arguments, has_result)
-            if source == "result" and "result" in arguments:
+            if source in ("result", "saved") and source in arguments:
                 raise ConfigError(
-                    f'{option} of "{tool.name}" takes "result", which is also an argument of the tool. '
+                    f'{option} of "{tool.name}" takes "{source}", which is also an argument of the tool. '
                     "Rename that argument."
                 )
             sources[parameter] = source
@@ -143,8 +146,8 @@ def _source(parameter: Parameter, entry: registry.RegistryEntry, arguments: Coll
     annotation, _ = resolve(parameter, entry.target, entry.namespace)
     if kind := injected(annotation):
         return "host" if issubclass(kind, Host) else "context"
-    if parameter.name == "result" and has_result:
-        return "result"
+    if parameter.name == "saved" or (parameter.name == "result" and has_result):
+        return parameter.name
     if parameter.name in ("context", "params") and parameter.name not in arguments:
         return parameter.name
     return "argument"
@@ -153,7 +156,7 @@ def _source(parameter: Parameter, entry: registry.RegistryEntry, arguments: Coll
 def _not_an_argument(
     option: str, tool: Tool, parameter: Parameter, arguments: Collection[str], has_result: bool
 ) -> ConfigError:
-    allowed = {*arguments, "context", "params"}
+    allowed = {*arguments, "context", "params", "saved"}
     if has_result:
         allowed.add("result")
     name = parameter.replace(annotation=Parameter.empty, default=Parameter.empty)

@@ -12,7 +12,7 @@ from openagents.config.build import BuiltAgent, Hooks, handed_to
 from openagents.config.follow_ups import FollowUp, takes
 from openagents.engine import hooks
 from openagents.engine.handoff import reachable
-from openagents.engine.reconcile import reconcile
+from openagents.engine.reconcile import reconcile, with_saved
 from openagents.engine.results import as_result
 from openagents.engine.run import AgentRun, Setup
 from openagents.engine.screening import Screen
@@ -65,7 +65,9 @@ class Makers:
         agent, outer = found
         tools = agent.tools if act.call.tool in agent.tools else await self._all_tools(agent)
         tool = tools.get(act.call.tool)
-        return Maker(agent, outer, tools, tool) if tool and not tool.external else None
+        if tool is None or tool.external:
+            return None
+        return Maker(agent, outer, tools, with_saved(tool, act))
 
     def may_reconcile(self, doubt: Doubt) -> bool:
         """A quick look, which reads no journal and asks no toolset."""
@@ -123,7 +125,8 @@ def undo_of(tool: Tool, act: Act) -> Tool | None:
     """The tool that takes this call back. It is called with the call's own arguments."""
     if not isinstance(tool.undo, FollowUp):
         return None
-    return replace(tool.undo.as_tool(act.result), validate=tool.validate)
+    undo = tool.undo.for_call(result=act.result, saved=act.saved and act.saved.value)
+    return replace(undo.as_tool(), validate=tool.validate)
 
 
 def lacks_deps(act: Act, function: Any, job: Job) -> bool:

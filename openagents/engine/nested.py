@@ -14,7 +14,7 @@ from openagents.engine.handoff import note_transfer
 from openagents.engine.loop import live
 from openagents.engine.run import AgentRun
 from openagents.engine.scope import Scope
-from openagents.engine.undo import undo
+from openagents.engine.undo import save, undo
 from openagents.errors import ConfigError, LimitExceeded, Pause, suggest
 from openagents.journal.records import LABELS, Answer, Once, SubAgent
 from openagents.journal.values import through_json
@@ -92,4 +92,4 @@ async def run_agent(context: Context, agent: Any, input_text: str) -> Any:
     await scope.pause()
 
 
-ENGINE = Engine(ask, call_tool, once, patched, run_agent, answer_with, undo)
+ENGINE = Engine(ask, call_tool, once, patched, run_agent, answer_with, undo, save)

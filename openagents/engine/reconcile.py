@@ -3,6 +3,7 @@
 import math
 import sys
 import time
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import anyio
@@ -14,6 +15,7 @@ from openagents.engine.attempts import name_only
 from openagents.engine.replay import since
 from openagents.engine.unanswered import is_unanswered, was_not_taken_up
 from openagents.errors import Outcome, ToolError, sole
+from openagents.journal.acts import Act
 from openagents.journal.records import FORMAT, Reconciled
 from openagents.messages import ToolCall
 from openagents.protocols import Tool
@@ -21,48 +23,55 @@ from openagents.protocols import Tool
 DID_NOT_HAPPEN = "This call was cut off, and a check has found that it did not take effect."
 
 
-class Verdict(NamedTuple):
+class Discovery(NamedTuple):
     """`value` is the call's result if it succeeded, and else what to say of it."""
 
     outcome: Outcome
     value: Any
 
 
+def with_saved(tool: Tool, act: Act) -> Tool:
+    """The tool, with its `reconcile` given what this call saved."""
+    if not isinstance(tool.reconcile, FollowUp):
+        return tool
+    return replace(tool, reconcile=tool.reconcile.for_call(saved=act.saved and act.saved.value))
+
+
 async def reconcile(tool: Tool, call: ToolCall, context: Context) -> tuple[Reconciled, Any]:
     """The record of having asked, and the call's result or error if its outcome is now known."""
     started = time.perf_counter()
-    outcome, value = await _verdict(tool, call, context)
+    outcome, value = await _discover(tool, call, context)
     record = Reconciled(format=FORMAT, call=call, outcome=outcome, ms=since(started))
     if outcome == "unknown":
         record.error = value
     return record, value
 
 
-async def _verdict(tool: Tool, call: ToolCall, context: Context) -> Verdict:
+async def _discover(tool: Tool, call: ToolCall, context: Context) -> Discovery:
     function = tool.reconcile
     assert isinstance(function, FollowUp)
     assert tool.validate
     try:
         arguments = tool.validate(call.params)
     except Exception as error:
-        return Verdict("unknown", f"Its tool no longer takes these arguments: {name_only(tool.name, context, error)}")
+        return Discovery("unknown", f"Its tool no longer takes these arguments: {name_only(tool.name, context, error)}")
 
     # Looked at first, since the thread may act and end while the question is on its way back.
     may_yet_act = is_on_a_thread(context.idempotency_key or "")
     earlier = sys.exception()
     try:
         with anyio.move_on_after((function.timeout_ms or math.inf) / 1000):
-            return Verdict("succeeded", await function(arguments, context))
-        return Verdict("unknown", f"It timed out after {function.timeout_ms} ms.")
+            return Discovery("succeeded", await function(arguments, context))
+        return Discovery("unknown", f"It timed out after {function.timeout_ms} ms.")
     except (Exception, BaseExceptionGroup, SystemExit) as caught:
         raised = sole(caught)
         if raised is context._scope.replay.halted or not isinstance(raised, Exception | SystemExit):
             raise raised from raised.__cause__
         if not _says_no(raised, earlier):
-            return Verdict("unknown", name_only(function.entry.name, context, raised))
+            return Discovery("unknown", name_only(function.entry.name, context, raised))
         if may_yet_act:
-            return Verdict("unknown", "It found nothing, but the call is still running.")
-        return Verdict("failed", f"{DID_NOT_HAPPEN} {raised}".strip())
+            return Discovery("unknown", "It found nothing, but the call is still running.")
+        return Discovery("failed", f"{DID_NOT_HAPPEN} {raised}".strip())
 
 
 def _says_no(error: BaseException, earlier: BaseException | None) -> bool:

@@ -24,7 +24,7 @@ from openagents.engine.attempts import Failed, invoke, name_only
 from openagents.engine.decisions import not_allowed
 from openagents.engine.handoff import note_transfer
 from openagents.engine.memory import ViewWatch, apply_view
-from openagents.engine.reconcile import reconcile
+from openagents.engine.reconcile import reconcile, with_saved
 from openagents.engine.repeats import Repeat, lent_seed, repeat_in
 from openagents.engine.replay import since
 from openagents.engine.results import as_result
@@ -33,7 +33,8 @@ from openagents.engine.scope import Scope
 from openagents.engine.strays import Unoffered
 from openagents.errors import OpenAgentsError, Pause, Refused, ToolError, describe, sole, suggest
 from openagents.events import Event, EventData, EventName
-from openagents.journal.reader import UNKNOWN
+from openagents.journal.acts import Acts
+from openagents.journal.reader import UNKNOWN, RunLog
 from openagents.journal.records import Decision, Effect, Pending, Result, Start, Void
 from openagents.journal.values import through_json
 from openagents.messages import Message, ToolCall, Usage
@@ -366,6 +367,9 @@ class Call:
         replay = self.scope.replay
         asking = self._context_for(Scope(replay, f"{self.effect.key}/reconcile", "tool", self.effect.key, False))
         asking.idempotency_key = context.idempotency_key
+        if takes(tool.reconcile, "saved") and not self.undoes:
+            act = Acts([RunLog(replay.journal.records)]).by_id.get(self.call.id)
+            tool = with_saved(tool, act) if act else tool
         record, value = await reconcile(tool, self.call, asking)
         self.run.journal.add(record)
         await replay.flush()

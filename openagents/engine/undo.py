@@ -12,8 +12,8 @@ from openagents.engine.tools import Call, Streak
 from openagents.errors import ConfigError
 from openagents.journal.acts import Act, Acts
 from openagents.journal.reader import RunLog, parent_keys
-from openagents.journal.records import LABELS, Effect, Result, Undoing, UndoReport
-from openagents.journal.values import digest
+from openagents.journal.records import LABELS, Effect, Result, Saved, Undoing, UndoReport
+from openagents.journal.values import digest, through_json
 from openagents.messages import Message, StandingCalls, ToolCall
 from openagents.protocols import Tool
 
@@ -51,6 +51,15 @@ async def undo(context: Context) -> StandingCalls:
     if scope.role == "pattern" and (note := report.note()):
         context.messages.append(Message("user", note))
     return report.calls()
+
+
+async def save(context: Context, value: Any) -> None:
+    """`context.save`."""
+    scope: Scope = context._scope
+    if scope.key not in scope.replay.under_way:
+        raise ConfigError("Only a tool can call context.save(), while it runs. Elsewhere use context.state.")
+    scope.replay.journal.add(Saved(call_key=scope.key, value=through_json(value)))
+    await scope.replay.flush()
 
 
 async def begin_undoing(run: AgentRun, scope: Scope, effect: Effect, below: str) -> None:

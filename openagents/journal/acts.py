@@ -11,6 +11,7 @@ from openagents.journal.records import (
     Handoff,
     Reconciled,
     Result,
+    Saved,
     Settlement,
     Start,
     SubAgent,
@@ -28,6 +29,7 @@ class Act:
         route: The handoffs and sub-agents that led from its run's first agent to the one that made it.
         start: None for an external call, which its answerer made.
         outcome: "failed" is the tool's own word, and "absent" that of whoever looked afterwards.
+        saved: The first that any of its attempts made, since a later one may have seen its effect.
         undo: The latest attempt to take it back. That in turn `undoes` this.
     """
 
@@ -41,6 +43,7 @@ class Act:
     outcome: Literal["succeeded", "failed", "absent", "unknown"] = "unknown"
     result: Any = None
     error: str = ""
+    saved: Saved | None = None
     undo: "Act | None" = None
     undo_count: int = 0
     undoes: "Act | None" = None
@@ -93,6 +96,7 @@ class Acts:
 
     def _read(self, log: RunLog) -> None:
         turnings: dict[str, list[SubAgent | Handoff]] = {}  # by the key of the agent that they lead to
+        by_key: dict[str, Act] = {}
         lent: dict[str, str] = {}
         undo_keys: set[str] = set()
         voided = {void.key for void in log.of(Void) if void.start}
@@ -112,11 +116,14 @@ class Acts:
                     if not (entry.read_only or entry.reruns):
                         seed = seed_of(entry.key, log.begin.nonce, lent)
                         act = Act(entry.call, log, entry.key, seed, _route(entry.key, turnings), entry, entry.position)
+                        by_key[entry.key] = act
                         self._add(act, is_made=undo_keys.isdisjoint([entry.key, *parent_keys(entry.key)]))
                 case Decision() if entry.answer and (pending := log.gated[entry.call_id]).external:
                     act = Act(pending.call, log, pending.key, log.begin.nonce + pending.key, [], None, entry.position)
                     act.outcome = "succeeded" if "result" in entry.answer else "failed"
                     self._add(act, is_made=True)
+                case Saved() if entry.call_key in by_key:
+                    by_key[entry.call_key].saved = by_key[entry.call_key].saved or entry
                 case Result() if entry.call.id in self.by_id:
                     self.by_id[entry.call.id].finish(entry)
                 case Reconciled(outcome="failed") if entry.call.id in self.by_id:
@@ -131,7 +138,8 @@ class Acts:
             undone.undo = act
             undone.undo_count += 1
         if is_made:
-            self._by_seed.pop(act.seed, None)
+            if earlier := self._by_seed.pop(act.seed, None):
+                act.saved = earlier.saved
             self._by_seed[act.seed] = act
 
 

@@ -18,7 +18,16 @@ from openagents.journal.store import SessionStore, StoreWrapper
 from openagents.records import Record
 
 POLL_S, WATCHED_POLL_S = 0.1, 60  # a store that can be watched is asked only in case it lost its connection
-JOURNALED = ("run.", "approval.", "model.completed", "tool.started", "tool.completed", "tool.failed")
+JOURNALED = (
+    "run.",
+    "approval.",
+    "model.completed",
+    "tool.started",
+    "tool.completed",
+    "tool.failed",
+    "tool.reconciled",
+    "undo.",
+)
 ENDS_OF_REPLY = ("model.completed", "model.failed", "model.restarted")
 
 

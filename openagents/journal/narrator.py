@@ -11,12 +11,14 @@ from openagents.journal.records import (
     Answer,
     Ask,
     Begin,
+    Closing,
     Decision,
     End,
     Entry,
     Finish,
     Handoff,
     Pending,
+    Reconciled,
     Result,
     Snapshot,
     Spent,
@@ -61,12 +63,17 @@ class Narrator:
         self.started: set[str] = set()
         self.waiting: dict[str, Pending] = {}
         self.streamed = ""
+        self.is_closing = False
         self.heard: set[str] = set()
 
     def read(self, entry: Entry) -> Iterator[tuple[int, Event]]:
+        if isinstance(entry, Reconciled):
+            yield entry.position, self._event("", entry.event())[1]
         if isinstance(entry, Snapshot | Amendment) and not entry.resumed:
             return  # these tell of nothing, and must not move a pause that has been told of
-        is_closing = isinstance(entry, End) and entry.status == "closed"
+        is_closing = isinstance(entry, Closing) or (isinstance(entry, End) and entry.status == "closed")
+        is_closing = is_closing and not self.is_closing
+        self.is_closing |= is_closing
         if entry.resumed or is_closing:
             yield from self.pause()
             self.streamed = self.streamed if self.for_follower else ""
@@ -103,6 +110,8 @@ class Narrator:
                 self._spend(key, Usage(tool_calls=-1))
             case Pending():
                 self.waiting[entry.call.id] = entry
+            case Closing():
+                self.waiting.clear()
             case Decision():
                 self.waiting.pop(entry.call_id, None)
             case Result():

@@ -286,6 +286,16 @@ class Reconciled(Amendment):
 
 
 @dataclass(kw_only=True)
+class Saved(Entry):
+    """What the call with the key `call_key` put by for its `reconcile` and its `undo`, before it acted."""
+
+    kind = "saved"
+    durable = True
+    call_key: str
+    value: Any
+
+
+@dataclass(kw_only=True)
 class Closing(Entry):
     """The run is being closed, which needs its tools. Whoever opens it next finishes that, and runs no pattern.
 

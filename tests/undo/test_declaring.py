@@ -80,35 +80,36 @@ async def test_json_names_them_by_their_paths(tmp_path):
 
 
 async def test_a_class_has_them_as_methods():
+    basket = []
+
     class Add:
         name = "add"
-        basket = []
 
         def invoke(self, item: str):
-            self.basket.append(item)
+            basket.append(item)
 
         def undo(self, item):
-            self.basket.remove(item)
+            basket.remove(item)
 
-    assert await undone_by(Agent(llm="mock", tools=[Add]), "add tea") == [] and Add.basket == []
+    assert await undone_by(Agent(llm="mock", tools=[Add]), "add tea") == [] and basket == []
 
 
 async def test_a_toolsets_method_names_another_and_one_called_undo_is_only_a_tool():
-    class Basket:
-        items = []
+    items = []
 
+    class Basket:
         def _remove(self, item):
-            self.items.remove(item)
+            items.remove(item)
 
         @tool(undo=_remove)
         def add(self, item: str):
-            self.items.append(item)
+            items.append(item)
 
         def undo(self, steps: int):
             return "stepped back"
 
     agent = Agent(llm="mock", tools=[toolset(Basket())])
-    assert await undone_by(agent, "add tea") == [] and Basket.items == []
+    assert await undone_by(agent, "add tea") == [] and items == []
     assert await agent.run("/tool undo 1") == "stepped back"
 
 
@@ -121,3 +122,25 @@ async def test_a_tool_made_from_a_schema_has_them_too():
     made = Tool("create", "", schema, invoke, undo=lambda title, draft, result: seen.append([title, draft, result]))
     assert await undone_by(Agent(llm="mock", tools=[made]), 'create {"title": "Hi"}') == []
     assert seen == [["Hi", True, "made"]]
+
+
+@pytest.mark.parametrize("options", [{}, {"idempotent": True}])
+async def test_what_a_call_saved_before_it_acted_is_given_to_both_and_never_to_the_model(options):
+    prices = {"tea": 3}
+
+    def was_set(item, cents, saved: int | None):
+        assert saved == 3
+        return "set"
+
+    def set_back(item, saved: int):
+        prices[item] = saved
+
+    @tool(reconcile=was_set, undo=set_back, **options)
+    async def set_price(item: str, cents: int, context):
+        await context.save(prices[item])
+        prices[item] = cents
+        raise TimeoutError
+
+    agent = Agent(llm="mock", tools=[set_price])
+    assert await agent.run('/tool set_price {"item": "tea", "cents": 4}', session_id="s") == "set"
+    assert await agent.runtime.rewind("s", 0, undo=True) == [] and prices == {"tea": 3}
