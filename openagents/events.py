@@ -43,6 +43,7 @@ class EventData(TypedDict, total=False):
     progress: Any
     result: Any
     outcome: Outcome
+    interrupted: bool
     approved: bool
     reason: str
     by: str

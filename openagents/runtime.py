@@ -102,12 +102,14 @@ class Runtime:
         self._agents, self._plugins = builder.agents, [*builder.instances.values()]
         self._origin: Runtime | None = None
         forget = partial(tell_memories, self._plugins, "forget_turns")
-        self._closer = closer = Closer(self._host, self._agents, self.events, forget)
+        self._closer = closer = Closer(self._host, self._agents, forget)
         self._executor = Executor(self._host, self._agents, self.events, self._admission, closer, runner.methods["run"])
         submit = self._executor.submit
-        self._sessions = Sessions(self._store, self._admission, self._agents, self._plugins, closer, submit)
+        self._sessions = Sessions(
+            self._store, self._admission, self._agents, self._plugins, self.events, closer, submit
+        )
         screen = partial(screen_steering, self._host, self._agents, self._executor.controls)
-        self._reach = Reach(self._store, {}, self._executor.controls, self._sessions, screen)
+        self._reach = Reach(self._store, {}, self._executor.controls, self._sessions, screen, self.events.next_sequence)
         # A script that never closes its runtime still gets its last events delivered.
         self._finalizer = weakref.finalize(self, _release, self.events, self._host._background)
 
@@ -324,10 +326,7 @@ class Runtime:
 
     async def settle(self, session_id: str, outcomes: Mapping[str, Mapping[str, Any]], *, by: str = "") -> None:
         """Record what really happened to calls in doubt: by id, `{"result": ...}` or `{"error": "..."}`."""
-        settlements, metadata = await self._sessions.settle(session_id, outcomes, by)
-        for settlement in settlements:
-            name, data = settlement.event()
-            self.events.publish(Event(name, session_id, "", data, metadata=metadata, **self.events.stamp()))
+        await self._sessions.settle(session_id, outcomes, by)
 
     async def set_metadata(self, session_id: str, values: Mapping[str, str | None]) -> None:
         """Change these keys of a session's metadata, once its running run is done. None removes a key."""

@@ -9,7 +9,7 @@ from openagents import Attachment, Record, SessionInfo, Usage
 from openagents.display.text import arguments, brief, count, duration
 from openagents.journal import records as kinds
 from openagents.journal.doubts import Doubts
-from openagents.journal.reader import RunLog, parent_keys, parse
+from openagents.journal.reader import RunLog, parse
 
 WITHHELD = "(not shown, since a hook reviews it)"
 AS_BEFORE = "(as in an earlier request of this session)"
@@ -75,7 +75,7 @@ def traces(records: Sequence[Record], session: SessionInfo | None = None) -> lis
 class _Builder:
     def __init__(self, log: RunLog) -> None:
         begin = log.begin
-        entries = [entry for entry in log.entries if not isinstance(entry, kinds.Snapshot | kinds.Amendment)]
+        entries = [x for x in log.entries if x.resumed or not isinstance(x, kinds.Snapshot | kinds.Amendment)]
         given = {"Input": begin.message.text, **_attached(begin.message.attachments)}
         self.root = Span("run", begin.agent_id, 0, 0, details=given)
         self.trace = Trace(log.run_id, begin.pattern, begin.at, self.root)
@@ -94,7 +94,7 @@ class _Builder:
             else:
                 self._milestone(entry, max(now - took, 0), now)
         for key, span in self.placed:  # only now, as an effect may be recorded after those inside it
-            parent = next((self.by_key[above] for above in parent_keys(key) if above in self.by_key), self.root)
+            parent = next((self.by_key[above] for above in kinds.parent_keys(key) if above in self.by_key), self.root)
             parent.children.append(span)
         _sum_up(self.root)
         if isinstance(log.latest, kinds.Stop) and self.root.status == "unfinished":
@@ -214,7 +214,7 @@ def _attached(attachments: Sequence[Attachment]) -> dict[str, str]:
 def _describe_ask(span: Span, ask: kinds.Ask) -> None:
     reply, calls = ask.reply, ask.reply.tool_calls
     text, reasoning = (reply.text and WITHHELD, "") if ask.private else (reply.text, reply.reasoning)
-    span.name, span.usage = ask.model or ask.provider, Usage() + (ask.own_usage or reply.usage)
+    span.name, span.usage = ask.model or ask.provider, Usage() + ask.paid
     span.summary = text or ("calls " + ", ".join(call.tool for call in calls) if calls else "")
     span.note = {"length": "cut short", "refusal": "refused"}.get(reply.finish_reason, "")
     instructions = ask.instructions or (ask.instructions_id and AS_BEFORE)

@@ -75,7 +75,7 @@ class Answered(Call):
     async def settle(self) -> None:
         if self.effect.outcome and self.effect.get(Start):
             await self._is_held_up()
-            sealed = Sealed(self.scope.replay, self.effect.key, "tool", self.effect.key, can_pause=False)
+            sealed = Sealed(self.scope.replay, self.effect.key, "tool", can_pause=False)
             with suppress(Exception, Pause):
                 await self._take_steps({}, self.run.context_for(sealed))
             self.scope.replay.skip_inside(self.effect)

@@ -33,8 +33,6 @@ async def store_decisions(run: AgentRun, checked: str = "") -> None:
         run.journal.add(decision)
         replay.doubts.decide(decision)
     await replay.flush()
-    for decision in decisions:
-        run.lineage[0].announce(decision)
 
 
 def refuse_edit(run: AgentRun, decision: Decision, why: object) -> NoReturn:
@@ -90,7 +88,6 @@ async def put_up(
         pending.approver = "operator"  # approving it ends a doubt, which no user may settle
     run.replay.add(effect, pending)
     await run.replay.flush()
-    run.announce(pending, effect.key, scope.span)
     keep_waiting(run, pending)
 
 

@@ -48,11 +48,6 @@ async def ask(context: Context, arguments: dict[str, Any]) -> Reply:
             run.count_ask()
     if is_new:
         run.replay.doubts.hear(record)
-        run.announce(record, effect.key, scope.span)
-    if record.spoken:
-        if is_new and record.reply.text and not question.was_streamed:
-            run.emit("model.delta", {"text": record.reply.text}, effect.key, scope.span)
-        run.streamed = record.reply.text if is_new and not record.reply.tool_calls else ""
     if record.schemas:
         run.schemas.update(record.schemas)
     has_strays = record.offered is not None or record.folded is not None or run.stray_calls
@@ -101,7 +96,6 @@ class Question:
         self.tool_names = "folded" if self.fold else [tool if isinstance(tool, str) else tool.name for tool in wanted]
         self.tools = [self._tool(tool) for tool in wanted if getattr(tool, "name", tool) not in self.run.setup.disabled]
         self.offered: list[str] | None = None  # the request's tools, if the model called another
-        self.was_streamed = False
 
     def _tool(self, tool: str | ToolSpec) -> ToolSpec:
         if isinstance(tool, str) and tool not in self.context.tools:
@@ -120,7 +114,7 @@ class Question:
 
     async def put_with_hooks(self, key: str) -> Ask:
         """A replay skips the hooks, so the effects that they ask for must belong to this ask."""
-        inside = Scope(self.run.replay, key, "tool", self.scope.span, can_pause=False)
+        inside = Scope(self.run.replay, key, "tool", can_pause=False)
         token = redirected.set((self.context._scope, inside))
         try:
             record = await self.put(key)
@@ -138,7 +132,7 @@ class Question:
         if is_spoken and "after_model" not in run.hooks:
             live = ("reasoning", "tool_call") if self.output else ("text", "reasoning", "tool_call")
 
-        exchange = Exchange(run, key, self.scope.span, live)
+        exchange = Exchange(run, key, live)
         try:
             reply, outgoing, receipt = await self._usable_reply(exchange)
             calls = reply.tool_calls if reply.complete else ()
@@ -151,7 +145,6 @@ class Question:
             raise
         finally:
             await exchange.close()
-        self.was_streamed = bool(exchange.speech.said)
 
         tools = outgoing.request.tools
         record = exchange.accept(reply, receipt)

@@ -3,7 +3,6 @@
 import os
 from typing import NamedTuple
 
-from openagents.concurrency.bus import EventBus
 from openagents.config.build import BuiltAgent
 from openagents.context import History
 from openagents.engine import rewinding, shaping
@@ -38,9 +37,7 @@ class Place(NamedTuple):
     parted: rewinding.Cut | None = None
 
 
-async def new_run(
-    journal: Journal, asked: Job, host: Host, addressed: BuiltAgent, bus: EventBus, closer: Closer
-) -> AgentRun:
+async def new_run(journal: Journal, asked: Job, host: Host, addressed: BuiltAgent, closer: Closer) -> AgentRun:
     """Whatever can refuse the run, `prepare` and `on_input` included, does so before anything is written."""
     place = await _find_place(journal, asked, addressed, closer)
     before = place.before
@@ -89,7 +86,7 @@ async def new_run(
     await journal.flush()
 
     run = AgentRun(
-        agent, setup, job, begin, Replay(journal, place.state, None, Doubts(doubts, nonce=begin.nonce)), bus, ENGINE
+        agent, setup, job, begin, Replay(journal, place.state, None, Doubts(doubts, nonce=begin.nonce)), ENGINE
     )
     for each in spent:
         run.spend(each.usage)

@@ -5,9 +5,8 @@ Those two need the run's tools. So the wish is stored as a `Closing`, and whoeve
 
 import os
 from collections.abc import Awaitable, Callable, Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 
-from openagents.concurrency.bus import EventBus
 from openagents.config.build import BuiltAgent
 from openagents.engine import rewinding, shaping
 from openagents.engine.earlier_calls import Makers, Reconciler, lacks_deps, read_acts, undo_of
@@ -20,7 +19,7 @@ from openagents.engine.undo import IN_DOUBT, NO_UNDO, UNDO_IN_DOUBT, Undoer, act
 from openagents.engine.unfinished import replay_of, replay_to_end
 from openagents.errors import NotAllowed, OpenAgentsError, SessionError, list_calls
 from openagents.host import Host
-from openagents.journal import narrator, upgrade
+from openagents.journal import upgrade
 from openagents.journal.acts import Act, Acts
 from openagents.journal.reader import RunLog, parse
 from openagents.journal.records import CLOSING_KEY, FORMAT, LABELS, Begin, Closing, Effect, Rewind, Undoing
@@ -66,10 +65,9 @@ def _has_report(log: RunLog, key: str) -> bool:
 
 
 class Closer:
-    def __init__(self, host: Host, agents: Mapping[str, BuiltAgent], bus: EventBus, forget: Forget) -> None:
+    def __init__(self, host: Host, agents: Mapping[str, BuiltAgent], forget: Forget) -> None:
         self._host = host
         self._agents = agents
-        self._bus = bus
         self.forget = forget
 
     async def needs_tools(self, journal: Journal, log: RunLog) -> bool:
@@ -123,14 +121,11 @@ class Closer:
             parted = await rewinding.cut(journal, log.closing.rewind_to, self._agents.values(), lists_failed=False)
             await self.forget(journal.session_id or "", parted.run_ids)
         messages = log.messages_so_far()
-        end = journal.end_turn(log.begin, "closed", None, messages, log.usage(), replay.state.snapshot, replay.doubts)
+        journal.end_turn(log.begin, "closed", None, messages, log.usage(), replay.state.snapshot, replay.doubts)
         ended = RunLog(journal.records)
         if parted:  # in the same write, so that no crash leaves the turns undone but still there
             rewinding.record(journal, parted)
         await journal.flush()
-        if self._bus.subscriptions:
-            for event in narrator.closing(log, end, journal.session_id):
-                self._bus.publish(replace(event, **self._bus.stamp()))
         return ended
 
     async def _use_tools(self, replay: Replay, log: RunLog, job: Job, live: AgentRun | None) -> None:
@@ -161,12 +156,11 @@ class Closer:
         run = reconciler.run
         plan = await self._plan(run.journal, log, closing, reconciler.makers)
         effect = log.effects.get(CLOSING_KEY) or Effect(CLOSING_KEY, LABELS["undo"], False)
-        await begin_undoing(run, run.scope, effect, below="")
+        await begin_undoing(run, effect, below="")
         report = await Undoer(reconciler, effect).undo(plan.due, plan.refusals, plan.cut_off)
         report.standing = [act.call for act in plan.acts if act.may_stand]
         run.replay.add(effect, report)
         await run.replay.flush()
-        run.announce(report, effect.key, run.key)
 
     async def _plan(self, journal: Journal, log: RunLog | None, closing: Closing, makers: Makers) -> UndoPlan:
         if closing.rewind_to is None:
@@ -202,15 +196,13 @@ class Closer:
         addressed = self._agents.get(name) or next(iter(self._agents.values()))
         agent = reachable(addressed).get(log.agent_id, addressed)
         if not is_prepared:
-            is_own = job.run_id == log.run_id  # or it is the new message that closes this run
-            listener = job.listener if is_own else None
-            job = Job(name, job.session_id, run_id=log.run_id, deps=job.deps, llm=job.llm, listener=listener)
+            job = Job(name, job.session_id, run_id=log.run_id, deps=job.deps, llm=job.llm)
             job = await prepared_in(job, log.boundary(), self._host)
         given = [] if job.llm is None else shaping.models_for(job.llm, self._host)
         models = given or ([] if begin.with_llm else agent.models)
         setup = Setup(agent.config.id, models, agent.config.runtime, given, [], addressed)
         setup.outer_hooks = outer_hooks(addressed, log.boundary())
-        return AgentRun(agent, setup, job, begin, replay, self._bus, ENGINE)
+        return AgentRun(agent, setup, job, begin, replay, ENGINE)
 
 
 async def _obstacle(act: Act, makers: Makers) -> str:
@@ -256,3 +248,4 @@ async def _begin_undoing_run(journal: Journal) -> None:
         **before.handed_on(),
     )
     await journal.begin_run(begin, begin.nonce, before)
+    journal.events.begin_attempt(Job())

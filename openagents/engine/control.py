@@ -93,6 +93,7 @@ class Control:
                 run.steering.append(Steer(format=FORMAT, id=signal["steer_id"], text=signal["text"]))
             return
         self.is_stopping = True
+        run.is_being_stopped = True
         if signal.get("undo") and (self.closing is None or self.closing.by_user):
             self.closing = Closing(format=FORMAT, undo=True, by_user=bool(signal.get("by_user")))
         self.scope.deadline = min(self.scope.deadline, self._clock() + signal["grace_s"])
@@ -111,5 +112,3 @@ async def take_steering(run: AgentRun, ask_key: str, is_new: bool) -> None:
             steer.ask_key = ask_key
             run.journal.add(steer)
         await run.replay.flush()
-        for steer in fresh:
-            run.announce(steer)

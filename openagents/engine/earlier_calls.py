@@ -209,8 +209,6 @@ class Reconciler:
         for each in records:
             run.journal.add(each)
         await run.replay.flush()
-        for each in records:
-            run.announce(each)
 
 
 async def _acts_of(journal: Journal, doubts: list[Doubt]) -> Acts:

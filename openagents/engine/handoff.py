@@ -45,12 +45,7 @@ async def hand_off(run: AgentRun, target: BuiltAgent) -> None:
     async def record() -> Handoff:
         return Handoff(format=FORMAT, owner=run.key, from_agent=source, agent_id=target.config.id)
 
-    is_new = effect.outcome is None
-    handoff = await run.scope.perform(effect, Handoff, record)
-    if is_new:
-        run.announce(handoff)
-    if is_new or run.key:
-        run.holder_id = handoff.agent_id
+    await run.scope.perform(effect, Handoff, record)
     given_tools = [tool for tool in run.setup.given_tools if tool.name not in target.tools]
     run.agent, run.setup = target, run.setup.for_agent(target, run.setup.limits, run.hooks.with_outer)
     run.take_hooks()
@@ -61,4 +56,4 @@ async def hand_off(run: AgentRun, target: BuiltAgent) -> None:
     prompts = [prompt for ask in RunLog(run.journal.records).of(Ask) for prompt in ask.prompt]
     context.messages[1:] = [message for message in context.messages[1:] if message not in prompts]
     run.open_calls.clear()
-    run.last_ask, run.streamed = None, ""
+    run.last_ask = None

@@ -16,20 +16,22 @@ from openagents.engine.decisions import with_implied
 from openagents.engine.dispatch import act
 from openagents.engine.divergence import GAVE_ANSWER
 from openagents.engine.earlier_calls import Makers, Reconciler
-from openagents.engine.failures import as_stop
 from openagents.engine.handoff import hand_off, is_due, passes_on_open_calls
 from openagents.engine.output import settle_answer
 from openagents.engine.replay import since
-from openagents.engine.run import AgentRun, failure
+from openagents.engine.run import AgentRun
 from openagents.engine.screening import screen_settlements
 from openagents.errors import HandedOff, OpenAgentsError, Pause, SessionError
+from openagents.journal.failures import as_stop
 
 
 async def live(run: AgentRun) -> Any:
     """Run an agent to its output, or raise `Pause`. A sub-agent's ending is recorded by its caller."""
-    journal, replay, context, is_outermost = run.journal, run.replay, run.context, not run.key
-    started = time.perf_counter()
-    run.emit("run.started", {"input": context.input_text, "resumed": run.is_resumed})
+    journal = run.journal
+    replay = run.replay
+    is_outermost = not run.key
+    if is_outermost:
+        run.events.begin_attempt(run.job)
     try:
         if is_outermost and replay.doubts.by_id:
             await Reconciler(run, Makers.of_run(run)).settle_doubts()
@@ -50,8 +52,6 @@ async def live(run: AgentRun) -> Any:
         run.scope.record_failures()
         run.scope.expect_nothing(GAVE_ANSWER, from_forks=True)
         output = await settle_answer(run, content)
-        if run.final_text:
-            run.emit("model.delta", {"text": run.final_text})
         await memory.writeback(run, output)
         if is_outermost:
             if replay.new_decisions:
@@ -61,24 +61,21 @@ async def live(run: AgentRun) -> Any:
         if is_outermost:
             await store_decisions(run)
             await journal.keep_as(f"paused-{run.begin.nonce}")
-        run.emit("run.paused", {"calls": replay.pending_calls, "usage": run.usage, "duration_ms": since(started)})
+            run.events.pause()
         raise
     except BaseException as error:
-        stop = as_stop(error, run.input_fault, run.is_shutting_down())
         if is_outermost and not replay.new_decisions:  # a resume whose decisions were not taken changes nothing
             replay.void_failure(error)
+            stop = as_stop(error, run.input_fault, run.is_shutting_down())
+            stop.to_close = stop.cancelled and run.is_being_stopped
             journal.add(stop)
         if isinstance(error, OpenAgentsError):
             with suppress(AttributeError):  # a user's subclass may be frozen
                 error.usage = run.usage
-        ending = failure(error) | {"usage": run.usage, "duration_ms": since(started)}
-        run.emit("run.cancelled" if stop.cancelled else "run.failed", ending)
         raise
     finally:
         if is_outermost:
             replay.halted = SessionError("This run is over. Await its asks and calls before it ends.")
-    if is_outermost:
-        run.emit("run.completed", {"output": output, "usage": run.usage, "duration_ms": since(started)})
     return output
 
 
@@ -92,13 +89,13 @@ async def steps(run: AgentRun) -> Any:
         try:
             while run.steps < run.setup.limits.max_steps and not (run.next_agent and is_due(run)):
                 run.steps = step = run.steps + 1
-                run.emit("step.started", {"step": step})
+                run.events.emit("step.started", {"step": step}, run.key)
                 started, timer.deadline = time.perf_counter(), now() + timeout
                 action = await actions.next(reply, run.scope.check)
                 if now() >= timer.deadline:
                     raise run.exceeded("step_timeout_ms")
                 timer.deadline = math.inf
-                run.emit("step.completed", {"step": step, "duration_ms": since(started)})
+                run.events.emit("step.completed", {"step": step, "duration_ms": since(started)}, run.key)
                 if run.next_agent and not passes_on_open_calls(run, action):
                     break
                 if isinstance(action, Final):

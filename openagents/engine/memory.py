@@ -228,7 +228,7 @@ async def _each(run: AgentRun, method: str, key: str, **fields: Any) -> None:
     for index, (memory, on_error) in enumerate(run.agent.memories):
         if method not in memory.methods:
             continue
-        context = run.context_for(Scope(run.replay, f"{key}/{index}", "memory", run.key, run.scope.can_pause), **fields)
+        context = run.context_for(Scope(run.replay, f"{key}/{index}", "memory", run.scope.can_pause), **fields)
         before, started = context.memory_view.copy(), time.perf_counter()
         try:
             with blame(f'memory "{memory.name}", in {method},'):
@@ -238,13 +238,14 @@ async def _each(run: AgentRun, method: str, key: str, **fields: Any) -> None:
         except OpenAgentsError as error:
             if isinstance(error, PluginError | LimitExceeded):  # it stopped at a point that it did not choose
                 context.memory_view = before
-            run.emit("memory.failed", {"memory": memory.name, **failure(error), "duration_ms": since(started)})
+            ending = failure(error) | {"memory": memory.name, "duration_ms": since(started)}
+            run.events.emit("memory.failed", ending, run.key)
             if on_error == "fail" or run.replay.halted or isinstance(error, StoreError):
                 raise
             logging.getLogger("openagents").warning('%s. The run goes on, as on_error is "continue".', error)
         else:
             data: Any = {"memory": memory.name, "duration_ms": since(started)}
-            run.emit("memory.injected" if method == "inject" else "memory.written", data)
+            run.events.emit("memory.injected" if method == "inject" else "memory.written", data, run.key)
 
 
 async def _accept(run: AgentRun, returned: object) -> None:

@@ -61,11 +61,10 @@ class Exchange:
     `first` is the model that the ask was meant for.
     """
 
-    def __init__(self, run: AgentRun, key: str, parent_span: str, live: tuple[str, ...]) -> None:
+    def __init__(self, run: AgentRun, key: str, live: tuple[str, ...]) -> None:
         self.run = run
         self.key = key
-        self.parent_span = parent_span
-        self.speech = Speech(run, key, parent_span, live)
+        self.speech = Speech(run, key, live)
         self.first = run.setup.models[0]
         self._latest = self.first
         self._started: tuple[Event | None, float] | None = None  # retries and fallbacks share one `model.started`
@@ -84,7 +83,7 @@ class Exchange:
             await release(self._built)
 
     def emit(self, name: EventName, data: EventData) -> Event | None:
-        return self.run.emit(name, data, self.key, self.parent_span)
+        return self.run.events.emit(name, data, self.key)
 
     def fail(self, error: BaseException) -> None:
         if self._started:
@@ -106,7 +105,7 @@ class Exchange:
         request = Request(ready.messages, ready.tools, ready.output_schema, options)
         self._latest = model
         if self._started is None:
-            announced = self._announce_start(model, request) if run.is_observed else None
+            announced = self._announce_start(model, request) if run.events.is_observed else None
             self._started = announced, time.perf_counter()
         event, started = self._started
         if event:
@@ -130,11 +129,10 @@ class Exchange:
 
     async def _observed(self, model: Model, request: Request, event: Event, stream: bool) -> Reply:
         run = self.run
-        has_listener = run.job.listener or run.bus.wants("model.delta")
-        on_delta = self.speech.open(request.tools) if stream and has_listener else None
+        on_delta = self.speech.open(request.tools) if stream and run.events.wants_text else None
         request.on_delta = on_delta
         try:
-            with run.around(event):
+            with run.events.around(event):
                 reply = await _complete(model, request, run.agent.hosts[0].env)
         except BaseException as error:
             if on_delta:
@@ -199,8 +197,6 @@ class Exchange:
             receipt.is_journaled = True
             self.run.journal.add(receipt.spent)
         await self.run.replay.flush()
-        for receipt in due:
-            self.run.announce(receipt.spent, self.key, self.parent_span)
 
     def accept(self, reply: Reply, receipt: Receipt | None) -> Ask:
         """The record of the chosen reply, as hooks have left it."""

@@ -15,8 +15,9 @@ from openagents.engine.loop import live
 from openagents.engine.run import AgentRun
 from openagents.engine.scope import Scope
 from openagents.engine.undo import save, undo
-from openagents.errors import ConfigError, LimitExceeded, Pause, suggest
-from openagents.journal.records import LABELS, Answer, Once, SubAgent
+from openagents.errors import ConfigError, LimitExceeded, Pause, sole, suggest
+from openagents.journal.failures import as_stop
+from openagents.journal.records import LABELS, Answer, Once, SubAgent, SubAgentStop
 from openagents.journal.values import through_json
 from openagents.messages import Message
 
@@ -31,7 +32,7 @@ async def once(context: Context, name: str, function: Callable[[], Any]) -> Any:
     [effect] = await scope.effects((LABELS["once"].format(name), about))
 
     async def evaluate() -> Once:
-        token = redirected.set((context._scope, Scope(scope.replay, effect.key, "tool", scope.span, can_pause=False)))
+        token = redirected.set((context._scope, Scope(scope.replay, effect.key, "tool", can_pause=False)))
         try:
             return Once(value=through_json(await call(function)))
         finally:
@@ -67,10 +68,7 @@ async def run_agent(context: Context, agent: Any, input_text: str) -> Any:
         output_schema=built.config.output_schema,
     )
     setup = run.setup.for_agent(built, built.config.runtime, run.hooks.with_outer)
-    child, is_new = (
-        AgentRun(built, setup, run.job, begin, run.replay, run.bus, ENGINE, effect, (run, scope)),
-        not effect.outcome,
-    )
+    child = AgentRun(built, setup, run.job, begin, run.replay, ENGINE, effect, (run, scope))
 
     async def delegate() -> Answer:
         was_working = scope.key in run.replay.working
@@ -78,18 +76,33 @@ async def run_agent(context: Context, agent: Any, input_text: str) -> Any:
         if not effect.get(SubAgent):
             run.replay.add(effect, SubAgent(agent_id=built.config.id, input=input_text, is_peer=isinstance(agent, str)))
         try:
+            if run.events.is_observed:  # or its other events would come before its start
+                await run.replay.flush()
             return Answer(output=through_json(await live(child)), private=child.is_private_to_parents)
+        except BaseException as error:
+            if not run.replay.halted:  # or the run's own ending says it all
+                run.journal.add(_sub_agent_stop(run, effect.key, error))
+            if isinstance(error, Exception) and run.events.is_observed and not run.replay.halted:
+                await run.replay.flush()  # since its caller may go on for long without another record
+            raise
         finally:
             if was_working:  # the tool goes on with work of its own
                 run.replay.working.add(scope.key)
 
     with suppress(Pause):
         answer = await scope.perform(effect, Answer, delegate, reenter=True)
-        if is_new:
-            shown = None if answer.private else answer.output
-            child.emit("run.completed", {"output": shown, "usage": child.usage, "duration_ms": answer.ms})
         return answer.output
     await scope.pause()
+
+
+def _sub_agent_stop(caller: AgentRun, key: str, error: BaseException) -> SubAgentStop:
+    if isinstance(sole(error), Pause):
+        return SubAgentStop(key=key, cause="paused")
+    stop = as_stop(error)
+    if stop.cancelled:
+        return SubAgentStop(key=key, cause="cancelled", error=stop.error, error_type=stop.error_type)
+    text = "withheld" if "on_tool_error" in caller.hooks else stop.error  # it may become a call's error
+    return SubAgentStop(key=key, cause="failed", error=text, error_type=stop.error_type)
 
 
 ENGINE = Engine(ask, call_tool, once, patched, run_agent, answer_with, undo, save)

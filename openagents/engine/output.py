@@ -7,7 +7,7 @@ from openagents.engine.run import AgentRun
 from openagents.errors import OutputError
 from openagents.journal.records import Void
 from openagents.journal.values import as_text, through_json
-from openagents.messages import Message, unsaid
+from openagents.messages import Message
 
 
 async def settle_answer(run: AgentRun, content: Any) -> Any:
@@ -37,7 +37,8 @@ async def settle_answer(run: AgentRun, content: Any) -> Any:
         else:
             messages.insert(-1, steer)
     run.context.messages[:] = messages
-    run.final_text = "" if run.key else unsaid(text, run.streamed)
+    if not run.key:
+        run.events.answer(text, output)
     return output
 
 

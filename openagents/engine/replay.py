@@ -19,8 +19,9 @@ from openagents.engine.watching import watch_of
 from openagents.errors import OpenAgentsError, StoreError, ToolError, sole
 from openagents.journal import upgrade
 from openagents.journal.doubts import Doubts
-from openagents.journal.reader import RunLog, parent_keys
-from openagents.journal.records import Decision, Effect, Finish, Part, Start, UndoReport, Void
+from openagents.journal.ledger import Ledger
+from openagents.journal.reader import RunLog
+from openagents.journal.records import Decision, Effect, Finish, Part, Start, UndoReport, Void, parent_keys
 from openagents.journal.values import plain
 from openagents.journal.writer import Journal
 from openagents.messages import ToolCall
@@ -60,6 +61,7 @@ class Replay:
     def __init__(self, journal: Journal, state: State, log: RunLog | None, doubts: Doubts) -> None:
         self.journal, self.state, self.log = journal, state, log
         self.doubts = doubts
+        self.ledger = Ledger(log.entries if log else ())
         self.may_act = True
         # Looked up once, since anyio's own look-ups would be a tenth of a call's cost.
         self.backend, self.current_task = anyio.lowlevel.current_token().backend_class, task_getter()

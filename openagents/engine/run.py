@@ -1,15 +1,12 @@
 """One agent at work: what it uses, and what it has spent."""
 
-import time
 from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from types import MappingProxyType, SimpleNamespace
 from typing import Any, Literal, NoReturn
 
 import anyio
 
-from openagents.concurrency.bus import EventBus
 from openagents.concurrency.figures import forget_figures
 from openagents.concurrency.threads import blame, call
 from openagents.config.build import BuiltAgent, Hooks, Model
@@ -20,8 +17,8 @@ from openagents.engine.hooks import ActiveHooks
 from openagents.engine.replay import Replay
 from openagents.engine.scope import Scope
 from openagents.errors import ConfigError, LimitExceeded, public_text, sole
-from openagents.events import Event, EventData, EventName
-from openagents.journal.records import Ask, Begin, Effect, Entry, Steer, Trim
+from openagents.events import EventData
+from openagents.journal.records import Ask, Begin, Effect, Steer, Trim
 from openagents.journal.values import digest, through_json
 from openagents.messages import Message, ToolCall, Turn, Usage, well_formed
 from openagents.outputs import output_type
@@ -63,13 +60,11 @@ class AgentRun:
         steering: Messages that are yet to join the conversation; `steered` are those that have.
         schemas: By name, the parameters of the tools that its pattern has offered on its own account.
         next_agent: The one that a transfer has chosen, until the run is handed to it.
-        holder_id: The agent that events name. In a resume it is ahead of `agent`, which replays the handoffs.
         open_calls: The model's calls that are in the messages, and that the pattern has not yet passed on.
         stray_calls: The model's calls of tools that were not on offer.
         trim: How its conversation is cut for the model; `opening_trim` is how the earlier turns left it.
         briefings: The ids of the instructions and tools that the journal spells out already.
         sample: The server's count of the latest request.
-        streamed: What listeners have been given of the answer; `final_text` is the rest of it.
     """
 
     def __init__(
@@ -79,7 +74,6 @@ class AgentRun:
         job: Job,
         begin: Begin,
         replay: Replay,
-        bus: EventBus,
         engine: Engine,
         effect: Effect | None = None,
         parent: "tuple[AgentRun, Scope] | None" = None,
@@ -92,26 +86,24 @@ class AgentRun:
         self.job = job
         self.begin = begin
         self.replay = replay
-        self.bus = bus
         self.key = key
         self.journal = journal = replay.journal
+        self.events = journal.events
         journal.stored_turns = begin.stored_turns
         self.setup = setup
         self.steering = [*replay.log.of(Steer)] if replay.log and not effect else []
         self.steered: list[Message] = []
         self.is_shutting_down: Callable[[], bool] = lambda: False
+        self.is_being_stopped = False
         self.next_agent: BuiltAgent | None = None
-        self.holder_id = replay.log.agent_id if replay.log and not effect else setup.agent_id
         self.lineage: list[AgentRun] = [*(parent[0].lineage if parent else ()), self]
         self.has_cost_limit: bool = setup.limits.max_cost is not None or bool(parent and parent[0].has_cost_limit)
         self.take_hooks()
-        self.parent_span = parent[1].span if parent else None
-        self.usage = replay.log.usage(below=key) if replay.log else Usage()
+        self.usage = replay.ledger.of(key)
         self.open_calls: list[ToolCall] = []
         self.stray_calls: list[ToolCall] = []
         self.schemas: dict[str, Any] = {}
         self.last_ask: Ask | None = None
-        self.streamed = self.final_text = ""
         self.steps = self.asks = 0
         self.opening_trim: Trim | None = None
         self.trim, self.sample = replay.log.fitting(key) if replay.log else (None, None)
@@ -121,7 +113,7 @@ class AgentRun:
         self.briefings: set[str] = parent[0].briefings if parent else {*begin.briefings}
         if replay.log and not parent:
             self.briefings.update(*(ask.spelled_out for ask in replay.log.of(Ask)))
-        self.scope = Scope(replay, key, "pattern", key, parent[1].can_pause if parent else True)
+        self.scope = Scope(replay, key, "pattern", parent[1].can_pause if parent else True)
         own = {"scratch": {}, "memory_view": {}, "messages": [begin.message], "tool_results": []}
         shared = {"state": replay.state, **{name: SimpleNamespace(value=value) for name, value in own.items()}}
         self.context = Context(
@@ -186,10 +178,6 @@ class AgentRun:
     def is_private_to_parents(self) -> bool:
         return any("on_output" in run.hooks or "after_tool" in run.hooks for run in self.lineage[:-1])
 
-    @property
-    def is_observed(self) -> bool:
-        return bool(self.job.listener or self.bus.subscriptions)
-
     def mint(self, key: str) -> str:
         return digest(self.begin.nonce + key, 9)
 
@@ -199,40 +187,6 @@ class AgentRun:
 
     def idempotency_key(self, key: str) -> str:
         return digest(self.replay.doubts.seed_of(key), 32)
-
-    def emit(
-        self, name: EventName, data: EventData, span: str | None = None, parent: str | None = None
-    ) -> Event | None:
-        """Spans are effect keys; by default the event belongs to this run's own."""
-        if not (self.job.listener or self.bus.subscriptions):
-            return None
-        if span is None:
-            span, parent = self.key, self.parent_span
-        nonce = self.begin.nonce
-        event = Event(
-            name,
-            self.journal.session_id,
-            self.journal.run_id,
-            data,
-            self.bus.next_sequence(),
-            time.time(),
-            self.holder_id,
-            nonce + span,
-            None if parent is None else nonce + parent,
-            self.job.metadata,
-        )
-        self.bus.publish(event)
-        if self.job.listener:
-            self.job.listener(event)
-        return event
-
-    def announce(self, entry: Entry, span: str | None = None, parent: str | None = None) -> Event | None:
-        """Emit the event that a reader of the journal would make of this record."""
-        told = (self.job.listener or self.bus.subscriptions) and entry.event()
-        return self.emit(*told, span, parent) if told else None
-
-    def around(self, event: Event | None) -> AbstractContextManager[None]:
-        return self.bus.around(event) if event and self.bus.surrounders else nullcontext()
 
     async def call_in_time(self, function: Callable[..., Any], *args: Any) -> Any:
         with anyio.move_on_after(self.setup.limits.step_timeout_ms / 1000):
@@ -276,8 +230,7 @@ class AgentRun:
         )
 
     def spend(self, usage: Usage) -> None:
-        for run in self.lineage:
-            run.usage.add(usage)
+        self.replay.ledger.add(self.key, usage)
 
     def check_budgets(self, more_tool_calls: int = 0) -> None:
         for run in self.lineage:

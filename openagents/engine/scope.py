@@ -7,9 +7,9 @@ from typing import Any, Literal, NoReturn, TypeVar, cast
 import anyio
 from anyio.lowlevel import cancel_shielded_checkpoint, checkpoint
 
-from openagents.engine.failures import as_error, as_failure
 from openagents.engine.replay import PATIENCE_S, Replay
 from openagents.errors import Pause
+from openagents.journal.failures import as_error, as_failure
 from openagents.journal.records import Cancelled, Effect, Failure, Finish, Part
 from openagents.journal.values import canonical, digest
 from openagents.messages import Reply
@@ -28,15 +28,16 @@ def spawn_order() -> int | None:
 class Scope:
     """Whoever asks for effects: a pattern, a memory or a tool call. Their keys are paths below `key`.
 
-    `span` is the parent of their events. `can_pause` is false inside a tool that must not be entered twice.
+    `can_pause` is false inside a tool that must not be entered twice.
     `streaks` are those of its last list of calls. `asks` counts those made in it, towards `max_model_calls`.
     `latest_reply` is set for the hooks round an ask, once they have seen one.
     """
 
-    def __init__(
-        self, replay: Replay, key: str, role: Literal["pattern", "memory", "tool"], span: str, can_pause: bool
-    ) -> None:
-        self.replay, self.key, self.role, self.span, self.can_pause = replay, key, role, span, can_pause
+    def __init__(self, replay: Replay, key: str, role: Literal["pattern", "memory", "tool"], can_pause: bool) -> None:
+        self.replay = replay
+        self.key = key
+        self.role = role
+        self.can_pause = can_pause
         self.paused = False
         self.counts: dict[str, int] = {}
         self.streaks: list[Any] = []

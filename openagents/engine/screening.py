@@ -5,7 +5,6 @@ from copy import deepcopy
 from dataclasses import replace
 from typing import Any
 
-from openagents.concurrency.bus import EventBus
 from openagents.config.build import BuiltAgent
 from openagents.context import Context, Engine, History
 from openagents.engine.replay import Replay
@@ -64,10 +63,9 @@ class Screen:
         self._journal.add(begin := replace(begin, sessionless=False))
         replay = Replay(self._journal, State(state.value), None, Doubts(nonce=begin.nonce))
         replay.may_act = False
-        unheard = replace(job, listener=None)
-        self._run = AgentRun(agent, replace(setup, tools={**setup.tools}), unheard, begin, replay, EventBus(1), engine)
+        self._run = AgentRun(agent, replace(setup, tools={**setup.tools}), job, begin, replay, engine)
         self._run.context.session_id, self._run.context.history = job.session_id, history
-        self._scope = Scope(replay, "/on_input", "tool", "", can_pause=False)
+        self._scope = Scope(replay, "/on_input", "tool", can_pause=False)
 
     def context(self, **fields: Any) -> Context:
         return self._run.context_for(self._scope, **fields)
@@ -101,15 +99,5 @@ class Screen:
             if isinstance(entry, Spent):
                 spent.append(entry)
             elif isinstance(entry, Ask):
-                spent.append(
-                    Spent(
-                        ask_key=entry.key,
-                        provider=entry.provider,
-                        model=entry.model,
-                        vendor=entry.vendor,
-                        usage=entry.own_usage or entry.reply.usage,
-                        finish_reason=entry.reply.finish_reason,
-                        ms=entry.ms,
-                    )
-                )
+                spent.append(entry.as_spent())
         return spent

@@ -1,10 +1,8 @@
 """What a job means in its session: a new run, one that continues, or one that has already ended."""
 
 from dataclasses import replace
-from functools import partial
 from typing import Any
 
-from openagents.concurrency.bus import EventBus
 from openagents.config.build import BuiltAgent
 from openagents.engine import shaping
 from openagents.engine.beginning import is_retry, new_run
@@ -16,12 +14,10 @@ from openagents.engine.run import AgentRun
 from openagents.engine.setting_up import prepared_in, set_up, with_trim
 from openagents.engine.unfinished import last_run, replay_of
 from openagents.errors import ConfigError, NoSuchSession, ReplayError, SessionError
-from openagents.events import Event
 from openagents.host import Host
 from openagents.journal.acts import closed_error
 from openagents.journal.reader import RunLog, parse
 from openagents.journal.records import FORMAT, End, Metadata, Pending
-from openagents.journal.values import as_text
 from openagents.journal.writer import Journal
 from openagents.outputs import stored_output
 from openagents.protocols import Job
@@ -29,22 +25,23 @@ from openagents.records import RunResult
 
 
 async def open_run(
-    journal: Journal, job: Job, host: Host, agents: dict[str, BuiltAgent], bus: EventBus, closer: Closer
+    journal: Journal, job: Job, host: Host, agents: dict[str, BuiltAgent], closer: Closer
 ) -> AgentRun | RunResult[Any]:
     """The run, ready to live; or its result, if it has one already. What cannot work fails before any write."""
     if job.owner and not await journal.belongs_to(job.owner, job.is_user):
         raise NoSuchSession(job.session_id)
     log = await _find(journal, job)
     if log is None:
-        return await new_run(journal, job, host, agents[job.agent_id or ""], bus, closer)
+        return await new_run(journal, job, host, agents[job.agent_id or ""], closer)
     if log.closing and not log.end:
+        journal.events.join_attempt(job)
         raise closed_error(await closer.close(journal, log, replace(job, run_id=log.run_id)))
     begin = log.begin
     decisions = new_decisions(job, log)
     if log.end:
         if job.metadata:
             shaping.with_metadata((await journal.boundary()).metadata or {}, job.metadata)
-        return _ended(job, log, log.end, bus)
+        return _ended(journal, job, log, log.end)
     addressed = agents.get(begin.addressed or begin.agent_id)
     agent = reachable(addressed).get(begin.agent_id) if addressed else agents.get(begin.agent_id)
     may_resume = (None, begin.agent_id, log.agent_id) if job.input_text is None else ()
@@ -65,7 +62,7 @@ async def open_run(
     journal.continue_turn(log, resumed=True)
     replay = await replay_of(journal, log)
     replay.take_decisions(decisions)
-    return await with_trim(AgentRun(agent, setup, job, begin, replay, bus, ENGINE))
+    return await with_trim(AgentRun(agent, setup, job, begin, replay, ENGINE))
 
 
 def begin_resuming(run: AgentRun, log: RunLog) -> None:
@@ -100,16 +97,11 @@ async def _find(journal: Journal, job: Job) -> RunLog | None:
     return log
 
 
-def _ended(job: Job, log: RunLog, end: End, bus: EventBus) -> RunResult[Any]:
+def _ended(journal: Journal, job: Job, log: RunLog, end: End) -> RunResult[Any]:
     if end.status != "completed":
         raise closed_error(log)
     output = stored_output(end, job.output_type)
-    if job.listener:  # observers were told when it happened; only this caller needs the answer again
-        told = partial(
-            Event, session_id=job.session_id, run_id=log.run_id, agent_id=end.agent_id, metadata=end.metadata or {}
-        )
-        job.listener(told("model.delta", data={"text": as_text(end.output)}, **bus.stamp()))
-        job.listener(told("run.completed", data={"output": output, "usage": end.usage}, **bus.stamp()))
+    journal.events.repeat_answer(job, log, output)
     return RunResult(
         output, "completed", end.usage, end.messages, log.run_id, job.session_id, [], log.records, end.agent_id
     )

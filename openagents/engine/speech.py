@@ -31,11 +31,11 @@ class Speech:
         failure: That of a request which they had partly heard. No request may follow it.
     """
 
-    def __init__(self, run: AgentRun, key: str, parent_span: str, live: tuple[str, ...]) -> None:
+    def __init__(self, run: AgentRun, key: str, live: tuple[str, ...]) -> None:
         self.said: list[str] = []
         self.failure: ProviderError | None = None
         self._run = run
-        self._spans = key, parent_span
+        self._key = key
         self._live = live
         self._speaker: object = None  # stands for the request that is being streamed
         self._was_heard = False  # any of that request
@@ -97,8 +97,8 @@ class Speech:
             self._was_heard = True
             if kind == "text":
                 self.said.append(text)
-            self._run.emit(DELTAS[kind], {"text": text}, *self._spans)
+            self._run.events.emit(DELTAS[kind], {"text": text}, self._key)
 
     def _restart(self) -> None:
         self.said.clear()
-        self._run.emit("model.restarted", {}, *self._spans)
+        self._run.events.emit("model.restarted", {}, self._key)

@@ -28,11 +28,11 @@ from openagents.engine.reconcile import reconcile, with_saved
 from openagents.engine.repeats import Repeat, lent_seed, repeat_in
 from openagents.engine.replay import since
 from openagents.engine.results import as_result
-from openagents.engine.run import AgentRun, failure
+from openagents.engine.run import AgentRun
 from openagents.engine.scope import Scope
 from openagents.engine.strays import Unoffered
 from openagents.errors import OpenAgentsError, Pause, Refused, ToolError, describe, sole, suggest
-from openagents.events import Event, EventData, EventName
+from openagents.events import EventData, EventName
 from openagents.journal.acts import Acts
 from openagents.journal.reader import UNKNOWN, RunLog
 from openagents.journal.records import Decision, Effect, Pending, Result, Start, Void
@@ -89,19 +89,15 @@ class Call:
         try:
             with self._figures:
                 self.result = await self.scope.perform(effect, Result, self._live, reenter=self._is_safe_to_repeat())
-            if is_new:
-                self.run.announce(self.result, effect.key, self.scope.span)
-            else:
+            if not is_new:
                 self.streak.add(self.result)
                 if self.result.view:
                     await apply_view(self.run, self.result.view)
             if self.run.agent.handoffs:
                 note_transfer(self.run, effect)
         except BaseException as error:
-            if self._start and not isinstance(error, Pause):
-                if not effect.outcome:
-                    self.scope.replay.doubts.add(self._start)
-                self._emit("tool.failed", {**failure(error), "outcome": "unknown", "duration_ms": since(self._began)})
+            if self._start and not effect.outcome and not isinstance(error, Pause):
+                self.scope.replay.doubts.add(self._start)
             if not isinstance(error, Exception | Pause):
                 raise
             self.stopped = error
@@ -120,7 +116,7 @@ class Call:
 
     def _emit(self, name: EventName, data: EventData) -> None:
         data = {"call_id": self.call.id, "tool": self.call.tool, **data}
-        self.run.emit(name, data, self.effect.key, self.scope.span)
+        self.run.events.emit(name, data, self.effect.key)
 
     def _progress_reporter(self) -> Callable[[Any], None]:
         """Events are emitted on the run's loop, and a tool may be on a thread."""
@@ -140,10 +136,10 @@ class Call:
         return any(earlier.stopped for earlier in self.waits_for)
 
     def _context_for(self, scope: Scope) -> Context:
-        return self.run.context_for(scope, _progress=self._progress_reporter() if self.run.is_observed else None)
+        return self.run.context_for(scope, _progress=self._progress_reporter() if self.run.events.is_observed else None)
 
     async def _live(self) -> Result:
-        inner = Scope(self.scope.replay, self.effect.key, "tool", self.effect.key, can_pause=False)
+        inner = Scope(self.scope.replay, self.effect.key, "tool", can_pause=False)
         context = self._context_for(inner)
         replay, view = self.scope.replay, ViewWatch(self.run)
         decision, earlier = replay.decisions.get(self.call.id), self.effect.get(Start)
@@ -334,7 +330,8 @@ class Call:
             replay.doubts.lent[key] = seed
             context.idempotency_key = self.run.idempotency_key(key)
         follows_unknown = bool(earlier) or key in replay.doubts.lent
-        with self.run.around(await self._record_start(tool)):
+        await self._record_start(tool)
+        with self.run.events.around_call(self.call.id):
             attempts = self._invoke_and_reconcile if tool.reconcile else self._invoke
             value = await attempts(tool, arguments, context, follows_unknown)
         if "after_tool" in self.run.hooks and takes(tool.undo, "result"):
@@ -365,7 +362,7 @@ class Call:
             work_name.reset(named)
 
         replay = self.scope.replay
-        asking = self._context_for(Scope(replay, f"{self.effect.key}/reconcile", "tool", self.effect.key, False))
+        asking = self._context_for(Scope(replay, f"{self.effect.key}/reconcile", "tool", False))
         asking.idempotency_key = context.idempotency_key
         if takes(tool.reconcile, "saved") and not self.undoes:
             act = Acts([RunLog(replay.journal.records)]).by_id.get(self.call.id)
@@ -373,7 +370,6 @@ class Call:
         record, value = await reconcile(tool, self.call, asking)
         self.run.journal.add(record)
         await replay.flush()
-        self.run.announce(record, self.effect.key, self.scope.span)
         if record.outcome == "unknown":
             raise unknown
         if record.outcome == "failed":
@@ -384,7 +380,7 @@ class Call:
         error = "withheld" if "on_tool_error" in self.run.hooks else error
         self._emit("tool.retry", {"error": error, "attempt": attempt, "delay_ms": delay_s * 1000})
 
-    async def _record_start(self, tool: Tool) -> Event | None:
+    async def _record_start(self, tool: Tool) -> None:
         replay, is_first = self.scope.replay, self.effect.get(Start) is None
         await replay.hold_if_stopping(self.effect.key)
         if is_first and not self.undoes:
@@ -409,7 +405,6 @@ class Call:
         replay.under_way.add(self.effect.key)
         if not self.reruns:
             replay.working.add(self.effect.key)
-        return self.run.announce(start, self.effect.key, self.scope.span)
 
     async def _shown(self, value: Any, context: Context) -> Result:
         """What hooks let through, as JSON and attachments."""

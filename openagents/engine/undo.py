@@ -11,8 +11,8 @@ from openagents.engine.scope import Scope
 from openagents.engine.tools import Call, Streak
 from openagents.errors import ConfigError
 from openagents.journal.acts import Act, Acts
-from openagents.journal.reader import RunLog, parent_keys
-from openagents.journal.records import LABELS, Effect, Result, Saved, Undoing, UndoReport
+from openagents.journal.reader import RunLog
+from openagents.journal.records import LABELS, Effect, Result, Saved, Undoing, UndoReport, parent_keys
 from openagents.journal.values import digest, through_json
 from openagents.messages import Message, StandingCalls, ToolCall
 from openagents.protocols import Tool
@@ -38,7 +38,7 @@ async def undo(context: Context) -> StandingCalls:
             makers = Makers.of_run(run)
             asking = {*parent_keys(effect.key)}
             acts = [act for act in acting(Acts([log]), makers.agents.values()) if act.key not in asking]
-            await begin_undoing(run, scope, effect, below=run.key)
+            await begin_undoing(run, effect, below=run.key)
             due = [act for act in acts if covers(effect.parts[Undoing], act)]
             refusals = {act.call.id: STILL_RUNNING for act in due if act.key in replay.under_way}
             return await Undoer(Reconciler(run, makers), effect).undo(due, refusals)
@@ -46,7 +46,6 @@ async def undo(context: Context) -> StandingCalls:
     is_new = effect.outcome is None
     report = await scope.perform(effect, UndoReport, undo_all)
     if is_new:
-        run.announce(report, effect.key, scope.span)
         replay.undo_reports.append(report)
     if scope.role == "pattern" and (note := report.note()):
         context.messages.append(Message("user", note))
@@ -62,13 +61,12 @@ async def save(context: Context, value: Any) -> None:
     await scope.replay.flush()
 
 
-async def begin_undoing(run: AgentRun, scope: Scope, effect: Effect, below: str) -> None:
+async def begin_undoing(run: AgentRun, effect: Effect, below: str) -> None:
     """Store the intention first, so that whoever comes after a crash finishes it."""
     if not effect.get(Undoing):
         undoing = Undoing(below=below)
         run.replay.add(effect, undoing)
         await run.replay.flush()
-        run.announce(undoing, effect.key, scope.span)
 
 
 def covers(undoing: Undoing, act: Act) -> bool:
@@ -98,7 +96,7 @@ class Undoer:
         self._makers = reconciler.makers
         self._runs: dict[tuple[int, str], AgentRun] = {}
         self._key = effect.key
-        self._scope = Scope(run.replay, effect.key, "tool", effect.key, can_pause=False)
+        self._scope = Scope(run.replay, effect.key, "tool", can_pause=False)
 
     async def undo(self, due: Sequence[Act], refusals: dict[str, str], taken_over: Collection[str] = ()) -> UndoReport:
         """`refusals` say by id why a call must be left alone, and `taken_over` are the keys of cut-off undoings."""
@@ -172,7 +170,7 @@ class Undoer:
             inside = Effect(self._key, "", False)
             engine = run.context._engine
             parent = run, self._scope
-            self._runs[key] = AgentRun(maker.agent, setup, job, run.begin, run.replay, run.bus, engine, inside, parent)
+            self._runs[key] = AgentRun(maker.agent, setup, job, run.begin, run.replay, engine, inside, parent)
         return self._runs[key]
 
 

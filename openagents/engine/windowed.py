@@ -132,7 +132,7 @@ async def _fitted(request: Request, send: "Link", fitting: Repairing) -> Outgoin
 async def _summarize(request: Request, send: "Link", system: str, going: list[Message], preface: str) -> str:
     """An ask that begins as the last one did, so that the server's cache covers it. Empty if it fails."""
     outer = send.sender.exchange
-    exchange = Exchange(outer.run, outer.key, outer.parent_span, ())
+    exchange = Exchange(outer.run, outer.key, ())
     exchange.first = outer.first
     messages = [Message("system", joined(system, preface)), *going, Message("user", SUMMARIZE)]
     options = {name: value for name, value in request.options.items() if name not in ("tool_choice", "max_tokens")}

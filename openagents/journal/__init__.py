@@ -1,7 +1,7 @@
 """A session's append-only history, for stores, runners and whatever else reads runs. The submodules are internal."""
 
 from openagents.journal.encrypting import Encrypting
-from openagents.journal.following import Cursor, Feed, Follower, Tail, no_such_run
+from openagents.journal.following import Cursor
 from openagents.journal.reader import RunLog, parse
 from openagents.journal.records import (
     Ask,
@@ -17,8 +17,10 @@ from openagents.journal.records import (
     Start,
     Stop,
 )
+from openagents.journal.relay import EventRelay
 from openagents.journal.store import StoreWrapper
 from openagents.journal.summary import READ_KINDS, Query, Summary
+from openagents.journal.tail import Tail
 from openagents.journal.values import as_text, canonical, through_json
 from openagents.journal.writer import encode
 
@@ -47,10 +49,8 @@ __all__ = [
     "Rewind",
     # following a run
     "Tail",
-    "Follower",
-    "Feed",
+    "EventRelay",
     "Cursor",
-    "no_such_run",
     # values as they are stored
     "through_json",
     "canonical",

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from openagents.errors import RunClosed
-from openagents.journal.reader import RunLog, parent_keys
+from openagents.journal.reader import RunLog
 from openagents.journal.records import (
     Decision,
     Handoff,
@@ -16,6 +16,7 @@ from openagents.journal.records import (
     Start,
     SubAgent,
     Void,
+    parent_keys,
 )
 from openagents.messages import ToolCall
 

@@ -1,172 +1,29 @@
-"""Follows a run's journal from any process, and gives its events with cursors."""
+"""Gives a run's events with cursors, from any process."""
 
 import re
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass, replace
+from typing import Any
 from zlib import crc32
 
-import anyio
-
-from openagents.concurrency.threads import call_store, loop_caller
-from openagents.errors import ConfigError, SessionError
+from openagents.errors import ConfigError
 from openagents.events import Event
-from openagents.journal.narrator import Narrator
-from openagents.journal.reader import KINDS, parse
-from openagents.journal.records import Amendment, Begin, End, Entry
-from openagents.journal.store import SessionStore, StoreWrapper
-from openagents.records import Record
-
-POLL_S, WATCHED_POLL_S = 0.1, 60  # a store that can be watched is asked only in case it lost its connection
-JOURNALED = (
-    "run.",
-    "approval.",
-    "model.completed",
-    "tool.started",
-    "tool.completed",
-    "tool.failed",
-    "tool.reconciled",
-    "undo.",
-)
-ENDS_OF_REPLY = ("model.completed", "model.failed", "model.restarted")
-
-
-def no_such_run(session_id: str, run_id: str) -> SessionError:
-    return SessionError(f"Session {session_id!r} has no run {run_id!r}. Was it deleted?")
-
-
-class Feed:
-    """The live events of a run that this process executes. `said` is the reply so far, for a follower who is late."""
-
-    def __init__(self) -> None:
-        self.is_over = False
-        self.followers: set[Follower] = set()
-        self.tails: set[Tail] = set()
-        self.said: tuple[Event, list[str]] | None = None
-        self._chars, self._completed = 0, ""
-
-    def put(self, event: Event) -> None:
-        offset = 0
-        if event.name == "model.delta" and event.parent_span_id:  # the rest of a final answer has no parent
-            if event.span_id == self._completed or (self.said and self.said[0].span_id != event.span_id):
-                return  # a reply that was held back, or a second one at once, reaches followers from the journal
-            if self.said is None:
-                self.said, self._chars = (event, []), 0
-            self.said[1].append(event.data["text"])
-            offset, self._chars = self._chars, self._chars + len(event.data["text"])
-        elif event.name in ("model.started", *ENDS_OF_REPLY):
-            self._completed = event.span_id if event.name == "model.completed" else ""
-            self.said = None if self.said and self.said[0].span_id == event.span_id else self.said
-        for follower in self.followers.copy():
-            follower.receive(event, offset)
-
-    def end(self) -> None:
-        self.is_over, self.said = True, None
-        for tail in self.tails.copy():
-            tail.wake()
-
-
-class Tail:
-    """A run's entries as they are written. It is `settled` once the run has ended, or no process holds it.
-
-    With `skips_past`, it begins at the run's latest entry. With a `nonce`, it follows no other run of that id.
-    """
-
-    def __init__(
-        self,
-        store: SessionStore,
-        session_id: str,
-        run_id: str,
-        feed: Feed | None = None,
-        *,
-        skips_past: bool = False,
-        nonce: str | None = None,
-    ) -> None:
-        self.store = StoreWrapper(store)
-        self.session_id = session_id
-        self.run_id = run_id
-        self.feed = feed
-        self._skips_past, self._nonce = skips_past, nonce
-        self._newest: Record | None = None
-        self.last: Entry | None = None
-        self.is_settled = False
-        self._changed, self._call_soon = anyio.Event(), loop_caller()
-        self._unwatch: Callable[[], None] | None = None
-
-    def __enter__(self) -> "Tail":
-        self._unwatch = self.store.watch(self.session_id, self.wake)
-        if self.feed:
-            self.feed.tails.add(self)
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        if self.feed:
-            self.feed.tails.discard(self)
-        if self._unwatch:
-            self._unwatch()
-
-    def wake(self) -> None:
-        self._call_soon(lambda: self._changed.set())
-
-    async def wait(self) -> None:
-        with anyio.move_on_after(WATCHED_POLL_S if self._unwatch else POLL_S):
-            await self._changed.wait()
-        self._changed = anyio.Event()
-
-    async def settle(self) -> None:
-        await self.read()
-        while not self.is_settled:
-            await self.wait()
-            await self.read()
-
-    async def read(self) -> list[Entry]:
-        await anyio.lowlevel.checkpoint_if_cancelled()  # not after the read, whose entries would be lost
-        return await call_store(self.store, self._read)
-
-    def _read(self) -> list[Entry]:
-        # The lease is looked at first: whoever has let go has written all that it will.
-        is_held = bool(self.feed and not self.feed.is_over) or self.store.is_held(self.session_id)
-        if self._newest:
-            # The newest is read again, to show that the session has not been deleted and begun anew.
-            later = self.store.read_after(self.session_id, self._newest.position - 1)
-            again = [record for record in later if record.run_id == self.run_id]
-            is_same_run, records = again[:1] == [self._newest], again[1:]
-        else:
-            records = self._first_records()
-            is_same_run = bool(records) and self._has_nonce(records[0])
-        if not is_same_run:
-            raise no_such_run(self.session_id, self.run_id)
-        entries = [parse(record, Entry) for record in records]
-        if records:
-            self._newest = records[-1]
-            self.last = next((entry for entry in reversed(entries) if not isinstance(entry, Amendment)), self.last)
-        self.is_settled = isinstance(self.last, End) or not is_held
-        return entries
-
-    def _has_nonce(self, first: Record) -> bool:
-        if self._nonce is None:
-            return True
-        begins = (
-            [first]
-            if first.kind == Begin.kind
-            else self.store.read(self.session_id, run_id=self.run_id, kind=Begin.kind)
-        )
-        return any(parse(record, Begin).nonce == self._nonce for record in begins)
-
-    def _first_records(self) -> list[Record]:
-        if not self._skips_past:
-            return self.store.read(self.session_id, run_id=self.run_id)
-        if (last := self.store.last(self.session_id)) and last.run_id == self.run_id:
-            is_amendment = issubclass(KINDS.get(last.kind, Entry), Amendment)
-            return self.store.read(self.session_id, run_id=self.run_id) if is_amendment else [last]
-        return self.store.read(self.session_id, run_id=self.run_id, kind=End.kind)
+from openagents.journal.feed import Feed, FeedItem, values_of
+from openagents.journal.narrator import Narrated, Narrator, Place
+from openagents.journal.records import Begin, End
+from openagents.journal.tail import Tail
 
 
 @dataclass
 class Cursor:
-    """Past `count` events of the record at `position`, and then `chars` of the next reply, whose checksum is `crc`.
+    """How far a follower has come.
 
-    `session` is a checksum of the session's id, since a position means nothing in another journal.
+    Attributes:
+        session: A checksum of the session's id, since a position means nothing in another journal.
+        position: That of a record. It is past `count` of that record's events, and then `live` that have no record.
+        chars: How much has been heard of a reply that has no record yet.
+        crc: The checksum of that text. With no `chars`, it is that of the rest of the answer, if that has been heard.
     """
 
     session: int
@@ -174,19 +31,29 @@ class Cursor:
     count: int = 0
     chars: int = 0
     crc: int = 0
+    live: int = 0
 
     @classmethod
     def parse(cls, text: str | None, session_id: str) -> "Cursor":
         session = _checksum(session_id)
-        if text and not (isinstance(text, str) and re.fullmatch(rf"{session}\.-?\d{{1,18}}(\.\d{{1,18}}){{3}}", text)):
+        if not text:
+            return cls(session)
+        if not (isinstance(text, str) and re.fullmatch(rf"{session}\.-?\d{{1,18}}(\.\d{{1,18}}){{3,4}}", text)):
             raise ConfigError(
                 f"{text!r:.100} is no cursor of session {session_id!r:.200}. "
                 "Give one of its events' own, or none to start from the beginning."
             )
-        return cls(*map(int, text.split("."))) if text else cls(session)
+        return cls(*map(int, text.split(".")))
 
     def __str__(self) -> str:
-        return f"{self.session}.{self.position}.{self.count}.{self.chars}.{self.crc}"
+        return f"{self.session}.{self.position}.{self.count}.{self.chars}.{self.crc}.{self.live}"
+
+    def is_before(self, place: Place, live: int = 0) -> bool:
+        return (self.position, self.count, self.live) < (*place, live)
+
+    def move_to(self, place: Place, live: int = 0) -> None:
+        self.position, self.count = place
+        self.live = live
 
 
 def _checksum(text: str, start: int = 0) -> int:
@@ -194,117 +61,194 @@ def _checksum(text: str, start: int = 0) -> int:
 
 
 class Follower:
-    """What the journal holds is always taken from it, so a cursor means the same in every process.
+    """Takes from the tail's feed whatever that has, and from the journal what came before and after.
 
-    A feed adds the events that are live only, and lets text arrive before its reply is recorded.
+    `output_of` gives the run's output. If `has_feeds_type`, the feed's is of the same type.
     """
 
-    def __init__(self, tail: Tail, after: str | None) -> None:
-        self._tail, self._cursor = tail, Cursor.parse(after, tail.session_id)
+    def __init__(
+        self,
+        tail: Tail,
+        after: str | None,
+        next_sequence: Callable[[], int],
+        output_of: Callable[[End], Any],
+        *,
+        has_feeds_type: bool,
+    ) -> None:
+        self._tail = tail
+        self._cursor = Cursor.parse(after, tail.session_id)
+        self._next_sequence = next_sequence
+        self._output_of = output_of
+        self._has_feeds_type = has_feeds_type
+        self._feed: Feed | None = None
         self._narrator: Narrator | None = None
-        self._place = (-1, 0)
-        self._recorded_replies: set[str] = set()
-        self._live: deque[tuple[Event, int]] = deque()
+        self._from_feed: deque[FeedItem] = deque()
+        self._from_journal: Narrated = []
         self._ready: deque[Event] = deque()
+        self._sequence = -1
+        self._has_read_all = False
         self._is_over = False
 
     def __enter__(self) -> "Follower":
         self._tail.__enter__()
         if feed := self._tail.feed:
-            feed.followers.add(self)
-            if said := feed.said:
-                self._live.appendleft((replace(said[0], data={"text": "".join(said[1])}), 0))
+            feed.receivers.add(self._receive)
+            if backlog := feed.backlog.copy():
+                self._from_feed.extendleft(reversed(backlog))  # one that is received twice is passed over
+                self._feed = feed
+            else:
+                feed.receivers.discard(self._receive)
         return self
 
     def __exit__(self, *_: object) -> None:
         self._tail.__exit__()
         if feed := self._tail.feed:
-            feed.followers.discard(self)
+            feed.receivers.discard(self._receive)
 
-    def receive(self, event: Event, offset: int) -> None:
-        self._live.append((event, offset))
-        if len(self._live) == 1:
+    def _receive(self, item: FeedItem) -> None:
+        self._from_feed.append(item)
+        if len(self._from_feed) == 1:
             self._tail.wake()
 
     def __aiter__(self) -> "Follower":
         return self
 
     async def __anext__(self) -> Event:
+        """A cancellation loses nothing: no step awaits after it has taken something."""
         while not self._ready:
             if self._is_over:
                 raise StopAsyncIteration
-            if self._narrator and not self._live:
-                await self._tail.wait()
-            if self._narrator and self._live and not self._live[0][0].name.startswith(JOURNALED):
-                self._take_live(*self._live.popleft())
+            if self._feed is None:
+                await self._follow_journal()
+            elif self._narrator is None:
+                await self._catch_up_with_feed()
             else:
-                await self._take_journal()
+                await self._follow_feed(self._feed)
         return self._ready.popleft()
 
-    async def _take_journal(self) -> None:
-        while self._narrator and self._live and self._live[0][0].name.startswith(JOURNALED):
-            self._live.popleft()  # they only say that there is more to read
+    async def _read_journal(self) -> Narrator:
         for entry in await self._tail.read():
             if isinstance(entry, Begin):
-                self._narrator = Narrator(entry, self._tail.session_id, self._tail.run_id, for_follower=True)
-            self._take(self._narrator.read(entry) if self._narrator else iter(()))
-        if self._tail.is_settled and self._narrator:
-            self._take(self._narrator.pause())
+                self._narrator = Narrator(entry, self._tail.session_id, self._tail.run_id)
+                self._narrator.output_of = self._output_of
+            if self._narrator:
+                self._from_journal += self._narrator.read(entry)
+        assert self._narrator
+        return self._narrator
+
+    async def _follow_journal(self) -> None:
+        if self._has_read_all:
+            await self._tail.wait()
+            self._has_read_all = False
+        narrator = await self._read_journal()
+        self._has_read_all = True
+        if self._tail.is_settled:
+            self._from_journal += narrator.pause()
             self._is_over = True
+        for place, event in self._from_journal:
+            self._take_recorded(place, event, None)
+        self._from_journal = []
 
-    def _take(self, events: Iterator[tuple[int, Event]]) -> None:
+    async def _catch_up_with_feed(self) -> None:
+        narrator = await self._read_journal()
+        first = self._from_feed[0].place
+        if narrator.place < first:  # the feed's attempt has no record yet, but the one before is over
+            self._from_journal += narrator.pause()
+        for place, event in self._from_journal:
+            if place < first:
+                self._take_recorded(place, event, None)
+
+    async def _follow_feed(self, feed: Feed) -> None:
+        is_over = feed.is_over  # looked at first, since the run may be on another thread
+        if self._from_feed and not feed.is_tentative:
+            self._take_item(self._from_feed.popleft())
+        elif is_over:
+            self._feed = None
+        else:
+            await self._tail.wait()
+
+    def _take_item(self, item: FeedItem) -> None:
+        event = item.event
+        is_output = event.name == "run.completed" and event.parent_span_id is None
+        if is_output and not self._has_feeds_type:
+            return  # it will come from the journal
+        if not item.live:
+            self._take_recorded(item.place, event, event.sequence)
+        elif self._cursor.is_before(item.place, item.live):
+            self._take_live(item)
+
+    def _take_recorded(self, place: Place, event: Event, sequence: int | None) -> None:
         cursor = self._cursor
-        for position, event in events:
-            self._place = position, self._place[1] + 1 if position == self._place[0] else 1
-            if is_new := self._place > (cursor.position, cursor.count):
-                self._take_live_before(event)
-            if event.name == "model.delta":
-                self._recorded_replies.add(event.span_id)
-            if not is_new:
-                continue
-            is_new_attempt = event.name == "run.started" and event.parent_span_id is None
-            if event.name == "model.delta":
-                event.data = {"text": self._unheard(event, event.data["text"])}
-                cursor.chars = cursor.crc = 0
-            elif is_new_attempt and cursor.chars:
-                self._restart(event)
-            cursor.position, cursor.count = self._place
-            if event.name != "model.delta" or event.data["text"]:
-                self._give(event)
-
-    def _take_live_before(self, recorded: Event) -> None:
-        """The journal may be read ahead of the feed, whose events keep their places all the same."""
-        name = "model.completed" if recorded.name == "model.delta" else recorded.name
-        for index, (twin, _) in enumerate(self._live.copy()):
-            if (twin.name, twin.span_id) == (name, recorded.span_id):
-                for event, offset in [self._live.popleft() for _ in range(index)]:
-                    is_other_text = event.name in ("model.delta", "model.restarted") and event.span_id != twin.span_id
-                    if not (is_other_text or event.name.startswith(JOURNALED)):
-                        self._take_live(event, offset)
-                return
-
-    def _take_live(self, event: Event, offset: int) -> None:
-        cursor = self._cursor
-        if event.name == "model.restarted":
-            if cursor.chars:
-                self._restart(event)
-        elif event.name != "model.delta":
-            self._give(event)
-        elif event.parent_span_id and event.span_id not in self._recorded_replies and offset <= cursor.chars:
-            text = event.data["text"]
-            if text := text[cursor.chars - offset :] if offset else self._unheard(event, text):
-                cursor.chars, cursor.crc = cursor.chars + len(text), _checksum(text, cursor.crc)
-                self._give(replace(event, data={"text": text}))
-
-    def _unheard(self, event: Event, text: str) -> str:
-        """The rest of a reply. If what was heard is not its start, it is another reply."""
-        if self._cursor.chars and _checksum(text[: self._cursor.chars]) != self._cursor.crc:
+        if not cursor.is_before(place):
+            return
+        if event.name == "model.delta":
+            text = self._unheard(event)
+            cursor.chars = 0
+            cursor.crc = 0
+            cursor.move_to(place)
+            self._give_text(event, text, sequence)
+            return
+        is_new_attempt = event.name == "run.started" and event.parent_span_id is None
+        if is_new_attempt and cursor.chars:
             self._restart(event)
-        return text[self._cursor.chars :]
+        cursor.move_to(place)
+        self._give(event, sequence)
 
-    def _restart(self, event: Event) -> None:
-        self._cursor.chars = self._cursor.crc = 0
-        self._give(replace(event, name="model.restarted", data={}))
+    def _take_live(self, item: FeedItem) -> None:
+        cursor = self._cursor
+        event = item.event
+        if event.name == "model.delta":
+            text = self._hear(event, item.offset)
+            cursor.move_to(item.place, item.live)
+            self._give_text(event, text, event.sequence)
+            return
+        cursor.move_to(item.place, item.live)
+        if event.name != "model.restarted":
+            self._give(event, event.sequence)
+        elif cursor.chars:
+            self._restart(event, event.sequence)
 
-    def _give(self, event: Event) -> None:
-        self._ready.append(replace(event, cursor=str(self._cursor)))
+    def _hear(self, delta: Event, offset: int) -> str:
+        """What is new in a delta that has no record yet."""
+        cursor = self._cursor
+        if offset > cursor.chars:
+            return ""  # the start of its reply was missed, so all of it comes with the record
+        text = delta.data["text"][cursor.chars - offset :] if offset else self._unheard(delta)
+        if delta.parent_span_id is None:  # the rest of the answer, which belongs to no reply
+            cursor.chars = 0
+            cursor.crc = _checksum(delta.data["text"])
+        else:
+            cursor.crc = _checksum(text, cursor.crc if cursor.chars else 0)
+            cursor.chars += len(text)
+        return text
+
+    def _unheard(self, delta: Event) -> str:
+        """Of a text from its start. If what was heard is not its start, it is another reply."""
+        cursor = self._cursor
+        text = delta.data["text"]
+        if not cursor.chars:
+            is_repeat = delta.parent_span_id is None and cursor.crc == _checksum(text)
+            return "" if is_repeat else text
+        if _checksum(text[: cursor.chars]) != cursor.crc:
+            self._restart(delta)
+        return text[cursor.chars :]
+
+    def _restart(self, event: Event, sequence: int | None = None) -> None:
+        self._cursor.chars = 0
+        self._cursor.crc = 0
+        self._give(replace(event, name="model.restarted", data={}), sequence)
+
+    def _give_text(self, delta: Event, text: str, sequence: int | None) -> None:
+        if text:
+            self._give(delta, sequence)
+            self._ready[-1].data = {"text": text}
+
+    def _give(self, event: Event, sequence: int | None) -> None:
+        """An event keeps the `sequence` that subscribers saw, if it has one that is in order."""
+        if sequence is None or sequence <= self._sequence:
+            sequence = max(self._next_sequence(), self._sequence + 1)
+        self._sequence = sequence
+        given = Event(*values_of(event))
+        given.sequence = sequence
+        given.cursor = str(self._cursor)
+        self._ready.append(given)

@@ -1,161 +1,337 @@
-"""The part of the reader that gives a run's events."""
+"""Makes a run's events of its records. Live or read back, in any process, they come from here.
 
-from collections.abc import Iterator
+A kind of record gives its own event in `Entry.event`. This adds what takes more than one record to know.
+"""
+
+from collections.abc import Callable, Mapping
 from dataclasses import replace
+from typing import Any
 
-from openagents.events import Event, EventData
-from openagents.journal.reader import RunLog, parent_keys
+from openagents.events import Event, EventData, EventName
+from openagents.journal.ledger import Ledger
 from openagents.journal.records import (
     Amendment,
-    Announcement,
     Answer,
     Ask,
     Begin,
-    Closing,
+    Cancelled,
     Decision,
     End,
     Entry,
+    Failure,
     Finish,
     Handoff,
+    Metadata,
+    Part,
     Pending,
     Reconciled,
     Result,
+    Settlement,
     Snapshot,
-    Spent,
     Start,
     Stop,
     SubAgent,
+    SubAgentStop,
     Void,
+    parent_keys,
 )
-from openagents.messages import Usage, unsaid
+from openagents.messages import ToolCall, unsaid
+
+Place = tuple[int, int]  # the position of a record, and how many events it has given so far
+Narrated = list[tuple[Place, Event]]
+
+CANCELLED: EventData = {"error": "cancelled", "error_type": "Cancelled"}
+CLOSED: EventData = {"error": "closed", "error_type": "RunClosed"}
 
 
-def events(log: RunLog, session_id: str | None) -> Iterator[tuple[int, Event]]:
-    """The events that the journal holds, each with the position of its record.
-
-    More records only add to them, except that a `run.paused` at the very end may move on.
-    """
-    narrator = Narrator(log.begin, session_id, log.run_id)
-    for entry in log.entries:
-        yield from narrator.read(entry)
-    yield from narrator.pause()
+def output_as_json(end: End) -> Any:
+    return end.output
 
 
-def closing(log: RunLog, end: End, session_id: str | None) -> list[Event]:
-    """What a follower is told when this unfinished run is closed. It knows already if the run has paused."""
-    narrator = Narrator(log.begin, session_id, log.run_id, for_follower=True)
-    for entry in log.entries:
-        list(narrator.read(entry))
-    return [event for _, event in narrator.read(end) if event.name != "run.paused"]
+def _is_by_run(entry: Entry) -> bool:
+    return isinstance(entry, Amendment) and entry.is_by_run
 
 
 class Narrator:
-    """Makes events of entries in one pass, and never looks ahead. `agents` and `usage` are by an agent's key.
+    """Reads entries once and in order, and never looks ahead, so an event has the same place for every reader.
 
-    A follower hears every attempt, so it gets the answer once, and each reply's text before its completion.
+    A `model.delta` from here has the whole of a reply, even an empty one. Whoever passes it on leaves out what their
+    listener has heard already.
+
+    Attributes:
+        output_of: Gives the `output` of `run.completed`.
+        said: The text of the latest reply, if that may be the answer. `said_in_this_attempt` tells when.
+        has_ended: Whether the latest attempt's last event has been made.
+        is_resuming: Whether an attempt has been told of that has no record yet.
     """
 
-    def __init__(self, begin: Begin, session_id: str | None, run_id: str, *, for_follower: bool = False) -> None:
-        self.for_follower = for_follower
-        self.begin, self.ids = begin, (session_id, run_id)
-        self.latest: Entry = begin
-        self.agents, self.usage = {"": begin.agent_id}, {"": Usage()}
-        self.started: set[str] = set()
-        self.waiting: dict[str, Pending] = {}
-        self.streamed = ""
-        self.is_closing = False
-        self.heard: set[str] = set()
+    def __init__(self, begin: Begin, session_id: str | None, run_id: str) -> None:
+        self.session_id = session_id
+        self.metadata: Mapping[str, str] = begin.metadata or {}
+        self.output_of: Callable[[End], Any] = output_as_json
+        self.place: Place = (-1, 0)
+        self.ledger = Ledger()
+        self.said = ""
+        self.said_in_this_attempt = False
+        self.has_ended = False
+        self.is_resuming = False
+        self._begin = begin
+        self._run_id = run_id
+        self._made: Narrated = []
+        self._now = begin.at
+        self._attempt_began = begin.at
+        self._was_stopped = False
+        self._why_closed: EventData | None = None  # kept for the end, so that `run.cancelled` follows any undos
+        # These are by key, where the run's own is empty.
+        self._agents = {"": begin.agent_id}
+        self._unanswered: dict[str, SubAgent] = {}
+        self._spans: set[str] = set()  # what other events may nest under
+        self._under_way: dict[str, Part] = {}  # the calls and sub-agents that this attempt has begun and not ended
+        self._above_others: set[str] = set()
+        self._spoken: set[str] = set()
+        self._to_ask_again: list[str] = []
+        self._failed: set[str] = set()
+        # These are by call id.
+        self._waiting: dict[str, Pending] = {}
+        self._call_keys: dict[str, str] = {}
 
-    def read(self, entry: Entry) -> Iterator[tuple[int, Event]]:
-        if isinstance(entry, Reconciled):
-            yield entry.position, self._event("", entry.event())[1]
-        if isinstance(entry, Snapshot | Amendment) and not entry.resumed:
-            return  # these tell of nothing, and must not move a pause that has been told of
-        is_closing = isinstance(entry, Closing) or (isinstance(entry, End) and entry.status == "closed")
-        is_closing = is_closing and not self.is_closing
-        self.is_closing |= is_closing
-        if entry.resumed or is_closing:
-            yield from self.pause()
-            self.streamed = self.streamed if self.for_follower else ""
-        had_stopped, self.latest = isinstance(self.latest, Stop), entry
-        if is_closing and self.for_follower and not had_stopped:
-            yield self._event("", ("run.cancelled", {"error": "closed", "error_type": "RunClosed", **self._totals("")}))
-        key = entry.ask_key if isinstance(entry, Spent) else getattr(entry, "key", "")
-        self._note(entry, key)
-        for span, announcement in self._announcements(entry, key):
-            yield self._event(span, announcement)
-        if isinstance(entry, Handoff):
-            self.agents[entry.owner], self.streamed = entry.agent_id, self.streamed if entry.owner else ""
+    def event(self, name: EventName, data: EventData, key: str) -> Event:
+        """An event of the effect or the agent with this key."""
+        nonce = self._begin.nonce
+        parent = self._parent_of(key)
+        agent = key if key in self._agents else parent
+        while agent not in self._agents:
+            agent = agent.rpartition("/")[0]
 
-    def pause(self) -> Iterator[tuple[int, Event]]:
-        """A pause has no record: it is an attempt that ends with calls undecided, and with no other ending."""
-        if self.waiting and not isinstance(self.latest, Stop | End):
-            calls = [each.shown() for each in sorted(self.waiting.values(), key=lambda pending: pending.order)]
-            yield self._event("", ("run.paused", {"calls": calls, **self._totals("")}))
-
-    def _note(self, entry: Entry, key: str) -> None:
-        match entry:
-            case SubAgent():
-                self.agents[key] = entry.agent_id
-                self.usage.setdefault(key, Usage())
-            case Ask():
-                self._spend(key, entry.own_usage or entry.reply.usage)
-            case Spent():
-                self._spend(key, entry.usage)
-            case Start() if key not in self.started:
-                self.started.add(key)
-                self._spend(key, Usage(tool_calls=1))
-            case Void(start=True) if key in self.started:
-                self.started.remove(key)
-                self._spend(key, Usage(tool_calls=-1))
-            case Pending():
-                self.waiting[entry.call.id] = entry
-            case Closing():
-                self.waiting.clear()
-            case Decision():
-                self.waiting.pop(entry.call_id, None)
-            case Result():
-                self.waiting.pop(entry.call.id, None)
-
-    def _spend(self, key: str, usage: Usage) -> None:
-        for above in self.usage.keys() & {*parent_keys(key), ""}:
-            self.usage[above].add(usage)
-
-    def _totals(self, key: str) -> EventData:
-        ms = self.latest.ms if key and isinstance(self.latest, Finish) else (self.latest.at - self.begin.at) * 1000
-        return {"usage": replace(self.usage.get(key, Usage())), "duration_ms": ms}
-
-    def _announcements(self, entry: Entry, key: str) -> Iterator[tuple[str, Announcement]]:
-        if entry is self.begin or entry.resumed:
-            yield "", ("run.started", {"input": self.begin.message.text, "resumed": entry.resumed})
-        if self.for_follower and isinstance(entry, Ask) and entry.spoken:
-            if key in self.heard:  # it was cut, and has been asked for again
-                yield key, ("model.restarted", {})
-            self.heard.update([key] if entry.reply.text else ())
-            yield key, ("model.delta", {"text": entry.reply.text})  # even if empty, since it replaces what was heard
-        if own := entry.event():
-            yield entry.owner if isinstance(entry, Handoff) else key, own
-        match entry:
-            case Ask(spoken=True):
-                self.streamed = "" if entry.reply.tool_calls else entry.reply.text
-                if entry.reply.text and not self.for_follower:
-                    yield key, ("model.delta", {"text": entry.reply.text})
-            case SubAgent():
-                yield key, ("run.started", {"input": entry.input, "resumed": False})
-            case Answer():
-                yield key, ("run.completed", {"output": None if entry.private else entry.output, **self._totals(key)})
-            case End(status="completed"):
-                if entry.messages and (rest := unsaid(entry.messages[-1].text, self.streamed)):
-                    yield "", ("model.delta", {"text": rest})
-                yield "", ("run.completed", {"output": entry.output, **self._totals(""), "usage": entry.usage})
-            case Stop():
-                why: EventData = {"error": entry.error, "error_type": entry.error_type, **self._totals("")}
-                yield "", ("run.cancelled" if entry.cancelled else "run.failed", why)
-
-    def _event(self, span: str, announcement: Announcement) -> tuple[int, Event]:
-        (name, data), nonce, above = announcement, self.begin.nonce, [*parent_keys(span), ""]
-        agent_id = next(self.agents[each] for each in (span, *above) if each in self.agents)
-        parent = nonce + next(each for each in above if each in self.agents or each in self.started) if span else None
-        return self.latest.position, Event(
-            name, *self.ids, data, 0, self.latest.at, agent_id, nonce + span, parent, self.begin.metadata or {}
+        agent_id = self._agents[agent]
+        parent_span = nonce + parent if key else None
+        return Event(
+            name, self.session_id, self._run_id, data, 0, self._now, agent_id, nonce + key, parent_span, self.metadata
         )
+
+    def read(self, entry: Entry) -> Narrated:
+        if isinstance(entry, Amendment | Snapshot) and not (entry.resumed or _is_by_run(entry)):
+            if isinstance(entry, Metadata):
+                self.metadata = entry.metadata
+            return []  # it must not move a pause that has been told of
+
+        if entry.resumed:
+            began = entry.at - getattr(entry, "ms", 0) / 1000
+            if not self.is_resuming:
+                self._resume(began)
+            self.is_resuming = False
+            self._attempt_began = began
+        if entry.is_closing:
+            self._pause()
+            self._why_closed = self._why_closed or CLOSED
+
+        self.place = (entry.position, 0)
+        self._now = entry.at
+        self.ledger.read(entry)
+        self._read(entry)
+        return self._take()
+
+    def resume(self, now: float) -> Narrated:
+        """What a new attempt begins with, for a listener who cannot wait for its first record."""
+        self._resume(now)
+        self.is_resuming = True
+        return self._take()
+
+    def pause(self) -> Narrated:
+        """A pause has no record: it is an attempt that ends with calls undecided, and with no other ending."""
+        self._pause()
+        return self._take()
+
+    def _parent_of(self, key: str) -> str:
+        parent = key.rpartition("/")[0]
+        while parent and parent not in self._spans:
+            parent = parent.rpartition("/")[0]
+        return parent
+
+    def _take(self) -> Narrated:
+        made = self._made
+        self._made = []
+        return made
+
+    def _tell(self, name: EventName, data: EventData, key: str = "") -> None:
+        position, count = self.place
+        self.place = (position, count + 1)
+        self._made.append((self.place, self.event(name, data, key)))
+
+    def _resume(self, now: float) -> None:
+        """Its events are placed after the record before, since the attempt may never write one."""
+        self._pause()
+        self._now = now
+        self._attempt_began = now
+        self.has_ended = False
+        self.said_in_this_attempt = False
+        self._was_stopped = False
+        self._why_closed = None
+        self._under_way.clear()
+        self._tell("run.started", {"input": self._begin.message.text, "resumed": True})
+        for key in self._to_ask_again:
+            self._tell("model.restarted", {}, key)
+        self._to_ask_again.clear()
+        self._resume_sub_agents("")
+
+    def _resume_sub_agents(self, caller: str) -> None:
+        """An agent or a call that begins again goes back into the sub-agents that it had left unfinished."""
+        for key, sub_agent in self._unanswered.items():
+            if self._parent_of(key) == caller and self._failed.isdisjoint([key, *parent_keys(key)]):
+                self._set_under_way(replace(sub_agent, at=self._now))
+                self._tell("run.started", {"input": sub_agent.input, "resumed": True}, key)
+                self._resume_sub_agents(key)
+
+    def _pause(self) -> None:
+        if not (self.has_ended or self._why_closed) and (calls := self._waiting_below("")):
+            self._under_way.clear()
+            self._end_attempt("run.paused", {"calls": calls})
+
+    def _read(self, entry: Entry) -> None:
+        key = entry.span
+        if isinstance(entry, Reconciled | Settlement):
+            key = self._call_keys.get(entry.call.id, key)
+        if key in self._above_others and isinstance(entry, Finish | Cancelled):
+            self._cut_off(f"{key}/", CANCELLED)
+            if not isinstance(entry, Failure):  # which may be voided
+                self._unanswered = {x.key: x for x in self._unanswered.values() if not x.key.startswith(f"{key}/")}
+        if entry.opens_span:
+            self._spans.add(key)
+
+        # What comes before the record's own event.
+        match entry:
+            case Ask() if entry.spoken:
+                self._speak(entry)
+            case Start():
+                self._call_keys[entry.call.id] = key
+                self._set_under_way(entry)
+            case Result():
+                self._under_way.pop(key, None)
+                self._waiting.pop(entry.call.id, None)
+            case Pending():
+                self._waiting[entry.call.id] = entry
+            case Decision():
+                self._waiting.pop(entry.call_id, None)
+            case SubAgent():
+                self._agents[key] = entry.agent_id
+                self._unanswered[key] = entry
+                self._set_under_way(entry)
+
+        if own := entry.event():
+            self._tell(*own, key)
+        else:
+            self._read_with_others(entry, key)
+
+        if self._unanswered and isinstance(entry, Start):
+            self._resume_sub_agents(key)
+        elif isinstance(entry, Handoff):
+            self._agents[key] = entry.agent_id
+            if not key:
+                self.said = ""
+
+    def _read_with_others(self, entry: Entry, key: str) -> None:
+        """The kinds whose events depend on earlier records."""
+        match entry:
+            case Begin():
+                self._tell("run.started", {"input": entry.message.text, "resumed": False})
+            case End():
+                self._end(entry)
+            case Stop():
+                self._stop(entry)
+            case SubAgentStop() if key in self._under_way:
+                self._stop_sub_agent(entry)
+            case Answer():
+                self._unanswered.pop(key, None)
+                self._end_sub_agent("run.completed", {"output": None if entry.private else entry.output}, key)
+            case Failure() | Cancelled():
+                if isinstance(entry, Failure):
+                    self._failed.add(key)
+                else:
+                    self._unanswered.pop(key, None)
+                if key in self._under_way:
+                    self._interrupt(key, CANCELLED)
+            case Void():
+                self._void(entry)
+
+    def _speak(self, ask: Ask) -> None:
+        text = ask.reply.text
+        self.said = "" if ask.reply.tool_calls else text
+        self.said_in_this_attempt = True
+        if text:
+            self._spoken.add(ask.key)
+        self._tell("model.delta", {"text": text}, ask.key)
+
+    def _void(self, void: Void) -> None:
+        key = void.key
+        if void.start:
+            if key in self._under_way:
+                self._interrupt(key, CANCELLED | {"outcome": "failed"})  # it is known not to have run
+            return
+        self._failed.discard(key)
+        if key in self._spoken:
+            self._spoken.remove(key)
+            self._to_ask_again.append(key)
+            self.said = ""
+
+    def _stop(self, stop: Stop) -> None:
+        why: EventData = {"error": stop.error, "error_type": stop.error_type}
+        self._cut_off("", why)
+        if stop.to_close:
+            self._why_closed = why
+        else:
+            self._was_stopped = True
+            self._end_attempt("run.cancelled" if stop.cancelled else "run.failed", why)
+
+    def _end(self, end: End) -> None:
+        if end.status == "completed":
+            self._cut_off("", CANCELLED)
+            if end.messages and (rest := unsaid(end.messages[-1].text, self.said)):
+                self._tell("model.delta", {"text": rest})
+            self._end_attempt("run.completed", {"output": self.output_of(end)})
+        elif not self._was_stopped:
+            self._end_attempt("run.cancelled", self._why_closed or CLOSED)
+
+    def _end_attempt(self, name: EventName, data: EventData) -> None:
+        self.has_ended = True
+        self._tell(name, data | self._totals("", self._attempt_began))
+
+    def _stop_sub_agent(self, stop: SubAgentStop) -> None:
+        if stop.cause == "paused":
+            self._end_sub_agent("run.paused", {"calls": self._waiting_below(stop.key)}, stop.key)
+            return
+        why: EventData = {"error": stop.error, "error_type": stop.error_type}
+        self._cut_off(f"{stop.key}/", why)
+        self._end_sub_agent("run.cancelled" if stop.cause == "cancelled" else "run.failed", why, stop.key)
+
+    def _end_sub_agent(self, name: EventName, data: EventData, key: str) -> None:
+        began = self._under_way.pop(key, None)
+        self._tell(name, data | self._totals(key, began.at if began else self._attempt_began), key)
+
+    def _set_under_way(self, part: Part) -> None:
+        self._under_way[part.key] = part
+        self._above_others.update(parent_keys(part.key))
+
+    def _cut_off(self, prefix: str, why: EventData) -> None:
+        """End whatever is still under way inside something that has ended, innermost first."""
+        for key in [key for key in reversed(self._under_way) if key.startswith(prefix)]:
+            self._interrupt(key, why)
+
+    def _interrupt(self, key: str, why: EventData) -> None:
+        start = self._under_way[key]
+        if not isinstance(start, Start):
+            self._end_sub_agent("run.cancelled", why, key)
+            return
+        del self._under_way[key]
+        data: EventData = {"call_id": start.call.id, "tool": start.call.tool, "outcome": "unknown", "interrupted": True}
+        self._tell("tool.failed", data | why | {"duration_ms": self._ms_since(start.at)}, key)
+
+    def _waiting_below(self, key: str) -> list[ToolCall]:
+        waiting = [each for each in self._waiting.values() if each.key.startswith(f"{key}/")]
+        waiting.sort(key=lambda pending: pending.order)
+        return [pending.shown() for pending in waiting if pending.key not in self._failed]
+
+    def _totals(self, key: str, began: float) -> EventData:
+        return {"usage": replace(self.ledger.of(key)), "duration_ms": self._ms_since(began)}
+
+    def _ms_since(self, began: float) -> float:
+        return round(max(self._now - began, 0) * 1000, 3)

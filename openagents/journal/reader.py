@@ -10,6 +10,7 @@ from typing import Any, Literal, TypeVar, cast, get_args, get_origin
 from openagents.errors import Refused, StoreError
 from openagents.journal import records as kinds
 from openagents.journal import upgrade
+from openagents.journal.ledger import Ledger
 from openagents.journal.records import (
     CLOSING_KEY,
     ENCRYPTED_PREFIX,
@@ -36,13 +37,13 @@ from openagents.journal.records import (
     Sample,
     Settlement,
     Snapshot,
-    Spent,
     Start,
     Steer,
     Stop,
     Trim,
     UndoReport,
     Void,
+    parent_keys,
     sentence_on,
 )
 from openagents.journal.values import as_text
@@ -146,12 +147,6 @@ def decoder(kind: Any) -> Callable[[Any], Any]:
 
 def class_name(kind: type) -> str:
     return f"{kind.__module__}:{kind.__qualname__}"
-
-
-def parent_keys(key: str) -> Iterator[str]:
-    """The keys above this one, nearest first."""
-    while key := key.rpartition("/")[0]:
-        yield key
 
 
 def as_turn(run_id: str, end: End) -> Turn:
@@ -269,16 +264,9 @@ class RunLog:
     def status(self) -> Literal["completed", "closed", "paused", "unfinished"]:
         return self.end.status if self.end else "paused" if self.undecided else "unfinished"
 
-    def usage(self, below: str = "") -> Usage:
-        """What the run has spent, or the sub-agent whose key is `below`."""
-        inside = f"{below}/"
-        usage = Usage(tool_calls=sum(key.startswith(inside) and Start in x.parts for key, x in self.effects.items()))
-        for entry in self.entries:
-            if isinstance(entry, Ask) and entry.key.startswith(inside):
-                usage.add(entry.own_usage or entry.reply.usage)
-            elif isinstance(entry, Spent) and entry.ask_key.startswith(inside):
-                usage.add(entry.usage)
-        return usage
+    def usage(self) -> Usage:
+        """What the run has spent."""
+        return Ledger(self.entries).total
 
     def fitting(self, owner: str) -> tuple[Trim | None, Sample | None]:
         """The latest of each, for the run or for the sub-agent whose key is `owner`."""

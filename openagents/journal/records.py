@@ -1,6 +1,6 @@
 """A type for each kind of record. A record's JSON has the fields that differ from their defaults."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar, Literal, TypeVar
 
@@ -81,6 +81,12 @@ class Doubt:
         return not (self.key_seed or self.answer)
 
 
+def parent_keys(key: str) -> Iterator[str]:
+    """The keys above this one, nearest first."""
+    while key := key.rpartition("/")[0]:
+        yield key
+
+
 def asked_as(key: str) -> str:
     """The part of an effect's key that hashes its label and arguments."""
     return key.rpartition("/")[2].rpartition(".")[0]
@@ -92,6 +98,7 @@ class Entry:
 
     kind: ClassVar[str]
     durable: ClassVar[bool] = False  # something follows that cannot be taken back, so it must survive a power cut
+    opens_span: ClassVar[bool] = False  # the events of the effects below its key nest under its own
     at: float = 0
     position: int = 0
     resumed: bool = False
@@ -101,8 +108,18 @@ class Entry:
         """False for what happens inside a tool, a memory or a sub-agent."""
         return not getattr(self, "owner", "") and getattr(self, "key", "").count("/") < 2
 
+    @property
+    def is_closing(self) -> bool:
+        """Whether it shows that the run will not go on."""
+        return False
+
+    @property
+    def span(self) -> str:
+        """The key of the effect or the agent that its event belongs to. The run's own is empty."""
+        return getattr(self, "key", "")
+
     def event(self) -> Announcement | None:
-        """What observers are told of it, whether they watch the run or read its journal."""
+        """What observers are told once it is stored, whether they watch the run or read its journal."""
         return None
 
 
@@ -200,6 +217,10 @@ class End(Boundary):
     note: str = ""
     input_fault: str = ""
 
+    @property
+    def is_closing(self) -> bool:
+        return self.status == "closed"
+
 
 @dataclass(kw_only=True)
 class Trim(Entry):
@@ -241,10 +262,15 @@ class Rewind(Boundary):
 
 @dataclass(kw_only=True)
 class Amendment(Entry):
-    """What is said of a session between the attempts of a run. It leaves the run's status as it was."""
+    """What is said of a session or of an earlier call. It leaves the run's status as it was."""
 
     durable = True
     format: int
+
+    @property
+    def is_by_run(self) -> bool:
+        """Whether the run itself wrote it, so that its event is among the run's."""
+        return False
 
 
 @dataclass(kw_only=True)
@@ -261,6 +287,10 @@ class Settlement(Amendment):
     is_screened: bool = False
     unscreened: dict[str, Any] | None = None
 
+    @property
+    def is_by_run(self) -> bool:
+        return self.is_screened
+
     def event(self) -> Announcement:
         data: EventData = {"call_id": self.call.id, "tool": self.call.tool, "params": self.call.params, "by": self.by}
         return "doubt.settled", data | {"outcome": "failed" if "error" in self.answer else "succeeded"}
@@ -276,6 +306,10 @@ class Reconciled(Amendment):
     outcome: Outcome
     error: str = ""  # why it could not tell
     ms: float = 0
+
+    @property
+    def is_by_run(self) -> bool:
+        return True
 
     def event(self) -> Announcement:
         data: EventData = {"call_id": self.call.id, "tool": self.call.tool, "params": self.call.params}
@@ -311,6 +345,10 @@ class Closing(Entry):
     undo: bool = False
     by_user: bool = False
     rewind_to: int | None = None
+
+    @property
+    def is_closing(self) -> bool:
+        return True
 
 
 @dataclass(kw_only=True)
@@ -431,6 +469,10 @@ class Spent(Entry):
     ms: float
     vendor: str = ""
 
+    @property
+    def span(self) -> str:
+        return self.ask_key
+
     def event(self) -> Announcement:
         return _completed(self, Reply(), self.usage, self.finish_reason)
 
@@ -497,6 +539,7 @@ class Pending(Part):
 @dataclass(kw_only=True)
 class Start(Part):
     kind, durable = "start", True
+    opens_span = True
     call: ToolCall
     idempotent: bool | None = None  # as the tool was then. Older records may not say
     read_only: bool = False
@@ -515,9 +558,24 @@ class Start(Part):
 @dataclass(kw_only=True)
 class SubAgent(Part):
     kind = "agent"
+    opens_span = True
     agent_id: str
     input: str
     is_peer: bool | None = None  # named by its id in the config, and not given as an object. Older records do not say
+
+    def event(self) -> Announcement:
+        return "run.started", {"input": self.input, "resumed": False}
+
+
+@dataclass(kw_only=True)
+class SubAgentStop(Entry):
+    """The sub-agent `key` ended an attempt without an answer. It is kept for events, and a replay ignores it."""
+
+    kind = "agent_stop"
+    key: str
+    cause: Literal["paused", "failed", "cancelled"]
+    error: str = ""
+    error_type: str = ""
 
 
 @dataclass(kw_only=True)
@@ -525,6 +583,7 @@ class Undoing(Part):
     """The calls below the key `below` that came before this record are to be undone. Their undos nest under it."""
 
     kind = "undoing"
+    opens_span = True
     durable = True
     below: str = ""
 
@@ -589,12 +648,29 @@ class Ask(Finish):
     tools: list[ToolSpec] = field(default_factory=list)
 
     @property
+    def paid(self) -> Usage:
+        """What this record adds to the run's usage."""
+        return self.own_usage or self.reply.usage
+
+    def as_spent(self) -> Spent:
+        """Its cost, without its words."""
+        return Spent(
+            ask_key=self.key,
+            provider=self.provider,
+            model=self.model,
+            vendor=self.vendor,
+            usage=self.paid,
+            finish_reason=self.reply.finish_reason,
+            ms=self.ms,
+        )
+
+    @property
     def spelled_out(self) -> list[str]:
         return [self.instructions_id] * bool(self.instructions) + [self.tools_id] * bool(self.tools)
 
     def event(self) -> Announcement:
         shown = Reply(tool_calls=self.reply.tool_calls) if self.private else self.reply
-        return _completed(self, shown, self.own_usage or self.reply.usage, self.reply.finish_reason)
+        return _completed(self, shown, self.paid, self.reply.finish_reason)
 
 
 def _completed(entry: Ask | Spent, shown: Reply, usage: Usage, finish_reason: str) -> Announcement:
@@ -663,6 +739,10 @@ class Handoff(Finish):
     from_agent: str
     agent_id: str
     owner: str = ""
+
+    @property
+    def span(self) -> str:
+        return self.owner
 
     def event(self) -> Announcement:
         return "run.handed_off", {"from_agent": self.from_agent, "to_agent": self.agent_id}
@@ -736,6 +816,7 @@ class Stop(Entry):
     cancelled: bool = False
     input_fault: str = ""
     shutdown: bool = False
+    to_close: bool = False  # it was cancelled by a stop, so its closing comes next
     failure: Failure | None = None
 
 

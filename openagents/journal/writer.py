@@ -17,9 +17,11 @@ import anyio
 from anyio.lowlevel import RunVar
 from pydantic import ConfigDict, TypeAdapter
 
+from openagents.concurrency.bus import EventBus
 from openagents.concurrency.threads import call_store, loop_caller
 from openagents.errors import StoreError
 from openagents.journal import upgrade
+from openagents.journal.announcer import NO_SUBSCRIBERS, Announcer
 from openagents.journal.doubts import Doubts
 from openagents.journal.ownership import admits_user
 from openagents.journal.reader import KINDS, RunLog, as_history, parse
@@ -84,10 +86,14 @@ class Journal:
     """`async with` holds the lease. Without a session id, records stay in `records` alone.
 
     `add` fixes a record's place at once and `flush` stores it, so no cancellation can split the two.
+    `events` then announces it.
     `records` are those of the run being written, `last` is the session's newest, and `loaded` its turns read so far.
     """
 
-    def __init__(self, store: SessionStore, session_id: str | None, *, waits: bool = True) -> None:
+    def __init__(
+        self, store: SessionStore, session_id: str | None, bus: EventBus = NO_SUBSCRIBERS, *, waits: bool = True
+    ) -> None:
+        self.events = Announcer(bus)
         self.store, self.session_id = store, session_id
         self.is_held, self._waits = False, waits
         self.records: list[Record] = []
@@ -113,14 +119,17 @@ class Journal:
             raise
         return self
 
-    async def __aexit__(self, *_: object) -> None:
-        if self.session_id is not None:
-            try:
+    async def __aexit__(self, kind: object = None, error: BaseException | None = None, trace: object = None) -> None:
+        try:
+            if self.session_id is not None:
                 await (self._submit_close() if self._submit else call_store(self.store, self._close))
-            except BaseException:  # asyncio's own cancellation passes through shields
-                self._submit = None
-                threading.Thread(target=self._close).start()
-                raise
+        except BaseException:  # asyncio's own cancellation passes through shields
+            self._submit = None
+            threading.Thread(target=self._close).start()
+            raise
+        finally:
+            self._announce()
+            self.events.finish(error)
 
     async def acquire(self) -> None:
         """Wait for the lease."""
@@ -206,6 +215,7 @@ class Journal:
         self.run_id = run_id
         self.records = []
         self._entries = []
+        self.events.turn_to(self.session_id, run_id, self._entries, holds=True)
 
     async def begin_run(self, begin: Begin, run_id: str, before: Boundary) -> list[Doubt]:
         """Add a run's first record, and return the calls in doubt that it inherits."""
@@ -223,13 +233,15 @@ class Journal:
         self.records = log.records[:]
         self._resumed = resumed
         self._entries = log.entries[:]
+        self.events.turn_to(self.session_id, log.run_id, self._entries, holds=resumed)
 
     def add(self, entry: Entry) -> None:
         if self.records and self.records[-1].kind == End.kind:
             return  # from a task that outlived its pattern
         entry.at = round(time.time(), 4)
-        if self._resumed and not isinstance(entry, Amendment):
-            entry.resumed, self._resumed = True, False
+        if self._resumed and (not isinstance(entry, Amendment) or entry.is_by_run):
+            entry.resumed = True
+            self._resumed = False
         position = self.last.position + 1 if self.last else 0
         self.last = Record(position, self.turn, self.run_id, entry.kind, encode(entry))
         entry.position = position
@@ -240,7 +252,8 @@ class Journal:
     async def flush(self) -> None:
         """Callers return in the order of their records, which is the order in which a replay serves them."""
         if self.session_id is None or not getattr(self.store, "blocking", True):
-            return self._store()
+            self._store()
+            return self._announce()
         self._in_order = self._in_order or anyio.Lock(fast_acquire=True)
         with anyio.CancelScope(shield=True):
             async with self._in_order:
@@ -248,6 +261,11 @@ class Journal:
                     await self._through_writer("append", self._unstored[:])
                 elif self._unstored:
                     await call_store(self.store, self._store)
+        self._announce()
+
+    def _announce(self) -> None:
+        unstored = 0 if self.session_id is None else len(self._unstored)
+        self.events.announce(len(self._entries) - unstored)
 
     def _store(self) -> None:
         with self._lock:
@@ -312,6 +330,7 @@ class Journal:
         """Store the run so far: in a new session of this id, if it has none."""
         if self.session_id is None:
             self.session_id = session_id
+            self.events.name_session(session_id)
             await self.acquire()
         await self.flush()
 

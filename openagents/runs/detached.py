@@ -13,7 +13,7 @@ import sniffio
 from openagents.concurrency.threads import Signal
 from openagents.errors import RunClosed, RuntimeClosed, public_text
 from openagents.events import Event
-from openagents.journal.following import Feed
+from openagents.journal.feed import Feed
 from openagents.journal.reader import parse
 from openagents.journal.records import Begin
 from openagents.protocols import Job

@@ -61,13 +61,13 @@ class Executor:
                 await self._bus.catch_up()
 
     async def _execute(self, job: Job, on_recovery: OnRecovery | None) -> RunResult[Any]:
-        journal = Journal(self._host.store, job.session_id, waits=not on_recovery)
+        journal = Journal(self._host.store, job.session_id, self._bus, waits=not on_recovery)
         # The control outlasts the lease, so that a run that is ending here is not taken for another process's.
         with Control(journal, self.controls) if job.session_id is not None else nullcontext() as control:
             async with journal:
                 if on_recovery:
                     await _take_over(journal, job, on_recovery)
-                run = await open_run(journal, job, self._host, self._agents, self._bus, self._closer)
+                run = await open_run(journal, job, self._host, self._agents, self._closer)
                 if isinstance(run, RunResult):
                     if job.on_open:
                         await job.on_open(run.run_id)

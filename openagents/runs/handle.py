@@ -4,21 +4,22 @@ import json
 import math
 import os
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, Generic, TypeVar
 
 from openagents.concurrency.threads import call_store
 from openagents.engine.control import Control
-from openagents.engine.failures import as_error
-from openagents.errors import ConfigError, OpenAgentsError, RuntimeClosed, SessionError
+from openagents.errors import ConfigError, OpenAgentsError, OutputError, RuntimeClosed, SessionError
 from openagents.events import Event
 from openagents.journal.acts import closed_error
-from openagents.journal.following import Follower, Tail, no_such_run
+from openagents.journal.failures import as_error
+from openagents.journal.following import Follower
 from openagents.journal.reader import RunLog
 from openagents.journal.records import End, Steer, Stop
 from openagents.journal.store import SessionStore
+from openagents.journal.tail import Tail, no_such_run
 from openagents.outputs import stored_output
 from openagents.records import RunResult
 from openagents.runs.detached import Detached
@@ -36,6 +37,7 @@ class Reach:
     controls: Mapping[str, Control]
     sessions: Sessions
     screen: Callable[[str, str, str], Awaitable[str]]  # of a session, a run and a message that steers it
+    next_sequence: Callable[[], int]
 
 
 class Run(Generic[T]):
@@ -66,8 +68,9 @@ class Run(Generic[T]):
 
     def _tail(self, *, skips_past: bool = True) -> Tail:
         feed = self._reach.feeds.get(self.session_id)
-        own = feed if feed and feed.nonce == self._nonce else None
-        return Tail(self._store, self.session_id, self.run_id, own, skips_past=skips_past, nonce=self._nonce)
+        if feed is None or feed.nonce != self._nonce:
+            feed = self._own
+        return Tail(self._store, self.session_id, self.run_id, feed, skips_past=skips_past, nonce=self._nonce)
 
     async def _log(self) -> RunLog:
         records = await call_store(self._store, partial(self._store.read, self.session_id, run_id=self.run_id))
@@ -82,8 +85,15 @@ class Run(Generic[T]):
         They end when the run ends, pauses, or is held by no process; `result` then says which.
         Leaving early does not cancel the run.
         """
-        with Follower(self.tail(), after) as follower:
+        tail = self.tail()
+        is_own = tail.feed is self._own
+        with Follower(tail, after, self._reach.next_sequence, self._output_of, has_feeds_type=is_own) as follower:
             yield follower
+
+    def _output_of(self, end: End) -> Any:
+        with suppress(OutputError):  # which `result` raises
+            return stored_output(end, self._output_type)
+        return end.output
 
     async def result(self) -> RunResult[T]:
         """Wait until the run completes or pauses. Raises its error, or `RunClosed` if it was stopped."""

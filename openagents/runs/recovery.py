@@ -2,9 +2,9 @@
 
 import logging
 
-from openagents.engine.failures import as_stop
 from openagents.engine.unfinished import unfinished_run
 from openagents.errors import LimitExceeded, SessionError
+from openagents.journal.failures import as_stop
 from openagents.journal.reader import RunLog
 from openagents.journal.records import FORMAT, Closing, Finish, Recovery, Stop
 from openagents.journal.writer import Journal

@@ -13,8 +13,8 @@ from openagents.engine.replay import Replay
 from openagents.engine.run import AgentRun
 from openagents.engine.watching import Watch
 from openagents.errors import Refused
-from openagents.journal.reader import RunLog, parent_keys
-from openagents.journal.records import Ask, Effect, Inject, Sent, Spent, Start, Stop, SubAgent, Trim
+from openagents.journal.reader import RunLog
+from openagents.journal.records import Ask, Effect, Inject, Sent, Spent, Start, Stop, SubAgent, Trim, parent_keys
 
 __all__ = ["Retrace", "Watch"]
 

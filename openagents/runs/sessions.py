@@ -10,6 +10,7 @@ from datetime import timedelta
 from functools import partial
 from typing import Any, TypeVar
 
+from openagents.concurrency.bus import EventBus
 from openagents.concurrency.queueing import Admission
 from openagents.concurrency.threads import call_store
 from openagents.config.build import BuiltAgent
@@ -83,6 +84,7 @@ class Sessions:
         admission: Admission,
         agents: Mapping[str, BuiltAgent],
         plugins: Sequence[Any],
+        bus: EventBus,
         closer: Closer,
         submit: Callable[[Job], Awaitable[object]],
     ) -> None:
@@ -91,6 +93,7 @@ class Sessions:
         self._admission = admission
         self._agents = agents
         self.plugins = plugins
+        self._bus = bus
         self._closer = closer
         self._submit = submit
 
@@ -99,7 +102,8 @@ class Sessions:
         """It waits its turn like a run."""
         queue_size = next(iter(self._agents.values())).config.runtime.session_queue_size
         await self.check_owner(session_id)
-        async with self._admission.admit(_checked(session_id), queue_size), Journal(self._store, session_id) as journal:
+        journal = Journal(self._store, _checked(session_id), self._bus)
+        async with self._admission.admit(session_id, queue_size), journal:
             if not await journal.belongs_to(self.owner, self.is_user):
                 raise NoSuchSession(session_id)
             yield journal
@@ -264,15 +268,15 @@ class Sessions:
         if self.is_user:
             await self.reading(session_id, read)
 
-    async def settle(
-        self, session_id: str, outcomes: Mapping[str, Mapping[str, Any]], by: str
-    ) -> tuple[list[Settlement], dict[str, str]]:
-        """The new settlements, and the session's metadata."""
+    async def settle(self, session_id: str, outcomes: Mapping[str, Mapping[str, Any]], by: str) -> None:
         if self.is_user:
             await self.check_owner(session_id)
             raise NotAllowed("Only an operator may settle a call in doubt.")
         async with self._held(session_id) as journal:
-            return await amending.settle(journal, outcomes, by), (await journal.boundary()).metadata or {}
+            settlements = await amending.settle(journal, outcomes, by)
+            metadata = (await journal.boundary()).metadata or {}
+            for settlement in settlements:
+                journal.events.announce_amendment(settlement, session_id, metadata)
 
     async def set_metadata(self, session_id: str, values: Mapping[str, str | None]) -> None:
         if self.is_user:

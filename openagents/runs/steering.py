@@ -14,8 +14,8 @@ from openagents.engine.setting_up import outer_hooks, prepared_in, set_up
 from openagents.engine.unfinished import replay_to_end
 from openagents.errors import ConfigError, SessionError
 from openagents.host import Host
-from openagents.journal.following import no_such_run
 from openagents.journal.reader import RunLog
+from openagents.journal.tail import no_such_run
 from openagents.journal.writer import Journal
 from openagents.protocols import Job
 

@@ -140,6 +140,8 @@ class Translation(ABC):
                 self.show(ToolCall(data["tool"], data["params"], call_id))
             case "tool.progress" if call_id in self.shown and call_id not in self.ended:
                 self.notice("progress", {"toolCallId": call_id, "progress": data["progress"]})
+            case "tool.failed" if data.get("interrupted"):
+                pass  # a resume may yet give the call a result
             case "tool.completed" | "tool.failed" if call_id not in self.ended:
                 self.show(self.calls.get(call_id) or ToolCall(data["tool"], {}, call_id))
                 self.ended.add(call_id)

@@ -29,7 +29,7 @@ def without_drafts(runtime: Runtime) -> Iterator[None]:
 
 def shown_event(event: Event, is_for_user: bool) -> Event:
     hidden = {"messages"}  # a prompt repeats the whole history, with the instructions and the memories' notes
-    if not event.name.startswith("tool."):
+    if not event.name.startswith("tool.") or event.data.get("interrupted"):
         hidden.add("error")  # only a tool's errors are written to be passed on
     if is_for_user and event.name == "model.completed":
         hidden |= {"text", "tool_calls"}  # the reply may be to a side question. What is for the user comes as deltas

@@ -10,7 +10,6 @@ import anyio
 from anyio.to_thread import run_sync
 
 from openagents import Agent, Job, OpenAgentsError, ReplayError, Runtime, SessionInfo
-from openagents.concurrency.bus import EventBus
 from openagents.engine import memory, shaping
 from openagents.engine.loop import live
 from openagents.engine.nested import ENGINE
@@ -150,11 +149,11 @@ async def _rehearse(runtime: Runtime, info: SessionInfo, delegators: set[str]) -
         job = Job(session_id=info.session_id, decisions=decisions)
         if log.begin.with_llm:  # whoever resumes it gives the real one, and its prices
             job.llm, job.limits = STAND_IN, {"max_cost": None}
-        opened = await open_run(journal, job, runtime._host, runtime._agents, EventBus(1), runtime._closer)
+        opened = await open_run(journal, job, runtime._host, runtime._agents, runtime._closer)
         assert isinstance(opened, AgentRun)
         _check_handoffs(opened, log)
         replay = Rehearsal(opened.replay, delegators)
-        run = AgentRun(opened.agent, opened.setup, opened.job, opened.begin, replay, opened.bus, ENGINE)
+        run = AgentRun(opened.agent, opened.setup, opened.job, opened.begin, replay, ENGINE)
         run.trim, run.opening_trim = opened.trim, opened.opening_trim
         if opened.job.llm is STAND_IN:
             replay.warnings.append("It began with an llm that prepare does not give, so whoever resumes it must.")

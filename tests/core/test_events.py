@@ -34,7 +34,7 @@ async def test_events_come_in_order_and_by_glob():
         result = await agent.run_detailed("/tool calc 1+1", session_id="s")
     assert " ".join(event.name for event in everything) == (
         "run.started memory.injected model.started model.retry model.fallback model.completed tool.started "
-        "tool.completed model.started model.fallback model.completed model.delta run.completed "
+        "tool.completed model.started model.fallback model.delta model.completed run.completed "
         "shutdown.started shutdown.completed"
     )
     assert tools == ["tool.started", "tool.completed"]

@@ -188,11 +188,11 @@ async def test_a_stream_delivers_the_journaled_events_as_they_happen(runtime, se
                     gate.touch()
     assert [event.name for event in events] == [
         "run.started", "model.completed", "approval.requested", "run.paused",
-        "run.started", "approval.decided", "tool.started", "tool.completed", "model.completed", "model.delta",
+        "run.started", "approval.decided", "tool.started", "tool.completed", "model.delta", "model.completed",
         "run.completed",
     ]  # fmt: skip
     assert {(event.session_id, event.run_id) for event in events} == {(session, stream.result.run_id)}
-    assert events[-2].data["text"] == events[-1].data["output"] == events[-4].data["result"] == "charged"
+    assert events[-3].data["text"] == events[-1].data["output"] == events[-4].data["result"] == "charged"
 
     names = []
     with pytest.raises(ProviderError):

@@ -7,7 +7,7 @@ import anyio
 import pytest
 
 from openagents import RunClosed, Runtime, SessionError
-from openagents.builtins.runners.temporal.journal import RunJournal
+from openagents.builtins.runners import temporal as temporal_runner
 from openagents.errors import NotAllowed
 from tests.fleet.plugins import ask, eventually, notes, temporal_config
 from tests.fleet.servers import Workers
@@ -115,14 +115,14 @@ async def test_a_run_replaces_another(runtime, session):
 
 
 async def test_a_caller_is_not_given_the_answer_of_whoever_took_its_ids(runtime, pool, session, monkeypatch):
-    async def finish_late(journal, outcome):
+    async def finish_late(*arguments):
         monkeypatch.undo()
         async with Runtime.from_config(pool.path) as other:
             await other.delete_session(session)
             await other.run("theirs", session_id=session, run_id="r")
-        return await journal.finish(outcome)
+        return await temporal_runner.read_result(*arguments)
 
-    monkeypatch.setattr(RunJournal, "finish", finish_late)
+    monkeypatch.setattr(temporal_runner, "read_result", finish_late)
     with pytest.raises(SessionError, match="deleted"):
         await runtime.run("mine", session_id=session, run_id="r")
 

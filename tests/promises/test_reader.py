@@ -9,9 +9,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from openagents import Agent, Final, OpenAgentsError, ProviderError, Reply, Usage, tool
-from openagents.journal import narrator
-from openagents.journal.reader import RunLog
+from openagents.journal import RunLog
 from openagents.testing import call, scripted
+from tests.runs.parts import heard
 
 JOURNALED = ("run.", "model.completed", "model.delta", "approval.", "tool.started", "tool.completed", "tool.failed")
 TOOLS = ["add", "broken", "pay", "helper", "missing", "locate", "transfer_to_second", "transfer_to_third"]
@@ -60,25 +60,12 @@ def build(rounds, helper_tool, typed, pattern):
 
 
 def story(events):
-    """In order within each span. A sub-agent's pauses and resumes have no records."""
-    spans = {}
-    for event in events:
-        is_inner_pause = event.parent_span_id and (event.name == "run.paused" or event.data.get("resumed"))
-        if event.name.startswith(JOURNALED) and not is_inner_pause:
-            data = {key: value for key, value in event.data.items() if key != "duration_ms"}
-            spans.setdefault((event.span_id, event.parent_span_id, event.agent_id), []).append((event.name, data))
-    return spans
+    return [(x.name, x.span_id, x.parent_span_id, x.agent_id, x.data) for x in events if x.name.startswith(JOURNALED)]
 
 
 def listed(messages):
     """A message's sequences may be tuples or lists."""
     return [replace(each, tool_calls=[*each.tool_calls], attachments=[*each.attachments]) for each in messages]
-
-
-def outline(events):
-    """What the outermost agent and its model said, in order."""
-    names = ("run.", "model.completed", "model.delta")
-    return [event.name for event in events if event.agent_id not in ("helper", "aide") and event.name.startswith(names)]
 
 
 @pytest.mark.parametrize("backend", ["asyncio", "trio"])
@@ -99,9 +86,8 @@ def test_the_reader_gives_the_messages_usage_and_events_of_the_live_run(backend,
                     async for event in stream:
                         live.append(event)
             log = RunLog(await agent.runtime.records("s"))
-            read = [event for _, event in narrator.events(log, "s")]
+            read = await heard(await agent.attach("s", output_type=int if typed else None))
             assert story(read) == story(live)
-            assert outline(read) == outline(live)
             assert log.usage() == live[-1].data["usage"]
             if (result := stream.result) and result.status == "completed":
                 break
@@ -110,10 +96,5 @@ def test_the_reader_gives_the_messages_usage_and_events_of_the_live_run(backend,
             options = {"decisions": data.draw(st.fixed_dictionaries(choices))}
         assert log.as_turn().output == result.output
         assert listed(log.as_turn().messages) == listed(result.messages)
-        whole = list(narrator.events(log, "s"))
-        for length in range(1, len(log.records)):
-            part = list(narrator.events(RunLog(log.records[:length]), "s"))
-            part = part[:-1] if part[-1][1].name == "run.paused" else part
-            assert part == whole[: len(part)]
 
     anyio.run(check, backend=backend)

@@ -131,7 +131,7 @@ async def test_live_events_keep_their_places_for_a_slow_follower(store):
             gate.open.set()
             await run.result()
             names = [event.name async for event in events if event.name in ("model.started", "model.completed")]
-        assert names == ["model.completed", *["model.started", "model.completed"] * 2]
+        assert names == ["model.started", "model.completed"] * 3
 
 
 async def test_bad_cursors_and_ids_are_named(store):

@@ -12,9 +12,10 @@ from typing import TYPE_CHECKING, Annotated, Any
 import anyio
 from pydantic import Field, PositiveInt
 
-from openagents import ConfigError, Host, Job, OutputError, RunResult, Runtime, runner
+from openagents import ConfigError, Host, Job, OutputError, RunResult, Runtime, StoreError, runner
 from openagents.builtins.runners.temporal import wire
-from openagents.builtins.runners.temporal.journal import RunJournal
+from openagents.builtins.runners.temporal.journal import forget, read_result
+from openagents.journal import EventRelay
 from openagents.toolkit import require_extra
 
 if TYPE_CHECKING:
@@ -84,20 +85,39 @@ class TemporalRunner:
         if job.input_text is not None and job.run_id is None:
             sent.run_id = name
         request = wire.pack_job(sent, output.declared if output else None)
-        journal = RunJournal(self.host.store, sent, is_temporary=job.session_id is None)
-        async with journal.following():
-            outcome = wire.unpack(await self._submit(journal, name, request, job.detached))
-        result = await journal.finish(outcome)
+        session_id = sent.session_id or ""
+        is_temporary = job.session_id is None
+        relay = EventRelay(self.host.store, sent, output.parse if output else None, is_sessionless=is_temporary)
+        async with relay.following():
+            outcome = wire.unpack(await self._submit(session_id, is_temporary, name, request, job.detached))
+            relay.end_at(outcome.get("position"))
+
+        if "error" in outcome:
+            error = wire.as_error(outcome["error"])
+            relay.fail(error)
+            if is_temporary:
+                await self._forget(session_id, outcome)
+            raise error
+
+        result = await read_result(relay, outcome, session_id)
+        if is_temporary and result.status == "completed":
+            await self._forget(session_id, outcome)
+            result.session_id = None
         if output and result.status == "completed":
             try:
                 result.output = output.parse(result.messages[-1].text)
             except ValueError as fault:
                 raise OutputError(f"The output of run {result.run_id!r} is not of this type: {fault}") from fault
-        journal.announce(result)
+        relay.result(result)
         return result
 
-    async def _submit(self, journal: RunJournal, name: str, request: bytes, is_detached: bool) -> bytes:
-        ids = journal.session_id, journal.is_temporary, name
+    async def _forget(self, session_id: str, outcome: dict[str, Any]) -> None:
+        if outcome["attempt"] == 1:  # or an earlier one may yet wake up, and need the journal
+            with suppress(StoreError):  # its workflow tries again before it ends
+                await anyio.to_thread.run_sync(forget, self.host.store, session_id)
+
+    async def _submit(self, session_id: str, is_temporary: bool, name: str, request: bytes, is_detached: bool) -> bytes:
+        ids = session_id, is_temporary, name
         try:
             outcome: bytes = await self.host.in_background(lambda: self._client().submit(*ids, request))
         except anyio.get_cancelled_exc_class():

@@ -97,6 +97,7 @@ class Activities:
             log.exception("A run failed")
             return {"error": wire.from_error(OpenAgentsError(f"The worker raised {public_text(error)}. See its log."))}
         outcome: dict[str, Any] = {"run_id": result.run_id, "nonce": parse(result.records[0], Begin).nonce}
+        outcome["position"] = result.records[-1].position
         if result.status == "paused":
             calls = [call.id for call in result.calls]
             outcome["paused"] = {"calls": calls, "usage": result.usage, "messages": result.messages}
