@@ -5,7 +5,7 @@ from openagents.actions import Continue, Final
 from openagents.agent import Agent
 from openagents.config import load_config
 from openagents.config.toolsets import toolset
-from openagents.context import Context, Send, ToolResult
+from openagents.context import Context, ToolResult
 from openagents.errors import (
     ApprovalRequired,
     ConfigError,
@@ -36,6 +36,7 @@ from openagents.records import Record, RunResult, SessionInfo
 from openagents.registry import adapter, hook, memory, pattern, provider, runner, session_store, subscriber, tool
 from openagents.runs.handle import Run
 from openagents.runtime import Runtime
+from openagents.send import NamedTurn, RequestParts, Send
 
 __all__ = [
     # running
@@ -77,6 +78,8 @@ __all__ = [
     "Provider",
     "Hook",
     "Send",
+    "RequestParts",
+    "NamedTurn",
     "Subscriber",
     "SessionStore",
     "Runner",

@@ -4,9 +4,8 @@ from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping, Se
 from contextvars import ContextVar
 from typing import Any, Generic, NamedTuple, Protocol, TypeVar, cast, overload
 
-from openagents.config.models import LLMConfig
-from openagents.errors import ConfigError, Outcome, ProviderError
-from openagents.messages import Message, Reply, Request, StandingCalls, ToolCall, ToolSpec, Turn
+from openagents.errors import ConfigError, Outcome
+from openagents.messages import Message, Reply, StandingCalls, ToolCall, ToolSpec, Turn
 from openagents.records import Record
 from openagents.signatures import Injected
 
@@ -29,39 +28,6 @@ class ToolResult(dict[str, Any]):
     call_id: str
     shown: str | None  # what the model reads, if that is not `result`
     outcome: Outcome
-
-
-class Send(Protocol):
-    """What an `around_model` hook is given: the way to the hooks inside it, and then to the model."""
-
-    async def __call__(self, request: Request, *, llm: Any = None, stream: bool = True) -> Reply:
-        """Get a reply, or raise `ProviderError`.
-
-        Args:
-            llm: Another model, in any form that the config's `llm` has, or one of `fallbacks`.
-            stream: False keeps the reply from listeners until the hook has returned it.
-        """
-
-    @property
-    def llm(self) -> LLMConfig:
-        """The model that is asked by default. Its keys are attributes."""
-
-    @property
-    def fallbacks(self) -> Sequence[LLMConfig]:
-        """The models that are left to try after it."""
-
-    @property
-    def was_heard(self) -> bool:
-        """Whether a request has failed after a listener had part of it. Any further one raises that failure."""
-
-    def is_empty(self, reply: Reply) -> bool:
-        """Whether the reply lacks an answer that is due. Silence is fair once something has been said or done."""
-
-    async def announce_retry(self, error: ProviderError, attempt: int, delay_s: float) -> None:
-        """Emit `model.retry`."""
-
-    async def announce_fallback(self, llm: Any, error: ProviderError) -> None:
-        """Emit `model.fallback`, for the model that is asked next."""
 
 
 class TurnSource(Protocol):

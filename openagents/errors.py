@@ -60,7 +60,19 @@ class Refused(OpenAgentsError):
 
 
 class ProviderError(OpenAgentsError):
-    """A model could not be asked. These attributes decide on a retry, a repair or a fallback."""
+    """A model could not be asked. These attributes decide on a retry, a repair or a fallback.
+
+    Attributes:
+        context_overflow: The request was refused for its size.
+        token_limit: The limit that the server stated: its window, or with `per_minute` a rate limit.
+        refused: What in the request the server would not take, the likeliest first: "attachments",
+            "too many attachments", "reasoning", a fix of form, or "content" if it may be anything.
+    """
+
+    # An error that an earlier release stored has none of these.
+    token_limit: int | None = None
+    per_minute = False
+    refused: Sequence[str] = ()
 
     def __init__(
         self,
@@ -70,12 +82,24 @@ class ProviderError(OpenAgentsError):
         retryable: bool = False,
         retry_after: float | None = None,
         context_overflow: bool = False,
+        token_limit: int | None = None,
+        per_minute: bool = False,
+        refused: Sequence[str] = (),
     ) -> None:
         super().__init__(message)
         self.status = status
         self.retryable = retryable
         self.retry_after = retry_after
         self.context_overflow = context_overflow
+        self.token_limit = token_limit
+        self.per_minute = per_minute
+        self.refused = (refused,) if isinstance(refused, str) else tuple(refused)
+
+    @property
+    def is_refusal(self) -> bool:
+        """Whether the fault may lie in what the request holds."""
+        is_bad_request = self.status in (400, 413, 415, 422) and not self.retryable
+        return is_bad_request or self.context_overflow or bool(self.refused)
 
 
 class OutputError(OpenAgentsError):

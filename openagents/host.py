@@ -1,6 +1,5 @@
 """What a runtime lends to the plugins that it builds."""
 
-from collections import OrderedDict
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
@@ -33,7 +32,6 @@ class Host(Injected):
         self.private_paths: set[Path] = {*config._private_files}
         self.protected_paths: set[Path] = set()
         self._background = Background()
-        self._standbys: OrderedDict[object, Any] = OrderedDict()  # see engine/standby.py
         self._stand_in: Callable[[Any], Any] = lambda agent: agent  # for an `Agent` that a pattern runs
 
     def import_object(self, path: str) -> Any:

@@ -123,6 +123,12 @@ class Usage:
     def __post_init__(self) -> None:
         self.total_tokens = self.total_tokens or self.input_tokens + self.output_tokens
 
+    @property
+    def generated_tokens(self) -> int:
+        """All that the model wrote. Gemini and xAI count its reasoning in the total alone."""
+        uncounted = self.total_tokens - self.input_tokens - self.output_tokens
+        return self.output_tokens + (uncounted if uncounted == self.reasoning_tokens else 0)
+
     def add(self, other: "Usage") -> None:
         self.input_tokens += other.input_tokens
         self.output_tokens += other.output_tokens
@@ -149,6 +155,7 @@ class Reply:
     """A model's reply. `output` is `text` as the ask's output type, if it had one and this is an answer.
 
     A provider may name the `model` and `vendor` that it asked. They decide the cost, even through a wrapper.
+    `fixes` names the changes of form, such as joined roles, that a builtin provider made to get it.
     """
 
     text: str = ""
@@ -161,6 +168,7 @@ class Reply:
     output: Any = None
     model: str = field(default="", repr=False)
     vendor: str = field(default="", repr=False)
+    fixes: Sequence[str] = field(default=(), repr=False)
 
     @property
     def complete(self) -> bool:
@@ -186,7 +194,7 @@ class Request:
 
     `on_delta` is set when someone is listening: call it with "text", "reasoning" or "tool_call" and
     each piece as it arrives. `options` holds one ask's `tool_choice`, `headers`, `query`, `body`,
-    `temperature` and `max_tokens`.
+    `temperature` and `max_tokens`. For a builtin provider it may hold the `fixes` of an earlier reply.
     """
 
     messages: list[Message]

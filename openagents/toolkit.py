@@ -15,6 +15,7 @@ from openagents.errors import suggest as did_you_mean
 from openagents.protocols import only_delegates
 from openagents.registry import RegistryEntry
 from openagents.statuses import SAFE_METHODS, is_turned_away
+from openagents.tokens import estimate_tokens
 
 __all__ = [
     # errors
@@ -29,6 +30,8 @@ __all__ = [
     "only_delegates",
     "SAFE_METHODS",
     "is_turned_away",
+    # requests
+    "estimate_tokens",
     # processes
     "reset_after_fork",
     # stored runs

@@ -61,6 +61,7 @@ INDEX: dict[str, dict[str, str]] = {
         "fallback": "hooks.fallback",
         "retry": "hooks.retry",
         "show_errors": "hooks.show_errors",
+        "window": "hooks.window",
     },
     "subscriber": {
         "audit_log": "subscribers.audit_log",

@@ -28,6 +28,8 @@ def config_schema() -> Schema:
     definitions["ToolConfig"]["properties"]["approval"] = {"type": ["boolean", "string", "null"]}
     switch = definitions["ToolConfig"]["properties"]["enabled"]
     switch["anyOf"] += [PATH | {"pattern": ":"}, FUNCTION]
+    compaction = definitions["Limits"]["properties"]["compaction"]
+    compaction["anyOf"] += [PATH | {"pattern": ":"}, FUNCTION]
     for kind in [kind for kind in registry.METHODS if kind not in ("provider", "adapter")]:
         definitions[kind] = _reference(kind, definitions[REFERENCE_MODELS.get(kind, "Reference")], definitions)
     definitions["llm"] = _llm(definitions["LLMConfig"], definitions)

@@ -37,7 +37,7 @@ HOOK_ARGUMENTS = {
     "on_tool_error": ("error", "exception", "call", "context"),
     "on_output": ("output", "context"),
 }
-STANDING_HOOKS = ("fallback", "retry")  # every agent has an `around_model` of each name
+STANDING_HOOKS = ("fallback", "window", "retry")  # every agent has these `around_model` hooks, in this order
 
 
 class Plugin(NamedTuple):
@@ -47,7 +47,7 @@ class Plugin(NamedTuple):
 
 
 class HookMethod(NamedTuple):
-    """`wanted` names its parameters."""
+    """`wanted` names its parameters, and the conversation keeps its memo under `memo_name`."""
 
     name: str
     method: Callable[..., Any]
@@ -55,6 +55,7 @@ class HookMethod(NamedTuple):
     recipe: Recipe
     runs_first: bool
     is_builtin: bool
+    memo_name: str
 
     def is_same(self, other: "HookMethod") -> bool:
         """Two agents may each build the same hook."""
@@ -74,7 +75,9 @@ class Model:
     """`origin` is "model@server", with no server for a provider that names none."""
 
     def __init__(self, provider: Plugin, config: LLMConfig) -> None:
-        self.provider, self.complete, self.config = provider.name, provider.methods["complete"], config
+        self.provider = provider.name
+        self.complete = provider.methods["complete"]
+        self.config = config
         self.instance = provider.instance
         self.origin = str(getattr(provider.instance, "origin", "") or f"{provider.name}:{config.model}@")
         self.vendor = str(getattr(provider.instance, "vendor_name", ""))
@@ -84,7 +87,7 @@ class Model:
         is_needed = self.config.model and not (self.config.prices and self.config.context_window)
         return listing(self.config.model, self.vendor) if is_needed else None
 
-    @property
+    @cached_property
     def window(self) -> int | None:
         """In tokens, as it is configured or listed."""
         return self.config.context_window or (self.listing.context_window if self.listing else None)
@@ -104,7 +107,7 @@ class BuiltAgent:
     handoffs: dict[str, "BuiltAgent"] = field(default_factory=dict)  # by the name of the tool that transfers
     sub_agents: list["BuiltAgent"] = field(default_factory=list)  # the `Agent` objects among its tools
     delegating: set[str] = field(default_factory=set)  # the names of the tools that do nothing but run a sub-agent
-    standing_hooks: dict[str, HookMethod] = field(default_factory=dict)  # by name; they are not in `hooks`
+    standing_hooks: dict[str, HookMethod] = field(default_factory=dict)  # by name, in order; not in `hooks`
     replaces_standing_hook: bool = False
 
 
@@ -164,6 +167,9 @@ class Builder:
                 self._tool(agent, tool)
         hooks = [self._hook(agent, reference._recipe) for reference in config.hooks]
         hooks += self._unlisted_hooks(agent)
+        agent.standing_hooks = {
+            name: agent.standing_hooks[name] for name in STANDING_HOOKS if name in agent.standing_hooks
+        }
         agent.replaces_standing_hook = not all(hook.is_builtin for hook in agent.standing_hooks.values())
         self._tools_of(agent, [*(memory for memory, _ in memories), agent.pattern, *hooks])
         for methods in agent.hooks.values():
@@ -191,6 +197,9 @@ class Builder:
                 f'{suggest(name, HOOK_ARGUMENTS)} If it is a helper, start its name with "_".',
             )
         runs_first = getattr(hook.instance, "runs_first", False) is True
+        is_builtin = recipe.entry.is_builtin
+        replaces_builtin = hook.name in STANDING_HOOKS and not is_builtin
+        memo_name = f"{hook.name} (replaced)" if replaces_builtin else hook.name  # neither could read the other's
         for point, method in hook.methods.items():
             names = [*inspect.signature(method).parameters]
             offered = HOOK_ARGUMENTS[point]
@@ -198,7 +207,7 @@ class Builder:
                 self.report(recipe, f'{point} has no argument "{name}". Use: {", ".join(offered)}.')
             if point == "around_model" and not inspect.iscoroutinefunction(method):
                 self.report(recipe, f'around_model of "{hook.name}" must be an async def, so that it can await send.')
-            built = HookMethod(hook.name, method, names, recipe, runs_first, recipe.entry.is_builtin)
+            built = HookMethod(hook.name, method, names, recipe, runs_first, is_builtin, memo_name)
             if point == "around_model" and hook.name in STANDING_HOOKS:
                 agent.standing_hooks[hook.name] = built
             else:

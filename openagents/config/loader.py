@@ -12,6 +12,7 @@ from pydantic import BaseModel, ValidationError
 
 from openagents import adapters, registry
 from openagents.config.arguments import typed
+from openagents.config.compaction import checked_compaction
 from openagents.config.forms import SHARED_KEYS, spell_out, spell_out_llm
 from openagents.config.models import AgentConfig, Limits, LLMConfig, Recipe, Reference, Resolvable, RuntimeConfig
 from openagents.config.prices import NEEDS_PRICES, listing
@@ -203,6 +204,8 @@ class Loader:
         self._unique([tool.id for tool in agent.tools], (*at, "tools"))
         if not isinstance(agent.instructions, str):
             agent.instructions = self._function(agent.instructions, "context", (*at, "instructions"))
+        with self.checking((*at, "runtime", "compaction")):
+            agent.runtime.compaction = checked_compaction(agent.runtime.compaction, self.folder)
         if agent.llm and agent.llm.inherits:
             for key in agent.llm.model_dump(exclude_defaults=True).keys() - {"provider"}:
                 self.report((*at, "llm", key), '"inherit" takes the whole of another llm. Remove this key.')

@@ -46,9 +46,11 @@ def _or_path(value: object, handler: ValidatorFunctionWrapHandler) -> object:
 if TYPE_CHECKING:
     Text = Any
     Switch = Any
+    Compaction = Any
 else:
     Text = Annotated[str, WrapValidator(_or_function)]
     Switch = Annotated[bool, WrapValidator(_or_path)]
+    Compaction = Annotated[Literal["clear", "summarize", "off"], WrapValidator(_or_path)]
 
 
 class Section(BaseModel):
@@ -158,7 +160,7 @@ class Limits(Section):
     max_cost: Price | None = None
     session_queue_size: Count = 1000
     event_queue_size: Positive = 2000
-    compaction: Literal["clear", "summarize", "off"] = "clear"
+    compaction: Compaction = "clear"
     max_repeats: Positive | None = None
     atomic: bool = False
 

@@ -82,6 +82,7 @@ class _Builder:
         self.by_key: dict[str, Span] = {}
         self.gated: dict[str, tuple[Span, float]] = {}
         self.placed: list[tuple[str, Span]] = []
+        self.trims: dict[str, dict[str, Any]] = {}  # by the key of an agent, the latest that is shown
         self.partial = ""
         self.log = log
         for earlier, entry in pairwise(entries):
@@ -185,8 +186,11 @@ class _Builder:
                 self.placed.append((entry.ask_key, Span("model", name, start, now, "discarded", usage=entry.usage)))
             case kinds.Decision():
                 _describe_decision(*self.gated[entry.call_id], entry)
-            case kinds.Trim():
-                self.placed.append((f"{entry.owner}/trim", _trim_span(entry, now)))
+            case kinds.Memo(hook="window"):
+                trim = {name: part for name, part in entry.value.items() if name != "guesses"}
+                if trim != self.trims.get(entry.owner, {}):
+                    self.placed.append((f"{entry.owner}/trim", _trim_span(entry, now)))
+                self.trims[entry.owner] = trim
             case kinds.Steer():
                 self.placed.append(("", Span("steer", "", now, now, "completed", "", entry.text, {"Text": entry.text})))
             case kinds.Recovery():
@@ -250,18 +254,19 @@ def _describe_settlement(span: Span, settlement: kinds.Settlement) -> None:
         span.note, span.details["Settled"] = f"settled as done{by}", settlement.answer["result"]
 
 
-def _trim_span(trim: kinds.Trim, now: float) -> Span:
+def _trim_span(memo: kinds.Memo, now: float) -> Span:
     """How the model is shown the conversation from here on. A summary's text is left out: no hook has seen it."""
-    cuts = [*trim.cuts.values()]
-    repairs = sorted({repair for each in trim.repairs.values() for repair in each})
+    cuts = memo.value.get("cuts")
+    written = memo.value.get("summary")
+    repairs = sorted({repair for each in memo.value.get("repairs", {}).values() for repair in each})
     changes = [
-        trim.first_turn and f"{count(trim.first_turn, 'earlier turn')} left out",
-        trim.turns and f"{count(len(trim.turns), 'earlier turn')} shortened",
+        memo.first_turn and f"{count(memo.first_turn, 'earlier turn')} left out",
+        memo.turns and f"{count(len(memo.turns), 'earlier turn')} shortened",
         cuts and f"{count(len(cuts), 'part')} cut or left out",
-        trim.summary and f"a summary of {count(len(trim.summary), 'character')}",
+        written and f"a summary of {count(len(written), 'character')}",
     ]
     kind = "repair" if repairs and not any(changes) else "compaction"
-    uncut = "the model's limit was learned" if trim.windows else "nothing is left out"
+    uncut = "the model's limit was learned" if "windows" in memo.value else "nothing is left out"
     summary = ", ".join(str(change) for change in (*changes, *repairs) if change) or uncut
     return Span(kind, "", now, now, "completed", summary=summary, details={"Changes": summary})
 

@@ -8,7 +8,7 @@ from typing import Any
 
 from openagents.context import Context, as_messages, redirected
 from openagents.engine.control import take_steering
-from openagents.engine.models import Exchange, Outgoing, Receipt
+from openagents.engine.models import ModelExchange, Outgoing, Receipt
 from openagents.engine.run import AgentRun
 from openagents.engine.scope import Scope
 from openagents.engine.sending import Fold, Sender
@@ -132,7 +132,7 @@ class Question:
         if is_spoken and "after_model" not in run.hooks:
             live = ("reasoning", "tool_call") if self.output else ("text", "reasoning", "tool_call")
 
-        exchange = Exchange(run, key, live)
+        exchange = ModelExchange(run, key, live)
         try:
             reply, outgoing, receipt = await self._usable_reply(exchange)
             calls = reply.tool_calls if reply.complete else ()
@@ -160,7 +160,7 @@ class Question:
         _note_briefing(record, outgoing.instructions, tools, run.briefings)
         return record
 
-    async def _usable_reply(self, exchange: Exchange) -> tuple[Reply, Outgoing, Receipt | None]:
+    async def _usable_reply(self, exchange: ModelExchange) -> tuple[Reply, Outgoing, Receipt | None]:
         """Ask until the reply is of the output type, and is no call written as text."""
         run = self.run
         models = exchange.build(self.arguments["llm"]) if "llm" in self.arguments else run.setup.models

@@ -12,7 +12,7 @@ from openagents.engine.nested import ENGINE
 from openagents.engine.replay import Replay
 from openagents.engine.run import AgentRun
 from openagents.engine.screening import Screen
-from openagents.engine.setting_up import prepared_in, set_up, with_trim
+from openagents.engine.setting_up import prepared_in, set_up, with_memos
 from openagents.engine.state import State
 from openagents.engine.unfinished import opening_state, replay_to_end, unfinished_run
 from openagents.errors import SessionPaused
@@ -57,7 +57,7 @@ async def new_run(journal: Journal, asked: Job, host: Host, addressed: BuiltAgen
         result_chars=setup.limits.max_tool_result_chars,
         sessionless=job.session_id is None,
         addressed="" if agent is addressed else addressed.config.id,
-        limits=dict(asked.limits or {}) or None,
+        limits=shaping.stored_limits(asked.limits),
         tools=job.tools or (),
         with_deps=job.deps is not None,
         with_llm=job.llm is not None,
@@ -90,7 +90,7 @@ async def new_run(journal: Journal, asked: Job, host: Host, addressed: BuiltAgen
     )
     for each in spent:
         run.spend(each.usage)
-    return await with_trim(run)
+    return await with_memos(run)
 
 
 async def _find_place(journal: Journal, job: Job, addressed: BuiltAgent, closer: Closer) -> Place:

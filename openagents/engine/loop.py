@@ -66,7 +66,7 @@ async def live(run: AgentRun) -> Any:
     except BaseException as error:
         if is_outermost and not replay.new_decisions:  # a resume whose decisions were not taken changes nothing
             replay.void_failure(error)
-            stop = as_stop(error, run.input_fault, run.is_shutting_down())
+            stop = as_stop(error, run.is_shutting_down())
             stop.to_close = stop.cancelled and run.is_being_stopped
             journal.add(stop)
         if isinstance(error, OpenAgentsError):

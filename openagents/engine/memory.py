@@ -1,29 +1,22 @@
-"""Calls an agent's memories, journals the view that they chose, and gives it as messages."""
+"""Calls an agent's memories, and journals the view that they chose."""
 
 import logging
 import time
-from collections import Counter, deque
 from collections.abc import Mapping, Sequence
 from copy import deepcopy
-from dataclasses import replace
-from itertools import groupby
-from typing import Any, NamedTuple
-from zlib import crc32
+from typing import Any
 
 from openagents.concurrency.threads import blame
 from openagents.context import History, as_messages
+from openagents.engine.conversation import history_in, input_note, whole_turns
+from openagents.engine.history import is_as_read, read_history, unread_turns
 from openagents.engine.replay import since
 from openagents.engine.run import AgentRun, failure
 from openagents.engine.scope import Scope
 from openagents.errors import ConfigError, LimitExceeded, OpenAgentsError, PluginError, StoreError
-from openagents.journal.records import LABELS, Inject, Result, sentence_on
-from openagents.journal.values import as_text, through_json
-from openagents.messages import Message, ToolCall, Turn
-
-WITH_INPUT = ("recalled", "with_input")
-END_OF_NOTES = "\n[End of notes]\n\n"
-EMPTY: tuple[Any, ...] = (None, "", [], {})
-ASIDE = "aside"
+from openagents.journal.records import LABELS, Inject
+from openagents.journal.values import through_json
+from openagents.messages import Message, Turn
 
 
 async def inject(run: AgentRun) -> None:
@@ -32,11 +25,11 @@ async def inject(run: AgentRun) -> None:
 
     async def choose() -> Inject:
         await _each(run, "inject", effect.key)
-        view, history = context.memory_view, _history(context.memory_view)
+        view, history = context.memory_view, history_in(context.memory_view)
         view.update({key: through_json(note) for key, note in view.items() if key != "history" or history is None})
         if history is None:
-            return Inject(view=view, note=_input_note(run))
-        return Inject(view={**view, "history": None}, history=_as_parts(run, history), note=_input_note(run))
+            return Inject(view=view, note=input_note(run))
+        return Inject(view={**view, "history": None}, history=_as_parts(run, history), note=input_note(run))
 
     is_recorded = effect.outcome is not None
     record = await run.scope.perform(effect, Inject, choose, reenter=True)
@@ -58,7 +51,7 @@ class ViewWatch:
 
     @staticmethod
     def _marks(view: Mapping[str, Any]) -> dict[str, object]:
-        history = _history(view)
+        history = history_in(view)
         marks: dict[str, object] = {key: repr(note) for key, note in view.items() if note is not history}
         if history is not None:
             marks["history"] = id(history) if isinstance(history, History) else [*map(id, history)]
@@ -70,7 +63,7 @@ class ViewWatch:
             return None
         change: dict[str, Any] = {"removed": [key for key in self._before if key not in after], "set": {}}
         for key in (key for key, mark in after.items() if self._before.get(key) != mark):
-            if key == "history" and (history := _history(view)) is not None:
+            if key == "history" and (history := history_in(view)) is not None:
                 change["history"] = through_json(_as_parts(self._run, history))
             else:
                 change["set"][key] = through_json(view[key])
@@ -84,144 +77,6 @@ async def apply_view(run: AgentRun, change: dict[str, Any]) -> None:
         view.pop(key, None)
     if "history" in change:
         view["history"] = [x for part in change["history"] for x in await _resolved(run, *part)]
-
-
-class Shown(NamedTuple):
-    """A turn on its way to the model. `name` is the same in every request, and `note` goes with its input."""
-
-    name: str
-    messages: list[Message]
-    note: str = ""
-    stored: Turn | None = None
-    number: int = 0
-
-    @property
-    def is_closed(self) -> bool:
-        return self.stored is not None and self.stored.status == "closed"
-
-
-def conversation(run: AgentRun, extra: list[Message]) -> list[Shown]:
-    """The turns that the memories chose, the caller's own history, and last the run's own messages."""
-    context, turns = run.context, []
-    if items := [*(_history(context.memory_view) or ()), *(x for x in run.begin.history if x.role != "system")]:
-        stored = {
-            id(turn): number for turns in (run.journal.loaded, run.trimmed_turns) for number, turn in turns.items()
-        }
-        turns = _named(items, "", stored, run.journal.notes)
-    own = Shown(f"/{len(context.history)}", as_messages([*context.messages, *extra]), _input_note(run))
-    return [*turns, own]
-
-
-def aside(given: list[Message], extra: list[Message]) -> list[Shown]:
-    """The turns of an ask that brings its own messages. Cuts to them leave the conversation alone."""
-    start = _start_of_question(given)
-    *earlier, last = _named(given[: start + 1], ASIDE, {}, {}) or [Shown(f"{ASIDE}/", [])]
-    # It has a name of its own, since it may be gone from a longer list, but not from this.
-    return [*earlier, Shown(f"{last.name}-last", [*last.messages, *given[start + 1 :], *extra])]
-
-
-def _start_of_question(messages: list[Message]) -> int:
-    """The user message that is most of the list, as a document is. Failing that, the first of the last ones."""
-    sizes = {index: len(message.text) for index, message in enumerate(messages) if message.role == "user"}
-    total = sum(len(message.text) for message in messages)
-    start = max(sizes, default=0)
-    while start - 1 in sizes:
-        start -= 1
-    return next((index for index, size in sizes.items() if index < start and 2 * size > total), start)
-
-
-def _named(items: Sequence[Any], space: str, stored: dict[int, int], notes: dict[int, str]) -> list[Shown]:
-    """A stored turn goes by its number, and any other by how it starts."""
-    turns, seen = [], Counter[int]()
-    for item, messages in _whole_turns(items):
-        if (number := stored.get(id(item))) is not None:
-            turns.append(Shown(f"/{number}", messages, notes.get(number, ""), item, number))
-        elif messages:
-            seen[start := crc32(messages[0].text[:1000].encode(errors="replace"))] += 1
-            turns.append(Shown(f"{space}/{start:x}-{seen[start]}", messages))
-    return turns
-
-
-def as_sent(turns: list[Shown]) -> list[Message]:
-    messages = []
-    for turn in turns:
-        messages += (
-            [with_note(turn.messages[0], turn.note), *turn.messages[1:]]
-            if turn.note and turn.messages
-            else turn.messages
-        )
-    return messages
-
-
-def with_note(message: Message, note: str) -> Message:
-    return replace(message, text=f"{note}{END_OF_NOTES}{message.text}") if note else message
-
-
-def notes(run: AgentRun) -> list[str]:
-    """What joins the system message."""
-    view = run.context.memory_view
-    keys = [key for key in view if key not in WITH_INPUT and (key != "history" or _history(view) is None)]
-    return [message.text for message in run.begin.history if message.role == "system"] + _labelled(view, keys)
-
-
-def _input_note(run: AgentRun) -> str:
-    """What changes every turn would spoil the server's cache in the system message."""
-    notes = _labelled(run.context.memory_view, WITH_INPUT)
-    standing = sentence_on("These calls already happened, or may have, and stand", run.begin.standing)
-    undone = sentence_on("These calls were undone, and no longer have any effect", run.begin.undone)
-    if standing or undone:
-        notes.append(f"[The conversation was rewound.{standing}{undone}".removesuffix(".") + "]")
-    doubts = run.replay.doubts
-    for call_id, doubt in doubts.by_id.items():
-        if doubt.answer and (not run.key or call_id in doubts.of_this_run):
-            answer = doubts.screened.get(call_id, doubt.answer)
-            notes.append(_settled_note(doubt.call, answer, run.setup.limits.max_tool_result_chars))
-    return "\n\n".join(notes)
-
-
-def _settled_note(call: ToolCall, answer: dict[str, Any], max_chars: int) -> str:
-    outcome = Result(call=call, result=answer.get("result"), error=answer.get("error")).message(max_chars)
-    verdict = "It did not take effect" if outcome.is_error else "It did take effect, with this result"
-    named = f"{call.tool}({as_text(call.params):.300})"
-    return f"[The call {named}, whose outcome was unknown, has been checked. {verdict}: {outcome.text}]"
-
-
-def _labelled(view: Mapping[str, Any], keys: Sequence[str]) -> list[str]:
-    return [f"[Note from memory: {key}]\n{as_text(view[key])}" for key in keys if view.get(key) not in EMPTY]
-
-
-def _history(view: Mapping[str, Any]) -> Sequence[Any] | None:
-    history = view.get("history")
-    return history if isinstance(history, (list, tuple, deque, History)) else None
-
-
-def _whole_turns(items: Sequence[Any]) -> list[tuple[Any, list[Message]]]:
-    """Turns, `{"input", "output"}` mappings and loose messages, as each turn's first item and its messages."""
-    turns: list[tuple[Any, list[Message]]] = []
-    for item in items:
-        if isinstance(item, Turn):
-            turns.append((item, item.messages[:]))
-        elif isinstance(item, Mapping) and "input" in item:
-            answer = [] if item.get("output") is None else [Message("assistant", as_text(item["output"]))]
-            turns.append((item, [Message("user", as_text(item["input"])), *answer]))
-        elif (message := as_messages([item])[0]).role == "user" or not turns:
-            turns.append((item, [message]))
-        else:
-            turns[-1][1].append(message)
-    return turns
-
-
-async def _kept_turns(run: AgentRun) -> list[Turn]:
-    """The whole history as the latest compaction left it. What that dropped or cut is not read."""
-    history, trim = run.context.history, run.opening_trim
-    if trim is None or run.setup.limits.compaction == "off":
-        return await history.read()
-    turns = run.trimmed_turns = {kept.number: kept.turn for kept in trim.turns}
-    for is_cut, group in groupby(range(trim.first_turn, len(history)), turns.__contains__):
-        if not is_cut and (numbers := [*group]):
-            turns.update(zip(numbers, await history.read(numbers[0], numbers[-1] + 1), strict=True))
-    run.journal.notes |= {kept.number: kept.note for kept in trim.turns}
-    return [turns[number] for number in range(trim.first_turn, len(history))]
 
 
 async def _each(run: AgentRun, method: str, key: str, **fields: Any) -> None:
@@ -255,16 +110,16 @@ async def _accept(run: AgentRun, returned: object) -> None:
     elif isinstance(returned, str | list):
         raise TypeError("what it returned would be lost. Put it in context.memory_view")
     if view.get("history") is run.context.history:
-        view["history"] = await _kept_turns(run)
+        view["history"] = await read_history(run)
     try:
-        _whole_turns(_history(view) or ())
+        whole_turns(history_in(view) or ())
     except ConfigError as error:
         raise TypeError(f'memory_view["history"]: {error}') from None
 
 
 def _as_parts(run: AgentRun, history: Sequence[Any]) -> list[list[Any]]:
-    if run.trimmed_turns and [*map(id, history)] == [id(x) for _, x in sorted(run.trimmed_turns.items())]:
-        return [["kept", min(run.trimmed_turns), len(run.context.history)]]
+    if is_as_read(run, history):
+        return [["kept", unread_turns(run), len(run.context.history)]]
     return _by_reference(history, run.journal.loaded)
 
 
@@ -294,7 +149,7 @@ def _by_reference(history: Sequence[Any], loaded: dict[int, Turn]) -> list[list[
 
 async def _resolved(run: AgentRun, form: str, value: Any, stop: int = 0) -> Sequence[Any]:
     if form == "kept":
-        return await _kept_turns(run)
+        return await read_history(run)
     if form in ("turns", "messages"):
         turns = await run.context.history.read(value, stop)
         return turns if form == "turns" else [message for turn in turns for message in turn.messages]

@@ -1,7 +1,7 @@
 """One ask's traffic with the models. Whatever hooks do, each request is checked, paid for and journaled here."""
 
 import time
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, fields
 from operator import attrgetter
 from traceback import format_exception
@@ -11,8 +11,8 @@ from openagents.concurrency.threads import call
 from openagents.config.build import Model
 from openagents.config.models import Prices
 from openagents.config.prices import listing
+from openagents.engine.estimates import estimate, sampled
 from openagents.engine.replay import since
-from openagents.engine.reshaping import reshaped
 from openagents.engine.run import AgentRun, failure
 from openagents.engine.shaping import models_for, release, unpriced
 from openagents.engine.speech import Speech
@@ -33,16 +33,12 @@ class Outgoing:
         given: The request before `before_model` saw it, and `request` after.
         instructions: Those that the ask's record keeps.
         folded: The names of the tools that hooks left in it, if others are offered in their place.
-        preface: What the window added to its system message.
-        repairs: The changes of form that its server needs.
     """
 
     given: Request
     request: Request
     instructions: str
     folded: list[str] | None
-    preface: str
-    repairs: Collection[str]
 
 
 @dataclass(slots=True)
@@ -55,10 +51,12 @@ class Receipt:
     is_journaled: bool = False
 
 
-class Exchange:
+class ModelExchange:
     """Each reply that `send` gives is then either accepted or discarded, so that what it cost is journaled.
 
-    `first` is the model that the ask was meant for.
+    Attributes:
+        first: The model that the ask was meant for.
+        wants_estimates: Whether a hook has asked for one, so that each request is worth sizing.
     """
 
     def __init__(self, run: AgentRun, key: str, live: tuple[str, ...]) -> None:
@@ -66,6 +64,7 @@ class Exchange:
         self.key = key
         self.speech = Speech(run, key, live)
         self.first = run.setup.models[0]
+        self.wants_estimates = False
         self._latest = self.first
         self._started: tuple[Event | None, float] | None = None  # retries and fallbacks share one `model.started`
         self._receipts: list[Receipt] = []
@@ -100,7 +99,7 @@ class Exchange:
             raise stop
         run.check_budgets()
 
-        ready = reshaped(outgoing.request, outgoing.repairs) if outgoing.repairs else outgoing.request
+        ready = outgoing.request
         options = ready.options if model is self.first else _options_for(model, ready.options, self.first)
         request = Request(ready.messages, ready.tools, ready.output_schema, options)
         self._latest = model
@@ -108,18 +107,32 @@ class Exchange:
             announced = self._announce_start(model, request) if run.events.is_observed else None
             self._started = announced, time.perf_counter()
         event, started = self._started
-        if event:
-            reply = await self._observed(model, request, event, stream)
-        else:
-            reply = await _complete(model, request, run.agent.hosts[0].env)
+        self.speech.has_latest = False
+        try:
+            if event:
+                reply = await self._observed(model, request, event, stream)
+            else:
+                reply = await _complete(model, request, run.agent.hosts[0].env)
+        except ProviderError as error:
+            self._note_refusal(error, request)
+            raise
         self._started = None
 
         usage = self._pay(model, reply, outgoing, started)
+        run.sample = sampled(run.sample, model, request, usage, self.wants_estimates)
         cap = options.get("max_tokens", model.config.max_tokens)
         is_capped = reply.tool_calls and usage.output_tokens == cap  # so its last call may be cut
         finish_reason = "length" if is_capped else reply.finish_reason
         text = reply.text or ""
-        return Reply(text, reply.tool_calls, finish_reason, usage, reply.reasoning, reply.origin, reply.native)
+        paid = Reply(text, reply.tool_calls, finish_reason, usage, reply.reasoning, reply.origin, reply.native)
+        paid.fixes = reply.fixes
+        return paid
+
+    def _note_refusal(self, error: ProviderError, request: Request) -> None:
+        if error.per_minute and error.token_limit and estimate(request, self.run.sample) > error.token_limit:
+            error.context_overflow = True  # no wait helps a request that is over a rate limit by itself
+        if error.is_refusal:  # what follows is another request, with a `model.started` of its own
+            self.fail(error)
 
     def _announce_start(self, model: Model, request: Request) -> Event | None:
         shown = request.messages
@@ -154,7 +167,7 @@ class Exchange:
         elif not usage.cost:
             listed = (listing(reply.model, vendor) if reply.model else None) or model.listing
             if listed:
-                usage.cost = listed.cost(usage, generated(usage))
+                usage.cost = listed.cost(usage, usage.generated_tokens)
             is_priced = listed is not None
 
         self.run.spend(usage)
@@ -262,15 +275,9 @@ def _without_key(error: OpenAgentsError, key: str) -> ProviderError:
     return hidden
 
 
-def generated(usage: Usage) -> int:
-    """The tokens that the model wrote. Gemini and xAI count its reasoning in the total alone."""
-    uncounted = usage.total_tokens - usage.input_tokens - usage.output_tokens
-    return usage.output_tokens + (uncounted if uncounted == usage.reasoning_tokens else 0)
-
-
 def _cost(usage: Usage, prices: Prices) -> float:
-    fresh = usage.total_tokens - generated(usage) - usage.cached_tokens - usage.cache_write_tokens
+    fresh = usage.total_tokens - usage.generated_tokens - usage.cached_tokens - usage.cache_write_tokens
     read = prices.input if prices.cached_input is None else prices.cached_input
     write = prices.input if prices.cache_write is None else prices.cache_write
     cached = usage.cached_tokens * read + usage.cache_write_tokens * write
-    return (fresh * prices.input + cached + generated(usage) * prices.output) / 1e6
+    return (fresh * prices.input + cached + usage.generated_tokens * prices.output) / 1e6

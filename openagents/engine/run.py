@@ -14,13 +14,14 @@ from openagents.config.models import Limits
 from openagents.context import Context, Engine, History
 from openagents.engine import shaping
 from openagents.engine.hooks import ActiveHooks
+from openagents.engine.memos import Memos
 from openagents.engine.replay import Replay
 from openagents.engine.scope import Scope
 from openagents.errors import ConfigError, LimitExceeded, public_text, sole
 from openagents.events import EventData
-from openagents.journal.records import Ask, Begin, Effect, Steer, Trim
+from openagents.journal.records import Ask, Begin, Effect, Steer
 from openagents.journal.values import digest, through_json
-from openagents.messages import Message, ToolCall, Turn, Usage, well_formed
+from openagents.messages import Message, ToolCall, Usage, well_formed
 from openagents.outputs import output_type
 from openagents.protocols import Job, Tool
 from openagents.records import RunResult
@@ -62,7 +63,6 @@ class AgentRun:
         next_agent: The one that a transfer has chosen, until the run is handed to it.
         open_calls: The model's calls that are in the messages, and that the pattern has not yet passed on.
         stray_calls: The model's calls of tools that were not on offer.
-        trim: How its conversation is cut for the model; `opening_trim` is how the earlier turns left it.
         briefings: The ids of the instructions and tools that the journal spells out already.
         sample: The server's count of the latest request.
     """
@@ -105,11 +105,10 @@ class AgentRun:
         self.schemas: dict[str, Any] = {}
         self.last_ask: Ask | None = None
         self.steps = self.asks = 0
-        self.opening_trim: Trim | None = None
-        self.trim, self.sample = replay.log.fitting(key) if replay.log else (None, None)
-        self.sample = self.sample or (None if effect else begin.sample)
-        self.trimmed_turns: dict[int, Turn] = {}
-        self.input_fault = ""
+        self.memos = Memos(journal, key, replay.log)
+        self.sample = replay.log.sample(key) if replay.log else None
+        if not (self.sample or effect):
+            self.sample = begin.sample
         self.briefings: set[str] = parent[0].briefings if parent else {*begin.briefings}
         if replay.log and not parent:
             self.briefings.update(*(ask.spelled_out for ask in replay.log.of(Ask)))
@@ -141,6 +140,7 @@ class AgentRun:
         self.hooks: ActiveHooks = ActiveHooks(
             self.agent, self.setup.outer_hooks, parents, self.replay, self.call_in_time
         )
+        self.hooks.runs_inside_asks |= callable(self.setup.limits.compaction)
 
     async def finish_setup(self) -> None:
         """The tools and instructions, which are asked for anew in each attempt."""
@@ -215,7 +215,7 @@ class AgentRun:
     def release_history(self) -> None:
         """A run and its context refer to each other, so the turns would wait for a full garbage collection."""
         self.journal.loaded.clear()
-        self.trimmed_turns.clear()
+        self.journal.shortened.clear()
         self.context._shared["memory_view"].value = {}
 
     def exceeded(self, limit: str) -> LimitExceeded:

@@ -11,7 +11,7 @@ from openagents.engine.decisions import new_decisions
 from openagents.engine.handoff import reachable
 from openagents.engine.nested import ENGINE
 from openagents.engine.run import AgentRun
-from openagents.engine.setting_up import prepared_in, set_up, with_trim
+from openagents.engine.setting_up import prepared_in, set_up, with_memos
 from openagents.engine.unfinished import last_run, replay_of
 from openagents.errors import ConfigError, NoSuchSession, ReplayError, SessionError
 from openagents.host import Host
@@ -62,7 +62,7 @@ async def open_run(
     journal.continue_turn(log, resumed=True)
     replay = await replay_of(journal, log)
     replay.take_decisions(decisions)
-    return await with_trim(AgentRun(agent, setup, job, begin, replay, ENGINE))
+    return await with_memos(AgentRun(agent, setup, job, begin, replay, ENGINE))
 
 
 def begin_resuming(run: AgentRun, log: RunLog) -> None:

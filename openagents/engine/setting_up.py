@@ -4,12 +4,10 @@ from dataclasses import replace
 
 from openagents.config.build import BuiltAgent, Hooks, handed_to
 from openagents.engine import hooks, shaping
-from openagents.engine.fitting import drop_old_guesses
 from openagents.engine.run import AgentRun, Setup
 from openagents.errors import ConfigError
 from openagents.host import Host
-from openagents.journal.reader import parse
-from openagents.journal.records import Boundary, Trim
+from openagents.journal.records import Boundary
 from openagents.protocols import Job
 
 
@@ -45,12 +43,7 @@ def outer_hooks(addressed: BuiltAgent, before: Boundary) -> Hooks:
     return outer
 
 
-async def with_trim(run: AgentRun) -> AgentRun:
-    """A run starts from the session's latest compaction, unless it has made one of its own."""
-    if run.begin.trim_turn is not None:
-        records = await run.journal.read(run.begin.trim_turn, kind=Trim.kind)
-        run.opening_trim = next((trim for x in reversed(records) if not (trim := parse(x, Trim)).owner), None)
-        run.trim = run.trim or run.opening_trim
-        if not run.is_resumed:
-            drop_old_guesses(run)
+async def with_memos(run: AgentRun) -> AgentRun:
+    if run.begin.memo_turns:
+        await run.memos.open(run.begin, has_window=bool(run.setup.models[0].window))
     return run

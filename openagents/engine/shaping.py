@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, NoReturn
 
 import anyio
 from pydantic import ValidationError
@@ -11,6 +11,7 @@ from pydantic import ValidationError
 from openagents.concurrency.threads import blame, call
 from openagents.config.arguments import validator
 from openagents.config.build import Builder, BuiltAgent, Model
+from openagents.config.compaction import checked_compaction
 from openagents.config.loader import Loader
 from openagents.config.models import Limits
 from openagents.config.prices import NEEDS_PRICES
@@ -24,6 +25,7 @@ from openagents.signatures import explain
 
 MAX_METADATA_KEYS, MAX_METADATA_CHARS = 32, 1024
 SHARED_LIMITS = ("session_queue_size", "event_queue_size")
+NOT_STORED = "(a function)"
 
 
 def checked_metadata(metadata: object) -> dict[str, str]:
@@ -88,10 +90,33 @@ async def release(models: list[Model]) -> None:
 
 
 def limits_for(agent: BuiltAgent, overrides: Mapping[str, Any]) -> Limits:
+    if overrides.get("compaction") == NOT_STORED:
+        overrides = {**overrides, "compaction": _missing_compaction}
     try:
-        return Limits.model_validate({**dict(agent.config.runtime), **overrides})
+        limits = Limits.model_validate({**dict(agent.config.runtime), **overrides})
     except ValidationError as error:
         raise ConfigError(f"limits: {explain(error, Limits.model_fields)}") from None
+    try:
+        limits.compaction = checked_compaction(limits.compaction, agent.hosts[0].folder)
+    except ConfigError as error:
+        raise ConfigError(f"limits: compaction: {error}") from None
+    return limits
+
+
+def stored_limits(overrides: Mapping[str, Any] | None) -> dict[str, Any] | None:
+    """A journal holds no function, and never causes an import."""
+    if not overrides:
+        return None
+    if overrides.get("compaction", "off") in ("clear", "summarize", "off"):
+        return dict(overrides)
+    return {**overrides, "compaction": NOT_STORED}
+
+
+def _missing_compaction(messages: object, room: int) -> NoReturn:
+    raise ConfigError(
+        "This run began with a compaction function in its limits, which is never stored. "
+        'Resume it with limits={"compaction": ...}, or set that in prepare.'
+    )
 
 
 def check_limits(overrides: Mapping[str, Any]) -> None:

@@ -29,11 +29,13 @@ class Speech:
     Attributes:
         said: The pieces of text that listeners have.
         failure: That of a request which they had partly heard. No request may follow it.
+        has_latest: Whether they have text of the latest reply, which cannot be taken back.
     """
 
     def __init__(self, run: AgentRun, key: str, live: tuple[str, ...]) -> None:
         self.said: list[str] = []
         self.failure: ProviderError | None = None
+        self.has_latest = False
         self._run = run
         self._key = key
         self._live = live
@@ -63,6 +65,7 @@ class Speech:
         self._speaker = None
         if isinstance(outcome, Reply):
             self._whole = outcome.text
+            self.has_latest = bool(self.said) and not self._run.job.detached
         elif isinstance(outcome, ProviderError) and self._was_heard and not self._run.job.detached:
             self.failure = outcome
 

@@ -59,7 +59,7 @@ def as_failure(error: Exception) -> Failure:
     return failure
 
 
-def as_stop(error: BaseException, input_fault: str = "", is_shutdown: bool = False) -> Stop:
+def as_stop(error: BaseException, is_shutdown: bool = False) -> Stop:
     error = sole(error)
     if not isinstance(error, Exception):
         return Stop(error="cancelled", error_type=type(error).__name__, cancelled=True, shutdown=is_shutdown)
@@ -68,7 +68,7 @@ def as_stop(error: BaseException, input_fault: str = "", is_shutdown: bool = Fal
         failure = Failure(types=failure.types, args=[], fields={}, message=text)
     elif error.summary:
         failure.args, failure.message = [text], f"{type(error).__name__}: {text}"
-    return Stop(error=text, error_type=type(error).__name__, input_fault=input_fault, failure=failure)
+    return Stop(error=text, error_type=type(error).__name__, failure=failure)
 
 
 def as_error(failure: Failure) -> Exception:

@@ -29,6 +29,7 @@ from openagents.journal.records import (
     Finish,
     Handoff,
     Inject,
+    Memo,
     Metadata,
     Part,
     Partial,
@@ -40,7 +41,6 @@ from openagents.journal.records import (
     Start,
     Steer,
     Stop,
-    Trim,
     UndoReport,
     Void,
     parent_keys,
@@ -52,6 +52,7 @@ from openagents.records import Record
 
 E = TypeVar("E", bound=Entry)
 KINDS: dict[str, Any] = {kind.kind: kind for kind in vars(kinds).values() if hasattr(kind, "kind")}
+KINDS[upgrade.TRIM] = Memo
 MAX_TIME = 1e11  # as a Unix time, the year 5138
 UNKNOWN = "This call was interrupted after it started: its outcome is unknown. Check before you repeat it."
 INTERRUPTED = "[This turn was interrupted before it finished.]"
@@ -65,6 +66,7 @@ def parse(record: Record, expected: type[E]) -> E:
         if data.get("format", FORMAT) > FORMAT:
             raise StoreError(f"This session has the newer format {data['format']}. Upgrade openagents to open it.")
         upgrade.rename_fields(data)
+        upgrade.trim_as_memo(record.kind, data)
         entry = decoder(KINDS[record.kind])(data)
         if not (isinstance(entry, expected) and _is_sound(entry)):
             raise ValueError("it is out of place, or holds what no release has written")
@@ -87,6 +89,8 @@ def _is_sound(entry: Entry) -> bool:
     if isinstance(entry, Finish) and (state := entry.state):
         json.dumps({**state.get("set", {})}, allow_nan=False)
         set(state.get("removed", ()))
+    if isinstance(entry, Boundary) and entry.memo_turns:
+        sum(entry.memo_turns.values())
     match entry:
         case Begin():
             return isinstance(entry.result_chars, int) and isinstance(entry.state_turn, int | None)
@@ -94,6 +98,8 @@ def _is_sound(entry: Entry) -> bool:
             return entry.status in ("completed", "closed") and isinstance(entry.state_turn, int | None)
         case Snapshot():
             return bool(json.dumps({**entry.snapshot}, allow_nan=False))
+        case Memo():
+            return isinstance(entry.value, dict)
         case Pending():
             return isinstance(entry.given, dict)
         case Settlement():
@@ -268,11 +274,10 @@ class RunLog:
         """What the run has spent."""
         return Ledger(self.entries).total
 
-    def fitting(self, owner: str) -> tuple[Trim | None, Sample | None]:
-        """The latest of each, for the run or for the sub-agent whose key is `owner`."""
-        trims = [trim for trim in self.of(Trim) if trim.owner == owner]
+    def sample(self, owner: str) -> Sample | None:
+        """The latest one, of the run or of the sub-agent whose key is `owner`."""
         samples = [ask.sample for ask in self.of(Ask) if ask.key.rpartition("/")[0] == owner]
-        return trims[-1] if trims else None, samples[-1] if samples else None
+        return samples[-1] if samples else None
 
     def as_turn(self) -> Turn:
         output, messages = (self.end.output, self.end.messages) if self.end else (None, self.messages_so_far())

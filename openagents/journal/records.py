@@ -36,14 +36,11 @@ class Sample:
     Attributes:
         size: The bytes of the latest request that was sized and counted, and `tokens` its server's count.
         largest: By a digest of the model, the tokens of the largest request that it has answered.
-        suspected: Likewise, for a model whose last answer took a guess: the tokens that seemed too many, or 0.
-            It cuts nothing until the server refuses again.
     """
 
     size: int
     tokens: int
     largest: dict[str, int] = field(default_factory=dict)
-    suspected: dict[str, int] = field(default_factory=dict)
 
 
 @dataclass
@@ -125,7 +122,7 @@ class Entry:
 
 @dataclass(kw_only=True)
 class Boundary(Entry):
-    """Hands on from turn to turn what the session needs. `state_turn` and `trim_turn` say where the latest are.
+    """Hands on from turn to turn what the session needs. `state_turn` and `memo_turns` say where the latest are.
 
     `doubts` is written only where they have changed, and `doubts_turn` is the turn whose last record has them.
     `user_keys` are the keys of `metadata` that a server's `authenticate` gave for the session's user.
@@ -136,7 +133,7 @@ class Boundary(Entry):
 
     format: int
     state_turn: int | None
-    trim_turn: int | None = None
+    memo_turns: dict[str, int] | None = None  # by hook
     sample: Sample | None = None
     metadata: dict[str, str] | None = None
     holder: str = ""
@@ -223,26 +220,28 @@ class End(Boundary):
 
 
 @dataclass(kw_only=True)
-class Trim(Entry):
-    """How the conversation is changed for the model from here on. It replaces the one before.
+class Memo(Entry):
+    """A hook's own state, which replaces its memo before.
 
     Attributes:
         owner: The key of the sub-agent whose conversation it is.
-        cuts: By a message's key or a turn's name, how many characters are left: 0 is a stub, and -1 is gone.
-        first_turn: The stored turns before it are gone, and need not be read; nor need those in `turns`.
-        windows: By model, the token limit that this session has met.
-        repairs: By model, what its server needed changed.
+        first_turn: The hook needs no stored turn before this one, and only the form in `turns` of those there.
     """
 
-    kind = "trim"
+    kind = "memo"
     format: int
+    hook: str
     owner: str = ""
-    cuts: dict[str, int] = field(default_factory=dict)
+    value: dict[str, Any] = field(default_factory=dict)
     first_turn: int = 0
     turns: Sequence[Kept] = ()
-    summary: str = ""
-    windows: dict[str, int] = field(default_factory=dict)
-    repairs: dict[str, list[str]] = field(default_factory=dict)
+
+
+@dataclass(kw_only=True)
+class Oversized(Entry):
+    """The run's input is too large to send. Unless a reply follows, later turns show a note in its place."""
+
+    kind = "oversized"
 
 
 @dataclass(kw_only=True)
@@ -389,7 +388,7 @@ class Recovery(Entry):
 
 @dataclass(kw_only=True)
 class Sent(Entry):
-    """In a run of `evaluate`, a request of the ask `ask_key`, and the `sample` by which it was made to fit."""
+    """In a run of `evaluate`, a request of the ask `ask_key`, and the `sample` by which its tokens were estimated."""
 
     kind = "sent"
     ask_key: str
@@ -814,7 +813,7 @@ class Stop(Entry):
     error: str
     error_type: str
     cancelled: bool = False
-    input_fault: str = ""
+    input_fault: str = ""  # before format 3, which has `Oversized`
     shutdown: bool = False
     to_close: bool = False  # it was cancelled by a stop, so its closing comes next
     failure: Failure | None = None

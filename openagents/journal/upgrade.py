@@ -7,9 +7,12 @@ from typing import Any
 from pydantic_core import to_jsonable_python
 
 from openagents.errors import Outcome
-from openagents.journal.records import Begin, Boundary, Decision, Effect, Result, Rewind, Start, Stop, SubAgent
+from openagents.journal.records import Begin, Boundary, Decision, Effect, Memo, Result, Rewind, Start, Stop, SubAgent
 from openagents.journal.values import HASHED_FIELDS, as_text, plain
 from openagents.messages import ToolCall
+
+TRIM = "trim"  # the kind of record in which formats 1 and 2 kept the window's state
+WINDOW = "window"
 
 
 def rename_fields(stored: dict[str, Any]) -> None:
@@ -62,6 +65,27 @@ def tool_call(**stored: Any) -> ToolCall:
     if isinstance(call.params, dict):
         return call
     return replace(call, params={}, malformed=as_text(call.params))
+
+
+def trim_as_memo(kind: str, stored: dict[str, Any]) -> None:
+    """Change a record's fields so that a `trim` is read as the memo of the hook `window`."""
+    if kind == TRIM:
+        stored["hook"] = WINDOW
+        stored["value"] = {name: stored[name] for name in ("cuts", "summary", "windows", "repairs") if stored.get(name)}
+    elif stored.get("trim_turn") is not None:
+        stored["memo_turns"] = {WINDOW: stored["trim_turn"]}
+
+
+def may_hold_guesses(memo: Memo, begin: Begin, has_window: bool) -> bool:
+    """Format 2 journaled guesses, and did not mark them. So a new run drops its trim wherever that costs nothing."""
+    if memo.format >= 3 or begin.format < 3:
+        return False
+    knows_window = has_window or "windows" in memo.value
+    knew_window = begin.sample is not None  # format 2 took samples only then
+    if "summary" in memo.value and (knows_window or knew_window):
+        return False  # what it covers may be more than one request can summarize
+    is_for_lost_window = "cuts" in memo.value and knew_window and not knows_window
+    return not is_for_lost_window
 
 
 def lists_doubts(boundary: Boundary) -> bool:

@@ -37,11 +37,12 @@ from openagents.journal.records import (
     Entry,
     Handoff,
     Inject,
+    Memo,
     Metadata,
+    Oversized,
     Rewind,
     Snapshot,
     Stop,
-    Trim,
 )
 from openagents.journal.store import SessionStore
 from openagents.journal.summary import Summary
@@ -99,6 +100,7 @@ class Journal:
         self.records: list[Record] = []
         self.last: Record | None = None
         self.loaded: dict[int, Turn] = {}
+        self.shortened: dict[int, Turn] = {}  # what the run was given in place of turns that a compaction cut
         self.notes: dict[int, str] = {}
         self.stored_turns: Callable[[Iterable[int]], list[int]] = list  # of the transcript's, which rewinds shift
         self._entries: list[Entry] = []
@@ -308,17 +310,20 @@ class Journal:
                 case Handoff():
                     end.hand_to(entry)
                     end.agent_id = entry.agent_id
-                case Trim():
-                    end.trim_turn = self.turn
+                case Memo():
+                    end.memo_turns = {**(end.memo_turns or {}), entry.hook: self.turn}
                 case Ask():
                     end.sample = entry.sample
+                    end.input_fault = ""
+                case Oversized() if status == "closed":
+                    end.input_fault = "size"
                 case Inject():
                     end.note = entry.note
                     end.standing = end.undone = ()
                     was_told = bool(messages)
                 case Metadata():
                     end.metadata = entry.metadata or None
-                case Stop() if status == "closed":
+                case Stop() if status == "closed" and entry.input_fault:
                     end.input_fault = entry.input_fault
         left = doubts.left(was_told=was_told)
         if left != [*doubts.opening] or (left and begin.doubts_turn is None):

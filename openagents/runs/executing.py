@@ -105,7 +105,7 @@ class Executor:
             if not (control and control.is_stopping):
                 return run.result("paused", None)
         finally:
-            if run.trim or run.sample:
+            if run.sample:
                 run.release_history()
             if run.setup.given_models:
                 await shaping.release(run.setup.given_models)

@@ -3,7 +3,6 @@
 from collections import Counter
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
-from copy import deepcopy
 from typing import Any, NoReturn
 
 import anyio
@@ -14,7 +13,7 @@ from openagents.engine.run import AgentRun
 from openagents.engine.watching import Watch
 from openagents.errors import Refused
 from openagents.journal.reader import RunLog
-from openagents.journal.records import Ask, Effect, Inject, Sent, Spent, Start, Stop, SubAgent, Trim, parent_keys
+from openagents.journal.records import Ask, Effect, Inject, Memo, Sent, Spent, Start, Stop, SubAgent, parent_keys
 
 __all__ = ["Retrace", "Watch"]
 
@@ -37,7 +36,6 @@ class Retrace(Watch):
         self.scope = anyio.CancelScope()
         self.is_same: bool | None = None
         self._log = log
-        self._trims = [*log.of(Trim)]
         self._entered: dict[str, anyio.CancelScope] = {}
         sent = _requests(log)
         self._known = sent.keys() | log.effects.keys()
@@ -86,10 +84,9 @@ class Retrace(Watch):
         await self._hold()
 
     def before_ask(self, run: AgentRun, key: str) -> None:
-        """A resumed run has its latest trim, and this ask had the one before it."""
+        """A resumed run has its latest memos, and this ask had those before it."""
         first = self.asks[key][0]
-        trims = [trim for trim in self._trims if trim.owner == run.key and trim.position < first.position]
-        run.trim = deepcopy(trims[-1] if trims else run.opening_trim)
+        run.memos.go_back_to([memo for memo in self._log.of(Memo) if memo.position < first.position])
         run.sample = first.sample
 
     async def before_request(self, run: AgentRun, sent: Sent) -> None:

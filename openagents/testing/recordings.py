@@ -141,7 +141,7 @@ def _stand_in(parts: "BuiltAgent", log: RunLog, clock: Clock, today: list[str]) 
         "handoffs": [target.config.id for target in parts.handoffs.values()],
         "pattern": Relay(pattern, lambda context: Noted(context, parts, clock, today)),
         "hooks": [_output_hook(hook.method, clock) for hook in parts.hooks.get("on_output", ())],
-        "runtime": parts.config.runtime.model_dump() | UNLIMITED,
+        "runtime": dict(parts.config.runtime) | UNLIMITED,
     }
 
 

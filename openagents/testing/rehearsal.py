@@ -154,7 +154,7 @@ async def _rehearse(runtime: Runtime, info: SessionInfo, delegators: set[str]) -
         _check_handoffs(opened, log)
         replay = Rehearsal(opened.replay, delegators)
         run = AgentRun(opened.agent, opened.setup, opened.job, opened.begin, replay, ENGINE)
-        run.trim, run.opening_trim = opened.trim, opened.opening_trim
+        run.memos = opened.memos
         if opened.job.llm is STAND_IN:
             replay.warnings.append("It began with an llm that prepare does not give, so whoever resumes it must.")
         try:

@@ -37,7 +37,7 @@ class Summarizer(Listener):
             return await super().complete(request)
         if isinstance(self.trouble, Exception):
             raise self.trouble
-        self.folds.append(request.messages[1].text)
+        self.folds.append("\n".join(message.text for message in request.messages))
         return self.trouble or " ".join(word for word in self.folds[-1].split() if word.startswith("turn-"))
 
     @property
@@ -100,7 +100,7 @@ async def test_a_long_session_and_a_huge_turn_are_folded_in_pieces():
     for number in range(12):
         await before.run(sized(number, 3000 if number == 5 else 200), session_id="s")
     await Agent(llm=llm, session=store, memory=summary(500)).run(sized(12), session_id="s")
-    assert llm.known == [*range(13)] and max(map(len, llm.folds)) < 2200
+    assert llm.known == [*range(13)] and max(map(len, llm.folds)) < 2700
 
 
 @pytest.mark.parametrize("trouble", [ProviderError("down"), Reply("turn-", finish_reason="length"), Reply(" ")])

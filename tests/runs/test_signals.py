@@ -71,7 +71,7 @@ async def test_steering_outlasts_a_compaction():
     async with Agent(llm=llm, tools=[gate, fetch]) as agent:
         run = await agent.start("go")
         assert await during(gate, lambda: run.steer(EUROS))
-        assert "trim" in [record.kind for record in (await run.result()).records]
+        assert "memo" in [record.kind for record in (await run.result()).records]
         assert all(EUROS in texts(request.messages) for request in requests[1:])
 
 

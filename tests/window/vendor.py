@@ -152,7 +152,6 @@ class Vendor:
         latest = " ".join(block.get("text", "") for block in blocks(body["messages"][-1]))[-2000:]
         for asked, text in {
             "replaced by your summary": f"SUMMARY {len(self.accepted)}",
-            "New part:": "SUMMARY",
             "Use at most": '{"steps": ["work", "check"]}',
             "strict reviewer": '{"passed": true, "feedback": ""}',
             "That answer is invalid": '{"value": 7}',
@@ -191,4 +190,12 @@ async def records(agent, session_id="s"):
 
 
 async def trims(agent, session_id="s"):
-    return [json.loads(record.data) for record in await records(agent, session_id) if record.kind == "trim"]
+    """Each change to the window's memo, less its note that the last answer took a guess."""
+    found = [{}]
+    for record in await records(agent, session_id):
+        if record.kind == "memo":
+            memo = json.loads(record.data).get("value", {})
+            memo.pop("guesses", None)
+            if memo != found[-1]:
+                found.append(memo)
+    return found[1:]

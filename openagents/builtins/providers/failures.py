@@ -1,4 +1,4 @@
-"""Turns what a server says of a failure into a `ProviderError` that the engine can act on."""
+"""Turns what a server says of a failure into a `ProviderError` that hooks can act on."""
 
 import json
 import re
@@ -65,7 +65,8 @@ def from_payload(payload: Any, status: int | None = None) -> ProviderError:
         message += f" (context length {window} tokens)"
     if generation:
         message += f" The model wrote: {_as_text(generation)}"
-    return ProviderError(message, retryable=retryable, retry_after=delay, context_overflow=overflow)
+    limit = window if overflow else None
+    return ProviderError(message, retryable=retryable, retry_after=delay, context_overflow=overflow, token_limit=limit)
 
 
 def _as_text(value: Any) -> str:

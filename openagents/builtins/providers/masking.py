@@ -16,7 +16,7 @@ SECRET_NAME = re.compile(r"key|token|auth|secret|sig|password|cookie|code|creden
 MIN_CHARS = 8  # a shorter one, such as "none", may also be an ordinary word
 
 
-class Secrets:
+class RequestSecrets:
     """Those in a request's headers and query, and in `fields` of its body."""
 
     def __init__(self, request: httpx.Request, fields: Mapping[str, Any]) -> None:

@@ -20,9 +20,9 @@ import httpx
 from pydantic_core import to_json
 
 from openagents import ConfigError, ProviderError
-from openagents.builtins.providers.attempt import CONNECT_S, Attempt
+from openagents.builtins.providers.attempt import CONNECT_S, HTTPAttempt
 from openagents.builtins.providers.keys import checked_key, usual_variable, why_no_key
-from openagents.builtins.providers.masking import KEY_HEADERS, Secrets
+from openagents.builtins.providers.masking import KEY_HEADERS, RequestSecrets
 from openagents.builtins.providers.pools import idle_pools
 from openagents.builtins.providers.reading import LLAMA_CPP, Reader
 from openagents.builtins.providers.routes import Route, is_loopback
@@ -136,7 +136,7 @@ class Endpoint:
             stream=httpx.ByteStream(body),
             extensions={"timeout": {"connect": CONNECT_S}},
         )
-        attempt = Attempt(reader, self._silence_s)
+        attempt = HTTPAttempt(reader, self._silence_s)
         try:
             try:
                 if self.transport:
@@ -149,7 +149,7 @@ class Endpoint:
                     raise
                 raise ProviderError(f"the reply is not in this API's form ({error!r}). Check the provider.") from error
         except Exception as error:
-            secrets = Secrets(request, fields or {})
+            secrets = RequestSecrets(request, fields or {})
             if isinstance(error, ProviderError):
                 error.status = attempt.status
                 error.args = (self._explained(error, request, secrets),)
@@ -161,7 +161,7 @@ class Endpoint:
             hidden.summary = f"{self.address}: {public_text(error)}"
             raise hidden from None
 
-    async def _on_own_pool(self, attempt: Attempt, request: httpx.Request) -> None:
+    async def _on_own_pool(self, attempt: HTTPAttempt, request: httpx.Request) -> None:
         idle = await idle_pools()
         try:
             pool = await idle.take(self._route)
@@ -178,7 +178,7 @@ class Endpoint:
                 with anyio.CancelScope(shield=True):
                     await pool.aclose()
 
-    def _explained(self, error: ProviderError, request: httpx.Request, secrets: Secrets) -> str:
+    def _explained(self, error: ProviderError, request: httpx.Request, secrets: RequestSecrets) -> str:
         """The error's message with where it happened and what to do, and without secrets."""
         status = error.status
         message = secrets.masked(str(error), is_about_the_key=status in (401, 403))[:MAX_MESSAGE_CHARS]

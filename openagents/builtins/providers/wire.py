@@ -9,9 +9,11 @@ import httpx
 from pydantic import PositiveInt
 
 from openagents import ConfigError, Host, Message, ProviderError, Reply, Request, ToolSpec
+from openagents.builtins.providers import forms
 from openagents.builtins.providers.history import IMAGES, PDF, PORTABLE_ID, CallIds, can_send, portable_name
 from openagents.builtins.providers.history_cache import HistoryCache
 from openagents.builtins.providers.learned import fingerprint, learned_about, with_facts
+from openagents.builtins.providers.refusals import read_refusal
 from openagents.builtins.providers.replies import ReplyReader, count
 from openagents.builtins.providers.think_tags import ThinkTags, move_to_reasoning
 from openagents.builtins.providers.transport import TIMEOUT_MS, Endpoint, json_bytes
@@ -151,6 +153,22 @@ class WireProvider:
         return self.items(messages, CallIds(self.origin, id_form, used_ids))
 
     async def complete(self, request: Request) -> Reply:
+        """If the server names a fault of form, such as the order of roles, it is asked again with that fixed."""
+        fixes = request.options.get("fixes", ())
+        while True:
+            sent = forms.fixed(request, fixes) if fixes else request
+            try:
+                reply = await self._complete(sent)
+            except ProviderError as error:
+                read_refusal(error, sent)
+                fix = next((name for name in error.refused if forms.would_change(request, fixes, name)), None)
+                if fix is None or error.status == 200:  # listeners may have had part of that reply
+                    raise
+                fixes = [*fixes, fix]
+            else:
+                return forms.restored(reply, request, fixes) if fixes else reply
+
+    async def _complete(self, request: Request) -> Reply:
         last = request.messages[-1] if request.messages else None
         if last is None or last.role in ("assistant", "system"):
             # Servers refuse a request that ends otherwise, or take it as the start of their own answer.

@@ -1,14 +1,12 @@
-"""What a server's words say about a request that it refused. They are hints: only its answer proves a repair."""
+"""Reads what a server says of a request that it refused. Its words are hints: only its answer proves a repair."""
 
 import re
 
-from openagents.errors import ProviderError
-from openagents.journal.values import as_text
-from openagents.messages import Request
+from openagents import ProviderError, Request
+from openagents.journal import as_text
 
-STATUSES = (400, 413, 415, 422)
 MIN_WINDOW = 512
-# The repairs that words may call for, the least harmful first.
+# What words may blame. That whose repair takes least from the model comes first.
 HINTS = {
     "keys": r"propert(y|ies).{0,40}(key|name)|(key|name)s? .{0,30}match",
     "keywords": r"(unknown|unsupported|not (supported|permitted|allowed)).{0,80}(schema|parameters|function_decl)"
@@ -24,7 +22,6 @@ SETTINGS = r"temperature|top_[pk]|tool_choice|max_\w*tokens|api.key|credit|billi
 # A chat template refuses with a 500, a router that has no model for images with a 404, and a moderator with a 403.
 UNDER_ANY_STATUS = r"must alternate|\broles?\b.{0,40}(alternate|not supported)|image input|multi-?modal"
 MODERATED = r"flagged|moderation"
-# No wait helps a request that is larger than a whole minute's allowance.
 TOKEN_RATE = r"(?<!output )tokens per min|\bTPM\b|input_token_count"
 ERROR_CODE = re.compile(r"\(\d+\)")  # as in MiniMax's "context window exceeds limit (2013)"
 WORD = re.compile(r"[\w-]+", re.ASCII)
@@ -39,30 +36,35 @@ WINDOW_FORMS = (
 )
 
 
-def says(error: ProviderError, pattern: str) -> bool:
+def read_refusal(error: ProviderError, request: Request) -> None:
+    """Fill in those of the error's `token_limit`, `per_minute` and `refused` that are not set."""
+    if error.token_limit is None:
+        per_minute = _says(error, TOKEN_RATE)
+        if per_minute or error.context_overflow:
+            error.token_limit = _stated_limit(error, request)
+            error.per_minute = per_minute and error.token_limit is not None
+    if not (error.refused or error.context_overflow):
+        error.refused = tuple(_blamed(error))
+
+
+def _says(error: ProviderError, pattern: str) -> bool:
     return bool(re.search(pattern, str(error), re.IGNORECASE))
 
 
-def is_refusal(error: ProviderError) -> bool:
-    """Whether the fault may lie in what the request holds."""
-    is_named = error.status in (200, 404, 500) and says(error, UNDER_ANY_STATUS)
-    return error.context_overflow or is_named or invites_guesses(error) or _is_bad_request(error)
+def _blamed(error: ProviderError) -> list[str]:
+    is_moderated = error.status == 403 and _says(error, MODERATED)
+    is_named = error.status in (200, 404, 500) and _says(error, UNDER_ANY_STATUS)
+    if not (error.is_refusal or is_moderated or is_named):
+        return []
+    blamed = [name for name, hint in HINTS.items() if _says(error, hint)]
+    if "attachments" in blamed and _says(error, TOO_MANY):
+        blamed.append("too many attachments")
+    if is_moderated or (error.is_refusal and not _says(error, SETTINGS)):
+        blamed.append("content")
+    return blamed
 
 
-def invites_guesses(error: ProviderError) -> bool:
-    """Whether it is worth trying repairs that the words do not name."""
-    return (_is_bad_request(error) and not says(error, SETTINGS)) or (error.status == 403 and says(error, MODERATED))
-
-
-def _is_bad_request(error: ProviderError) -> bool:
-    return error.status in STATUSES and not error.retryable
-
-
-def hinted(error: ProviderError) -> list[str]:
-    return [kind for kind, hint in HINTS.items() if says(error, hint)]
-
-
-def stated_window(error: ProviderError, request: Request) -> int | None:
+def _stated_limit(error: ProviderError, request: Request) -> int | None:
     """The token limit in a server's own words. What it quotes from the request is not one."""
     words = _without_identifiers(str(error))
     if "token" not in words:
@@ -73,12 +75,6 @@ def stated_window(error: ProviderError, request: Request) -> int | None:
             if tokens >= MIN_WINDOW and match[0] not in _words_of(request):
                 return tokens
     return None
-
-
-def is_over_rate(error: ProviderError, request: Request, tokens: float) -> bool:
-    """Whether this request, of about `tokens`, is by itself more than the rate limit that refused it."""
-    limit = stated_window(error, request) if says(error, TOKEN_RATE) else None
-    return limit is not None and tokens > limit
 
 
 def _without_identifiers(text: str) -> str:

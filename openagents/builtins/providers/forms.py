@@ -1,13 +1,22 @@
-"""Rewrites a request for a server that is strict about its form. Nothing that it says is lost."""
+"""Fixes of form, for a server that is strict about roles or schemas. Nothing that a request says is lost.
+
+- "keys": a key of a tool's arguments, such as `page[size]`, is sent under a plain name.
+- "keywords": schemas go without the keywords in `DISPENSABLE`.
+- "roles": neighbours of one role are joined.
+- "system role", "tool roles": those messages become a user's or an assistant's, and are joined too.
+"""
 
 import re
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
+from hashlib import sha256
 from typing import Any
 
-from openagents.journal.values import as_text, digest
-from openagents.messages import Message, Request, ToolSpec
+from openagents import Message, Reply, Request, ToolCall, ToolSpec
+from openagents.journal import as_text
 
+OF_ROLES = frozenset({"roles", "system role", "tool roles"})
+FIXES = OF_ROLES | {"keys", "keywords"}
 PLAIN_KEY = re.compile(r"[a-zA-Z0-9_.-]{1,64}")
 # A schema means much the same without these, and arguments are validated here in any case.
 DISPENSABLE = {
@@ -30,41 +39,73 @@ NAMED_SCHEMAS = ("properties", "$defs", "definitions")
 VALUES = ("const", "default", "enum", "examples")
 
 
-def reshaped(request: Request, repairs: Collection[str]) -> Request:
-    messages, tools = request.messages, request.tools
-    names = plain_names(request) if "keys" in repairs else {}
-    if names or "keywords" in repairs:
-        dropped = DISPENSABLE if "keywords" in repairs else ()
+def fixed(request: Request, fixes: Collection[str]) -> Request:
+    messages = request.messages
+    tools = request.tools
+    names = _plain_names(request) if "keys" in fixes else {}
+    if names or "keywords" in fixes:
+        dropped = DISPENSABLE if "keywords" in fixes else ()
         tools = [ToolSpec(tool.name, tool.description, _schema(tool.parameters, names, dropped)) for tool in tools]
     if names:
-        messages = [
-            replace(message, tool_calls=[replace(x, params=renamed(x.params, names)) for x in message.tool_calls])
-            for message in messages
-        ]
-    if "tool roles" in repairs:
+        messages = [replace(message, tool_calls=_with_keys(message.tool_calls, names)) for message in messages]
+    if "tool roles" in fixes:
         messages = [*map(_as_prose, messages)]
-    if not {"roles", "system role", "tool roles"}.isdisjoint(repairs):
-        messages = _alternating(messages, keep_system="system role" not in repairs)
+    if not OF_ROLES.isdisjoint(fixes):
+        messages = _alternating(messages, keep_system="system role" not in fixes)
     return replace(request, messages=messages, tools=tools)
 
 
-def plain_names(request: Request) -> dict[str, str]:
+def restored(reply: Reply, request: Request, fixes: Sequence[str]) -> Reply:
+    """The reply to `fixed(request, fixes)`, as one to the request itself."""
+    if "keys" in fixes:
+        names = {plain: key for key, plain in _plain_names(request).items()}
+        reply.tool_calls = _with_keys(reply.tool_calls, names)
+    reply.fixes = tuple(dict.fromkeys([*fixes, *reply.fixes]))
+    return reply
+
+
+def would_change(request: Request, fixes: Collection[str], name: str) -> bool:
+    """Whether that is a fix, and does something to the request that these others do not."""
+    if name not in FIXES:
+        return False
+    before = fixed(request, fixes)
+    after = fixed(request, [*fixes, name])
+    return before.messages != after.messages or _schemas(before) != _schemas(after)
+
+
+def _schemas(request: Request) -> list[object]:
+    return [tool.parameters for tool in request.tools]
+
+
+def _plain_names(request: Request) -> dict[str, str]:
     """A name that any server takes, for each key of the tools' arguments that needs one."""
-    keys = {key for tool in request.tools for key in _keys(tool.parameters) if not PLAIN_KEY.fullmatch(key)}
-    return {key: f"{re.sub(r'[^a-zA-Z0-9_.-]', '_', key)[:58]}_{digest(key, 4)}" for key in keys}
+    names = {}
+    for tool in request.tools:
+        for key in _keys(tool.parameters):
+            if not PLAIN_KEY.fullmatch(key):
+                plain = re.sub(r"[^a-zA-Z0-9_.-]", "_", key)[:56]
+                names[key] = f"{plain}_{sha256(key.encode(errors='surrogatepass')).hexdigest()[:6]}"
+    return names
 
 
-def renamed(value: Any, names: dict[str, str]) -> Any:
+def _with_keys(calls: Sequence[ToolCall], names: dict[str, str]) -> list[ToolCall]:
+    return [replace(call, params=_renamed(call.params, names)) for call in calls]
+
+
+def _renamed(value: Any, names: dict[str, str]) -> Any:
     if isinstance(value, dict):
-        return {names.get(key, key): renamed(item, names) for key, item in value.items()}
-    return [renamed(item, names) for item in value] if isinstance(value, list) else value
+        return {names.get(key, key): _renamed(item, names) for key, item in value.items()}
+    return [_renamed(item, names) for item in value] if isinstance(value, list) else value
 
 
 def _keys(schema: Any) -> Iterator[str]:
-    if isinstance(schema, dict) and isinstance(schema.get("properties"), dict):
-        yield from schema["properties"]
-    for part in schema.values() if isinstance(schema, dict) else schema if isinstance(schema, list) else ():
-        yield from _keys(part)
+    if isinstance(schema, dict):
+        if isinstance(schema.get("properties"), dict):
+            yield from schema["properties"]
+        yield from _keys([*schema.values()])
+    elif isinstance(schema, list):
+        for part in schema:
+            yield from _keys(part)
 
 
 def _schema(schema: Any, names: dict[str, str], dropped: Collection[str]) -> Any:

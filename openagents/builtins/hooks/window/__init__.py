@@ -1,0 +1,53 @@
+"""The hook between `fallback` and `retry`. It fits a request to one model, and repairs one that is refused.
+
+- `trim`: what is changed in a conversation, as the hook's memo keeps it.
+- `fitting`: applies the trim, and compacts before the window is full, by `planning` or by `choosing`.
+- `repair`: changes the trim after a refusal. `guesses` holds the changes that must not be journaled.
+"""
+
+from openagents import Context, ProviderError, Reply, Request, Send, hook
+from openagents.builtins.hooks.window.fitting import Fitter
+from openagents.builtins.hooks.window.guesses import Guesses, Standbys
+from openagents.builtins.hooks.window.repair import Repairer
+
+
+@hook(name="window")
+class Window:
+    """Keep requests inside the model's window by `runtime.compaction`, and repair refused ones. Every agent has it."""
+
+    def __init__(self) -> None:
+        self._standbys: Standbys = {}
+
+    async def around_model(self, request: Request, send: Send, context: Context) -> Reply:
+        outcome: Reply | ProviderError | None = None
+        if not (send.memo or send.window):  # nothing is known that the request should fit
+            try:
+                outcome = await send(request)
+            except ProviderError as error:
+                outcome = error
+            else:
+                if outcome.finish_reason != "length" and not outcome.fixes:
+                    return outcome
+
+        fitter = Fitter(request, send, context)
+        repairer = Repairer(fitter, Guesses(fitter, self._standbys))
+        if outcome:
+            await fitter.measure(request)
+        try:
+            return await _until_answered(fitter, repairer, outcome or await fitter.attempt())
+        except ProviderError as error:
+            await repairer.give_up(error)
+            raise
+
+
+async def _until_answered(fitter: Fitter, repairer: Repairer, outcome: Reply | ProviderError) -> Reply:
+    while True:
+        if isinstance(outcome, ProviderError):
+            if not await repairer.repair(outcome):
+                raise outcome
+        else:
+            await repairer.accept(outcome)
+            has_more_room = outcome.finish_reason == "length" and await repairer.repair_cut_reply(outcome)
+            if not has_more_room or fitter.send.was_heard:  # what was heard is not said again, but a resume has room
+                return outcome
+        outcome = await fitter.attempt()

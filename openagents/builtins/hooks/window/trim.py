@@ -1,0 +1,155 @@
+"""What is changed in a conversation before the model gets it. The messages themselves are never changed.
+
+A `Trim` names each message by a key, so it means the same in every later request. Stored memos hold those keys.
+"""
+
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
+from zlib import crc32
+
+from openagents import Message, NamedTurn, ToolSpec
+from openagents.builtins.shortening import NOTE_CHARS, cleared, shortened, without_attachments
+from openagents.toolkit import estimate_tokens
+
+STUB = 0
+GONE = -1
+NO_ATTACHMENTS = "attachments:"
+NO_REASONING = "reasoning:"
+LEFT_OUT = "[Earlier messages of this conversation are left out.]"
+NAMING_CHARS = 60  # every cut leaves these, so that it keeps the message's key
+SIZE_OF_TOKEN = 4
+PARTS = ("cuts", "added", "summary", "windows", "repairs")
+
+
+@dataclass(frozen=True)
+class Trim:
+    """None of its fields is changed in place.
+
+    Attributes:
+        cuts: By a message's key or a turn's name, how many characters are left, or `STUB` or `GONE`.
+        added: The messages that a compaction function wrote, as JSON, by the key of the one that they follow.
+        windows: By model, the token limit that this conversation has met.
+        repairs: By model, its fixes of form, and the keys of the messages that go without attachments or reasoning.
+    """
+
+    cuts: dict[str, int] = field(default_factory=dict)
+    added: dict[str, list[Any]] = field(default_factory=dict)
+    summary: str = ""
+    windows: dict[str, int] = field(default_factory=dict)
+    repairs: dict[str, list[str]] = field(default_factory=dict)
+
+    @classmethod
+    def read(cls, memo: dict[str, Any]) -> "Trim":
+        return cls(**{name: memo[name] for name in PARTS if name in memo})
+
+    def write(self, memo: dict[str, Any]) -> None:
+        for name in PARTS:
+            if part := getattr(self, name):
+                memo[name] = part
+            else:
+                memo.pop(name, None)
+
+
+class KeyedMessage(NamedTuple):
+    """A message of the turn named `turn`. One that a compaction function wrote `follows` a key."""
+
+    key: str
+    turn: str
+    message: Message
+    follows: str | None = None
+
+
+def size_of(messages: Sequence[Message], tools: Sequence[ToolSpec] = ()) -> int:
+    """In quarters of an estimated token. Those are about a character each, so a size says how much text to cut."""
+    return int(estimate_tokens(messages, tools) * SIZE_OF_TOKEN)
+
+
+def start_key(turns: Sequence[NamedTurn]) -> str:
+    """Stands for the place before the first message. Every key of these turns begins with it."""
+    return turns[-1].name.rpartition("/")[0] + "/"
+
+
+def remaining(turns: Sequence[NamedTurn], trim: Trim) -> list[KeyedMessage]:
+    """The messages that are not gone, with those that were added."""
+    found: list[KeyedMessage] = []
+    start = start_key(turns)
+    if start in trim.added and trim.cuts.get(start) != GONE:
+        found += _added_after(start, start, trim)
+    for turn in turns:
+        if trim.cuts.get(turn.name) == GONE:
+            continue
+        for index, message in enumerate(turn.messages):
+            key = _key(turn, index, message)
+            if trim.cuts.get(key) != GONE:
+                found.append(KeyedMessage(key, turn.name, message))
+            if key in trim.added:
+                found += _added_after(key, turn.name, trim)
+    return found
+
+
+def _key(turn: NamedTurn, index: int, message: Message) -> str:
+    """A pattern may move a turn's messages, and a cut must not then fall on another."""
+    if message.tool_calls and message.tool_calls[0].id:
+        return f"{turn.name}.calls.{message.tool_calls[0].id}"
+    if message.call_id:
+        return f"{turn.name}.{message.call_id}"
+    if index == 0:
+        return f"{turn.name}.0"
+    start = message.text[:NAMING_CHARS].encode(errors="replace")
+    return f"{turn.name}.{index}.{crc32(start):x}"
+
+
+def _added_after(key: str, turn: str, trim: Trim) -> Iterator[KeyedMessage]:
+    for index, stored in enumerate(trim.added[key]):
+        own_key = f"{key}+{index}"
+        if trim.cuts.get(own_key) != GONE:
+            yield KeyedMessage(own_key, turn, Message.parse(stored), key)
+
+
+def shown(keyed: KeyedMessage, cut: int | None, repairs: Collection[str] = ()) -> Message:
+    """The message as the model gets it."""
+    message = keyed.message
+    if cut is not None:
+        message = _cut_to(message, cut)
+    if message.attachments and NO_ATTACHMENTS + keyed.key in repairs:
+        message = without_attachments(message, "the model's server refused it, so it cannot be shown")
+    if (message.native or message.reasoning) and NO_REASONING + keyed.key in repairs:
+        message = replace(message, native=None, reasoning="")
+    return message
+
+
+def _cut_to(message: Message, chars: int) -> Message:
+    return cleared(message) if chars == STUB else shortened(message, chars)
+
+
+def pruned(trim: Trim, turns: Sequence[NamedTurn]) -> Trim:
+    """Without what is about messages that are no longer in the conversation."""
+    start = start_key(turns)
+    kept = [turn for turn in turns if trim.cuts.get(turn.name) != GONE]
+    keys = {start, *(turn.name for turn in turns)}
+    keys.update(keyed.key for keyed in remaining(kept, Trim(added=trim.added)))
+
+    def is_live(key: str) -> bool:
+        return key in keys or not key.startswith(start)
+
+    cuts = {key: cut for key, cut in trim.cuts.items() if is_live(key)}
+    added = {key: messages for key, messages in trim.added.items() if is_live(key)}
+    repairs = {origin: [x for x in made if is_live(x.partition(":")[2])] for origin, made in trim.repairs.items()}
+    return replace(trim, cuts=cuts, added=added, repairs=repairs)
+
+
+def needed_later(turns: Sequence[NamedTurn], trim: Trim) -> list[NamedTurn]:
+    """The least of these turns from which the trim makes the same request."""
+    needed = []
+    for turn in turns:
+        if trim.cuts.get(turn.name) == GONE:
+            continue
+        messages = []
+        for index, message in enumerate(turn.messages):
+            cut = trim.cuts.get(_key(turn, index, message))
+            if cut == GONE:  # it holds the place, and so the key, of those after it
+                cut = NOTE_CHARS
+            messages.append(message if cut is None else _cut_to(message, cut))
+        needed.append(turn._replace(messages=messages))
+    return needed

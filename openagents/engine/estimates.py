@@ -1,0 +1,74 @@
+"""Corrects the estimate of tokens by what a conversation's servers have counted."""
+
+from dataclasses import replace
+from functools import lru_cache
+
+from openagents.config.build import Model
+from openagents.engine.run import AgentRun
+from openagents.journal.reader import parse
+from openagents.journal.records import Ask, Sample
+from openagents.journal.values import digest
+from openagents.messages import Request, Usage
+from openagents.tokens import BYTES_PER_TOKEN, estimate_tokens
+
+NO_SAMPLE = Sample(0, 0)
+PRIOR_TOKENS = 1000  # so that the fixed overhead of a small request is not taken for dense text
+MIN_SAMPLE_TOKENS = 256
+TURNS_SEARCHED = 8  # for a model's last answer, since a turn may have none
+
+
+def estimate(request: Request, sample: Sample | None) -> float:
+    sample = sample or NO_SAMPLE
+    estimated_then = sample.size / BYTES_PER_TOKEN
+    rate = (sample.tokens + PRIOR_TOKENS) / (estimated_then + PRIOR_TOKENS)
+    return sample.tokens + (estimate_tokens(request.messages, request.tools) - estimated_then) * rate
+
+
+def sampled(before: Sample | None, model: Model, request: Request, usage: Usage, is_wanted: bool) -> Sample:
+    """What is known once this request has been answered.
+
+    Sizing a request takes time. So unless an estimate `is_wanted`, it is sized only when the count has doubled.
+    """
+    before = before or NO_SAMPLE
+    size = before.size
+    counted = before.tokens
+    tokens = usage.total_tokens - usage.generated_tokens
+    if not tokens:
+        tokens = round(estimate(request, before))
+    elif is_wanted or (tokens > 2 * counted and tokens > MIN_SAMPLE_TOKENS):
+        size = int(estimate_tokens(request.messages, request.tools) * BYTES_PER_TOKEN)
+        tokens = max(min(tokens, size + 1000), size // 8)  # a count beyond these is not of this request
+        counted = tokens
+
+    largest = before.largest
+    name = _short_name(model.origin)
+    if tokens > largest.get(name, 0):
+        largest = largest | {name: tokens}
+    return Sample(size, counted, largest)
+
+
+async def largest_answered(run: AgentRun, model: Model) -> int:
+    name = _short_name(model.origin)
+    if not (run.sample and run.sample.largest):
+        run.sample = replace(run.sample or NO_SAMPLE, largest={name: await _largest_in_records(run, model)})
+    return run.sample.largest.get(name, 0)
+
+
+async def _largest_in_records(run: AgentRun, model: Model) -> int:
+    """Older formats kept no such figure, so the usage of their last answers stands in."""
+    if run.key or run.journal.session_id is None:
+        return 0
+    largest = 0
+    for turn in range(run.journal.turn + 1)[-TURNS_SEARCHED:]:
+        for record in await run.journal.read(turn, kind=Ask.kind):
+            ask = parse(record, Ask)
+            if ask.provider == model.provider and ask.model == model.config.model:
+                usage = ask.own_usage or ask.reply.usage
+                largest = max(largest, usage.total_tokens - usage.generated_tokens)
+    return largest
+
+
+@lru_cache
+def _short_name(origin: str) -> str:
+    """Every ask's record holds it."""
+    return digest(origin, 6)

@@ -1,0 +1,238 @@
+"""The `Send` that a hook is given. That protocol says what each member does."""
+
+from collections.abc import Awaitable, Sequence
+from copy import deepcopy
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
+
+import anyio
+
+from openagents.concurrency.threads import blame
+from openagents.config.build import HookMethod, Model
+from openagents.config.models import LLMConfig
+from openagents.context import as_messages
+from openagents.engine import estimates, history, hooks
+from openagents.engine.models import names_of
+from openagents.engine.run import failure
+from openagents.engine.scope import Scope
+from openagents.errors import PluginError, ProviderError, public_text
+from openagents.events import EventData
+from openagents.journal.records import Oversized
+from openagents.messages import Message, Reply, Request, ToolSpec
+from openagents.send import NamedTurn, RequestParts
+
+if TYPE_CHECKING:
+    from openagents.engine.sending import Sender
+
+OUTLIVED = "A call of send outlived its around_model hook. Await it inside the hook."
+
+
+class HookSend:
+    """For the hook at `index` in its sender's chain. `models` are the one to ask, and then its fallbacks."""
+
+    __slots__ = ("index", "is_aside", "models", "sender", "stream")
+
+    def __init__(self, sender: "Sender", index: int, models: list[Model], stream: bool, is_aside: bool) -> None:
+        self.sender = sender
+        self.index = index
+        self.models = models
+        self.stream = stream
+        self.is_aside = is_aside
+
+    def __call__(
+        self, request: Request, *, llm: Any = None, stream: bool = True, aside: bool = False
+    ) -> Awaitable[Reply]:
+        models = self.models if llm is None else self._models_for(llm)
+        if aside:
+            return self._ask_aside(request, models)
+        return self.sender.pass_to(self.index + 1, request, models, stream and self.stream, self.is_aside)
+
+    def _models_for(self, llm: Any) -> list[Model]:
+        for index, model in enumerate(self.models):
+            if model.config is llm:
+                return self.models[index:]
+        return self.sender.exchange.build(llm)
+
+    async def _ask_aside(self, request: Request, models: list[Model]) -> Reply:
+        sender = self.sender
+        sender.run.count_ask()
+        try:
+            reply = await sender.pass_to(self.index + 1, request, models, False, True)
+        except ProviderError as error:
+            sender.exchange.fail(error)
+            raise
+        await sender.exchange.discard()
+        return await sender.reviewed(reply)
+
+    @property
+    def llm(self) -> LLMConfig:
+        return self.models[0].config
+
+    @property
+    def fallbacks(self) -> list[LLMConfig]:
+        if len(self.models) == 1:
+            return []
+        return [model.config for model in self.models[1:]]
+
+    @property
+    def origin(self) -> str:
+        return self.models[0].origin
+
+    @property
+    def window(self) -> int | None:
+        return self.models[0].window
+
+    @property
+    def memo(self) -> dict[str, Any]:
+        return self.sender.run.memos.value(self.sender.chain[self.index].memo_name)
+
+    def estimate(self, request: Request) -> float:
+        self.sender.exchange.wants_estimates = True
+        return estimates.estimate(request, self.sender.run.sample)
+
+    async def preview(self, request: Request) -> Request:
+        return (await self.sender.prepare(request, self.models)).request
+
+    async def largest_answered(self) -> int:
+        return await estimates.largest_answered(self.sender.run, self.models[0])
+
+    @property
+    def compaction(self) -> Any:
+        return self.sender.run.setup.limits.compaction
+
+    def split(self, request: Request) -> RequestParts:
+        return self.sender.split(request)
+
+    def keep_only(self, turns: Sequence[NamedTurn]) -> None:
+        sender = self.sender
+        history.keep_only(sender.run, sender.chain[self.index].memo_name, sender.turns, turns)
+
+    def leave_out_input(self) -> None:
+        run = self.sender.run
+        if not (run.key or run.last_ask):  # a sub-agent's input is in no later turn, and a reply proves this one
+            run.journal.add(Oversized())
+
+    @property
+    def was_heard(self) -> bool:
+        speech = self.sender.exchange.speech
+        return speech.has_latest or speech.failure is not None
+
+    def is_empty(self, reply: Reply) -> bool:
+        if reply.tool_calls or reply.text.strip() or not reply.complete:
+            return False
+        sender = self.sender
+        if self.is_aside or not sender.expects_words:
+            return False
+        return not sender.run.usage.tool_calls and all(message.role == "user" for message in sender.context.messages)
+
+    async def announce_retry(self, error: ProviderError, attempt: int, delay_s: float) -> None:
+        await self.sender.exchange.discard()
+        timing: EventData = {"attempt": attempt, "delay_ms": delay_s * 1000}
+        self.sender.exchange.emit("model.retry", names_of(self.models[0]) | failure(error) | timing)
+
+    async def announce_fallback(self, llm: Any, error: ProviderError) -> None:
+        await self.sender.exchange.discard()
+        self.sender.exchange.emit("model.fallback", names_of(self._models_for(llm)[0]) | {"error": public_text(error)})
+
+    async def announce_trim(self, count: int) -> None:
+        run = self.sender.run
+        if run.memos.commit():
+            await run.replay.flush()
+        self.sender.exchange.emit("model.trimmed", {"count": count})
+
+
+class UsersHookSend(HookSend):
+    """Shares no message with the hook, and counts each request after its first towards `max_model_calls`."""
+
+    def __init__(self, send: HookSend) -> None:
+        super().__init__(send.sender, send.index, send.models, send.stream, send.is_aside)
+        self._scope: Scope = send.sender.context._current_scope()
+        self._system = ""
+        self._has_sent = False
+        self._is_closed = False
+        self._under_way: dict[anyio.CancelScope, anyio.Event] = {}
+
+    def hand_over(self, request: Request) -> Request:
+        """The copy that the hook is given."""
+        self._system = system_text(request)
+        return editable(request)
+
+    async def __call__(self, request: Request, *, llm: Any = None, stream: bool = True, aside: bool = False) -> Reply:
+        request = self._taken(request)
+        if aside:
+            self._scope.asks += 1
+        else:
+            self.sender.is_system_edited |= system_text(request) != self._system
+            if self._has_sent:
+                self.sender.run.count_ask()
+                self._scope.asks += 1
+            self._has_sent = True
+
+        with anyio.CancelScope() as sending:
+            self._under_way[sending] = anyio.Event()
+            try:
+                reply = await super().__call__(request, llm=llm, stream=stream, aside=aside)
+            finally:
+                self._under_way.pop(sending).set()
+            self._scope.latest_reply = reply
+            return reply
+        raise PluginError(OUTLIVED)
+
+    def estimate(self, request: Request) -> float:
+        return super().estimate(self._taken(request))
+
+    async def preview(self, request: Request) -> Request:
+        request = self._taken(request)
+        self.sender.is_system_edited |= system_text(request) != self._system
+        return editable(await super().preview(request))
+
+    def split(self, request: Request) -> RequestParts:
+        parts = super().split(self._taken(request))
+        return parts._replace(turns=[turn._replace(messages=_copies(turn.messages)) for turn in parts.turns])
+
+    def _taken(self, request: Request) -> Request:
+        if not isinstance(request, Request):
+            raise TypeError(f"send takes a Request, not {type(request).__name__}")
+        if self._is_closed:
+            raise PluginError(OUTLIVED)
+        return editable(replace(request, messages=as_messages(request.messages)))
+
+    async def close(self) -> None:
+        """Cancel what the hook left in other tasks, since a reply that came later would be paid for off the record."""
+        self._is_closed = True
+        for sending in self._under_way:
+            sending.cancel()
+        with anyio.CancelScope(shield=True):
+            for ended in [*self._under_way.values()]:
+                await ended.wait()
+
+
+async def call_users_hook(hook: HookMethod, request: Request, plain_send: HookSend) -> Reply:
+    """It may edit its request and keep its reply, so the run shares neither with it."""
+    sender = plain_send.sender
+    send = UsersHookSend(plain_send)
+    arguments = {"request": send.hand_over(request), "send": send, "context": sender.context}
+    with blame(f'hook "{hook.name}"'), hooks.running(hook, sender.run.replay):
+        try:
+            reply = await hook.method(**{name: arguments[name] for name in hook.wanted})
+        finally:
+            await send.close()
+        if not isinstance(reply, Reply | str):
+            raise TypeError("around_model must return a Reply or a string")
+    if isinstance(reply, str):
+        return Reply(reply)
+    calls = [replace(call) for call in reply.tool_calls or ()]
+    return replace(reply, text=reply.text or "", tool_calls=calls, output=None, model="", vendor="")
+
+
+def editable(request: Request) -> Request:
+    tools = [ToolSpec(tool.name, tool.description, deepcopy(tool.parameters)) for tool in request.tools]
+    return Request(_copies(request.messages), tools, request.output_schema, {**request.options})
+
+
+def system_text(request: Request) -> str:
+    return "\n\n".join(message.text for message in request.messages if message.role == "system")
+
+
+def _copies(messages: list[Message]) -> list[Message]:
+    return [replace(message) for message in messages]
