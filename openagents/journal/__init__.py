@@ -1,7 +1,7 @@
 """A session's append-only history, for stores, runners and whatever else reads runs. The submodules are internal."""
 
 from openagents.journal.encrypting import Encrypting
-from openagents.journal.following import Cursor
+from openagents.journal.failures import error_from_json, error_to_json
 from openagents.journal.reader import RunLog, parse
 from openagents.journal.records import (
     Ask,
@@ -13,7 +13,6 @@ from openagents.journal.records import (
     Partial,
     Pending,
     Result,
-    Rewind,
     Start,
     Stop,
 )
@@ -46,11 +45,11 @@ __all__ = [
     "Failure",
     "Stop",
     "End",
-    "Rewind",
-    # following a run
     "Tail",
+    # writing a runner
     "EventRelay",
-    "Cursor",
+    "error_to_json",
+    "error_from_json",
     # values as they are stored
     "through_json",
     "canonical",

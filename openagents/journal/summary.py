@@ -3,7 +3,7 @@
 import json
 import logging
 from collections.abc import Collection, Iterable, Mapping
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field, fields, replace
 from typing import Any, Literal, Self
 
 from pydantic_core import from_json, to_json
@@ -37,7 +37,7 @@ READ_KINDS = frozenset(
     )
 )
 ATTEMPT_KINDS = frozenset(name for name, kind in KINDS.items() if not issubclass(kind, Amendment))
-USAGE_FIELDS = frozenset(each.name for each in fields(Usage))
+USAGE_FIELDS = tuple(each.name for each in fields(Usage))
 MALFORMED = (ValueError, TypeError, LookupError, AttributeError, ArithmeticError, RecursionError)
 
 
@@ -65,7 +65,7 @@ def _why_stopped(stop: dict[str, Any]) -> Literal["shutdown", "cancelled", "fail
 
 @dataclass
 class Summary:
-    """What the records before `position` say. Every field is JSON, so a store can keep it and fold on from there."""
+    """What the records before `position` say. A store can keep it as JSON, and fold on from there."""
 
     position: int = 0
     turns: int = 0
@@ -75,7 +75,7 @@ class Summary:
     metadata: dict[str, str] = field(default_factory=dict)
     user_keys: list[str] = field(default_factory=list)
     by_operator: bool = False
-    usage: dict[str, Any] = field(default_factory=dict)
+    usage: Usage = field(default_factory=Usage)
     doubts: dict[str, dict[str, Any]] = field(default_factory=dict)  # the calls in doubt, by id
     # The rest is about the last run.
     started: bool = False
@@ -90,6 +90,7 @@ class Summary:
 
     def to_json(self) -> str:
         stored = {name: value for name, value in vars(self).items() if value or value == ""}
+        stored["usage"] = {name: amount for name in USAGE_FIELDS if (amount := getattr(self.usage, name))}
         if self.run_id:  # JSON alone would join two surrogates into one character, and so into another id
             stored["run_id"] = self.run_id.encode("unicode_escape").decode()
         return _encode(stored)
@@ -98,7 +99,8 @@ class Summary:
     def from_json(cls, text: str | bytes | None) -> Self:
         """An empty summary if there is none or it cannot be read, since the records can always make it again."""
         try:
-            summary = cls(**json.loads(text)) if text else cls()
+            stored = json.loads(text) if text else {}
+            summary = cls(**stored | {"usage": Usage(**stored.get("usage", {}))})
             summary.run_id = summary.run_id and summary.run_id.encode().decode("unicode_escape")
         except MALFORMED:
             return cls()
@@ -210,10 +212,7 @@ class Summary:
             self.at_risk = {key: doubt for key, doubt in self.at_risk.items() if doubt["call"]["id"] not in call_ids}
 
     def _spend(self, usage: dict[str, Any]) -> None:
-        total = usage.get("total_tokens") or (usage.get("input_tokens") or 0) + (usage.get("output_tokens") or 0)
-        for name, amount in (usage | {"total_tokens": total}).items():
-            if amount and name in USAGE_FIELDS:
-                self.usage[name] = self.usage.get(name, 0) + amount
+        self.usage.add(Usage(**{name: amount for name, amount in usage.items() if amount and name in USAGE_FIELDS}))
 
     def _turn_to(self, run_id: str, agent_id: str, turns: int) -> None:
         self.run_id, self.agent_id, self.turns, self.damage = run_id, agent_id, turns, None
@@ -271,7 +270,8 @@ class Summary:
         waiting = (_parse_pending(data) for key, data in self.pending.items() if key not in self.failed)
         calls = [pending.shown() for pending in sorted(waiting, key=lambda pending: pending.order)]
         info = SessionInfo(session_id, self.turns, self.status, self.run_id, self.agent_id, self.updated, calls)
-        info.metadata, info.usage = dict(self.metadata), Usage(**self.usage)
+        info.metadata = dict(self.metadata)
+        info.usage = replace(self.usage)
         info.user_keys = tuple(self.user_keys)
         info.by_operator = self.by_operator
         if info.status == "unfinished":

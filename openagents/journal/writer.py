@@ -95,8 +95,10 @@ class Journal:
         self, store: SessionStore, session_id: str | None, bus: EventBus = NO_SUBSCRIBERS, *, waits: bool = True
     ) -> None:
         self.events = Announcer(bus)
-        self.store, self.session_id = store, session_id
-        self.is_held, self._waits = False, waits
+        self.store = store
+        self.session_id = session_id
+        self.is_held = False
+        self._waits = waits
         self.records: list[Record] = []
         self.last: Record | None = None
         self.loaded: dict[int, Turn] = {}
@@ -104,7 +106,8 @@ class Journal:
         self.notes: dict[int, str] = {}
         self.stored_turns: Callable[[Iterable[int]], list[int]] = list  # of the transcript's, which rewinds shift
         self._entries: list[Entry] = []
-        self.turn, self.run_id = 0, ""
+        self.turn = 0
+        self.run_id = ""
         self._owner = os.urandom(12).hex()
         self._unstored: list[Record] = []
         self._lock = threading.Lock()
@@ -180,7 +183,8 @@ class Journal:
     def _settle(self) -> None:
         """Wait for the call in flight, and forget the records that it stored."""
         if self._submitted:
-            (future, count), self._submitted = self._submitted, None
+            (future, count) = self._submitted
+            self._submitted = None
             if future.exception() is None:
                 del self._unstored[:count]
 

@@ -29,13 +29,16 @@ class Detached(Feed):
 
     def __init__(self, job: Job, feeds: dict[str, "Detached"]) -> None:
         super().__init__()
-        self.session_id, self.run_id = job.session_id or "", job.run_id
+        self.session_id = job.session_id or ""
+        self.run_id = job.run_id
         self.outcome: RunResult[Any] | BaseException | None = None
         self.nonce = ""
         self.has_begun = False
         self._was_taken_over = False
         self._waiting: list[Signal] = []
-        self.job, self._feeds, self._ready = job, feeds, anyio.Event()
+        self.job = job
+        self._feeds = feeds
+        self._ready = anyio.Event()
         self._patience = anyio.CancelScope()
 
     async def begin(self, submit: Callable[[Job], Awaitable[RunResult[Any]]]) -> None:
@@ -92,7 +95,8 @@ class Detached(Feed):
 
     def _listen(self, event: Event) -> None:
         if not self.has_begun:
-            self.run_id, self._feeds[self.session_id] = event.run_id, self
+            self.run_id = event.run_id
+            self._feeds[self.session_id] = self
             self.nonce = self.nonce or event.span_id.partition("/")[0]
             # Until its decisions are stored, the run may still refuse them.
             signs = ("approval.decided", "model.started", "tool.started") if self.job.decisions else ("run.started",)

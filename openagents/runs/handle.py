@@ -55,9 +55,13 @@ class Run(Generic[T]):
         output_type: Any = None,
         own: Detached | None = None,
     ) -> None:
-        self.session_id, self.run_id = session_id, run_id
+        self.session_id = session_id
+        self.run_id = run_id
         self._nonce = nonce
-        self._reach, self._store, self._output_type, self._own = reach, reach.store, output_type, own
+        self._reach = reach
+        self._store = reach.store
+        self._output_type = output_type
+        self._own = own
 
     def __repr__(self) -> str:
         return f"Run(session_id={self.session_id!r}, run_id={self.run_id!r})"
@@ -112,7 +116,8 @@ class Run(Generic[T]):
         return self._result_in(log)
 
     def _result_in(self, log: RunLog) -> RunResult[T]:
-        last, output = log.latest, None
+        last = log.latest
+        output: Any = None
         if log.status == "closed":
             raise closed_error(log)
         if isinstance(last, Stop) and last.failure:
@@ -126,9 +131,19 @@ class Run(Generic[T]):
             )
         if log.end:
             output = stored_output(log.end, self._output_type)
-        messages, ids = log.end.messages if log.end else log.messages_so_far()[:-1], (self.run_id, self.session_id)
+        messages = log.end.messages if log.end else log.messages_so_far()[:-1]
         status: Any = log.status
-        return RunResult(output, status, log.usage(), messages, *ids, log.undecided, log.records, log.agent_id)  # type: ignore[arg-type]
+        return RunResult(
+            output,
+            status,
+            log.usage(),
+            messages,
+            self.run_id,
+            self.session_id,
+            log.undecided,
+            log.records,
+            log.agent_id,
+        )
 
     async def steer(self, text: str) -> bool:
         """Add a user's message before the next ask. True once it is journaled; False if the run ends or pauses."""
@@ -138,9 +153,13 @@ class Run(Generic[T]):
             await tail.read()
             if not tail.is_settled:
                 text = await self._reach.screen(self.session_id, self.run_id, text)
-            name, is_due = os.urandom(12).hex(), True
+            name = os.urandom(12).hex()
+            is_due = True
             while not tail.is_settled:
-                await (self._signal(tail, {"steer_id": name, "text": text}) if is_due else tail.wait())
+                if is_due:
+                    await self._signal(tail, {"steer_id": name, "text": text})
+                else:
+                    await tail.wait()
                 entries = await tail.read()
                 if any(isinstance(entry, Steer) and entry.id == name for entry in entries):
                     return True

@@ -260,7 +260,7 @@ async def ag_ui(runtime: Runtime, request: Request, body: AgUiInput) -> Response
     """Chat by the AG-UI protocol: send a message, decide calls, or rejoin the thread's run."""
     submission = body.submission(agent_id(request, request.path_params["agent_id"]))
     run = await frontend.submit(runtime, request, submission)
-    return FrontEndStream(runtime, request, run, AgUi(body), submission.answered)
+    return FrontEndStream(runtime, request, run, AgUi(body), submission.answered).response()
 
 
 OPERATIONS = [Operation("POST", "/v1/ag-ui/{agent_id}", ag_ui, EVENTS, body=AgUiInput)]

@@ -220,7 +220,7 @@ async def ai_sdk(runtime: Runtime, request: Request, body: AiSdkInput) -> Respon
     run = await frontend.submit(runtime, request, submission)
     parts = [] if submission.said else body.subject.parts
     answered = submission.answered | {part.tool_call_id for part in parts}
-    return FrontEndStream(runtime, request, run, AiSdk(request, parts), answered)
+    return FrontEndStream(runtime, request, run, AiSdk(request, parts), answered).response()
 
 
 async def _check_was_asked(runtime: Runtime, submission: frontend.Submission) -> None:
@@ -239,7 +239,9 @@ async def ai_sdk_stream(runtime: Runtime, request: Request) -> Response:
     info = await runtime.session(checked_id(path.removeprefix(f"{agent}/"), "session_id"))
     if not (info and info.turns and (frontend.is_going_on(info) or request.query_params.get("ended") == "true")):
         return Response(status_code=204)
-    return FrontEndStream(runtime, request, await runtime.attach(info.session_id, info.run_id), AiSdk(request))
+    return FrontEndStream(
+        runtime, request, await runtime.attach(info.session_id, info.run_id), AiSdk(request)
+    ).response()
 
 
 OPERATIONS = [

@@ -22,8 +22,9 @@ from openagents.server.errors import HTTPError
 from openagents.server.guard import Guard
 from openagents.server.inputs import parse
 from openagents.server.openapi import EVENTS, Operation, document
-from openagents.server.responses import RunStream, error_response, json_response
+from openagents.server.responses import error_response, json_response
 from openagents.server.slots import free_slot
+from openagents.server.sse import SSEResponse
 from openagents.server.started import RecoveryWatch
 
 RETRY = {"Idempotency-Key": "header"}
@@ -123,7 +124,7 @@ def _route(runtime: Runtime, operation: Operation) -> Route:
             response: Response = await operation.handler(view, request, *body)
         except Exception as error:
             return error_response(await explain(request, error))
-        if not isinstance(response, RunStream):  # any other only follows a started run, which counts for itself
+        if not (isinstance(response, SSEResponse) and response.owns_run):  # a started run counts for itself
             free_slot(request.scope)
         return response
 

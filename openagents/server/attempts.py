@@ -81,12 +81,15 @@ class RequestAttempt:
     def __init__(
         self, attempts: Attempts, request: Request, options: dict[str, Any], fingerprint: bytes | None
     ) -> None:
-        self._attempts, self._options, self._fingerprint = attempts, options, fingerprint
+        self._attempts = attempts
+        self._options = options
+        self._fingerprint = fingerprint
         self._caller = caller_of(request)
         self._runtime = self._caller.view_of(attempts.runtime)
         self._has_schema = options.get("output_type") is not None
         self._tool_names = {tool.name for tool in options.get("tools", ())}
-        self._session_id, self._metadata_keys = options.get("session_id"), {*options.get("metadata", ())}
+        self._session_id = options.get("session_id")
+        self._metadata_keys = {*options.get("metadata", ())}
         self._is_local = self._runtime.config.runner.type == "local"
         self._has_begun = self._has_acted = self._has_failed = self._was_cut = False
         self._ended = math.inf

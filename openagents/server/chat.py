@@ -14,8 +14,9 @@ from openagents.server.chat_request import ChatRequest
 from openagents.server.encoding import as_text
 from openagents.server.errors import HTTPError
 from openagents.server.inputs import agent_id, header_id
-from openagents.server.responses import RunStream, json_response, sse
+from openagents.server.responses import json_response, run_response
 from openagents.server.session_ids import run_ids
+from openagents.server.sse import sse
 
 SESSION_HEADER = "X-Session-Id"
 CUT_SHORT = {"length": "length", "refusal": "content_filter"}
@@ -40,7 +41,7 @@ async def completions(runtime: Runtime, request: Request, body: ChatRequest) -> 
     completion = Completion(body, is_typed=bool(body.output_schema or agent.output_schema))
     attempt = await begin_attempt(request, options)
     if body.stream:
-        return RunStream(attempt, completion)
+        return run_response(attempt, completion)
     try:
         result = _completed(await attempt.result())
     except OutputError as error:

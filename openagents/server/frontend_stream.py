@@ -1,23 +1,19 @@
 """A run's events, put in the order that front ends insist on, and sent in the words of one of them."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Awaitable, Callable, Collection, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from contextlib import aclosing
 from dataclasses import replace
 from typing import Any, ClassVar, Literal
 
-import anyio
 from starlette.requests import Request
-from starlette.responses import Response
-from starlette.types import Receive, Scope, Send
 
 from openagents import Event, Run, RunClosed, RunResult, Runtime, ToolCall
 from openagents.journal import Ask, Begin, End, Entry, Pending, Tail
 from openagents.server.errors import HTTPError, public
-from openagents.server.responses import HEARTBEAT, KEEP_ALIVE_S, STREAM_HEADERS, sse
+from openagents.server.sse import SSEResponse, SSEWriter, sse
 from openagents.server.started import Following
 from openagents.server.withheld import without_drafts
-from openagents.toolkit import unwrap_group
 
 Kind = Literal["text", "reasoning"]
 NO_RESULT = "The run ended before this call had a result."
@@ -86,8 +82,9 @@ class Translation(ABC):
             self._lines.append(sse({"type": kind, **fields}))
 
     def take(self) -> str:
-        lines, self._lines = self._lines, []
-        return "".join(lines)
+        text = "".join(self._lines)
+        self._lines.clear()
+        return text
 
     def unmute(self) -> None:
         if self.is_muted:
@@ -100,7 +97,8 @@ class Translation(ABC):
         is_rest = event.parent_span_id is None and self._part is not None
         if not is_rest and event.span_id != self._reply:
             self.close()
-            self._reply, self.agent_id = event.span_id, event.agent_id
+            self._reply = event.span_id
+            self.agent_id = event.agent_id
             self.new_reply()
         if self._part is None or self._part[0] != kind:
             self.close()
@@ -120,7 +118,8 @@ class Translation(ABC):
             self.call(call)
 
     def hear(self, event: Event) -> None:
-        data, call_id = event.data, event.data.get("call_id", "")
+        data = event.data
+        call_id = data.get("call_id", "")
         match event.name:
             case "model.delta":
                 self.say("text", event, data["text"])
@@ -171,7 +170,8 @@ class Reasoning:
     """Its events are live only, so what a follower has missed is taken from the journal."""
 
     def __init__(self, tail: Tail, translation: Translation) -> None:
-        self._tail, self._translation = tail, translation
+        self._tail = tail
+        self._translation = translation
         self._nonce = ""
         self._recorded: dict[str, str] = {}
         self._heard: dict[str, list[str]] = {}
@@ -197,7 +197,8 @@ class Reasoning:
             self._looked_up.add(span)
             if span not in self._recorded:
                 await self.read()
-            whole, heard = self._recorded.get(span, ""), "".join(self._heard.get(span, ()))
+            whole = self._recorded.get(span, "")
+            heard = "".join(self._heard.get(span, ()))
             self._tell(event, whole[len(heard) :] if whole.startswith(heard) else "")
 
     def _tell(self, event: Event, text: str) -> None:
@@ -206,7 +207,7 @@ class Reasoning:
             self._translation.say("reasoning", event, text)
 
 
-class FrontEndStream(Response):
+class FrontEndStream:
     """The run from its start, or from the pause at which the client was asked about the `answered` calls."""
 
     def __init__(
@@ -217,39 +218,32 @@ class FrontEndStream(Response):
         translation: Translation,
         answered: Collection[str] = (),
     ) -> None:
-        super().__init__()
         self._following = Following(runtime, request, run)
-        self._runtime, self._run, self._translation, self._answered = runtime, run, translation, answered
+        self._runtime = runtime
+        self._run = run
+        self._translation = translation
+        self._answered = answered
 
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        translation, writing = self._translation, anyio.Lock(fast_acquire=True)
+    def response(self) -> SSEResponse:
+        return SSEResponse(self._tell, self._translation.headers)
 
-        async def write(text: str) -> None:
-            async with writing:
-                await send({"type": "http.response.body", "body": text.encode(), "more_body": True})
-
-        async def keep_alive() -> None:
-            while True:
-                await anyio.sleep(KEEP_ALIVE_S)
-                await write(HEARTBEAT)
-
-        own = [(name.encode(), value.encode()) for name, value in translation.headers.items()]
-        await send({"type": "http.response.start", "status": 200, "headers": [*STREAM_HEADERS, *own]})
+    async def _tell(self, writer: SSEWriter) -> str:
+        translation = self._translation
+        await writer.write()
         try:
-            async with anyio.create_task_group() as tasks:
-                tasks.start_soon(keep_alive)
-                await self._follow(write)
-                tasks.cancel_scope.cancel()
-        except Exception as group:
+            await self._follow(writer)
+        except RunClosed:
             translation.end()
-            if isinstance(error := unwrap_group(group), RunClosed):
-                translation.stopped()
-            else:
-                translation.failed(public(error if isinstance(error, Exception) else group))
-        await send({"type": "http.response.body", "body": (translation.take() + translation.last_line).encode()})
+            translation.stopped()
+        except Exception as error:
+            translation.end()
+            translation.failed(public(error))
+        return translation.take() + translation.last_line
 
-    async def _follow(self, write: Callable[[str], Awaitable[None]]) -> None:
-        run, translation, waiting = self._run, self._translation, list[ToolCall]()
+    async def _follow(self, writer: SSEWriter) -> None:
+        run = self._run
+        translation = self._translation
+        waiting: list[ToolCall] = []
         tail = run.tail()
         reasoning = Reasoning(tail, translation)
         async with aclosing(self._following.events()) as events:
@@ -259,18 +253,20 @@ class FrontEndStream(Response):
             translation.begin(run.run_id, entries[0])
             translation.is_muted = True
             async for event in events:
-                if event.name == "run.started" and event.parent_span_id is None:
-                    waiting, attempts_had = [], attempts_had - 1
+                is_outermost = event.parent_span_id is None
+                if is_outermost and event.name == "run.started":
+                    waiting = []
+                    attempts_had -= 1
                     if attempts_had < 0:
                         translation.unmute()
-                elif event.name == "run.paused":
+                elif is_outermost and event.name == "run.paused":
                     waiting = event.data["calls"]
-                elif event.name in ("run.failed", "run.cancelled"):
+                elif is_outermost and event.name in ("run.failed", "run.cancelled"):
                     waiting = []
                 await reasoning.hear(event)
                 translation.hear(event)
                 if text := translation.take():
-                    await write(text)
+                    await writer.write(text)
         await tail.read()
         # After a pause, `result` would wait for whoever has resumed the run since.
         if not waiting or (isinstance(tail.last, End) and tail.last.status == "closed"):
@@ -286,7 +282,8 @@ class FrontEndStream(Response):
 
 def _attempts_had(entries: Sequence[Entry], answered: Collection[str]) -> int:
     """How many of the run's attempts the client has been sent. Each but the first begins with a resume."""
-    attempt, had = 1, 0
+    attempt = 1
+    had = 0
     for entry in entries:
         attempt += entry.resumed
         if isinstance(entry, Pending) and entry.call.id in answered:

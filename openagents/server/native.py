@@ -7,14 +7,14 @@ from starlette.requests import Request
 from starlette.responses import Response
 
 from openagents import Attachment, ConfigError, Event, Run, RunResult, Runtime, SessionError, ToolSpec
-from openagents.journal import Cursor
 from openagents.server.attempts import begin_attempt
 from openagents.server.bodies import NewRun, Resumption, SteerRequest, StopRequest
 from openagents.server.callers import caller_of
 from openagents.server.errors import HTTPError
 from openagents.server.inputs import agent_id, checked_id, found_session
-from openagents.server.responses import FollowedStream, RunStream, json_response, sse
+from openagents.server.responses import following_response, json_response, run_response
 from openagents.server.session_ids import run_ids
+from openagents.server.sse import sse
 from openagents.server.started import start
 from openagents.server.withheld import shown_event
 from openagents.toolkit import public_text
@@ -91,12 +91,13 @@ async def events(runtime: Runtime, request: Request) -> Response:
     """Follow the session's last run, or the one that `run_id` names, from its start or after a cursor."""
     # A browser that reconnects keeps its first URL, so the header is the later of the two.
     after = request.headers.get("last-event-id") or request.query_params.get("after")
+    run = await _attached(runtime, request, request.query_params.get("run_id"))
     try:
-        Cursor.parse(after, request.path_params["session_id"])
+        async with run.events(after):  # which checks the cursor, while the status can still say so
+            pass
     except ConfigError as error:
         raise HTTPError(400, public_text(error)) from None
-    run = await _attached(runtime, request, request.query_params.get("run_id"))
-    return FollowedStream(runtime, request, run, NativeDialect(request), after)
+    return following_response(runtime, request, run, NativeDialect(request), after)
 
 
 async def stop(runtime: Runtime, request: Request, body: StopRequest) -> Response:
@@ -128,10 +129,12 @@ async def _answer(runtime: Runtime, request: Request, body: NewRun | Resumption,
     options["metadata"] = body.metadata
     if not body.detach:
         attempt = await begin_attempt(request, options)
-        return RunStream(attempt, NativeDialect(request)) if body.stream else json_response(await attempt.result())
+        if body.stream:
+            return run_response(attempt, NativeDialect(request))
+        return json_response(await attempt.result())
     run = await start(request, options)
     if body.stream:
-        return FollowedStream(runtime, request, run, NativeDialect(request))
+        return following_response(runtime, request, run, NativeDialect(request))
     return json_response(Started(run.session_id, run.run_id), 202)
 
 

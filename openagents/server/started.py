@@ -55,7 +55,8 @@ class Following:
     """A run's events and result, across the death of the process that held it."""
 
     def __init__(self, runtime: Runtime, request: Request, run: Run[Any]) -> None:
-        self._runtime, self.run = runtime, run
+        self._runtime = runtime
+        self.run = run
         self._recovery: RecoveryWatch = request.app.state.recovery
 
     async def events(self, after: str | None = None) -> AsyncGenerator[Event]:

@@ -48,6 +48,8 @@ async def model(request):
     last, usage = request.messages[-1], Usage(input_tokens=3, output_tokens=2)
     if "loop" in (message.text for message in request.messages):
         return Reply(tool_calls=[ToolCall("whoami")], finish_reason="tool_calls")
+    if last.role == "tool" and request.output_schema:
+        return Reply('{"day": "2030-01-02", "seats": 2}', usage=usage)
     if last.role == "tool":
         return Reply(last.text, usage=usage)
     if last.text.startswith('{"tool"'):

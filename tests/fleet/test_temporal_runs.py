@@ -9,7 +9,7 @@ import pytest
 from openagents import RunClosed, Runtime, SessionError
 from openagents.builtins.runners import temporal as temporal_runner
 from openagents.errors import NotAllowed
-from tests.fleet.plugins import ask, eventually, notes, temporal_config
+from tests.fleet.plugins import Booking, ask, eventually, notes, temporal_config
 from tests.fleet.servers import Workers
 
 pytestmark = [pytest.mark.real, pytest.mark.anyio]
@@ -85,6 +85,30 @@ async def test_a_started_run_pauses_and_its_session_goes_back(runtime, session, 
     assert [each.tool for each in await runtime.fork(session, f"{session}-2", 0)] == ["refund"]
     assert [each.tool for each in await runtime.rewind(session, 0)] == ["refund"]
     assert (await (await runtime.start("again", session_id=session)).result()).output.endswith("again after 0")
+
+
+async def test_a_stream_has_the_events_of_a_started_run_and_of_the_journal(runtime, session, tmp_path):
+    async def streamed(after, **options):
+        async with runtime.stream(**options) as stream:
+            return [event async for event in stream]
+
+    async def started(after, **options):
+        return await heard(await runtime.start(**options), after)
+
+    def story(events):
+        return [(event.name, event.span_id, event.parent_span_id, event.data) for event in events]
+
+    views = []
+    for attempt in (streamed, started):
+        options = {"session_id": session, "run_id": attempt.__name__, "output_type": Booking}
+        events = await attempt(None, input_text=ask("refund", log=tmp_path / "log"), **options)
+        [call] = events[-1].data["calls"]
+        events += await attempt(events[-1].cursor, decisions={call.id: True}, **options)
+        assert story(events) == story(await heard(await runtime.attach(session, output_type=Booking)))
+        assert isinstance(events[-1].data["output"], Booking)
+        assert story(await attempt(None, **options))[-1] == story(events)[-1]
+        views.append([event.name for event in events])
+    assert views[0] == views[1]
 
 
 async def test_the_worker_checks_the_owner(runtime, pool, session):

@@ -80,10 +80,10 @@ def kept(events):
     return [(event.name, event.span_id) for event in events if event.name.startswith(KEPT)]
 
 
-async def check_cursors(run, events):
+async def check_cursors(run, events, step=1):
     """Whichever of these events a client heard last, it gets the rest once."""
     whole = await heard(run)
-    for index, event in enumerate(events):
+    for index, event in [*enumerate(events)][::step]:
         joined = events[: index + 1] + await heard(run, event.cursor)
         assert (kept(joined), text_of(joined)) == (kept(whole), text_of(whole)), event
 

@@ -5,7 +5,7 @@ import jsonschema
 import pytest
 
 from openagents import Agent, tool
-from openagents.server import create_app, responses
+from openagents.server import create_app, sse
 from tests.server.helpers import client, client_of, events, listening
 
 pytestmark = pytest.mark.anyio
@@ -67,7 +67,7 @@ async def test_a_detached_run_is_followed_from_any_cursor():
 
 
 async def test_a_detached_run_outlives_its_client_and_takes_one_slot(monkeypatch):
-    monkeypatch.setattr(responses, "KEEP_ALIVE_S", 0.01)
+    monkeypatch.setattr(sse, "KEEP_ALIVE_S", 0.01)
     desk = Desk(max_runs=2)
     body = b'{"input_text": "/tool wait", "session_id": "s", "detach": true, "stream": true}'
     with anyio.fail_after(20):

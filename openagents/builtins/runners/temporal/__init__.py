@@ -15,7 +15,7 @@ from pydantic import Field, PositiveInt
 from openagents import ConfigError, Host, Job, OutputError, RunResult, Runtime, StoreError, runner
 from openagents.builtins.runners.temporal import wire
 from openagents.builtins.runners.temporal.journal import forget, read_result
-from openagents.journal import EventRelay
+from openagents.journal import EventRelay, error_from_json
 from openagents.toolkit import require_extra
 
 if TYPE_CHECKING:
@@ -61,9 +61,14 @@ class TemporalRunner:
     ) -> None:
         require_extra("temporalio", "temporal")
         _check_store(host, address)
-        self.host, self.address, self.namespace, self.task_queue = host, address, namespace, task_queue
-        self.api_key_env, self.tls = api_key_env, tls
-        self.max_concurrent_runs, self.heartbeat_timeout_ms = max_concurrent_runs, heartbeat_timeout_ms
+        self.host = host
+        self.address = address
+        self.namespace = namespace
+        self.task_queue = task_queue
+        self.api_key_env = api_key_env
+        self.tls = tls
+        self.max_concurrent_runs = max_concurrent_runs
+        self.heartbeat_timeout_ms = heartbeat_timeout_ms
         self.is_worker = False
         self._sessions: WorkflowClient | None = None
         _built.get([]).append(self)
@@ -89,11 +94,11 @@ class TemporalRunner:
         is_temporary = job.session_id is None
         relay = EventRelay(self.host.store, sent, output.parse if output else None, is_sessionless=is_temporary)
         async with relay.following():
-            outcome = wire.unpack(await self._submit(session_id, is_temporary, name, request, job.detached))
+            outcome = wire.unpack_outcome(await self._submit(session_id, is_temporary, name, request, job.detached))
             relay.end_at(outcome.get("position"))
 
         if "error" in outcome:
-            error = wire.as_error(outcome["error"])
+            error = error_from_json(outcome["error"])
             relay.fail(error)
             if is_temporary:
                 await self._forget(session_id, outcome)

@@ -73,7 +73,8 @@ class WorkflowClient:
     def _workflow(self, session_id: str, is_temporary: bool) -> dict[str, Any]:
         """How to start the session's workflow. Its id is readable, short and distinct, whatever the session's is."""
         digest = blake2b(session_id.encode(errors="surrogatepass"), digest_size=16).hexdigest()
-        queue, readable = self._runner.task_queue, re.sub("[^A-Za-z0-9_.:@-]", "_", session_id[:64])
+        queue = self._runner.task_queue
+        readable = re.sub("[^A-Za-z0-9_.:@-]", "_", session_id[:64])
         # Once a temporary session is deleted, sending its run again would do it again.
         reuse = WorkflowIDReusePolicy.REJECT_DUPLICATE if is_temporary else WorkflowIDReusePolicy.ALLOW_DUPLICATE
         return {

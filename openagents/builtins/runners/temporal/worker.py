@@ -19,7 +19,7 @@ from openagents.builtins.runners.temporal.client import connect
 from openagents.builtins.runners.temporal.journal import forget
 from openagents.builtins.runners.temporal.workflow import SessionWorkflow
 from openagents.builtins.stores.rows import to_bytes, to_text
-from openagents.journal import Begin, parse
+from openagents.journal import Begin, error_to_json, parse
 from openagents.toolkit import public_text
 
 DRAIN_S = 30
@@ -56,7 +56,8 @@ class Progress:
 
 class Activities:
     def __init__(self, runtime: Runtime, runner: TemporalRunner) -> None:
-        self._runtime, self._runner = runtime, runner
+        self._runtime = runtime
+        self._runner = runner
         # A cancellation reaches an activity as the answer to a heartbeat.
         self.heartbeat_s = min(runner.heartbeat_timeout_ms / 5000, 1)
 
@@ -92,10 +93,10 @@ class Activities:
             is_early = activity.info().attempt < STORE_ATTEMPTS
             if isinstance(error, LeaseLost) or (isinstance(error, StoreError) and is_early):
                 return ApplicationError(public_text(error), type=type(error).__name__)
-            return {"error": wire.from_error(error)}
+            return {"error": error_to_json(error)}
         except Exception as error:
             log.exception("A run failed")
-            return {"error": wire.from_error(OpenAgentsError(f"The worker raised {public_text(error)}. See its log."))}
+            return {"error": error_to_json(OpenAgentsError(f"The worker raised {public_text(error)}. See its log."))}
         outcome: dict[str, Any] = {"run_id": result.run_id, "nonce": parse(result.records[0], Begin).nonce}
         outcome["position"] = result.records[-1].position
         if result.status == "paused":

@@ -36,7 +36,9 @@ class SessionWorkflow:
     async def run(self, temporary_session: str | None) -> None:
         with suppress(TimeoutError):
             while not self._is_full:
-                idle = IDLE if not temporary_session else timedelta(seconds=1) if self._cancelled else TEMPORARY_IDLE
+                idle = IDLE
+                if temporary_session:
+                    idle = timedelta(seconds=1) if self._cancelled else TEMPORARY_IDLE
                 await self._next_runs(idle)
         await workflow.wait_condition(workflow.all_handlers_finished)
         if temporary_session:  # its caller has usually deleted it already

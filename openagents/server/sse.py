@@ -1,0 +1,84 @@
+"""The one response of server-sent events. What is said in it is up to a route."""
+
+from collections.abc import Awaitable, Callable, Mapping
+from typing import Any
+
+import anyio
+from starlette.responses import Response
+from starlette.types import Receive, Scope, Send
+
+from openagents.server.encoding import encode
+
+KEEP_ALIVE_S = 15
+HEARTBEAT = ": waiting\n\n"  # or a proxy would close the stream during a slow tool
+HEADERS = {"content-type": "text/event-stream", "cache-control": "no-store", "x-accel-buffering": "no"}
+
+
+def sse(data: Any, name: str = "", cursor: str = "") -> str:
+    lines = []
+    if name:
+        lines.append(f"event: {name}\n")
+    if cursor:
+        lines.append(f"id: {cursor}\n")
+    lines.append(f"data: {encode(data)}\n\n")
+    return "".join(lines)
+
+
+class SSEWriter:
+    """The status and headers go out with the first write, even of nothing.
+
+    Until then, a route may set `instead` to answer with another response.
+    """
+
+    def __init__(self, send: Send, headers: Mapping[str, str]) -> None:
+        self.has_begun = False
+        self.instead: Response | None = None
+        self.lock = anyio.Lock(fast_acquire=True)
+        self._send = send
+        self._headers = headers
+        self._last_write = anyio.current_time()
+
+    async def write(self, text: str = "", *, is_last: bool = False) -> None:
+        async with self.lock:
+            if not self.has_begun:
+                self.has_begun = True
+                headers = [(name.encode(), value.encode()) for name, value in self._headers.items()]
+                await self._send({"type": "http.response.start", "status": 200, "headers": headers})
+            if text or is_last:
+                await self._send({"type": "http.response.body", "body": text.encode(), "more_body": not is_last})
+                self._last_write = anyio.current_time()
+
+    async def keep_alive(self) -> None:
+        while True:
+            last_write = self._last_write
+            await anyio.sleep_until(last_write + KEEP_ALIVE_S)
+            if self._last_write == last_write:
+                await self.write(HEARTBEAT)
+
+
+class SSEResponse(Response):
+    """`tell` writes the events, and returns the last one. With `owns_run`, a client that goes away cancels a run."""
+
+    def __init__(
+        self,
+        tell: Callable[[SSEWriter], Awaitable[str]],
+        headers: Mapping[str, str] | None = None,
+        *,
+        owns_run: bool = False,
+    ) -> None:
+        super().__init__()
+        self.owns_run = owns_run
+        self._tell = tell
+        self._own_headers = {**HEADERS, **(headers or {})}
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        writer = SSEWriter(send, self._own_headers)
+        async with anyio.create_task_group() as tasks:
+            tasks.start_soon(writer.keep_alive)
+            ending = await self._tell(writer)
+            async with writer.lock:  # so that no heartbeat is cut in half
+                tasks.cancel_scope.cancel()
+        if writer.instead and not writer.has_begun:
+            await writer.instead(scope, receive, send)
+        else:
+            await writer.write(ending, is_last=True)
