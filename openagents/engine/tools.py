@@ -34,10 +34,11 @@ from openagents.engine.strays import Unoffered
 from openagents.errors import OpenAgentsError, Pause, Refused, ToolError, describe, sole, suggest
 from openagents.events import EventData, EventName
 from openagents.journal.acts import Acts
+from openagents.journal.ledger import ONE_CALL, ONE_CALL_LESS
 from openagents.journal.reader import UNKNOWN, RunLog
 from openagents.journal.records import Decision, Effect, Pending, Result, Start, Void
 from openagents.journal.values import through_json
-from openagents.messages import Message, ToolCall, Usage
+from openagents.messages import Message, ToolCall
 from openagents.protocols import Tool
 from openagents.signatures import explain
 
@@ -386,7 +387,7 @@ class Call:
         if is_first and not self.undoes:
             self.run.check_budgets(more_tool_calls=1)
         if is_first:
-            self.run.spend(Usage(tool_calls=1))
+            self.run.spend(ONE_CALL)
         start = Start(call=self.call, idempotent=bool(tool.idempotent), read_only=tool.read_only, reruns=self.reruns)
         start.lent_seed = replay.doubts.lent.get(self.effect.key, "")
         start.can_reconcile = tool.reconcile is not None
@@ -398,7 +399,7 @@ class Call:
         except BaseException:
             if is_first:  # it is known not to have run, so it still may
                 del self.effect.parts[Start]
-                self.run.spend(Usage(tool_calls=-1))
+                self.run.spend(ONE_CALL_LESS)
                 self.run.journal.add(Void(key=self.effect.key, start=True))
             raise
         self._start = start

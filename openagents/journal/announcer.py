@@ -16,6 +16,7 @@ from openagents.messages import unsaid
 from openagents.protocols import Job
 
 NO_SUBSCRIBERS = EventBus(1)
+NOTHING_AROUND = nullcontext()
 
 
 class Announcer:
@@ -154,7 +155,7 @@ class Announcer:
 
     def around(self, event: Event | None) -> AbstractContextManager[None]:
         """Let subscribers enclose the request or the call that this event began."""
-        return self._bus.around(event) if event and self._bus.surrounders else nullcontext()
+        return self._bus.around(event) if event and self._bus.surrounders else NOTHING_AROUND
 
     def around_call(self, call_id: str) -> AbstractContextManager[None]:
         return self.around(self._call_starts.pop(call_id, None))
@@ -217,12 +218,15 @@ class Announcer:
 
     def _is_unheard(self, recorded: Event) -> bool:
         """Whether a reply was held back until its record. The rest of the answer is never: `answer` has said it."""
+        pieces = self._heard.pop(recorded.span_id, ())
         text = recorded.data["text"]
-        heard = "".join(self._heard.pop(recorded.span_id, ()))
-        is_reply = recorded.parent_span_id is not None
-        return is_reply and bool(text) and text != heard and not heard.strip()
+        if not text or recorded.parent_span_id is None:
+            return False
+        heard = "".join(pieces)
+        return heard != text and not heard.strip()
 
     def _publish(self, event: Event) -> None:
         event.sequence = self._bus.next_sequence()
         event.time = time.time()
-        self._bus.publish(event)
+        if self._bus.subscriptions:
+            self._bus.publish(event)

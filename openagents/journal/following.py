@@ -60,6 +60,10 @@ def _checksum(text: str, start: int = 0) -> int:
     return crc32(text.encode(errors="surrogatepass"), start)
 
 
+def _begins_run(event: Event) -> bool:
+    return event.name == "run.started" and event.parent_span_id is None and not event.data["resumed"]
+
+
 class Follower:
     """Takes from the tail's feed whatever that has, and from the journal what came before and after.
 
@@ -86,7 +90,9 @@ class Follower:
         self._from_journal: Narrated = []
         self._ready: deque[Event] = deque()
         self._sequence = -1
+        self._has_caught_up = False
         self._has_read_all = False
+        self._has_completed = False
         self._is_over = False
 
     def __enter__(self) -> "Follower":
@@ -120,7 +126,7 @@ class Follower:
                 raise StopAsyncIteration
             if self._feed is None:
                 await self._follow_journal()
-            elif self._narrator is None:
+            elif not self._has_caught_up:
                 await self._catch_up_with_feed()
             else:
                 await self._follow_feed(self._feed)
@@ -150,13 +156,17 @@ class Follower:
         self._from_journal = []
 
     async def _catch_up_with_feed(self) -> None:
-        narrator = await self._read_journal()
-        first = self._from_feed[0].place
-        if narrator.place < first:  # the feed's attempt has no record yet, but the one before is over
-            self._from_journal += narrator.pause()
-        for place, event in self._from_journal:
-            if place < first:
-                self._take_recorded(place, event, None)
+        first = self._from_feed[0]
+        if _begins_run(first.event):
+            await self._tail.check()
+        else:
+            narrator = await self._read_journal()
+            if narrator.place < first.place:  # the feed's attempt has no record yet, but the one before is over
+                self._from_journal += narrator.pause()
+            for place, event in self._from_journal:
+                if place < first.place:
+                    self._take_recorded(place, event, None)
+        self._has_caught_up = True
 
     async def _follow_feed(self, feed: Feed) -> None:
         is_over = feed.is_over  # looked at first, since the run may be on another thread
@@ -164,6 +174,7 @@ class Follower:
             self._take_item(self._from_feed.popleft())
         elif is_over:
             self._feed = None
+            self._is_over = self._has_completed
         else:
             await self._tail.wait()
 
@@ -172,6 +183,7 @@ class Follower:
         is_output = event.name == "run.completed" and event.parent_span_id is None
         if is_output and not self._has_feeds_type:
             return  # it will come from the journal
+        self._has_completed = is_output
         if not item.live:
             self._take_recorded(item.place, event, event.sequence)
         elif self._cursor.is_before(item.place, item.live):

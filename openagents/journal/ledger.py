@@ -5,6 +5,9 @@ from collections.abc import Iterable
 from openagents.journal.records import Ask, Entry, Spent, Start, SubAgent, Void, parent_keys
 from openagents.messages import Usage
 
+ONE_CALL = Usage(tool_calls=1)
+ONE_CALL_LESS = Usage(tool_calls=-1)
+
 
 class Ledger:
     """The totals of a run and of each of its sub-agents. What a sub-agent spends, all the agents above it do."""
@@ -31,16 +34,15 @@ class Ledger:
                     self._of_sub_agents[each].add(usage)
 
     def read(self, entry: Entry) -> None:
-        match entry:
-            case Ask():
-                self.add(entry.key, entry.paid)
-            case Start() if entry.key not in self._calls:
-                self._calls.add(entry.key)
-                self.add(entry.key, Usage(tool_calls=1))
-            case Spent():
-                self.add(entry.ask_key, entry.usage)
-            case Void(start=True) if entry.key in self._calls:
-                self._calls.remove(entry.key)
-                self.add(entry.key, Usage(tool_calls=-1))
-            case SubAgent():
-                self.of(entry.key)
+        if isinstance(entry, Ask):
+            self.add(entry.key, entry.paid)
+        elif isinstance(entry, Spent):
+            self.add(entry.ask_key, entry.usage)
+        elif isinstance(entry, Start) and entry.key not in self._calls:
+            self._calls.add(entry.key)
+            self.add(entry.key, ONE_CALL)
+        elif isinstance(entry, Void) and entry.start and entry.key in self._calls:
+            self._calls.remove(entry.key)
+            self.add(entry.key, ONE_CALL_LESS)
+        elif isinstance(entry, SubAgent):
+            self.of(entry.key)

@@ -40,16 +40,13 @@ from openagents.messages import ToolCall, unsaid
 Place = tuple[int, int]  # the position of a record, and how many events it has given so far
 Narrated = list[tuple[Place, Event]]
 
+BETWEEN_ATTEMPTS = (Amendment, Snapshot)  # may be written while a run is paused
 CANCELLED: EventData = {"error": "cancelled", "error_type": "Cancelled"}
 CLOSED: EventData = {"error": "closed", "error_type": "RunClosed"}
 
 
 def output_as_json(end: End) -> Any:
     return end.output
-
-
-def _is_by_run(entry: Entry) -> bool:
-    return isinstance(entry, Amendment) and entry.is_by_run
 
 
 class Narrator:
@@ -98,29 +95,26 @@ class Narrator:
     def event(self, name: EventName, data: EventData, key: str) -> Event:
         """An event of the effect or the agent with this key."""
         nonce = self._begin.nonce
-        parent = self._parent_of(key)
-        agent = key if key in self._agents else parent
-        while agent not in self._agents:
-            agent = agent.rpartition("/")[0]
-
-        agent_id = self._agents[agent]
-        parent_span = nonce + parent if key else None
+        agent_id = self._agents[""]
+        parent_span = nonce if key else None
+        if key.count("/") > 1 or len(self._agents) > 1:
+            agent_id = next(self._agents[each] for each in (key, *parent_keys(key), "") if each in self._agents)
+            parent_span = nonce + self._parent_of(key) if key else None
         return Event(
             name, self.session_id, self._run_id, data, 0, self._now, agent_id, nonce + key, parent_span, self.metadata
         )
 
     def read(self, entry: Entry) -> Narrated:
-        if isinstance(entry, Amendment | Snapshot) and not (entry.resumed or _is_by_run(entry)):
-            if isinstance(entry, Metadata):
-                self.metadata = entry.metadata
-            return []  # it must not move a pause that has been told of
-
         if entry.resumed:
             began = entry.at - getattr(entry, "ms", 0) / 1000
             if not self.is_resuming:
                 self._resume(began)
             self.is_resuming = False
             self._attempt_began = began
+        elif isinstance(entry, BETWEEN_ATTEMPTS) and not (isinstance(entry, Amendment) and entry.is_by_run):
+            if isinstance(entry, Metadata):
+                self.metadata = entry.metadata
+            return []  # it must not move a pause that has been told of
         if entry.is_closing:
             self._pause()
             self._why_closed = self._why_closed or CLOSED
@@ -128,7 +122,12 @@ class Narrator:
         self.place = (entry.position, 0)
         self._now = entry.at
         self.ledger.read(entry)
-        self._read(entry)
+        key = entry.span
+        if entry.opens_span:
+            self._spans.add(key)
+        elif key in self._above_others and isinstance(entry, Finish | Cancelled):
+            self._end_inside(entry)
+        READERS.get(type(entry), Narrator._tell_own)(self, entry, key)
         return self._take()
 
     def resume(self, now: float) -> Narrated:
@@ -187,85 +186,85 @@ class Narrator:
             self._under_way.clear()
             self._end_attempt("run.paused", {"calls": calls})
 
-    def _read(self, entry: Entry) -> None:
-        key = entry.span
-        if isinstance(entry, Reconciled | Settlement):
-            key = self._call_keys.get(entry.call.id, key)
-        if key in self._above_others and isinstance(entry, Finish | Cancelled):
-            self._cut_off(f"{key}/", CANCELLED)
-            if not isinstance(entry, Failure):  # which may be voided
-                self._unanswered = {x.key: x for x in self._unanswered.values() if not x.key.startswith(f"{key}/")}
-        if entry.opens_span:
-            self._spans.add(key)
-
-        # What comes before the record's own event.
-        match entry:
-            case Ask() if entry.spoken:
-                self._speak(entry)
-            case Start():
-                self._call_keys[entry.call.id] = key
-                self._set_under_way(entry)
-            case Result():
-                self._under_way.pop(key, None)
-                self._waiting.pop(entry.call.id, None)
-            case Pending():
-                self._waiting[entry.call.id] = entry
-            case Decision():
-                self._waiting.pop(entry.call_id, None)
-            case SubAgent():
-                self._agents[key] = entry.agent_id
-                self._unanswered[key] = entry
-                self._set_under_way(entry)
-
+    def _tell_own(self, entry: Entry, key: str) -> None:
         if own := entry.event():
-            self._tell(*own, key)
-        else:
-            self._read_with_others(entry, key)
+            name, data = own
+            self._tell(name, data, key)
 
-        if self._unanswered and isinstance(entry, Start):
+    def _read_begin(self, begin: Begin, key: str) -> None:
+        self._tell("run.started", {"input": begin.message.text, "resumed": False})
+
+    def _read_ask(self, ask: Ask, key: str) -> None:
+        if ask.spoken:
+            text = ask.reply.text
+            self.said = "" if ask.reply.tool_calls else text
+            self.said_in_this_attempt = True
+            if text:
+                self._spoken.add(key)
+            self._tell("model.delta", {"text": text}, key)
+        self._tell_own(ask, key)
+
+    def _read_pending(self, pending: Pending, key: str) -> None:
+        self._waiting[pending.call.id] = pending
+        self._tell_own(pending, key)
+
+    def _read_decision(self, decision: Decision, key: str) -> None:
+        self._waiting.pop(decision.call_id, None)
+        self._tell_own(decision, key)
+
+    def _read_start(self, start: Start, key: str) -> None:
+        self._call_keys[start.call.id] = key
+        self._set_under_way(start)
+        self._tell_own(start, key)
+        if self._unanswered:
             self._resume_sub_agents(key)
-        elif isinstance(entry, Handoff):
-            self._agents[key] = entry.agent_id
-            if not key:
-                self.said = ""
 
-    def _read_with_others(self, entry: Entry, key: str) -> None:
-        """The kinds whose events depend on earlier records."""
-        match entry:
-            case Begin():
-                self._tell("run.started", {"input": entry.message.text, "resumed": False})
-            case End():
-                self._end(entry)
-            case Stop():
-                self._stop(entry)
-            case SubAgentStop() if key in self._under_way:
-                self._stop_sub_agent(entry)
-            case Answer():
-                self._unanswered.pop(key, None)
-                self._end_sub_agent("run.completed", {"output": None if entry.private else entry.output}, key)
-            case Failure() | Cancelled():
-                if isinstance(entry, Failure):
-                    self._failed.add(key)
-                else:
-                    self._unanswered.pop(key, None)
-                if key in self._under_way:
-                    self._interrupt(key, CANCELLED)
-            case Void():
-                self._void(entry)
+    def _read_result(self, result: Result, key: str) -> None:
+        self._under_way.pop(key, None)
+        self._waiting.pop(result.call.id, None)
+        self._tell_own(result, key)
 
-    def _speak(self, ask: Ask) -> None:
-        text = ask.reply.text
-        self.said = "" if ask.reply.tool_calls else text
-        self.said_in_this_attempt = True
-        if text:
-            self._spoken.add(ask.key)
-        self._tell("model.delta", {"text": text}, ask.key)
+    def _read_finding(self, finding: Reconciled | Settlement, key: str) -> None:
+        """It belongs to its call, if this run made that."""
+        self._tell_own(finding, self._call_keys.get(finding.call.id, key))
 
-    def _void(self, void: Void) -> None:
-        key = void.key
+    def _read_handoff(self, handoff: Handoff, key: str) -> None:
+        self._tell_own(handoff, key)
+        self._agents[key] = handoff.agent_id
+        if not key:
+            self.said = ""
+
+    def _read_sub_agent(self, sub_agent: SubAgent, key: str) -> None:
+        self._agents[key] = sub_agent.agent_id
+        self._unanswered[key] = sub_agent
+        self._set_under_way(sub_agent)
+        self._tell_own(sub_agent, key)
+
+    def _read_sub_agent_stop(self, stop: SubAgentStop, key: str) -> None:
+        if key not in self._under_way:
+            return
+        if stop.cause == "paused":
+            self._end_sub_agent("run.paused", {"calls": self._waiting_below(key)}, key)
+            return
+        why: EventData = {"error": stop.error, "error_type": stop.error_type}
+        self._cut_off(f"{key}/", why)
+        self._end_sub_agent("run.cancelled" if stop.cause == "cancelled" else "run.failed", why, key)
+
+    def _read_answer(self, answer: Answer, key: str) -> None:
+        self._unanswered.pop(key, None)
+        self._end_sub_agent("run.completed", {"output": None if answer.private else answer.output}, key)
+
+    def _read_failure(self, failure: Failure, key: str) -> None:
+        self._failed.add(key)
+        self._interrupt(key, CANCELLED)
+
+    def _read_cancelled(self, cancelled: Cancelled, key: str) -> None:
+        self._unanswered.pop(key, None)
+        self._interrupt(key, CANCELLED)
+
+    def _read_void(self, void: Void, key: str) -> None:
         if void.start:
-            if key in self._under_way:
-                self._interrupt(key, CANCELLED | {"outcome": "failed"})  # it is known not to have run
+            self._interrupt(key, CANCELLED | {"outcome": "failed"})  # it is known not to have run
             return
         self._failed.discard(key)
         if key in self._spoken:
@@ -273,7 +272,7 @@ class Narrator:
             self._to_ask_again.append(key)
             self.said = ""
 
-    def _stop(self, stop: Stop) -> None:
+    def _read_stop(self, stop: Stop, key: str) -> None:
         why: EventData = {"error": stop.error, "error_type": stop.error_type}
         self._cut_off("", why)
         if stop.to_close:
@@ -282,7 +281,7 @@ class Narrator:
             self._was_stopped = True
             self._end_attempt("run.cancelled" if stop.cancelled else "run.failed", why)
 
-    def _end(self, end: End) -> None:
+    def _read_end(self, end: End, key: str) -> None:
         if end.status == "completed":
             self._cut_off("", CANCELLED)
             if end.messages and (rest := unsaid(end.messages[-1].text, self.said)):
@@ -291,17 +290,15 @@ class Narrator:
         elif not self._was_stopped:
             self._end_attempt("run.cancelled", self._why_closed or CLOSED)
 
+    def _end_inside(self, ended: Part) -> None:
+        prefix = f"{ended.key}/"
+        self._cut_off(prefix, CANCELLED)
+        if not isinstance(ended, Failure):  # which may be voided
+            self._unanswered = {key: each for key, each in self._unanswered.items() if not key.startswith(prefix)}
+
     def _end_attempt(self, name: EventName, data: EventData) -> None:
         self.has_ended = True
         self._tell(name, data | self._totals("", self._attempt_began))
-
-    def _stop_sub_agent(self, stop: SubAgentStop) -> None:
-        if stop.cause == "paused":
-            self._end_sub_agent("run.paused", {"calls": self._waiting_below(stop.key)}, stop.key)
-            return
-        why: EventData = {"error": stop.error, "error_type": stop.error_type}
-        self._cut_off(f"{stop.key}/", why)
-        self._end_sub_agent("run.cancelled" if stop.cause == "cancelled" else "run.failed", why, stop.key)
 
     def _end_sub_agent(self, name: EventName, data: EventData, key: str) -> None:
         began = self._under_way.pop(key, None)
@@ -309,7 +306,8 @@ class Narrator:
 
     def _set_under_way(self, part: Part) -> None:
         self._under_way[part.key] = part
-        self._above_others.update(parent_keys(part.key))
+        if part.key.count("/") > 1:
+            self._above_others.update(parent_keys(part.key))
 
     def _cut_off(self, prefix: str, why: EventData) -> None:
         """End whatever is still under way inside something that has ended, innermost first."""
@@ -317,7 +315,8 @@ class Narrator:
             self._interrupt(key, why)
 
     def _interrupt(self, key: str, why: EventData) -> None:
-        start = self._under_way[key]
+        if (start := self._under_way.get(key)) is None:
+            return
         if not isinstance(start, Start):
             self._end_sub_agent("run.cancelled", why, key)
             return
@@ -335,3 +334,25 @@ class Narrator:
 
     def _ms_since(self, began: float) -> float:
         return round(max(self._now - began, 0) * 1000, 3)
+
+
+# A kind that is not listed gives its own event, and nothing else.
+READERS: dict[type[Entry], Callable[[Narrator, Any, str], None]] = {
+    Begin: Narrator._read_begin,
+    Ask: Narrator._read_ask,
+    Pending: Narrator._read_pending,
+    Decision: Narrator._read_decision,
+    Start: Narrator._read_start,
+    Result: Narrator._read_result,
+    Reconciled: Narrator._read_finding,
+    Settlement: Narrator._read_finding,
+    Handoff: Narrator._read_handoff,
+    SubAgent: Narrator._read_sub_agent,
+    SubAgentStop: Narrator._read_sub_agent_stop,
+    Answer: Narrator._read_answer,
+    Failure: Narrator._read_failure,
+    Cancelled: Narrator._read_cancelled,
+    Void: Narrator._read_void,
+    Stop: Narrator._read_stop,
+    End: Narrator._read_end,
+}

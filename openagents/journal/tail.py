@@ -1,6 +1,7 @@
 """Reads a run's records as any process writes them."""
 
 from collections.abc import Callable
+from functools import partial
 
 import anyio
 
@@ -78,6 +79,13 @@ class Tail:
     async def read(self) -> list[Entry]:
         await anyio.lowlevel.checkpoint_if_cancelled()  # not after the read, whose entries would be lost
         return await call_store(self.store, self._read)
+
+    async def check(self) -> None:
+        """Raise if the run is gone, without reading it."""
+        read = partial(self.store.read, self.session_id, run_id=self.run_id, kind=Begin.kind)
+        begins = await call_store(self.store, read)
+        if not (begins and self._has_nonce(begins[0])):
+            raise no_such_run(self.session_id, self.run_id)
 
     def _read(self) -> list[Entry]:
         # The lease is looked at first: whoever has let go has written all that it will.
