@@ -1,6 +1,6 @@
 import pytest
 
-from openagents import Agent, ApprovalRequired, Attachment, OutputError, ProviderError, Reply, registry
+from openagents import Agent, ApprovalRequired, Attachment, Message, OutputError, ProviderError, Reply, registry
 from openagents.testing import call, scripted
 from tests.batteries.helpers import Listener, shown
 
@@ -142,3 +142,31 @@ async def test_a_resumed_run_keeps_its_summary_and_a_sub_agent_leaves_it_alone(c
     await agent.run("Thanks", session_id="s")
     fold = shown(llm.requests[4])
     assert "The summary." in fold and "called child" in fold and "turn-0" not in fold
+
+
+async def test_the_summariser_is_told_what_it_is_not_shown():
+    async def fetch():
+        return "start " + "x" * 9000 + " end"
+
+    llm = scripted(call("fetch"), "ok", "The summary.", "ok")
+    agent = Agent(llm=llm, tools=[fetch], memory=summary(1500))
+    await agent.run("look", session_id="s", attachments=[Attachment("image/png", "AAAA")])
+    await agent.run("next", session_id="s")
+    asked = shown(llm.requests[2])
+    assert all(part in asked for part in ("start", " end", "are not shown", "attachment (image/png) is left out"))
+
+
+async def test_a_run_that_an_earlier_summariser_left_half_done_resumes():
+    async def earlier(context):
+        if context.history:
+            await context.ask([Message("user", "The first part, in other words.")])
+            await context.ask([Message("user", "The second part.")])
+
+    store = CountingStore()
+    llm = scripted("ok", "A part.", ProviderError("down"), "Done.")
+    before = Agent(llm=llm, session=store, memory={"impl": earlier, "on_error": "fail"})
+    await before.run(sized(0), session_id="s")
+    with pytest.raises(ProviderError):
+        await before.run("next", session_id="s")
+    assert await Agent(llm=llm, session=store, memory=summary(10, on_error="fail")).resume("s") == "Done."
+    assert "turn-0" in shown(llm.requests[-1])

@@ -174,7 +174,7 @@ async def test_a_run_pauses_and_resumes_without_the_builtin_hooks_and_its_replay
         asked.append(request.messages[-1].text)
         return await send(request)
 
-    hooks = [around(counted, "retry"), around(only_sends, "fallback")]
+    hooks = [around(counted, "retry"), around(only_sends, "window"), around(only_sends, "fallback")]
     agent = Agent(llm=scripted(call("pay"), "Done."), tools=[{"impl": pay, "approval": True}], hooks=hooks)
     paused = await agent.run_detailed("go", session_id="s")
     assert await agent.resume("s", decisions={paused.calls[0].id: True}) == "Done."
@@ -308,7 +308,7 @@ async def test_no_hook_can_have_text_heard_twice():
 
 
 @pytest.mark.parametrize("budget", [{"max_total_tokens": 25}, {"max_cost": 25}, {"max_model_calls": 3}])
-@pytest.mark.parametrize("name", ["greedy", "fallback", "retry"])
+@pytest.mark.parametrize("name", ["greedy", "fallback", "window", "retry"])
 async def test_no_hook_can_pass_a_budget(budget, name):
     llm = priced("m", 1, *[Reply("ok", usage=Usage(input_tokens=10))] * 20)
 

@@ -61,6 +61,22 @@ async def test_each_reply_costs_what_its_model_charges_and_a_cached_one_nothing(
     assert [usage.cost for usage in (short, again, other_tenant, long)] == [1, 0, 1, 10]
 
 
+async def test_its_compaction_keeps_what_is_pinned_and_its_store_encrypts_the_choice(desk, tmp_path):
+    requests = []
+
+    def model(request):
+        requests.append("".join(message.text for message in request.messages))
+        return "ok"
+
+    desk["llm"] = {"provider": model, "context_window": 2000}
+    for text in ["Remember that I am allergic to nuts, whatever I order.", *(f"{n}. " + "x" * 1500 for n in range(9))]:
+        async with Runtime.from_config(desk) as runtime:
+            await runtime.run(text, session_id="s")
+    assert all("allergic" in sent and len(sent) < 8000 for sent in requests)
+    assert "0. x" not in requests[-1] and "8. x" in requests[-1]
+    assert b"allergic" not in b"".join(file.read_bytes() for file in tmp_path.glob("desk.db*") if file.is_file())
+
+
 async def test_another_runtime_lists_and_decides_a_call_of_the_memory(desk):
     async with Runtime.from_config(desk) as one, Runtime.from_config(desk) as other:
         await one.run("/tool take_note Likes tea", session_id="s", metadata={"tenant": "acme"})

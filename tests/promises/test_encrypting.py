@@ -56,6 +56,21 @@ def all_bytes(folder):
     return b"".join(path.read_bytes() for path in folder.glob("s.db*") if path.is_file())
 
 
+async def test_a_hooks_memo_is_encrypted(new_store, tmp_path):
+    seen = []
+
+    async def around_model(request, send):
+        seen.append({**send.memo})
+        send.memo["password"] = "swordfish"
+        return await send(request)
+
+    for _ in range(2):
+        async with Agent(llm="mock", hooks=[around_model], session=new_store()) as agent:
+            await agent.run("go", session_id="s")
+    assert seen == [{}, {"password": "swordfish"}]
+    assert b"swordfish" not in all_bytes(tmp_path) and b"password" not in all_bytes(tmp_path)
+
+
 async def test_the_index_is_kept_and_no_text_is_in_the_file(new_store, tmp_path):
     @tool(approval=True)
     def pay(to: str):

@@ -2,11 +2,14 @@
 
 import json
 from contextlib import nullcontext
+from itertools import pairwise
 
 import pytest
 from pydantic import BaseModel
 
 from openagents import Agent, ProviderError, tool
+from openagents.toolkit import estimate_tokens
+from tests.core.test_around_model import around, only_sends
 from tests.providers.helpers import Fake, refuses
 from tests.window.vendor import CORRUPT, SOUND, Search, Vendor, chat, has_all, read, trims
 
@@ -293,3 +296,46 @@ async def test_a_role_or_keyword_that_a_server_lacks(refused, status, words):
                 await agent.run("first", session_id="s")
         assert await agent.run("go", session_id="s") == "ok"
     assert len(fake.requests) > len(vendor.accepted) and "Be brief." in vendor.last and read(80) in vendor.last
+
+
+@pytest.mark.parametrize("rule", ["roles", "keys"])
+async def test_a_provider_fixes_the_form_without_the_window(rule):
+    vendor = Vendor(rules=(rule,), orders=["search"])
+    history = [{"role": "user", "content": "first"}]
+    async with vendor.agent(tools=[Search()], hooks=[around(only_sends, "window")]) as agent:
+        assert await agent.run("go", history=history) == "ok"
+    assert rule in vendor.refused and "found 3" in vendor.last
+
+
+@pytest.mark.parametrize("words", ["Roles must alternate.", "Bad request."])
+async def test_a_provider_of_the_users_that_raises_a_plain_400_gets_the_form_fixed(words):
+    def strict(request):
+        if any(first.role == second.role for first, second in pairwise(request.messages)):
+            raise ProviderError(words, status=400)
+        assert request.options == {}
+        return request.messages[-1].text
+
+    assert await Agent(llm=strict).run("go", history=[{"role": "user", "content": "first"}]) == "first\n\ngo"
+
+
+@pytest.mark.parametrize(
+    ("words", "fields", "is_learned"),
+    [("Full.", {}, False), ("Full.", {"token_limit": 2000}, True), ("The maximum is 2000 tokens.", {}, True)],
+)
+async def test_a_provider_of_the_users_may_state_its_window(words, fields, is_learned):
+    def small(request):
+        if estimate_tokens(request.messages) > 2000:
+            raise ProviderError(words, context_overflow=True, **fields)
+        return "ok"
+
+    agent = Agent(llm=small)
+    await chat(agent, 9, size=1500)
+    assert bool(await trims(agent)) == is_learned
+
+
+async def test_one_sessions_fix_of_form_changes_no_other_sessions_requests():
+    vendor = Vendor(failures=[refuses("System role not supported")])
+    async with vendor.agent(instructions="Be brief.") as agent:
+        for session_id in ("troubled", "well"):
+            await agent.run("go", session_id=session_id)
+    assert [body["messages"][0]["role"] for body in vendor.accepted] == ["user", "system"]

@@ -125,11 +125,10 @@ class Choice:
                 self.kept[index] = cleared(message)
 
         messages = self.messages()
-        unpaired = _calls_in(messages) ^ _results_in(messages)
-        if unpaired := unpaired - (_calls_in(before) ^ _results_in(before)):
+        if unpaired := _unpaired(messages) - _unpaired(before):
             raise PluginError(
-                f"The compaction function returned a call with no result, or a result with no call: the id is "
-                f"{min(unpaired)!r}. Return both, or neither."
+                "The compaction function returned a call with no result after it, or a result with no call before it: "
+                f"the id is {min(unpaired)!r}. Return both in order, or neither."
             )
         if messages and messages[0].role != "user":
             self.new[-1].insert(0, Message("user", LEFT_OUT))
@@ -152,6 +151,19 @@ def _calls_in(messages: list[Message]) -> set[str]:
 
 def _results_in(messages: list[Message]) -> set[str]:
     return {message.call_id for message in messages if message.role == "tool"}
+
+
+def _unpaired(messages: list[Message]) -> set[str]:
+    waiting: set[str] = set()
+    orphans = set()
+    for message in messages:
+        if message.role == "tool" and message.call_id in waiting:
+            waiting.remove(message.call_id)
+        elif message.role == "tool":
+            orphans.add(message.call_id)
+        orphans |= waiting & _calls_in([message])
+        waiting |= _calls_in([message])
+    return waiting | orphans
 
 
 def _as_trim(

@@ -224,7 +224,7 @@ class Repairer:
         fitter = self._fitter
         is_changed = self._use_standby()
         if fitter.size() > fitter.room(window):
-            is_changed |= await fitter.compact(fitter.room(window), KEEP)
+            is_changed |= await fitter.compact(fitter.room(window), KEEP, must_fit=True)
         if is_changed:
             self._stated = window
             if not fitter.is_guess:
