@@ -2,7 +2,6 @@
 
 import logging
 from collections.abc import Sequence
-from dataclasses import replace
 from functools import lru_cache, partial
 from typing import Any
 
@@ -51,9 +50,7 @@ async def ask(context: Context, arguments: dict[str, Any]) -> Reply:
     if record.schemas:
         run.schemas.update(record.schemas)
     has_strays = record.offered is not None or record.folded is not None or run.stray_calls
-    reply: Reply = replace(
-        record.reply, tool_calls=note_strays(run, record) if has_strays else record.reply.tool_calls[:]
-    )
+    reply = _patterns_copy(record.reply, note_strays(run, record) if has_strays else record.reply.tool_calls[:])
     if question.output and reply.complete and not reply.tool_calls:
         try:
             reply.output = question.output.parse_recorded(reply.text)
@@ -68,6 +65,11 @@ async def ask(context: Context, arguments: dict[str, Any]) -> Reply:
         run.last_ask = record
     run.check_budgets()
     return reply
+
+
+def _patterns_copy(reply: Reply, calls: list[ToolCall]) -> Reply:
+    """The pattern may change it, and the record must stay as it is. This is far quicker than `replace`."""
+    return Reply(reply.text, calls, reply.finish_reason, reply.usage, reply.reasoning, reply.origin, reply.native)
 
 
 class Question:

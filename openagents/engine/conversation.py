@@ -16,6 +16,7 @@ from openagents.send import NamedTurn
 WITH_INPUT = ("recalled", "with_input")
 END_OF_NOTES = "\n[End of notes]\n\n"
 EMPTY: tuple[Any, ...] = (None, "", [], {})
+HISTORY_TYPES = (list, tuple, deque, History)
 APART = "aside"  # stored memos hold turns' names, so these must never change
 
 
@@ -86,16 +87,27 @@ def _with_note(messages: list[Message], note: str) -> list[Message]:
 def notes(run: AgentRun) -> list[str]:
     """What joins the system message."""
     view = run.context.memory_view
-    keys = [key for key in view if key not in WITH_INPUT and (key != "history" or history_in(view) is None)]
-    return [message.text for message in run.begin.history if message.role == "system"] + _labelled(view, keys)
+    found = []
+    for message in run.begin.history:
+        if message.role == "system":
+            found.append(message.text)
+    for key, value in view.items():
+        is_history = key == "history" and isinstance(value, HISTORY_TYPES)
+        if not (is_history or key in WITH_INPUT or value in EMPTY):
+            found.append(_labelled(key, value))
+    return found
 
 
 def input_note(run: AgentRun) -> str:
     """What changes every turn would spoil the server's cache in the system message."""
-    notes = _labelled(run.context.memory_view, WITH_INPUT)
-    standing = sentence_on("These calls already happened, or may have, and stand", run.begin.standing)
-    undone = sentence_on("These calls were undone, and no longer have any effect", run.begin.undone)
-    if standing or undone:
+    view = run.context.memory_view
+    notes = []
+    for key in WITH_INPUT:
+        if key in view and view[key] not in EMPTY:
+            notes.append(_labelled(key, view[key]))
+    if run.begin.standing or run.begin.undone:
+        standing = sentence_on("These calls already happened, or may have, and stand", run.begin.standing)
+        undone = sentence_on("These calls were undone, and no longer have any effect", run.begin.undone)
         notes.append(f"[The conversation was rewound.{standing}{undone}".removesuffix(".") + "]")
     doubts = run.replay.doubts
     for call_id, doubt in doubts.by_id.items():
@@ -112,13 +124,13 @@ def _settled_note(call: ToolCall, answer: dict[str, Any], max_chars: int) -> str
     return f"[The call {named}, whose outcome was unknown, has been checked. {verdict}: {outcome.text}]"
 
 
-def _labelled(view: Mapping[str, Any], keys: Sequence[str]) -> list[str]:
-    return [f"[Note from memory: {key}]\n{as_text(view[key])}" for key in keys if view.get(key) not in EMPTY]
+def _labelled(key: str, note: Any) -> str:
+    return f"[Note from memory: {key}]\n{as_text(note)}"
 
 
 def history_in(view: Mapping[str, Any]) -> Sequence[Any] | None:
     history = view.get("history")
-    return history if isinstance(history, (list, tuple, deque, History)) else None
+    return history if isinstance(history, HISTORY_TYPES) else None
 
 
 def whole_turns(items: Sequence[Any]) -> list[tuple[Any, list[Message]]]:

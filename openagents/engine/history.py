@@ -50,8 +50,8 @@ def is_as_read(run: AgentRun, turns: Sequence[Any]) -> bool:
 def keep_only(run: AgentRun, memo_name: str, given: list[NamedTurn], left: Sequence[NamedTurn]) -> None:
     """Note with a hook's memo that later runs need only `left` of the turns that it was `given`."""
     whole = {turn.number: turn.messages for turn in given if turn.number is not None}
-    if not whole:
-        return
+    if not whole or [*whole] != [*range(unread_turns(run), len(run.context.history))]:
+        return  # a memory chose other turns than `read_history` gives, so this says nothing of those
     journal = run.journal
     first_turn = max(whole) + 1
     shortened = []

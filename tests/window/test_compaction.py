@@ -352,3 +352,15 @@ async def test_a_stored_session_in_format_2_goes_on_from_its_compaction(tmp_path
         transcript = await agent.runtime.transcript("s")
     assert [turn.messages[2].text for turn in transcript[:4]] == [read(600)] * 4
     assert "message 0." not in vendor.last and "message 3." in vendor.last and "cleared" in vendor.last
+
+
+async def test_turns_that_a_memory_did_not_show_are_not_lost_to_a_compaction(tmp_path):
+    vendor, store = Vendor(), sqlite(tmp_path / "s.db")
+    memory = {"type": "window_buffer", "config": {"window_size": 2}}
+    async with vendor.agent(session=store, memory=memory, llm={"context_window": 2000}) as agent:
+        await turns(agent, vendor, 4, [])
+        await turns(agent, vendor, 1, [2000] * 5)
+        assert await trims(agent)
+    async with vendor.agent(session=store) as agent:
+        await agent.run("next", session_id="s")
+    assert "message 1." in vendor.last

@@ -20,7 +20,7 @@ class Window:
 
     async def around_model(self, request: Request, send: Send, context: Context) -> Reply:
         outcome: Reply | ProviderError | None = None
-        if not (send.memo or send.window):  # nothing is known that the request should fit
+        if not send.memo and (send.window is None or await _fits_easily(request, send, send.window)):
             try:
                 outcome = await send(request)
             except ProviderError as error:
@@ -38,6 +38,15 @@ class Window:
         except ProviderError as error:
             await repairer.give_up(error)
             raise
+
+
+async def _fits_easily(request: Request, send: Send, window: int) -> bool:
+    """The reply is never left more than half of the window."""
+    if send.estimate(request) > window / 2:
+        return False
+    sent = await send.preview(request)
+    is_unchanged = sent.messages == request.messages and sent.tools == request.tools
+    return is_unchanged or send.estimate(sent) <= window / 2
 
 
 async def _until_answered(fitter: Fitter, repairer: Repairer, outcome: Reply | ProviderError) -> Reply:
