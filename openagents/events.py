@@ -81,6 +81,7 @@ class EventData(TypedDict, total=False):
     to_agent: str
     calls: list[ToolCall]
     undone: list[ToolCall]
+    reasons: dict[str, str]
     undoes: str
     memory: str
     count: int

@@ -70,6 +70,7 @@ class Job:
     detached: bool = False  # begun with `start`, so no caller's going away cancels it
     is_user: bool = False  # `owner` is a server's user, who has no operator's powers
     replacing: str | None = None  # the run to rewind to before, as this one begins
+    finish_undos: bool = False  # a cancellation of the caller waits for the undoing that is under way
     # Awaited with the run's id once the journal has the run, and before this attempt does anything in it.
     on_open: Callable[[str], Awaitable[None]] | None = field(default=None, repr=False)
 

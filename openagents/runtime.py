@@ -67,6 +67,7 @@ class RunOptions(TypedDict, total=False):
     metadata: Mapping[str, str] | None
     tools: Sequence[ToolSpec] | None
     replacing: str | None
+    finish_undos: bool
 
 
 class Runtime:
@@ -306,12 +307,15 @@ class Runtime:
                 tasks.start_soon(take_over, info)
         return [runs[info.session_id] for info in infos if info.session_id in runs]
 
-    async def abandon(self, session_id: str, *, undo: bool = False, deps: Any = None) -> bool:
-        """Close the session's unfinished run. False if it has none.
+    async def abandon(
+        self, session_id: str, *, run_id: str | None = None, undo: bool = False, deps: Any = None, by: str = ""
+    ) -> bool:
+        """Close the session's unfinished run. False if it has none, or if that is not the one named.
 
-        What its finished tools did stands, unless `undo` is set or the run is atomic. `deps` are for those undos.
+        What its finished tools did stands, unless `undo` is set or the run is atomic. `deps` are for those undos,
+        and `by` says who asked for them.
         """
-        return await self._sessions.close(session_id, None, undo, deps)
+        return await self._sessions.close(session_id, run_id, undo, deps, by)
 
     async def delete_session(self, session_id: str) -> None:
         """Remove a session and what memories keep of it, once the runs ahead in its queue are done."""
@@ -333,16 +337,16 @@ class Runtime:
         await self._sessions.set_metadata(session_id, values)
 
     async def rewind(
-        self, session_id: str, turn: int, *, undo: bool = False, dry_run: bool = False, deps: Any = None
+        self, session_id: str, turn: int, *, undo: bool = False, dry_run: bool = False, deps: Any = None, by: str = ""
     ) -> StandingCalls:
         """Drop the turns from this index of the transcript on. Returns their calls that still stand.
 
-        With `undo` their calls are undone first, and `deps` are for those undos.
+        With `undo` their calls are undone first. `deps` are for those undos, and `by` says who asked for them.
         A `dry_run` returns the same as if every undo worked, and neither waits nor writes.
         """
         if dry_run:
             return await self._sessions.rewind_dry_run(session_id, turn, undo)
-        return await self._sessions.rewind(session_id, turn, undo, deps)
+        return await self._sessions.rewind(session_id, turn, undo, deps, by)
 
     async def fork(self, session_id: str, new_session_id: str, turn: int | None = None) -> list[ToolCall]:
         """Copy the turns before this index, by default all the ended ones. Returns what `rewind` would."""
@@ -373,7 +377,10 @@ class Runtime:
         return await self._sessions.transcript(session_id, start, stop)
 
     async def records(self, session_id: str, run_id: str | None = None, *, settlements: bool = False) -> list[Record]:
-        """The journal of one run, by default the session's last. `settlements` adds those made since, for a trace."""
+        """The journal of one run, by default the session's last.
+
+        For a trace, `settlements` adds the later records that settled or undid its calls.
+        """
         run = await self._sessions.log(session_id, run_id)
         if run is None:
             return []

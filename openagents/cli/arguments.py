@@ -94,8 +94,8 @@ def build_parser() -> ArgumentParser:
         ("result-json", "JSON", "as --result, for a result that is not text"),
         ("error", "TEXT", "do not run the call, and have it fail with this text"),
     )
-    resume.add_argument("--by", metavar="NAME", help="who decided, for the journal")
-    resume.add_argument("--abandon", action="store_true", help="close the run, keeping what its finished tools did")
+    resume.add_argument("--by", metavar="NAME", help="who decided or asked for the undo, for the journal")
+    resume.add_argument("--abandon", action="store_true", help="close the run; without --undo, what it did stands")
 
     settle = command("settle", "changing:settle", "record what really happened to calls in doubt")
     _add_for_calls(
@@ -115,16 +115,24 @@ def build_parser() -> ArgumentParser:
     erase.add_argument("--older-than", metavar="AGE", type=_age, help=meaning)
 
     attach = command("attach", "running:attach", "follow a run of any process; leaving does not stop it")
-    stop = command("stop", "changing:stop", "stop a run of any process, and close it")
+    stop = command("stop", "closing:stop", "stop a run of any process, and close it")
     meaning = "time for its started tools to finish (default: %(default)s)"
     stop.add_argument("--grace-s", metavar="S", type=float, default=5, help=meaning)
-    rewind = command("rewind", "changing:rewind", "drop a session's latest turns, and list the calls that stand")
+    rewind = command("rewind", "closing:rewind", "drop a session's latest turns, and list the calls that stand")
     rewind.add_argument("--turn", metavar="N", type=_whole, required=True, help="how many turns to keep")
     fork = command("fork", "changing:fork", "copy a session's turns to a new session")
     fork.add_argument("--to", metavar="ID", required=True, help="the new session")
     fork.add_argument("--turn", metavar="N", type=_whole, help="how many turns to copy; default: all that have ended")
     for each in (settle, attach, stop, rewind, fork):
         each.add_argument("--session", metavar="ID", required=True, help="the session")
+    for each in (stop, rewind):
+        each.add_argument("--by", metavar="NAME", help="who asked for the undo, for the journal")
+    for each in (stop, rewind, resume):
+        condition = "with --abandon: " if each is resume else ""
+        meaning = f"{condition}undo the calls, and exit with status 4 if any stands"
+        each.add_argument("--undo", action="store_true", help=meaning)
+        meaning = f"{condition}only list what would be undone and what would stand"
+        each.add_argument("--dry-run", action="store_true", help=meaning)
     for each in (attach, stop):
         each.add_argument("--run", metavar="ID", help="default: the session's last")
 

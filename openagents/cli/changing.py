@@ -1,4 +1,4 @@
-"""`stop`, `rewind`, `fork`, `settle` and `erase`."""
+"""`fork`, `settle` and `erase`."""
 
 from argparse import Namespace
 from collections.abc import Awaitable, Callable
@@ -12,25 +12,6 @@ from openagents.cli.common import command_line, existing, load, print_json, stan
 from openagents.display.text import count, exact
 
 Report = tuple[dict[str, Any], str]  # for --json, and for a person
-
-
-def stop(args: Namespace) -> None:
-    async def change(runtime: Runtime) -> Report:
-        run = await runtime.attach(args.session, args.run)
-        stopped = await run.stop(args.grace_s)
-        text = f"Run {exact(run.run_id)} {'was stopped' if stopped else 'had already ended'}."
-        return {"session_id": args.session, "run_id": run.run_id, "stopped": stopped}, text
-
-    _apply(change, args, store_only=True)
-
-
-def rewind(args: Namespace) -> None:
-    async def change(runtime: Runtime) -> Report:
-        calls = await runtime.rewind(args.session, args.turn)
-        text = f'Session "{exact(args.session)}" now has {count(args.turn, "turn")}. {standing(calls)}'
-        return {"session_id": args.session, "turns": args.turn, "calls": calls}, text
-
-    _apply(change, args)
 
 
 def fork(args: Namespace) -> None:

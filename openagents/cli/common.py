@@ -45,6 +45,8 @@ def report(error: Exception) -> None:
         note(f"error: {error.filename}: {error.strerror}. Check the path.")
     else:
         note(f"error: {error}")
+    for added in getattr(error, "__notes__", ()):  # such as what was undone, since an atomic run failed
+        note(added)
     if isinstance(error, PluginError) and error.__cause__:
         libraries = (*openagents.__path__, sysconfig.get_path("stdlib"), sysconfig.get_path("purelib"))
         for frame in traceback.extract_tb(error.__cause__.__traceback__)[::-1]:

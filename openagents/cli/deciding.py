@@ -24,7 +24,9 @@ def check_options(args: Namespace) -> None:
         raise ConfigError("--abandon closes the run without deciding. Leave out --approve and --deny, and the like.")
     if args.reason is not None and args.deny is None:
         raise ConfigError("--reason explains a denial. Give --deny too.")
-    if args.by is not None and not is_deciding:
+    if (args.undo or args.dry_run) and not args.abandon:
+        raise ConfigError("--undo and --dry-run are for closing the run. Give --abandon too.")
+    if args.by is not None and not (is_deciding or args.abandon):
         raise ConfigError("--by says who decided. Give a decision too, such as --approve.")
     if args.approve == args.deny == [] or {*(args.approve or ())} & {*(args.deny or ())}:
         raise ConfigError("A call cannot be both approved and denied. Give each call id to one of the two.")
@@ -78,6 +80,12 @@ def from_person(calls: Sequence[ToolCall], drain: Drain) -> dict[str, Any] | Non
             return None
         decisions[call.id] = decision
     return decisions
+
+
+def wants_undo(drain: Drain) -> bool | None:
+    """None if the user gives neither answer."""
+    answer = _answer("Undo them first? [y]es, [n]o, or nothing to cancel: ", drain)
+    return VERDICTS.get(answer.lower()) if answer else None
 
 
 def _verdict(call: ToolCall, drain: Drain) -> bool | str | None:

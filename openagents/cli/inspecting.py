@@ -49,7 +49,9 @@ def _describe(path: str, config: RuntimeConfig) -> None:
     if config.prepare:
         print(visible(f"prepare {function_name(config.prepare)}"))
     for agent in config.agents:
-        facts = "".join(f"\n  {label.lower():8} {text}" for label, text in agent_facts(agent).items())
+        labelled = agent_facts(agent)
+        width = max(8, *map(len, labelled))
+        facts = "".join(f"\n  {label.lower():{width}} {text}" for label, text in labelled.items())
         print(visible(f"agent {agent.id}{facts}"))
 
 
@@ -67,15 +69,18 @@ def entries(args: Namespace) -> None:
         by_path.pop(id(entry.target), None)
     found = sorted([*found, *by_path.values()], key=lambda entry: ([*registry.METHODS].index(entry.kind), entry.name))
     if args.json:
-        names = ("kind", "name", "module", "description", "parameters", "config_schema")
-        print_json(
-            [{n: getattr(entry, n) for n in names} | {"capabilities": sorted(entry.capabilities)} for entry in found]
-        )
+        print_json([*map(_as_json, found)])
         return
     for kind, of_kind in groupby(found, lambda entry: entry.kind):
         print(f"{kind}:")
         for entry in of_kind:
             print(visible(_described(entry)), end="\n\n")
+
+
+def _as_json(entry: registry.RegistryEntry) -> dict[str, object]:
+    names = ("kind", "name", "module", "description", "parameters", "config_schema")
+    facts = {name: getattr(entry, name) for name in names}
+    return facts | {"capabilities": sorted(entry.capabilities), "flags": entry_flags(entry)}
 
 
 def _used(config: RuntimeConfig) -> list[registry.RegistryEntry]:

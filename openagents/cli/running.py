@@ -3,17 +3,15 @@
 import os
 import sys
 from argparse import Namespace
-from collections.abc import Awaitable, Callable
 from contextlib import redirect_stdout, suppress
 from typing import Any
 
 import anyio
 
 from openagents import ConfigError, OpenAgentsError, RunResult, Runtime, SessionPaused
-from openagents.cli import deciding
+from openagents.cli import closing, deciding
 from openagents.cli.common import (
     call_line,
-    command_line,
     existing,
     explain_pause,
     explain_settling,
@@ -23,7 +21,7 @@ from openagents.cli.common import (
     report,
     standing,
 )
-from openagents.cli.signals import Drain
+from openagents.cli.signals import Drain, draining
 from openagents.display.streaming import print_events, relay
 from openagents.display.text import brief, exact
 from openagents.errors import suggest
@@ -42,33 +40,24 @@ def run(args: Namespace) -> int:
     if not text.strip():
         raise ConfigError("The message is empty. Give some text.")
     text = text.removesuffix("\n")
-    return _draining(runtime, args, lambda _: _turn(runtime, args, input_text=text, agent_id=agent_id))
+    return draining(runtime, args, lambda _: _turn(runtime, args, input_text=text, agent_id=agent_id))
 
 
 def resume(args: Namespace) -> int:
     deciding.check_options(args)
-    runtime = Runtime(load(args.config, store_only=args.abandon))
+    if args.abandon:
+        return closing.abandon(args)
+    runtime = Runtime(load(args.config))
 
     async def work(_: Drain) -> int:
         info = await existing(runtime, args.session)
-        if args.abandon:
-            return await _abandon(runtime, args)
         gated = RunLog(await runtime.records(args.session)).gated
         decisions = deciding.from_options(args, info.calls, {key for key, each in gated.items() if each.external})
         if info.status == "completed" and not decisions:
             note("That run has already finished, so nothing was done. Its answer was:")
         return await _turn(runtime, args, decisions=decisions)
 
-    return _draining(runtime, args, work)
-
-
-async def _abandon(runtime: Runtime, args: Namespace) -> int:
-    closed = await runtime.abandon(args.session)
-    if args.json:
-        print_json({"session_id": args.session, "abandoned": closed})
-    else:
-        print(f'Session "{exact(args.session)}"', "takes new messages again." if closed else "has no unfinished run.")
-    return 0
+    return draining(runtime, args, work)
 
 
 def attach(args: Namespace) -> int:
@@ -108,31 +97,55 @@ def chat(args: Namespace) -> int:
                 break
             try:
                 request: dict[str, Any] = {"decisions": decisions}
-                if not decisions:
-                    request = await _request(runtime, args.session, agent_id, text or "")
+                if text and text.strip() in ("/undo", "/retry"):
+                    request, own_status = await _take_back(runtime, args.session, agent_id, text.strip(), drain)
+                    status = own_status or status
+                elif not decisions:
+                    request = {"input_text": text, "agent_id": agent_id}
                 if request:
-                    stream = runtime.stream(session_id=args.session, metadata=dict(args.metadata), **request)
-                    await relay(stream, sys.stdout, sys.stderr)
+                    async with closing.telling_of_undo(runtime, args.session, is_new="input_text" in request):
+                        stream = runtime.stream(session_id=args.session, metadata=dict(args.metadata), **request)
+                        await relay(stream, sys.stdout, sys.stderr)
             except OpenAgentsError as error:
                 report(error)
                 status = 1
         return drain.status or status
 
-    return _draining(runtime, args, work)
+    return draining(runtime, args, work)
 
 
-async def _request(runtime: Runtime, session_id: str, agent_id: str, text: str) -> dict[str, Any]:
-    """The run that a line of `chat` asks for, if any. `/undo` and `/retry` first take back the last turn."""
-    if (command := text.strip()) not in ("/undo", "/retry"):
-        return {"input_text": text, "agent_id": agent_id}
+async def _take_back(
+    runtime: Runtime, session_id: str, agent_id: str, command: str, drain: Drain
+) -> tuple[dict[str, Any], int]:
+    """`/undo` and `/retry`. Gives the run to begin, if any, and an exit status."""
     if not (turns := await runtime.transcript(session_id)):
         note(f"There is no turn to {command[1:]}.")
-        return {}
-    sent = RunLog(await runtime.records(session_id)).begin
-    calls = await runtime.rewind(session_id, len(turns) - 1, dry_run=command == "/retry")
-    note(f'Took back "{brief(sent.message.text, 60)}".' + (f" {standing(calls)}" if calls else ""))
-    again = {"input_text": sent.message.text, "attachments": sent.message.attachments, "agent_id": agent_id}
-    return again | {"replacing": turns[-1].run_id} if command == "/retry" else {}
+        return {}, 0
+    last = len(turns) - 1
+    sent = RunLog(await runtime.records(session_id)).begin.message
+    again = {"input_text": sent.text, "attachments": sent.attachments, "agent_id": agent_id}
+    took_back = f'Took back "{brief(sent.text, 60)}".'
+    foreseen = await runtime.rewind(session_id, last, undo=True, dry_run=True)
+    if command == "/retry":
+        kept = await runtime.rewind(session_id, last, dry_run=True)
+        undoes: bool | None = bool(kept.undone)  # an unfinished atomic run leaves no choice
+        if foreseen.undone and not undoes:
+            note(closing.listing("The retry may repeat these calls, which can be undone:", foreseen.undone))
+            undoes = deciding.wants_undo(drain)
+        if undoes is None:
+            note("Nothing was changed.")
+            return {}, 0
+        if not undoes:
+            note(f"{took_back} {standing(kept)}" if kept else took_back)
+            return again | {"replacing": turns[-1].run_id}, 0
+
+    calls = await runtime.rewind(session_id, last, undo=True)
+    note(f"{took_back}\n{closing.account(calls)}" if calls or calls.undone else took_back)
+    if any(call in calls for call in foreseen.undone):
+        if command == "/retry":
+            note("The message was not sent again, since an undo did not work.")
+        return {}, closing.STANDING
+    return again if command == "/retry" else {}, 0
 
 
 def _message(drain: Drain) -> str | None:
@@ -156,8 +169,10 @@ async def _turn(runtime: Runtime, args: Namespace, **request: Any) -> int:
     request["metadata"] = dict(args.metadata)
     answer = None if args.json else sys.stdout
     try:
-        with redirect_stdout(sys.stderr):  # what a tool prints is no part of the answer
-            result: RunResult[Any] = await relay(runtime.stream(session_id=args.session, **request), answer, sys.stderr)
+        async with closing.telling_of_undo(runtime, args.session, is_new="input_text" in request):
+            with redirect_stdout(sys.stderr):  # what a tool prints is no part of the answer
+                stream = runtime.stream(session_id=args.session, **request)
+                result: RunResult[Any] = await relay(stream, answer, sys.stderr)
     except SessionPaused as error:
         note("error: the message was not sent.")
         explain_pause(args.config, error.session_id, error.calls)
@@ -177,17 +192,3 @@ def _conclude(result: RunResult[Any], args: Namespace) -> int:
         explain_pause(args.config, result.session_id or "", result.calls)
         return PAUSED
     return 0
-
-
-def _draining(runtime: Runtime, args: Namespace, work: Callable[[Drain], Awaitable[int]]) -> int:
-    async def main() -> int:
-        drain = Drain()
-        with drain.listening():
-            async with runtime:
-                with drain.scope:
-                    return await work(drain)
-                resume = "" if args.session is None else command_line("resume", args.config, args.session)
-                note("The run was interrupted." + (resume and f" Continue it with: {resume}"))
-        return drain.status
-
-    return anyio.run(main)

@@ -26,6 +26,8 @@ def config_schema() -> Schema:
     definitions: Schema = {"variable": {"type": "string", "pattern": r"\$\{[A-Za-z_]"}}
     root = _adopt(RuntimeConfig.model_json_schema(), "", definitions)
     definitions["ToolConfig"]["properties"]["approval"] = {"type": ["boolean", "string", "null"]}
+    for option in registry.FOLLOW_UPS:
+        definitions["ToolConfig"]["properties"][option] = _either(PATH, NULL)
     switch = definitions["ToolConfig"]["properties"]["enabled"]
     switch["anyOf"] += [PATH | {"pattern": ":"}, FUNCTION]
     compaction = definitions["Limits"]["properties"]["compaction"]

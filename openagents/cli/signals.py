@@ -5,14 +5,16 @@ import os
 import signal
 import threading
 import time
-from collections.abc import Callable, Iterator
+from argparse import Namespace
+from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
 
 import anyio
 from anyio import from_thread
 
-from openagents.cli.common import note
+from openagents import Runtime
+from openagents.cli.common import command_line, note
 
 GRACE_S = 30
 # After a second signal, the time in which to record the run's state and stop child processes.
@@ -74,6 +76,20 @@ class Drain:
 
     def _after(self, seconds: float, function: Callable[[], object]) -> None:
         self._timers.append(_start_timer(seconds, function))
+
+
+def draining(runtime: Runtime, args: Namespace, work: Callable[[Drain], Awaitable[int]]) -> int:
+    async def main() -> int:
+        drain = Drain()
+        with drain.listening():
+            async with runtime:
+                with drain.scope:
+                    return await work(drain)
+                resume = "" if args.session is None else command_line("resume", args.config, args.session)
+                note("The run was interrupted." + (resume and f" Continue it with: {resume}"))
+        return drain.status
+
+    return anyio.run(main)
 
 
 def _start_timer(seconds: float, function: Callable[[], object]) -> threading.Timer:

@@ -50,6 +50,7 @@ def load_config(source: ConfigSource, *, session: Any = None, store_only: bool =
     if raw.get("session") is None and raw.get("runner") in (None, "local", {"type": "local"}):
         raw["session"] = session
     config = loader.load(raw, has_variables=True)
+    config._is_store_only = store_only
     if not isinstance(source, Mapping):
         config._private_files = frozenset([path.resolve()])
     return config

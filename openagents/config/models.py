@@ -192,6 +192,7 @@ class RuntimeConfig(Section):
     agents: list[AgentConfig] = []
 
     _private_files: frozenset[Path] = frozenset()  # its own, if it was read from a file
+    _is_store_only: bool = False
     _folder: Path = PrivateAttr()
     _env: Mapping[str, str] = PrivateAttr()
 

@@ -7,16 +7,21 @@ from openagents import Tool
 from openagents.config.models import AgentConfig, LLMConfig
 from openagents.display.markup import badge, card, escape, facts, header
 from openagents.display.text import fields, signature
+from openagents.registry import FOLLOW_UPS
 
 if TYPE_CHECKING:
     from openagents.registry import RegistryEntry
 
-FLAGS = ("approval", "idempotent", "external", "enabled")
+FLAGS = ("approval", "idempotent", "external", "enabled", "undo", "reconcile")
 
 
 def agent_facts(agent: AgentConfig) -> dict[str, str]:
     """What an agent is made of, by name. Options are left out, since they may hold keys."""
+    tools = [tool for tool in agent.tools if tool.enabled]
     optional = {
+        "Undo": ", ".join(str(tool.id) for tool in tools if tool.undo or _option(tool.entry, "undo")),
+        "Reconcile": ", ".join(str(tool.id) for tool in tools if tool.reconcile or _option(tool.entry, "reconcile")),
+        "Atomic": "a run that is closed without completing is undone" if agent.runtime.atomic else "",
         "Hooks": ", ".join(hook.entry.name for hook in agent.hooks),
         "Handoffs": ", ".join(each if isinstance(each, str) else each.name for each in agent.handoffs),
     }
@@ -24,7 +29,7 @@ def agent_facts(agent: AgentConfig) -> dict[str, str]:
         "Model": _models(agent.llm),
         "Pattern": agent.pattern.entry.name,
         "Memory": ", ".join(memory.entry.name for memory in agent.memory) or "none",
-        "Tools": ", ".join(str(tool.id) for tool in agent.tools if tool.enabled) or "none",
+        "Tools": ", ".join(str(tool.id) for tool in tools) or "none",
     } | {label: text for label, text in optional.items() if text}
 
 
@@ -61,8 +66,12 @@ def agent_html(agent: AgentConfig, tools: Sequence[Tool]) -> str:
 
 
 def entry_flags(entry: "RegistryEntry") -> list[str]:
-    options = (entry.options.get(name, getattr(entry.target, name, None)) for name in FLAGS)
-    return _flags(*options) if entry.kind == "tool" else []
+    return _flags(*(_option(entry, name) for name in FLAGS)) if entry.kind == "tool" else []
+
+
+def _option(entry: "RegistryEntry", name: str) -> object:
+    is_one_of_its_tools = name in FOLLOW_UPS and hasattr(entry.target, "tools")
+    return entry.options.get(name, None if is_one_of_its_tools else getattr(entry.target, name, None))
 
 
 def entry_html(entry: "RegistryEntry") -> str:
@@ -75,9 +84,12 @@ def entry_html(entry: "RegistryEntry") -> str:
     )
 
 
-def _flags(approval: object, idempotent: object, external: object, enabled: object) -> list[str]:
+def _flags(
+    approval: object, idempotent: object, external: object, enabled: object, undo: object, reconcile: object
+) -> list[str]:
     gate = "may need approval" if callable(approval) else "needs approval"
     flags = {gate: approval, "idempotent": idempotent, "external": external, "for some runs": callable(enabled)}
+    flags |= {"undo": undo, "reconcile": reconcile}
     return [word for word, is_set in flags.items() if is_set]
 
 

@@ -6,7 +6,7 @@ from contextlib import AbstractAsyncContextManager
 from typing import Any, TextIO
 
 from openagents import Event, RunResult
-from openagents.display.text import arguments, brief, duration, visible
+from openagents.display.text import FINDINGS, arguments, brief, count, duration, visible
 
 
 async def live(stream: AbstractAsyncContextManager[Any]) -> RunResult[Any]:
@@ -48,11 +48,18 @@ def _note(event: Event) -> str:
     data = event.data
     match event.name:
         case "tool.started":
-            return f"→ {brief(data['tool'])}({brief(arguments(data['params']))})"
+            arrow = "↶" if "undoes" in data else "→"
+            return f"{arrow} {brief(data['tool'])}({brief(arguments(data['params']))})"
         case "tool.progress":
             return f"… {brief(data['tool'])}: {brief(data['progress'])}"
         case "tool.completed":
             return f"← {brief(data['tool'])} ({duration(data['duration_ms'])}): {brief(data['result'], 80)}"
+        case "tool.reconciled":
+            return f"? reconciled {brief(data['tool'])}: {FINDINGS[data['outcome']]}"
+        case "undo.completed":
+            lines = [f"↶ undid {count(len(data['undone']), 'call')}"]
+            lines += [f"✗ {brief(x.tool)} stands: {brief(data['reasons'].get(x.id, ''), 300)}" for x in data["calls"]]
+            return "\n".join(lines)
         case "run.handed_off":
             return f"⇒ {brief(data['from_agent'])} handed over to {brief(data['to_agent'])}"
         case "run.steered":

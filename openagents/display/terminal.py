@@ -7,10 +7,12 @@ from rich.console import Console
 from rich.text import Text
 
 from openagents import Record, SessionInfo
+from openagents.display.spans import Span
 from openagents.display.text import arguments, brief, duration, exact, tokens
-from openagents.display.tree import Span, traces
+from openagents.display.tree import traces
 
 KIND_STYLES = {"model": "blue", "tool": "cyan", "agent": "magenta", "handoff": "magenta", "run": "magenta"}
+KIND_STYLES |= {"undo": "bright_magenta", "reconcile": "bright_magenta"}
 STATUS_STYLES = {"completed": "green", "failed": "red", "denied": "red"}
 
 

@@ -10,6 +10,8 @@ from openagents import ToolCall, Usage
 # Lone surrogates are here because UTF-8 cannot carry them.
 CONTROLS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202d\u202e\ud800-\udfff]")
 
+FINDINGS = {"succeeded": "it took effect", "failed": "it did not take effect", "unknown": "it could not tell"}
+
 
 def _escaped(character: str) -> str:
     return json.dumps(character)[1:-1]

@@ -6,8 +6,9 @@ from typing import Any
 
 from openagents import Record, RunResult, SessionInfo
 from openagents.display.markup import badge, card, escape, facts, header, images
+from openagents.display.spans import Span
 from openagents.display.text import arguments, brief, count, duration, exact, tokens
-from openagents.display.tree import Span, Trace, traces
+from openagents.display.tree import Trace, traces
 
 PAGE = """<!doctype html>
 <html lang="en">

@@ -1,42 +1,20 @@
 """A run's records as a tree of spans, for every view of a trace."""
 
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Sequence
+from dataclasses import dataclass
 from itertools import groupby, pairwise
 from typing import Any
 
 from openagents import Attachment, Record, SessionInfo, Usage
+from openagents.display.spans import Span
 from openagents.display.text import arguments, brief, count, duration
+from openagents.display.undos import describe_undoing, mark_undos, reconcile_span
 from openagents.journal import records as kinds
 from openagents.journal.doubts import Doubts
 from openagents.journal.reader import RunLog, parse
 
 WITHHELD = "(not shown, since a hook reviews it)"
 AS_BEFORE = "(as in an earlier request of this session)"
-
-
-@dataclass(slots=True)
-class Span:
-    """`start` and `end` are milliseconds into the run, not counting the time for which it stood still."""
-
-    kind: str
-    name: str
-    start: float
-    end: float
-    status: str = "unfinished"
-    note: str = ""
-    summary: Any = ""
-    details: dict[str, Any] = field(default_factory=dict)
-    usage: Usage = field(default_factory=Usage)
-    attachments: Sequence[Attachment] = ()
-    children: list["Span"] = field(default_factory=list)
-
-    def walk(self, guide: str = "", indent: str = "") -> Iterator[tuple[str, "Span"]]:
-        """This span and those below it, each with the lines that draw its place."""
-        yield guide, self
-        for child in self.children:
-            branch, below = ("└─ ", "   ") if child is self.children[-1] else ("├─ ", "│  ")
-            yield from child.walk(indent + branch, indent + below)
 
 
 @dataclass(slots=True)
@@ -67,15 +45,17 @@ def traces(records: Sequence[Record], session: SessionInfo | None = None) -> lis
                 for dropped in [each for each in found if start <= each < stop]:
                     found.pop(dropped).root.details["Dropped"] = "the session was rewound to before this run"
     settlements = [parse(record, kinds.Settlement) for record in records if record.kind == kinds.Settlement.kind]
+    reports = [parse(record, kinds.UndoReport) for record in records if record.kind == kinds.UndoReport.kind]
     for run in runs:
         run.mark_doubts({settlement.call.id: settlement for settlement in settlements}, session)
+        mark_undos(run.log, run.root, run.by_key, reports)
     return [run.trace for run in runs]
 
 
 class _Builder:
     def __init__(self, log: RunLog) -> None:
         begin = log.begin
-        entries = [x for x in log.entries if x.resumed or not isinstance(x, kinds.Snapshot | kinds.Amendment)]
+        entries = [*filter(_takes_time, log.entries)]
         given = {"Input": begin.message.text, **_attached(begin.message.attachments)}
         self.root = Span("run", begin.agent_id, 0, 0, details=given)
         self.trace = Trace(log.run_id, begin.pattern, begin.at, self.root)
@@ -85,6 +65,7 @@ class _Builder:
         self.trims: dict[str, dict[str, Any]] = {}  # by the key of an agent, the latest that is shown
         self.partial = ""
         self.log = log
+        self.starts = {start.call.id: start for start in log.of(kinds.Start)}
         for earlier, entry in pairwise(entries):
             took = getattr(entry, "ms", 0)
             if isinstance(earlier, kinds.Stop) or self._resumes(entry):
@@ -99,7 +80,7 @@ class _Builder:
             parent.children.append(span)
         _sum_up(self.root)
         if isinstance(log.latest, kinds.Stop) and self.root.status == "unfinished":
-            self.root.details["Error"] = self.root.children[-1].summary
+            self.root.details["Error"] = [span.summary for span in self.root.children if span.kind == "stop"][-1]
 
     def mark_doubts(self, settlements: dict[str, kinds.Settlement], session: SessionInfo | None) -> None:
         log, in_doubt = self.log, []
@@ -109,12 +90,14 @@ class _Builder:
             open_ids = {call_id for call_id, doubt in Doubts((), log).by_id.items() if doubt.is_open}
         for key, effect in log.effects.items():
             start, result = effect.get(kinds.Start), effect.get(kinds.Result)
-            if start is None or start.idempotent or key not in self.by_key:
+            if start is None or key not in self.by_key:
                 continue
             span = self.by_key[key]
             may_be_running = result is None and not (log.end or isinstance(log.latest, kinds.Stop))
             if settlement := settlements.get(start.call.id):
                 _describe_settlement(span, settlement)
+            elif start.idempotent:
+                continue
             elif start.call.id in open_ids and (session or not may_be_running):
                 span.note = "in doubt"
                 in_doubt.append(f"{start.call.tool}({arguments(start.call.params)}), id {start.call.id}")
@@ -125,6 +108,8 @@ class _Builder:
 
     def _resumes(self, entry: kinds.Entry) -> bool:
         """Whether this record shows that the run stood still since the one before."""
+        if self.log.closing and isinstance(entry, kinds.Closing | kinds.Recovery | kinds.End):
+            return not isinstance(entry, kinds.End)
         is_restart = (
             isinstance(entry, kinds.Start) and getattr(self.by_key.get(entry.key), "status", "") == "unfinished"
         )
@@ -162,6 +147,10 @@ class _Builder:
                 span.details = {"From": part.from_agent, "To": part.agent_id}
                 if not part.owner:
                     self.root.details["Handed to"] = part.agent_id
+            case kinds.Undoing() if part.by:
+                span.note = f"by {brief(part.by, 60)}"
+            case kinds.UndoReport():
+                describe_undoing(span, part)
             case kinds.Once():
                 span.summary = span.details["Value"] = part.value
             case kinds.SubAgent():
@@ -191,6 +180,9 @@ class _Builder:
                 if trim != self.trims.get(entry.owner, {}):
                     self.placed.append((f"{entry.owner}/trim", _trim_span(entry, now)))
                 self.trims[entry.owner] = trim
+            case kinds.Reconciled():
+                key = f"{self.starts[entry.call.id].key}/reconcile" if entry.call.id in self.starts else ""
+                self.placed.append((key, reconcile_span(entry, start, now)))
             case kinds.Steer():
                 self.placed.append(("", Span("steer", "", now, now, "completed", "", entry.text, {"Text": entry.text})))
             case kinds.Recovery():
@@ -208,6 +200,12 @@ class _Builder:
                 self.root.status = entry.status
                 if entry.status == "completed":
                     self.root.details["Output"] = entry.output
+
+
+def _takes_time(entry: kinds.Entry) -> bool:
+    if isinstance(entry, kinds.Amendment):
+        return entry.is_by_run
+    return entry.resumed or not isinstance(entry, kinds.Snapshot)
 
 
 def _attached(attachments: Sequence[Attachment]) -> dict[str, str]:
@@ -247,6 +245,13 @@ def _describe_decision(span: Span, asked: float, decision: kinds.Decision) -> No
 
 
 def _describe_settlement(span: Span, settlement: kinds.Settlement) -> None:
+    if settlement.is_by_run:  # a reconcile made it, and hooks have seen it as they see a result
+        label = "Error" if "error" in settlement.answer else "Result"
+        span.details.pop("Error", None)
+        span.details[label] = settlement.answer[label.lower()]
+        span.status = "failed" if label == "Error" else "completed"
+        span.note = "reconciled"
+        return
     by = settlement.by and f" by {brief(settlement.by, 60)}"
     if "error" in settlement.answer:
         span.note, span.details["Settled"] = f"settled as failed{by}", settlement.answer["error"]

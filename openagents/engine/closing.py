@@ -7,6 +7,7 @@ import os
 from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass, field
 
+from openagents.concurrency.deferring import holding_cancellation
 from openagents.config.build import BuiltAgent
 from openagents.engine import rewinding, shaping
 from openagents.engine.earlier_calls import Makers, Reconciler, lacks_deps, read_acts, undo_of
@@ -85,7 +86,7 @@ class Closer:
         if plan.forbidden:
             raise NotAllowed(f"Only an operator may undo {list_calls(plan.forbidden)}. Nothing was changed.")
         if job and not self._host.config.prepare:
-            await _check_deps(plan, makers, job)
+            await self._check_means(plan, makers, job)
 
         foreseen = StandingCalls()
         for act in reversed(plan.due):
@@ -109,6 +110,10 @@ class Closer:
 
     async def close(self, journal: Journal, log: RunLog, job: Job, live: AgentRun | None = None) -> RunLog:
         """End the run, keeping what its finished tools did. `live` is the attempt that has just stopped, if any."""
+        with holding_cancellation():
+            return await self._close(journal, log, job, live)
+
+    async def _close(self, journal: Journal, log: RunLog, job: Job, live: AgentRun | None) -> RunLog:
         journal.continue_turn(log, resumed=False)
         replay = await replay_to_end(journal, log)
         if await self.needs_tools(journal, log):
@@ -141,7 +146,7 @@ class Closer:
 
         try:
             if owes_undo(log):
-                await _check_deps(await self._plan(journal, log, closing, makers), makers, run.job)
+                await self._check_means(await self._plan(journal, log, closing, makers), makers, run.job)
             if not log.closing:
                 journal.add(closing)
                 await journal.flush()
@@ -152,11 +157,17 @@ class Closer:
         finally:
             await shaping.release(run.setup.given_models)
 
+    async def _check_means(self, plan: UndoPlan, makers: Makers, job: Job) -> None:
+        """Without the tools, every call would be taken for one whose undo a deploy has removed."""
+        if self._host.config._is_store_only and any(act.may_stand for act in plan.due):
+            raise SessionError("Closing this run undoes its calls, which needs their tools. Load the whole config.")
+        await _check_deps(plan, makers, job)
+
     async def _undo(self, reconciler: Reconciler, log: RunLog, closing: Closing) -> None:
         run = reconciler.run
         plan = await self._plan(run.journal, log, closing, reconciler.makers)
         effect = log.effects.get(CLOSING_KEY) or Effect(CLOSING_KEY, LABELS["undo"], False)
-        await begin_undoing(run, effect, below="")
+        await begin_undoing(run, effect, below="", by=closing.by)
         report = await Undoer(reconciler, effect).undo(plan.due, plan.refusals, plan.cut_off)
         report.standing = [act.call for act in plan.acts if act.may_stand]
         run.replay.add(effect, report)

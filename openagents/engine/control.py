@@ -94,8 +94,12 @@ class Control:
             return
         self.is_stopping = True
         run.is_being_stopped = True
-        if signal.get("undo") and (self.closing is None or self.closing.by_user):
-            self.closing = Closing(format=FORMAT, undo=True, by_user=bool(signal.get("by_user")))
+        by = str(signal.get("by", ""))
+        asks_for_more = self.closing is None or self.closing.by_user or not self.closing.undo
+        if signal.get("undo") and asks_for_more:
+            self.closing = Closing(format=FORMAT, undo=True, by_user=bool(signal.get("by_user")), by=by)
+        elif run.begin.atomic and self.closing is None:
+            self.closing = Closing(format=FORMAT, by=by)
         self.scope.deadline = min(self.scope.deadline, self._clock() + signal["grace_s"])
         run.replay.stop_when_idle(self.scope.cancel, self.scope.deadline)
 

@@ -3,6 +3,7 @@
 from collections.abc import Collection, Iterable, Sequence
 from typing import Any
 
+from openagents.concurrency.deferring import holding_cancellation
 from openagents.config.build import BuiltAgent
 from openagents.context import Context
 from openagents.engine.earlier_calls import Maker, Makers, Reconciler, undo_of, with_sub_agents, work_for
@@ -44,7 +45,8 @@ async def undo(context: Context) -> StandingCalls:
             return await Undoer(Reconciler(run, makers), effect).undo(due, refusals)
 
     is_new = effect.outcome is None
-    report = await scope.perform(effect, UndoReport, undo_all)
+    with holding_cancellation():
+        report = await scope.perform(effect, UndoReport, undo_all)
     if is_new:
         replay.undo_reports.append(report)
     if scope.role == "pattern" and (note := report.note()):
@@ -61,10 +63,10 @@ async def save(context: Context, value: Any) -> None:
     await scope.replay.flush()
 
 
-async def begin_undoing(run: AgentRun, effect: Effect, below: str) -> None:
+async def begin_undoing(run: AgentRun, effect: Effect, below: str, by: str = "") -> None:
     """Store the intention first, so that whoever comes after a crash finishes it."""
     if not effect.get(Undoing):
-        undoing = Undoing(below=below)
+        undoing = Undoing(below=below, by=by)
         run.replay.add(effect, undoing)
         await run.replay.flush()
 

@@ -88,7 +88,7 @@ class Called:
         for _, records in groupby(result.records, lambda record: record.turn):
             log = RunLog([*records])
             for effect in log.effects.values():
-                if (ended := effect.get(Result)) and ended.call.tool == self.tool:
+                if (ended := effect.get(Result)) and ended.call.tool == self.tool and not log.is_in_undoing(effect.key):
                     decision = log.decisions.get(ended.call.id)
                     was_made = effect.get(Start) or (decision and decision.answer)
                     if was_made and self.params.items() <= ended.call.params.items():

@@ -92,7 +92,8 @@ class Conversation:
     def tool_names(self) -> set[str]:
         """Of those that a model was offered, or that ran."""
         offered = {tool.name for log in self.logs for ask in log.of(Ask) for tool in ask.tools}
-        return offered | {start.call.tool for log in self.logs for start in log.of(Start)}
+        ran = {start.call.tool for log in self.logs for start in log.of(Start) if not log.is_in_undoing(start.key)}
+        return offered | ran
 
     def seconds(self) -> float:
         """Without the time for which a run stood still."""

@@ -101,7 +101,7 @@ def _calls(log: RunLog) -> Iterable[RecordedCall]:
     """A call of the model's is answered with what the model read, and a script's or a pattern's with the value."""
     made_by_model = {call.id for ask in log.of(Ask) for call in ask.reply.tool_calls}
     for effect in log.effects.values():
-        if result := effect.get(Result):
+        if (result := effect.get(Result)) and not log.is_in_undoing(effect.key):
             start, proposed = effect.get(Start), None
             if result.edited:
                 told = result.message(sys.maxsize).text if result.is_outermost else None

@@ -15,6 +15,7 @@ from openagents.journal.records import (
     Result,
     Start,
     Stop,
+    Undoing,
 )
 from openagents.journal.relay import EventRelay
 from openagents.journal.store import StoreWrapper
@@ -42,6 +43,7 @@ __all__ = [
     "Decision",
     "Start",
     "Result",
+    "Undoing",
     "Failure",
     "Stop",
     "End",

@@ -41,6 +41,7 @@ from openagents.journal.records import (
     Start,
     Steer,
     Stop,
+    Undoing,
     UndoReport,
     Void,
     parent_keys,
@@ -265,6 +266,10 @@ class RunLog:
         """What was undone as the run was closed, if that was asked for."""
         effect = self.effects.get(CLOSING_KEY)
         return effect.get(UndoReport) if effect else None
+
+    def is_in_undoing(self, key: str) -> bool:
+        """Whether the effect is an undo or inside one, and so was no model's or pattern's choice."""
+        return any(Undoing in self.effects[above].parts for above in parent_keys(key) if above in self.effects)
 
     @property
     def status(self) -> Literal["completed", "closed", "paused", "unfinished"]:

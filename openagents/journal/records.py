@@ -335,6 +335,7 @@ class Closing(Entry):
     Attributes:
         undo: Whether its calls are to be undone. Those of an atomic run are in any case.
         by_user: Whether a server's user asked for that, who may undo only what they may approve.
+        by: Who asked, if that is known.
         rewind_to: The index of the first turn to drop afterwards. `undo` then covers all of those turns.
     """
 
@@ -343,6 +344,7 @@ class Closing(Entry):
     format: int
     undo: bool = False
     by_user: bool = False
+    by: str = ""
     rewind_to: int | None = None
 
     @property
@@ -585,9 +587,11 @@ class Undoing(Part):
     opens_span = True
     durable = True
     below: str = ""
+    by: str = ""
 
     def event(self) -> Announcement:
-        return "undo.started", {}
+        data: EventData = {"by": self.by} if self.by else {}
+        return "undo.started", data
 
 
 @dataclass(kw_only=True)
@@ -766,7 +770,8 @@ class UndoReport(Finish):
         return told and f"[{told.strip()}]"
 
     def event(self) -> Announcement:
-        return "undo.completed", {"undone": [*self.undone], "calls": [*self.standing], "duration_ms": self.ms}
+        data: EventData = {"undone": [*self.undone], "calls": [*self.standing], "reasons": {**self.reasons}}
+        return "undo.completed", data | {"duration_ms": self.ms}
 
 
 def sentence_on(lead: str, calls: Sequence[ToolCall]) -> str:

@@ -9,6 +9,7 @@ from typing import Any
 import anyio
 
 from openagents.concurrency.bus import EventBus
+from openagents.concurrency.deferring import deferring_cancellation
 from openagents.concurrency.queueing import Admission
 from openagents.config.build import BuiltAgent
 from openagents.engine import shaping
@@ -51,6 +52,11 @@ class Executor:
 
     async def submit(self, job: Job, on_recovery: OnRecovery | None = None) -> RunResult[Any]:
         """With `on_recovery`, the job is a recovery, which waits for nobody."""
+        if job.finish_undos:
+            return await deferring_cancellation(partial(self._submit, job, on_recovery))
+        return await self._submit(job, on_recovery)
+
+    async def _submit(self, job: Job, on_recovery: OnRecovery | None) -> RunResult[Any]:
         agent = self._agents[job.agent_id].config if job.agent_id else self._host.config.agents[0]
         try:
             async with self._admission.admit(job.session_id, 0 if on_recovery else agent.runtime.session_queue_size):

@@ -23,7 +23,7 @@ from openagents.journal.tail import Tail, no_such_run
 from openagents.outputs import stored_output
 from openagents.records import RunResult
 from openagents.runs.detached import Detached
-from openagents.runs.sessions import Sessions
+from openagents.runs.sessions import Sessions, checked_name
 
 T = TypeVar("T")
 
@@ -170,15 +170,16 @@ class Run(Generic[T]):
             raise SessionError(f"No process holds run {self.run_id!r}, so it cannot be steered. Recover or resume it.")
         return False
 
-    async def stop(self, grace_s: float = 5, *, undo: bool = False) -> bool:
+    async def stop(self, grace_s: float = 5, *, undo: bool = False, by: str = "") -> bool:
         """Give started tools `grace_s` to finish, and close the run. False if it had ended, or ends otherwise first.
 
         With `undo`, its calls are undone before this returns. `result` then raises `RunClosed`, with those that stand.
+        `by` says who asked for that.
         """
         if isinstance(grace_s, bool) or not (isinstance(grace_s, int | float) and 0 <= grace_s < math.inf):
             raise ConfigError("grace_s must be a number of seconds, zero or more.")
         sessions = self._reach.sessions
-        signal: dict[str, Any] = {"grace_s": grace_s}
+        signal: dict[str, Any] = {"grace_s": grace_s, "by": checked_name(by)}
         with self._tail() as tail:
             await tail.read()
             if isinstance(tail.last, End):
@@ -189,7 +190,8 @@ class Run(Generic[T]):
             await self._signal(tail, signal)  # even if nobody holds it, since somebody may be about to
             await tail.settle()
             if not isinstance(tail.last, End):
-                await sessions.close(self.session_id, self.run_id, undo, self._own.job.deps if self._own else None)
+                deps = self._own.job.deps if self._own else None
+                await sessions.close(self.session_id, self.run_id, undo, deps, by)
                 await tail.read()
         if not (isinstance(tail.last, End) and tail.last.status == "closed"):
             return False

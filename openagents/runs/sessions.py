@@ -33,7 +33,7 @@ from openagents.errors import (
 from openagents.journal.acts import closed_error
 from openagents.journal.ownership import admits_user
 from openagents.journal.reader import RunLog, as_turn, parse
-from openagents.journal.records import FORMAT, Begin, Closing, End, Rewind, Settlement
+from openagents.journal.records import FORMAT, Begin, Closing, End, Rewind, Settlement, UndoReport
 from openagents.journal.store import SessionStore, StoreWrapper
 from openagents.journal.summary import Query
 from openagents.journal.writer import Journal
@@ -156,9 +156,9 @@ class Sessions:
         return await self.reading(session_id, read)
 
     async def with_settlements(self, session_id: str, run: list[Record]) -> list[Record]:
-        """A run's records, and those that have settled calls since it ended, for its trace."""
-        settlements = await self.records(session_id, Settlement.kind)
-        return run + [record for record in settlements if run and record.turn > run[-1].turn]
+        """A run's records, and those that have settled or undone calls since it ended, for its trace."""
+        news = [*await self.records(session_id, Settlement.kind), *await self.records(session_id, UndoReport.kind)]
+        return run + sorted(record for record in news if run and record.turn > run[-1].turn)
 
     async def identify(self, session_id: str, wanted: str | None) -> tuple[str, str]:
         """The id and nonce of the last run, or of the wanted one if the session has it."""
@@ -225,25 +225,24 @@ class Sessions:
 
         return await self.reading(session_id, read)
 
-    async def close(self, session_id: str, run_id: str | None, undo: bool = False, deps: Any = None) -> bool:
+    async def close(self, session_id: str, run_id: str | None, undo: bool, deps: Any, by: str) -> bool:
         """False if the session has no unfinished run, or if that is not the one named."""
         async with self._held(session_id) as journal:
             log = await unfinished_run(journal)
             if log is None or run_id not in (None, log.run_id):
                 return False
-            due = await self._begin_closing(journal, log, undo, deps)
+            due = await self._begin_closing(journal, log, self._closing(undo, by), deps)
         if due:
             await self._finish_closing(session_id, due, deps)
         return True
 
-    async def _begin_closing(self, journal: Journal, log: RunLog, undo: bool, deps: Any) -> str | None:
+    async def _begin_closing(self, journal: Journal, log: RunLog, closing: Closing, deps: Any) -> str | None:
         """Close the run here if that needs none of its tools. Otherwise returns its id, for `_finish_closing`."""
         job = Job(session_id=journal.session_id, deps=deps)
-        if not (undo or await self._closer.needs_tools(journal, log)):
+        if not (closing.undo or await self._closer.needs_tools(journal, log)):
             await self._closer.close(journal, log, job)
             return None
-        if log.closing is None or (undo and not log.closing.undo):
-            closing = self._closing(undo)
+        if log.closing is None or (closing.undo and not log.closing.undo):
             await self._closer.foresee(journal, log, closing, job)
             await self._closer.ask_for(journal, log, closing)
         return log.run_id
@@ -255,8 +254,8 @@ class Sessions:
         log = await self.log(session_id, run_id)
         return closed_error(log).calls if log else StandingCalls()
 
-    def _closing(self, undo: bool, rewind_to: int | None = None) -> Closing:
-        return Closing(format=FORMAT, undo=bool(undo), by_user=self.is_user, rewind_to=rewind_to)
+    def _closing(self, undo: bool, by: str = "", rewind_to: int | None = None) -> Closing:
+        return Closing(format=FORMAT, undo=bool(undo), by_user=self.is_user, by=checked_name(by), rewind_to=rewind_to)
 
     async def check_undo(self, session_id: str, run_id: str) -> None:
         """Raise if this caller may not undo that run."""
@@ -291,13 +290,19 @@ class Sessions:
                 due = await self._delete(session_id, journal)
             if due is None:
                 return
-            await self._finish_closing(session_id, due, None)
+            await self._undo_to_delete(session_id, due)
+
+    async def _undo_to_delete(self, session_id: str, run_id: str) -> None:
+        calls = await self._finish_closing(session_id, run_id, None)
+        if calls.reasons:  # soon no record will say so
+            warning = "Deleting session %.200r, in which these calls could not be undone: %s"
+            logging.getLogger("openagents").warning(warning, session_id, list_calls(calls))
 
     async def _delete(self, session_id: str, journal: Journal) -> str | None:
         """If a run is yet to be undone, nothing is deleted, and its id is returned for `_finish_closing`."""
         with suppress(StoreError):  # a damaged session can still be deleted
             if (log := await unfinished_run(journal)) and owes_undo(log):
-                return await self._begin_closing(journal, log, False, None)
+                return await self._begin_closing(journal, log, self._closing(undo=False), None)
             doubts = await rewinding.doubts_now(journal) if journal.last else []
             if calls := [doubt.call for doubt in doubts if doubt.is_open]:
                 warning = "Deleting session %.200r, in which these calls are still in doubt: %s"
@@ -324,14 +329,15 @@ class Sessions:
                         continue
                     due = await self._delete(listed.session_id, journal)
                 if due:
-                    await self._finish_closing(listed.session_id, due, None)
+                    await self._undo_to_delete(listed.session_id, due)
                     await self.delete(listed.session_id)
                 count += 1
         if query.where and older_than is None:
             await tell_memories(self.plugins, "forget_users", {**query.where, **(self.owner or {})})
         return count
 
-    async def rewind(self, session_id: str, turn: int, undo: bool, deps: Any) -> StandingCalls:
+    async def rewind(self, session_id: str, turn: int, undo: bool, deps: Any, by: str) -> StandingCalls:
+        calls = StandingCalls()
         while True:
             async with self._held(session_id) as journal:
                 _, turns = await rewinding.turns_of(journal)
@@ -339,18 +345,17 @@ class Sessions:
                 log = await unfinished_run(journal)
                 is_undoing = undo and drops_turns and not (log and log.closing and log.closing.rewind_to != turn)
                 if is_undoing:
-                    due: str | None = await self._ask_to_undo(journal, log, turn, deps)
+                    due: str | None = await self._ask_to_undo(journal, log, self._closing(undo, by, turn), deps)
                 else:
-                    due = await self._begin_closing(journal, log, False, deps) if log else None
+                    due = await self._begin_closing(journal, log, self._closing(False, by), deps) if log else None
                 if due is None:
-                    return await self._drop(journal, turn) if drops_turns else StandingCalls()
-            standing = await self._finish_closing(session_id, due, deps)
+                    return _combined(calls, await self._drop(journal, turn) if drops_turns else StandingCalls())
+            calls = _combined(calls, await self._finish_closing(session_id, due, deps))
             if is_undoing:
-                return standing
+                return calls
 
-    async def _ask_to_undo(self, journal: Journal, log: RunLog | None, turn: int, deps: Any) -> str:
+    async def _ask_to_undo(self, journal: Journal, log: RunLog | None, closing: Closing, deps: Any) -> str:
         """Returns the id of the run that is to do it. If one was asked already and cut off, that goes on."""
-        closing = self._closing(undo=True, rewind_to=turn)
         await self._closer.foresee(journal, log, closing, Job(deps=deps))
         return log.run_id if log and log.closing else await self._closer.ask_for(journal, log, closing)
 
@@ -368,12 +373,17 @@ class Sessions:
             if journal.last is None:
                 raise NoSuchSession(session_id)
             _, turns = await rewinding.turns_of(journal)
-            if rewinding.check_turn(turn, len(turns)) == len(turns):
-                return StandingCalls()
+            drops_turns = rewinding.check_turn(turn, len(turns)) < len(turns)
             log = await unfinished_run(journal)
-            if undo or (log and owes_undo(log)):
-                return await self._closer.foresee(journal, log, self._closing(undo, turn), None)
-            return (await self._cut(journal, turn)).calls
+            owed = StandingCalls()
+            if log and owes_undo(log):
+                owed = await self._closer.foresee(journal, log, log.closing or self._closing(undo=False), None)
+            if not drops_turns:
+                return owed
+            if undo:
+                closing = self._closing(undo, rewind_to=turn)
+                return _combined(owed, await self._closer.foresee(journal, log, closing, None))
+            return _combined(owed, (await self._cut(journal, turn)).calls)
 
         return await self.reading(session_id, read)
 
@@ -402,6 +412,21 @@ class Sessions:
 
     async def _cut(self, journal: Journal, turn: int) -> rewinding.Cut:
         return await rewinding.cut(journal, turn, self._agents.values())
+
+
+def _combined(first: StandingCalls, then: StandingCalls) -> StandingCalls:
+    """What a rewind leaves, if it first had to close a run, which may have undone some calls."""
+    undone = {call.id: call for call in [*first.undone, *then.undone]}
+    left = [*then, *(call for call in first if call.id in first.reasons)]
+    standing = {call.id: call for call in left if call.id not in undone}
+    reasons = {call_id: reason for call_id, reason in (first.reasons | then.reasons).items() if call_id in standing}
+    return StandingCalls(standing.values(), undone.values(), reasons)
+
+
+def checked_name(by: object) -> str:
+    if not isinstance(by, str):
+        raise ConfigError(f"by must be a string, not {type(by).__name__}.")
+    return by
 
 
 def _checked(session_id: object) -> str:

@@ -169,7 +169,7 @@ class RequestAttempt:
         token = _current.set(self)
         try:
             with without_drafts(self._runtime):
-                yield options
+                yield options | {"finish_undos": True}  # even if the client leaves
         except anyio.get_cancelled_exc_class():
             self._was_cut = True
             raise

@@ -155,7 +155,15 @@ class SignalRequest(BaseModel):
     run_id: Id | None = Field(None, description="By default the session's last run.")
 
 
-class StopRequest(SignalRequest):
+class ClosingRequest(BaseModel):
+    model_config = STRICT
+
+    undo: bool = Field(False, description='Undo the calls. A user gets 403 unless their tools have approver "user".')
+    dry_run: bool = Field(False, description="Only list what would be undone and what would stand.")
+    by: Short | None = Field(None, description="Who asks for the undo. A server that knows its callers sets it.")
+
+
+class StopRequest(SignalRequest, ClosingRequest):
     grace_s: float = Field(5, ge=0, le=MAX_GRACE_S, description="The time that started tools have to finish.")
 
 
@@ -169,11 +177,8 @@ class SteerRequest(SignalRequest):
     text: Annotated[str, Field(min_length=1), AfterValidator(_not_blank)]
 
 
-class RewindRequest(BaseModel):
-    model_config = STRICT
-
+class RewindRequest(ClosingRequest):
     turn: int = Field(ge=0, description="The index in the transcript of the first turn to drop.")
-    dry_run: bool = Field(False, description="Only list the calls that would not be undone.")
 
 
 class Fork(BaseModel):

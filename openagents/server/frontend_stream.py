@@ -8,11 +8,12 @@ from typing import Any, ClassVar, Literal
 
 from starlette.requests import Request
 
-from openagents import Event, Run, RunClosed, RunResult, Runtime, ToolCall
+from openagents import Event, Run, RunClosed, RunResult, Runtime, StandingCalls, ToolCall
 from openagents.journal import Ask, Begin, End, Entry, Pending, Tail
 from openagents.server.errors import HTTPError, public
 from openagents.server.sse import SSEResponse, SSEWriter, sse
 from openagents.server.started import Following
+from openagents.server.undoing import both_lists
 from openagents.server.withheld import without_drafts
 
 Kind = Literal["text", "reasoning"]
@@ -150,6 +151,8 @@ class Translation(ABC):
                     self.show(call)
             case "run.handed_off":
                 self.notice("handoff", {"from": data["from_agent"], "to": data["to_agent"]})
+            case "undo.completed":
+                self.notice("undo", both_lists(StandingCalls(data["calls"], data["undone"], data["reasons"])))
             case "run.steered":
                 self.notice("steered", {"text": data["text"]})
 

@@ -112,7 +112,9 @@ class Offer:
         runtime = caller.view_of(self.runtime)
         await check_chosen(runtime, caller, given.session_id)
         with without_drafts(runtime):
-            return await runtime.run(given.input_text, agent_id=agent_id, session_id=given.session_id)
+            return await runtime.run(
+                given.input_text, agent_id=agent_id, session_id=given.session_id, finish_undos=True
+            )
 
 
 async def _report_progress(session: Any, name: str) -> None:

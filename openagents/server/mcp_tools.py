@@ -53,7 +53,8 @@ async def list_tools(runtime: Runtime, stand_in: str) -> list[ToolSpec]:
 
 
 async def call_tool(runtime: Runtime, stand_in: str, name: str, params: dict[str, Any]) -> RunResult[Any]:
-    result = await runtime.run_detailed(json.dumps({"tool": name, "params": params}), agent_id=stand_in)
+    wanted = json.dumps({"tool": name, "params": params})
+    result = await runtime.run_detailed(wanted, agent_id=stand_in, finish_undos=True)
     if result.status == "paused":
         await runtime.delete_session(result.session_id or "")  # no other process has the stand-in to resume it with
         needed = "a result from outside" if any(call.external for call in result.calls) else "approval"

@@ -1,12 +1,13 @@
 """The native routes for runs. A handler's docstring describes it in the OpenAPI document."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
+import anyio
 from starlette.requests import Request
 from starlette.responses import Response
 
-from openagents import Attachment, ConfigError, Event, Run, RunResult, Runtime, SessionError, ToolSpec
+from openagents import Attachment, ConfigError, Event, Run, RunResult, Runtime, SessionError, ToolCall, ToolSpec
 from openagents.server.attempts import begin_attempt
 from openagents.server.bodies import NewRun, Resumption, SteerRequest, StopRequest
 from openagents.server.callers import caller_of
@@ -16,6 +17,7 @@ from openagents.server.responses import following_response, json_response, run_r
 from openagents.server.session_ids import run_ids
 from openagents.server.sse import sse
 from openagents.server.started import start
+from openagents.server.undoing import StandingCall, both_lists, has_left, would_leave
 from openagents.server.withheld import shown_event
 from openagents.toolkit import public_text
 
@@ -41,6 +43,15 @@ class Started:
 
     session_id: str
     run_id: str
+
+
+@dataclass
+class Stopped:
+    """It has the two lists after `undo` or `dry_run`, and if the run was atomic."""
+
+    stopped: bool
+    undone: list[ToolCall] = field(default_factory=list)
+    standing: list[StandingCall] = field(default_factory=list)
 
 
 class NativeDialect:
@@ -102,8 +113,15 @@ async def events(runtime: Runtime, request: Request) -> Response:
 
 async def stop(runtime: Runtime, request: Request, body: StopRequest) -> Response:
     """Stop a run, in whichever process it is. `stopped` is false if it had ended, or completes first."""
+    by = caller_of(request).signature(body.by) or ""
     run = await _attached(runtime, request, body.run_id)
-    return json_response({"stopped": await run.stop(body.grace_s)})
+    if body.dry_run:
+        foreseen = await would_leave(runtime, run.session_id, run.run_id, body.undo)
+        return json_response({"stopped": False, **both_lists(foreseen)})
+    with anyio.CancelScope(shield=True):  # a client that leaves must not cut an undo off
+        stopped = await run.stop(body.grace_s, undo=body.undo, by=by)
+    left = await has_left(runtime, run.session_id, run.run_id, body.undo)
+    return json_response({"stopped": stopped, **both_lists(left)})
 
 
 async def steer(runtime: Runtime, request: Request, body: SteerRequest) -> Response:

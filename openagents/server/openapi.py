@@ -61,6 +61,7 @@ def document(operations: Sequence[Operation], agent_ids: Sequence[str], root: st
             schema["required"] = names
     for name in {field.name for field in fields(SessionInfo) if not field.repr}:
         del components["Session"]["properties"][name]
+        del components["Abandoned"]["properties"][name]
     components.pop("Record", None)  # only a field that is not shown refers to it
     components["ChatRequest"]["properties"]["model"]["enum"] = [*agent_ids]
     components["NewRun"]["properties"]["agent_id"]["enum"] = [*agent_ids, None]
@@ -107,7 +108,8 @@ def _describe(operation: Operation, schemas: dict[Any, Any]) -> dict[str, Any]:
         content[EVENTS] = {}
     if operation.body:
         body = {"application/json": {"schema": schemas[operation.body]}}
-        described["requestBody"] = {"required": True, "content": body}
+        is_needed = any(field.is_required() for field in operation.body.model_fields.values())
+        described["requestBody"] = {"required": is_needed, "content": body}
     return described
 
 

@@ -4,18 +4,20 @@ import math
 from dataclasses import dataclass, field
 from typing import Any, get_args, get_type_hints
 
+import anyio
 from starlette.requests import Request
 from starlette.responses import Response
 
 from openagents import Runtime, SessionInfo, ToolCall, Turn
 from openagents.journal import Decision, parse
-from openagents.server.bodies import Fork, RewindRequest, Settle
+from openagents.server.bodies import ClosingRequest, Fork, RewindRequest, Settle
 from openagents.server.callers import caller_of
 from openagents.server.encoding import plain
 from openagents.server.errors import HTTPError
 from openagents.server.inputs import checked_id, found_session, query_flag, query_number
 from openagents.server.responses import json_response
 from openagents.server.session_ids import check_chosen
+from openagents.server.undoing import StandingCall, both_lists, has_left, involves_undo, would_leave
 from openagents.server.withheld import shown_records
 
 PAGE_POLICY = "default-src 'none'; style-src 'unsafe-inline'; img-src data:; frame-ancestors 'none'"
@@ -40,6 +42,22 @@ class NotUndone:
     """The calls of the dropped turns that changed the world, or may have."""
 
     calls: list[ToolCall]
+
+
+@dataclass
+class Rewound(NotUndone):
+    """It has `undone`, and `standing` with a reason for each of `calls`, after `undo` or if a run was atomic."""
+
+    undone: list[ToolCall] = field(default_factory=list)
+    standing: list[StandingCall] = field(default_factory=list)
+
+
+@dataclass
+class Abandoned(SessionInfo):
+    """The session. It has `undone` and `standing` after `undo` or `dry_run`, and if the run was atomic."""
+
+    undone: list[ToolCall] = field(default_factory=list)
+    standing: list[StandingCall] = field(default_factory=list)
 
 
 async def sessions(runtime: Runtime, request: Request) -> Response:
@@ -80,15 +98,25 @@ async def _edits(runtime: Runtime, session_id: str, run_ids: set[str]) -> dict[s
 
 
 async def delete(runtime: Runtime, request: Request) -> Response:
-    """Delete a session, once the runs ahead in its queue are done."""
-    await runtime.delete_session((await found_session(runtime, request, "id")).session_id)
+    """Delete a session, once the runs ahead in its queue are done. An unfinished atomic run is undone first."""
+    info = await found_session(runtime, request, "id")
+    with anyio.CancelScope(shield=True):  # a client that leaves must not cut an undo off
+        await runtime.delete_session(info.session_id)
     return json_response({"deleted": True})
 
 
-async def abandon(runtime: Runtime, request: Request) -> Response:
-    """Close the session's paused or unfinished run, keeping what its finished tools did."""
-    await runtime.abandon((await found_session(runtime, request)).session_id)
-    return json_response(await found_session(runtime, request))
+async def abandon(runtime: Runtime, request: Request, body: ClosingRequest) -> Response:
+    """Close the session's paused or unfinished run. What its tools did stands, unless it is undone."""
+    by = caller_of(request).signature(body.by) or ""
+    info = await found_session(runtime, request)
+    if body.dry_run:
+        foreseen = await would_leave(runtime, info.session_id, info.run_id, body.undo)
+        return json_response(plain(info) | both_lists(foreseen))
+    meant = info.run_id if body.undo else None  # and not one that begins while this waits its turn
+    with anyio.CancelScope(shield=True):
+        await runtime.abandon(info.session_id, run_id=meant, undo=body.undo, by=by)
+    left = await has_left(runtime, info.session_id, info.run_id, body.undo)
+    return json_response(plain(await found_session(runtime, request)) | both_lists(left))
 
 
 async def settle(runtime: Runtime, request: Request, body: Settle) -> Response:
@@ -99,9 +127,13 @@ async def settle(runtime: Runtime, request: Request, body: Settle) -> Response:
 
 
 async def rewind(runtime: Runtime, request: Request, body: RewindRequest) -> Response:
-    """Drop the turns from the index `turn` on."""
+    """Drop the turns from the index `turn` on. With `undo`, their calls are undone first."""
+    by = caller_of(request).signature(body.by) or ""
     info = await found_session(runtime, request)
-    return json_response({"calls": await runtime.rewind(info.session_id, body.turn, dry_run=body.dry_run)})
+    with anyio.CancelScope(shield=not body.dry_run):
+        calls = await runtime.rewind(info.session_id, body.turn, undo=body.undo, dry_run=body.dry_run, by=by)
+    lists = both_lists(calls) if body.undo or involves_undo(calls) else {}
+    return json_response({"calls": calls, **lists})
 
 
 async def fork(runtime: Runtime, request: Request, body: Fork) -> Response:

@@ -23,6 +23,7 @@ GOOD = [
     {"memory": ["buffer", {"type": "window_buffer"}]},
     {"tools": [{"id": "c", "type": "calc", "enabled": False, "approval": "operator:truth", "timeout_ms": "${N}"}]},
     {"tools": [{"impl": "textwrap.dedent", "type": None, "approval": True}]},
+    {"tools": [{"type": "calc", "undo": "operator:truth", "reconcile": None}], "runtime": {"atomic": True}},
     {"mcpServers": SERVERS, "output_schema": {"type": "object"}},
     {"mcpServers": SERVERS, "agents": [{"id": "a", "llm": "mock", "mcpServers": SERVERS}, {"id": "b"}]},
 ]
@@ -37,6 +38,7 @@ BAD = [
     {"runtime": {"max_steps": 0}},
     {"runtime": {"max_steps": "3"}},
     {"runtime": {"compaction": "squash"}},
+    {"runtime": {"atomic": "always"}},
     {"pattern": {}},
     {"pattern": 3},
     {"tools": "calc"},

@@ -37,6 +37,7 @@ HOSTILE = (
     '<img src=/leak onerror=alert(1)><script>alert(2)</script>"></textarea><iframe></iframe> '
     "[click](javascript:alert(3)) ![pixel](/leak.png) 你好"
 )
+ATOMIC = {"atomic": True}
 gates = defaultdict(threading.Event)
 refunds = []
 
@@ -101,6 +102,22 @@ def charge(order: str) -> str:
     raise TimeoutError
 
 
+def reserve(room: str) -> str:
+    """Get no answer from the hotel, which can be asked."""
+    raise TimeoutError
+
+
+def release(room: str) -> None:
+    if room == "final":
+        raise ToolError(HOSTILE)
+
+
+async def trip(context):
+    for room in context.input_text.split():
+        yield ToolCall("reserve", {"room": room})
+    yield ToolCall("slow", {"note": ""})
+
+
 def prepare(job):
     if gates["unprepared"].is_set():
         raise ConnectionError
@@ -152,9 +169,12 @@ class Desk:
         ]
         store = {"type": "sqlite", "config": {"path": str(self.folder / "sessions.db")}}
         self.runtime = Runtime.from_config({"agents": agents, "session": store, "prepare": prepare})
+        booking = {"impl": reserve, "undo": release, "reconcile": lambda: "Reserved"}
+        hotel = Agent(llm="mock", pattern=trip, tools=[booking, {"impl": slow, "read_only": True}], runtime=ATOMIC)
         self.crowded, locked = Agent(llm="mock").runtime, Agent(llm="mock").runtime
         apps = {"desk": create_app(self.runtime), "crowded": create_app(self.crowded)}
         apps["locked"] = create_app(locked, api_key=KEY)
+        apps["hotel"] = create_app(hotel)
         apps["shop"] = create_app(self.runtime, authenticate=who)
         settings = hypercorn.config.Config()
         settings.bind, settings.loglevel, settings.graceful_timeout = [f"fd://{listener.detach()}"], "WARNING", 0.2
@@ -164,7 +184,7 @@ class Desk:
             await self.runtime.aclose(0)
 
         async with AsyncExitStack() as stack:
-            for runtime in (self.runtime, self.crowded, locked):
+            for runtime in (self.runtime, self.crowded, locked, hotel.runtime):
                 await stack.enter_async_context(runtime)
             ready.set_result(None)
             site = Starlette(routes=[Mount(f"/apps/{name}", app) for name, app in apps.items()])

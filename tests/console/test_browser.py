@@ -194,6 +194,23 @@ def test_a_run_is_stopped_running_or_paused(page, desk):
     assert refunds == []
 
 
+def test_a_stopped_atomic_run_shows_what_was_reconciled_and_undone(page, desk):
+    page.goto(desk.url("hotel"))
+    page.locator("#welcome h2").wait_for()
+    say(page, "final 12", "Running")
+    expect(page.locator("#turns .call .badge")).to_have_text(["Done", "Done", "Running"])
+    press(page, "Stop")
+    wait_until(page, "Stopped")
+    badges = page.locator("#turns .call .badge")
+    expect(badges).to_have_text(["Not undone", "Undone", "Outcome unknown", "Done", "Failed"])
+    page.reload()
+    press(page, "Timeline")
+    calls = ["toolreserve · not undone", "reconcilereserve · succeeded", "toolreserve · undone"]
+    rest = ["reconcilereserve · succeeded", "toolslow", "undoassistant", "toolrelease", "toolrelease"]
+    expect(page.locator(".span .what")).to_have_text([*calls, *rest])
+    expect(page.locator(".span.undo dl")).to_contain_text(f"Its undo failed: {HOSTILE}")
+
+
 def test_a_failed_run_says_why_and_resumes(page):
     say(page, "/fail", "Failed")
     expect(page.locator(".failure")).to_contain_text("The model's provider failed")

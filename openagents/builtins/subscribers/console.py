@@ -12,6 +12,8 @@ SHOWN = (
     "model",
     "tool",
     "params",
+    "undoes",
+    "outcome",
     "memory",
     "approved",
     "by",
@@ -39,6 +41,9 @@ class Console:
         data = dict(event.data)
         # repr escapes control characters, so that a model's text cannot drive the terminal.
         parts = [f"{key}={data[key]!r:.160}" for key in (*SHOWN, "text") if data.get(key) not in (None, "")]
+        if event.name == "undo.completed":
+            parts.append(f"undone={[call.tool for call in event.data['undone']]!r:.160}")
+            parts.append(f"standing={[call.tool for call in event.data['calls']]!r:.160}")
         if data.get("resumed"):
             parts.append("resumed")
         if usage := event.data.get("usage"):

@@ -2,6 +2,7 @@
 
 import json
 import threading
+import time
 from contextlib import AbstractContextManager
 from dataclasses import replace
 from functools import cached_property
@@ -28,7 +29,7 @@ class OpenTelemetry:
         tracer_provider: In Python, a provider to use in place of the global one.
     """
 
-    events = ("run.*", "model.*", "tool.*", "approval.*", "!*delta")
+    events = ("run.*", "model.*", "tool.*", "approval.*", "undo.*", "!*delta")
     lossless = True  # a dropped ending would leave its span open for ever
 
     def __init__(self, capture_content: bool = False, tracer_provider: Any = None) -> None:
@@ -39,12 +40,16 @@ class OpenTelemetry:
         reset_after_fork(self, OpenTelemetry._start_without_spans)
 
     def _start_without_spans(self) -> None:
-        self._lock = threading.Lock()
+        self._lock = threading.RLock()
         self._spans: dict[str, Any] = {}
+        self._undoings: dict[str, float] = {}  # when each open one began
+        self._reopened: set[str] = set()  # runs whose spans are there only to hold an undoing
 
     def around(self, event: Event) -> AbstractContextManager[Any]:
         """Make the call's span the current one, so that the spans made inside the call are its children."""
-        if event.parent_span_id:
+        if event.parent_span_id and "undoes" in event.data:
+            self._open_undoing(event, event.parent_span_id)
+        elif event.parent_span_id:
             # `handle` runs a few milliseconds behind, and may not have seen the run start.
             self._open(replace(event, name="run.started", span_id=event.parent_span_id, parent_span_id=None))
         current: AbstractContextManager[Any] = self._trace.use_span(
@@ -73,9 +78,91 @@ class OpenTelemetry:
                 )
             return self._spans[event.span_id]
 
+    def _open_undoing(self, event: Event, span_id: str) -> None:
+        """The run's span may have ended long ago, and the undoing may have begun in another process."""
+        with self._lock:
+            if span_id in self._spans:
+                return
+            parent = span_id.rpartition("/")[0]
+            while "/" in parent and parent not in self._spans:
+                parent = parent.rpartition("/")[0]
+            if parent not in self._spans:
+                self._open(replace(event, name="run.started", span_id=parent, parent_span_id=None))
+                self._reopened.add(parent)
+            self._open(replace(event, name="undo.started", span_id=span_id, parent_span_id=parent))
+            self._undoings[span_id] = event.time
+
+    def _end_undoing(self, span_id: str, at: int) -> None:
+        """With the spans of any undos that were cut off."""
+        with self._lock:
+            del self._undoings[span_id]
+            ending = [each for each in reversed([*self._spans]) if f"{each}/".startswith(f"{span_id}/")]
+            run = span_id.partition("/")[0]
+            if run in self._reopened:
+                self._reopened.remove(run)
+                ending.append(run)
+            spans = [self._spans.pop(each) for each in ending if each in self._spans]
+        for span in spans:
+            span.end(at)
+
+    def _handle_undoing(self, event: Event, at: int) -> None:
+        data = event.data
+        self._open_undoing(event, event.span_id)
+        span = self._spans[event.span_id]
+        if "by" in data:
+            span.set_attribute("openagents.undo.by", data["by"])
+        if event.name == "undo.completed":
+            span.set_attribute("openagents.undo.undone", len(data["undone"]))
+            span.set_attribute("openagents.undo.standing", len(data["calls"]))
+            if data["calls"]:
+                span.set_status(self._trace.StatusCode.ERROR)
+            self._end_undoing(event.span_id, at)
+
+    def _handle_reconciliation(self, event: Event, at: int) -> None:
+        """It has one event, at its end."""
+        run = event.span_id.partition("/")[0]
+        own = f"{event.span_id}/reconciling"
+        beginning = replace(event, time=event.time - event.data["duration_ms"] / 1000)
+        with self._lock:
+            above = [each for each in (event.span_id, event.parent_span_id, run) if each in self._spans]
+            if not above:  # the run is being closed
+                self._open(replace(beginning, name="run.started", span_id=run, parent_span_id=None))
+            self._open(replace(beginning, span_id=own, parent_span_id=above[0] if above else run))
+            span = self._spans.pop(own)
+            reopened = None if above else self._spans.pop(run)
+        span.set_attribute("openagents.outcome", event.data["outcome"])
+        if event.data["outcome"] == "unknown":
+            span.set_status(self._trace.StatusCode.ERROR, event.data.get("error") if self._capture else None)
+        span.end(at)
+        if reopened:
+            reopened.end(at)
+
+    def aclose(self) -> None:
+        """An undoing that was cut off has no last event."""
+        for span_id in [*self._undoings]:
+            self._end_undoing(span_id, time.time_ns())
+
     def handle(self, event: Event) -> None:
-        subject, _, verb = event.name.partition(".")
         at = int(event.time * 1e9)
+        if event.name.startswith("undo."):
+            self._handle_undoing(event, at)
+        elif event.name == "tool.reconciled":
+            self._handle_reconciliation(event, at)
+        else:
+            self._handle_other(event, at)
+
+    def _handle_other(self, event: Event, at: int) -> None:
+        subject, _, verb = event.name.partition(".")
+        if event.name == "run.started":
+            with self._lock:
+                self._open(event)
+                self._reopened.discard(event.span_id)
+        elif event.parent_span_id and "undoes" in event.data:
+            self._open_undoing(event, event.parent_span_id)
+        elif verb in ENDINGS:
+            for span_id, began in [*self._undoings.items()]:
+                if span_id.startswith(f"{event.span_id}/") and began <= event.time:  # it was cut off
+                    self._end_undoing(span_id, at)
         if verb == "started" or event.name == "tool.failed":  # a call that was refused fails without having started
             self._open(event)
         span = self._spans.get(event.span_id) or self._spans.get(event.parent_span_id or "")
@@ -107,9 +194,14 @@ def _opening(subject: str, event: Event) -> tuple[str, dict[str, Any]]:
     elif subject == "model":
         operation, target = "chat", data["model"]
         attributes = {"gen_ai.request.model": target, "gen_ai.provider.name": _vendor(event)}
+    elif subject == "undo":
+        operation, target, attributes = "undo", "", {}
     else:
-        operation, target = "execute_tool", data["tool"]
+        operation = "reconcile" if event.name == "tool.reconciled" else "execute_tool"
+        target = data["tool"]
         attributes = {"gen_ai.tool.name": target, "gen_ai.tool.call.id": data["call_id"]}
+        if "undoes" in data:
+            attributes["openagents.undoes"] = data["undoes"]
     attributes |= {"gen_ai.operation.name": operation, "gen_ai.agent.id": event.agent_id}
     attributes |= {"gen_ai.conversation.id": event.session_id} if event.session_id else {}
     if event.metadata:

@@ -19,11 +19,13 @@ export function callCard(call, decide) {
   return pendingCard(call, isQuestion ? questionForm(call, decide) : resultForm(call, decide));
 }
 
-function foldedCard({ tool, params, state, progress, result }) {
+function foldedCard({ tool, params, state, progress, result, fate, why }) {
   const aside = state === "running" && progress !== undefined ? asText(progress) : briefArguments(params);
-  const summary = el("summary", {}, icon("chevron"), el("b", {}, tool), el("span.brief", {}, aside), badge(state));
+  const mark = badge(fate ?? state);
+  const summary = el("summary", {}, icon("chevron"), el("b", {}, tool), el("span.brief", {}, aside), mark);
+  const facts = el("dl", {}, argumentList(params), fate === "stands" && labelled("Not undone", why));
   const outcome = result !== undefined && labelled(state === "succeeded" ? "Result" : "Error", asText(result));
-  return el("details.call", {}, summary, el("dl", {}, argumentList(params)), outcome && el("dl.outcome", {}, outcome));
+  return el("details.call", {}, summary, facts, outcome && el("dl.outcome", {}, outcome));
 }
 
 function pendingCard({ tool, state, reason }, content) {

@@ -179,14 +179,14 @@ export class Chat {
   /** Edits or regenerates: goes back to before the turn, and runs `text`. */
   async redo(turn, text) {
     const path = sessionPath(this.id, "rewind");
-    const [[info], { calls }] = await Promise.all([this.#read(1), post(path, { turn: turn.index, dry_run: true })]);
+    const [[info], effects] = await Promise.all([this.#read(1), post(path, { turn: turn.index, dry_run: true })]);
     if (info.run_id !== this.last.runId) {
       await this.load();
       throw new Error("The session has changed elsewhere. Here it is as it stands now.");
     }
     const held = turn.attachments.filter((file) => file.data);
     const lost = turn.attachments.filter((file) => !file.data);
-    if (!(await confirmRewind(calls, this.last.index - turn.index, lost))) return;
+    if (!(await confirmRewind(effects, this.last.index - turn.index, lost))) return;
     if (this.last.status === "running") await post(sessionPath(this.id, "stop"), { run_id: this.last.runId });
     await this.#begin(text, held, turn);
     byId("message").focus();

@@ -7,7 +7,7 @@ const STATES = {
   unfinished: "Unfinished", crashed: "Crashed", shutdown: "Interrupted", cancelled: "Cancelled", failed: "Failed",
   denied: "Denied", refused: "Refused", invalid: "Invalid", unknown: "Outcome unknown", error: "Error",
   approval: "Needs approval", question: "Needs an answer", decided: "Decided", skipped: "Not run",
-  staff: "Waiting for staff", doubt: "In doubt",
+  staff: "Waiting for staff", doubt: "In doubt", undone: "Undone", stands: "Not undone",
 };
 const UNSEEN = /(?![\n\t])[\p{Cc}\p{Default_Ignorable_Code_Point}]/gu;
 const compact = new Intl.NumberFormat("en", { notation: "compact", maximumFractionDigits: 1 });

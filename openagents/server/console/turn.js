@@ -4,6 +4,9 @@ import { caller } from "./api.js";
 import { asText } from "./format.js";
 
 const OPEN_STATES = ["running", "approval", "question", "staff", "decided"];
+const FINDINGS = {
+  succeeded: "found that it took effect", failed: "found that it did not take effect", unknown: "could not tell",
+};
 
 export class Turn {
   parts = [];
@@ -76,6 +79,20 @@ export class Turn {
     else if (name === "tool.progress") this.#call(id, { tool, progress: data.progress });
     else if (name === "tool.completed") this.#call(id, { tool, state: "succeeded", result: data.result });
     else if (name === "tool.failed") this.#call(id, { tool, state: data.outcome ?? "failed", result: data.error });
+    else if (name === "tool.reconciled") this.#reconcile(data);
+    else if (name === "undo.started") this.#add("note", data.by ? `Undoing, for ${data.by}` : "Undoing");
+    else if (name === "undo.completed") this.#markUndone(data);
+  }
+
+  /** The call may be one of an earlier turn. */
+  #reconcile({ call_id: id, tool, outcome }) {
+    this.#add("note", `A check of ${tool} ${FINDINGS[outcome]}`);
+    if (outcome !== "unknown" && this.#calls.has(id)) this.#call(id, { state: outcome, result: undefined });
+  }
+
+  #markUndone({ undone, reasons }) {
+    for (const { id } of undone) if (this.#calls.has(id)) this.#call(id, { fate: "undone" });
+    for (const [id, why] of Object.entries(reasons)) if (this.#calls.has(id)) this.#call(id, { fate: "stands", why });
   }
 
   #unsay() {

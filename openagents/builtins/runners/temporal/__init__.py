@@ -89,9 +89,9 @@ class TemporalRunner:
         sent = replace(job, session_id=f"temporary-{name}") if job.session_id is None else replace(job)
         if job.input_text is not None and job.run_id is None:
             sent.run_id = name
-        request = wire.pack_job(sent, output.declared if output else None)
         session_id = sent.session_id or ""
         is_temporary = job.session_id is None
+        request = wire.pack_job(sent, output.declared if output else None, is_temporary=is_temporary)
         relay = EventRelay(self.host.store, sent, output.parse if output else None, is_sessionless=is_temporary)
         async with relay.following():
             outcome = wire.unpack_outcome(await self._submit(session_id, is_temporary, name, request, job.detached))

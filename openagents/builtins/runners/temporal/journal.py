@@ -4,7 +4,7 @@ import os
 from typing import Any
 
 from openagents import Message, RunResult, SessionStore, StoreError, Usage
-from openagents.journal import EventRelay, Pending
+from openagents.journal import Begin, End, EventRelay, Pending, parse
 
 
 async def read_result(relay: EventRelay, outcome: dict[str, Any], session_id: str) -> RunResult[Any]:
@@ -26,10 +26,25 @@ async def read_result(relay: EventRelay, outcome: dict[str, Any], session_id: st
     )
 
 
+def is_yet_to_be_undone(store: SessionStore, session_id: str) -> bool:
+    """Whether the run of a temporary session is atomic, and has not ended."""
+    last = store.last(session_id)
+    if last is None or last.kind == End.kind:
+        return False
+    return any(parse(record, Begin).atomic for record in store.read(session_id, kind=Begin.kind))
+
+
+def was_named(store: SessionStore, session_id: str) -> bool:
+    """A temporary session that pauses is its caller's from then on."""
+    return bool(store.read(session_id, kind=Pending.kind))
+
+
 def forget(store: SessionStore, session_id: str) -> bool:
-    """Delete a temporary session, unless it paused and so was named to the caller. False if it is in use."""
-    if store.last(session_id) is None or store.read(session_id, kind=Pending.kind):
+    """Delete a temporary session, unless it was named to the caller. False if it is in use, or yet to be undone."""
+    if store.last(session_id) is None or was_named(store, session_id):
         return True
+    if is_yet_to_be_undone(store, session_id):
+        return False
     owner = os.urandom(12).hex()
     if not store.acquire(session_id, owner):
         return False

@@ -43,7 +43,8 @@ def unpack_outcome(payload: bytes) -> dict[str, Any]:
     return outcome
 
 
-def pack_job(job: Job, schema: dict[str, Any] | None) -> bytes:
+def pack_job(job: Job, schema: dict[str, Any] | None, *, is_temporary: bool = False) -> bytes:
+    """`is_temporary` says that the session was made for a job that had none."""
     kind = job.output_type
     data: dict[str, Any] = {name: getattr(job, name) for name in PLAIN_FIELDS}
     data |= {
@@ -57,6 +58,8 @@ def pack_job(job: Job, schema: dict[str, Any] | None) -> bytes:
         "owner": {**(job.owner or {})},
         "is_user": job.is_user,
         "detached": job.detached,
+        "finish_undos": job.finish_undos,
+        "is_temporary": is_temporary,
     }
     try:
         data["decisions"] = {
@@ -73,6 +76,12 @@ def pack_job(job: Job, schema: dict[str, Any] | None) -> bytes:
             limit="temporal_payload",
         )
     return payload
+
+
+def temporary_session_of(payload: bytes) -> str | None:
+    """The session that was made for the job, if it had none. A job of a newer release was refused, and has none."""
+    data = json.loads(zlib.decompress(payload))
+    return data["session_id"] if data["format"] <= FORMAT and data.get("is_temporary") else None
 
 
 def unpack_job(payload: bytes) -> tuple[Job, Any]:
@@ -92,6 +101,7 @@ def unpack_job(payload: bytes) -> tuple[Job, Any]:
         owner=data.get("owner") or None,
         is_user=data.get("is_user", bool(data.get("owner"))),
         detached=data.get("detached", False),
+        finish_undos=data.get("finish_undos", False),
     )
     return job, getattr(sys.modules.get(module), "__dict__", {}).get(name)
 

@@ -13,10 +13,20 @@ from temporalio import activity
 from temporalio.exceptions import ApplicationError, TemporalError
 from temporalio.worker import UnsandboxedWorkflowRunner, Worker
 
-from openagents import Job, LeaseLost, OpenAgentsError, PluginError, RunResult, Runtime, SessionError, StoreError
+from openagents import (
+    Job,
+    LeaseLost,
+    OpenAgentsError,
+    PluginError,
+    RunClosed,
+    RunResult,
+    Runtime,
+    SessionError,
+    StoreError,
+)
 from openagents.builtins.runners.temporal import NOT_ARGUMENTS, TemporalRunner, known_type, received, wire
 from openagents.builtins.runners.temporal.client import connect
-from openagents.builtins.runners.temporal.journal import forget
+from openagents.builtins.runners.temporal.journal import forget, is_yet_to_be_undone, was_named
 from openagents.builtins.runners.temporal.workflow import SessionWorkflow
 from openagents.builtins.stores.rows import to_bytes, to_text
 from openagents.journal import Begin, error_to_json, parse
@@ -93,16 +103,41 @@ class Activities:
             is_early = activity.info().attempt < STORE_ATTEMPTS
             if isinstance(error, LeaseLost) or (isinstance(error, StoreError) and is_early):
                 return ApplicationError(public_text(error), type=type(error).__name__)
-            return {"error": error_to_json(error)}
+            return await self._failure(request, error)
         except Exception as error:
             log.exception("A run failed")
-            return {"error": error_to_json(OpenAgentsError(f"The worker raised {public_text(error)}. See its log."))}
+            shown = OpenAgentsError(f"The worker raised {public_text(error)}. See its log.")
+            return await self._failure(request, shown)
         outcome: dict[str, Any] = {"run_id": result.run_id, "nonce": parse(result.records[0], Begin).nonce}
         outcome["position"] = result.records[-1].position
         if result.status == "paused":
             calls = [call.id for call in result.calls]
             outcome["paused"] = {"calls": calls, "usage": result.usage, "messages": result.messages}
         return outcome
+
+    async def _failure(self, request: bytes, error: OpenAgentsError) -> dict[str, Any]:
+        """A run with no session cannot be resumed, so to fail is to be closed."""
+        try:
+            session_id = wire.temporary_session_of(request)
+            if session_id and (undoing := await self._undo_temporary(session_id)):
+                error.add_note(undoing)
+        except Exception:  # `forget` tries again
+            log.exception("An atomic run that failed was not undone")
+        return {"error": error_to_json(error)}
+
+    async def _undo_temporary(self, session_id: str) -> str:
+        """Close its run, if that is atomic and unfinished. Returns what was undone and what stands, in words."""
+        with anyio.CancelScope(shield=True):
+            if not await run_sync(is_yet_to_be_undone, self._runner.host.store, session_id):
+                return ""
+            await self._runtime.abandon(session_id)
+            try:
+                await (await self._runtime.attach(session_id)).result()
+            except RunClosed as closed:
+                if closed.calls:  # soon no record will say so
+                    log.warning("An atomic run with no session was not wholly undone. %s", closed)
+                return str(closed)
+        return ""
 
     async def _execute(self, job: Job, progress: Progress) -> RunResult[Any]:
         if (run_id := progress.run_id) is not None:  # a resume cannot begin the run again
@@ -125,8 +160,11 @@ class Activities:
 
     @activity.defn(name="openagents.forget")
     async def forget(self, session_id: str) -> None:
+        store = self._runner.host.store
         try:
-            is_done = await run_sync(forget, self._runner.host.store, session_id)
+            if not await run_sync(was_named, store, session_id):
+                await self._undo_temporary(session_id)  # its caller cancelled it, or Temporal gave up
+            is_done = await run_sync(forget, store, session_id)
         except Exception as error:  # Temporal would keep its text, and that of its causes
             log.exception("A temporary session was not deleted")
             raise ApplicationError(public_text(error), type=type(error).__name__) from None
