@@ -9,20 +9,23 @@ import re
 import subprocess
 import sys
 import threading
+from functools import cache
 from http.server import BaseHTTPRequestHandler, HTTPServer
+from importlib import import_module
 from pathlib import Path
-from typing import get_args, get_type_hints
 
 import pytest
 
-import openagents.journal
-import openagents.toolkit
-from openagents import ConfigError, Event, load_config
+import openagents
+from openagents import ConfigError, load_config
+from tests.tools.reference import PAGE as REFERENCE
+from tests.tools.reference import api
+from tests.tools.reference.markdown import anchor
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+EXAMPLE_PAGES = sorted(ROOT.glob("examples/*/README.md"))
 BLOCK = re.compile(r"^(<!-- no-run -->\n)?```(\w*)\n(.*?)^```$", re.M | re.S)
-each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 
 
 def blocks(page, *languages):
@@ -106,19 +109,41 @@ def test_the_developer_guide_matches_the_source():
     assert [path for path in paths if not ((ROOT / path).exists() or (ROOT / "openagents" / path).exists())] == []
 
 
-@each_page
+def prose(page):
+    return BLOCK.sub("", page.read_text(encoding="utf-8"))
+
+
+@cache
+def anchors(page):
+    return [anchor(heading) for heading in re.findall(r"^#+ (.+)$", prose(page), re.M)]
+
+
+def leads_somewhere(link, page):
+    path, _, fragment = link.partition("#")
+    target = page.parent / path if path else page
+    return target.exists() and (not fragment or anchors(target).count(fragment) == 1)
+
+
+@pytest.mark.parametrize("page", PAGES + EXAMPLE_PAGES, ids=lambda page: str(page.relative_to(ROOT)))
 def test_links_lead_somewhere(page):
-    prose = BLOCK.sub("", page.read_text(encoding="utf-8"))
-    targets = re.findall(r"\]\((?!https?:|#)([^)#]+)", prose)
-    assert [target for target in targets if not (page.parent / target).exists()] == []
+    links = re.findall(r'(?:\]\(|href="|src=")(?!https?:)([^)"]+)', prose(page))
+    assert [link for link in links if not leads_somewhere(link, page)] == []
+
+
+def test_the_manual_stays_a_manual():
+    manual = [page for page in PAGES[1:] if page != REFERENCE]
+    words = sum(len(page.read_text(encoding="utf-8").split()) for page in manual)
+    assert len(manual) <= 20
+    assert words <= 30_000, "Leave something out, or move it to a docstring for the reference."
 
 
 def test_the_readme_lists_every_page():
     assert [page.name for page in PAGES[1:] if f"docs/{page.name}" not in PAGES[0].read_text(encoding="utf-8")] == []
 
 
-def test_every_public_name_and_event_is_documented():
-    api, events = ((ROOT / "docs" / name).read_text(encoding="utf-8") for name in ("api.md", "events.md"))
-    public = [*openagents.__all__, *openagents.journal.__all__, *openagents.toolkit.__all__]
-    assert [name for name in public if not re.search(rf"`(@|await )?{name}\b", api)] == []
-    assert [name for name in get_args(get_type_hints(Event)["name"]) if f"`{name}`" not in events] == []
+def test_the_reference_has_every_public_name():
+    reference = REFERENCE.read_text(encoding="utf-8")
+    modules = [openagents, *(import_module(f"openagents.{name}") for name in (*api.MODULES, "config"))]
+    headings = " ".join(re.findall(r"^#+ .+$", reference, re.M))
+    shown = {*re.findall(r"\w+", headings), *re.findall(r"`@?(\w+)`", reference)}
+    assert [name for module in modules for name in module.__all__ if name not in shown] == []

@@ -1,9 +1,13 @@
+import re
+from typing import get_args
+
 from openagents import registry, tool
-from tests.tools.reference import COMMAND, PAGE, render
+from openagents.events import EventData, EventName
+from tests.tools.reference import COMMAND, PAGE, api, config, plugins, render
 
 
-def test_the_builtin_reference_is_current():
-    assert PAGE.read_text(encoding="utf-8") == render(), f"docs/builtins.md is out of date. Run: {COMMAND}"
+def test_the_reference_is_current():
+    assert PAGE.read_text(encoding="utf-8") == render(), f"docs/reference.md is out of date. Run: {COMMAND}"
 
 
 def test_it_has_every_builtin_and_nothing_else():
@@ -13,8 +17,19 @@ def test_it_has_every_builtin_and_nothing_else():
     def a_users_tool():
         """Not a builtin."""
 
-    page = render()
+    page = "\n".join(plugins.sections())
     assert "a_users_tool" not in page
     for entry in builtins:
         assert entry.description, entry.name
         assert f"### {entry.name}\n" in page or f"Also named `{entry.name}`" in page
+
+
+def test_every_key_of_a_config_is_described():
+    models = [model for group in config.HEADINGS.values() for model in group]
+    assert [name for model in models for name, key in config.keys(model).items() if not key["description"]] == []
+
+
+def test_every_event_and_each_key_of_its_data_is_described():
+    _, by_name = api.event_notes()
+    assert set(by_name) == set(get_args(EventName))
+    assert EventData.__annotations__.keys() - set(re.findall(r"`(\w+)`", " ".join(by_name.values()))) == set()
