@@ -14,9 +14,10 @@ from openagents.runtime import Runtime
 
 
 class Agent:
-    """Takes the fields of a one-agent config, with objects allowed in place of names.
+    """One agent, built in Python. In another agent's `tools`, it is a sub-agent.
 
-    Its methods are those of `self.runtime`. In another agent's `tools`, it is a sub-agent.
+    `run`, `run_sync`, `run_detailed`, `stream`, `resume`, `start`, `attach`, `abandon`, `aclose` and `events` are those
+    of its `runtime`, which also has the methods for stored sessions.
     """
 
     idempotent = True  # as a tool: its effects are journaled, so entering it again repeats nothing
@@ -43,6 +44,7 @@ class Agent:
         prepare: Callable[[Job], Any] | str | None = None,
         **other_fields: Any,
     ) -> None:
+        """Takes the keys of a one-agent config, with objects allowed in place of names. `${VAR}` is not filled in."""
         fields = {
             "llm": llm,
             "instructions": instructions,

@@ -23,11 +23,20 @@ def as_messages(values: Iterable[Message | Mapping[str, Any]]) -> list[Message]:
 
 
 class ToolResult(dict[str, Any]):
-    """How a call ended, under the keys `tool_id`, `params`, `result` and `error`."""
+    """How a call ended, under the keys `tool_id`, `params`, `result` and `error`.
+
+    A pandas, polars or Arrow table is a dict for each row, and a pandas Series with labels is a dict by label. An index
+    of integers counts as labels only if it has a name. Times are ISO 8601 text. What has no JSON form becomes its
+    `str`.
+    """
 
     call_id: str
     shown: str | None  # what the model reads, if that is not `result`
     outcome: Outcome
+    """"succeeded", or "failed" if the tool raised or the call was invalid. "denied" if an approver or `before_tool`
+    refused it. "withheld" if it ran, but `after_tool` kept its result back or that was not JSON. "unknown" if it may
+    have had its effect.
+    """
 
 
 class TurnSource(Protocol):
@@ -98,29 +107,46 @@ class Shared(Generic[T]):
 
 
 class Context(Injected):
-    """`state` is the session's and is stored; `scratch` and `deps` last for the run.
+    """What a pattern, memory, tool or hook sees of its run.
 
-    `session_id` is None in a run without a session. `output` is set in `writeback`, and
-    `idempotency_key` there and in a tool. `user` is what a server's `authenticate` said of the session's user.
+    A tool is given it for a parameter of this type, or for one named `context` that has no type.
     """
 
     agent_id: str
     session_id: str | None
-    session_nonce: str  # tells the session from any other that has had its id
+    """None in a run without a session."""
+    session_nonce: str
+    """Tells the session from any other that has had its id. Add it to the key of what you store elsewhere."""
     run_id: str
     input_text: str
     deps: Any
+    """The caller's objects. They are never stored."""
     metadata: Mapping[str, str]
+    """The session's, read-only."""
     user: Mapping[str, str] | None = None
+    """What a server's `authenticate` returned for the session's user."""
     state = Shared[dict[str, Any]]()
+    """A JSON dict that is stored with the session. It is encoded around each tool call, so keep it small. An idempotent
+    tool that runs again may find changes from its first attempt.
+    """
     scratch = Shared[dict[str, Any]]()
+    """A dict for this run. What `inject` or a tool puts there is gone after a resume."""
     history: History
+    """The earlier turns."""
     memory_view = Shared[dict[str, Any]]()
+    """What the memories chose. Its "history" holds turns, messages or `{"input", "output"}` mappings. "with_input" and
+    "recalled" go with the user's message, and other keys join the system message.
+    """
     messages = Shared[list[Message]]()
+    """This run's messages. A pattern may append its own."""
     tools: Mapping[str, ToolSpec]
+    """The agent's enabled tools, by id."""
     tool_results = Shared[list[ToolResult]]()
+    """A `ToolResult` for each of the pattern's calls so far."""
     output: Any = None
+    """The run's answer, in a memory's `writeback`."""
     idempotency_key: str | None = None
+    """In a tool or `writeback`, a key that is the same on each attempt."""
     original_key: str | None = None  # in an undo, the `idempotency_key` of the call that it takes back
     _shared: dict[str, Any]
     _engine: Engine
@@ -169,6 +195,14 @@ class Context(Injected):
 
         A function for `tools` is given the agent's tools as hooks left them, and returns those to offer instead.
         Steps that answer a call of these, through `answer_with`, may yield calls only of the tools that it was given.
+
+        Args:
+            messages: A prompt, or a list. A system message at the start of a list replaces the instructions.
+            tools: The ids to offer, or `[]` for none. The model cannot call the others.
+            output_type: The type of `reply.output`. Give `str` for plain text in a typed run.
+            tool_choice: As the provider's option, but it always holds.
+            headers: With `query` and `body`, added to the provider's. They go only to the first model's server.
+            llm: Another model, for this ask. `temperature` and `max_tokens` likewise.
         """
         given = {
             "messages": messages,
@@ -187,7 +221,10 @@ class Context(Injected):
         return await self._engine.ask(self, {key: value for key, value in given.items() if value is not None})
 
     async def call_tool(self, tool_id: str, params: Mapping[str, Any] | None = None) -> Any:
-        """Call a tool and return its result. Raises `ToolError` if it fails or is denied."""
+        """Call a tool and return its result. Raises `ToolError` if it fails or is denied.
+
+        A tool may call one that needs approval only if it is idempotent itself, since a resume runs it again.
+        """
         return await self._engine.call_tool(self, tool_id, dict(params or {}))
 
     async def once(self, name: str, function: Callable[[], Any | Awaitable[Any]]) -> Any:

@@ -44,6 +44,10 @@ class ToolError(OpenAgentsError):
     """A tool call failed. Raised in a tool, its message goes to the model as written.
 
     With no `outcome`, it is "unknown" if the exception being handled means "sent and not answered", and else "failed".
+
+    That means `TimeoutError` or a lost connection, also as a cause. From httpx, it means a read or write error, or a
+    5xx status, unless the method was GET, HEAD or OPTIONS. A refused connection, 501, 505, and 503 with `Retry-After`
+    are plain failures.
     """
 
     outcome: Outcome = "failed"
@@ -63,6 +67,9 @@ class ProviderError(OpenAgentsError):
     """A model could not be asked. These attributes decide on a retry, a repair or a fallback.
 
     Attributes:
+        status: The HTTP status. It is 200 for an error inside a reply, and None if there was no response.
+        retryable: Another attempt may work, as after 408, 409, 429, a 5xx or a lost connection.
+        retry_after: The seconds that the server asks to be given first.
         context_overflow: The request was refused for its size.
         token_limit: The limit that the server stated: its window, or with `per_minute` a rate limit.
         refused: What in the request the server would not take, the likeliest first: "attachments",
@@ -252,5 +259,6 @@ def public_text(error: BaseException) -> str:
 
 
 def describe(error: BaseException) -> str:
+    """An exception's type and its whole message, for a log."""
     error = sole(error)
     return f"{type(error).__name__}: {error}".removesuffix(": ")

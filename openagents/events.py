@@ -45,10 +45,57 @@ EventName = Literal[
     "shutdown.completed",
     "events.dropped",
 ]
+"""Treat `data` as read-only. A resumed run emits nothing for the effects that had finished.
+
+A follower of a started run is sure to get `model.delta`, `model.completed`, `run.*`, `approval.*`, `tool.started`,
+`tool.completed` and `tool.failed`. The others are live only, in the runtime that executes the run.
+
+Attributes:
+    run.started: `input`, `resumed`.
+    run.completed: `output`, `usage`, `duration_ms`.
+    run.paused: `calls`, `usage`, `duration_ms`.
+    run.failed: `error`, `error_type`, `usage`, `duration_ms`. Of a plugin's exception, `error` has only the type.
+    run.cancelled: As `run.failed`. It is also emitted when a paused or crashed run is closed.
+    run.handed_off: `from_agent`, `to_agent`.
+    run.steered: `text`.
+    step.started: `step`.
+    step.completed: `step`, `duration_ms`.
+    model.started: `provider`, `model`, `vendor`, `messages`. `vendor` says whose API was reached, if that is known.
+    model.delta: `text` that the agent says to the user, and none of side questions or sub-agents. A typed answer comes
+        as one delta. Subscribing to it makes requests stream.
+    model.reasoning_delta: `text`.
+    model.tool_call_delta: `text`, a piece of a call's arguments.
+    model.restarted: Nothing. The reply is asked for again, so discard its text so far.
+    model.retry: `provider`, `model`, `vendor`, `attempt`, `delay_ms`, `error`, `error_type`.
+    model.fallback: The next `provider`, `model` and `vendor`, and the last one's `error`.
+    model.trimmed: The `count` of earlier turns that a compaction dropped, which may be 0.
+    model.completed: `provider`, `model`, `vendor`, `text`, `tool_calls`, `finish_reason`, `usage`, `duration_ms`. A
+        reply that was not used has no text.
+    model.failed: `provider`, `model`, `vendor`, `error`, `error_type`, `duration_ms`.
+    tool.started: `call_id`, `tool`, `params`, `idempotent`. An undo also names the call that it `undoes`.
+    tool.progress: `call_id`, `tool`, `progress`.
+    tool.retry: `call_id`, `tool`, `attempt`, `delay_ms`, `error`.
+    tool.completed: `call_id`, `tool`, `result`, `duration_ms`.
+    tool.failed: `call_id`, `tool`, `error`, `error_type`, `outcome`, `duration_ms`. An invalid or denied call fails
+        without starting.
+    tool.reconciled: `call_id`, `tool`, and the `outcome` that its `reconcile` found.
+    memory.injected: `memory`, `duration_ms`.
+    memory.written: `memory`, `duration_ms`.
+    memory.failed: `memory`, `error`, `error_type`, `duration_ms`.
+    approval.requested: `call_id`, `tool`, `params`, `approver`. Also `external` if it needs a result, and `reason` if
+        it repeats a call in doubt.
+    approval.decided: `call_id`, `tool`, `approved`, `reason`. Also `by` and edited `params`, if they were given.
+    doubt.settled: `call_id`, `tool`, `params`, `outcome`, `by`. It belongs to no run, so only subscribers get it.
+    undo.started: Nothing.
+    undo.completed: The calls that were `undone`, the `calls` that still stand, and `duration_ms`.
+    shutdown.started: Nothing.
+    shutdown.completed: Nothing.
+    events.dropped: The `count` that this subscriber missed.
+"""
 
 
 class EventData(TypedDict, total=False):
-    """Every key of `Event.data`. docs/events.md says which event has which."""
+    """Every key of `Event.data`. The docstring of `EventName` says which event has which."""
 
     input: str
     output: Any
@@ -100,8 +147,12 @@ class Event:
     data: EventData
     sequence: int = 0
     time: float = 0.0
+    """In Unix seconds."""
     agent_id: str = ""
     span_id: str = ""
     parent_span_id: str | None = None
+    """Nests the spans, through sub-agents too."""
     metadata: Mapping[str, str] = field(default_factory=dict)
+    """The session's."""
     cursor: str = ""
+    """From `Run.events`, an opaque string to give as `after` in any process. Elsewhere it is empty."""

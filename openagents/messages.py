@@ -23,10 +23,12 @@ class Attachment:
 
     @classmethod
     def from_bytes(cls, content: bytes, media_type: str, name: str = "") -> "Attachment":
+        """One with this content."""
         return cls(media_type, base64.b64encode(content).decode(), name=name)
 
     @classmethod
     def from_file(cls, path: str | Path) -> "Attachment":
+        """One with a file's content, whose type is taken from its name."""
         media_type = mimetypes.guess_type(path)[0] or "application/octet-stream"
         return cls.from_bytes(Path(path).read_bytes(), media_type, Path(path).name)
 
@@ -111,11 +113,14 @@ class Usage:
     """What was spent. `input_tokens` is the provider's own figure; `total_tokens` counts cache use too."""
 
     input_tokens: int = 0
+    """Anthropic's leaves out `cached_tokens` and `cache_write_tokens`."""
     output_tokens: int = 0
+    """Gemini's leaves out its thinking, which is in `reasoning_tokens`."""
     cached_tokens: int = 0
     cache_write_tokens: int = 0
     reasoning_tokens: int = 0
     total_tokens: int = 0
+    """Input, cache and output together. Two `Usage` values add up with `+`."""
     model_calls: int = 0
     tool_calls: int = 0
     cost: float = 0.0
@@ -172,6 +177,7 @@ class Reply:
 
     @property
     def complete(self) -> bool:
+        """False if it was cut short or refused. Its calls then never run."""
         return self.finish_reason not in ("length", "refusal")
 
     def as_message(self) -> Message:

@@ -13,9 +13,14 @@ Decisions = Mapping[str, bool | str | Mapping[str, Any]]
 
 
 class Provider(Protocol):
-    """Asks a model once. Hooks retry and fall back, by the `ProviderError` raised."""
+    """Asks a model once. Hooks retry and fall back, by the `ProviderError` raised.
 
-    async def complete(self, request: Request) -> Reply: ...
+    Any exception becomes a `ProviderError`. A class may set `required_settings`, a dict from a key of `llm` to its
+    description, to require what an inherited constructor leaves optional.
+    """
+
+    async def complete(self, request: Request) -> Reply:
+        """Make one attempt. It may also be synchronous, or return a string."""
 
 
 class Hook(Protocol):
@@ -23,16 +28,55 @@ class Hook(Protocol):
 
     Return a replacement, or None to change nothing; raise `Refused` to refuse.
     `around_model` always returns the reply, and is given a `Send`.
+
+    An agent's hooks run outside those of the agents that it reaches, and one that both have runs once. A method that is
+    named like one of these, and is none, is a `ConfigError`. The text of a `Refused` is shown, so quote no secret in
+    it. A refused run leaves no text in the history, unless its tools ran.
     """
 
-    async def on_input(self, text: str, context: Any) -> str | None: ...
-    async def around_model(self, request: Request, send: Any, context: Any) -> Reply | str: ...
-    async def before_model(self, request: Request, context: Any) -> Request | None: ...
-    async def after_model(self, reply: Reply, context: Any) -> Reply | None: ...
-    async def before_tool(self, call: ToolCall, context: Any) -> ToolCall | None: ...
-    async def after_tool(self, result: Any, call: ToolCall, context: Any) -> Any: ...
-    async def on_tool_error(self, error: str, exception: BaseException, call: ToolCall, context: Any) -> str | None: ...
-    async def on_output(self, output: Any, context: Any) -> Any: ...
+    async def on_input(self, text: str, context: Any) -> str | None:
+        """Sees each user's message once, before anything stores it, and not its attachments.
+
+        That includes steering messages and the user's messages in `history`, but not a sub-agent's task. It may call
+        `context.ask`, and only `read_only` tools run here. The journal keeps only a salted hash of the original.
+        """
+
+    async def around_model(self, request: Request, send: Any, context: Any) -> Reply | str:
+        """Gets the reply to one ask. A resume skips it for an ask that had finished.
+
+        Here and in the next two, `context.ask` is a side question that skips the hooks that are running.
+        """
+
+    async def before_model(self, request: Request, context: Any) -> Request | None:
+        """Sees what is about to be sent. What it adds counts towards the window, and a tool that it removes cannot be
+        called.
+        """
+
+    async def after_model(self, reply: Reply, context: Any) -> Reply | None:
+        """Sees each reply before anything streams or stores it. Only this hook can hide the arguments of the model's
+        calls.
+
+        If it changes the text and not the reasoning, the reasoning is dropped.
+        """
+
+    async def before_tool(self, call: ToolCall, context: Any) -> ToolCall | None:
+        """Sees a call before its approver does. Arguments are journaled, so pass keys through `deps`."""
+
+    async def after_tool(self, result: Any, call: ToolCall, context: Any) -> Any:
+        """Sees the value that a tool returned, such as a dict. It sees no error, progress or change to `state`.
+
+        If the run is cancelled meanwhile, the result is withheld and the outcome is unknown.
+        """
+
+    async def on_tool_error(self, error: str, exception: BaseException, call: ToolCall, context: Any) -> str | None:
+        """Sees the text that the model would read of a failed call, denials apart. Only what it returns is kept."""
+
+    async def on_output(self, output: Any, context: Any) -> Any:
+        """Sees the answer, and not the text that the model sends along with a tool call.
+
+        Events and traces then hide the model's own text, which stays in the journal. It sees a sub-agent's answer only
+        if it is that sub-agent's own hook.
+        """
 
 
 class Subscriber(Protocol):
@@ -40,9 +84,16 @@ class Subscriber(Protocol):
 
     Optional attributes: `events`, a list of globs in which a leading "!" excludes, and `lossless`,
     true for a queue that grows instead of dropping.
+
+    A run waits up to 50 ms for subscribers before it returns. Their exceptions are logged. Events that are still queued
+    when the process is killed are lost.
+
+    An optional `around(event)` returns a context manager, which the run enters around each tool call and model request.
+    It is in the run's own task, so it can set a context variable, and must not block.
     """
 
-    def handle(self, event: Event) -> Awaitable[None] | None: ...
+    def handle(self, event: Event) -> Awaitable[None] | None:
+        """If it is async, it runs on an event loop of its own."""
 
 
 @dataclass(slots=True)
@@ -78,7 +129,8 @@ class Job:
 class Runner(Protocol):
     """Decides where a job executes. `execute` does it in this process."""
 
-    async def run(self, job: Job, execute: Callable[[Job], Awaitable[RunResult[Any]]]) -> RunResult[Any]: ...
+    async def run(self, job: Job, execute: Callable[[Job], Awaitable[RunResult[Any]]]) -> RunResult[Any]:
+        """Return the job's result, wherever it was executed."""
 
 
 def only_delegates(invoke: T) -> T:
@@ -92,6 +144,9 @@ class Tool(ToolSpec):
     """A tool ready to call. A `@tool` class offers several by returning these from `tools()`.
 
     `invoke(params, context)` is given what `validate(params)` returns, if there is a validator.
+
+    Before validation fails, a plain slip is repaired: JSON that was sent as text, null for what has a default, or a
+    whole number for a string. NaN and infinity are never valid.
     """
 
     invoke: Callable[[dict[str, Any], Any], Awaitable[Any]]

@@ -15,9 +15,12 @@ class Record(NamedTuple):
 
     position: int
     turn: int
+    """The turn that it belongs to. It never goes down."""
     run_id: str
     kind: str
+    """A short word, such as "begin". A store must accept any."""
     data: str
+    """ASCII text, which may take megabytes. A store must give it back as it was, so use no JSON column."""
 
 
 @dataclass(slots=True)
@@ -26,13 +29,16 @@ class RunResult(Generic[T]):
 
     output: T
     status: Literal["completed", "paused"]
+    """"completed" or "paused"."""
     usage: Usage
     messages: list[Message] = field(repr=False)
     run_id: str
     session_id: str | None = None
     calls: list[ToolCall] = field(default_factory=list)
     records: list[Record] = field(default_factory=list, repr=False)
+    """The run's journal, which no hook has filtered."""
     agent_id: str = ""
+    """The agent that answered."""
 
     def _repr_html_(self) -> str:
         return str(import_module("openagents.display").result_html(self))
@@ -48,10 +54,15 @@ class SessionInfo:
     run_id: str
     agent_id: str
     updated: float
+    """The time of its last record, in Unix seconds."""
     calls: list[ToolCall]
     metadata: dict[str, str] = field(default_factory=dict)
     detail: Literal["running", "crashed", "shutdown", "cancelled", "failed"] | None = None
+    """Why it is unfinished. "crashed" means that its process died, and "shutdown" that its runtime or event loop ended.
+    `recover` takes those two.
+    """
     usage: Usage = field(default_factory=Usage)
+    """All that the session has spent, rewound turns included."""
     in_doubt: list[ToolCall] = field(default_factory=list)
     # Whose it is among a server's callers, as in the journal's `Boundary`.
     user_keys: Sequence[str] = field(default=(), repr=False)

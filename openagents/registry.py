@@ -207,7 +207,24 @@ _loading: ContextVar[str] = ContextVar("entry_point", default="")
 
 
 class Decorator:
-    """Registers a function or class, bare or with options, and hands it back."""
+    """Registers a function or class, bare or with options, and hands it back.
+
+    Each takes `name`, `description` and `replace`, and `@tool` also takes the options of the config's key `tools`. A
+    function stands for its kind's first method, and a hook function for the method of its own name. Synchronous code
+    runs in a worker thread.
+
+    - The name is by default the function's or class's own. Defining it again in the same module replaces it.
+    - Your plugin wins over a builtin. A clash between two of your modules is an error, unless one passes
+      `replace=True`.
+    - Capabilities such as `memory.writeback` are inferred from the methods. A class that declares `capabilities` is
+      checked against them.
+    - `__init__(self, config)` takes the whole `config` as a dict. A `Path` option starts from the config's folder.
+    - A tool's docstring may be in Google, NumPy or Sphinx style. `invoke(params, context)` takes its arguments without
+      validation, and its schema is the attribute `parameters`.
+    - A tool class's `tools()` may return functions, bound methods and `Tool` objects. The class's options apply to
+      each, and its `approval` is added to theirs.
+    - A pyplot figure that a tool leaves open is there for its run's next call, until a call returns it.
+    """
 
     def __init__(self, kind: str) -> None:
         self.kind = kind

@@ -71,7 +71,13 @@ class RunOptions(TypedDict, total=False):
 
 
 class Runtime:
-    """Runs a config's agents. It may be used from any thread and event loop, with or without `async with`."""
+    """Runs a config's agents. It may be used from any thread and event loop, with or without `async with`.
+
+    `events.subscribe(pattern, handler, lossless=False)` takes a glob of event names, or a list in which a leading "!"
+    excludes. It returns a subscription, with `unsubscribe()` and a count of `dropped` events.
+
+    `config` is the checked config. Its types `RuntimeConfig`, `LLMConfig` and `Reference` are in `openagents.config`.
+    """
 
     def __init__(self, config: ConfigSource | RuntimeConfig) -> None:
         self.config = config = config if isinstance(config, RuntimeConfig) else load_config(config)
@@ -200,7 +206,25 @@ class Runtime:
     @overload
     async def run(self, input_text: str, *, output_type: Any = None, **options: Unpack[RunOptions]) -> Any: ...
     async def run(self, input_text: str, *, output_type: Any = None, **options: Unpack[RunOptions]) -> Any:
-        """Run one turn and return its output. Raises `ApprovalRequired` if it pauses."""
+        """Run one turn and return its output. Raises `ApprovalRequired` if it pauses.
+
+        Args:
+            output_type: Any type that pydantic supports, or a JSON Schema.
+            agent_id: Which agent, if there are several.
+            session_id: Any string. Without one nothing is stored, unless the run pauses: the pause then names a
+                session.
+            run_id: Makes a retry safe. Other input under the same id is a `SessionError`, and a run that was closed
+                raises `RunClosed`. With no `session_id`, it names a session of its own.
+            replacing: The id of an earlier run. It and the later turns are dropped, unless this message is refused.
+            deps: Your objects, for `context.deps`. They are not stored, so a resume needs them again.
+            attachments: Images and PDFs that go with the input. Chat Completions takes a PDF only as bytes.
+            history: Earlier messages that the caller keeps. They are shown after the memory's.
+            llm: Replaces the agent's model and its fallbacks. It is not stored, so a resume needs one again.
+            limits: Overrides keys of `runtime` for this run. They are stored with it, if they are given at its start.
+            metadata: Strings by name, which are added to the session's.
+            tools: A `ToolSpec` for each tool that the caller runs itself.
+            decisions: By call id, in place of `input_text`. For `run_detailed`, `stream` and `start`.
+        """
         return _output(await self._submit(self._job(input_text, output_type, options, needs_input=True)))
 
     @overload
@@ -236,7 +260,11 @@ class Runtime:
     def stream(
         self, input_text: str | None = None, *, output_type: Any = None, **options: Unpack[RunOptions]
     ) -> AbstractAsyncContextManager[EventStream]:
-        """`run_detailed` as events. Leaving the block early cancels the run."""
+        """`run_detailed` as events. Leaving the block early cancels the run.
+
+        Afterwards, `events.result` is the `RunResult`. If an async generator of yours yields from inside the block,
+        iterate it under `contextlib.aclosing`.
+        """
         job = self._job(input_text, output_type, options)
         return open_stream(lambda listener: self._submit(replace(job, listener=listener)))
 
@@ -253,7 +281,11 @@ class Runtime:
         limits: Mapping[str, Any] | None = None,
         metadata: Mapping[str, str] | None = None,
     ) -> Any:
-        """Continue the session's last run and return its output. docs/decisions.md has the forms of a decision."""
+        """Continue the session's last run and return its output. docs/approvals.md has the forms of a decision.
+
+        If any decision is malformed or cannot be carried out, none is stored. Edited arguments must validate, and pass
+        `before_tool` unchanged. A given result passes `after_tool`, and a given error `on_tool_error`.
+        """
         options = RunOptions(agent_id=agent_id, session_id=session_id, run_id=run_id, deps=deps, decisions=decisions)
         options |= {"llm": llm, "limits": limits, "metadata": metadata}
         return _output(await self._submit(self._job(None, output_type, options)))
@@ -269,7 +301,11 @@ class Runtime:
     async def start(
         self, input_text: str | None = None, *, output_type: Any = None, **options: Unpack[RunOptions]
     ) -> Run[Any]:
-        """`run_detailed` in a task that this runtime owns. Returns once the run has begun."""
+        """`run_detailed` in a task that this runtime owns. Returns once the run has begun.
+
+        The run executes on the caller's event loop. If the session is busy, this waits its turn, and cancelling that
+        wait does not withdraw the message. Repeating it with the same `run_id` or decisions gives the same run.
+        """
         if input_text is not None and options.get("session_id") is None and options.get("run_id") is None:
             options["session_id"] = f"run-{os.urandom(12).hex()}"
         job = self._job(input_text, output_type, options)
@@ -288,7 +324,11 @@ class Runtime:
         return Run(self._reach, session_id, run_id, nonce, output_type)
 
     async def recover(self) -> list[Run[Any]]:
-        """Take over the started runs that a crash or a shutdown left. Several processes may call it at once."""
+        """Take over the started runs that a crash or a shutdown left. Several processes may call it at once.
+
+        It returns their handles. A run is skipped, with a warning, if this runtime lacks its agent, or if `prepare`
+        does not supply the `deps` or `llm` that it began with. With the `temporal` runner, it takes nothing.
+        """
         self._admission.check_open()
         infos = [] if self._runner_recovers else await self._sessions.infos(Query(recoverable=True))
         runs: dict[str, Run[Any]] = {}
@@ -329,7 +369,11 @@ class Runtime:
         return await self._sessions.erase(where, older_than)
 
     async def settle(self, session_id: str, outcomes: Mapping[str, Mapping[str, Any]], *, by: str = "") -> None:
-        """Record what really happened to calls in doubt: by id, `{"result": ...}` or `{"error": "..."}`."""
+        """Record what really happened to calls in doubt: by id, `{"result": ...}` or `{"error": "..."}`.
+
+        It waits for the session's running run. The outcome passes `after_tool` or `on_tool_error`. Settling again in
+        the same way is safe. A doubt outlasts a rewind, and a fork has a copy that is settled separately.
+        """
         await self._sessions.settle(session_id, outcomes, by)
 
     async def set_metadata(self, session_id: str, values: Mapping[str, str | None]) -> None:
@@ -349,7 +393,11 @@ class Runtime:
         return await self._sessions.rewind(session_id, turn, undo, deps, by)
 
     async def fork(self, session_id: str, new_session_id: str, turn: int | None = None) -> list[ToolCall]:
-        """Copy the turns before this index, by default all the ended ones. Returns what `rewind` would."""
+        """Copy the turns before this index, by default all the ended ones. Returns what `rewind` would.
+
+        The new id must not exist. The turns' usage counts in both sessions. What `vector` and `mem0` hold is not
+        copied.
+        """
         return await self._sessions.fork(session_id, new_session_id, turn)
 
     async def sessions(
@@ -395,7 +443,10 @@ class Runtime:
         return await self._sessions.began_with(session_id, run_id, message)
 
     async def aclose(self, grace_s: float = 30) -> None:
-        """Refuse new runs, give accepted ones `grace_s` to finish, flush subscribers and close plugins."""
+        """Refuse new runs, give accepted ones `grace_s` to finish, flush subscribers and close plugins.
+
+        That includes the plugins and sub-agents that were passed in as objects.
+        """
         if not self.closed:
             self._announce("shutdown.started")
         await self._admission.close(grace_s, partial(self._close_plugins, max(grace_s, 1)))

@@ -43,7 +43,11 @@ class RequestParts(NamedTuple):
 
 
 class Send(Protocol):
-    """The way to the hooks inside this one, and then to the model."""
+    """The way to the hooks inside this one, and then to the model.
+
+    Each request after the hook's first counts towards `max_model_calls`. One that is under way when the hook returns is
+    cancelled. Replacing a reply that has been streamed is a `PluginError`.
+    """
 
     def __call__(
         self, request: Request, *, llm: Any = None, stream: bool = True, aside: bool = False

@@ -10,6 +10,7 @@ from datetime import datetime, timedelta
 from typing import Any
 
 MAX_CELLS = 1_000_000
+"""Cells of a table that a pattern or script gets. A larger one becomes `{"left_out": ...}`."""
 FINER_THAN_DATETIME = ("[ns]", "[ps]", "[fs]", "[as]")
 
 

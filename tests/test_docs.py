@@ -143,7 +143,7 @@ def test_the_readme_lists_every_page():
 
 def test_the_reference_has_every_public_name():
     reference = REFERENCE.read_text(encoding="utf-8")
-    modules = [openagents, *(import_module(f"openagents.{name}") for name in (*api.MODULES, "config"))]
+    modules = [openagents, *(import_module(f"openagents.{name}") for name in api.MODULES)]
     headings = " ".join(re.findall(r"^#+ .+$", reference, re.M))
     shown = {*re.findall(r"\w+", headings), *re.findall(r"`@?(\w+)`", reference)}
     assert [name for module in modules for name in module.__all__ if name not in shown] == []

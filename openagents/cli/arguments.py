@@ -5,6 +5,7 @@ from datetime import timedelta
 from pathlib import Path
 from typing import Any
 
+from openagents.cli import notes
 from openagents.registry import METHODS
 from openagents.server.commands import add_mcp_arguments, add_serve_arguments
 
@@ -48,12 +49,14 @@ def _add_for_calls(parser: ArgumentParser, *options: tuple[str, str, str]) -> No
 
 def build_parser() -> ArgumentParser:
     parser = ArgumentParser(prog="openagents", description="Run and inspect the agents of a JSON config.")
+    parser.epilog = notes.OF_ALL
     parser.add_argument("--version", action=Version, nargs=0, help="show the version and exit")
     parser.set_defaults(command=None)
     commands = parser.add_subparsers(title="commands", metavar="COMMAND")
 
     def command(name: str, function: str, summary: str, config: str | None = "the config file") -> ArgumentParser:
         added = commands.add_parser(name, help=summary, description=f"{summary[0].upper()}{summary[1:]}.")
+        added.epilog = notes.BY_COMMAND.get(name)
         added.set_defaults(command=function)
         if config:
             added.add_argument("config", metavar="CONFIG", help=config)

@@ -29,6 +29,7 @@ from openagents.journal.reader import RunLog
 
 PAUSED = 3
 MAX_INPUT_CHARS = 16_000_000
+"""Characters of a message from standard input."""
 
 
 def run(args: Namespace) -> int:

@@ -15,6 +15,7 @@ from typing import Any
 
 HOME = "matplotlib._pylab_helpers"  # of `Gcf.figs`, which is that list. It holds each figure's manager, by number.
 MAX_RUNS = 256
+"""Unfinished runs whose open pyplot figures are kept."""
 
 _of_call: ContextVar["OwnFigures"] = ContextVar("figures")
 # The managers left open, by run and by agent within it. They are not kept on the run, so that they outlast a pause.

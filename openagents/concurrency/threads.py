@@ -19,8 +19,10 @@ T = TypeVar("T")
 
 # Each function has threads of its own, as do the stores, so that a busy or stuck one holds up no other.
 PLUGIN_THREADS = 256
+"""Threads of one synchronous function, on one event loop. Further calls wait."""
 STORE_THREADS = 16
 MAX_ABANDONED = 128
+"""Abandoned calls of one function that are still running. Further calls fail until some end."""
 _limiters = RunVar[WeakValueDictionary[object, anyio.CapacityLimiter]]("thread_limiters")
 
 # Names what the threads that `call` starts are doing, for `is_on_a_thread`.

@@ -77,55 +77,107 @@ class Resolvable(Section):
 
 
 class Reference(Resolvable):
-    """A plugin: `type` is a registry name; `impl` is an import path or, in Python, the object."""
+    """A plugin is a name, or an object with exactly one of `type` and `impl`. In Python, it may be the plugin
+    itself.
+    """
 
     type: Name | None = None
+    """A name in the registry."""
     impl: Any = None
+    """An import path, as "pkg.mod:Name" or "pkg.mod.Name". In Python, a function, class or instance."""
     config: dict[str, Any] = Field(default={}, repr=False)
+    """The plugin's own options. Paths start from the config's folder."""
 
 
 class ToolOptions(Section):
     description: str | None = None
+    """What the model is told. By default its docstring."""
     approval: Any = None
+    """True if each call waits for a decision. A predicate, or "module:function", decides for each call."""
     approver: Approver | None = None
+    """Who may approve, edit or answer its calls on a server. By default only an operator, and with `user` the session's
+    user too.
+    """
     idempotent: bool | None = None
+    """It is safe to run again with the same `idempotency_key`, so its calls are never in doubt."""
     timeout_ms: Positive | None = None
+    """For each attempt. By default 600,000. A thread that times out is abandoned, and on asyncio Python waits for it at
+    exit.
+    """
     retries: Count | None = None
+    """How often an idempotent tool is tried again after an exception or a timeout, with waits from 0.1 to 1.6 seconds.
+    By default once, and only if the outcome is unknown. Any other `ToolError` is not retried, nor is a tool that has
+    called other tools.
+    """
     read_only: bool | None = None
+    """It changes nothing. This implies `idempotent`."""
     sequential: bool | None = None
+    """It runs alone, after the earlier calls of its list. By default true for a synchronous function that is not
+    `read_only`.
+    """
     enabled: Switch = True
+    """False leaves it out. A function of `context`, or "module:function", decides whenever a run begins or resumes, and
+    counts as false if it raises. True does not lift a function that the decorator gives.
+    """
     external: bool | None = None
+    """It runs elsewhere, so the run pauses until a decision gives its result."""
     reconcile: Any = None
+    """A function, or "module:function", that finds out whether a call in doubt took effect."""
     undo: Any = None
+    """A function, or "module:function", that takes a call back."""
 
 
 class ToolConfig(ToolOptions, Reference):
+    """These go beside `type` or `impl`. They outrank the options of `@tool`, which outrank the attributes of a
+    class.
+    """
+
     id: Name | None = None
+    """What the model calls it. By default its name."""
 
 
 class MemoryConfig(Reference):
     on_error: Literal["continue", "fail"] = "continue"
+    """Whether a failure of the memory is only logged, or fails the run."""
 
 
 class Prices(Section):
-    """For a million tokens. Cache reads and writes cost as much as input unless they are priced."""
+    """For a million tokens. They outrank a cost that the server reports, which outranks the `prices` extra.
+
+    That extra looks a model up by its vendor and then by its name, so give prices for a server with rates of its own.
+    An unknown model costs 0, as does any of `ollama`, and `max_cost` is then a `ConfigError`.
+    """
 
     input: Price = 0
+    """For input."""
     output: Price = 0
+    """For output, reasoning included."""
     cached_input: Price | None = None
+    """For input that is read from the cache. By default as `input`."""
     cache_write: Price | None = None
+    """For input that is written to the cache. By default as `input`."""
 
 
 class LLMConfig(Resolvable):
-    """The engine's settings, the ones that most providers take, and any of the provider's own."""
+    """The engine's settings for a model. The provider's options, such as `model`, go beside them."""
 
     model_config = ConfigDict(extra="allow")
 
     provider: Any = None
+    """A name or an import path. In Python, the provider itself."""
     max_retries: Count = 2
+    """Further attempts after a temporary failure or an empty reply. Each waits as the server asks, or else from 0.5
+    seconds, doubling to 8.
+    """
     fallbacks: list["LLMConfig"] = []
+    """Other `llm` values, to try in order."""
     prices: Prices | None = None
+    """What its tokens cost."""
     context_window: Positive | None = None
+    """The most tokens that the model can take, reply included. A server's smaller window is never believed, so set it
+    no higher than the truth. The reply is left `max_tokens`, up to half of the window, or else an eighth, up to 8,192
+    tokens.
+    """
 
     model: Name | None = None
     api_base: Name | None = None
@@ -150,46 +202,99 @@ class LLMConfig(Resolvable):
 
 
 class Limits(Section):
+    """Passing a limit raises `LimitExceeded`. A run's own `limits` may set any of these but the two queue sizes."""
+
     max_steps: Positive = 128
+    """The actions that a pattern gives."""
     max_model_calls: Positive = 256
+    """Calls of `context.ask`, and further requests of an `around_model` hook. Those of sub-agents count, and memories'
+    do not.
+    """
     step_timeout_ms: Positive = 600_000
+    """For one step with its model calls, or one call of a memory or hook. Tools have their own `timeout_ms`."""
     max_tool_result_chars: Positive = 50_000
+    """A longer result is cut for the model, with a mark. The pattern and the journal get it whole."""
     output_retries: Count = 2
+    """How often an answer of the wrong type goes back to the model before `OutputError`."""
     max_total_tokens: Positive | None = None
+    """Tokens of a run and its sub-agents. It is checked after each reply."""
     max_tool_calls: Count | None = None
+    """Tool calls that a run and its sub-agents start."""
     max_cost: Price | None = None
+    """A run's cost, by `llm.prices` or the `prices` extra."""
     session_queue_size: Count = 1000
+    """Runs that wait for one session in this process."""
     event_queue_size: Positive = 2000
+    """Events that wait for one subscriber. With several agents, the largest applies."""
     compaction: Compaction = "clear"
+    """How a conversation is made to fit the model's window. If a summary fails, `clear` is used.
+
+    It may also be a function, or "module:function", that takes `messages`, `room` in tokens and optionally `context`,
+    and returns the messages to keep.
+    """
     max_repeats: Positive | None = None
+    """Identical calls in a row that have the same result."""
     atomic: bool = False
+    """A run that is closed without completing is undone."""
 
 
 class AgentConfig(Section):
     id: Name = "assistant"
+    """Unique in the config."""
     name: str | None = None
+    """For people, and for a model that may hand work to this agent."""
     description: str | None = None
+    """Says what it is for, to the same readers. The console shows it as Markdown."""
     instructions: Text = ""
+    """The system prompt, or a function of `context` that gives it. In JSON, that is `{"impl": "module:function"}`."""
     llm: LLMConfig | None = None
+    """The model, as "provider:model" or an object. "inherit" takes the run's `llm`, or else that of the agent that
+    reached this one. By default `mock`, with a warning.
+    """
     pattern: Reference = Field(default_factory=lambda: Reference(type="react"))
+    """Chooses the next action. By default `react`."""
     memory: list[MemoryConfig] = Field(default_factory=lambda: [MemoryConfig(type="buffer")])
+    """A memory, or a list of them, or `[]` for none. By default `buffer`. The model gets the notes of all, and the
+    turns that the last `buffer`, `window_buffer` or `summary` chose.
+    """
     tools: list[ToolConfig] = []
+    """What the model may call."""
     hooks: list[Reference] = []
+    """They run in this order, after any whose class has `runs_first = True`."""
     handoffs: list[Any] = []
+    """The agents that it may hand the conversation to: ids, or `Agent` objects. A reply's first successful transfer
+    wins, once its other calls have ended. Later runs that address this agent go to the target, so retry a `run_id` with
+    the agent that you first addressed. A sub-agent's handoff lasts only until its call ends.
+    """
     output_schema: dict[str, Any] | None = None
+    """A JSON Schema that the answer must fit."""
     runtime: Limits = Field(default_factory=Limits)
+    """Its limits and budgets."""
 
 
 class RuntimeConfig(Section):
-    """A checked config. `session` is None where the config names no store."""
+    """A whole config. Unknown and duplicate keys are errors.
+
+    A file with one agent may have that agent's keys beside these, as `Agent(...)` does. `$schema` is allowed, for
+    editors. `mcpServers` may stand here, for all agents, or inside one.
+    """
 
     version: Literal["1.0"] = "1.0"
+    """The config's format."""
     plugins: list[Name] = []
+    """Modules to import, so that their decorators run."""
     session: Reference | None = None
+    """The session store. By default `in_memory`, or `sqlite` on the command line."""
     subscribers: list[Reference] = []
+    """Plugins that are given the events of every run."""
     runner: Reference = Field(default_factory=lambda: Reference(type="local"))
+    """Where runs execute. By default `local`."""
     prepare: Any = None
+    """A function of the `Job`, or "module:function", that may set its `deps`, `llm` and `limits` before each attempt.
+    It outranks the arguments of `run` and `resume`. That of a sub-agent or a handoff's target is not called.
+    """
     agents: list[AgentConfig] = []
+    """The agents, if there are several."""
 
     _private_files: frozenset[Path] = frozenset()  # its own, if it was read from a file
     _is_store_only: bool = False

@@ -13,7 +13,9 @@ from typing import Any
 from openagents.errors import ConfigError, describe
 
 MAX_BYTES = 256 * 1024
+"""Bytes of a config file."""
 MAX_DEPTH = 32
+"""Levels of nesting in a config file."""
 
 
 def read_config(path: Path) -> Any:

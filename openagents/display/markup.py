@@ -10,6 +10,7 @@ from openagents import Attachment
 from openagents.display.text import as_text, visible
 
 MAX_CHARS = 100_000
+"""Characters of one value in a trace or a notebook's display."""
 IMAGE_TYPES = ("image/png", "image/jpeg", "image/gif", "image/webp")
 
 

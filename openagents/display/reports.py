@@ -15,6 +15,7 @@ from openagents.display.timeline import PAGE, result_html
 from openagents.display.tree import traces
 
 NOTEBOOK_ROWS = 50
+"""Rows of an evaluation's report that a notebook shows."""
 LISTED_CASES = 20
 LISTED_ERRORS = 3
 RunsOf = Callable[[int], list[list[Record]]]

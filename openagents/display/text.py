@@ -39,6 +39,7 @@ def brief(value: Any, width: int = 160) -> str:
 
 
 def arguments(params: Mapping[str, Any]) -> str:
+    """A call's arguments, on one line."""
     return ", ".join(
         f"{name if name.isidentifier() else json.dumps(name)}={json.dumps(value, ensure_ascii=False, default=str)}"
         for name, value in params.items()

@@ -22,6 +22,7 @@ from openagents.journal.values import through_json
 from openagents.messages import Message
 
 MAX_AGENT_DEPTH = 16
+"""Levels of sub-agents."""
 
 
 async def once(context: Context, name: str, function: Callable[[], Any]) -> Any:

@@ -28,6 +28,7 @@ from openagents.messages import ToolCall
 
 # How long a replay waits, without progress, for a pattern's other tasks to reach their recorded effects.
 PATIENCE_S = 5.0
+"""Seconds that a resume waits for a pattern's other tasks, before it raises `ReplayError`."""
 
 
 def since(started: float) -> float:

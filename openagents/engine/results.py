@@ -20,8 +20,18 @@ from openagents.journal.values import MAX_DEPTH, as_text, through_json
 from openagents.messages import Attachment, ToolCall
 from openagents.tables import is_series, is_table, towards_json
 
-MAX_ROWS, MAX_COLUMNS, MAX_CELL_CHARS, MAX_TABLE_CHARS = 100, 50, 200, 20_000
-MAX_IMAGES, MAX_IMAGE_BYTES = 20, 5_000_000
+MAX_ROWS = 100
+"""Rows of a table that the model is shown."""
+MAX_COLUMNS = 50
+"""Columns of such a table."""
+MAX_CELL_CHARS = 200
+"""Characters of each of its cells."""
+MAX_TABLE_CHARS = 20_000
+"""Characters of it in all."""
+MAX_IMAGES = 20
+"""Images in a tool's result."""
+MAX_IMAGE_BYTES = 5_000_000
+"""Bytes of each such image."""
 SIGNATURES = {b"\x89PNG\r\n\x1a\n": "image/png", b"\xff\xd8\xff": "image/jpeg"}
 
 

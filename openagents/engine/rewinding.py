@@ -23,7 +23,8 @@ from openagents.journal.records import (
 from openagents.journal.writer import Journal
 from openagents.messages import StandingCalls, ToolCall
 
-MAX_TOLD = 50  # the latest calls that the model is told of
+MAX_TOLD = 50
+"""Calls of dropped turns that the model is told of."""
 
 
 class Cut(NamedTuple):

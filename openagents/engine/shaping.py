@@ -23,7 +23,10 @@ from openagents.messages import ToolSpec
 from openagents.protocols import Job, Tool
 from openagents.signatures import explain
 
-MAX_METADATA_KEYS, MAX_METADATA_CHARS = 32, 1024
+MAX_METADATA_KEYS = 32
+"""Keys in a session's metadata."""
+MAX_METADATA_CHARS = 1024
+"""Characters in each key or value of metadata."""
 SHARED_LIMITS = ("session_queue_size", "event_queue_size")
 NOT_STORED = "(a function)"
 

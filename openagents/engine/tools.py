@@ -43,6 +43,7 @@ from openagents.protocols import Tool
 from openagents.signatures import explain
 
 TELL_OF_REPEATS = 5  # identical calls in a row, with the same result
+"""Identical calls in a row with the same result, from which on the model is told that it repeats itself."""
 
 
 @dataclass(slots=True)

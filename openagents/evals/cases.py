@@ -16,8 +16,10 @@ Cases = Iterable[Mapping[str, Any]] | str | os.PathLike[str]
 
 OWN_COLUMNS = ("input", "id", "expected")
 MAX_CELL_CHARS = 10_000_000
+"""Characters of a cell in a CSV file of cases."""
 MAX_PROBLEMS = 20
 MAX_TITLE_LINES = 20
+"""Lines of title above the header of such a file."""
 FENCE = "```"  # around cases that were pasted from a chat
 
 

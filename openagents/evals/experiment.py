@@ -46,8 +46,24 @@ async def evaluate(
 ) -> Report:
     """Run each variant `repeats` times on each case, and score the answers.
 
-    `store` is a SQLite file: with it, nothing is asked twice until a variant or a case changes.
-    `progress` shows a bar, in a terminal or a notebook only.
+    Each row is a new session in this process, with the metadata `eval.variant`, `eval.case` and `eval.repeat`. It fails
+    if its run fails or pauses, or if a check raises or returns False or None. A number never fails it.
+
+    A file of cases is UTF-8. JSONL may have blank lines and comments. CSV or TSV has a column `input`, and every cell
+    is text.
+
+    A stored row is used only if today's agent would send the same requests, and if the code and data of its plugins are
+    the same. A failed row stays failed, unless an outage, a rate limit or a key was the cause. A row is run afresh each
+    time if a model was asked in `once`, `writeback`, `on_input`, or a tool that is not idempotent. After a change to a
+    package or to a provider object's settings, rename the variant.
+
+    Args:
+        variants: Agents by name, or one. Each is an `Agent`, a `Runtime` with one agent, or `(runtime, "AGENT_ID")`.
+        cases: Each has `input`, and optionally `id`, `expected`, `user`, `max_turns` (10) and fields of your own.
+        checks: Functions, sync or async, or a mapping of names to them. Their `result` covers all the turns.
+        concurrency: Rows at a time.
+        store: A SQLite file. With it, nothing is asked twice until a variant or a case changes.
+        progress: Shows a bar, in a terminal or a notebook only.
     """
     for name, number in (("repeats", repeats), ("concurrency", concurrency)):
         if type(number) is not int or number < 1:

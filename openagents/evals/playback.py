@@ -69,6 +69,9 @@ async def cases_from_sessions(
     """A case for each session with a completed turn. Evaluating it runs no tool: the recording answers the calls.
 
     By default it takes all the sessions whose metadata has `where`. The cases are JSON.
+
+    `expected` is the last output, and `recorded_session` has the calls. Patterns, hooks and memories still run, but a
+    memory that has `forget_turns` is not written to.
     """
     runtime = source.runtime if isinstance(source, Agent) else source
     if session_ids is None:

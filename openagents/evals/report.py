@@ -41,9 +41,17 @@ class Traces:
 
 
 class Report:
-    """`rows` go by variant, case and repeat. `other_usage` is what judges and simulated users spent.
+    """What an experiment found. Print it, or end a notebook's cell with it.
 
-    `reused` counts each variant's rows that came whole from the store.
+    Intervals are 95%, over cases. A rate has Wilson's, and a difference has Agresti and Min's.
+
+    Attributes:
+        rows: Dicts of `variant`, `case`, `repeat`, `output`, `error`, `scores`, `passed`, `usage` and `seconds`.
+        summary: By variant, its `pass_rate`, `interval`, mean `scores`, `usage` and `pass_hat_k`, which is the chance
+            that k repeats all pass.
+        warnings: Why a rate may mislead.
+        reused: By variant, how many rows came whole from the store.
+        other_usage: What judges and simulated users spent.
     """
 
     def __init__(
@@ -80,6 +88,8 @@ class Report:
         """The variant's pass rate less the baseline's, paired by case. By default, the second less the first.
 
         `better` and `worse` are the ids of the cases that passed more and less often under the variant.
+
+        The result also has the `difference` and its `interval`.
         """
         baseline = next(iter(self.summary)) if baseline is None else baseline
         variant = next((name for name in self.summary if name != baseline), None) if variant is None else variant

@@ -28,7 +28,14 @@ STAND_INS: dict[str, Any] = {"error": "", "failure": {}, "given": {}}  # it matt
 class Encrypting(SessionStore):
     """Encrypts the records and signals of the store that follows it among a class's bases.
 
-    It writes only to a store that is empty or has a session which it can decrypt, and reads nothing in the clear.
+    Ids, metadata, times, usage and how each call and run ended stay readable, for the index. It raises `StoreError`,
+    and writes nothing, unless the store is empty or its key opens one of the sessions.
+
+    To rotate a key, decrypt with both and encrypt with the new one, and keep the key of `digest`.
+
+    Sessions that were stored in the clear are refused, since their text would stay in the file. Stop your processes,
+    and copy each to a new store: `acquire` it there, `append` what the old store's `read` gives, and `release` it. Then
+    delete the old store. The same copy retires an old key.
     """
 
     _key_fits = False

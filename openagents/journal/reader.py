@@ -220,6 +220,7 @@ class RunLog:
                 del self.effects[void.key]
 
     def of(self, kind: type[E]) -> Iterator[E]:
+        """Its entries of one kind. `entries`, `begin`, `end`, `status` and `undecided` are attributes."""
         return (entry for entry in self.entries if isinstance(entry, kind))
 
     @property

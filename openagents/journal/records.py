@@ -1,4 +1,7 @@
-"""A type for each kind of record. A record's JSON has the fields that differ from their defaults."""
+"""A type for each kind of record. A record's JSON has the fields that differ from their defaults.
+
+Records are never rewritten. A reader ignores fields that it does not know, and refuses a newer `format`.
+"""
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
@@ -172,7 +175,9 @@ class Boundary(Entry):
 
 @dataclass(kw_only=True)
 class Begin(Boundary):
-    """`nonce` makes call ids and idempotency keys unique, even if a run id is used again elsewhere.
+    """A run's start, with its message.
+
+    `nonce` makes call ids and idempotency keys unique, even if a run id is used again elsewhere.
 
     `addressed` is the agent that the caller named, if the session had been handed to another.
     `input_hash` stands for the message and history that the caller gave, if `on_input` changed them.
@@ -362,6 +367,8 @@ class Metadata(Amendment):
 
 @dataclass(kw_only=True)
 class Snapshot(Entry):
+    """The whole state, if the run changed it."""
+
     kind = "state"
     snapshot: dict[str, Any]
 
@@ -417,7 +424,9 @@ class Void(Entry):
 
 @dataclass(kw_only=True)
 class Decision(Entry):
-    """`params` replace the model's. `answer` has the `result` or the `error` that the call ends with, unrun.
+    """The decision on a pending call.
+
+    `params` replace the model's. `answer` has the `result` or the `error` that the call ends with, unrun.
 
     `ends` has the ids of the calls in doubt that it lets be repeated. It is `implied` if their settlement made it.
     """
@@ -498,7 +507,9 @@ class Part(Entry):
 
 @dataclass(kw_only=True)
 class Pending(Part):
-    """`call` is what the approver sees, and `given` its arguments before validation.
+    """A call that needs a decision.
+
+    `call` is what the approver sees, and `given` its arguments before validation.
 
     `repeats` has the ids of the calls in doubt that it may repeat, and `equals` those with the same arguments.
     `only_repeats` says that it would need no decision otherwise. Records before format 3 name no `approver`.
@@ -539,6 +550,8 @@ class Pending(Part):
 
 @dataclass(kw_only=True)
 class Start(Part):
+    """A tool is about to run."""
+
     kind, durable = "start", True
     opens_span = True
     call: ToolCall
@@ -558,6 +571,8 @@ class Start(Part):
 
 @dataclass(kw_only=True)
 class SubAgent(Part):
+    """A sub-agent's start."""
+
     kind = "agent"
     opens_span = True
     agent_id: str
@@ -612,7 +627,10 @@ class Finish(Part):
 
 @dataclass(kw_only=True)
 class Inject(Finish):
-    """In `history`, stored turns are ranges, so that a journal grows linearly."""
+    """What the memories chose.
+
+    In `history`, stored turns are ranges, so that a journal grows linearly.
+    """
 
     kind = "inject"
     view: dict[str, Any]
@@ -735,7 +753,10 @@ class Result(Finish):
 
 @dataclass(kw_only=True)
 class Handoff(Finish):
-    """`owner` is the key of the sub-agent that was handed on, if it was not the run itself."""
+    """Another agent took the run.
+
+    `owner` is the key of the sub-agent that was handed on, if it was not the run itself.
+    """
 
     kind = "handoff"
     format: int
@@ -782,6 +803,8 @@ def sentence_on(lead: str, calls: Sequence[ToolCall]) -> str:
 
 @dataclass(kw_only=True)
 class Once(Finish):
+    """A value from `context.once`."""
+
     kind = "once"
     value: Any
 

@@ -21,6 +21,18 @@ class SessionStore(ABC):
     """Append-only journals with one owner each. Methods are synchronous and thread-safe, and fail with `StoreError`.
 
     They run in worker threads unless `blocking` is false. The optional ones have defaults that use only the others.
+
+    An id is any string, and may hold a NUL or a lone surrogate. If your database is strict about text, store
+    `id.encode(errors="surrogatepass")`.
+
+    The methods from `summaries` on are optional. A store also gets the default if its own raises `NotImplementedError`,
+    or if it replaces both `append` and `read` of the store whose index it inherits.
+
+    To let writes share a commit, define `submit(method, session_id, owner, records=(), durable=False, *, wake=None)`.
+    It queues a call of "acquire", "release" or "append", and returns a `concurrent.futures.Future` at once. The result
+    of "acquire" is a pair: whether the lease was taken, and if so what `last` returns or raises. `wake` is a pair too:
+    once the future is done, call its first item with its second. `submit` is used only if the same class defines those
+    three methods.
     """
 
     blocking = True
@@ -70,7 +82,19 @@ class SessionStore(ABC):
         recoverable: bool = False,
         in_doubt: bool = False,
     ) -> list[SessionInfo]:
-        """The sessions that match, latest first. By default, every session is read."""
+        """The sessions that match, latest first. By default, every session is read.
+
+        The order is by `updated` and then by id, both descending. To index them, keep a `journal.Summary` for each
+        session. Skip a damaged session with a warning, unless it is asked for by its id.
+
+        Args:
+            status: Keeps those with any of these.
+            where: Keeps those whose metadata has all of it. The builtin stores look up its first pair, so put the
+                rarest first.
+            before: The last of the page before.
+            recoverable: Keeps the started runs whose `detail` is "crashed" or "shutdown".
+            in_doubt: Keeps those with a call in doubt.
+        """
         query = Query(session_id, status, where, limit, before, recoverable, in_doubt)
         return read_summaries(self, query, self.sessions() if session_id is None else [session_id])
 
@@ -97,15 +121,25 @@ class SessionStore(ABC):
         raise NotImplementedError("This session store carries no signals.")
 
     def signals(self, session_id: str, run_id: str) -> list[str]:
-        """All that was sent to that run, in order."""
+        """All that was sent to that run, in order.
+
+        Remove them when the run's `end` record is appended, or its session is deleted.
+        """
         return []
 
     def watch(self, session_id: str, wake: Callback) -> Callback | None:
-        """Call `wake` when the session changes, until the result is called. The default, None, has followers poll."""
+        """Call `wake` when the session changes, until the result is called. The default, None, has followers poll.
+
+        A change is a record, a signal, a released lease or its owner's death, in any process. Call `wake` within about
+        100 ms, from any thread. This runs on the event loop, so it must do no I/O.
+        """
         return None
 
     def watch_signals(self, session_id: str, wake: Callback) -> Callback:
-        """Call `wake` when the session gets a signal, until the result is called."""
+        """Call `wake` when the session gets a signal, until the result is called.
+
+        Every run calls it, so it must cost next to nothing.
+        """
         return lambda: None
 
 

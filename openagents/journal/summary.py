@@ -89,6 +89,7 @@ class Summary:
     failed: list[str] = field(default_factory=list)  # the keys of pending calls with a failure, which may be voided
 
     def to_json(self) -> str:
+        """The text to store. `fold` needs the `data` only of `READ_KINDS`, and of the last record."""
         stored = {name: value for name, value in vars(self).items() if value or value == ""}
         stored["usage"] = {name: amount for name in USAGE_FIELDS if (amount := getattr(self.usage, name))}
         if self.run_id:  # JSON alone would join two surrogates into one character, and so into another id

@@ -14,6 +14,7 @@ from openagents.messages import Attachment, Message, Reply, ToolCall, Turn, Usag
 from openagents.tables import in_full, towards_json
 
 MAX_DEPTH = 200
+"""Levels of nesting in a call's arguments or result."""
 MAX_INT_BITS = 14_000  # Python reads no longer integer back from JSON
 ALPHANUMERIC = bytes.maketrans(b"+/", b"xy")
 # Stored keys hash these fields of an effect's arguments, so a new field of a message must stay out.
@@ -71,6 +72,7 @@ def _key(key: Any, step: Callable[[Any], Any]) -> str:
 
 
 def canonical(value: Any, step: Callable[[Any], Any] = plain) -> str:
+    """JSON with sorted keys, such as a cache can be keyed by."""
     return _encoder(step).encode(value)
 
 

@@ -41,9 +41,10 @@ class Reach:
 
 
 class Run(Generic[T]):
-    """A run that is going on, or is over. Dropping the handle does nothing to it.
+    """A run that is going on, or is over, with its `session_id` and `run_id`. Dropping the handle does nothing to it.
 
-    It knows its run by the `nonce`, since both ids may be taken again once the session has been deleted.
+    Both ids may be taken again once the session has been deleted. The handle then raises `SessionError`, since it knows
+    its run by a nonce.
     """
 
     def __init__(
@@ -100,7 +101,10 @@ class Run(Generic[T]):
         return end.output
 
     async def result(self) -> RunResult[T]:
-        """Wait until the run completes or pauses. Raises its error, or `RunClosed` if it was stopped."""
+        """Wait until the run completes or pauses. Raises its error, or `RunClosed` if it was stopped.
+
+        Another process raises the nearest class that it has loaded. A run that no process holds is a `SessionError`.
+        """
         own = self._own
         if own and not own.is_over:
             await own.wait()
@@ -146,7 +150,10 @@ class Run(Generic[T]):
         )
 
     async def steer(self, text: str) -> bool:
-        """Add a user's message before the next ask. True once it is journaled; False if the run ends or pauses."""
+        """Add a user's message before the next ask. True once it is journaled; False if the run ends or pauses.
+
+        It never goes to a sub-agent. `on_input` hooks see it in the process that sends it.
+        """
         if not (isinstance(text, str) and text.strip()):
             raise ConfigError("steer takes the text of a message.")
         with self._tail() as tail:
@@ -175,6 +182,8 @@ class Run(Generic[T]):
 
         With `undo`, its calls are undone before this returns. `result` then raises `RunClosed`, with those that stand.
         `by` says who asked for that.
+
+        It also closes a paused, failed or crashed run. If the run's process dies first, whoever continues it closes it.
         """
         if isinstance(grace_s, bool) or not (isinstance(grace_s, int | float) and 0 <= grace_s < math.inf):
             raise ConfigError("grace_s must be a number of seconds, zero or more.")

@@ -11,6 +11,7 @@ from openagents.journal.writer import Journal
 from openagents.protocols import Job
 
 MAX_FRUITLESS = 3
+"""Recoveries of a run in which no effect finishes. It then fails, and waits for `resume` or `abandon`."""
 
 
 class NothingToRecover(SessionError):

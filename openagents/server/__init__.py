@@ -32,6 +32,9 @@ def create_app(
     and returns a user's metadata, an `Operator`, or nothing for a 401. A user sees only the sessions that have
     that metadata, and may address only `agents`, by default the config's first.
     `cors_origins` are those whose pages may call the app. Under its lifespan, the app recovers started runs.
+
+    If your own app checks its callers, list its names in `allowed_hosts`. Otherwise a request from another machine
+    needs the key or `authenticate`. With both, it needs both.
     """
     require_extra("starlette", "serve")
     from openagents.server.app import http_app

@@ -257,7 +257,18 @@ def _interrupt(call: ToolCall) -> dict[str, Any]:
 
 
 async def ag_ui(runtime: Runtime, request: Request, body: AgUiInput) -> Response:
-    """Chat by the AG-UI protocol: send a message, decide calls, or rejoin the thread's run."""
+    """Chat by the AG-UI protocol: send a message, decide calls, or rejoin the thread's run.
+
+    - `state`, `context`, `forwardedProps` and system messages are ignored. A file is base64, or an image's URL.
+    - An interrupt's `payload` is any decision, and the status `cancelled` denies. Its `metadata` has the `approver` and
+      `reason`. A new message closes a paused run only if every interrupt is cancelled.
+    - To give the result of a client's tool, send a `tool` message for each of `pendingToolCallIds`.
+    - To regenerate, end with the same message and a new `runId`. An edit or a regenerate drops the later turns.
+    - Text, reasoning and calls come as `TEXT_MESSAGE_*`, `REASONING_*` and `TOOL_CALL_*`, where a failure has
+      `metadata.isError`. `CUSTOM` events are named `progress`, `handoff` and `steered`.
+    - A reply that is asked for again is taken back by `MESSAGES_SNAPSHOT`. A stop is the outcome `cancelled`, and a
+      failure is `RUN_ERROR`.
+    """
     submission = body.submission(agent_id(request, request.path_params["agent_id"]))
     run = await frontend.submit(runtime, request, submission)
     return FrontEndStream(runtime, request, run, AgUi(body), submission.answered).response()

@@ -212,7 +212,16 @@ class AiSdk(Translation):
 
 
 async def ai_sdk(runtime: Runtime, request: Request, body: AiSdkInput) -> Response:
-    """Chat by the Vercel AI SDK's UI message stream: send, edit or regenerate a message, or decide calls."""
+    """Chat by the Vercel AI SDK's UI message stream: send, edit or regenerate a message, or decide calls.
+
+    - To approve with edits, add `options: {body: {decisions: {[toolCallId]: {approved: true, params}}}}`.
+    - A question is the part `tool-ask_user`. Answer it, and a client's tool in `onToolCall`, with `addToolOutput`.
+    - Give `regenerate` a `messageId` or an `Idempotency-Key`, or a request that is sent twice may count as two presses.
+    - The stream has `text`, `reasoning` and `tool-NAME` parts, `data-progress`, `data-handoff` and `data-steered`. The
+      message's `metadata.pending` has each waiting call's `toolCallId`, `approver` and `reason`.
+    - A reply that is asked for again is taken back by `reset-step`. A stop is `abort`, and a failure is `error`.
+    - To show a stored chat, read its session, and give each user's message its turn's `run_id` as its id.
+    """
     agent = agent_id(request, request.path_params["agent_id"])
     submission = body.submission(agent, header_id(request.headers, "Idempotency-Key"))
     if not submission.said:

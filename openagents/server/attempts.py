@@ -1,4 +1,13 @@
-"""Keeps a client's automatic retries from repeating what a run's tools did."""
+"""Keeps a client's automatic retries from repeating what a run's tools did.
+
+`Idempotency-Key` is the run's id, of up to 256 characters. Without a session, it gets one of its own. Each caller's
+keys are their own, but a server without users has one caller, so make keys random.
+
+Many clients retry a failure unasked. So errors other than 429 have `x-should-retry: false`, and a run that may have had
+side effects fails with 424. Its `code` is `ECONNABORTED`, or in a stream `424`. If such a request had no key, the same
+body is refused for a minute, or just once if the first was cut off. After an answer, it is refused only if
+`X-Stainless-Retry-Count` marks it as a retry. Across processes and restarts, only a key makes a retry safe.
+"""
 
 import hashlib
 import math
@@ -23,6 +32,7 @@ from openagents.toolkit import public_text
 
 RETRY_WINDOW_S = 60
 MAX_REMEMBERED = 10_000
+"""Entries that a process keeps to refuse unsafe retries. Each request takes two."""
 CATCH_UP_S = 1
 RETRY_COUNT = "x-stainless-retry-count"  # sent by OpenAI's clients
 SCOPE_KEY = "openagents.attempt"

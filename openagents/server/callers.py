@@ -22,6 +22,10 @@ class Operator:
     """What `authenticate` returns for a member of staff, who acts in every session whose metadata has `where`.
 
     Their decisions are recorded as `name`. With no `where`, they act in all sessions.
+
+    A session stays its user's when an operator writes in it, and one that an operator begins is no user's. One that
+    your own code begins belongs to each user whose mapping its metadata has. Any `tenant`, `user` or `user_id` in that
+    metadata must be in the mapping too.
     """
 
     name: str

@@ -33,7 +33,14 @@ async def model(runtime: Runtime, request: Request) -> Response:
 
 
 async def completions(runtime: Runtime, request: Request, body: ChatRequest) -> Response:
-    """Answer the last message with the agent that `model` names."""
+    """Answer the last message with the agent that `model` names.
+
+    Images and inline files work. Tool calls are not shown. A run that pauses is the error `ApprovalRequired`, with its
+    `session_id` and `calls`: decide them by the `resume` route.
+
+    Open WebUI also asks for each chat's title and tags, and each of those is a full run. In its admin settings, make
+    the task model an agent that has no tools.
+    """
     session_id = header_id(request.headers, SESSION_HEADER)
     options = body.run_options(session_id is not None) | await run_ids(runtime, request, session_id)
     options |= {"agent_id": agent_id(request, body.model), "output_type": body.output_schema}

@@ -1,4 +1,18 @@
-"""What a client is told of a failure."""
+"""What a client is told of a failure.
+
+An error is `{"error": {"message": ..., "type": ...}}`. In a stream, it is the last event. The cause of a 5xx goes only
+to the server's log.
+
+- 400: the request is malformed, or too long for the model.
+- 401: the key is wrong, or the caller unknown.
+- 403: the Host or Origin is not allowed, a hook refused, or a user asked for what only an operator may do.
+- 404: there is no such agent or session, or it is not the caller's.
+- 408, 413, 429: a limit of the server was passed, or the session's queue is full.
+- 409: the session is paused, a decision cannot be taken, or a key was used for another request.
+- 422: the run passed one of the agent's limits, or its answer did not fit the schema.
+- 424: the run failed after it had started a tool that is not idempotent.
+- 500, 502, 503: a plugin failed, the model's provider failed, or the store failed or the server is draining.
+"""
 
 import logging
 from collections.abc import Sequence

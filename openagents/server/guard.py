@@ -17,6 +17,7 @@ from openagents.server.responses import error_response
 from openagents.server.slots import Slots
 
 BODY_TIMEOUT_S = 120
+"""Seconds to send a request's body."""
 LINGER_S = 5
 PIECE_BYTES = 64 * 1024
 

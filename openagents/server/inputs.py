@@ -18,8 +18,14 @@ if TYPE_CHECKING:
 
 M = TypeVar("M", bound=BaseModel)
 
-MAX_SCHEMA_PARTS, MAX_SCHEMA_CHARS, MAX_LINK_STEPS = 5000, 1_000_000, 20_000
+MAX_SCHEMA_PARTS = 5000
+"""Values in a client's schema. It may not use both `patternProperties` and `unevaluatedProperties`."""
+MAX_SCHEMA_CHARS = 1_000_000
+"""Characters of a client's schema."""
+MAX_LINK_STEPS = 20_000
+"""Steps to follow that schema's references."""
 MAX_LINK_CPU_S = 1
+"""Seconds of CPU to follow them, and to check all of a client's tools."""
 LINKS = ("$ref", "$dynamicRef")
 Id = Annotated[str, Field(min_length=1, max_length=256, pattern=r"^[^\x00-\x1f\x7f]+$")]
 _ids = TypeAdapter[str](Id)

@@ -82,7 +82,15 @@ async def caller(runtime: Runtime, request: Request) -> Response:
 
 
 async def run(runtime: Runtime, request: Request, body: NewRun) -> Response:
-    """Run one turn. Its status is "completed", or "paused" with the calls that await a decision."""
+    """Run one turn. Its status is "completed", or "paused" with the calls that await a decision.
+
+    A pending call has `id`, `tool`, `params`, `agent_id`, `external`, `approver`, `reason` and `repeats`. No body sets
+    `llm` or `limits`, and with `authenticate` none sets `metadata` or `by`. A user's own tool may not have the name of
+    an agent's.
+
+    Streamed events leave out prompts, and the text of errors other than a tool's. A user is not sent side questions'
+    replies or a sub-agent's talk.
+    """
     if body.replacing and not body.session_id:
         raise HTTPError(400, "replacing: give the session_id of that run too.")
     options = await run_ids(runtime, request, body.session_id)

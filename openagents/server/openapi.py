@@ -1,5 +1,6 @@
 """The OpenAPI document, from the table that the routes are built from."""
 
+import inspect
 import re
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import fields
@@ -85,9 +86,10 @@ def _describe(operation: Operation, schemas: dict[Any, Any]) -> dict[str, Any]:
     if operation.returns in schemas:
         content = {"application/json": {"schema": schemas[operation.returns]}}
     failure = {"application/json": {"schema": {"$ref": "#/components/schemas/Error"}}}
+    summary, _, description = (inspect.getdoc(operation.handler) or "").partition("\n\n")
     described: dict[str, Any] = {
         "operationId": operation.handler.__name__,
-        "summary": operation.handler.__doc__,
+        "summary": summary,
         "parameters": [
             {"name": name, "in": place, "required": place == "path", "schema": _schema_of(place)}
             for name, place in places.items()
@@ -97,6 +99,8 @@ def _describe(operation: Operation, schemas: dict[Any, Any]) -> dict[str, Any]:
             "default": {"description": "Failure.", "content": failure},
         },
     }
+    if description:
+        described["description"] = description
     if operation.returns == EVENTS and operation.method == "GET":
         described["responses"]["204"] = {"description": "There is no run to follow."}
     if operation.for_operators:

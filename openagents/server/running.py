@@ -19,7 +19,9 @@ if TYPE_CHECKING:
     from openagents.server.mcp import Offer
 
 FLUSH_S = 2
+"""Seconds that clients have to read their answers at shutdown."""
 REPLACED_GRACE_S = 24 * 3600
+"""Seconds that runs have to finish on the old code after a reload."""
 
 
 def check_exposure(host: str, access: Access) -> None:

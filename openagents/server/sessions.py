@@ -22,6 +22,7 @@ from openagents.server.withheld import shown_records
 
 PAGE_POLICY = "default-src 'none'; style-src 'unsafe-inline'; img-src data:; frame-ancestors 'none'"
 PAGE_SIZE = 50
+"""Sessions in a page of `/v1/sessions`, unless `limit` is given."""
 STATUSES = get_args(get_type_hints(SessionInfo)["status"])
 
 

@@ -10,6 +10,7 @@ from starlette.types import Receive, Scope, Send
 from openagents.server.encoding import encode
 
 KEEP_ALIVE_S = 15
+"""Quiet seconds after which a stream gets a comment."""
 HEARTBEAT = ": waiting\n\n"  # or a proxy would close the stream during a slow tool
 HEADERS = {"content-type": "text/event-stream", "cache-control": "no-store", "x-accel-buffering": "no"}
 

@@ -13,6 +13,7 @@ from openagents import Event, Run, Runtime
 from openagents.server.attempts import begin_attempt
 
 RECOVER_EVERY_S = 15
+"""Seconds between two searches for detached runs to take over."""
 LAST_EVENTS = ("run.completed", "run.paused", "run.failed")
 
 

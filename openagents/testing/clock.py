@@ -19,7 +19,10 @@ import time_machine
 import trio
 
 # What one run may take in real seconds, before it counts as stuck.
-MAX_CPU_S, MAX_WALL_S = 5.0, 30.0
+MAX_CPU_S = 5.0
+"""Seconds of CPU after which a run in `check_pattern` counts as stuck."""
+MAX_WALL_S = 30.0
+"""Seconds of real time after which it does."""
 # A wait this long is one that nothing in the check will end. Real I/O gets GRACE_S to end it.
 FAR_S, GRACE_S, MAX_FAR_WAITS = 5 * 3600, 0.2, 3
 

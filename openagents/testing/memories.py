@@ -30,6 +30,7 @@ from openagents.testing.strategies import TEXTS, texts
 from openagents.testing.values import variants
 
 MAX_CALL_MS = 30_000
+"""Milliseconds for one call in `check_memory`."""
 Course = Literal["answers", "uses tools", "answers with JSON", "fails", "crashes after writeback"]
 COURSES: list[Course] = ["answers", "uses tools", "answers with JSON", "fails", "crashes after writeback"]
 
@@ -59,6 +60,9 @@ def check_memory(
     """Raise `AssertionError`, with the shortest conversation found, if the memory breaks a law.
 
     The memory really runs, against a stand-in model: point it at a temporary folder or a fake.
+
+    Only the model's errors may escape. The history must be well formed, sessions must not leak into each other, and a
+    `writeback` that runs again must not show a turn twice.
 
     Args:
         memory: A name, function, class, instance or `{"type", "config"}` reference.

@@ -58,6 +58,22 @@ def check_pattern(
 
     Otherwise report what the runs reached, and warn if `tools` were given and none was called.
 
+    The laws, with a breach of each:
+
+    - The run ends within its limits: a busy loop, or catching `LimitExceeded`.
+    - Every action is valid: ending without `Final`.
+    - Only documented errors escape: any but `ProviderError`, `OutputError`, `ToolError` and `Refused`.
+    - Every request is well formed: asking again while a call has no result.
+    - A crashed and resumed run equals an uninterrupted one: reading a clock outside `once`.
+    - Nothing is repeated: making a call again after a denial or an unknown outcome.
+    - Sessions do not leak into each other: keeping a run's data on `self`.
+    - Cancellation is not swallowed: catching it and going on.
+    - A pattern given a cooperative model reaches an answer: waiting for a word that the model was never told to say.
+
+    The pattern's own code really runs, with the functions that it gives to `once`, so pass fakes through `deps`.
+    Sub-agents do not run. The whole process sees a virtual clock and a seeded `random`, so do not run checks in
+    parallel threads.
+
     Args:
         pattern: A name, function, class, instance or `{"type", "config"}` reference.
         tools: As for an `Agent`. They are faked and never run. By default, a `send` and an idempotent `lookup`.

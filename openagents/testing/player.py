@@ -34,6 +34,7 @@ OTHER = "other"
 NEVER = -1
 LATER_S = 400 * 86_400 + 13 * 3600 + 31 * 60 + 7  # changes every field of a date and a time
 MAX_POINTS = 24
+"""Effects of one run at which `check_pattern` crashes and cancels it."""
 MAX_PAUSES = 50
 MAX_STORY_LINES = 24
 STORED_ALONE = ("inject", "ask", "once", "start", "result", "pending", "decision")

@@ -74,6 +74,8 @@ def replay(
 
     No model, tool, memory or `once` function is called, and nothing is written to a store.
 
+    `prepare` is not called, so pass `deps` yourself. For a run that reads `state` or `history`, give its whole session.
+
     Args:
         recorded: A result, records (as they are or read back from JSON), or what holds the session `session_id`.
         agent: Today's agent, or its runtime.

@@ -24,7 +24,9 @@ from openagents.journal.writer import Journal
 from openagents.protocols import Decisions
 from openagents.testing.plugins import new_store, rewind, store_of
 
-AT_ONCE, MAX_SECONDS = 8, 60
+AT_ONCE = 8
+MAX_SECONDS = 60
+"""Seconds that `openagents check --runs` gives each run."""
 STAND_IN = {"provider": "mock"}
 
 

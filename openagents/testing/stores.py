@@ -67,6 +67,8 @@ def check_session_store(store: Any, *, max_examples: int | None = None, seed: in
     `store` is a name, a `{"type", "config"}` reference, a class, an instance or a function that returns one.
     It is built twice, and if the two share their data, each owner uses its own. The check writes only to
     sessions of its own, and deletes them.
+
+    It does not test that a lease lapses, or that `durable` reaches the disk.
     """
     __tracebackhide__ = True
     with ExitStack() as stack:

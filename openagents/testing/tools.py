@@ -27,6 +27,7 @@ SCHEMA = "the parameters are a JSON Schema of an object"
 ENDS = "a call ends within its timeout"
 RESULT = "the result is JSON of the declared type"
 MAX_CALL_MS = 10_000
+"""Milliseconds for one call in `check_tool`."""
 
 
 def check_tool(
@@ -42,6 +43,9 @@ def check_tool(
     """Raise `AssertionError`, with the smallest arguments found, if the tool breaks a law.
 
     The tool really runs, with no approval: point it at a temporary folder or a fake.
+
+    Its schema must be that of an object. Only `ToolError` may escape. A call must end within its `timeout_ms`, and its
+    result must be JSON that fits the return annotation.
 
     Args:
         tool: A name, function, class, instance or `{"type", "config"}` reference. A toolset has each tool checked.

@@ -1,6 +1,19 @@
 """Client CPU for each model call, against a bare loop and the peers.
 
 uv run --group peers --extra speedups python -m tests.benchmarks
+
+Each contestant runs in its own process, with compiled bytecode, five typed async tools and its own defaults (step
+limits raised, telemetry off), against one loopback Chat Completions server. Every answer and tool result is checked,
+every tool call is counted, and on SQLite every run is looked for in the file. `--against PATH` adds another checkout of
+the project to the race.
+
+Each OpenAgents run has a session, while the peers and the bare loops store nothing. The subscriber takes every event
+but the deltas: with nobody listening, events are not built. On rush and crowd, the bare loop has a client for each
+request in flight, which suits httpx best.
+
+All contestants share one environment, in which the peers bring `click` and `genai-prices`. The first makes httpx load
+its command line, and the second turns on the `prices` extra. Together they add about 0.13 s and 10 MB to the last two
+columns of OpenAgents.
 """
 
 import argparse

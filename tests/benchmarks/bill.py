@@ -1,6 +1,22 @@
 """The token bill of long work: uncached input tokens, as a multiple of sending each message once.
 
 uv run --group peers python -m tests.benchmarks.bill
+
+The server speaks Chat Completions on loopback and has a window of 32,000 tokens, at 4 characters of a message's JSON to
+a token. It refuses more in OpenAI's words, at no charge, and counts as cached the longest prefix of whole messages that
+it has seen. A summary is 1,000 characters. Requests for one are billed, and left out of the mean use. Every answer is
+checked.
+
+- OpenAgents: The defaults. It is not told the window, and learns it from two refusals. The second workload uses the
+  memories `summary` and `vector`.
+- LangChain 1.7.1: A checkpointer and `SummarizationMiddleware`, told to act at 24,000 tokens. By default it keeps 20
+  messages, and summarizes at most 4,000 tokens of the rest. In the long run it drops the rest without asking for a
+  summary.
+- agno 3.1.10: History on SQLite and `Compaction`, told to act at 24,000 tokens and on a refusal. The long run adds a
+  `CompressionManager` at the same size, and fails when the compressed results fill the window. Without that it fails
+  after call 21.
+
+For recall, the benchmark puts the five nearest earlier exchanges before each message to a peer, as `vector` does.
 """
 
 import argparse

@@ -1,6 +1,8 @@
 """Adds up 200 look-ups by `react` and by `code_act`: `python -m tests.benchmarks.lookups`.
 
 The model is scripted to take the shortest way. The requests are real, and are counted as the server gets them.
+
+Input tokens are the characters of each request's messages and tools, divided by four.
 """
 
 import json

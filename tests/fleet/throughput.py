@@ -1,6 +1,8 @@
 """Turns a second at each stage of deployment: python -m tests.fleet.throughput
 
 The caller, the workers, PostgreSQL and Temporal's development server all share this machine.
+
+It runs 50 sessions of 3 turns at once, three times over. CPU is that of the processes that execute the runs.
 """
 
 import argparse

@@ -1,6 +1,24 @@
 """Kill processes that share a session store, at random, and count broken promises.
 
 Run it from the checkout: python -m tests.soak. SIGTERM ends it early, with its counts so far.
+
+- Each process has 8 clients, and serves all four builtin patterns. After a kill it retries its turns by `run_id`. It
+  also calls `recover`, and steers and stops the runs of any process.
+- The model is scripted, and repeats every call of unknown outcome, as it does in the state machine. In half of the
+  turns it rewords the arguments. If the turn was closed first, it repeats the call in the next one, with equal
+  arguments.
+- About 6% of calls time out, half of them after they have acted.
+- A scripted operator answers each held repeat. Mostly it looks the payment up and settles it. Otherwise it approves or
+  denies the repeat without looking.
+- Payments, requests and approvals are logged outside the store, and compared with it at the end.
+
+A payment is made twice without a decision if it follows another for the same order, and no approval of a repeat came
+between them.
+
+A turn is lost if it has no outcome, or if the store does not hold it exactly once with the outcome that its sender got.
+A steering message is lost if `steer` returned true and its turn does not hold it exactly once. A stopped run is revived
+if it is not closed, or asks or calls anything after `stop` returned true. The soak kills processes, not the machine:
+power cuts are not tested.
 """
 
 import argparse

@@ -18,9 +18,13 @@ from referencing.exceptions import Unresolvable
 from openagents import ConfigError
 
 BASE_CPU_S = 1
+"""Seconds of CPU to check a schema, or an answer against it. An answer that takes longer does not fit."""
 MAX_CPU_S = 10
+"""Seconds of CPU for that check at most, however long the text."""
 CHARS_PER_S = 50_000
+"""Characters of text for which that check gets one more second."""
 MAX_PATTERN_SIZE = 20_000
+"""Parts in a schema's `pattern`, with its repeats written out."""
 PATTERN_TOKEN = re.compile(
     r"""
     \(\?\#[^)]*\)? | \\. | \[\^?\]?(?:\\.|[^\]\\])*\]?  # a comment, an escape or a class: no syntax counts inside

@@ -8,6 +8,7 @@ import anyio
 from openagents import ProviderError, Reply, Request, Send, hook
 
 MAX_WAIT_S = 120
+"""Seconds that a server may ask a retry to wait. Beyond that, the fallbacks are asked."""
 
 
 @hook(name="retry")

@@ -14,8 +14,13 @@ from openagents.builtins.memories.vector_file import Vectors
 from openagents.builtins.providers.transport import Endpoint
 from openagents.toolkit import require_extra
 
-RETRIES, MAX_RETRY_AFTER_S, TIMEOUT_MS = 2, 10, 60_000
+RETRIES = 2
+"""Retries of a request to the endpoint of `vector`."""
+MAX_RETRY_AFTER_S = 10
+TIMEOUT_MS = 60_000
+"""Milliseconds for which that endpoint may be silent."""
 MAX_TOKENS = 512
+"""Tokens of a passage that a local model embeds."""
 
 
 class Remote:

@@ -21,7 +21,9 @@ T = TypeVar("T")
 
 OPENAI_URL = "https://api.openai.com/v1"
 # mem0 embeds all that it is given at once. OpenAI's embedders take 8,192 tokens, and a token is at least a byte.
-PART_BYTES, OVERLAP_BYTES = 8000, 200
+PART_BYTES = 8000
+"""Bytes of a turn that go to mem0 at once. Each part costs a call of its model."""
+OVERLAP_BYTES = 200
 
 
 class Component(BaseModel):
@@ -70,6 +72,16 @@ class Mem0(Recall):
         custom_instructions: str | None = None,
         by: Keys | None = None,
     ) -> None:
+        """The `mem0ai` library runs in this process, with telemetry off (`MEM0_TELEMETRY`) and `MEM0_DIR` defaulting to
+        `path`. It knows users as `vector` does. Its model calls do not count in the run's usage or budgets.
+
+        By default it needs `OPENAI_API_KEY`. Its `openai` provider talks only to `openai_base_url`, or else
+        `OPENAI_BASE_URL`, `OPENAI_API_BASE` or OpenAI. For OpenRouter, give `openrouter_base_url`. For GPT-6, set
+        `is_reasoning_model` in the `config` of its `llm`.
+
+        The embedded Qdrant serves one process for each folder. For more, use a Qdrant server. mem0's `user_id` is like
+        `42` or `tenant=acme&user=42`. Whether forgotten text leaves the disk depends on the vector store.
+        """
         require_extra("mem0", "mem0")
         super().__init__(host, scope, user_id, by, top_k, window_size)
         self.infer, self.path, history = infer, path, history_db_path or path / "history.db"

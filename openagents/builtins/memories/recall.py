@@ -13,7 +13,11 @@ from openagents.builtins.memories.owners import DEFAULT_KEYS, Owner, caller_key,
 
 Scope = Literal["session", "user"]
 Keys = Annotated[list[str], Field(min_length=1)]
-PASSAGE_CHARS, OVERLAP_CHARS, MAX_MESSAGE_CHARS = 800, 100, 100_000
+PASSAGE_CHARS = 800
+"""Characters of a stored passage. A longer input is searched for by its two ends."""
+OVERLAP_CHARS = 100
+MAX_MESSAGE_CHARS = 100_000
+"""Characters of an input or an answer that `vector` and `mem0` store."""
 
 
 class Dropped(NamedTuple):

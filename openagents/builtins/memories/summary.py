@@ -12,6 +12,7 @@ from openagents.journal import as_text
 
 INSTRUCTIONS = "You keep the summary of a conversation."
 MAX_RESULT_CHARS = 2000
+"""Characters of a tool's result that `summary` reads."""
 
 
 @memory(name="summary")
@@ -23,6 +24,10 @@ class SummaryMemory:
     """
 
     def __init__(self, max_tokens: PositiveInt = 4000) -> None:
+        """Once the turns pass `max_tokens`, the agent's own model summarizes the oldest, which counts in the run's
+        usage. The summary has 1,000 to 4,000 characters at most, by `max_tokens`. It is kept in
+        `state["summary:AGENT_ID"]`.
+        """
         self.max_tokens = max_tokens
         self._summary_chars = min(max(max_tokens, 1000), 4000)
         self._piece_chars = 2 * max(max_tokens, 1000)

@@ -50,6 +50,14 @@ class Vector(Recall):
         reembed: bool = False,
         by: Keys | None = None,
     ) -> None:
+        """Without a server, the user is the metadata that `by` lists, of which only `tenant` may be missing. Where
+        there is no `user`, the first `user_id` stands in: that of `deps`, of `context.state`, of the metadata, or the
+        option. Behind a server, only the first two do. Agents with the same `path` share their memories.
+
+        With `api_base`, the default model is `text-embedding-3-small`. A local one needs `tokenizer.json` and
+        `onnx/model.onnx`. After a change of model, recall fails until you set `reembed`. An endpoint's model is known
+        only by its name and its vectors' length, so use a new `path` if it changes and keeps both.
+        """
         require_extra("numpy", "vector" if api_base else "onnx")
         from openagents.builtins.memories.embedders import Local, Remote
         from openagents.builtins.memories.vector_file import VectorFile

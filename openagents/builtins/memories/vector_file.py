@@ -41,7 +41,9 @@ FORGET = """
         (SELECT min(run IN dropped) FROM sources WHERE (owner, digest) = (:owner, memories.digest)), at >= :since
     )
 """
-CACHED_OWNERS, LOCK_WAIT_S = 128, 30
+CACHED_OWNERS = 128
+"""Sessions or users whose vectors stay in memory, at 4 bytes a dimension."""
+LOCK_WAIT_S = 30
 
 
 class Matrix:

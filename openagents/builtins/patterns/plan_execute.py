@@ -41,6 +41,12 @@ class PlanExecute:
     def __init__(
         self, max_plan_steps: PositiveInt = 10, max_replans: NonNegativeInt = 2, max_tool_rounds: PositiveInt = 10
     ) -> None:
+        """A step fails if a call in its last round does, if its report starts with `FAILED`, or if it runs out of
+        rounds. When steps or plans run out, the model answers with what it has. An invalid plan becomes a single step.
+
+        A call that equals one of an earlier step gets that result, and runs only if the model makes it once more. If
+        you raise these options, raise `max_steps` and `max_model_calls` too.
+        """
         self.max_plan_steps, self.max_replans, self.max_tool_rounds = max_plan_steps, max_replans, max_tool_rounds
 
     async def react(self, context: Context) -> AsyncIterator[Final | Continue | list[ToolCall]]:

@@ -14,6 +14,7 @@ EVALUATE = "Evaluate your last answer as a strict reviewer: does it meet the use
 REFLECT = "Reflect on why, and write one short lesson that would prevent this mistake. Reply with the lesson alone."
 RETRY = "Answer the user's request again, in full. The tool calls above already took effect: use their results."
 MAX_LESSON_CHARS = 1000
+"""Characters of a lesson of `reflexion`."""
 
 
 class Verdict(BaseModel):
@@ -44,6 +45,10 @@ class Reflexion:
         max_lessons: NonNegativeInt = 10,
         max_tool_rounds: PositiveInt = 40,
     ) -> None:
+        """The answer is streamed in one piece, and rejected ones stay out of the history. Lessons are kept in
+        `state["reflexion:AGENT_ID"]`, for later turns too. A call of an earlier attempt is held back as in
+        `plan_execute`.
+        """
         self.max_attempts, self.max_lessons, self.max_tool_rounds = max_attempts, max_lessons, max_tool_rounds
         self.evaluator = host.import_object(evaluator) if isinstance(evaluator, str) else evaluator
         if self.evaluator is not None:

@@ -17,13 +17,20 @@ from openagents.builtins.providers.wire import CONTINUE, Json, unbracketed
 
 ANSWER_TOKENS = 8192
 MAX_UNSTREAMED_TOKENS = 21_000
+"""The `max_tokens` above which `anthropic` streams even with no listener."""
 MAX_PAUSES = 16
+"""Times that Anthropic's `pause_turn` is continued in one ask. The reply then counts as cut."""
 THINKING = ("thinking", "redacted_thinking")
 
 
 @provider(name="anthropic")
 class Anthropic(TypedThroughChat):
-    """Anthropic's Messages API, by ANTHROPIC_API_KEY and ANTHROPIC_BASE_URL, or another server's at `api_base`."""
+    """Anthropic's Messages API, by ANTHROPIC_API_KEY and ANTHROPIC_BASE_URL, or another server's at `api_base`.
+
+    `max_tokens` is by default 8,192 plus any thinking budget. Thinking counts towards it, so raise it for hard tasks.
+    Claude 5.5 refuses `temperature`, `budget_tokens` and a forced `tool_choice`. The prompt is marked for caching,
+    unless `body` has a `cache_control` of its own, or null.
+    """
 
     vendor = ANTHROPIC
     key_header = "x-api-key"

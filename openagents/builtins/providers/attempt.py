@@ -14,8 +14,11 @@ from openagents.builtins.providers.failures import from_status
 from openagents.builtins.providers.reading import Reader
 
 CONNECT_S = 5
+"""Seconds to connect, and as many for the TLS handshake. With `speedups`, the two share them."""
 MAX_REPLY_BYTES = 64 * 2**20
+"""Bytes of a reply, both as it is sent and unpacked."""
 MAX_ERROR_BYTES = 2**20
+"""Bytes that are read of an error's body."""
 LINGER_S = 0.25  # how long the end of a body is awaited after its last event, in order to keep the connection
 
 

@@ -66,7 +66,11 @@ class OpenAICompatible(ChatCompletions):
 
 @provider(name="openai")
 class OpenAI(OpenAICompatible):
-    """OpenAI's Chat Completions, by OPENAI_API_KEY and OPENAI_BASE_URL."""
+    """OpenAI's Chat Completions, by OPENAI_API_KEY and OPENAI_BASE_URL.
+
+    It moves to the Responses API when the server says to, as GPT-5.6 and GPT-6 do for tools. `reasoning_effort`,
+    `verbosity` and `response_format` in `body` are renamed to suit. Leave `temperature` unset for these models.
+    """
 
     vendor = vendors.OPENAI
 

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator
 from openagents import ProviderError
 
 MAX_LAYERS = 3
+"""Layers of gzip or deflate."""
 PIECE_BYTES = 2**16
 
 

@@ -11,7 +11,9 @@ from openagents import Message, ToolCall
 
 MIN_MESSAGES = 12
 MAX_CONVERSATIONS = 512
+"""Conversations that a provider keeps encoded between requests."""
 MAX_BYTES = 16 * 2**20
+"""Bytes of those conversations."""
 
 # (messages, the call ids used so far, whether these are the request's last messages) -> JSON without brackets
 Encode = Callable[[list[Message], set[str], bool], bytes]

@@ -13,7 +13,9 @@ import httpx
 from openagents import Request
 
 MAX_MODELS = 1024
+"""Models of which the process remembers the fields that they refuse."""
 MAX_FACTS = 256  # of each kind, for one model
+"""Such refusals for each model."""
 
 
 class Learned:

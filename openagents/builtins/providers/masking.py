@@ -14,6 +14,7 @@ import httpx
 KEY_HEADERS = {"authorization", "api-key", "x-api-key"}
 SECRET_NAME = re.compile(r"key|token|auth|secret|sig|password|cookie|code|credential", re.IGNORECASE)
 MIN_CHARS = 8  # a shorter one, such as "none", may also be an ordinary word
+"""Characters that a key needs to be masked in every error. A shorter one is masked only in a 401 or 403."""
 
 
 class RequestSecrets:

@@ -13,6 +13,7 @@ from openagents.builtins.providers.routes import Route
 from openagents.toolkit import reset_after_fork
 
 IDLE_S = 30
+"""Seconds for which an idle connection is used again."""
 
 
 class IdlePools:

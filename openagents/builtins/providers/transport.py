@@ -30,6 +30,7 @@ from openagents.builtins.providers.vendors import AZURE, OLLAMA, Vendor, serving
 from openagents.toolkit import describe_error, public_text
 
 MAX_MESSAGE_CHARS = 2000
+"""Characters of an error's message."""
 TIMEOUT_MS = 300_000
 
 

@@ -65,7 +65,21 @@ class WireProvider:
         api_key: str | None = None,
         think_tags: bool | None = None,
     ) -> None:
-        """Check the options and find the key.
+        """These go in `llm`, and are the same for every provider but `mock`.
+
+        The key is `api_key`, or else that of `api_key_env`, or one in `headers`. With none, a vendor's host gets that
+        vendor's variable, which is `AZURE_OPENAI_API_KEY` for Azure and `OLLAMA_API_KEY` for ollama.com. A local server
+        needs no key, and any other host gets none. `OPENAI_BASE_URL`, `ANTHROPIC_BASE_URL`, `GEMINI_BASE_URL`,
+        `GROQ_BASE_URL`, `DEEPSEEK_BASE_URL`, `MISTRAL_BASE_URL` and `OPENROUTER_BASE_URL` each move their vendor and
+        its key to another address. Redirects are not followed.
+
+        `HTTP_PROXY`, `HTTPS_PROXY`, `ALL_PROXY`, `NO_PROXY`, `SSL_CERT_FILE` and `SSL_CERT_DIR` are obeyed. A server on
+        loopback is reached directly, unless the proxy is on loopback too. `speedups` is not used on trio, or through a
+        SOCKS or https proxy.
+
+        An output schema is always in the system message, and the server is asked to enforce it when no tools are
+        offered. Reasoning goes back only to the model that wrote it. If a server refuses a field that you did not ask
+        for, such as `stream_options`, it is asked again without it.
 
         Args:
             model: The model's name, as the server knows it.
@@ -81,7 +95,7 @@ class WireProvider:
             body: Extra fields of the request's JSON; null removes a field.
             transport: An httpx transport to send requests through, in Python. It stays yours to close.
             api_key: The key itself, which outranks `api_key_env`.
-            think_tags: Whether a reply's reasoning ends at </think>; by default only if the reply opens with <think>.
+            think_tags: Whether a reply's reasoning ends at `</think>`; by default only if it opens with `<think>`.
         """
         endpoint = Endpoint(
             host.env, self.base(api_base, host.env), self.path, api_key_env=api_key_env, vendor=self.vendor,

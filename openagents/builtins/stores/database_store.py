@@ -71,7 +71,7 @@ class DatabaseStore(SessionStore):
         *,
         wake: Wake | None = None,
     ) -> Future[Any]:
-        """Queue a call of `acquire`, `release` or `append`, without waiting. docs/stores.md has the rules."""
+        """Queue a call of `acquire`, `release` or `append`, without waiting. `SessionStore` has the rules."""
         change = Change(method, session_id, owner, [Record(*record) for record in records], durable, wake)
         if method == "release":
             self._summaries.pop((session_id, owner), None)

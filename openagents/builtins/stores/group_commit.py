@@ -13,7 +13,9 @@ from typing import Any
 from openagents import Record, StoreError
 from openagents.toolkit import reset_after_fork
 
-MAX_CHANGES, MAX_CHARS = 256, 16_000_000  # of one transaction, though a single change may be larger
+MAX_CHANGES = 256
+"""Writes that share one transaction."""
+MAX_CHARS = 16_000_000  # of one transaction, though a single change may be larger
 IDLE_S = 1.0
 AGAIN = object()  # the outcome of a change that is to wait for the next transaction
 

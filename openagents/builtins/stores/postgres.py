@@ -41,6 +41,12 @@ class PostgresStore(DatabaseStore):
         pool_size: PositiveInt = 8,
         reconnect_ms: NonNegativeInt = 30_000,
     ) -> None:
+        """Percent-encode any `@`, `/` or `%` in a URL's password. The tables go in the first schema of the
+        `search_path`. Every write is flushed, even with `synchronous_commit = off`.
+
+        Cancelling a run that waits for the server takes effect when that wait ends. After the server restarts, a
+        process has 3 seconds to reconnect before another may take its sessions. Its runs then get `LeaseLost`.
+        """
         require_extra("psycopg", "postgres")
         from openagents.builtins.stores.postgres_database import Database
 

@@ -52,6 +52,14 @@ class SQLiteStore(DatabaseStore):
     def __init__(
         self, path: Path = Path(".openagents/sessions.db"), lease_ms: PositiveInt = 10_000, host: Host | None = None
     ) -> None:
+        """Recent turns may be only in `sessions.db-wal`, and `sessions.db-seats/` tells which processes are alive. New
+        files have the mode 0600, or 0660 in a folder that its group may write. Deleted text is overwritten. A record
+        holds up to 1 GB. A process may fork, even during a run, and the child should then use `run_sync` or a new
+        thread.
+
+        The file has the `application_id` "OAgt", and its format in `user_version`. The journals are in the tables
+        `sessions` and `records`. A read-only file can still be read, even in an older format.
+        """
         if Path(path).name == ":memory:":
             raise ConfigError('path must name a file. For sessions in memory, use the store "in_memory".')
         self._file = file = SessionFile(Path(path).resolve())  # every name of the file must lead to the same seats

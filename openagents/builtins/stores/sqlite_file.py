@@ -30,7 +30,9 @@ WRITER_SETTINGS = (
     f"journal_size_limit = {LOG_BYTES}",
 )
 # A lock is waited for in short tries, so that a caller can give up between them.
-TRY_S, PATIENCE_S = 0.1, 30.0
+TRY_S = 0.1
+PATIENCE_S = 30.0
+"""Seconds that a write or an upgrade waits for SQLite's lock, before it raises `StoreError`."""
 CHECK_THE_PATH = "Check that the path is a file in a folder that you may write."
 ADVICE = {
     "SQLITE_BUSY": f"Another process has kept it locked for {PATIENCE_S:.0f} s: end or continue that process.",

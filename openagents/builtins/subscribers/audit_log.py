@@ -36,6 +36,12 @@ class AuditLog:
         redact_patterns: tuple[re.Pattern[str], ...] = (),
         events: tuple[str, ...] = ("*", "!*delta"),
     ) -> None:
+        """Each line has `"version": 1`, and leaves out `messages`. While the file cannot be written, lines wait in
+        memory.
+
+        Private keys and the values of names such as `password`, `accessToken` and `Authorization` become `[redacted]`,
+        also inside text. A secret with no name beside it is hidden only by one of your patterns.
+        """
         self.path, self.events = path, events
         self._redactor = Redactor(redact, redact_patterns)
         self._unwritten = bytearray()

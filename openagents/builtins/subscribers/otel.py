@@ -33,6 +33,13 @@ class OpenTelemetry:
     lossless = True  # a dropped ending would leave its span open for ever
 
     def __init__(self, capture_content: bool = False, tracer_provider: Any = None) -> None:
+        """The spans are `invoke_agent AGENT`, `chat MODEL` and `execute_tool TOOL`, by the GenAI conventions. Spans
+        that you make inside a tool or provider are their children. A resumed run has a new span, with
+        `openagents.resumed`.
+
+        The vendor is in `gen_ai.provider.name`, tokens in `gen_ai.usage.*`, a known cost in `gen_ai.usage.cost`, and
+        the session's metadata in `openagents.metadata.KEY`.
+        """
         require_extra("opentelemetry.trace", "otel")
         self._capture, self._provider = capture_content, tracer_provider
         self._tracer: Any = None

@@ -19,6 +19,9 @@ class AgentTool:
     timeout_ms = None  # the child's own limits bound it
 
     def __init__(self, host: Host, agent_id: str) -> None:
+        """The child's error goes to the parent's model as a failed call, with the calls that it had made. Its events
+        carry its own `agent_id`, and its text is not streamed as the answer. It has no timeout unless you set one.
+        """
         agents = {agent.id: agent for agent in host.config.agents}
         if agent_id not in agents:
             [nearest] = get_close_matches(agent_id, agents, n=1, cutoff=0)

@@ -12,7 +12,9 @@ from openagents import ToolError, tool
 
 MAX_CHARS = 2000
 MAX_DIGITS = 4000  # Python and JSON parsers refuse integers of over 4,300 digits
+"""Digits of an integer in `calc`."""
 MAX_FACTORIAL = 10_000
+"""The largest argument of `factorial`, `comb` and `perm` in `calc`."""
 TOO_BIG = 10**MAX_DIGITS
 SPELLINGS = str.maketrans({"^": "**", "×": "*", "÷": "/", "−": "-", "（": "(", "）": ")", "\n": " ", "\r": " "})
 

@@ -114,6 +114,11 @@ class ExecuteCommand(Commands):
         readable: tuple[Path, ...] = (),
         host: Host | None = None,
     ) -> None:
+        """A program's environment is `env`, with `PATH`, `HOME`, `LANG`, `LC_ALL`, `TZ`, `TMPDIR`, `TEMP`,
+        `SYSTEMROOT`, `PATHEXT` and `PYTHONUNBUFFERED=1`. Its descendants and its process group are killed with it, but
+        outside a sandbox a daemon can escape both. One that times out is in doubt, unless it had a sandbox with no
+        network.
+        """
         if sandbox and cwd is None:
             raise ConfigError(
                 'A sandbox needs "cwd", the folder that commands may change. Add it, as in "cwd": "repo".'

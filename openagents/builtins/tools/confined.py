@@ -17,6 +17,7 @@ from anyio.lowlevel import RunVar
 from openagents import ToolError
 
 MAX_CHILDREN = 8
+"""Child processes at once for regular expressions, SQL, JMESPath and HTML, and as many for documents."""
 _children = RunVar[anyio.Semaphore]("confined_children")
 _blocking_children = threading.Semaphore(MAX_CHILDREN)
 

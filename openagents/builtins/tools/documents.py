@@ -12,6 +12,7 @@ from openagents.toolkit import require_extra
 
 LIBRARIES = {"pdf": "pypdf", "docx": "docx"}
 MAX_SECONDS = 120
+"""Seconds to read a PDF or Word file."""
 
 
 class ExtractedText(NamedTuple):

@@ -21,8 +21,11 @@ from openagents.builtins.tools.redaction import PLAIN_HEADERS, ConfiguredSecrets
 from openagents.toolkit import SAFE_METHODS, is_turned_away
 
 MAX_REDIRECTS = 10
+"""Redirects that `http_request`, `web_fetch` and `openapi` follow."""
 CONNECT_SECONDS = 10
+"""Seconds that those tools take to connect."""
 MAX_ERROR_CHARS = 4000
+"""Characters of an HTTP error's body that the model is shown."""
 RESERVED_HEADERS = {"host", "content-length", "transfer-encoding", "connection", "upgrade", "accept-encoding"}
 FORWARDING_STATUSES = (307, 308)  # the other redirects may come from a server that has acted
 
@@ -45,7 +48,14 @@ class Downloader:
         headers: dict[str, dict[str, str]] | None = None,
         max_bytes: Annotated[int, Field(gt=0)] = 5_000_000,
     ) -> None:
-        """Set the bounds.
+        """The host's addresses are checked before each request and redirect. No cookies are kept.
+
+        Proxy variables are ignored, since a proxy would resolve the name again. `SSL_CERT_FILE` is obeyed. A configured
+        header that a response quotes is redacted. A redirect to another origin drops all the model's headers but
+        `Accept`, `Accept-Language`, `Content-Type` and `User-Agent`.
+
+        For `http_request`, a status is a result, unless it leaves a write in doubt. A write is also in doubt after a
+        timeout, a lost connection, an unreadable answer, or any error that follows a redirect other than 307 or 308.
 
         Args:
             allow_private: True allows every address. A list allows those hosts, `host:port` pairs and networks.

@@ -25,7 +25,9 @@ from openagents.builtins.tools.own_code import OwnCode
 from openagents.builtins.tools.paging import IMAGE_TYPES, Offset, page
 
 MAX_ENTRIES = 1000
+"""Entries that `list_files` gives."""
 MAX_MATCHES = 100
+"""Matches that `grep_files` gives."""
 
 RelativePath = Annotated[str, Field(max_length=4096, description="A path relative to the root folder.")]
 Glob = Annotated[str, Field(max_length=1000, description='Only paths like this, such as "*.md" or "src/**/*.py".')]
@@ -42,7 +44,7 @@ class FileTool:
         deny: tuple[str, ...] = DENY,
         max_bytes: Annotated[int, Field(gt=0)] = 10_000_000,
     ) -> None:
-        """Set the bounds.
+        """The rules for paths are those of `workspace`.
 
         Args:
             root: The folder that the model may not leave.
@@ -133,7 +135,7 @@ class ChangingTool(FileTool):
         deny: tuple[str, ...] = DENY,
         max_bytes: Annotated[int, Field(gt=0)] = 10_000_000,
     ) -> None:
-        """Set the bounds.
+        """The rules for paths are those of `workspace`.
 
         Args:
             root: The folder in which the model may change files.
@@ -250,7 +252,7 @@ class WalkingTool(FileTool):
         max_bytes: Annotated[int, Field(gt=0)] = 10_000_000,
         gitignore: bool = False,
     ) -> None:
-        """Set the bounds.
+        """The rules for paths are those of `workspace`.
 
         Args:
             root: The folder that the model may not leave.

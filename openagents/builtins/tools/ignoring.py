@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 MAX_CHARS = 100_000
+"""Characters that are read of a `.gitignore`."""
 
 
 class Rule(NamedTuple):

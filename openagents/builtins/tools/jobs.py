@@ -11,10 +11,15 @@ from contextlib import suppress
 from typing import Any
 
 MAX_MEMORY = 1 << 30
+"""Bytes of memory for a tool's child process, on Linux."""
 MAX_CPU_SECONDS = 600  # ends a child whose parent was killed
+"""Seconds of CPU for such a process."""
 MAX_RESULT_CHARS = 10_000_000
+"""Characters of JSON that such a process returns."""
 MAX_ROWS_CHARS = 40_000
+"""Characters after which `grep_files` and `sql_query` give no more rows."""
 MAX_LINE_CHARS = 300
+"""Characters of each line that `grep_files` gives."""
 READING_PRAGMAS = {
     "table_info",
     "table_xinfo",

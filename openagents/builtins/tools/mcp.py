@@ -31,7 +31,10 @@ if TYPE_CHECKING:
 # Pasted blocks often hold a bare port or flag where a process takes text.
 Text = Annotated[str, BeforeValidator(lambda value: json.dumps(value) if isinstance(value, int | float) else value)]
 Transport = Literal["stdio", "http", "streamable-http", "streamable_http", "streamableHttp", "sse"]
-SLOW_FAILURE_S, REST_S = 5, 60
+SLOW_FAILURE_S = 5
+"""Seconds after which the failure of an `optional` MCP server counts as slow."""
+REST_S = 60
+"""Seconds for which such a server is then not tried again."""
 
 log = logging.getLogger("openagents")
 
@@ -87,6 +90,21 @@ class MCPTools:
         optional: bool = False,
         envFile: Path | None = None,
     ) -> None:
+        """A plain name in `include`, `exclude` or `approval` that the server lacks fails the run, since a misspelling
+        would leave the real tool unguarded.
+
+        A result is the server's text, its structured content, or both as a list. Images and binary resources are
+        attachments, and progress becomes `tool.progress`. Values of `env` and `headers` are redacted in errors. A call
+        is in doubt if it times out, or if the server dies or has an internal error.
+
+        One connection serves all the agent's runs, and a changed list of tools applies from the next run. A `command`
+        inherits `HOME`, `LOGNAME`, `PATH`, `SHELL`, `TERM` and `USER`, and is terminated 2 seconds after its stdin
+        closes. A `url` obeys the variables for proxies and certificates.
+
+        A pasted block may have its servers under `mcpServers`, `servers` or `"mcp": {"servers": ...}`. A server may
+        also use `${env:NAME}`, `${workspaceFolder}`, `${workspaceFolderBasename}`, `${userHome}`,
+        `${pathSeparator}` and `${/}`. `${input:ID}` is the `default` of that entry of `inputs`.
+        """
         self._host, self._prefix, self._disabled = host, prefix, disabled
         self._patterns = {
             "include": ["*"] if include is None else include,

@@ -21,8 +21,12 @@ from openagents.builtins.providers.routes import Route
 from openagents.toolkit import is_turned_away
 
 MAX_EVENT_BYTES = 32 * 1024 * 1024
+"""Bytes of one message in an MCP server's event stream."""
 MAX_PAGES = 1000
-PROBE_S, CLOSE_S = 2, 10
+"""Pages of an MCP server's list of tools."""
+PROBE_S = 2
+"""Seconds that an MCP server has to list its tools after a timeout, before it is replaced."""
+CLOSE_S = 10
 
 
 class HTTPFailure(Exception):

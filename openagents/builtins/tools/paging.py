@@ -7,6 +7,7 @@ from pydantic import Field
 from openagents import ToolError
 
 PAGE_CHARS = 40_000  # with its note, under the engine's default max_tool_result_chars
+"""Characters that one call of `read_file`, `web_fetch` or `skills` gives. It names the `offset` to go on from."""
 IMAGE_TYPES = ("image/png", "image/jpeg", "image/gif", "image/webp")
 
 Offset = Annotated[int, Field(ge=0, description="Characters to skip, to go on from a result that was cut.")]

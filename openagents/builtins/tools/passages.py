@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from itertools import count
 
 MAX_TERMS = 256
+"""Terms that are used of a query of `search`."""
 ROWS_PER_FILE = 1 << 24  # a file's passages have consecutive row ids, so they are deleted without a scan
 MARK = "\x01"  # put around each match, and taken out of what is indexed
 

@@ -4,6 +4,7 @@ from collections.abc import Iterable, Mapping
 from urllib.parse import quote
 
 MIN_SECRET_CHARS = 8
+"""Characters that a configured key needs to be redacted where a response quotes it."""
 PLAIN_HEADERS = {"accept", "accept-language", "content-type", "user-agent"}  # any other could be a credential
 
 

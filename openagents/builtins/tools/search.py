@@ -18,8 +18,11 @@ from openagents.builtins.tools.fence import Fence, is_content, stop_if_cancelled
 from openagents.builtins.tools.passages import Passages
 
 MAX_FILES = 200_000
+"""Files that `search` indexes."""
 MAX_TOTAL_BYTES = 1_000_000_000
+"""Bytes that `search` indexes."""
 MAX_FAULTS_SHOWN = 3
+"""Unreadable documents that `search` lists."""
 HIDDEN = (".", "~$")  # Word keeps a "~$" file beside each open document
 CLOCK_TICK_NS = 50_000_000
 
@@ -46,6 +49,13 @@ class Search:
         max_file_bytes: Annotated[int, Field(gt=0, le=100_000_000)] = 2_000_000,
         max_document_bytes: Annotated[int, Field(gt=0, le=100_000_000)] = 50_000_000,
     ) -> None:
+        """Passages of about 1,000 characters are ranked by BM25. English words are stemmed, and Chinese, Japanese,
+        Korean and Thai are matched by pairs of characters. The first query builds the index, and later ones keep it
+        current.
+
+        Hidden, binary and UTF-16 files are skipped. Of a Word file, headers, footnotes and comments are not read. A
+        document that cannot be read is listed after the hits, with its `error`.
+        """
         if missing := [path for path in paths if not path.exists()]:
             raise ConfigError(*(f"paths: {path} does not exist. Create it, or correct the path." for path in missing))
         self.host, self.paths, self.max_file_bytes = host, paths, max_file_bytes

@@ -15,8 +15,11 @@ from openagents.builtins.tools.fence import Fence, is_content
 from openagents.builtins.tools.paging import Offset, page
 
 MAX_BYTES = 1_000_000
+"""Bytes of a skill's file."""
 MAX_FRONT_MATTER_CHARS = 20_000
+"""Characters of a skill's front matter."""
 MAX_LISTED_FILES = 100
+"""Files that are listed of a skill."""
 FRONT_MATTER = re.compile(r"\s*---[ \t]*\n(.*?)^---[ \t]*$", re.DOTALL | re.MULTILINE)
 ENTRY = re.compile(r"^(name|description)[ \t]*[:：](.*(?:\n(?![\w-]+[ \t]*[:：]|#).*)*)", re.MULTILINE | re.IGNORECASE)
 COMMENT = re.compile(r"[ \t]#(?:[ \t].*)?$", re.MULTILINE)
@@ -40,6 +43,9 @@ class Skills:
     idempotent = True
 
     def __init__(self, host: Host, paths: list[Path] = [Path("skills")]) -> None:  # noqa: B006
+        """A `SKILL.md` starts with YAML front matter between `---` lines: a `description`, and a `name` if that is not
+        its folder's. A skill that cannot be read is left out with a warning.
+        """
         self.host = host
         self.skills: dict[str, Skill] = {}
         problems, has_empty_path = [], False

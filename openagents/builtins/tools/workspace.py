@@ -70,6 +70,21 @@ class Workspace:
         max_bytes: Annotated[int, Field(gt=0)] = 10_000_000,
         max_output_bytes: Annotated[int, Field(ge=2)] = 20_000,
     ) -> None:
+        """Each command has a new `bash`, or else `sh`. A predicate gets `command` as one line. Walks through folders
+        obey `.gitignore`.
+
+        The file tools refuse a path that leads out of `root` once its symlinks are followed. They do not check hard
+        links, or a symlink that another process swaps in during a call. Walks skip hidden folders, virtual
+        environments, `node_modules` and links to folders. Writes are atomic.
+
+        The config, the session store and the other `private_paths` of the `Host` are refused, and a sandboxed command
+        finds them empty. The same goes for the names in `deny`, even if git tracks them.
+
+        The agent's own code can be read but not changed. That is Python's packages, the modules that are imported or
+        that an `import` statement in them names, an OpenAPI document, an MCP server's script, and the `protected_paths`
+        of the `Host`. If a command makes a file that would be imported in place of one, it is renamed to end in
+        `.refused`.
+        """
         if not root.is_dir():
             raise ConfigError(f"root: {root} is not a folder. Create it, or correct the path.")
         shell = Shell(root, env, max_output_bytes)

@@ -21,7 +21,8 @@ from tests.tools.reference.source import (
     tree,
 )
 
-MODULES = ["registry", "testing", "evals", "server", "display", "toolkit", "journal"]
+MODULES = ["registry", "testing", "evals", "server", "display", "toolkit", "journal", "config"]
+DESCRIBED_ABOVE = ["config.RuntimeConfig", "config.LLMConfig", "config.Reference", "config.load_config"]
 FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef)
 
 
@@ -59,8 +60,9 @@ def is_documented(node):
 
 def describe(name, target):
     short_name = name.rpartition(".")[2]
-    if inspect.ismodule(target) or isinstance(target, registry.Decorator) or target in record_types():
-        return  # each has a section of its own
+    is_described_elsewhere = target in record_types() or name in DESCRIBED_ABOVE
+    if inspect.ismodule(target) or isinstance(target, registry.Decorator) or is_described_elsewhere:
+        return
     if inspect.isclass(target):
         yield from a_class(name, definition(target))
     elif callable(target):

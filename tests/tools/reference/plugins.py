@@ -16,6 +16,7 @@ KINDS = {
     "subscriber": "Subscribers",
     "session_store": "Session stores",
     "runner": "Runners",
+    "adapter": "Adapters",
 }
 FACTS = {
     "read_only": "Read-only.",

@@ -16,6 +16,12 @@ class Window:
     """Keep requests inside the model's window by `runtime.compaction`, and repair refused ones. Every agent has it."""
 
     def __init__(self) -> None:
+        """A sub-agent's conversation, and an ask with its own list of messages, are compacted apart from the session's.
+        A call is never parted from its result. An attachment in the run's own input is never dropped: that run fails.
+
+        A limit that a server states is believed at its second refusal, unless the session has had a larger request
+        answered. What is cut for it then stays cut.
+        """
         self._standbys: Standbys = {}
 
     async def around_model(self, request: Request, send: Send, context: Context) -> Reply:

@@ -11,6 +11,7 @@ from openagents.builtins.hooks.window.fitting import Fitter
 from openagents.builtins.hooks.window.trim import Trim
 
 MAX_CONVERSATIONS = 256
+"""Conversations whose repairs a process keeps at hand, for when their server refuses them again."""
 
 
 @dataclass

@@ -32,6 +32,7 @@ FIRST_GUESSES = ("keys", "roles", "reasoning", "attachments")
 LAST_GUESSES = ("keywords", "system role", "tool roles")  # a server that does not need them is the worse for them
 MIN_GUESSED_SIZE = 2000
 HUGE_INPUT_SIZE = 1_000_000
+"""Bytes of a refused input from which on later turns show a note in its place, if no window is known."""
 
 
 class Repairer:

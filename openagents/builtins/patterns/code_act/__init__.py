@@ -31,6 +31,17 @@ class CodeAct:
         max_calls: PositiveInt = 10_000,
         max_sleep_seconds: NonNegativeFloat = 60,
     ) -> None:
+        """The model is offered one tool, `run_code`. Its result is what the script printed and its last expression.
+        Variables last for the run, unless a script passes a limit. There is no `yield`, `del` or `enum`, and the clock
+        is UTC.
+
+        A function returns its tool's result as JSON, and raises `RuntimeError` if the call fails, is denied or is in
+        doubt. `asyncio.gather` runs calls as one list. A name that Python cannot use is adjusted, as in `pay_now` and
+        `sum_`. `before_tool` also sees `run_code`, and `after_tool` only the calls inside it.
+
+        A resume runs every script again, with its calls served from the journal. If that times out, the resume raises
+        `ReplayError`: try again with a higher `max_seconds`.
+        """
         require_extra("pydantic_monty", "code")
         self.limits = ScriptLimits(max_seconds, max_memory_mb, max_calls, max_sleep_seconds)
 

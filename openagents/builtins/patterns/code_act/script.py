@@ -17,8 +17,16 @@ from openagents import Context, Final, ToolCall, ToolError
 from openagents.builtins.patterns.code_act.functions import Function, bind
 from openagents.builtins.patterns.code_act.interpreter import Interpreter
 
-MAX_CODE_CHARS, MAX_PRINTED_CHARS = 200_000, 20_000
-MAX_VALUES, MAX_VALUE_CHARS, MAX_DEPTH = 500_000, 10_000_000, 100
+MAX_CODE_CHARS = 200_000
+"""Characters of a `code_act` script."""
+MAX_PRINTED_CHARS = 20_000
+"""Characters that are kept of what a script prints."""
+MAX_VALUES = 500_000
+"""Values in the arguments of a script's call, or in its last expression."""
+MAX_VALUE_CHARS = 10_000_000
+"""Characters in those values."""
+MAX_DEPTH = 100
+"""Levels of nesting in those values."""
 LISTED_CALLS = 20
 UNKNOWN = "Calls whose outcome is unknown, and which may have taken effect: {}"
 CLOCKS = ("time.time", "datetime.now", "date.today")

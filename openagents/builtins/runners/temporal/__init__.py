@@ -59,6 +59,20 @@ class TemporalRunner:
         max_concurrent_runs: PositiveInt = 100,
         heartbeat_timeout_ms: Annotated[int, Field(ge=1000, le=86_400_000)] = 5000,
     ) -> None:
+        """The store must be shared with the workers, so `in_memory` is refused, and so is `sqlite` unless `address` is
+        on loopback. Each session has one workflow, and each run is one activity. With no worker, runs wait.
+
+        - Workers use asyncio. An async tool that blocks the loop for `heartbeat_timeout_ms` makes its worker look dead.
+        - A caller's stream is read from the journal, so it has no `tool.progress`. A cancellation takes a second or
+          two.
+        - If the worker has not imported the `output_type`, it uses its JSON Schema, and the caller validates again.
+        - An error keeps its class if the caller has imported it. The text of its cause stays in the worker's log.
+        - A run with no session gets one named `temporary-...`. It is deleted when the run ends, or an hour after a
+          crash.
+        - Between a worker's death and the next attempt, a run cannot be steered. Followers in other runtimes must
+          attach again.
+        - A message is in Temporal's history before `on_input` sees it.
+        """
         require_extra("temporalio", "temporal")
         _check_store(host, address)
         self.host = host

@@ -27,7 +27,9 @@ from openagents.builtins.runners.temporal import TemporalRunner
 from openagents.builtins.runners.temporal.workflow import FULL, SessionWorkflow
 
 OUTAGE_S = 60
+"""Seconds for which a caller keeps trying to reach Temporal's server."""
 NO_WORKER_WARNING_S = 10
+"""Seconds that a run waits for a worker before a warning is logged."""
 CANCEL_S = 5
 AGAIN = "The run may be unfinished: resume its session, or send it again with the same run_id."
 # Other errors may pass. Even FAILED_PRECONDITION does: it is the answer while a dead worker's workflow task is retried.

@@ -19,6 +19,7 @@ from openagents.journal import through_json
 
 FORMAT = 3
 MAX_BYTES = 2_000_000  # Temporal refuses a payload above 2 MiB
+"""Compressed bytes of a run's input, history and attachments. Send larger attachments by `url`."""
 RELEASES_DIFFER = "Callers and workers run different releases of openagents. Upgrade the older ones."
 PLAIN_FIELDS = ("agent_id", "session_id", "input_text", "run_id", "replacing")
 

@@ -33,7 +33,9 @@ from openagents.journal import Begin, error_to_json, parse
 from openagents.toolkit import public_text
 
 DRAIN_S = 30
+"""Seconds that a worker gives its runs after SIGTERM, before it hands them to others."""
 STORE_ATTEMPTS = 5
+"""Attempts at a run that fails with `StoreError`."""
 log = logging.getLogger("openagents")
 
 

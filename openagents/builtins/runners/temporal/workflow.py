@@ -16,6 +16,7 @@ IDLE = timedelta(seconds=60)
 TEMPORARY_IDLE = timedelta(hours=1)
 MAX_HISTORY_EVENTS = 500
 MAX_ATTEMPTS = 20
+"""Attempts at a run whose workers die. It then fails, and stays resumable."""
 RETRIES = RetryPolicy(timedelta(seconds=0.5), maximum_interval=timedelta(seconds=5), maximum_attempts=MAX_ATTEMPTS)
 FULL = "HistoryFull"
 

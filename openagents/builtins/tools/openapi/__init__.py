@@ -23,6 +23,7 @@ from openagents.builtins.tools.selection import Selection
 from openagents.toolkit import SAFE_METHODS
 
 FETCH_SECONDS = 60
+"""Seconds to fetch an OpenAPI document."""
 MAX_PROBLEMS = 20
 SHOWN_HEADERS = ("link", "location")  # the next page, and what was created
 
@@ -60,6 +61,17 @@ class OpenAPI:
         allow_slashes: bool = False,
         max_bytes: Annotated[int, Field(gt=0)] = 5_000_000,
     ) -> None:
+        """A file is read when the agent is built, and a URL at its first run. Convert Swagger 2.0 first, and bundle a
+        document that refers to other files. Its security schemes are not read. If a fetched document names a server on
+        another origin, confirm that with `base_url` to send it keys.
+
+        A tool is named by its `operationId`, or else like `get_orders_id`. Each parameter is an argument, and the
+        request's body is `body`. Of two named `id`, the one in the query is `id_query`. Arguments are checked first,
+        except against `pattern`. A file in a multipart body can only be text.
+
+        A success is `{"status": 200, "body": ...}`, with any `Link` and `Location` headers. Any other status is a tool
+        error. GET, HEAD and OPTIONS are `read_only`, and the rest are `sequential`.
+        """
         AddressGuard(allow_private)  # refuses a bad entry now, and not at the first run
         self._headers, self._query, self._prefix = headers or {}, query or {}, prefix
         self._allow_private, self._allow_slashes, self._max_bytes = allow_private, allow_slashes, max_bytes

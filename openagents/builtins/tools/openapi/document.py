@@ -9,8 +9,11 @@ from urllib.parse import unquote
 import yaml
 
 MAX_BYTES = 30_000_000
+"""Bytes of an OpenAPI document."""
 MAX_DEPTH = 100
+"""Levels of nesting in an OpenAPI document in YAML."""
 MAX_NODES = 3_000_000
+"""Values in such a document, with its aliases written out."""
 
 # OpenAPI asks for YAML 1.2, in which 2024-01-31, NO, on and 12:30 are text. PyYAML follows 1.1.
 PLAIN_SCALARS = {

@@ -12,7 +12,9 @@ from openagents.builtins.tools.openapi.document import Document, Unusable, expec
 
 METHODS = ("get", "head", "options", "post", "put", "patch", "delete")
 MAX_NAME_CHARS = 64
+"""Characters of an operation's name. A longer one ends in a hash."""
 MAX_DESCRIPTION_CHARS = 1000
+"""Characters that are kept of an operation's description."""
 PLACEHOLDER = re.compile(r"\{([^{}]+)\}")
 FORM, MULTIPART = "application/x-www-form-urlencoded", "multipart/form-data"
 # The first of each is the default.

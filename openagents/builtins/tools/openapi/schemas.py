@@ -14,6 +14,7 @@ from openagents.builtins.tools.openapi.document import Document, Unusable, expec
 Schema = dict[str, Any]
 
 MAX_CHARS = 500_000
+"""Characters of an operation's schemas."""
 # The rest, such as titles, XML hints and extensions, would only cost tokens.
 KEPT = {
     "type",
