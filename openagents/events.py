@@ -77,8 +77,8 @@ Attributes:
     tool.retry: `call_id`, `tool`, `attempt`, `delay_ms`, `error`.
     tool.completed: `call_id`, `tool`, `result`, `duration_ms`.
     tool.failed: `call_id`, `tool`, `error`, `error_type`, `outcome`, `duration_ms`. An invalid or denied call fails
-        without starting.
-    tool.reconciled: `call_id`, `tool`, and the `outcome` that its `reconcile` found.
+        without starting. One that was cut off with its run is `interrupted`.
+    tool.reconciled: `call_id`, `tool`, `params`, `outcome`, `duration_ms`, and any `error`.
     memory.injected: `memory`, `duration_ms`.
     memory.written: `memory`, `duration_ms`.
     memory.failed: `memory`, `error`, `error_type`, `duration_ms`.

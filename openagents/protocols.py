@@ -147,6 +147,9 @@ class Tool(ToolSpec):
 
     Before validation fails, a plain slip is repaired: JSON that was sent as text, null for what has a default, or a
     whole number for a string. NaN and infinity are never valid.
+
+    Figures, PIL images, objects with `_repr_png_`, and PNG or JPEG bytes reach the model as images, from any depth of a
+    result.
     """
 
     invoke: Callable[[dict[str, Any], Any], Awaitable[Any]]

@@ -35,6 +35,8 @@ def create_app(
 
     If your own app checks its callers, list its names in `allowed_hosts`. Otherwise a request from another machine
     needs the key or `authenticate`. With both, it needs both.
+
+    An `HTTPException` of 401 or 403 from `authenticate` keeps its status. Any other error is a 500.
     """
     require_extra("starlette", "serve")
     from openagents.server.app import http_app

@@ -1,11 +1,14 @@
 import re
 from typing import get_args
 
+import pytest
+
 from openagents import registry, tool
 from openagents.events import EventData, EventName
 from tests.tools.reference import COMMAND, PAGE, api, config, plugins, render
 
 
+@pytest.mark.real
 def test_the_reference_is_current():
     assert PAGE.read_text(encoding="utf-8") == render(), f"docs/reference.md is out of date. Run: {COMMAND}"
 

@@ -46,6 +46,8 @@ class PlanExecute:
 
         A call that equals one of an earlier step gets that result, and runs only if the model makes it once more. If
         you raise these options, raise `max_steps` and `max_model_calls` too.
+
+        Plans and reports stay out of the history. An unfinished turn keeps them, marked `[Guidance]`.
         """
         self.max_plan_steps, self.max_replans, self.max_tool_rounds = max_plan_steps, max_replans, max_tool_rounds
 

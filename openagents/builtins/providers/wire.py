@@ -81,6 +81,9 @@ class WireProvider:
         offered. Reasoning goes back only to the model that wrote it. If a server refuses a field that you did not ask
         for, such as `stream_options`, it is asked again without it.
 
+        Local means a loopback or private address, a name without a dot, or one under `.localhost`, `.local`,
+        `.internal`, `.lan` or `.home.arpa`.
+
         Args:
             model: The model's name, as the server knows it.
             api_base: The server's URL, such as http://localhost:8080/v1.

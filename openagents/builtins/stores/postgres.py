@@ -46,6 +46,9 @@ class PostgresStore(DatabaseStore):
 
         Cancelling a run that waits for the server takes effect when that wait ends. After the server restarts, a
         process has 3 seconds to reconnect before another may take its sessions. Its runs then get `LeaseLost`.
+
+        The tables are `openagents_sessions`, `openagents_records`, `openagents_listing`, `openagents_signals` and
+        `openagents_schema`. Once they exist, the role needs no right to create.
         """
         require_extra("psycopg", "postgres")
         from openagents.builtins.stores.postgres_database import Database
