@@ -87,7 +87,7 @@ Attributes:
     approval.decided: `call_id`, `tool`, `approved`, `reason`. Also `by` and edited `params`, if they were given.
     doubt.settled: `call_id`, `tool`, `params`, `outcome`, `by`. It belongs to no run, so only subscribers get it.
     undo.started: Nothing.
-    undo.completed: The calls that were `undone`, the `calls` that still stand, and `duration_ms`.
+    undo.completed: The calls that were `undone`, the `calls` that stand, their `reasons`, and `duration_ms`.
     shutdown.started: Nothing.
     shutdown.completed: Nothing.
     events.dropped: The `count` that this subscriber missed.

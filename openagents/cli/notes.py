@@ -3,7 +3,7 @@
 OF_ALL = """
     `python -m openagents` is the same command. On SIGTERM or Ctrl-C, a run under way has 30 seconds to finish, and a
     second signal cancels it. The exit status is 0 when done, 1 for an error, 2 for wrong arguments, 3 for a pause,
-    130 or 143 after a signal, and 141 if the reader of standard output left.
+    4 if `--undo` left a call standing, 130 or 143 after a signal, and 141 if the output's reader left.
 """
 BY_COMMAND = {
     "run": """
@@ -11,8 +11,8 @@ BY_COMMAND = {
         `session_id`, `run_id`, `usage`, `agent_id` and the pending `calls`.
     """,
     "chat": """
-        `/undo` takes back the last turn, `/retry` sends it again, and `/exit` or Ctrl-D leaves. `y` approves a call.
-        `n` or an empty line denies it, and any other text denies it with that reason.
+        `/undo` takes back the last turn and undoes its calls, `/retry` sends it again, and `/exit` or Ctrl-D leaves.
+        `y` approves a call. `n` or an empty line denies it, and any other text denies it with that reason.
     """,
     "resume": """
         In scripts, give ids: a second bare `--approve` would approve the run's next call. With no decision, it
