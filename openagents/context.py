@@ -166,6 +166,11 @@ class Context(Injected):
         """Where a tool's result is cut for the model: the `max_tool_result_chars` that holds in this run."""
         return cast(int, self._run.setup.limits.max_tool_result_chars)
 
+    @property
+    def screens_results(self) -> bool:
+        """Whether an `after_tool` hook decides what is stored of results. It never sees what a tool saves."""
+        return "after_tool" in self._run.hooks
+
     def progress(self, data: Any) -> None:
         """In a tool, tell observers how far it has come, as the event `tool.progress`. Any thread may call it."""
         if self._progress:
@@ -246,12 +251,13 @@ class Context(Injected):
         """
         return await self._engine.undo(self)
 
-    async def save(self, value: Any) -> None:
+    async def save(self, value: Any, *, no_undo: str = "") -> None:
         """In a tool, store JSON that its `undo` and `reconcile` take as `saved`, such as what it will overwrite.
 
         No model or event gets it. A call keeps the first value, and `saved` is None if there was none.
+        `no_undo` says why this one call cannot be undone. It then stands, with that reason.
         """
-        await self._engine.save(self, value)
+        await self._engine.save(self, value, no_undo)
 
     def answer_with(self, call: ToolCall, steps: Callable[["Context"], Any]) -> ToolCall:
         """An action that answers the model's call with `steps`, a pattern whose `Final` is the call's result.

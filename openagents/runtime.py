@@ -165,7 +165,8 @@ class Runtime:
     def clone(self, session: Any, *, side_effects: bool = True) -> "Runtime":
         """The same agents, built again to run in this process on another store. It closes only what it built.
 
-        Without `side_effects` every tool is external, and no memory writes outside the session.
+        Without `side_effects` every tool is external, no undo or reconcile runs, and no memory writes
+        outside the session.
         """
         return self._clone(session, side_effects, {})
 
@@ -195,6 +196,7 @@ class Runtime:
         if self.events.subscriptions:
             clone.events.subscribe(["*", "!shutdown.*"], self.events.publish, lossless=True)
         for agent in () if side_effects else clone._agents.values():
+            agent.has_effects = False
             agent.toolsets = [partial(_as_external, offer) for offer in agent.toolsets]  # a memory's tools too
             for memory, _ in agent.memories:
                 if hasattr(memory.instance, "forget_turns"):  # it keeps turns outside the session

@@ -109,6 +109,7 @@ class BuiltAgent:
     delegating: set[str] = field(default_factory=set)  # the names of the tools that do nothing but run a sub-agent
     standing_hooks: dict[str, HookMethod] = field(default_factory=dict)  # by name, in order; not in `hooks`
     replaces_standing_hook: bool = False
+    has_effects: bool = True  # false in a clone without side effects
 
 
 def handed_to(agents: Iterable[BuiltAgent]) -> list[BuiltAgent]:

@@ -63,6 +63,11 @@ class FollowUp:
     def for_call(self, **stored: Any) -> "FollowUp":
         return replace(self, stored=stored, reconcile=self.reconcile and self.reconcile.for_call(**stored))
 
+    def in_pretence(self) -> "FollowUp":
+        """An undo of the same name that does nothing."""
+        entry = replace(self.entry, target=lambda: None, options={"idempotent": True})
+        return replace(self, entry=entry, sources={}, reconcile=None)
+
     def as_tool(self) -> Tool:
         """An undo, as the tool whose call it is."""
         options = self.entry.options

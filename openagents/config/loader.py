@@ -14,7 +14,17 @@ from openagents import adapters, registry
 from openagents.config.arguments import typed
 from openagents.config.compaction import checked_compaction
 from openagents.config.forms import SHARED_KEYS, spell_out, spell_out_llm
-from openagents.config.models import AgentConfig, Limits, LLMConfig, Recipe, Reference, Resolvable, RuntimeConfig
+from openagents.config.models import (
+    AgentConfig,
+    Limits,
+    LLMConfig,
+    MemberOptions,
+    Recipe,
+    Reference,
+    Resolvable,
+    RuntimeConfig,
+    ToolOptions,
+)
 from openagents.config.prices import NEEDS_PRICES, listing
 from openagents.config.source import import_path, read_config, read_env
 from openagents.config.toolsets import toolset_of_one
@@ -166,6 +176,8 @@ class Loader:
             raise ConfigError(*self.problems) from None
 
     def _keys(self, at: Location) -> set[str]:
+        if at[-2:-1] == ("per_tool",):
+            return {*MemberOptions.model_fields}
         model: Any = RuntimeConfig
         for part in at:
             if isinstance(part, str):
@@ -198,10 +210,11 @@ class Loader:
                     tool.approval = import_path(tool.approval, self.folder)
                 if not (tool.approval is None or isinstance(tool.approval, bool) or callable(tool.approval)):
                     raise ConfigError('give true, false, or the path of a predicate such as "rules:is_large".')
-            for option in FOLLOW_UPS:
-                if isinstance(path := getattr(tool, option), str):
-                    with self.checking((*at, "tools", index, option)):
-                        setattr(tool, option, import_path(path, self.folder))
+            self._follow_ups(tool, (*at, "tools", index))
+            for name, member in (tool.per_tool or {}).items():
+                self._follow_ups(member, (*at, "tools", index, "per_tool", name))
+            if tool.per_tool and entry and "tool.tools" not in entry.capabilities:
+                self.report((*at, "tools", index, "per_tool"), 'this is no toolset. Put the options beside "type".')
         self._unique([tool.id for tool in agent.tools], (*at, "tools"))
         if not isinstance(agent.instructions, str):
             agent.instructions = self._function(agent.instructions, "context", (*at, "instructions"))
@@ -219,6 +232,18 @@ class Loader:
                 jsonschema.Draft202012Validator.check_schema(agent.output_schema)
             except jsonschema.SchemaError as error:
                 self.report((*at, "output_schema", *error.path), f"not valid JSON Schema: {error.message}.")
+
+    def _follow_ups(self, options: ToolOptions | MemberOptions, at: Location) -> None:
+        for option in FOLLOW_UPS:
+            given = getattr(options, option)
+            with self.checking((*at, option)):
+                function = import_path(given, self.folder) if isinstance(given, str) else given
+                if not (function is None or callable(function)):
+                    raise ConfigError(
+                        'it must be a function, or in JSON "module:function". '
+                        f'For one tool of a toolset, write "per_tool": {{NAME: {{"{option}": ...}}}}.'
+                    )
+                setattr(options, option, function)
 
     def _llm(self, llm: LLMConfig, at: Location, priced: bool) -> None:
         for index, fallback in enumerate(llm.fallbacks):

@@ -127,6 +127,23 @@ class ToolOptions(Section):
     """A function, or "module:function", that takes a call back."""
 
 
+class MemberOptions(Section):
+    """For one tool of a toolset. They mean what they do under `tools`, and outrank those."""
+
+    reconcile: Any = None
+    """Finds out whether a call in doubt took effect. It may call the tools that are `read_only`."""
+    undo: Any = None
+    """Takes a call back. It may call the tools that need no approval."""
+    read_only: bool | None = None
+    """It changes nothing."""
+    idempotent: bool | None = None
+    """It is safe to run again."""
+    approver: Approver | None = None
+    """Who may decide on its calls, and undo them."""
+    timeout_ms: Positive | None = None
+    """For each attempt."""
+
+
 class ToolConfig(ToolOptions, Reference):
     """These go beside `type` or `impl`. They outrank the options of `@tool`, which outrank the attributes of a
     class.
@@ -134,6 +151,8 @@ class ToolConfig(ToolOptions, Reference):
 
     id: Name | None = None
     """What the model calls it. By default its name."""
+    per_tool: dict[str, MemberOptions] | None = None
+    """Options for single tools of a toolset, by the names that the model sees."""
 
 
 class MemoryConfig(Reference):

@@ -17,7 +17,7 @@ from openagents.config.follow_ups import with_follow_ups
 from openagents.config.models import ToolConfig, ToolOptions
 from openagents.config.predicates import Gate, check_predicate, takes_any_key
 from openagents.config.toolsets import GUARDING_OPTIONS, Methods
-from openagents.errors import ConfigError
+from openagents.errors import ConfigError, suggest
 from openagents.host import Host
 from openagents.protocols import Tool
 from openagents.signatures import explain, unwrap
@@ -39,6 +39,7 @@ def lister(
     options = _options(entry, instance, config)
     shared_approval = options.pop("approval", False)
     shared_switch = options.pop("enabled")
+    per_tool = config.per_tool or {}
     if callable(shared_approval):
         check_predicate(shared_approval, None)
 
@@ -63,14 +64,24 @@ def lister(
             return item
         return remembered(item) if inspect.isroutine(item) else make(item)
 
+    def configured(tool: Tool) -> Tool:
+        own = {name: value for name, value in per_tool.get(tool.name, ()) if value is not None}
+        if own.get("idempotent") is False:
+            own.setdefault("read_only", False)  # which would imply it again
+        tool = replace(tool, enabled=_both(tool.enabled, shared_switch), **options | own)
+        if tool.read_only:  # it is never in doubt nor undone, so the toolset's functions need not fit it
+            return replace(tool, reconcile=None, undo=None)
+        return with_follow_ups(tool, (), None, host)
+
     async def offer() -> list[Tool]:
         items = await call(entry.methods(instance)["tools"])
         tools = [ready(item) for item in items]
         keys = {key for tool in tools for key in tool.parameters.get("properties", ())}
+        _check_members(entry.name, per_tool, [tool.name for tool in tools])
         # A tool keeps its own approval beside the toolset's, unless the config turns approval off.
         return [
             _guarded(
-                with_follow_ups(replace(tool, enabled=_both(tool.enabled, shared_switch), **options), (), None, host),
+                configured(tool),
                 [] if config.approval is False else [tool.approval, shared_approval],
                 (),
                 keys,
@@ -79,6 +90,13 @@ def lister(
         ]
 
     return offer
+
+
+def _check_members(toolset_name: str, names: Collection[str], offered: list[str]) -> None:
+    """A misspelt name would leave the real tool with no undo. An optional server that is down offers nothing."""
+    for name in names if offered else ():
+        if name not in offered:
+            raise ConfigError(f'per_tool: "{toolset_name}" offers no tool "{name}". {suggest(name, offered)}')
 
 
 def lister_of_plugin(name: str, plugin: Any, host: Host) -> Callable[[], Awaitable[list[Tool]]]:

@@ -224,6 +224,8 @@ async def _obstacle(act: Act, makers: Makers) -> str:
         return NO_UNDO
     if act.outcome == "unknown" and not maker.tool.reconcile:
         return IN_DOUBT
+    if act.no_undo:
+        return act.no_undo
     return "" if may_try(act, undo) or undo.reconcile else UNDO_IN_DOUBT
 
 

@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from copy import deepcopy
 from dataclasses import replace
 from itertools import groupby
@@ -60,14 +61,31 @@ class Makers:
             maker = await self.find(act.undoes)
             undo = maker and undo_of(maker.tool, act.undoes)
             return maker._replace(tool=undo) if maker and undo else None
-        if act.start is None or act.start.undoes or (found := self._agent_of(act)) is None:
+        if (act.start and act.start.undoes) or (found := self._agent_of(act)) is None:
             return None
         agent, outer = found
-        tools = agent.tools if act.call.tool in agent.tools else await self._all_tools(agent)
+        # A clone without side effects takes back only the calls that it was given answers to, and only in pretence.
+        has_effects = all(each.has_effects for each in self.agents.values())
+        if has_effects != bool(act.start):
+            return None
+
+        tools = await self._tools_for(agent, act.call.tool)
         tool = tools.get(act.call.tool)
+        if tool and not has_effects:
+            pretence = tool.undo.in_pretence() if isinstance(tool.undo, FollowUp) else None
+            return Maker(agent, outer, tools, replace(tool, reconcile=None, undo=pretence))
         if tool is None or tool.external:
             return None
         return Maker(agent, outer, tools, with_saved(tool, act))
+
+    async def _tools_for(self, agent: BuiltAgent, name: str) -> dict[str, Tool]:
+        """Toolsets are asked only if they have the tool, or if its `reconcile` or `undo` could call theirs."""
+        if (tool := agent.tools.get(name)) is None:
+            return await self._all_tools(agent)
+        if takes(tool.reconcile, "context") or takes(tool.undo, "context"):
+            with suppress(OpenAgentsError):  # a server that is down must not stop an undo that does not need it
+                return await self._all_tools(agent)
+        return agent.tools
 
     def may_reconcile(self, doubt: Doubt) -> bool:
         """A quick look, which reads no journal and asks no toolset."""

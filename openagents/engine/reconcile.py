@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import anyio
 
 from openagents.concurrency.threads import is_on_a_thread
-from openagents.config.follow_ups import FollowUp
+from openagents.config.follow_ups import FollowUp, takes
 from openagents.context import Context
 from openagents.engine.attempts import name_only
 from openagents.engine.replay import since
@@ -34,6 +34,9 @@ def with_saved(tool: Tool, act: Act) -> Tool:
     """The tool, with its `reconcile` given what this call saved."""
     if not isinstance(tool.reconcile, FollowUp):
         return tool
+    # A call that began before its tool had this reconcile saved nothing for it, whether or not it took effect.
+    if takes(tool.reconcile, "saved") and not (act.saved or (act.start and act.start.can_reconcile)):
+        return replace(tool, reconcile=None)
     return replace(tool, reconcile=tool.reconcile.for_call(saved=act.saved and act.saved.value))
 
 

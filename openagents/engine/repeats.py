@@ -33,7 +33,9 @@ class Repeat(NamedTuple):
         )
 
 
-def repeat_in(doubts: Doubts, tool: Tool, call: ToolCall, key: str, exempt: Collection[str]) -> Repeat | None:
+def repeat_in(
+    doubts: Doubts, tool: Tool, call: ToolCall, key: str, exempt: Collection[str], *, only_equals: bool
+) -> Repeat | None:
     """A model rewords its arguments, so within one run any call of the tool counts."""
     if tool.read_only:
         return None
@@ -47,7 +49,7 @@ def repeat_in(doubts: Doubts, tool: Tool, call: ToolCall, key: str, exempt: Coll
             is_equal = _is_equal(doubt, tool, call, key)
             if is_equal:
                 repeat.equals.append(call_id)
-            if is_equal or call_id in doubts.of_this_run:
+            if is_equal or (call_id in doubts.of_this_run and not only_equals):
                 repeat.of.append(doubt)
         elif took_effect and call_id in doubts.unclaimed and _is_equal(doubt, tool, call, key):
             repeat.of.append(doubt)  # the model has been told, but a pattern or a script has not

@@ -52,6 +52,7 @@ class Replay:
         new_decisions: Those given for this attempt. They are stored once no call is `unchecked`.
         working: The keys of the tools that a stop waits for: those that have started, and are no sub-agent.
         under_way: The keys of all the calls that this attempt has started, and that have not ended.
+        undone_by: By the key of each undo of this attempt, the id of the call that it takes back.
         sub_agents: Those that this attempt has reached, by their effects' keys.
         is_copy: Whether this is only a check of a stored run, so that no `reconcile` may be asked.
         stop_deadline: When the grace of a stop ends.
@@ -78,6 +79,7 @@ class Replay:
         self.preparing = self.count = 0
         self.working: set[str] = set()
         self.under_way: set[str] = set()
+        self.undone_by: dict[str, str] = {}
         self.sub_agents: dict[str, BuiltAgent] = {}
         self.undo_reports = [*log.of(UndoReport)] if log else []
         self.is_copy = bool(self.watch and self.watch.is_copy)

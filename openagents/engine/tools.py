@@ -36,7 +36,7 @@ from openagents.events import EventData, EventName
 from openagents.journal.acts import Acts
 from openagents.journal.ledger import ONE_CALL, ONE_CALL_LESS
 from openagents.journal.reader import UNKNOWN, RunLog
-from openagents.journal.records import Decision, Effect, Pending, Result, Start, Void
+from openagents.journal.records import Decision, Effect, Pending, Result, Start, Void, parent_keys
 from openagents.journal.values import through_json
 from openagents.messages import Message, ToolCall
 from openagents.protocols import Tool
@@ -258,7 +258,10 @@ class Call:
             return None
         # Calls that set off together repeat none of each other, however soon one of them fails.
         beside = {other.call.id for other in self.beside if other._start}
-        return repeat_in(self.scope.replay.doubts, tool, self.call, self.effect.key, beside)
+        replay = self.scope.replay
+        # An undo may use the very tool that it takes back, as to move a file back, and its code rewords nothing.
+        undone = {replay.undone_by[key] for key in parent_keys(self.effect.key) if key in replay.undone_by}
+        return repeat_in(replay.doubts, tool, self.call, self.effect.key, beside | undone, only_equals=bool(undone))
 
     async def _admit(self, context: Context) -> tuple[Tool, dict[str, Any]]:
         """The tool and its arguments, unless an earlier start, hooks, validation or approval forbid the call."""
@@ -334,7 +337,7 @@ class Call:
         follows_unknown = bool(earlier) or key in replay.doubts.lent
         await self._record_start(tool)
         with self.run.events.around_call(self.call.id):
-            attempts = self._invoke_and_reconcile if tool.reconcile else self._invoke
+            attempts = self._invoke_and_reconcile if tool.reconcile and not replay.is_copy else self._invoke
             value = await attempts(tool, arguments, context, follows_unknown)
         if "after_tool" in self.run.hooks and takes(tool.undo, "result"):
             with suppress(ToolError):

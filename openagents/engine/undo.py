@@ -54,12 +54,12 @@ async def undo(context: Context) -> StandingCalls:
     return report.calls()
 
 
-async def save(context: Context, value: Any) -> None:
+async def save(context: Context, value: Any, no_undo: str) -> None:
     """`context.save`."""
     scope: Scope = context._scope
     if scope.key not in scope.replay.under_way:
         raise ConfigError("Only a tool can call context.save(), while it runs. Elsewhere use context.state.")
-    scope.replay.journal.add(Saved(call_key=scope.key, value=through_json(value)))
+    scope.replay.journal.add(Saved(call_key=scope.key, value=through_json(value), no_undo=no_undo))
     await scope.replay.flush()
 
 
@@ -134,11 +134,15 @@ class Undoer:
             return ""
 
         maker = await self._makers.find(act)
+        if maker and maker.tool.read_only:
+            return ""
         tool = maker and undo_of(maker.tool, act)
         if not (maker and tool):
             return NO_UNDO
         if act.outcome == "unknown":
             return IN_DOUBT
+        if act.no_undo:
+            return act.no_undo
         if may_try(act, tool) and not (was_tried and act.undo and act.undo.outcome == "failed"):
             await self._call(act, maker, tool)
         assert act.undo
@@ -154,6 +158,7 @@ class Undoer:
         effect = Effect(f"{self._key}/{act.call.id}.{act.undo_count}", LABELS["tool"].format(tool.name), False)
         if earlier and earlier.outcome == "unknown":
             replay.doubts.lent[effect.key] = earlier.seed
+        replay.undone_by[effect.key] = act.call.id
         call = UndoCall(run, self._scope, effect, tool, act)
         await call.settle()
         if call.stopped:

@@ -16,6 +16,7 @@ from openagents.journal.records import (
     Start,
     Stop,
     Undoing,
+    UndoReport,
 )
 from openagents.journal.relay import EventRelay
 from openagents.journal.store import StoreWrapper
@@ -44,6 +45,7 @@ __all__ = [
     "Start",
     "Result",
     "Undoing",
+    "UndoReport",
     "Failure",
     "Stop",
     "End",

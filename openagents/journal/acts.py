@@ -57,6 +57,10 @@ class Act:
     def may_stand(self) -> bool:
         return self.outcome in ("succeeded", "unknown") and not self.is_undone
 
+    @property
+    def no_undo(self) -> str:
+        return self.saved.no_undo if self.saved else ""
+
     def settle(self, settlement: Settlement) -> None:
         self.outcome = "absent" if "error" in settlement.answer else "succeeded"
         self.result = (settlement.unscreened or settlement.answer).get("result")
@@ -120,7 +124,8 @@ class Acts:
                         by_key[entry.key] = act
                         self._add(act, is_made=undo_keys.isdisjoint([entry.key, *parent_keys(entry.key)]))
                 case Decision() if entry.answer and (pending := log.gated[entry.call_id]).external:
-                    act = Act(pending.call, log, pending.key, log.begin.nonce + pending.key, [], None, entry.position)
+                    seed = log.begin.nonce + pending.key
+                    act = Act(pending.call, log, pending.key, seed, _route(pending.key, turnings), None, entry.position)
                     act.outcome = "succeeded" if "result" in entry.answer else "failed"
                     self._add(act, is_made=True)
                 case Saved() if entry.call_key in by_key:

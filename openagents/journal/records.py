@@ -331,6 +331,7 @@ class Saved(Entry):
     durable = True
     call_key: str
     value: Any
+    no_undo: str = ""  # why this call cannot be undone, although its tool has an undo
 
 
 @dataclass(kw_only=True)

@@ -10,6 +10,7 @@ HEADINGS = {
     "An agent": [models.AgentConfig],
     "A plugin": [models.Reference],
     "Key `tools`": [models.ToolConfig, models.ToolOptions],
+    "Key `per_tool`": [models.MemberOptions],
     "Key `memory`": [models.MemoryConfig],
     "Key `llm`": [models.LLMConfig],
     "Key `prices`": [models.Prices],
