@@ -3,12 +3,10 @@
 import mimetypes
 import os
 import re
-import secrets
-import shutil
-import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from fnmatch import fnmatch
+from functools import partial
 from itertools import islice
 from pathlib import Path
 from typing import Annotated, Any, Literal
@@ -16,7 +14,8 @@ from typing import Annotated, Any, Literal
 import anyio
 from pydantic import Field
 
-from openagents import Attachment, ConfigError, Host, ToolError, tool
+from openagents import Attachment, ConfigError, Context, Host, ToolError, tool
+from openagents.builtins.tools.changes import NOTHING, Change, Contents, Patch, Place, alone_with, discard
 from openagents.builtins.tools.confined import confined
 from openagents.builtins.tools.documents import document_format, read_document
 from openagents.builtins.tools.fence import DENY, Fence, is_content, stop_if_cancelled
@@ -31,9 +30,6 @@ MAX_MATCHES = 100
 
 RelativePath = Annotated[str, Field(max_length=4096, description="A path relative to the root folder.")]
 Glob = Annotated[str, Field(max_length=1000, description='Only paths like this, such as "*.md" or "src/**/*.py".')]
-
-# Sibling calls run at once, and two edits of one file must both land.
-_changing = threading.Lock()
 
 
 class FileTool:
@@ -134,19 +130,23 @@ class ChangingTool(FileTool):
         root: Path,
         deny: tuple[str, ...] = DENY,
         max_bytes: Annotated[int, Field(gt=0)] = 10_000_000,
+        keep_old: bool | None = None,
     ) -> None:
         """The rules for paths are those of `workspace`.
 
         Args:
             root: The folder in which the model may change files.
             deny: Globs for the names of files and folders to keep from the model. Replaces the default.
-            max_bytes: The largest file that is read whole or written.
+            max_bytes: The largest file that is read whole, written, or kept for an undo.
+            keep_old: Whether the journal keeps what is overwritten or deleted, for an undo.
+                By default it does, unless the agent has an `after_tool` hook.
         """
         super().__init__(host, root, deny, max_bytes)
+        self.keep_old = keep_old
 
     @contextmanager
     def changing(self, path: str) -> Iterator[tuple[Fence, Path]]:
-        with self.reaching(path) as (fence, file), _changing:
+        with self.reaching(path) as (fence, file), alone_with(file):
             own_code = OwnCode(fence.root, self.host)
             # A file may be imported by the name of a link to it.
             if own_code.holds(file) or own_code.holds(Path(os.path.normpath(fence.root / path))):
@@ -157,36 +157,105 @@ class ChangingTool(FileTool):
             stop_if_cancelled()
             yield fence, file
 
-    def write(self, file: Path, content: bytes) -> None:
-        """Readers see the old content or the new, even after a crash."""
-        self.check_size(len(content))
-        if existed := os.path.lexists(file):
-            _check_regular(file)
-            if not os.access(file, os.W_OK):
-                raise ToolError(f'"{file.name}" is read-only.')
-        file.parent.mkdir(parents=True, exist_ok=True)
-        draft = file.with_name(f".{secrets.token_hex(8)}.tmp")
+    def save(
+        self, context: Context | None, place: Place, after: Contents, result: str, patch: Patch, is_quoted: bool = False
+    ) -> Change:
+        """Journal a change before it is made. `is_quoted` says that the call's arguments have what it removes."""
+        new_folders = place.missing_folders()
+        change = Change(str(place.path), place.contents, after, place.mode, self.max_bytes, new_folders, result)
+        if context is None:  # called directly, outside any run
+            return change
+
+        no_undo = ""
+        if place.contents.kind == "unread":
+            no_undo = f"It was no regular file, unreadable, or over {self.max_bytes:,} bytes (max_bytes)."
+        elif patch.removed and not is_quoted:
+            no_undo = self._why_not_kept(context)
+        if no_undo:
+            no_undo = f'No copy was kept of "{place.path.name}". {no_undo}'
+        elif place.contents.kind == "file":
+            change.patch = patch.to_text()
+        anyio.from_thread.run(partial(context.save, vars(change), no_undo=no_undo))
+        return change
+
+    def _why_not_kept(self, context: Context) -> str:
+        if self.keep_old is False:
+            return "keep_old is off."
+        if self.keep_old is None and context.screens_results:
+            return "An after_tool hook might have kept its content out of the journal. Set keep_old to keep it anyway."
+        return ""
+
+    def reconcile(self, saved: dict[str, Any] | None) -> str:
+        if saved is None:
+            raise ToolError("It had not begun to change anything.")
+        change = Change.from_json(saved)
         try:
-            with draft.open("xb") as output:
-                if existed:
-                    shutil.copymode(file, draft)
-                output.write(content)
-                output.flush()
-                os.fsync(output.fileno())
-            stop_if_cancelled()
-            draft.replace(file)
-        finally:
-            draft.unlink(missing_ok=True)
+            with self._back_at(change) as (fence, place):
+                if place.contents == change.after:
+                    return change.result
+                if place.contents != change.before:
+                    raise ToolError(f'"{place.path.name}" is neither as it was nor as the call would leave it.')
+                if os.path.lexists(draft := change.draft(fence.root)):  # the process died while it wrote
+                    discard(draft)
+                    change.remove_new_folders(fence.root)
+        except ToolError as error:
+            raise ToolError(str(error), outcome="unknown") from None
+        raise ToolError(f'"{place.path.name}" is as it was.')
+
+    @tool(name="restore_file", idempotent=True)
+    def undo(self, saved: dict[str, Any] | None) -> None:
+        """Put back what a call found at its path, unless that has been changed since."""
+        if saved is None:
+            raise ToolError("The call kept no copy of what it changed.")
+        change = Change.from_json(saved)
+        if change.before == change.after:
+            return
+        with self._back_at(change) as (fence, place):
+            discard(draft := change.draft(fence.root))  # that of an undo which was cut off
+            if place.contents != change.before:
+                if place.contents != change.after:
+                    raise ToolError(f'"{place.path.name}" has been changed since that call, so it was left as it is.')
+                if change.before.kind == "link":
+                    fence.resolve(os.path.join(place.path.parent.relative_to(fence.root), change.before.mark))
+                elif change.before.kind == "file":
+                    _check_replaceable(place.path)
+                change.restore(place, draft)
+            change.remove_new_folders(fence.root)
+
+    @contextmanager
+    def _back_at(self, change: Change) -> Iterator[tuple[Fence, Place]]:
+        """The path that a call changed, if today's bounds still allow it."""
+        path = Path(change.path)
+        root = os.path.realpath(self.root)
+        if not path.is_relative_to(root):
+            raise ToolError(f'"{path.name}" is outside the root folder that the tool has now.')
+        with self.changing(str(path.relative_to(root))) as (fence, _):
+            if os.path.realpath(path.parent) != str(path.parent):
+                raise ToolError(f'A folder above "{path.name}" has been replaced by a link since that call.')
+            yield fence, Place(path, change.max_bytes)
+
+
+def _check_replaceable(file: Path) -> None:
+    if os.path.lexists(file):
+        _check_regular(file)
+        if not os.access(file, os.W_OK):
+            raise ToolError(f'"{file.name}" is read-only.')
 
 
 @tool(name="write_file", sequential=True)
 class WriteFile(ChangingTool):
     """Create a text file, with any missing folders, or replace all that a file holds."""
 
-    def invoke(self, path: RelativePath, content: str) -> str:
-        with self.changing(path) as (_, file):
-            self.write(file, data := content.encode())
-        return f'Wrote {len(data)} bytes to "{path}".'
+    def invoke(self, path: RelativePath, content: str, context: Context | None = None) -> str:
+        with self.changing(path) as (fence, file):
+            data = content.encode()
+            self.check_size(len(data))
+            _check_replaceable(file)
+            place = Place(file, self.max_bytes)
+            result = f'Wrote {len(data)} bytes to "{path}".'
+            change = self.save(context, place, Contents.of_file(data), result, Patch.between(place.data, data))
+            place.write(data, place.mode, change.draft(fence.root))
+        return result
 
 
 @tool(name="edit_file", sequential=True)
@@ -199,6 +268,7 @@ class EditFile(ChangingTool):
         old_text: Annotated[str, Field(min_length=1)],
         new_text: str,
         replace_all: bool = False,
+        context: Context | None = None,
     ) -> str:
         """Edit the file.
 
@@ -207,8 +277,9 @@ class EditFile(ChangingTool):
             new_text: What to put in its place.
             replace_all: Replace every occurrence.
         """
-        with self.changing(path) as (_, file):
-            content = self.read(file)
+        with self.changing(path) as (fence, file):
+            place = Place(file, self.max_bytes)
+            content = place.data if place.contents.kind == "file" else self.read(file)  # which says what is wrong
             if b"\0" in content:
                 raise ToolError(f'"{path}" is binary or UTF-16, and only UTF-8 text can be edited.')
             old, new = old_text.encode(), new_text.encode()
@@ -222,25 +293,34 @@ class EditFile(ChangingTool):
             if count > 1 and not replace_all:
                 raise ToolError(f'old_text occurs {count} times in "{path}". Include more text, or set replace_all.')
             self.check_size(len(content) + count * (len(new) - len(old)))
-            self.write(file, content.replace(old, new))
-        return f'Replaced {count} occurrence{"s" * (count > 1)} in "{path}".'
+            _check_replaceable(file)
+
+            stretches = content.split(old)
+            data = new.join(stretches)
+            patch = Patch([*map(len, stretches)], len(new), old)
+            result = f'Replaced {count} occurrence{"s" * (count > 1)} in "{path}".'
+            change = self.save(context, place, Contents.of_file(data), result, patch, is_quoted=True)
+            place.write(data, place.mode, change.draft(fence.root))
+        return result
 
 
 @tool(name="delete_file", sequential=True)
 class DeleteFile(ChangingTool):
     """Delete one file or one empty folder, for good."""
 
-    def invoke(self, path: RelativePath) -> str:
+    def invoke(self, path: RelativePath, context: Context | None = None) -> str:
         with self.changing(path) as (fence, file):
             if (fence.root / path).is_symlink():
-                (fence.resolve(str(Path(path).parent)) / Path(path).name).unlink()  # the link, not its target
+                file = fence.resolve(str(Path(path).parent)) / Path(path).name  # the link, not its target
             elif file == fence.root:
                 raise ToolError("The root folder cannot be deleted.")
-            elif file.is_dir():
-                file.rmdir()
-            else:
-                file.unlink()
-        return f'Deleted "{path}".'
+            place = Place(file, self.max_bytes)
+            if place.contents == NOTHING:
+                raise FileNotFoundError
+            result = f'Deleted "{path}".'
+            self.save(context, place, NOTHING, result, Patch.between(place.data, b""))
+            place.remove()
+        return result
 
 
 class WalkingTool(FileTool):

@@ -1,6 +1,5 @@
 """What a coding agent needs, on one folder."""
 
-import inspect
 import os
 import shlex
 import shutil
@@ -9,15 +8,22 @@ from functools import cache, partial
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-import anyio
 from pydantic import BeforeValidator, Field
 
 from openagents import ConfigError, Context, Host, Tool, registry, tool
 from openagents.builtins.tools.command import Commands
 from openagents.builtins.tools.fence import DENY
-from openagents.builtins.tools.files import DeleteFile, EditFile, GrepFiles, ListFiles, ReadFile, WriteFile
+from openagents.builtins.tools.files import (
+    ChangingTool,
+    DeleteFile,
+    EditFile,
+    GrepFiles,
+    ListFiles,
+    ReadFile,
+    WriteFile,
+)
 from openagents.builtins.tools.selection import Selection
-from openagents.toolkit import typed_arguments
+from openagents.toolkit import call_without_blocking, typed_arguments
 
 
 def _as_line(command: object) -> object:
@@ -51,8 +57,10 @@ class Workspace:
         approval: Names or globs of tools that need approval, besides an unconfined shell, or true for all.
         prefix: Put before each tool's name, to tell two workspaces apart.
         deny: Globs for the names of files and folders to keep from the model. Replaces the default.
-        max_bytes: The largest file that is read whole or written.
+        max_bytes: The largest file that is read whole, written, or kept for an undo.
         max_output_bytes: How much of a command's stdout, and of its stderr, is kept.
+        keep_old: Whether the journal keeps what the file tools overwrite or delete, for an undo.
+            By default it does, unless the agent has an `after_tool` hook.
     """
 
     def __init__(
@@ -69,6 +77,7 @@ class Workspace:
         deny: tuple[str, ...] = DENY,
         max_bytes: Annotated[int, Field(gt=0)] = 10_000_000,
         max_output_bytes: Annotated[int, Field(ge=2)] = 20_000,
+        keep_old: bool | None = None,
     ) -> None:
         """Each command has a new `bash`, or else `sh`. A predicate gets `command` as one line. Walks through folders
         obey `.gitignore`.
@@ -93,9 +102,9 @@ class Workspace:
             "read_file": ReadFile(host, root, deny, max_bytes),
             "list_files": ListFiles(host, root, deny, max_bytes, gitignore=True),
             "grep_files": GrepFiles(host, root, deny, max_bytes, gitignore=True),
-            "write_file": WriteFile(host, root, deny, max_bytes),
-            "edit_file": EditFile(host, root, deny, max_bytes),
-            "delete_file": DeleteFile(host, root, deny, max_bytes),
+            "write_file": WriteFile(host, root, deny, max_bytes, keep_old),
+            "edit_file": EditFile(host, root, deny, max_bytes, keep_old),
+            "delete_file": DeleteFile(host, root, deny, max_bytes, keep_old),
             "execute_command": shell,
         }
         selection = Selection(None, exclude, approval)
@@ -117,13 +126,14 @@ def _described(kind: type) -> registry.RegistryEntry:
 
 def _as_tool(name: str, part: Any, needs_approval: bool) -> Tool:
     async def invoke(arguments: dict[str, Any], context: Context) -> Any:
-        if inspect.iscoroutinefunction(part.invoke):
-            return await part.invoke(**arguments)
-        return await anyio.to_thread.run_sync(partial(part.invoke, **arguments), abandon_on_cancel=True)
+        if isinstance(part, ChangingTool):
+            arguments = {**arguments, "context": context}
+        return await call_without_blocking(partial(part.invoke, **arguments))
 
     entry = _described(part.__class__)
     assert entry.parameters
-    options = {option: getattr(part, option) for option in ("approval", "timeout_ms") if hasattr(part, option)}
+    own = ("approval", "timeout_ms", "reconcile", "undo")
+    options = {option: getattr(part, option) for option in own if hasattr(part, option)}
     if needs_approval:
         options["approval"] = True
     reads = isinstance(part, ReadFile | ListFiles | GrepFiles)

@@ -1,0 +1,230 @@
+"""One change to one path: making it in a single step, and what is saved of it so that it can be taken back."""
+
+import hashlib
+import json
+import os
+import secrets
+import stat
+import threading
+import zlib
+from base64 import b64decode, b64encode
+from bisect import bisect_left
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field
+from functools import partial
+from itertools import takewhile
+from pathlib import Path
+from typing import Any, Literal, NamedTuple, Self
+from weakref import WeakValueDictionary
+
+from openagents import ToolError
+from openagents.builtins.tools.fence import stop_if_cancelled
+
+MAX_WAIT_S = 120
+
+_locks: WeakValueDictionary[str, threading.Lock] = WeakValueDictionary()
+_finding_lock = threading.Lock()
+
+
+@contextmanager
+def alone_with(path: Path) -> Iterator[None]:
+    """Calls run at once, and two edits of one file must both land. Other files need not wait for this one's journal."""
+    with _finding_lock:
+        lock = _locks.setdefault(str(path).lower(), threading.Lock())
+    if not lock.acquire(timeout=MAX_WAIT_S):
+        raise ToolError(f'Another call has been changing "{path.name}" for {MAX_WAIT_S} seconds. Try again later.')
+    try:
+        yield
+    finally:
+        lock.release()
+
+
+class Contents(NamedTuple):
+    """What is at a path. `mark` is a file's hash, a link's target, or the identity of what could not be read."""
+
+    kind: Literal["nothing", "file", "folder", "link", "unread"]
+    mark: str = ""
+
+    @classmethod
+    def of_file(cls, content: bytes) -> Self:
+        return cls("file", hashlib.sha256(content).hexdigest())
+
+
+NOTHING = Contents("nothing")
+
+
+class Patch(NamedTuple):
+    """Makes a file's old bytes of its new ones. Between each two `kept` stretches, `added` bytes replaced `removed`."""
+
+    kept: list[int]
+    added: int
+    removed: bytes
+
+    @classmethod
+    def between(cls, old: bytes, new: bytes) -> Self:
+        """It leaves out what the two begin and end with."""
+        view = memoryview(new)
+        shorter = min(len(old), len(new))
+        head = bisect_left(range(1, shorter + 1), True, key=lambda size: not old.startswith(view[:size]))
+        tail = bisect_left(range(1, shorter - head + 1), True, key=lambda size: not old.endswith(view[-size:]))
+        return cls([head, tail], len(new) - head - tail, old[head : len(old) - tail])
+
+    def to_text(self) -> str:
+        sizes = json.dumps([self.kept, self.added]).encode()
+        return b64encode(zlib.compress(sizes + b"\n" + self.removed, level=1)).decode()
+
+    @classmethod
+    def from_text(cls, text: str) -> Self:
+        sizes, _, removed = zlib.decompress(b64decode(text)).partition(b"\n")
+        kept, added = json.loads(sizes)
+        return cls(kept, added, removed)
+
+    def applied_to(self, new: bytes) -> bytes:
+        stretches = []
+        start = 0
+        for size in self.kept:
+            stretches.append(new[start : start + size])
+            start += size + self.added
+        return self.removed.join(stretches)
+
+
+class Place:
+    """A path as it is now, with no link followed at its end. It refuses to change what has changed since."""
+
+    def __init__(self, path: Path, max_bytes: int) -> None:
+        self.path = path
+        self.contents = NOTHING
+        self.data = b""
+        self.mode: int | None = None
+        self._stamp = self._stamp_now()
+        with suppress(FileNotFoundError):
+            self._look(path.lstat(), max_bytes)
+
+    def _look(self, status: os.stat_result, max_bytes: int) -> None:
+        self.mode = stat.S_IMODE(status.st_mode)
+        self.contents = Contents("unread", f"{status.st_ino} {status.st_size} {status.st_mtime_ns}")
+        if stat.S_ISDIR(status.st_mode):
+            self.contents = Contents("folder")
+        elif stat.S_ISLNK(status.st_mode):
+            self.contents = Contents("link", os.readlink(self.path))
+        elif stat.S_ISREG(status.st_mode) and status.st_size <= max_bytes:
+            with suppress(PermissionError):
+                self.data = self.path.read_bytes()
+                self.contents = Contents.of_file(self.data)
+
+    def _stamp_now(self) -> object:
+        folder = os.path.realpath(self.path.parent)
+        try:
+            status = self.path.lstat()
+        except FileNotFoundError:
+            return folder
+        return folder, status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
+
+    def _check_untouched(self) -> None:
+        stop_if_cancelled()
+        if self._stamp_now() != self._stamp:
+            raise ToolError(f'Something else was changing "{self.path.name}" just now, so it was left alone.')
+
+    def missing_folders(self) -> int:
+        return len([*takewhile(lambda folder: not os.path.lexists(folder), self.path.parents)])
+
+    def write(self, data: bytes, mode: int | None, draft: Path) -> None:
+        """Readers see the old content or the new, even after a crash."""
+        opener = partial(os.open, mode=0o666 if mode is None else 0o600)
+        with self._replaced_by(draft), open(draft, "xb", opener=opener) as output:
+            output.write(data)
+            output.flush()
+            if mode is not None:
+                draft.chmod(mode)
+            os.fsync(output.fileno())
+
+    def make_folder(self, mode: int, draft: Path) -> None:
+        with self._replaced_by(draft):
+            draft.mkdir()
+            draft.chmod(mode)
+
+    def make_link(self, target: str, draft: Path) -> None:
+        with self._replaced_by(draft):
+            draft.symlink_to(target)
+
+    @contextmanager
+    def _replaced_by(self, draft: Path) -> Iterator[None]:
+        self._check_untouched()
+        draft.parent.mkdir(parents=True, exist_ok=True)
+        try:
+            yield
+            self._check_untouched()
+            self.path.parent.mkdir(parents=True, exist_ok=True)
+            draft.replace(self.path)
+        finally:
+            discard(draft)
+
+    def remove(self) -> None:
+        self._check_untouched()
+        if self.contents.kind == "folder":
+            self.path.rmdir()
+        else:
+            self.path.unlink()
+
+
+def discard(draft: Path) -> None:
+    if draft.is_dir() and not draft.is_symlink():
+        draft.rmdir()
+    else:
+        draft.unlink(missing_ok=True)
+
+
+@dataclass
+class Change:
+    """What a call saves before it acts.
+
+    Attributes:
+        path: The real one, so that no later link or change of the root makes it mean another file.
+        mode: That of what was there before.
+        max_bytes: The limit under which `before` was read.
+        new_folders: How many of the folders above the path the call makes.
+        patch: A `Patch` as text. Empty if there was no file, or if its bytes were not kept.
+    """
+
+    path: str
+    before: Contents
+    after: Contents
+    mode: int | None
+    max_bytes: int
+    new_folders: int
+    result: str
+    patch: str = ""
+    draft_name: str = field(default_factory=lambda: f".{secrets.token_hex(8)}.tmp")
+
+    @classmethod
+    def from_json(cls, saved: dict[str, Any]) -> Self:
+        change = cls(**saved)
+        change.before = Contents(*change.before)
+        change.after = Contents(*change.after)
+        return change
+
+    def draft(self, root: Path) -> Path:
+        """Above the new folders, so that none is made until the content is ready."""
+        folder = Path(self.path).parents[self.new_folders]
+        return (folder if folder.is_relative_to(root) else root) / self.draft_name
+
+    def restore(self, place: Place, draft: Path) -> None:
+        """`place` must be as the call left it."""
+        if self.before.kind == "nothing":
+            place.remove()
+        elif self.before.kind == "link":
+            place.make_link(self.before.mark, draft)
+        elif self.before.kind == "folder":
+            place.make_folder(self.mode or 0, draft)
+        else:
+            # No write changes a file's mode, so if it has another by now, that is somebody else's choice.
+            mode = self.mode if place.mode is None else place.mode
+            place.write(Patch.from_text(self.patch).applied_to(place.data), mode, draft)
+
+    def remove_new_folders(self, root: Path) -> None:
+        """One that holds anything by now stays."""
+        for folder in Path(self.path).parents[: self.new_folders]:
+            if folder.is_relative_to(root):
+                with suppress(OSError):
+                    folder.rmdir()
