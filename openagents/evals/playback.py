@@ -8,7 +8,7 @@ from pydantic import BaseModel, ConfigDict, ValidationError
 
 from openagents import Agent, Attachment, Runtime, SessionError
 from openagents.display import arguments
-from openagents.journal import Ask, Pending, Result, RunLog, Start, through_json
+from openagents.journal import Ask, Pending, Result, RunLog, Start, UndoReport, through_json
 
 
 class Proposal(BaseModel):
@@ -29,6 +29,7 @@ class RecordedCall(BaseModel):
     error: str | None = None
     idempotent: bool = False
     proposed: Proposal | None = None
+    stood: bool = False  # although the run asked for it to be undone
 
     def answer_to(self, pending: Pending) -> dict[str, Any] | None:
         """The decision that plays this call back. None if the pending call is another."""
@@ -103,6 +104,7 @@ async def cases_from_sessions(
 def _calls(log: RunLog) -> Iterable[RecordedCall]:
     """A call of the model's is answered with what the model read, and a script's or a pattern's with the value."""
     made_by_model = {call.id for ask in log.of(Ask) for call in ask.reply.tool_calls}
+    stood = {call.id for report in log.of(UndoReport) for call in report.standing}
     for effect in log.effects.values():
         if (result := effect.get(Result)) and not log.is_in_undoing(effect.key):
             start, proposed = effect.get(Start), None
@@ -116,6 +118,7 @@ def _calls(log: RunLog) -> Iterable[RecordedCall]:
                 error=result.error,
                 idempotent=bool(start and start.idempotent),
                 proposed=proposed,
+                stood=result.call.id in stood,
             )
 
 
@@ -126,18 +129,25 @@ class Playback:
         self.recording = check_recording(recording)
         self._unused = [*self.recording.calls]
         self._answers: dict[str, dict[str, Any]] = {}
+        self._stood: set[str] = set()
 
     def decisions(self, log: RunLog) -> dict[str, dict[str, Any]]:
         """For the calls that wait. Those decided already use up their answers too, as a resumed experiment needs."""
         for call_id, pending in log.gated.items():
             if call_id not in self._answers:
                 self._answers[call_id] = self._answer(pending)
+        for report in log.of(UndoReport):  # here every undo works, since none runs
+            for undone in report.undone:
+                if undone.id in self._stood:
+                    raise NotRecorded(f'The undo of "{undone.tool}" did not succeed in the recording, as it does here.')
         return {call.id: self._answers[call.id] for call in log.undecided}
 
     def _answer(self, pending: Pending) -> dict[str, Any]:
         for index, call in enumerate(self._unused):
             if answer := call.answer_to(pending):
                 del self._unused[index]
+                if call.stood:
+                    self._stood.add(pending.call.id)
                 return answer
         earlier = [(call, answer) for call in self.recording.calls if (answer := call.answer_to(pending))]
         for call, answer in earlier[-1:]:

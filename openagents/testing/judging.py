@@ -16,7 +16,7 @@ from openagents import (
     StoreError,
 )
 from openagents.errors import describe
-from openagents.journal.records import Ask, Pending, Result, Start
+from openagents.journal.records import Ask, Pending, Result, Start, UndoReport
 from openagents.journal.values import canonical
 from openagents.testing.laws import ACTIONS, ANSWERS, ENDS, ERRORS, REPEATS, RESUMES, SESSIONS, place_of
 from openagents.testing.search import Broken, brief
@@ -83,6 +83,7 @@ def attempts(trial: Trial) -> Iterator[CallAttempt]:
     """Each tool call in the journal as it begins. Earlier ones are brought up to date as it is read."""
     asked: Counter[str] = Counter()
     begun: dict[str, CallAttempt] = {}
+    keys: dict[str, str] = {}  # by call id
     asks = 0
     for entry in trial.log.entries:
         if isinstance(entry, Ask):
@@ -98,6 +99,10 @@ def attempts(trial: Trial) -> Iterator[CallAttempt]:
             begun[entry.key].started |= isinstance(entry, Start)
             if isinstance(entry, Result):
                 begun[entry.key].outcome = entry.outcome
+            keys[entry.call.id] = entry.key
+        elif isinstance(entry, UndoReport):
+            for call in entry.undone:
+                begun[keys[call.id]].outcome = "undone"
 
 
 def judge_repeats(trial: Trial, untroubled: Callable[[], Trial]) -> None:
@@ -110,6 +115,8 @@ def judge_repeats(trial: Trial, untroubled: Callable[[], Trial]) -> None:
         earlier, latest[attempt.identity] = latest.get(attempt.identity), attempt
         made[attempt.identity] += 1
         if earlier is None or made[attempt.identity] <= attempt.asked or attempt.tool not in cast.tools:
+            continue
+        if earlier.outcome == "undone":
             continue
         again = f'It called "{attempt.tool}" again with the same arguments'
         if attempt.tool not in own and earlier.outcome == "succeeded":

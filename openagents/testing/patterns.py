@@ -76,7 +76,8 @@ def check_pattern(
 
     Args:
         pattern: A name, function, class, instance or `{"type", "config"}` reference.
-        tools: As for an `Agent`. They are faked and never run. By default, a `send` and an idempotent `lookup`.
+        tools: As for an `Agent`. They and their undos are faked and never run.
+            By default, a `send` and an idempotent `lookup`.
         max_examples: How many random scenarios to play, after up to three times as many directed ones.
         seed: For the random scenarios. Both default to hypothesis's own settings.
         invariants: Laws of your own. Each is given a `CheckedRun`, and fails by asserting or returning False.

@@ -37,7 +37,7 @@ MAX_POINTS = 24
 """Effects of one run at which `check_pattern` crashes and cancels it."""
 MAX_PAUSES = 50
 MAX_STORY_LINES = 24
-STORED_ALONE = ("inject", "ask", "once", "start", "result", "pending", "decision")
+STORED_ALONE = ("inject", "ask", "once", "start", "result", "pending", "decision", "undoing", "undone")
 
 
 class Player:
@@ -286,6 +286,8 @@ def _moment(stored: list[Record]) -> str:
         "once": f"that followed once {count}",
         "start": f"during tool call {count}",
         "result": f"that followed tool result {count}",
+        "undoing": "as context.undo() began",
+        "undone": "that followed context.undo()",
     }
     return moments.get(kind, "while a call awaited approval")
 

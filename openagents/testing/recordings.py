@@ -1,8 +1,9 @@
 """`replay`: a recorded run against today's pattern, with every effect served from the recording."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial, wraps
+from itertools import takewhile
 from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any, NoReturn
 
@@ -17,17 +18,22 @@ from openagents import (
     RunResult,
     Runtime,
     SessionStore,
+    StandingCalls,
     Tool,
     ToolCall,
     Usage,
 )
 from openagents.actions import Action
+from openagents.engine.watching import Watch
 from openagents.errors import describe
 from openagents.journal.reader import RunLog
 from openagents.journal.records import (
     FORMAT,
+    LABELS,
     Ask,
     Begin,
+    Closing,
+    Effect,
     End,
     Entry,
     Handoff,
@@ -35,6 +41,7 @@ from openagents.journal.records import (
     Part,
     Pending,
     Result,
+    Sent,
     Snapshot,
     Start,
     Void,
@@ -60,6 +67,19 @@ async def unrecorded(*_: Any) -> NoReturn:
     raise Unrecorded
 
 
+class CopyWatch(Watch):
+    """Stops the run at an undoing whose end the recording lacks."""
+
+    is_copy = True
+
+    async def before_effect(self, replay: object, effect: Effect, live: Callable[[], Awaitable[Any]]) -> None:
+        if effect.label == LABELS["undo"] and not effect.outcome:
+            raise Unrecorded
+
+    async def before_request(self, run: object, sent: Sent) -> None:
+        pass
+
+
 def replay(
     recorded: RunResult[Any] | Sequence[Sequence[Any]] | SessionStore | Runtime | Agent,
     agent: Agent | Runtime,
@@ -72,7 +92,7 @@ def replay(
 ) -> RunResult[Any] | None:
     """Raise `AssertionError` at the first difference between a recorded run and the agent's pattern today.
 
-    No model, tool, memory or `once` function is called, and nothing is written to a store.
+    No model, tool, undo, reconcile, memory or `once` function is called, and nothing is written to a store.
 
     `prepare` is not called, so pass `deps` yourself. For a run that reads `state` or `history`, give its whole session.
 
@@ -95,7 +115,9 @@ def replay(
     if strict and (faults := outdated_calls(log, agents_for(agent, begin.agent_id))):
         raise AssertionError("\n  ".join([f"Run {run[0].run_id!r} made calls that would fail today:", *faults]))
     store, session_id = new_store(), session_id or "replayed"
-    kept = [record for record in run if record.kind not in (Snapshot.kind, End.kind)]
+    # Whoever closed the run did what follows a `Closing`, and the pattern had no part in it.
+    patterns_part = takewhile(lambda record: record.kind != Closing.kind, run)
+    kept = [record for record in patterns_part if record.kind not in (Snapshot.kind, End.kind)]
     # Only the pattern could need the deps. An older run has the metadata that a resume gave it only at its end.
     opening = replace(begin, with_deps=False, metadata=(log.end or begin).metadata)
     if not earlier:  # what earlier doubts meant for this run is in its own records
@@ -107,15 +129,15 @@ def replay(
     agents = [_stand_in(parts, log, clock, today) for parts in agents_for(agent, begin.agent_id)]
     stand_in = Runtime.from_config({"session": store, "agents": agents})
     result, error = None, None
+
+    async def resume() -> RunResult[Any]:
+        llm = unrecorded if begin.with_llm else None
+        with CopyWatch(session_id).watching():
+            return await stand_in.run_detailed(
+                session_id=session_id, deps=deps, output_type=output_type, limits=UNLIMITED, llm=llm
+            )
+
     try:
-        resume = partial(
-            stand_in.run_detailed,
-            session_id=session_id,
-            deps=deps,
-            output_type=output_type,
-            limits=UNLIMITED,
-            llm=unrecorded if begin.with_llm else None,
-        )
         result = clock.run(resume, "asyncio")
     except (OpenAgentsError, Unrecorded, Stuck) as caught:
         error = caught
@@ -129,11 +151,13 @@ def replay(
 def _stand_in(parts: "BuiltAgent", log: RunLog, clock: Clock, today: list[str]) -> dict[str, Any]:
     """The config of an agent that has today's pattern, and nothing else that can act."""
     # A toolset is not asked what it offers, since that may take a connection.
-    offered = [x.call.tool for x in log.entries if isinstance(x, Pending | Start | Result) and parts.toolsets]
+    undos = {start.key for start in log.of(Start) if start.undoes}
+    calls = [entry for entry in log.entries if isinstance(entry, Pending | Start | Result) and entry.key not in undos]
+    offered = [entry.call.tool for entry in calls if parts.toolsets]
     tools = {name: Tool(name, "", {}, unrecorded) for name in {*offered} - {spec.name for spec in log.begin.tools}}
     for name, tool in parts.tools.items():
         enabled = partial(called, clock, tool.enabled) if callable(tool.enabled) else tool.enabled
-        tools[name] = replace(tool, invoke=unrecorded, enabled=enabled)
+        tools[name] = replace(tool, invoke=unrecorded, enabled=enabled, reconcile=None, undo=None)
     pattern = log.begin.pattern if parts.config.id == log.begin.agent_id else parts.pattern.name
     return {
         "id": parts.config.id,
@@ -167,7 +191,9 @@ def _split(records: list[Record], run_id: str | None) -> tuple[list[Record], lis
     begins = [record for record in records if record.kind == Begin.kind and run_id in (None, record.run_id)]
     if not begins:
         raise ConfigError(f"The recording has no run{f' {run_id!r}' if run_id else ''}. Check the ids and the store.")
-    turn = begins[-1].turn
+    # A run that was closed as it began, as the one that undoes a rewind's turns is, says nothing of the pattern.
+    closings = {record.position for record in records if record.kind == Closing.kind}
+    turn = ([begin for begin in begins if begin.position + 1 not in closings] or begins)[-1].turn
     return [r for r in records if r.turn < turn], [r for r in records if r.turn == turn]
 
 
@@ -221,6 +247,10 @@ class Noted(Observed):
             agent = Agent(id=parts.config.id, llm=unrecorded, pattern=pattern, memory=[])
         self._effects.append(f'asks for the agent "{agent.name if parts else agent}"')
         return await super().run_agent(agent, input_text)
+
+    async def undo(self) -> StandingCalls:
+        self._effects.append(f"asks for {LABELS['undo']}")
+        return await super().undo()
 
     def _acts(self, action: Action) -> None:
         calls = action if isinstance(action, list) else [action]

@@ -32,6 +32,7 @@ CALL = {"tool": "pay", "id": "2"}
 START: Step = "start", {"key": "/c", "call": CALL}
 TIMEOUT: Step = "result", {"key": "/c", "call": CALL, "error": "Timed out.", "outcome": "unknown"}
 SETTLE: Step = "settle", {"call": CALL, "answer": {"result": "paid"}}
+CLOSING: Step = "closing", {"undo": True}
 
 
 def check_optional_methods(stores: list[Any]) -> None:
@@ -119,6 +120,11 @@ def _summaries(sessions: SampleSessions) -> None:
         "shut down": [started, ("stop", {"error_type": "Cancelled", "shutdown": True})],
         "failed": [started, ("stop", {"error_type": "KeyError"})],
         "running": [started, START],
+        # A closing that a crash cut off is recovered, however its run began and whatever it was doing.
+        "closing": [begin, ASK, CLOSING],
+        "closing a pause": [begin, PENDING, CLOSING],
+        "closing a failure": [begin, ("stop", {"error_type": "KeyError"}), CLOSING, START],
+        "closed": [begin, CLOSING, ("end", {"status": "closed"})],
         "deleted": [begin],
         "cut off": [begin, START],
         "timed out": [begin, START, TIMEOUT, END],

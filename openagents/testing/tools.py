@@ -1,6 +1,7 @@
 """`check_tool`: the real tool, called with arguments generated from its schema."""
 
 import json
+import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
@@ -14,6 +15,7 @@ from pydantic_core import to_jsonable_python
 
 from openagents import ConfigError, Context, Final, OpenAgentsError, Runtime, Tool, ToolCall, ToolError
 from openagents.errors import describe, suggest
+from openagents.testing.follow_ups import REFUSED, FollowUpTrial
 from openagents.testing.laws import ERRORS, hold, place_of
 from openagents.testing.plugins import CHECKED, Toolset, blocking, built, peers_of, tools_of
 from openagents.testing.reading import result_schema
@@ -28,6 +30,8 @@ ENDS = "a call ends within its timeout"
 RESULT = "the result is JSON of the declared type"
 MAX_CALL_MS = 10_000
 """Milliseconds for one call in `check_tool`."""
+NO_WORLD = "Give it world=, a function that reads what the tool changes."
+NO_CHANGE = "No call changed what world reads. Have it read what the tool changes, and give arguments= that succeed."
 
 
 def check_tool(
@@ -39,6 +43,7 @@ def check_tool(
     raises: type[Exception] | tuple[type[Exception], ...] = (),
     invariants: Sequence[Callable[[dict[str, Any], Any], object]] = (),
     deps: Any = None,
+    world: Callable[[], Any] | None = None,
 ) -> None:
     """Raise `AssertionError`, with the smallest arguments found, if the tool breaks a law.
 
@@ -53,6 +58,8 @@ def check_tool(
         raises: The exceptions that it raises on purpose, besides `ToolError`.
         invariants: Laws of your own. Each is given the arguments and the result of a call that succeeded.
         deps: The run's.
+        world: Reads what the tool changes, as a value that `==` can compare. Its `undo` and `reconcile` are
+            held to that. It may be async.
     """
     __tracebackhide__ = True
     given = {name: x if isinstance(x, st.SearchStrategy) else st.just(x) for name, x in (arguments or {}).items()}
@@ -62,14 +69,29 @@ def check_tool(
         known = {name for each, _ in offered for name in each.parameters.get("properties", ())}
         for name in given.keys() - known if known else ():
             raise ConfigError(f'arguments: the tool has no parameter "{name}". {suggest(name, known)}')
+        if world is not None and not callable(world):
+            raise ConfigError("world must be a function that reads the state anew, as in world=lambda: ledger.")
+        if world and not any(each.undo or each.reconcile for each, _ in offered):
+            raise ConfigError("world is for checking an undo or a reconcile, and the tool has neither.")
         for each, target in offered:
             trial = ToolTrial(each, result_schema(target, []), raises, invariants, deps)
+            has_follow_ups = bool(each.undo or each.reconcile) and not each.external
+            if world and has_follow_ups:
+                trial.hold_to(world, [other for other, _ in offered if other is not each])
             own = {name: x for name, x in given.items() if name in each.parameters.get("properties", given)}
             with built(tools=[trial.toolset], pattern=trial, memory=[], peers=peers) as trial.runtime:
                 broken = trial.search(own, max_examples, seed)
             if broken:
-                snippet = f"  check_tool({source(tool)}, arguments={source(broken.case)})" if broken.case else ""
-                raise broken.report(f'The tool "{each.name}"', snippet)
+                options = f", world={source(world)}" if world else ""
+                snippet = f"  check_tool({source(tool)}, arguments={source(broken.case)}{options})"
+                raise broken.report(f'The tool "{each.name}"', snippet if broken.case else "")
+            if has_follow_ups and not trial.has_changed_world:
+                _warn_of_unchecked(each, NO_CHANGE if world else NO_WORLD)
+
+
+def _warn_of_unchecked(tool: Tool, why: str) -> None:
+    unchecked = " and ".join(name for name in ("undo", "reconcile") if getattr(tool, name))
+    warnings.warn(f'check_tool did not check the {unchecked} of "{tool.name}". {why}', stacklevel=3)
 
 
 class ToolTrial:
@@ -82,11 +104,23 @@ class ToolTrial:
     ) -> None:
         self.tool, self.returns, self.raises, self.invariants, self.deps = tool, returns, raises, invariants, deps
         self.timeout_ms = min(tool.timeout_ms or MAX_CALL_MS, MAX_CALL_MS)
-        watched = replace(tool, invoke=self._invoke, approval=False, timeout_ms=None, retries=0)
-        self.toolset = Toolset([watched])
+        self._watched = replace(
+            tool, invoke=self._invoke, approval=False, timeout_ms=None, retries=0, reconcile=None, undo=None
+        )
+        self.toolset = Toolset([self._watched])
+        self.has_changed_world = False
+        self._world: Callable[[], Any] | None = None
+        self._story: list[str] = []
+        self._is_judging = False
         self._params: dict[str, Any] = {}
         self._broken: Broken | None = None
+        self._failures: dict[str, Broken] = {}
         self._calls = 0
+
+    def hold_to(self, world: Callable[[], Any], siblings: list[Tool]) -> None:
+        """An undo or a reconcile may call the other tools of its toolset."""
+        self._world = world
+        self.toolset = Toolset([self._watched, *siblings])
 
     def search(self, given: dict[str, st.SearchStrategy[Any]], max_examples: int | None, seed: int | None) -> Any:
         schema = self.tool.parameters
@@ -105,7 +139,11 @@ class ToolTrial:
         return broken or search(cases, self.play, max_examples, seed)
 
     def play(self, params: dict[str, Any]) -> None:
-        self._params, self._broken = params, None
+        if known := self._failures.get(repr(params)):  # that attempt may have spoilt the world for another
+            raise known
+        self._params = params
+        self._broken = None
+        self._story = []
         self._calls += 1
         backend = "trio" if self._calls % 2 == 0 else "asyncio"
         run = partial(self.runtime.run, "Hello", agent_id=CHECKED, session_id=f"check-{uuid4().hex}", deps=self.deps)
@@ -116,24 +154,40 @@ class ToolTrial:
         if self._broken:
             self._calls -= 1  # shrink on the same backend
             self._broken.story = [f"{spelled(ToolCall(self.tool.name, params))}{' on trio' * (backend == 'trio')}"]
+            self._broken.story += self._story
+            self._failures[repr(params)] = self._broken
             raise self._broken
 
     async def react(self, context: Context) -> Any:
         return Final("") if context.tool_results else ToolCall(self.tool.name, self._params)
 
-    async def _invoke(self, arguments: dict[str, Any], context: Context) -> None:
+    async def _invoke(self, arguments: dict[str, Any], context: Context) -> Any:
+        if self._is_judging:  # the tool or its undo calls it
+            return await self.tool.invoke(arguments, context)
+        self._is_judging = True
         try:
-            await self._judge(arguments, context)
+            if self._world is None:
+                await self._judge(arguments, context)
+            else:
+                trial = FollowUpTrial(self.tool, self._params, context, self._world, self._judge, self.timeout_ms)
+                self._story = trial.story
+                await trial.play()
+                self.has_changed_world |= trial.has_changed_world
         except Broken as broken:
             self._broken = broken
+        except Exception as error:  # the engine would pass it off as a call that failed
+            self._broken = Broken(ERRORS, f"The check raised {describe(error):.300}{place_of(error)}", error)
+        finally:
+            self._is_judging = False
 
-    async def _judge(self, arguments: dict[str, Any], context: Context) -> None:
+    async def _judge(self, arguments: dict[str, Any], context: Context) -> Any:
+        """The call's result, or `REFUSED`."""
         with anyio.move_on_after(self.timeout_ms / 1000) as timer:
             try:
                 result = await self.tool.invoke(arguments, context)
             except (Exception, SystemExit) as error:
                 if isinstance(error, (ToolError, self.raises)):
-                    return
+                    return REFUSED
                 advice = "Raise ToolError with what the model should do, or narrow the parameter's type."
                 raise Broken(ERRORS, f"It raised {describe(error):.300}{place_of(error)}\n{advice}", error) from None
         if timer.cancel_called:
@@ -148,6 +202,7 @@ class ToolTrial:
             raise Broken(RESULT, f"It returned {brief(result)}, which its return annotation does not allow.")
         for invariant in self.invariants:
             hold(invariant, arguments, result)
+        return result
 
 
 def _edges(schema: Schema) -> Iterator[dict[str, Any]]:

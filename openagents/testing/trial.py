@@ -19,7 +19,7 @@ from openagents.journal.records import Effect
 from openagents.testing import laws
 from openagents.testing.clock import Clock
 from openagents.testing.plugins import Toolset
-from openagents.testing.scenario import CheckedRun, Scenario
+from openagents.testing.scenario import CheckedRun, Outcome, Scenario
 from openagents.testing.search import Broken, brief
 from openagents.testing.world import PERSISTENT, SLOW_S, Cast, World, latency
 
@@ -122,20 +122,28 @@ class Trial:
         return reply
 
     async def invoke(self, tool: Tool, params: dict[str, Any], context: Context) -> Any:
-        outcome, index = self.world.outcome(effect_key.get())
         self.tools_called.append(tool.name)
         call = spelled(ToolCall(tool.name, params))
+        outcome = await self._attempt(call)
+        result = self.world.result(tool.name, params, outcome)
+        for key in self.world.cast.scratch_keys[tool.name]:
+            context.scratch[key] = result
+        self.tell("tool", f"{call} returns {brief(result)}")
+        return result
+
+    async def undo(self, call: str) -> None:
+        await self._attempt(f"the undo of {call}")
+        self.tell("tool", f"{call} is undone")
+
+    async def _attempt(self, call: str) -> Outcome:
+        outcome, index = self.world.outcome(effect_key.get())
         if outcome == "timeout":
             self.tell("tool", f"{call} times out")
         await self.effect(2 * SLOW_S if outcome == "timeout" else latency(index), call)
         if outcome == "fail":
             self.tell("tool", f"{call} fails")
             raise ToolError("The tool failed.")
-        result = self.world.result(tool.name, params, outcome)
-        for key in self.world.cast.scratch_keys[tool.name]:
-            context.scratch[key] = result
-        self.tell("tool", f"{call} returns {brief(result)}")
-        return result
+        return outcome
 
     def decide(self, call: ToolCall) -> bool:
         approved = self.world.outcomes[self.call_keys[call.id]][0] != "deny"
@@ -150,6 +158,14 @@ def spelled(call: ToolCall) -> str:
     return f"{call.tool}({arguments if call.malformed is None else call.malformed})"
 
 
+def _fake_undo(tool: Tool) -> Callable[..., Any]:
+    async def undo() -> None:
+        await current.get().undo(f"a call of {tool.name}")
+
+    undo.__name__ = f"undo {tool.name}"
+    return undo
+
+
 class StandIns(Toolset):
     """The agent's provider, toolset and hook. Each call goes to the trial that it belongs to."""
 
@@ -159,7 +175,9 @@ class StandIns(Toolset):
     def _stand_in(self, tool: Tool) -> Tool:
         invoke = partial(self._invoke, tool)
         approval = partial(self._gate, tool)
-        return replace(tool, invoke=invoke, approval=approval, timeout_ms=SLOW_S * 1000, retries=0)
+        # Any reconcile may fail to tell, so the pattern must cope with an unknown outcome all the same.
+        follow_ups: dict[str, Any] = {"reconcile": None, "undo": tool.undo and _fake_undo(tool)}
+        return replace(tool, invoke=invoke, approval=approval, timeout_ms=SLOW_S * 1000, retries=0, **follow_ups)
 
     async def complete(self, request: Request) -> Reply:
         return await current.get().complete(request)

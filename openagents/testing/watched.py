@@ -6,7 +6,7 @@ from typing import Any
 
 import anyio
 
-from openagents import ConfigError, Context, Final, ProviderError, Reply, ToolCall, ToolError
+from openagents import ConfigError, Context, Final, ProviderError, Reply, StandingCalls, ToolCall, ToolError
 from openagents.actions import Action
 from openagents.context import as_messages
 from openagents.engine.answered import AnsweredAction
@@ -85,6 +85,11 @@ class Watched(Observed):
         self._trial.shape.append("call")
         with self._effect():
             return await super().call_tool(tool_id, params)
+
+    async def undo(self) -> StandingCalls:
+        self._trial.shape.append("undo")
+        with self._effect():
+            return await super().undo()
 
     async def once(self, name: str, function: Callable[[], Any | Awaitable[Any]]) -> Any:
         async def as_before() -> Any:
