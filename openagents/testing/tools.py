@@ -52,6 +52,13 @@ def check_tool(
     Its schema must be that of an object. Only `ToolError` may escape. A call must end within its `timeout_ms`, and its
     result must be JSON that fits the return annotation.
 
+    With `world`, each call is made several times, with a new key each:
+
+    - After a call and its undo, the world reads as before. Undoing the newer of two calls leaves the older.
+    - A reconcile raises `ToolError` before a call that changes the world, and returns that call's result after it.
+      So does an undo's own reconcile, with any result. Neither changes the world.
+    - An idempotent undo can be repeated.
+
     Args:
         tool: A name, function, class, instance or `{"type", "config"}` reference. A toolset has each tool checked.
         arguments: By parameter, a strategy or a fixed value to use in place of generated ones.

@@ -22,6 +22,7 @@ from openagents import ToolError
 from openagents.builtins.tools.fence import stop_if_cancelled
 
 MAX_WAIT_S = 120
+"""Seconds that a call waits for another that is changing the same file."""
 
 _locks: WeakValueDictionary[str, threading.Lock] = WeakValueDictionary()
 _finding_lock = threading.Lock()

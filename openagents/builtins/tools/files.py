@@ -132,7 +132,7 @@ class ChangingTool(FileTool):
         max_bytes: Annotated[int, Field(gt=0)] = 10_000_000,
         keep_old: bool | None = None,
     ) -> None:
-        """The rules for paths are those of `workspace`.
+        """The rules for paths and for undoing are those of `workspace`.
 
         Args:
             root: The folder in which the model may change files.

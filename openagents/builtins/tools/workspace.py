@@ -93,6 +93,10 @@ class Workspace:
         that an `import` statement in them names, an OpenAPI document, an MCP server's script, and the `protected_paths`
         of the `Host`. If a command makes a file that would be imported in place of one, it is renamed to end in
         `.refused`.
+
+        An undo restores bytes, modes, links and folders, but no owner or times. It keeps to these rules as they are
+        then, and refuses if the root has moved. A call that a crash cut off stays in doubt only if its file is neither
+        as it was nor as the call would leave it. Commands have no undo.
         """
         if not root.is_dir():
             raise ConfigError(f"root: {root} is not a folder. Create it, or correct the path.")
