@@ -249,7 +249,10 @@ class Limits(Section):
     """How a conversation is made to fit the model's window. If a summary fails, `clear` is used.
 
     It may also be a function, or "module:function", that takes `messages`, `room` in tokens and optionally `context`,
-    and returns the messages to keep.
+    and returns the messages to keep. It is not given the instructions. It may change messages and add its own, and a
+    system message joins the instructions. The run's input and prompt stay whatever it returns, a result keeps its call,
+    and a call keeps at least a stub of its result. More than fits the window is a `PluginError`. One that is given in a
+    run's `limits` is not stored, so give it again to `resume`.
     """
     max_repeats: Positive | None = None
     """Identical calls in a row that have the same result."""

@@ -13,6 +13,7 @@ from openagents.journal.records import FORMAT, Begin, Kept, Memo
 from openagents.journal.writer import Journal
 
 MAX_CHARS = 10_000_000
+"""Characters of a hook's memo, as JSON."""
 
 
 class Memos:

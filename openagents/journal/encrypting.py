@@ -10,7 +10,7 @@ from openagents.errors import StoreError
 from openagents.journal.reader import decoder
 from openagents.journal.records import CIPHERTEXT, ENCRYPTED_PREFIX, Doubt
 from openagents.journal.store import SessionStore, read_summaries
-from openagents.journal.summary import MALFORMED, Query
+from openagents.journal.summary import MALFORMED, READ_KINDS, Query
 from openagents.records import Record, SessionInfo
 
 # The fields that `Summary` reads. Those of the first group hold no part of a conversation.
@@ -59,7 +59,7 @@ class Encrypting(SessionStore):
 
     def append(self, session_id: str, owner: str, records: Sequence[Record], durable: bool) -> None:
         self._check_key()  # again, in case the store was empty then
-        stored = [record._replace(data=self._encrypted(record.data, self._outline(record.data))) for record in records]
+        stored = [record._replace(data=self._encrypted(record.data, self._outline(record))) for record in records]
         super().append(session_id, owner, stored, durable)  # type: ignore[safe-super]
 
     def read(self, session_id: str, **filters: Any) -> list[Record]:
@@ -123,11 +123,13 @@ class Encrypting(SessionStore):
     def _as_written(self, session_id: str, record: Record) -> Record:
         return record._replace(data=self._decrypted(session_id, record.data))
 
-    def _outline(self, text: str) -> dict[str, Any]:
+    def _outline(self, record: Record) -> dict[str, Any]:
         """Fields that fold into the same summary as the record does, apart from the calls' tools and arguments."""
         try:
             # Python refuses a very long integer, and no field that is kept has one.
-            data = json.loads(text, parse_int=lambda digits: int(digits[:100]))
+            data = json.loads(record.data, parse_int=lambda digits: int(digits[:100]))
+            if record.kind not in READ_KINDS:  # in which the same names may hold anything, as a memo's `turns` does
+                return {"at": data["at"]}
             outline = {name: value for name, value in data.items() if name in IN_THE_CLEAR}
             outline |= {name: value for name, value in STAND_INS.items() if data.get(name) is not None}
             if "key" in data:

@@ -71,6 +71,18 @@ async def test_a_hooks_memo_is_encrypted(new_store, tmp_path):
     assert b"swordfish" not in all_bytes(tmp_path) and b"password" not in all_bytes(tmp_path)
 
 
+async def test_the_turns_that_a_compaction_shortened_are_encrypted(new_store, tmp_path):
+    def read() -> str:
+        return "x" * 4000
+
+    llm = {"provider": scripted(*[call("read"), "ok"] * 2), "context_window": 2000}
+    async with Agent(llm=llm, tools=[read], session=new_store()) as agent:
+        await agent.run("swordfish", session_id="s")
+        result = await agent.run_detailed("again", session_id="s")
+    assert any("swordfish" in record.data for record in result.records if record.kind == "memo")
+    assert b"swordfish" not in all_bytes(tmp_path)
+
+
 async def test_the_index_is_kept_and_no_text_is_in_the_file(new_store, tmp_path):
     @tool(approval=True)
     def pay(to: str):

@@ -26,7 +26,10 @@ class WindowBuffer:
     """
 
     def __init__(self, window_size: PositiveInt = 20, max_tokens: PositiveInt | None = None) -> None:
-        """The budget covers only the history. After a turn that is larger than it, no turn is shown."""
+        """The budget covers only the history. After a turn that is larger than it, no turn is shown.
+
+        Tokens are counted as by `toolkit.estimate_tokens`, and a third more to be safe.
+        """
         self.window_size = window_size
         self.max_tokens = max_tokens
 

@@ -12,7 +12,7 @@ from openagents.journal import as_text
 
 INSTRUCTIONS = "You keep the summary of a conversation."
 MAX_RESULT_CHARS = 2000
-"""Characters of a tool's result that `summary` reads."""
+"""Characters of a tool's result that `summary` reads. The model is told what is cut from the middle."""
 
 
 @memory(name="summary")

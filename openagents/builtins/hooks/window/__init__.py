@@ -17,6 +17,7 @@ class Window:
 
     def __init__(self) -> None:
         """A sub-agent's conversation, and an ask with its own list of messages, are compacted apart from the session's.
+        Such a list is always cleared, as is a request whose earlier messages an `around_model` hook has changed.
         A call is never parted from its result. An attachment in the run's own input is never dropped: that run fails.
 
         A limit that a server states is believed at its second refusal, unless the session has had a larger request
