@@ -93,6 +93,20 @@ async def test_an_atomic_run_with_no_session_is_undone_when_it_is_cancelled(runt
     assert desk.steps(ledger) == ["book a", "book slow", "look up slow", "cancel slow", "cancel a"]
 
 
+@pytest.mark.parametrize("anyio_backend", ["asyncio"])
+async def test_a_worker_finishes_the_undos_of_a_caller_who_left(runtime, session, ledger):
+    with pytest.raises(PluginError):
+        await runtime.run(f"{ledger}|a held fail", session_id=session, **ATOMIC)
+    async with anyio.create_task_group() as tasks:
+        tasks.start_soon(lambda: runtime.run(f"{ledger}|", session_id=session, finish_undos=True))
+        await eventually(lambda: "holding" in desk.steps(ledger))
+        tasks.cancel_scope.cancel()
+    await anyio.sleep(1.5)  # the cancellation comes with a heartbeat
+    ledger.with_name("go").touch()
+    await eventually(lambda: "cancel a" in desk.steps(ledger))
+    assert desk.steps(ledger)[2:] == ["holding", "cancel held", "cancel a"]
+
+
 async def test_a_session_that_only_looks_temporary_stays_resumable(runtime, session, ledger):
     with pytest.raises(PluginError):
         await runtime.run(f"{ledger}|a fail", session_id=f"temporary-{session}", **ATOMIC)

@@ -39,8 +39,12 @@ def was_booked(item: str, ledger: str) -> str:
     return f"booked {item}"
 
 
-def cancel(item: str, ledger: str) -> None:
+async def cancel(item: str, ledger: str) -> None:
     print("an undo that prints")
+    if item == "held":
+        _write(ledger, "holding")
+        while not Path(ledger).with_name("go").exists():
+            await anyio.sleep(0.02)
     if item == "final":
         raise ToolError("Too late.\n\x1b[2J[bold]")
     _write(ledger, f"cancel {item}")

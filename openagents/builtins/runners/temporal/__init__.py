@@ -113,6 +113,8 @@ class TemporalRunner:
 
         if "error" in outcome:
             error = error_from_json(outcome["error"])
+            if note := outcome.get("note"):
+                error.add_note(note)
             relay.fail(error)
             if is_temporary:
                 await self._forget(session_id, outcome)

@@ -119,13 +119,13 @@ class Activities:
 
     async def _failure(self, request: bytes, error: OpenAgentsError) -> dict[str, Any]:
         """A run with no session cannot be resumed, so to fail is to be closed."""
+        outcome: dict[str, Any] = {"error": error_to_json(error)}
         try:
-            session_id = wire.temporary_session_of(request)
-            if session_id and (undoing := await self._undo_temporary(session_id)):
-                error.add_note(undoing)
+            if session_id := wire.temporary_session_of(request):
+                outcome["note"] = await self._undo_temporary(session_id)
         except Exception:  # `forget` tries again
             log.exception("An atomic run that failed was not undone")
-        return {"error": error_to_json(error)}
+        return outcome
 
     async def _undo_temporary(self, session_id: str) -> str:
         """Close its run, if that is atomic and unfinished. Returns what was undone and what stands, in words."""
