@@ -86,7 +86,7 @@ Attributes:
         it repeats a call in doubt.
     approval.decided: `call_id`, `tool`, `approved`, `reason`. Also `by` and edited `params`, if they were given.
     doubt.settled: `call_id`, `tool`, `params`, `outcome`, `by`. It belongs to no run, so only subscribers get it.
-    undo.started: Nothing.
+    undo.started: `by`, if it is known who asked.
     undo.completed: The calls that were `undone`, the `calls` that stand, their `reasons`, and `duration_ms`.
     shutdown.started: Nothing.
     shutdown.completed: Nothing.

@@ -218,6 +218,7 @@ class Runtime:
             run_id: Makes a retry safe. Other input under the same id is a `SessionError`, and a run that was closed
                 raises `RunClosed`. With no `session_id`, it names a session of its own.
             replacing: The id of an earlier run. It and the later turns are dropped, unless this message is refused.
+            finish_undos: If the caller is cancelled while calls are being undone, finish that first, as `serve` does.
             deps: Your objects, for `context.deps`. They are not stored, so a resume needs them again.
             attachments: Images and PDFs that go with the input. Chat Completions takes a PDF only as bytes.
             history: Earlier messages that the caller keeps. They are shown after the memory's.

@@ -3,7 +3,7 @@
 OF_ALL = """
     `python -m openagents` is the same command. On SIGTERM or Ctrl-C, a run under way has 30 seconds to finish, and a
     second signal cancels it. The exit status is 0 when done, 1 for an error, 2 for wrong arguments, 3 for a pause,
-    4 if `--undo` left a call standing, 130 or 143 after a signal, and 141 if the output's reader left.
+    4 if an undo left a call standing, 130 or 143 after a signal, and 141 if the output's reader left.
 """
 BY_COMMAND = {
     "run": """
@@ -12,6 +12,7 @@ BY_COMMAND = {
     """,
     "chat": """
         `/undo` takes back the last turn and undoes its calls, `/retry` sends it again, and `/exit` or Ctrl-D leaves.
+        If that turn's calls can be undone, `/retry` first asks whether to, and sends nothing if an undo fails.
         `y` approves a call. `n` or an empty line denies it, and any other text denies it with that reason.
     """,
     "resume": """

@@ -265,7 +265,7 @@ async def ag_ui(runtime: Runtime, request: Request, body: AgUiInput) -> Response
     - To give the result of a client's tool, send a `tool` message for each of `pendingToolCallIds`.
     - To regenerate, end with the same message and a new `runId`. An edit or a regenerate drops the later turns.
     - Text, reasoning and calls come as `TEXT_MESSAGE_*`, `REASONING_*` and `TOOL_CALL_*`, where a failure has
-      `metadata.isError`. `CUSTOM` events are named `progress`, `handoff` and `steered`.
+      `metadata.isError`. `CUSTOM` events are named `progress`, `handoff`, `steered` and `undo`.
     - A reply that is asked for again is taken back by `MESSAGES_SNAPSHOT`. A stop is the outcome `cancelled`, and a
       failure is `RUN_ERROR`.
     """

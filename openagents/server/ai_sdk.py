@@ -217,8 +217,8 @@ async def ai_sdk(runtime: Runtime, request: Request, body: AiSdkInput) -> Respon
     - To approve with edits, add `options: {body: {decisions: {[toolCallId]: {approved: true, params}}}}`.
     - A question is the part `tool-ask_user`. Answer it, and a client's tool in `onToolCall`, with `addToolOutput`.
     - Give `regenerate` a `messageId` or an `Idempotency-Key`, or a request that is sent twice may count as two presses.
-    - The stream has `text`, `reasoning` and `tool-NAME` parts, `data-progress`, `data-handoff` and `data-steered`. The
-      message's `metadata.pending` has each waiting call's `toolCallId`, `approver` and `reason`.
+    - The stream has `text`, `reasoning` and `tool-NAME` parts, `data-progress`, `data-handoff`, `data-steered` and
+      `data-undo`. The message's `metadata.pending` has each waiting call's `toolCallId`, `approver` and `reason`.
     - A reply that is asked for again is taken back by `reset-step`. A stop is `abort`, and a failure is `error`.
     - To show a stored chat, read its session, and give each user's message its turn's `run_id` as its id.
     """

@@ -1,7 +1,10 @@
+import os
 import shutil
 
+import anyio
 import pytest
 
+from openagents import Runtime
 from tests.fleet.servers import temporal_server
 
 
@@ -17,3 +20,16 @@ def temporal():
         pytest.skip("the temporal command is not installed")
     with temporal_server() as address:
         yield address
+
+
+@pytest.fixture
+async def runtime(pool):
+    """A caller of the module's pool of workers."""
+    with anyio.fail_after(90):
+        async with Runtime.from_config(pool.path) as runtime:
+            yield runtime
+
+
+@pytest.fixture
+def session():
+    return os.urandom(6).hex()

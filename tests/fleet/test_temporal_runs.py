@@ -1,7 +1,6 @@
 """Started runs, on the workers of a real Temporal server."""
 
 import json
-import os
 
 import anyio
 import pytest
@@ -21,18 +20,6 @@ def pool(postgres, temporal, tmp_path_factory):
     with Workers(settings, tmp_path_factory.mktemp("pool")) as workers:
         workers.start()
         yield workers
-
-
-@pytest.fixture
-async def runtime(pool):
-    with anyio.fail_after(60):
-        async with Runtime.from_config(pool.path) as runtime:
-            yield runtime
-
-
-@pytest.fixture
-def session():
-    return os.urandom(6).hex()
 
 
 async def heard(run, after=None):

@@ -5,7 +5,7 @@ import os
 import anyio
 import pytest
 
-from openagents import PluginError, Runtime
+from openagents import PluginError
 from tests.fleet.plugins import eventually, temporal_config
 from tests.fleet.servers import Workers
 from tests.undo import desk
@@ -22,18 +22,6 @@ def pool(postgres, temporal, tmp_path_factory):
     with Workers(settings, tmp_path_factory.mktemp("pool")) as workers:
         workers.start()
         yield workers
-
-
-@pytest.fixture
-async def runtime(pool):
-    with anyio.fail_after(90):
-        async with Runtime.from_config(pool.path) as runtime:
-            yield runtime
-
-
-@pytest.fixture
-def session():
-    return os.urandom(6).hex()
 
 
 @pytest.fixture

@@ -37,6 +37,8 @@ class OpenTelemetry:
         that you make inside a tool or provider are their children. A resumed run has a new span, with
         `openagents.resumed`.
 
+        Each reconciliation is a span `reconcile TOOL`. Undos are under a span `undo`, which fails if a call stands.
+
         The vendor is in `gen_ai.provider.name`, tokens in `gen_ai.usage.*`, a known cost in `gen_ai.usage.cost`, and
         the session's metadata in `openagents.metadata.KEY`.
         """
