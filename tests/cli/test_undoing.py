@@ -31,6 +31,7 @@ def items(calls):
     return [call["params"].get("item", call["tool"]) for call in calls]
 
 
+@pytest.mark.real
 @each_command
 def test_a_dry_run_foretells_the_undo(project, command):
     audit = {"type": "audit_log", "config": {"path": "audit.jsonl"}}
@@ -49,6 +50,7 @@ def test_a_dry_run_foretells_the_undo(project, command):
     assert [*logged["undo.completed"]["reasons"].values()] == ["Its tool has no undo."]
 
 
+@pytest.mark.real
 @each_command
 def test_an_atomic_run_is_undone_unasked(project, command):
     run = project(runtime={"atomic": True})
@@ -59,6 +61,7 @@ def test_an_atomic_run_is_undone_unasked(project, command):
     assert 'Undone:\n  book(item="a"' in real.out and "prints" not in real.out
 
 
+@pytest.mark.real
 def test_a_rewind_that_drops_nothing_tells_of_the_atomic_run_that_it_closes(project):
     run = project(runtime={"atomic": True})
     run("run", "ledger|a mail wait")
@@ -67,6 +70,7 @@ def test_a_rewind_that_drops_nothing_tells_of_the_atomic_run_that_it_closes(proj
         assert (items(told["undone"]), items(told["standing"])) == (["a"], ["mail"])
 
 
+@pytest.mark.real
 def test_a_new_message_and_a_failure_say_what_they_undid(project, cli):
     run = project(runtime={"atomic": True})
     run("run", "ledger|a wait")
@@ -85,6 +89,7 @@ def test_a_failed_undo_gives_its_reason_as_text(project):
     assert "    Its undo failed: Too late.\\n\\u001b[2J[bold]\n" in rewound.out
 
 
+@pytest.mark.real
 def test_an_undo_that_comes_too_late_is_no_success(project):
     run = project()
     run("run", "ledger|a")
@@ -114,6 +119,7 @@ def test_chat_undoes_the_last_turn(project):
     assert 'Undone:\n  book(item="b"' in chat.err and "    Its tool has no undo." in chat.err
 
 
+@pytest.mark.real
 @pytest.mark.parametrize(("answer", "after"), [("y", ["cancel a", "book a"]), ("n", ["book a"]), ("", []), ("hm", [])])
 def test_a_retry_asks_before_it_undoes_or_repeats(project, answer, after):
     run = project()
@@ -126,12 +132,15 @@ def test_a_retry_stops_at_an_undo_that_failed(project):
     assert (chat.status, done(), "not sent again" in chat.err) == (4, ["book final"], True)
 
 
-def test_check_shows_what_can_be_undone(project, cli):
+def test_check_and_list_show_what_can_be_undone(project, cli):
     project(runtime={"atomic": True})
     lines = [line.split()[:2] for line in cli("check", "agent.json").out.splitlines()]
     assert ["undo", "book"] in lines and ["reconcile", "book"] in lines and ["atomic", "a"] in lines
+    flags = {entry["name"]: entry["flags"] for entry in cli("list", "--kind", "tool", "--json").json}
+    assert {"undo", "reconcile"} <= {*flags["write_file"]} and "undo" not in flags["calc"]
 
 
+@pytest.mark.real
 def test_export_has_no_undo_among_the_calls(project):
     run = project()
     run("run", "ledger|a wait")

@@ -47,6 +47,7 @@ def items(calls):
     return [call["params"]["item"] for call in calls]
 
 
+@pytest.mark.real
 @each_route
 async def test_only_an_operator_undoes_after_a_dry_run(route):
     shop = Shop({"before cancel 2": ToolError("Too late.")})
