@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal, TypedDict
 
-from openagents.errors import Outcome
+from openagents.errors import Outcome, public_text, sole
 from openagents.messages import Message, ToolCall, Usage
 
 EventName = Literal[
@@ -135,6 +135,12 @@ class EventData(TypedDict, total=False):
     duration_ms: float
     error: str
     error_type: str
+
+
+def error_data(error: BaseException) -> EventData:
+    error = sole(error)
+    text = public_text(error) if isinstance(error, Exception) else "cancelled"
+    return {"error": text, "error_type": type(error).__name__}
 
 
 @dataclass(slots=True)

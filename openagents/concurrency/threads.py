@@ -124,18 +124,19 @@ def loop_caller() -> Callable[[Callable[[], object]], bool]:
     return partial(_schedule, getattr(token, "call_soon_threadsafe", None) or token.run_sync_soon)
 
 
-def on_this_loop(function: Callable[..., None]) -> Callable[..., None]:
-    """The function for any thread to call: at once on the current loop's thread, and soon from another."""
-    call_soon = loop_caller()
-    thread = threading.get_ident()
+class HomeLoop:
+    """The loop on which it is made, for any thread to call into."""
 
-    def relay(*args: Any, **kwargs: Any) -> None:
-        if threading.get_ident() == thread:
+    def __init__(self) -> None:
+        self._call_soon = loop_caller()
+        self._thread = threading.get_ident()
+
+    def call(self, function: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+        """At once on the loop's own thread, and soon from another."""
+        if threading.get_ident() == self._thread:
             function(*args, **kwargs)
         else:
-            call_soon(partial(function, *args, **kwargs))
-
-    return relay
+            self._call_soon(partial(function, *args, **kwargs))
 
 
 def _schedule(call_soon: Callable[..., object], function: Callable[[], object]) -> bool:

@@ -13,10 +13,9 @@ from openagents.config.models import LLMConfig
 from openagents.context import as_messages
 from openagents.engine import estimates, history, hooks
 from openagents.engine.models import names_of
-from openagents.engine.run import failure
 from openagents.engine.scope import Scope
 from openagents.errors import PluginError, ProviderError, public_text
-from openagents.events import EventData
+from openagents.events import EventData, error_data
 from openagents.journal.records import Oversized
 from openagents.messages import Message, Reply, Request, ToolSpec
 from openagents.send import NamedTurn, RequestParts
@@ -128,7 +127,7 @@ class HookSend:
     async def announce_retry(self, error: ProviderError, attempt: int, delay_s: float) -> None:
         await self.sender.exchange.discard()
         timing: EventData = {"attempt": attempt, "delay_ms": delay_s * 1000}
-        self.sender.exchange.emit("model.retry", names_of(self.models[0]) | failure(error) | timing)
+        self.sender.exchange.emit("model.retry", names_of(self.models[0]) | error_data(error) | timing)
 
     async def announce_fallback(self, llm: Any, error: ProviderError) -> None:
         await self.sender.exchange.discard()

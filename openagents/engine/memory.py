@@ -11,9 +11,10 @@ from openagents.context import History, as_messages
 from openagents.engine.conversation import history_in, input_note, whole_turns
 from openagents.engine.history import is_as_read, read_history, unread_turns
 from openagents.engine.replay import since
-from openagents.engine.run import AgentRun, failure
+from openagents.engine.run import AgentRun
 from openagents.engine.scope import Scope
 from openagents.errors import ConfigError, LimitExceeded, OpenAgentsError, PluginError, StoreError
+from openagents.events import error_data
 from openagents.journal.records import LABELS, Inject
 from openagents.journal.values import through_json
 from openagents.messages import Message, Turn
@@ -93,7 +94,7 @@ async def _each(run: AgentRun, method: str, key: str, **fields: Any) -> None:
         except OpenAgentsError as error:
             if isinstance(error, PluginError | LimitExceeded):  # it stopped at a point that it did not choose
                 context.memory_view = before
-            ending = failure(error) | {"memory": memory.name, "duration_ms": since(started)}
+            ending = error_data(error) | {"memory": memory.name, "duration_ms": since(started)}
             run.events.emit("memory.failed", ending, run.key)
             if on_error == "fail" or run.replay.halted or isinstance(error, StoreError):
                 raise

@@ -13,11 +13,11 @@ from openagents.config.models import Prices
 from openagents.config.prices import listing
 from openagents.engine.estimates import estimate, sampled
 from openagents.engine.replay import since
-from openagents.engine.run import AgentRun, failure
+from openagents.engine.run import AgentRun
 from openagents.engine.shaping import models_for, release, unpriced
 from openagents.engine.speech import Speech
 from openagents.errors import OpenAgentsError, ProviderError, describe, public_text, sole
-from openagents.events import Event, EventData, EventName
+from openagents.events import Event, EventData, EventName, error_data
 from openagents.journal.records import Ask, Spent
 from openagents.messages import Reply, Request, Usage
 
@@ -87,7 +87,7 @@ class ModelExchange:
     def fail(self, error: BaseException) -> None:
         if self._started:
             duration_ms = since(self._started[1])
-            self.emit("model.failed", names_of(self._latest) | failure(error) | {"duration_ms": duration_ms})
+            self.emit("model.failed", names_of(self._latest) | error_data(error) | {"duration_ms": duration_ms})
             self._started = None
 
     async def send(self, outgoing: Outgoing, model: Model, *, stream: bool) -> Reply:

@@ -12,6 +12,7 @@ import anyio
 import sniffio
 from anyio.lowlevel import checkpoint
 
+from openagents.concurrency.threads import HomeLoop
 from openagents.config.build import BuiltAgent
 from openagents.engine.divergence import divergence
 from openagents.engine.state import State
@@ -102,6 +103,11 @@ class Replay:
     @cached_property
     def one_undoing(self) -> anyio.Lock:
         return anyio.Lock()
+
+    @cached_property
+    def loop(self) -> HomeLoop:
+        """Events are emitted on it, while a tool or a provider may be on a thread."""
+        return HomeLoop()
 
     @property
     def pending_calls(self) -> list[ToolCall]:

@@ -17,8 +17,7 @@ from openagents.engine.hooks import ActiveHooks
 from openagents.engine.memos import Memos
 from openagents.engine.replay import Replay
 from openagents.engine.scope import Scope
-from openagents.errors import ConfigError, LimitExceeded, public_text, sole
-from openagents.events import EventData
+from openagents.errors import ConfigError, LimitExceeded
 from openagents.journal.records import Ask, Begin, Effect, Steer
 from openagents.journal.values import digest, through_json
 from openagents.messages import Message, ToolCall, Usage, well_formed
@@ -252,9 +251,3 @@ class AgentRun:
         if not self.key:  # or a tool or sub-agent would report it as one failed call
             self.replay.halt(self.exceeded(limit))
         raise self.exceeded(limit)
-
-
-def failure(error: BaseException) -> EventData:
-    error = sole(error)
-    text = public_text(error) if isinstance(error, Exception) else "cancelled"
-    return {"error": text, "error_type": type(error).__name__}

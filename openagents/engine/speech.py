@@ -3,7 +3,6 @@
 from collections.abc import Callable, Sequence
 from functools import partial
 
-from openagents.concurrency.threads import on_this_loop
 from openagents.engine.run import AgentRun
 from openagents.engine.written_calls import may_become_call
 from openagents.errors import PluginError, ProviderError
@@ -59,7 +58,7 @@ class Speech:
         self._whole = None
         self._offered = [tool.name for tool in tools]
         self._held = "" if tools else None
-        return on_this_loop(partial(self._on_delta, self._speaker))  # a sync provider is on a thread
+        return partial(self._run.replay.loop.call, self._on_delta, self._speaker)
 
     def close(self, outcome: Reply | BaseException) -> None:
         self._speaker = None

@@ -16,7 +16,7 @@ import anyio
 from pydantic import ValidationError
 
 from openagents.concurrency.figures import OwnFigures
-from openagents.concurrency.threads import on_this_loop, work_name
+from openagents.concurrency.threads import work_name
 from openagents.config.follow_ups import takes
 from openagents.context import Context
 from openagents.engine.approval import approved_arguments, imply_approval, put_up, refuse_edit, store_decisions, strand
@@ -121,14 +121,12 @@ class Call:
         self.run.events.emit(name, data, self.effect.key)
 
     def _progress_reporter(self) -> Callable[[Any], None]:
-        """Events are emitted on the run's loop, and a tool may be on a thread."""
+        loop = self.scope.replay.loop
+        return lambda data: loop.call(self._emit_progress, through_json(data))
 
-        @on_this_loop
-        def emit(progress: Any) -> None:
-            if not self.effect.outcome:
-                self._emit("tool.progress", {"progress": progress})
-
-        return lambda data: emit(through_json(data))
+    def _emit_progress(self, progress: Any) -> None:
+        if not self.effect.outcome:
+            self._emit("tool.progress", {"progress": progress})
 
     async def _is_held_up(self) -> bool:
         """Wait for the calls that come first. True if one of them did not end."""

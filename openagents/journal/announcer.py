@@ -218,12 +218,10 @@ class Announcer:
 
     def _is_unheard(self, recorded: Event) -> bool:
         """Whether a reply was held back until its record. The rest of the answer is never: `answer` has said it."""
-        pieces = self._heard.pop(recorded.span_id, ())
-        text = recorded.data["text"]
-        if not text or recorded.parent_span_id is None:
+        if recorded.parent_span_id is None:
             return False
-        heard = "".join(pieces)
-        return heard != text and not heard.strip()
+        heard = "".join(self._heard.pop(recorded.span_id, ()))
+        return heard != recorded.data["text"] and not heard.strip()
 
     def _publish(self, event: Event) -> None:
         event.sequence = self._bus.next_sequence()

@@ -201,7 +201,8 @@ class Follower:
             self._give_text(event, text, sequence)
             return
         is_new_attempt = event.name == "run.started" and event.parent_span_id is None
-        if is_new_attempt and cursor.chars:
+        is_other_reply = event.name == "model.completed" and bool(event.data["tool_calls"])
+        if cursor.chars and (is_new_attempt or is_other_reply):
             self._restart(event)
         cursor.move_to(place)
         self._give(event, sequence)

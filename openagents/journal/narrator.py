@@ -52,8 +52,7 @@ def output_as_json(end: End) -> Any:
 class Narrator:
     """Reads entries once and in order, and never looks ahead, so an event has the same place for every reader.
 
-    A `model.delta` from here has the whole of a reply, even an empty one. Whoever passes it on leaves out what their
-    listener has heard already.
+    A `model.delta` from here has the whole of a reply. Whoever passes it on leaves out what has been heard already.
 
     Attributes:
         output_of: Gives the `output` of `run.completed`.
@@ -201,7 +200,7 @@ class Narrator:
             self.said_in_this_attempt = True
             if text:
                 self._spoken.add(key)
-            self._tell("model.delta", {"text": text}, key)
+                self._tell("model.delta", {"text": text}, key)
         self._tell_own(ask, key)
 
     def _read_pending(self, pending: Pending, key: str) -> None:
