@@ -47,8 +47,10 @@ EventName = Literal[
 ]
 """Treat `data` as read-only. A resumed run emits nothing for the effects that had finished.
 
-A follower of a started run is sure to get `model.delta`, `model.completed`, `run.*`, `approval.*`, `tool.started`,
-`tool.completed` and `tool.failed`. The others are live only, in the runtime that executes the run.
+`stream`, `Run.events` and subscribers get the same events in the same order. The journal has `model.delta`,
+`model.completed`, `run.*`, `approval.*`, `undo.*`, `tool.started`, `tool.completed`, `tool.failed` and
+`tool.reconciled`, so a follower gets those in any process. The others are live only: the runtime that executes a
+started run keeps the latest 1,000 events for a follower who is late.
 
 Attributes:
     run.started: `input`, `resumed`.
@@ -62,7 +64,7 @@ Attributes:
     step.completed: `step`, `duration_ms`.
     model.started: `provider`, `model`, `vendor`, `messages`. `vendor` says whose API was reached, if that is known.
     model.delta: `text` that the agent says to the user, and none of side questions or sub-agents. A typed answer comes
-        as one delta. Subscribing to it makes requests stream.
+        as one delta. A reply's text comes before its `model.completed`. Subscribing to it makes requests stream.
     model.reasoning_delta: `text`.
     model.tool_call_delta: `text`, a piece of a call's arguments.
     model.restarted: Nothing. The reply is asked for again, so discard its text so far.
@@ -77,7 +79,8 @@ Attributes:
     tool.retry: `call_id`, `tool`, `attempt`, `delay_ms`, `error`.
     tool.completed: `call_id`, `tool`, `result`, `duration_ms`.
     tool.failed: `call_id`, `tool`, `error`, `error_type`, `outcome`, `duration_ms`. An invalid or denied call fails
-        without starting. One that was cut off with its run is `interrupted`.
+        without starting. One that was cancelled, or cut off with its run, is `interrupted`, and a resume may yet
+        give it a result.
     tool.reconciled: `call_id`, `tool`, `params`, `outcome`, `duration_ms`, and any `error`.
     memory.injected: `memory`, `duration_ms`.
     memory.written: `memory`, `duration_ms`.
@@ -85,7 +88,8 @@ Attributes:
     approval.requested: `call_id`, `tool`, `params`, `approver`. Also `external` if it needs a result, and `reason` if
         it repeats a call in doubt.
     approval.decided: `call_id`, `tool`, `approved`, `reason`. Also `by` and edited `params`, if they were given.
-    doubt.settled: `call_id`, `tool`, `params`, `outcome`, `by`. It belongs to no run, so only subscribers get it.
+    doubt.settled: `call_id`, `tool`, `params`, `outcome`, `by`. Unless a `reconcile` settled it, it belongs to no
+        run, so only subscribers get it.
     undo.started: `by`, if it is known who asked.
     undo.completed: The calls that were `undone`, the `calls` that stand, their `reasons`, and `duration_ms`.
     shutdown.started: Nothing.

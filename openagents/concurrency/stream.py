@@ -35,7 +35,8 @@ class EventStream:
 
     def _put(self, event: Event) -> None:
         self._events.append(event)
-        self._wake()
+        if self._more:
+            self._wake()
 
     def _wake(self) -> None:
         if self._more:

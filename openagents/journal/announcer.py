@@ -158,7 +158,7 @@ class Announcer:
         return self._bus.around(event) if event and self._bus.surrounders else NOTHING_AROUND
 
     def around_call(self, call_id: str) -> AbstractContextManager[None]:
-        return self.around(self._call_starts.pop(call_id, None))
+        return self.around(self._call_starts.pop(call_id, None)) if self._call_starts else NOTHING_AROUND
 
     # For what is done to a session from outside.
 

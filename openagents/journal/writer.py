@@ -11,6 +11,7 @@ from contextlib import contextmanager
 from dataclasses import fields
 from functools import cache
 from itertools import groupby
+from operator import attrgetter
 from typing import Any, Literal, Self
 
 import anyio
@@ -66,11 +67,13 @@ def encode(entry: Entry) -> str:
         return json.dumps({name: getattr(entry, name) for name in given}, separators=(",", ":"), default=plain)
 
 
+DURABLE_KINDS = frozenset(name for name, kind in KINDS.items() if kind.durable)
+_kind_of = attrgetter("kind")
 _loop_callers = RunVar[Callable[[Callable[[], object]], bool]]("loop_caller")
 
 
 def _is_durable(batch: Sequence[Record]) -> bool:
-    return any(KINDS[record.kind].durable for record in batch)
+    return not DURABLE_KINDS.isdisjoint(map(_kind_of, batch))
 
 
 def _submitter(store: SessionStore) -> Callable[..., Future[Any]] | None:
