@@ -68,6 +68,7 @@ def new_store():
     return registry.get("session_store", "in_memory").target()
 
 
+@pytest.mark.real
 @pytest.mark.parametrize("names", [NAMES, ["workspace"]])
 async def test_everything_comes_back_exactly(root, names):
     put(root, {"a": ODD, "sub/b": "中文".encode("utf-16"), "empty": "", "ends": "abcabc"})
@@ -105,6 +106,7 @@ async def test_a_new_mode_and_a_new_neighbour_are_kept(root):
     assert tree(root)["a"] == (0o100700, b"old") and {*tree(root)} == {"a", "x", "x/theirs"}
 
 
+@pytest.mark.real
 @pytest.mark.parametrize("target", ["../outside", "inside"])
 @pytest.mark.parametrize("call", [write("sub/a"), delete("sub/a"), write("sub/new")])
 async def test_an_undo_follows_no_link_that_came_later(root, call, target):
@@ -119,6 +121,7 @@ async def test_an_undo_follows_no_link_that_came_later(root, call, target):
     assert tree(root.parent) == before and str(root) not in reason
 
 
+@pytest.mark.real
 @pytest.mark.parametrize("bound", ["private_paths", "protected_paths", "deny", "root"])
 async def test_an_undo_keeps_to_the_bounds_of_its_own_time(root, bound):
     @tool
@@ -138,6 +141,7 @@ async def test_an_undo_keeps_to_the_bounds_of_its_own_time(root, bound):
     assert tree(root) == before
 
 
+@pytest.mark.real
 async def test_the_journal_grows_with_the_change_and_not_with_the_file(root):
     old = b"first\n" + os.urandom(100_000).hex().encode() + b"\nfirst\n"
     put(root, {"a": old})
@@ -157,6 +161,7 @@ async def test_what_is_too_large_or_no_file_is_changed_and_stands(root):
     assert await reasons(agent) == foreseen and {*tree(root)} == {"a", "c"}
 
 
+@pytest.mark.real
 @pytest.mark.parametrize(
     ("hooked", "keep_old", "why"), [(True, None, "after_tool"), (False, False, "keep_old is off"), (True, True, "")]
 )
@@ -190,6 +195,7 @@ async def crashed_after(kind, *calls, without=(), **options):
     return editor(session=store, **options)
 
 
+@pytest.mark.real
 @pytest.mark.parametrize("call", [write("a"), edit("a"), delete("a")])
 @pytest.mark.parametrize("since", ["nothing", "as before", "changed", "a link to outside"])
 async def test_a_reconcile_says_only_what_the_file_shows(root, call, since):
