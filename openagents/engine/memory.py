@@ -26,7 +26,8 @@ async def inject(run: AgentRun) -> None:
 
     async def choose() -> Inject:
         await _each(run, "inject", effect.key)
-        view, history = context.memory_view, history_in(context.memory_view)
+        view = context.memory_view
+        history = history_in(context.memory_view)
         view.update({key: through_json(note) for key, note in view.items() if key != "history" or history is None})
         if history is None:
             return Inject(view=view, note=input_note(run))
@@ -48,7 +49,8 @@ class ViewWatch:
     """Sees what a tool changes in `memory_view`, since a resume does not run the tool again."""
 
     def __init__(self, run: AgentRun) -> None:
-        self._run, self._before = run, self._marks(run.context.memory_view)
+        self._run = run
+        self._before = self._marks(run.context.memory_view)
 
     @staticmethod
     def _marks(view: Mapping[str, Any]) -> dict[str, object]:
@@ -85,7 +87,8 @@ async def _each(run: AgentRun, method: str, key: str, **fields: Any) -> None:
         if method not in memory.methods:
             continue
         context = run.context_for(Scope(run.replay, f"{key}/{index}", "memory", run.scope.can_pause), **fields)
-        before, started = context.memory_view.copy(), time.perf_counter()
+        before = context.memory_view.copy()
+        started = time.perf_counter()
         try:
             with blame(f'memory "{memory.name}", in {method},'):
                 returned = await run.call_in_time(memory.methods[method], context)
@@ -137,15 +140,19 @@ def _by_reference(history: Sequence[Any], loaded: dict[int, Turn]) -> list[list[
         form = "turns" if isinstance(item, Turn) else "messages"
         if number < 0 or [*history[index : index + len(stored)]] != stored:
             stored = [item]
-            parts.append(
-                ["message" if isinstance(item, Message) else "turn" if isinstance(item, Turn) else "value", item]
-            )
+            parts.append([_form_of(item), item])
         elif parts and parts[-1][::2] == [form, number]:
             parts[-1][2] += 1
         else:
             parts.append([form, number, number + 1])
         index += len(stored)
     return parts
+
+
+def _form_of(item: Any) -> str:
+    if isinstance(item, Message):
+        return "message"
+    return "turn" if isinstance(item, Turn) else "value"
 
 
 async def _resolved(run: AgentRun, form: str, value: Any, stop: int = 0) -> Sequence[Any]:

@@ -10,7 +10,8 @@ class ShowErrors:
     runs_first = True  # so that every hook that masks errors sees the text
 
     async def on_tool_error(self, error: str, exception: BaseException) -> str:
-        name, text = type(exception).__name__, str(exception)
+        name = type(exception).__name__
+        text = str(exception)
         if text != name and text in error:
             return error
         return error.replace(name, f"{name}: {text}", 1)

@@ -88,7 +88,8 @@ class Local:
         return label, _unit((states * arrays["attention_mask"][..., None]).sum(1) if states.ndim == 3 else states)
 
     def _load(self) -> tuple[str, Any, Any]:
-        tokenizers, runtime = import_module("tokenizers"), import_module("onnxruntime")
+        tokenizers = import_module("tokenizers")
+        runtime = import_module("onnxruntime")
         runtime.disable_telemetry_events()
         options = runtime.SessionOptions()
         options.add_session_config_entry("session.intra_op.allow_spinning", "0")  # or idle threads burn the CPU
@@ -101,7 +102,8 @@ class Local:
                 f'The embedding model "{self.model}" did not load ({type(error).__name__}: {error}). Give a folder or '
                 'a Hugging Face name with tokenizer.json and onnx/model.onnx, or set "api_base" for an endpoint'
             ) from error
-        tokenizer.truncation, tokenizer.padding = tokenizers.Truncation(MAX_TOKENS), tokenizers.Padding()
+        tokenizer.truncation = tokenizers.Truncation(MAX_TOKENS)
+        tokenizer.padding = tokenizers.Padding()
         # The weights name the model, so that it may move but not change.
         with open(weights, "rb") as file:
             return f"ONNX {hashlib.file_digest(file, 'sha256').hexdigest()[:12]}", tokenizer.compile(), session

@@ -84,7 +84,9 @@ class Mem0(Recall):
         """
         require_extra("mem0", "mem0")
         super().__init__(host, scope, user_id, by, top_k, window_size)
-        self.infer, self.path, history = infer, path, history_db_path or path / "history.db"
+        self.infer = infer
+        self.path = path
+        history = history_db_path or path / "history.db"
         self.settings: dict[str, Any] = {
             "embedder": _model_settings(host, "embedder", embedder or Component(), is_used=True),
             "llm": _model_settings(host, "llm", llm or Component(), is_used=infer),
@@ -168,7 +170,8 @@ class Mem0(Recall):
 
     def aclose(self) -> None:
         with Client.lock:
-            client, self._client = self._client, None
+            client = self._client
+            self._client = None
             if client:
                 client.leave()
 
@@ -190,7 +193,8 @@ def _parts(said: str, answer: str) -> list[list[dict[str, str]]]:
 
 def _model_settings(host: Host, name: str, given: Component, is_used: bool) -> dict[str, Any]:
     """Names OpenAI's server and key outright, since mem0 would choose by the process's variables, and miss `.env`."""
-    provider, config = given.provider or "openai", dict(given.config)
+    provider = given.provider or "openai"
+    config = dict(given.config)
     if provider == "openai":
         if config.get("openrouter_base_url") and not config.get("openai_base_url"):
             config["openai_base_url"] = config["openrouter_base_url"]
@@ -223,7 +227,8 @@ def _reranker_settings(host: Host, given: Component) -> dict[str, Any]:
 
 
 def _store_settings(host: Host, folder: Path, given: Component) -> dict[str, Any]:
-    provider, config = given.provider or "qdrant", dict(given.config)
+    provider = given.provider or "qdrant"
+    config = dict(given.config)
     if provider == "qdrant":  # mem0's own default is one folder in /tmp for every program
         config.setdefault("path", folder / "qdrant")
     if config.get("path"):

@@ -31,7 +31,8 @@ class Client:
         new_folders = _create_files(settings, folder)
         for module in ("mem0.memory.telemetry", "mem0.memory.main"):
             vars(import_module(module))["MEM0_TELEMETRY"] = False
-        self.settings, self.users = settings, 0
+        self.settings = settings
+        self.users = 0
         self.memory = import_module("mem0").Memory.from_config(settings)
         _keep_to_its_server(self.memory.llm)
         _keep_to_its_server(getattr(self.memory.reranker, "llm", None))
@@ -65,7 +66,8 @@ class OneAtATime:
     """Makes an embedded Qdrant safe for threads, without holding up others while mem0 waits for a model."""
 
     def __init__(self, target: Any) -> None:
-        self._target, self._lock = target, threading.Lock()
+        self._target = target
+        self._lock = threading.Lock()
 
     def __getattr__(self, name: str) -> Callable[..., Any]:
         method = getattr(self._target, name)
@@ -117,7 +119,8 @@ def _history(mem0: Any) -> Iterator[sqlite3.Connection]:
 
 def _create_files(settings: dict[str, Any], folder: Path) -> list[Path]:
     """Make the places that mem0 will write to, and return the folders that are new."""
-    history, store = Path(settings["history_db_path"]), settings["vector_store"]
+    history = Path(settings["history_db_path"])
+    store = settings["vector_store"]
     vectors = [Path(store["config"]["path"])] if store["provider"] == "qdrant" and store["config"].get("path") else []
     is_used = any(place.is_relative_to(folder) for place in (history, *vectors, Path(os.environ["MEM0_DIR"])))
     new = [place for place in ([folder, *vectors] if is_used else vectors) if create_folder(place)]

@@ -73,7 +73,8 @@ def caller_key(context: Context) -> str:
 
 
 def _user_id(context: Context) -> str | None:
-    deps, state = context.deps, context.state
+    deps = context.deps
+    state = context.state
     caller = deps.get("user_id") if isinstance(deps, Mapping) else getattr(deps, "user_id", None)
     if caller is not None:
         # A run may be resumed with an approver's deps, and its turn is still this user's.

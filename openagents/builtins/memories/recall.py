@@ -40,7 +40,9 @@ class Recall(ABC):
         self.by = by or DEFAULT_KEYS
         if user_id is not None and {"user", "user_id"}.isdisjoint(self.by):
             raise ConfigError('user_id has no effect unless "by" lists "user". Add that, or remove user_id.')
-        self.user_id, self.top_k, self.window_size = user_id, top_k, window_size
+        self.user_id = user_id
+        self.top_k = top_k
+        self.window_size = window_size
         self._host = host
         self._with_one_memory = {agent.id for agent in host.config.agents if len(agent.memory) == 1}
 
@@ -77,7 +79,8 @@ class Recall(ABC):
 
     async def writeback(self, context: Context) -> None:
         if owner := self._owner(context):
-            said, answer = _clean(context.input_text), _clean(_answer(context.messages))
+            said = _clean(context.input_text)
+            answer = _clean(_answer(context.messages))
             await self.store(owner, said, answer, context.run_id, context.idempotency_key or context.run_id)
 
     async def forget_turns(self, session_id: str, run_ids: Sequence[str]) -> None:

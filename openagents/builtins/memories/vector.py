@@ -65,7 +65,8 @@ class Vector(Recall):
         super().__init__(host, scope, user_id, by, top_k, window_size)
         if api_key_env and not api_base:
             raise ConfigError("api_key_env needs api_base, the endpoint that the key is for.")
-        self.min_score, self.reembed = min_score, reembed
+        self.min_score = min_score
+        self.reembed = reembed
         self.embedder = Remote(host, api_base, model, api_key_env) if api_base else Local(host, model)
         self.file = VectorFile(path)
         host.private_paths.add(path)

@@ -19,7 +19,8 @@ from openagents.builtins.private_files import create_file
 
 Vectors = NDArray[np.float32]
 
-APPLICATION_ID, VERSION = int.from_bytes(b"OAve"), 1
+APPLICATION_ID = int.from_bytes(b"OAve")
+VERSION = 1
 SCHEMA = (
     # With AUTOINCREMENT no id is used twice, so "what is new" is always "what has a higher id".
     "CREATE TABLE memories (id INTEGER PRIMARY KEY AUTOINCREMENT, owner TEXT NOT NULL, digest BLOB NOT NULL,"
@@ -55,7 +56,9 @@ class Matrix:
         self.newest: tuple[int, bytes] = 0, b""
 
     def extend(self, found: list[tuple[int, bytes, bytes]]) -> None:
-        start, stop, width = len(self.ids), len(self.ids) + len(found), self.rows.shape[1]
+        start = len(self.ids)
+        stop = len(self.ids) + len(found)
+        width = self.rows.shape[1]
         if stop > len(self.rows):
             grown = np.empty((2 * stop, width), np.float32)
             grown[:start] = self.rows[:start]

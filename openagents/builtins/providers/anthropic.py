@@ -55,7 +55,8 @@ class Anthropic(TypedThroughChat):
             reply, reader = await self.send(so_far)
             if whole is not None:
                 reply.usage.add(whole.usage)
-                reply.text, reply.reasoning = whole.text + reply.text, whole.reasoning + reply.reasoning
+                reply.text = whole.text + reply.text
+                reply.reasoning = whole.reasoning + reply.reasoning
                 reply.native = [*(whole.native or ()), *(reply.native or ())] if reply.complete else None
             if not isinstance(reader, MessagesReader) or reader.stop_reason != "pause_turn" or reply.tool_calls:
                 return reply
@@ -110,7 +111,9 @@ class Anthropic(TypedThroughChat):
         return {"name": name, "description": spec.description, "input_schema": schemas.for_tool(spec.parameters)}
 
     def choice(self, mode: str, name: str | None) -> Any:
-        return {"type": "tool", "name": name} if name else {"type": "any" if mode == "required" else mode}
+        if name:
+            return {"type": "tool", "name": name}
+        return {"type": "any" if mode == "required" else mode}
 
     def history(self, request: Request, refused: frozenset[str]) -> bytes:
         def encode(messages: list[Message], used_ids: set[str], is_last: bool) -> bytes:

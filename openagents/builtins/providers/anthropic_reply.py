@@ -7,9 +7,11 @@ from openagents.builtins.providers.failures import from_payload
 from openagents.builtins.providers.replies import Ending, OnDelta, ReplyReader, count, joined, make_reply, tool_call
 
 ENDINGS: dict[str | None, Ending] = {
-    "max_tokens": "length", "model_context_window_exceeded": "length",
-    "refusal": "refusal", "schema_enforcement_failed": "refusal",
-}  # fmt: skip
+    "max_tokens": "length",
+    "model_context_window_exceeded": "length",
+    "refusal": "refusal",
+    "schema_enforcement_failed": "refusal",
+}
 # The field that a delta adds to, and what a listener knows it as.
 DELTAS: dict[str, tuple[str, Any]] = {
     "text_delta": ("text", "text"),
@@ -37,7 +39,8 @@ class MessagesReader(ReplyReader):
 
     def _begin(self, message: dict[str, Any]) -> None:
         self.blocks = dict(enumerate(message.get("content") or ()))
-        self.usage, self.stop_reason = message.get("usage") or {}, message.get("stop_reason")
+        self.usage = message.get("usage") or {}
+        self.stop_reason = message.get("stop_reason")
         self.container = message.get("container") or {}
 
     def on_event(self, event: dict[str, Any]) -> None:
@@ -62,7 +65,8 @@ class MessagesReader(ReplyReader):
                 self.stop_reason = delta.get("stop_reason") or self.stop_reason
                 self.container = delta.get("container") or self.container
             case "message_stop":
-                self.ended = self.is_complete = True
+                self.ended = True
+                self.is_complete = True
 
     def reply(self) -> Reply:
         for (index, name), pieces in self.pieces.items():
@@ -70,7 +74,9 @@ class MessagesReader(ReplyReader):
             block[name] = joined([block.get(name) or "", *pieces])
             if block["type"] == "compaction":
                 block[name] = block[name] or None  # a failed one is null, and an empty text is refused
-        texts, thoughts, calls = [], [], []
+        texts = []
+        thoughts = []
+        calls = []
         slots: list[dict[str, Any]] = []
         for block in self.blocks.values():
             arguments = block.pop("partial_json", None)
@@ -88,7 +94,8 @@ class MessagesReader(ReplyReader):
                 slots.append({"block": block})
         if self.container.get("id"):
             slots.append({"container": self.container["id"]})
-        reasoning, ending = "\n\n".join(filter(None, thoughts)), ENDINGS.get(self.stop_reason)
+        reasoning = "\n\n".join(filter(None, thoughts))
+        ending = ENDINGS.get(self.stop_reason)
         return make_reply("".join(texts), calls, ending, self._usage(), reasoning, slots)
 
     def _usage(self) -> Usage:

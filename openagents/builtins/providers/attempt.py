@@ -26,7 +26,8 @@ class HTTPAttempt:
     """One request and its response, under one deadline that moves whenever the server is heard."""
 
     def __init__(self, reader: Reader, silence_s: float) -> None:
-        self.reader, self.silence_s = reader, silence_s
+        self.reader = reader
+        self.silence_s = silence_s
         self.status: int | None = None
         self.read_to_the_end = False
         self._clock = anyio.lowlevel.current_token().backend_class.current_time
@@ -40,8 +41,10 @@ class HTTPAttempt:
         broken: Exception | None = None
         try:
             with anyio.CancelScope(deadline=self._next_extension + self.silence_s) as scope:
-                self._response = response = await transport.handle_async_request(request)
-                self.status, self.reader.server = response.status_code, response.headers.get("server", "")
+                response = await transport.handle_async_request(request)
+                self._response = response
+                self.status = response.status_code
+                self.reader.server = response.headers.get("server", "")
                 self._error_body = None if 200 <= self.status < 300 else []
                 await self._read(response, scope, isinstance(transport, httpx.AsyncHTTPTransport))
         except (httpx.RequestError, OSError, zlib.error) as error:
@@ -64,7 +67,8 @@ class HTTPAttempt:
             scope.deadline = self._next_extension + self.silence_s
 
     async def _read(self, response: httpx.Response, scope: anyio.CancelScope, from_socket: bool) -> None:
-        reader, error_body = self.reader, self._error_body
+        reader = self.reader
+        error_body = self._error_body
         feed = reader.feed if error_body is None else error_body.append
         room = MAX_REPLY_BYTES if error_body is None else MAX_ERROR_BYTES
         body: Any = response.stream  # as it was sent: httpx would unpack it without a limit
@@ -85,7 +89,8 @@ class HTTPAttempt:
                 if not reader.ended:
                     self._extend_deadline(scope)
                 elif not lingering:
-                    scope.deadline, lingering = self._clock() + LINGER_S, True
+                    scope.deadline = self._clock() + LINGER_S
+                    lingering = True
             self.read_to_the_end = True
         except TooLarge:
             if error_body is None:

@@ -9,9 +9,15 @@ from openagents.builtins.providers.replies import Ending, OnDelta, ReplyReader, 
 from openagents.builtins.providers.transport import json_text
 
 ENDINGS: dict[str, Ending] = {
-    "length": "length", "model_length": "length", "max_tokens": "length", "model_context_window_exceeded": "length",
-    "content_filter": "refusal", "refusal": "refusal", "sensitive": "refusal", "schema_enforcement_failed": "refusal",
-}  # fmt: skip
+    "length": "length",
+    "model_length": "length",
+    "max_tokens": "length",
+    "model_context_window_exceeded": "length",
+    "content_filter": "refusal",
+    "refusal": "refusal",
+    "sensitive": "refusal",
+    "schema_enforcement_failed": "refusal",
+}
 FAILURES = ("error", "abort", "network_error", "insufficient_system_resource", "function_call_filter")
 GROWING = ("text", "summary")  # the fields of a reasoning detail that arrive in pieces
 
@@ -35,18 +41,21 @@ class ChatReader(ReplyReader):
         self.by_index: dict[Any, PartialCall] = {}
         self.by_id: dict[Any, PartialCall] = {}
         self.details: list[list[dict[str, Any]]] = []
-        self.reasoning_field = self.finish = ""
+        self.reasoning_field = ""
+        self.finish = ""
         self.extra: Any = None
         self.usage: dict[str, Any] = {}
 
     def on_done(self) -> None:
-        self.ended = self.is_complete = True
+        self.ended = True
+        self.is_complete = True
 
     def on_document(self, document: Any) -> None:
         if not document.get("choices"):
             raise from_payload(document, 200)
         choice = document["choices"][0]
-        self.on_delta, self.usage = lambda kind, text: None, document.get("usage") or {}
+        self.on_delta = lambda kind, text: None
+        self.usage = document.get("usage") or {}
         self._end(choice)
         message = choice["message"] if not ENDINGS.get(self.finish) else choice.get("message") or {}
         for position, call in enumerate(message.pop("tool_calls", None) or ()):
@@ -120,8 +129,10 @@ class ChatReader(ReplyReader):
 
     def _call(self, piece: dict[str, Any]) -> None:
         function = piece.get("function") or {}
-        name, arguments = function.get("name") or "", function.get("arguments")
-        arguments = arguments if isinstance(arguments, str) else "" if arguments is None else json_text(arguments)
+        name = function.get("name") or ""
+        arguments = function.get("arguments")
+        if not isinstance(arguments, str):
+            arguments = "" if arguments is None else json_text(arguments)
         call = self._continued(piece.get("index"), piece.get("id"), name, arguments)
         if call is None:
             self.calls.append(call := PartialCall(index=piece.get("index")))

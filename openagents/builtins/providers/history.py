@@ -33,7 +33,9 @@ class CallIds:
     """Gives each call an id that is unique in its request: the server's own, if this is that server."""
 
     def __init__(self, origin: str, form: re.Pattern[str], used: set[str]) -> None:
-        self._origin, self._form, self._used = origin, form, used
+        self._origin = origin
+        self._form = form
+        self._used = used
         self._unanswered: deque[str] = deque()
 
     def of_call(self, call: ToolCall, message: Message) -> str:
@@ -91,14 +93,16 @@ def in_reply_order(message: Message, origin: str) -> Iterator[tuple[dict[str, An
     Text and calls come from the message itself, so that a hook's changes to them are what is sent.
     """
     slots = message.native if message.origin == origin and isinstance(message.native, list) else []
-    text, calls = message.text, [*reversed(message.tool_calls)]
+    text = message.text
+    calls = [*reversed(message.tool_calls)]
     unchanged = sum(slot.get("text", 0) for slot in slots) == len(text)
     for slot in slots:
         if "block" in slot:
             yield slot["block"], None
             continue
         length = slot.get("text", 0) if unchanged else len(text)
-        piece, text = text[:length], text[length:]
+        piece = text[:length]
+        text = text[length:]
         if piece.strip():
             yield slot.get("fields", {}) if "text" in slot else {}, piece
         if "call" in slot and calls:

@@ -54,7 +54,8 @@ class HistoryCache:
         self._bytes -= len(prefix.json)
         known = len(prefix.contents)
         if known > cut or [*map(_content, messages[:known])] != prefix.contents or not _starts_step(messages, known):
-            prefix, known = Prefix(), 0
+            prefix = Prefix()
+            known = 0
         if fresh := messages[known:cut]:
             prefix.json = b",".join(filter(None, [prefix.json, encode(fresh, prefix.used_ids, False)]))
             prefix.contents += map(_snapshot, fresh)

@@ -26,7 +26,8 @@ class IdlePools:
         reset_after_fork(self, IdlePools._leave_to_the_parent)
 
     async def take(self, route: Route) -> httpx.AsyncBaseTransport:
-        now, idle = time.monotonic(), self._idle.get(route)
+        now = time.monotonic()
+        idle = self._idle.get(route)
         is_latest_stale = idle and now > idle[-1][0] + IDLE_S
         if is_latest_stale or now > self._swept + IDLE_S:
             self._swept = now

@@ -23,13 +23,16 @@ class Reader:
     `ended` says that the stream's last event has come, and `is_complete` that the reply could do without the rest.
     """
 
-    ended = is_complete = False
+    ended = False
+    is_complete = False
     document: Any = None
     server: str | None = None  # the response's Server header
 
     def __init__(self) -> None:
         self._start = b""
-        self._is_json = self._after_cr = self._had_event = False
+        self._is_json = False
+        self._after_cr = False
+        self._had_event = False
         self._pending: list[bytes] = []
         self._data: list[bytes] = []
         self._name = ""
@@ -53,7 +56,8 @@ class Reader:
             self._pending.append(chunk)
             return
         if self._after_cr and chunk:
-            chunk, self._after_cr = chunk.removeprefix(b"\n"), False
+            chunk = chunk.removeprefix(b"\n")
+            self._after_cr = False
         if not chunk:
             return
         lines = chunk.splitlines()  # unlike text, bytes split only at CR and LF
@@ -66,8 +70,10 @@ class Reader:
             self._pending.append(unfinished)
         for line in lines:
             if not line:
-                data, name = b"\n".join(self._data), self._name
-                self._data, self._name = [], ""
+                data = b"\n".join(self._data)
+                name = self._name
+                self._data = []
+                self._name = ""
                 if data or name:
                     self._event(data, name)
             elif line.startswith(b"data:"):

@@ -69,7 +69,9 @@ def count(usage: Any, name: str) -> int:
 
 def usage_of(usage: dict[str, Any], inward: str, outward: str) -> Usage:
     """Chat Completions and Responses differ only in their words for the two directions."""
-    read, written, details = count(usage, inward), count(usage, outward), usage.get(f"{inward}_details")
+    read = count(usage, inward)
+    written = count(usage, outward)
+    details = usage.get(f"{inward}_details")
     total = max(count(usage, "total_tokens"), read + written)
     cached = count(details, "cached_tokens")
     for name in usage.keys() & OTHER_CACHE_COUNTS:

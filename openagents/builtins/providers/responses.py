@@ -54,10 +54,12 @@ class ResponsesReader(ReplyReader):
             self.response = event["response"]
             if self.response.get("status") not in ("incomplete", "failed"):
                 self.response["status"] = name.removeprefix("response.")
-            self.ended = self.is_complete = True
+            self.ended = True
+            self.is_complete = True
 
     def _ending(self) -> Ending:
-        response, status = self.response, self.response.get("status")
+        response = self.response
+        status = self.response.get("status")
         if response.get("error") or status in ("failed", "cancelled"):
             raise from_payload(response.get("error") or f"the response has the status {status}.")
         if status == "incomplete":
@@ -74,9 +76,13 @@ class ResponsesReader(ReplyReader):
 
     def reply(self) -> Reply:
         ending = self._ending()
-        texts, thoughts, calls, slots = [], [], [], []
+        texts = []
+        thoughts = []
+        calls = []
+        slots = []
         for item in self._output():
-            kind, parts = item.get("type"), item.get("content") or ()
+            kind = item.get("type")
+            parts = item.get("content") or ()
             fields = {name: item[name] for name in ("id", "phase", "namespace") if item.get(name)}
             if kind == "message":
                 texts.append(joined(part.get("text") or part.get("refusal") or "" for part in parts))

@@ -33,7 +33,8 @@ class Route(NamedTuple):
             from_env_file = folder and value and env[name] != os.environ.get(name)
             return str(folder / os.path.expanduser(value)) if folder and from_env_file else value or None
 
-        ca_file, ca_folder = location("SSL_CERT_FILE"), location("SSL_CERT_DIR")
+        ca_file = location("SSL_CERT_FILE")
+        ca_folder = location("SSL_CERT_DIR")
         wants_speedups = env.get("OPENAGENTS_NO_SPEEDUPS", "").strip() in ("", "0")
         return cls(url.scheme, url.netloc, _proxy_for(url, env), ca_file, ca_folder, wants_speedups)
 

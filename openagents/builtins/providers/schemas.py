@@ -23,7 +23,8 @@ def for_tool(schema: Schema, without: tuple[str, ...] = ()) -> Schema:
         return {"items": {}} | node if _is(node, "array") else node
 
     root = _resolved(_rewritten(schema, fix), schema)
-    properties, required = {**root.get("properties", {})}, [*root.get("required", ())]
+    properties = {**root.get("properties", {})}
+    required = [*root.get("required", ())]
     for combiner in COMBINERS:
         if branches := root.pop(combiner, None):
             for branch in (_resolved(branch, root) for branch in branches if isinstance(branch, dict)):

@@ -98,7 +98,8 @@ class _OneConnection(aiohttp.TCPConnector):
         step_s = timeout.sock_connect or 0
         connection = await super().connect(req, traces, aiohttp.ClientTimeout(connect=2 * step_s, sock_connect=step_s))
         if connection.transport is not self._wire:
-            self._wire, self.response = connection.transport, None
+            self._wire = connection.transport
+            self.response = None
             if connection.protocol is not None and (lost := connection.protocol.closed):
                 lost.add_done_callback(partial(self._on_lost, self._wire))
         return connection
@@ -118,7 +119,8 @@ class _OneConnection(aiohttp.TCPConnector):
 
     def hang_up(self) -> None:
         """aiohttp's own way waits for the server, to read what is unsent and to end TLS."""
-        wire, self._wire = self._wire, None
+        wire = self._wire
+        self._wire = None
         if wire:
             with suppress(AttributeError):  # from a TLS connection that is over already
                 wire.abort()

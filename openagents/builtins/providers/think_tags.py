@@ -6,7 +6,8 @@ from typing import Literal
 from openagents import Reply
 from openagents.builtins.providers.replies import OnDelta
 
-OPEN, CLOSE = "<think>", "</think>"
+OPEN = "<think>"
+CLOSE = "</think>"
 TAG = re.compile(r"</?think>")
 
 
@@ -30,7 +31,8 @@ class ThinkTags:
         if kind != "text" or self._place == "answer":
             self._on_delta(kind, text)
             return
-        text, self._held = self._held + text, ""
+        text = self._held + text
+        self._held = ""
         if self._place == "start":
             text = self._at_start(text)
         if self._place == "unsure":
@@ -49,7 +51,8 @@ class ThinkTags:
     def _at_start(self, text: str) -> str:
         words = text.lstrip()
         if words.startswith(OPEN):
-            self._place, self._before = "inside", []
+            self._place = "inside"
+            self._before = []
             return words.removeprefix(OPEN)
         if OPEN.startswith(words):
             self._before.append(text.removesuffix(words))

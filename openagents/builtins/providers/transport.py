@@ -81,7 +81,8 @@ class Endpoint:
         if key := self._find_key(env, api_key, api_key_env, vendor):
             name = key_header or ("api-key" if self.vendor == AZURE else "authorization")
             self._headers.setdefault(name, f"Bearer {key}" if name == "authorization" else key)
-        self.transport, self._silence_s = transport, timeout_ms / 1000
+        self.transport = transport
+        self._silence_s = timeout_ms / 1000
         self._route = Route.to(base, env, folder)
         if transport or (self.vendor == OLLAMA and is_loopback(base.host)):
             self._route = self._route._replace(proxy=None)

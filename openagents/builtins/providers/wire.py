@@ -101,18 +101,31 @@ class WireProvider:
             think_tags: Whether a reply's reasoning ends at `</think>`; by default only if it opens with `<think>`.
         """
         endpoint = Endpoint(
-            host.env, self.base(api_base, host.env), self.path, api_key_env=api_key_env, vendor=self.vendor,
-            key_header=self.key_header, headers={**self.fixed_headers, **(headers or {})},
-            query={name: str(value) for name, value in (query or {}).items()}, timeout_ms=timeout_ms,
-            transport=transport, api_key=api_key, folder=host.folder,
-        )  # fmt: skip
-        self.model, self.temperature, self.max_tokens = model, temperature, max_tokens
-        self.stream, self.tool_choice, self.body = stream, tool_choice, body or {}
+            host.env,
+            self.base(api_base, host.env),
+            self.path,
+            api_key_env=api_key_env,
+            vendor=self.vendor,
+            key_header=self.key_header,
+            headers={**self.fixed_headers, **(headers or {})},
+            query={name: str(value) for name, value in (query or {}).items()},
+            timeout_ms=timeout_ms,
+            transport=transport,
+            api_key=api_key,
+            folder=host.folder,
+        )
+        self.model = model
+        self.temperature = temperature
+        self.max_tokens = max_tokens
+        self.stream = stream
+        self.tool_choice = tool_choice
+        self.body = body or {}
         self.think_tags = think_tags
         self._use(endpoint)
 
     def _use(self, endpoint: Endpoint) -> None:
-        self.endpoint, self.origin = endpoint, f"{self.model}@{endpoint.address}"
+        self.endpoint = endpoint
+        self.origin = f"{self.model}@{endpoint.address}"
         self.history_cache = HistoryCache()
         self._latest_tools = b"", b""  # the JSON of the tools as they were given, and as they were sent
         self.vendor_name = endpoint.vendor.name if endpoint.vendor else ""
@@ -211,14 +224,18 @@ class WireProvider:
         # With tools on offer, a server's own output format can keep the model from calling them.
         schema = None if request.tools else request.output_schema
         schema_key = "" if schema is None else fingerprint(json_bytes(schema))
-        known = refused = self.learned.refused
-        options, fields = request.options, self.extra_fields(request)
-        refusal, sent = None, b""
+        known = self.learned.refused
+        refused = known
+        options = request.options
+        fields = self.extra_fields(request)
+        refusal = None
+        sent = b""
         while True:
             body = self._body(request, None if schema_key in refused else schema, refused)
             if refusal and body == sent:
                 raise refusal
-            reader, sent = self.reader(request.on_delta), body
+            reader = self.reader(request.on_delta)
+            sent = body
             try:
                 await self.endpoint.post(body, reader, options.get("headers"), options.get("query"), fields)
                 break
@@ -242,7 +259,8 @@ class WireProvider:
         reply.vendor = self.vendor_name
         if reply.finish_reason == "tool_calls" and (cap := self.output_cap(request)) and reader.reached(cap):
             # Some servers close cut arguments into valid JSON, and do not say that they were cut.
-            reply.finish_reason, reply.native = "length", None
+            reply.finish_reason = "length"
+            reply.native = None
         names = {portable_name(tool.name): tool.name for tool in request.tools}
         for call in reply.tool_calls:
             call.tool = names.get(call.tool, call.tool)
