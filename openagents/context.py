@@ -88,6 +88,7 @@ class Engine(NamedTuple):
     run_agent: Callable[..., Awaitable[Any]]
     answer_with: Callable[..., ToolCall]
     undo: Callable[..., Awaitable[StandingCalls]]
+    finish_undoings: Callable[..., Awaitable[None]]
     save: Callable[..., Awaitable[None]]
 
 

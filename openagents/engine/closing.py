@@ -16,21 +16,29 @@ from openagents.engine.nested import ENGINE
 from openagents.engine.replay import Replay
 from openagents.engine.run import AgentRun, Setup
 from openagents.engine.setting_up import outer_hooks, prepared_in
-from openagents.engine.undo import IN_DOUBT, NO_UNDO, UNDO_IN_DOUBT, Undoer, acting, begin_undoing, covers, may_try
+from openagents.engine.undo import (
+    IN_DOUBT,
+    NO_UNDO,
+    UNDO_IN_DOUBT,
+    Undoer,
+    acting,
+    begin_undoing,
+    covers,
+    may_try,
+    of_other_sessions,
+)
 from openagents.engine.unfinished import replay_of, replay_to_end
 from openagents.errors import NotAllowed, OpenAgentsError, SessionError, list_calls
 from openagents.host import Host
-from openagents.journal import upgrade
 from openagents.journal.acts import Act, Acts
 from openagents.journal.reader import RunLog, parse
-from openagents.journal.records import CLOSING_KEY, FORMAT, LABELS, Begin, Closing, Effect, Rewind, Undoing
+from openagents.journal.records import CLOSING_KEY, FORMAT, LABELS, Begin, Closing, Effect, Undoing
 from openagents.journal.writer import Journal
 from openagents.messages import Message, StandingCalls, ToolCall
 from openagents.protocols import Job
 
 Forget = Callable[[str, list[str]], Awaitable[None]]  # has memories forget these runs of a session
 
-FORKED = "It was made before this session was forked, so only the original session can undo it."
 FOR_OPERATORS = "Only an operator may undo it."
 
 
@@ -152,7 +160,8 @@ class Closer:
                 await journal.flush()
             reconciler = Reconciler(run, makers)
             await reconciler.settle_doubts()
-            if owes_undo(log) and not log.closing_report:
+            report = log.closing_report
+            if owes_undo(log) and (report is None or report.position < closing.position):
                 await self._undo(reconciler, RunLog(journal.records), closing)
         finally:
             await shaping.release(run.setup.given_models)
@@ -176,24 +185,22 @@ class Closer:
     async def _plan(self, journal: Journal, log: RunLog | None, closing: Closing, makers: Makers) -> UndoPlan:
         if closing.rewind_to is None:
             acts = acting(Acts([log] if log else []), self._agents.values())
-            fork_turn = -1
         else:
             _, turns = await rewinding.turns_of(journal)
             going = turns[closing.rewind_to :]
             acts = acting(await read_acts(journal, range(going[0], journal.next_turn)), self._agents.values())
-            acts = [act for act in acts if act.log.turn in going]
-            fork_turn = await _fork_turn(journal)
+            acts = [act for act in acts if act.is_in(going)]
 
         cut_off = _cut_off_undoings(log) if log else []
         plan = UndoPlan(acts, cut_off=[undoing.key for undoing in cut_off])
+        plan.refusals = await of_other_sessions(journal, acts)
         for act in acts:
             is_last_runs = log is not None and act.log.turn == log.turn
             is_owed = is_last_runs and (act.log.begin.atomic or any(covers(each, act) for each in cut_off))
             if is_owed or closing.undo:
                 plan.due.append(act)
-            if act.log.turn < fork_turn:
-                plan.refusals[act.call.id] = FORKED
-            elif closing.undo and closing.by_user and not is_owed and act.may_stand:
+            is_open_to_undo = act.may_stand and act.call.id not in plan.refusals
+            if closing.undo and closing.by_user and not is_owed and is_open_to_undo:
                 maker = await makers.find(act)
                 if maker and maker.tool.undo and maker.tool.approver != "user":
                     plan.refusals[act.call.id] = FOR_OPERATORS
@@ -239,12 +246,6 @@ async def _check_deps(plan: UndoPlan, makers: Makers, job: Job) -> None:
                     f'Undoing "{act.call.tool}" needs the deps that run {act.log.run_id!r} began with, which are '
                     "never stored. Pass deps= to abandon or rewind, or set job.deps in prepare."
                 )
-
-
-async def _fork_turn(journal: Journal) -> int:
-    """The turns before it are copies, which the session that they came from may also undo."""
-    rewinds = await journal.read(kind=Rewind.kind)
-    return max((record.turn for record in rewinds if upgrade.is_fork(parse(record, Rewind))), default=-1)
 
 
 async def _begin_undoing_run(journal: Journal) -> None:

@@ -239,7 +239,8 @@ async def _acts_of(journal: Journal, doubts: list[Doubt]) -> Acts:
         if any(call_id in record.data for call_id in wanted):
             turns.add(record.turn)
     earlier = [RunLog(await journal.read(turn)) for turn in sorted(turns - {own.turn})]
-    return Acts([*earlier, own])
+    settlements = await journal.read(kind=Settlement.kind) if earlier else []
+    return Acts([*earlier, own], [parse(record, Settlement) for record in settlements])
 
 
 async def _settlement(act: Act, maker: Maker, screen: Screen, value: Any, *, took_effect: bool) -> Settlement:

@@ -14,7 +14,7 @@ from openagents.engine.handoff import note_transfer
 from openagents.engine.loop import live
 from openagents.engine.run import AgentRun
 from openagents.engine.scope import Scope
-from openagents.engine.undo import save, undo
+from openagents.engine.undo import finish_undoings, save, undo
 from openagents.errors import ConfigError, LimitExceeded, Pause, sole, suggest
 from openagents.journal.failures import as_stop
 from openagents.journal.records import LABELS, Answer, Once, SubAgent, SubAgentStop
@@ -106,4 +106,4 @@ def _sub_agent_stop(caller: AgentRun, key: str, error: BaseException) -> SubAgen
     return SubAgentStop(key=key, cause="failed", error=text, error_type=stop.error_type)
 
 
-ENGINE = Engine(ask, call_tool, once, patched, run_agent, answer_with, undo, save)
+ENGINE = Engine(ask, call_tool, once, patched, run_agent, answer_with, undo, finish_undoings, save)

@@ -22,7 +22,7 @@ from openagents.journal import upgrade
 from openagents.journal.doubts import Doubts
 from openagents.journal.ledger import Ledger
 from openagents.journal.reader import RunLog
-from openagents.journal.records import Decision, Effect, Finish, Part, Start, UndoReport, Void, parent_keys
+from openagents.journal.records import Decision, Effect, Finish, Part, Start, Undoing, UndoReport, Void, parent_keys
 from openagents.journal.values import plain
 from openagents.journal.writer import Journal
 from openagents.messages import ToolCall
@@ -52,7 +52,8 @@ class Replay:
         waiting: The calls that await a decision, by their order in the run.
         new_decisions: Those given for this attempt. They are stored once no call is `unchecked`.
         working: The keys of the tools that a stop waits for: those that have started, and are no sub-agent.
-        under_way: The keys of all the calls that this attempt has started, and that have not ended.
+        under_way: The keys of all the calls that this attempt has started or taken up again, and that have not ended.
+        undoings: The effects of `context.undo`, by their keys.
         undone_by: By the key of each undo of this attempt, the id of the call that it takes back.
         sub_agents: Those that this attempt has reached, by their effects' keys.
         is_copy: Whether this is only a check of a stored run, so that no `reconcile` may be asked.
@@ -82,6 +83,7 @@ class Replay:
         self.under_way: set[str] = set()
         self.undone_by: dict[str, str] = {}
         self.sub_agents: dict[str, BuiltAgent] = {}
+        self.undoings = {key: effect for key, effect in self.recorded.items() if effect.get(Undoing)}
         self.undo_reports = [*log.of(UndoReport)] if log else []
         self.is_copy = bool(self.watch and self.watch.is_copy)
         self.stop_deadline = math.inf

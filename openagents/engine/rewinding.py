@@ -96,7 +96,7 @@ async def cut(journal: Journal, turn: int, agents: Iterable[BuiltAgent], *, list
     rewind.doubts = with_settlements(await doubts_now(journal), news)
 
     logs = [acts.logs[number] for number in going]
-    dropped = [act for act in acting(acts, agents) if act.log.turn in going]
+    dropped = [act for act in acting(acts, agents) if act.is_in(going)]
     standing = [act.call for act in dropped if act.may_stand or (lists_failed and act.outcome == "failed")]
     undone = [act.call for act in reversed(dropped) if act.is_undone]
     untold = [rewind, *(log.begin for log in logs), now]

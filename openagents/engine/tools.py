@@ -88,6 +88,8 @@ class Call:
 
     async def settle(self) -> None:
         effect, is_new = self.effect, self.effect.outcome is None
+        if is_new and effect.get(Start) and self._is_safe_to_repeat():
+            self.scope.replay.under_way.add(effect.key)
         try:
             with self._figures:
                 self.result = await self.scope.perform(effect, Result, self._live, reenter=self._is_safe_to_repeat())
@@ -166,6 +168,8 @@ class Call:
         except (ToolError, Refused) as error:
             exception = (error.exception if isinstance(error, Failed) else None) or error
             result = self._failed(error, exception)
+        if replay.undoings:
+            await context._engine.finish_undoings(context)
         # Outside the handler, or the log of a hook that fails would have the tool's exception as its context.
         needs_screening = result.outcome != "denied" and not is_screened
         if result.error is not None and needs_screening and "on_tool_error" in self.run.hooks:

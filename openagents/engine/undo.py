@@ -1,6 +1,7 @@
 """Takes calls back, newest first. Each undo is a tool call of its own, so `engine/tools.py` keeps its promises."""
 
 from collections.abc import Collection, Iterable, Sequence
+from functools import partial
 from typing import Any
 
 from openagents.concurrency.deferring import holding_cancellation
@@ -11,14 +12,17 @@ from openagents.engine.run import AgentRun
 from openagents.engine.scope import Scope
 from openagents.engine.tools import Call, Streak
 from openagents.errors import ConfigError
+from openagents.journal import upgrade
 from openagents.journal.acts import Act, Acts
-from openagents.journal.reader import RunLog
-from openagents.journal.records import LABELS, Effect, Result, Saved, Undoing, UndoReport, parent_keys
+from openagents.journal.reader import RunLog, parse
+from openagents.journal.records import LABELS, Begin, Effect, Result, Rewind, Saved, Undoing, UndoReport, parent_keys
 from openagents.journal.values import digest, through_json
+from openagents.journal.writer import Journal
 from openagents.messages import Message, StandingCalls, ToolCall
 from openagents.protocols import Tool
 
 NO_UNDO = "Its tool has no undo."
+FORKED = "It was made before this session was forked, so only the original session can undo it."
 STILL_RUNNING = "It is still running."
 IN_DOUBT = "Its outcome is unknown, so it was not undone. Find out what happened."
 UNDO_IN_DOUBT = "The outcome of its undo is unknown. Find out what happened, and settle that call."
@@ -33,25 +37,57 @@ async def undo(context: Context) -> StandingCalls:
         raise ConfigError("An undo cannot call context.undo(). The other calls are being undone already.")
     [effect] = await scope.effects((LABELS["undo"], None))
 
-    async def undo_all() -> UndoReport:
-        async with replay.one_undoing:
-            log = RunLog(run.journal.records)
-            makers = Makers.of_run(run)
-            asking = {*parent_keys(effect.key)}
-            acts = [act for act in acting(Acts([log]), makers.agents.values()) if act.key not in asking]
-            await begin_undoing(run, effect, below=run.key)
-            due = [act for act in acts if covers(effect.parts[Undoing], act)]
-            refusals = {act.call.id: STILL_RUNNING for act in due if act.key in replay.under_way}
-            return await Undoer(Reconciler(run, makers), effect).undo(due, refusals)
-
     is_new = effect.outcome is None
     with holding_cancellation():
-        report = await scope.perform(effect, UndoReport, undo_all)
+        report = await scope.perform(effect, UndoReport, partial(_undo_own_calls, run, effect))
     if is_new:
         replay.undo_reports.append(report)
     if scope.role == "pattern" and (note := report.note()):
         context.messages.append(Message("user", note))
     return report.calls()
+
+
+async def _undo_own_calls(run: AgentRun, effect: Effect) -> UndoReport:
+    replay = run.replay
+    async with replay.one_undoing:
+        makers = Makers.of_run(run)
+        asking = {*parent_keys(effect.key)}
+        acts = acting(Acts([RunLog(run.journal.records)]), makers.agents.values())
+        running = {act.call.id: STILL_RUNNING for act in acts if act.key in replay.under_way}
+        replay.undoings[effect.key] = effect
+        await begin_undoing(run, effect, below=run.key)
+        due = [act for act in acts if covers(effect.parts[Undoing], act) and act.key not in asking]
+        refusals = running | await of_other_sessions(run.journal, due)
+        return await Undoer(Reconciler(run, makers), effect).undo(due, refusals)
+
+
+async def finish_undoings(context: Context) -> None:
+    """Those that were cut off inside a call that is over, and so will never come back to them."""
+    run: AgentRun = context._run
+    replay = run.replay
+    for key, effect in [*replay.undoings.items()]:
+        if key.startswith(f"{context._scope.key}/") and effect.get(Undoing) and not effect.outcome:
+            replay.skip_inside(replay.recorded.get(context._scope.key, effect))
+            with holding_cancellation():
+                report = await _undo_own_calls(run, effect)
+                replay.add(effect, report)
+                await replay.flush()
+            replay.undo_reports.append(report)
+
+
+async def of_other_sessions(journal: Journal, acts: Sequence[Act]) -> dict[str, str]:
+    """The refusals of the calls that a fork has copied, or has repeated with their keys. Both could undo those."""
+    nonce = parse(journal.records[0], Begin).nonce if journal.records else None
+    inherited = [act for act in acts if not (nonce and act.seed.startswith(nonce))]
+    if not inherited:
+        return {}
+    rewinds = await journal.read(kind=Rewind.kind)
+    forks = [record.turn for record in rewinds if upgrade.is_fork(parse(record, Rewind))]
+    if not forks:
+        return {}
+    begins = await journal.read(turns=range(max(forks), journal.next_turn), kind=Begin.kind)
+    own = tuple(parse(record, Begin).nonce for record in begins)
+    return {act.call.id: FORKED for act in inherited if not act.seed.startswith(own)}
 
 
 async def save(context: Context, value: Any, no_undo: str) -> None:

@@ -1,7 +1,7 @@
 """What runs have done to the world: each call that may have changed it, and whether it still stands."""
 
-from collections.abc import Iterable
-from dataclasses import dataclass
+from collections.abc import Collection, Iterable
+from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from openagents.errors import RunClosed
@@ -32,6 +32,7 @@ class Act:
         outcome: "failed" is the tool's own word, and "absent" that of whoever looked afterwards.
         saved: The first that any of its attempts made, since a later one may have seen its effect.
         undo: The latest attempt to take it back. That in turn `undoes` this.
+        earlier_turns: Those of its attempts before the latest.
     """
 
     call: ToolCall
@@ -48,6 +49,7 @@ class Act:
     undo: "Act | None" = None
     undo_count: int = 0
     undoes: "Act | None" = None
+    earlier_turns: list[int] = field(default_factory=list)
 
     @property
     def is_undone(self) -> bool:
@@ -60,6 +62,9 @@ class Act:
     @property
     def no_undo(self) -> str:
         return self.saved.no_undo if self.saved else ""
+
+    def is_in(self, turns: Collection[int]) -> bool:
+        return any(turn in turns for turn in (self.log.turn, *self.earlier_turns))
 
     def settle(self, settlement: Settlement) -> None:
         self.outcome = "absent" if "error" in settlement.answer else "succeeded"
@@ -146,6 +151,7 @@ class Acts:
         if is_made:
             if earlier := self._by_seed.pop(act.seed, None):
                 act.saved = earlier.saved
+                act.earlier_turns = [*earlier.earlier_turns, earlier.log.turn]
             self._by_seed[act.seed] = act
 
 

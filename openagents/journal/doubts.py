@@ -69,12 +69,14 @@ class Doubts:
         """The call has ended in a known way, and so has every attempt that had its key."""
         self.by_id.pop(start.call.id, None)
         if self.by_id and start.idempotent:
-            seed = self.seed_of(start.key)
-            self.by_id = {call_id: doubt for call_id, doubt in self.by_id.items() if doubt.key_seed != seed}
+            self._stop_lending(self.seed_of(start.key))
         if start.undoes and result.error is None:
             # What was found out about a call is no news once it is undone, and no repeat may be given its result.
             self.by_id.pop(start.undoes, None)
             self.by_id = {call_id: doubt for call_id, doubt in self.by_id.items() if doubt.undoes != start.undoes}
+
+    def _stop_lending(self, seed: str) -> None:
+        self.by_id = {call_id: doubt for call_id, doubt in self.by_id.items() if doubt.key_seed != seed}
 
     def decide(self, decision: Decision) -> None:
         for call_id in decision.ends:
@@ -87,8 +89,10 @@ class Doubts:
     def settle(self, settlement: Settlement) -> None:
         if doubt := self.by_id.get(settlement.call.id):
             self.by_id[settlement.call.id] = replace(
-                doubt, answer=settlement.answer, is_screened=settlement.is_screened
+                doubt, answer=settlement.answer, is_screened=settlement.is_screened, key_seed=""
             )
+            if doubt.key_seed:  # the call may be undone next, and its service would still know that key
+                self._stop_lending(doubt.key_seed)
             self.unheard.add(settlement.call.id)
             self.unclaimed.add(settlement.call.id)
 

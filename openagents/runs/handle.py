@@ -9,6 +9,8 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any, Generic, TypeVar
 
+import anyio
+
 from openagents.concurrency.threads import call_store
 from openagents.engine.control import Control
 from openagents.errors import ConfigError, OpenAgentsError, OutputError, RuntimeClosed, SessionError
@@ -112,12 +114,22 @@ class Run(Generic[T]):
             raise own.outcome
         if own and isinstance(own.outcome, RunResult) and own.outcome.status == "completed":
             return own.outcome
-        with self._tail() as tail:
-            await tail.settle()
-        log = await self._log()
+        log = await self._settled_log()
         if own and isinstance(own.outcome, BaseException) and not log.end and not log.undecided:
             raise own.outcome  # the error itself, with its cause
         return self._result_in(log)
+
+    async def _settled_log(self) -> RunLog:
+        """A run that this process is closing has no holder for a moment, and yet is not at rest."""
+        being_closed = self._reach.sessions.being_closed
+        while True:
+            with self._tail() as tail:
+                await tail.settle()
+            was_being_closed = self.session_id in being_closed
+            log = await self._log()
+            if log.end or not (log.closing and (was_being_closed or self.session_id in being_closed)):
+                return log
+            await anyio.sleep(0.01)
 
     def _result_in(self, log: RunLog) -> RunResult[T]:
         last = log.latest
@@ -204,7 +216,7 @@ class Run(Generic[T]):
                 await tail.read()
         if not (isinstance(tail.last, End) and tail.last.status == "closed"):
             return False
-        return not undo or (await self._log()).closing_report is not None
+        return not undo or _was_undone(await self._log())
 
     async def _signal(self, tail: Tail, content: dict[str, Any]) -> None:
         signal = {"id": os.urandom(12).hex(), "run_id": self.run_id, **content}
@@ -223,3 +235,8 @@ class Run(Generic[T]):
                 f"Run {self.run_id!r} is in another process, and this session store carries no signals. "
                 "Signal it from that process, or use a store that has send_signal."
             )
+
+
+def _was_undone(log: RunLog) -> bool:
+    """A plain closing has a report too, if it finished a `context.undo` that was cut off."""
+    return bool(log.closing_report and log.closing and (log.closing.undo or log.begin.atomic))

@@ -3,8 +3,9 @@
 import logging
 import math
 import time
-from collections.abc import AsyncIterator, Awaitable, Callable, Collection, Mapping, Sequence
-from contextlib import asynccontextmanager, suppress
+from collections import Counter
+from collections.abc import AsyncIterator, Awaitable, Callable, Collection, Iterator, Mapping, Sequence
+from contextlib import asynccontextmanager, contextmanager, suppress
 from dataclasses import replace
 from datetime import timedelta
 from functools import partial
@@ -96,6 +97,7 @@ class Sessions:
         self._bus = bus
         self._closer = closer
         self._submit = submit
+        self.being_closed: Counter[str] = Counter()  # the sessions whose `Closing` this process is about to take up
 
     @asynccontextmanager
     async def _held(self, session_id: str) -> AsyncIterator[Journal]:
@@ -227,14 +229,26 @@ class Sessions:
 
     async def close(self, session_id: str, run_id: str | None, undo: bool, deps: Any, by: str) -> bool:
         """False if the session has no unfinished run, or if that is not the one named."""
-        async with self._held(session_id) as journal:
-            log = await unfinished_run(journal)
-            if log is None or run_id not in (None, log.run_id):
-                return False
-            due = await self._begin_closing(journal, log, self._closing(undo, by), deps)
-        if due:
-            await self._finish_closing(session_id, due, deps)
+        with self._closing_in(session_id):
+            async with self._held(session_id) as journal:
+                log = await unfinished_run(journal)
+                if log is None or run_id not in (None, log.run_id):
+                    return False
+                due = await self._begin_closing(journal, log, self._closing(undo, by), deps)
+            if due:
+                await self._finish_closing(session_id, due, deps)
         return True
+
+    @contextmanager
+    def _closing_in(self, session_id: str) -> Iterator[None]:
+        """Nobody holds the lease between the wish and its job, which a handle must not take for a crash."""
+        self.being_closed[_checked(session_id)] += 1
+        try:
+            yield
+        finally:
+            self.being_closed[session_id] -= 1
+            if not self.being_closed[session_id]:
+                del self.being_closed[session_id]
 
     async def _begin_closing(self, journal: Journal, log: RunLog, closing: Closing, deps: Any) -> str | None:
         """Close the run here if that needs none of its tools. Otherwise returns its id, for `_finish_closing`."""
@@ -337,6 +351,10 @@ class Sessions:
         return count
 
     async def rewind(self, session_id: str, turn: int, undo: bool, deps: Any, by: str) -> StandingCalls:
+        with self._closing_in(session_id):
+            return await self._rewind(session_id, turn, undo, deps, by)
+
+    async def _rewind(self, session_id: str, turn: int, undo: bool, deps: Any, by: str) -> StandingCalls:
         calls = StandingCalls()
         while True:
             async with self._held(session_id) as journal:
