@@ -1,4 +1,4 @@
-"""Random runs, faults, decisions, settlements, signals, recoveries and rewinds, checked against the Promises."""
+"""Random runs, faults, decisions, settlements, signals, recoveries, rewinds and undos, checked against the Promises."""
 
 import asyncio
 import json
@@ -12,7 +12,7 @@ import pytest
 from anyio.lowlevel import current_token
 from hypothesis import settings
 from hypothesis import strategies as st
-from hypothesis.stateful import RuleBasedStateMachine, invariant, rule, run_state_machine_as_test
+from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, rule, run_state_machine_as_test
 
 from openagents import (
     Final,
@@ -25,15 +25,18 @@ from openagents import (
     SessionError,
     SessionPaused,
     StoreError,
+    registry,
 )
 from openagents.builtins.stores.in_memory import InMemoryStore
 from openagents.builtins.stores.sqlite import SQLiteStore
+from tests.promises.ledger import BOOKINGS, REACHED
 from tests.promises.plans import attempts_in, labelled
 from tests.promises.world import (
     DELEGATIONS,
     EXTERNAL,
     OPTIONS,
     PATTERNS,
+    REGRETS,
     SESSION,
     TIMING_OUT,
     TOOLS,
@@ -61,6 +64,20 @@ process_faults = faults.filter(lambda fault: fault[0] not in ("cancel", "native 
 rounds = st.lists(
     st.lists(st.sampled_from([*TOOLS, *EXTERNAL, *TRANSFERS]), min_size=1, max_size=3), min_size=1, max_size=2
 )
+# Mostly calls that can be undone. "refund" pauses the run, so that there is something left to close.
+bookings = st.lists(
+    st.lists(st.sampled_from([*BOOKINGS] * 3 + [*REGRETS, "refund", "refund", "entrust"]), min_size=1, max_size=3),
+    min_size=1,
+    max_size=3,
+)
+# How to close a run, whether with undo, a pick, and after how many of a racing run's moments.
+closers = st.tuples(
+    st.sampled_from(["stop", "abandon", "rewind"]),
+    st.sampled_from([True, True, False]),
+    st.integers(0, 7),
+    st.sampled_from(range(30)),
+)
+closing_faults = st.tuples(st.sampled_from([None, "crash", "crash", *SYMPTOMS]), st.sampled_from(range(20)))
 agents = st.sampled_from([*PATTERNS])
 CHOICES = [True, True, False, "too much", "edit", "result", "error"]
 picks = st.integers(0, 7)
@@ -87,13 +104,30 @@ def as_decision(data):
     )
 
 
+def new_store(kind, folder):
+    """Any other kind is the address of a PostgreSQL database."""
+    if kind == "in_memory":
+        return InMemoryStore()
+    if kind == "sqlite":
+        return SQLiteStore(Path(folder, "s.db"))
+    store = registry.get("session_store", "postgres").target(kind)
+    assert store.acquire(SESSION, "sweeper")
+    store.delete(SESSION, "sweeper")
+    store.release(SESSION, "sweeper")
+    return store
+
+
+def ids_of(calls):
+    return [call.id for call in calls]
+
+
 class Promises(RuleBasedStateMachine):
     """Rules choose among runs and calls by a number, since threads decide how many there are."""
 
     def __init__(self, store, backend):
         super().__init__()
         self.backend, self.folder = backend, tempfile.TemporaryDirectory()
-        self.store = SQLiteStore(Path(self.folder.name, "s.db")) if store == "sqlite" else InMemoryStore()
+        self.store = new_store(store, self.folder.name)
         self.world = World()
         self.process = Process(self.world, self.store)
         self.sent = {}  # run id -> agent and plan
@@ -104,9 +138,29 @@ class Promises(RuleBasedStateMachine):
         self.listed = []  # the sessions that have calls in doubt
         self.holder, self.handed_on_by, self.agent_of = None, set(), {}  # the last is by run id
         self.journal, self.turns, self.info = [], [], None
-        # These are by run id: who held the session at its end, its status if it was dropped, and what a follower heard.
-        self.holders, self.dropped, self.followed = {}, {}, {}
+        self.holders, self.followed = {}, {}  # by run id: who held the session at its end, and what a follower heard
+        self.signalled = set()  # the runs that have been sent a stop, which stands even if its sender died
         self.started, self.stopped, self.steers = set(), set(), {}  # the last: text -> run id and whether it was taken
+
+    @initialize(weather=st.sampled_from(range(100)))
+    def set_weather(self, weather):
+        self.world.ledger.weather = weather
+
+    @property
+    def dropped(self):
+        return self.world.ended.keys() - {*self.world.order}
+
+    @property
+    def is_closing(self):
+        """Whether the last run will be closed by whoever opens it next."""
+        return any(run_id in self.signalled | self.world.closings.keys() for run_id in self.unfinished())
+
+    def unfinished(self):
+        return {run_id for run_id in self.world.order if run_id not in self.world.ended}
+
+    def may_close(self, *, undo=False):
+        """The unfinished run may be undone from now on, if that is asked for or if it is atomic."""
+        self.world.ledger.undoable |= self.unfinished() if undo else self.unfinished() & self.world.atomic
 
     def perform(self, fault, *jobs):
         """Do the jobs together. Each outcome is a result, an error, or None if the job was cancelled."""
@@ -185,6 +239,10 @@ class Promises(RuleBasedStateMachine):
                 self.decided[data["call_id"]] = as_decision(data)
                 if data.get("implied"):
                     self.expect_implied(data["call_id"], data)
+            elif record.kind == "closing":
+                self.started.add(record.run_id)  # so it is recovered
+            elif record.kind == "begin" and record.run_id not in self.sent:  # it undoes ended turns for a rewind
+                self.agent_of[record.run_id] = data["agent_id"]
             elif record.kind == "begin":
                 addressed = self.sent[record.run_id][0]
                 self.started.update([record.run_id] if data.get("started") else ())
@@ -204,6 +262,7 @@ class Promises(RuleBasedStateMachine):
         assert turns[: len(ended)] == ended, "an ended turn changed"
         self.journal, self.turns, self.info = journal, turns, await self.process.runtime.session(SESSION)
         self.listed = await self.process.runtime.sessions(in_doubt=True)
+        self.world.ledger.undoable &= {*self.world.order} if self.unfinished() else set()
 
     def expect_implied(self, call_id, decision):
         """A waiting repeat gets the result of a call that took effect, and runs only if none did."""
@@ -215,21 +274,30 @@ class Promises(RuleBasedStateMachine):
         self.implied.add(call_id)
 
     def status(self, run_id):
-        return next((turn.status for turn in self.turns if turn.run_id == run_id), self.dropped.get(run_id))
+        return next((turn.status for turn in self.turns if turn.run_id == run_id), self.world.ended.get(run_id))
 
     def pending(self):
         return [call.id for call in self.info.calls] if self.info else []
 
-    def sending(self, run_id):
+    def message(self, run_id):
+        """The arguments that send it. A new one may close any of the runs before it."""
+        world = self.world
+        if run_id not in {*world.order, *world.ended}:
+            world.ledger.undoable |= world.atomic - world.ended.keys() - {run_id}
         agent, plan = self.sent[run_id]
-        options = {"agent_id": agent, "session_id": SESSION, "run_id": run_id, "deps": self.world}
-        return lambda runtime: runtime.run_detailed(json.dumps(plan), **options)
+        limits = {"atomic": True} if run_id in world.atomic else None
+        ids = {"agent_id": agent, "session_id": SESSION, "run_id": run_id}
+        return {"input_text": json.dumps(plan), "limits": limits, **ids}
+
+    def sending(self, run_id):
+        return lambda runtime: runtime.run_detailed(**self.message(run_id), deps=self.world)
 
     def resuming(self, decisions=None):
         return lambda runtime: runtime.run_detailed(session_id=SESSION, decisions=decisions, deps=self.world)
 
-    def new_run(self, agent, rounds, again=()):
+    def new_run(self, agent, rounds, again=(), is_atomic=False):
         run_id = f"r{len(self.sent)}"
+        self.world.atomic.update([run_id] if is_atomic else ())
         self.sent[run_id] = agent, {"id": run_id, "rounds": rounds, "again": again, "rewords": len(self.sent) % 2 == 0}
         return run_id
 
@@ -238,8 +306,7 @@ class Promises(RuleBasedStateMachine):
         for outcome in outcomes:
             if isinstance(outcome, RunClosed):
                 assert self.status(run_id) == "closed"
-                finished = {call_id for call_id in self.world.returned if self.world.run_of[call_id] == run_id}
-                assert finished <= {call.id for call in outcome.calls}
+                self.expect_closed(outcome.calls, run_id)
             elif isinstance(outcome, SessionPaused):
                 assert self.status(run_id) is None
                 assert outcome.calls and {call.id for call in outcome.calls} <= self.asked.keys()
@@ -251,9 +318,24 @@ class Promises(RuleBasedStateMachine):
                 elif outcome.status == "paused":
                     assert outcome.calls and {call.id for call in outcome.calls} == set(self.pending())
 
+    def expect_closed(self, calls, run_id):
+        world = self.world
+        finished = world.returned & world.calls_of([run_id]) - world.ledger.undone_ids()
+        assert {x for x in finished if world.started[x]["tool"] != "explode"} <= {*ids_of(calls)}
+        is_current = self.journal[-1].run_id == run_id  # it tells how the run was left, whatever came later
+        world.ledger.check_report(ids_of(calls) if is_current else (), ids_of(calls.undone), ())
+
     @rule(agent=agents, rounds=rounds, fault=faults)
     def send(self, agent, rounds, fault):
         self.send_new(self.new_run(agent, rounds), fault)
+
+    @rule(agent=agents, rounds=bookings, is_atomic=st.booleans(), fault=faults)
+    def book(self, agent, rounds, is_atomic, fault):
+        self.send_new(self.new_run(agent, rounds, is_atomic=is_atomic), fault)
+
+    @rule()
+    def land(self):
+        self.world.ledger.land()
 
     def send_new(self, run_id, fault):
         """A run that waits only to repeat calls in doubt is closed by it, and any other paused run refuses it."""
@@ -282,6 +364,7 @@ class Promises(RuleBasedStateMachine):
     @rule(count=st.integers(1, 3), copies=st.integers(1, 2), fault=faults, resumes=st.booleans())
     def settle(self, count, copies, fault, resumes):
         before, outcomes = self.info, {}
+        self.world.ledger.land()  # or nobody could tell the truth
         for call in before.in_doubt[:count] if before else ():
             has_acted = call.id in self.world.acted
             outcomes[call.id] = {"result": f"did {call.params['label']}"} if has_acted else {"error": "Not done."}
@@ -326,8 +409,8 @@ class Promises(RuleBasedStateMachine):
 
     @rule(pick=picks)
     def reuse_a_run_id(self, pick):
-        if self.turns:
-            turn, before = self.turns[pick % len(self.turns)], self.journal
+        if turns := [turn for turn in self.turns if turn.run_id in self.sent]:
+            turn, before = turns[pick % len(turns)], self.journal
             options = {"agent_id": self.sent[turn.run_id][0], "session_id": SESSION, "run_id": turn.run_id}
             [outcome] = self.perform(NO_FAULT, lambda runtime: runtime.run("other", **options))
             assert type(outcome) is SessionError and self.journal == before
@@ -335,7 +418,8 @@ class Promises(RuleBasedStateMachine):
     @rule(fault=faults)
     def resume(self, fault):
         if self.turns:
-            self.expect_outcome(self.perform(fault, self.resuming()), self.info.run_id)
+            run_id = self.info.run_id
+            self.expect_outcome(self.perform(fault, self.resuming()), run_id)
 
     @rule(
         choices=st.lists(st.sampled_from(CHOICES), min_size=1, max_size=4),
@@ -343,6 +427,8 @@ class Promises(RuleBasedStateMachine):
         fault=faults,
     )
     def decide(self, choices, copies, fault):
+        if self.is_closing:
+            return self.resume(fault)
         pairs = zip(self.info.calls if self.info else (), choices, strict=False)
         if decisions := {call.id: decision_for(call, choice) for call, choice in pairs}:
             undecided = set(self.pending()) - decisions.keys()
@@ -366,7 +452,7 @@ class Promises(RuleBasedStateMachine):
 
     @rule(pick=picks, conflicting=st.booleans(), fault=faults)
     def decide_again(self, pick, conflicting, fault):
-        if self.decided and self.turns:
+        if self.decided and self.turns and not self.is_closing:
             call_id, before = [*self.decided][-1 - pick % len(self.decided)], self.journal
             other = False if self.decided[call_id] else {"result": "something else"}
             outcomes = self.perform(fault, self.resuming({call_id: other if conflicting else self.decided[call_id]}))
@@ -377,10 +463,14 @@ class Promises(RuleBasedStateMachine):
 
     @rule(fault=faults)
     def abandon(self, fault):
-        is_open = bool(self.info) and self.info.status in ("paused", "unfinished")
+        unfinished = self.unfinished()
+        self.may_close()
         for outcome in self.perform(fault, lambda runtime: runtime.abandon(SESSION)):
-            assert outcome is is_open
-            assert not is_open or self.info.status == "closed"
+            assert outcome is bool(unfinished)
+            assert all(self.status(run_id) == "closed" for run_id in unfinished)
+
+    async def pause(self):
+        await anyio.sleep(0 if isinstance(self.store, InMemoryStore) else 0.001)
 
     def outliving(self, job):
         """A process that has crashed takes its started runs with it."""
@@ -406,10 +496,9 @@ class Promises(RuleBasedStateMachine):
         run_id = self.new_run(agent, rounds)
 
         async def job(runtime):
-            ids = {"agent_id": agent, "session_id": SESSION, "run_id": run_id}
-            run = await runtime.start(json.dumps(self.sent[run_id][1]), **ids)
+            run = await runtime.start(**self.message(run_id))
             for _ in range(delay):
-                await anyio.sleep(0.001 if isinstance(self.store, SQLiteStore) else 0)
+                await self.pause()
             if signal == "steer":
                 self.steers[f"steer {run_id}"] = run_id, await run.steer(f"steer {run_id}")
             elif signal == "stop" and await run.stop(30):
@@ -430,7 +519,8 @@ class Promises(RuleBasedStateMachine):
         is_due = bool(before) and before.run_id in self.started and before.detail in ("crashed", "shutdown")
         for outcome in self.perform(fault, self.outliving(job)):
             assert len(taken) == is_due or fault[0] or self.info.detail == "failed"
-            self.expect_outcome(outcome, before and before.run_id)
+            REACHED["recovered a closing"] += isinstance(outcome, RunClosed)
+            self.expect_outcome(outcome if isinstance(outcome, list) else [outcome], before and before.run_id)
         assert len(taken) <= is_due
 
     @rule(pick=picks, place=st.integers(0, 40))
@@ -457,25 +547,127 @@ class Promises(RuleBasedStateMachine):
                 return await (await runtime.attach(SESSION, turn.run_id)).stop()
 
             is_open = turn.status in ("paused", "unfinished")
+            self.may_close()
             assert self.perform(NO_FAULT, job) == [is_open]
             self.stopped.update([turn.run_id] if is_open else ())
 
     def expect_reported(self, calls, dropped):
         """Going back names every call of the dropped turns that ran, and none of another turn."""
-        reported, run_ids = {call.id for call in calls}, {turn.run_id for turn in dropped}
-        run_of = self.world.run_of | self.asked
-        assert {call_id for call_id in +self.world.runs if run_of[call_id] in run_ids} <= reported
-        assert {run_of[call_id] for call_id in reported} <= run_ids
+        world = self.world
+        reported, run_ids = {*ids_of(calls)}, {turn.run_id for turn in dropped}
+        made = world.calls_of(run_ids)
+        world.ledger.check_report(reported, ids_of(getattr(calls, "undone", ())), made)
+        labels = {call.params["label"] for call in calls}
+        for call_id in made & {*+world.runs} - world.ledger.deed_of.keys() - world.absent - reported:
+            call = world.started[call_id]
+            is_same_as_another = OPTIONS[call["tool"]].get("idempotent") and call["params"]["label"] in labels
+            assert is_same_as_another or call["tool"] == "explode", f"{call} is not reported"
+        for call in calls:  # the last attempt of an idempotent call speaks for them all
+            attempts = world.attempts_at(call.params["label"]) if OPTIONS.get(call.tool, {}).get("idempotent") else []
+            assert any((world.run_of | self.asked)[call_id] in run_ids for call_id in [call.id, *attempts])
 
-    @rule(pick=picks)
-    def rewind(self, pick):
-        if turns := self.turns[:]:
-            turn = len(turns) - pick // 2 % (len(turns) + 1)
-            [calls] = self.perform(NO_FAULT, lambda runtime: runtime.rewind(SESSION, turn))
-            self.dropped |= {x.run_id: x.status if x.status == "completed" else "closed" for x in turns[turn:]}
-            assert [each.run_id for each in self.turns] == [each.run_id for each in turns[:turn]]
-            assert (self.info.turns, self.info.detail, self.pending()) == (turn, None, [])
-            self.expect_reported(calls, turns[turn:])
+    def rewinding(self, turn, undo):
+        self.may_close()
+        self.world.ledger.undoable.update(self.world.order[turn:] if undo else ())
+        return lambda runtime: runtime.rewind(SESSION, turn, undo=undo)
+
+    def is_rewinding(self):
+        return any("rewind_to" in self.world.closings.get(run_id, ()) for run_id in self.unfinished())
+
+    @rule(pick=picks, undo=st.booleans())
+    def rewind(self, pick, undo):
+        """A dry run comes first. It changes nothing, and is right unless the service springs a surprise."""
+        if self.is_rewinding():
+            return self.resume(NO_FAULT)
+        if not (turns := self.turns[:]):
+            return
+        ledger = self.world.ledger
+        turn = len(turns) - (pick + 1) // 2 % (len(turns) + 1)
+        before = self.journal, ledger.requests.copy()
+        [foreseen] = self.perform(NO_FAULT, lambda runtime: runtime.rewind(SESSION, turn, undo=undo, dry_run=True))
+        assert (self.journal, ledger.requests) == before, "a dry run changed something"
+
+        surprises = ledger.surprises
+        [calls] = self.perform(NO_FAULT, self.rewinding(turn, undo))
+        assert [each.run_id for each in self.turns] == [each.run_id for each in turns[:turn]]
+        assert (self.info.turns, self.info.detail, self.pending()) == (turn, None, [])
+        self.expect_reported(calls, turns[turn:])
+        if undo:
+            ledger.check_all_undone(self.world.calls_of([each.run_id for each in turns[turn:]]), "a rewind")
+        if ledger.surprises == surprises:
+            REACHED["foresaw an undo"] += bool(foreseen.undone)
+            assert ids_of(foreseen) == ids_of(calls), "the dry run was wrong"
+            assert {*ids_of(foreseen.undone)} <= {*ids_of(calls.undone)}, "the dry run was wrong"
+
+    @rule(closers=st.lists(closers, min_size=1, max_size=2), fault=closing_faults)
+    def close(self, closers, fault):
+        """Stops, abandons and rewinds race each other."""
+        for outcome in self.perform(fault, *[partial(self.close_by, *closer[:3]) for closer in closers]):
+            assert outcome == "closed", outcome
+
+    @rule(
+        agent=agents,
+        rounds=bookings,
+        is_atomic=st.booleans(),
+        closers=st.lists(closers, min_size=1, max_size=2),
+        fault=process_faults,
+    )
+    def race(self, agent, rounds, is_atomic, closers, fault):
+        """They race a started run too."""
+        run_id, process = self.new_run(agent, rounds, is_atomic=is_atomic), self.process
+        began_at, is_over = None, False
+
+        async def start(runtime):
+            nonlocal began_at, is_over
+            try:
+                run = await runtime.start(**self.message(run_id))
+                began_at = process.moments
+                return await run.result()
+            finally:
+                is_over = True
+
+        async def interfere(how, undo, pick, delay, runtime):
+            while not is_over and (began_at is None or process.moments < began_at + delay):
+                await self.pause()
+            REACHED[f"{how} raced the run"] += not is_over
+            return await self.close_by(how, undo, pick, runtime)
+
+        jobs = self.outliving(start), *[partial(interfere, *closer) for closer in closers]
+        for outcome in self.perform((fault[0], fault[1] * 2), *jobs):
+            is_expected = outcome == "closed" or isinstance(outcome, RunResult | RunClosed | SessionPaused)
+            assert is_expected or (process.struck and isinstance(outcome, RuntimeClosed | SessionError)), outcome
+            if isinstance(outcome, RunClosed):
+                self.expect_closed(outcome.calls, run_id)
+
+    async def close_by(self, how, undo, pick, runtime):
+        """Whatever it raced, a stop or an abandon that says it has undone the run has."""
+        world = self.world
+        if not world.order:
+            return "closed"
+        run_id, turns = world.order[-1], len(world.order)
+        self.may_close(undo=undo and how != "rewind")
+        if how == "rewind":
+            turn = turns - 1 - pick // 2 % turns
+            try:
+                calls = await self.rewinding(turn, undo)(runtime)
+            except SessionError:
+                if turn <= len(world.order) or self.process.struck:
+                    raise
+            else:
+                world.ledger.check_report((), ids_of(calls.undone), ())
+            return "closed"
+
+        if how == "stop":
+            self.signalled.add(run_id)
+            has_closed = await (await runtime.attach(SESSION, run_id)).stop(pick % 2 * 30, undo=undo)
+        else:
+            has_closed = await runtime.abandon(SESSION, undo=undo)
+        if has_closed and world.ended[run_id] == "closed":
+            self.stopped.add(run_id)
+            if undo:
+                world.ledger.check_all_undone(world.calls_of([run_id]), f"{how} with undo")
+        assert run_id in world.ended, f"it is still open after its {how}"
+        return "closed"
 
     @rule(pick=picks)
     def fork(self, pick):
@@ -486,6 +678,9 @@ class Promises(RuleBasedStateMachine):
             async def job(runtime):
                 outcome = await runtime.fork(SESSION, "copy", turn), await runtime.transcript("copy")
                 assert {call.id for call in (await runtime.session("copy")).in_doubt} == self.world.in_doubt()
+                undos = len(self.world.ledger.undos), self.world.ledger.undone_ids()
+                assert (await runtime.rewind("copy", 0, undo=True)).undone == []
+                assert undos == (len(self.world.ledger.undos), self.world.ledger.undone_ids())
                 await runtime.delete_session("copy")
                 return outcome
 
@@ -497,6 +692,10 @@ class Promises(RuleBasedStateMachine):
     def promises_hold(self):
         world, order = self.world, [turn.run_id for turn in self.turns]
         assert len(set(order)) == len(order), "a run has two turns"
+        assert order == world.order
+        if self.turns:
+            listed = self.info.turns, self.info.run_id, self.info.status
+            assert listed == (len(order), order[-1], self.turns[-1].status), "the listing is not the journal's"
         assert all(turn.status in ("completed", "closed") for turn in self.turns[:-1])
         assert all(self.status(run_id) == "completed" for run_id in self.acknowledged), "a turn was lost"
         assert all(self.status(run_id) == "closed" for run_id in self.stopped), "a stopped run was revived"
@@ -507,7 +706,8 @@ class Promises(RuleBasedStateMachine):
             world.check_messages(turn.messages)
             assert turn.agent_id == self.agent_of[turn.run_id], "the wrong agent has the turn"
             assert world.histories.get(turn.run_id, order[:index]) == order[:index], "the model missed a turn"
-            self.check_results(turn)
+            if turn.run_id in self.sent:
+                self.check_results(turn)
         in_doubt = self.info.in_doubt if self.info else []
         assert sorted(call.id for call in in_doubt) == sorted(world.in_doubt()), "the wrong calls are in doubt"
         assert self.listed == ([self.info] if in_doubt else [])
@@ -532,7 +732,7 @@ class Promises(RuleBasedStateMachine):
                 assert "now with" not in text or self.holder
             elif tool in EXTERNAL:
                 assert text == f"given for {label}" or "denied" in text
-            elif OPTIONS[tool].get("idempotent") and tool not in TIMING_OUT:
+            elif OPTIONS[tool].get("idempotent") and tool not in (*TIMING_OUT, *BOOKINGS):
                 assert "outcome is unknown" not in text
             assert call.id not in world.approved or world.runs[call.id] or "unknown" in text or call.id in world.settled
             assert (call.id in world.edited) == ('"edited": true' in text)
@@ -542,12 +742,15 @@ class Promises(RuleBasedStateMachine):
             if not self.world.broken:
                 self.finish()
         finally:
+            self.world.ledger.land()
             anyio.run(self.process.runtime.aclose, backend=self.backend)
             getattr(self.store, "aclose", lambda: None)()
             self.folder.cleanup()
 
     def finish(self):
         """Whatever has happened, the last run can be brought to its end, and `state` has lost no update."""
+        self.world.ledger.weather = 0
+        self.world.ledger.land()
         for _ in range(20):
             if self.info and self.info.status == "unfinished":
                 self.resume(NO_FAULT)
@@ -577,9 +780,32 @@ class Promises(RuleBasedStateMachine):
         assert state.get("rounds", 0) <= sum(counts.values())
 
 
+class Undoing(Promises):
+    """Without the rules that would seldom give it anything to undo."""
+
+    send = send_together = send_again = reuse_a_run_id = decide_again = start = stop = abandon = None
+
+
 @pytest.mark.parametrize(("examples", "steps"), [(3, 8), pytest.param(60, 12, marks=pytest.mark.real)])
 @pytest.mark.parametrize("store", ["in_memory", "sqlite"])
 def test_the_promises_hold(store, anyio_backend, examples, steps):
     run_state_machine_as_test(
         lambda: Promises(store, anyio_backend), settings=settings(max_examples=examples, stateful_step_count=steps)
+    )
+
+
+@pytest.mark.parametrize(
+    ("store", "examples"),
+    [
+        ("in_memory", 4),
+        pytest.param("in_memory", 100, marks=pytest.mark.real),
+        pytest.param("sqlite", 25, marks=pytest.mark.real),
+        pytest.param("postgres", 12, marks=pytest.mark.real),
+    ],
+)
+def test_they_hold_while_calls_are_undone(request, store, anyio_backend, examples):
+    if store == "postgres":
+        store = request.getfixturevalue("postgres").new_database()
+    run_state_machine_as_test(
+        lambda: Undoing(store, anyio_backend), settings=settings(max_examples=examples, stateful_step_count=12)
     )

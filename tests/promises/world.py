@@ -4,11 +4,13 @@ import json
 import threading
 from collections import Counter, defaultdict
 from contextlib import suppress
+from functools import cache
 
 import anyio
 from anyio.lowlevel import checkpoint
 
-from openagents import Final, LeaseLost, ProviderError, Reply, Runtime, StoreError, ToolCall, ToolError
+from openagents import Final, LeaseLost, ProviderError, Reply, Runtime, StoreError, ToolCall, ToolError, tool
+from tests.promises.ledger import BOOKINGS, REACHED, Ledger, follow_ups
 from tests.promises.plans import faults_of, outstanding, plan_in
 
 SESSION = "s"
@@ -21,12 +23,23 @@ OPTIONS = {
     "wire": {},
     "miss": {},
     "book": {"idempotent": True, "retries": 0},
+    "pay": {},
+    "hire": {},
+    "rent": {},
+    "hold": {"idempotent": True, "retries": 0},
+    "regret": {"idempotent": True},
+    "repent": {},
 }
+REGRETS = ("regret", "repent")  # these call `context.undo`
 # The first call of these with a label times out. "miss" does so before it acts, and the others after.
 TIMING_OUT = ("wire", "miss", "book")
 EXTERNAL = {"question": {"external": True}}
 # A call of one of these has a sub-agent make these rounds of calls.
-DELEGATIONS = {"delegate": [["charge", "lookup"]], "escalate": [["wire", "refund"], ["reserve"]]}
+DELEGATIONS = {
+    "delegate": [["charge", "lookup"]],
+    "escalate": [["wire", "refund"], ["reserve"]],
+    "entrust": [["pay", "hire"], ["regret"], ["hold"]],
+}
 TRANSFERS = ["transfer_to_billing", "transfer_to_tech"]
 TOOLS = [*OPTIONS, *DELEGATIONS]
 
@@ -76,7 +89,16 @@ async def forking(context):
     yield Final(reply.text)
 
 
-PATTERNS = {"generator": generator, "stepwise": stepwise, "forking": forking}
+async def careful(context):
+    """Undoes its run whenever a call fails."""
+    while (reply := await context.ask()).tool_calls:
+        context.state["rounds"] = context.state.get("rounds", 0) + 1
+        if any(result["error"] for result in (yield reply.tool_calls)):
+            await context.deps.undo(context)
+    yield Final(reply.text)
+
+
+PATTERNS = {"generator": generator, "careful": careful, "stepwise": stepwise, "forking": forking}
 TARGETS = {"billing": stepwise, "tech": forking}
 
 
@@ -88,6 +110,7 @@ class World:
 
     def __init__(self):
         self.broken = []
+        self.process = None  # the latest
         self.runs = Counter()
         self.keys = defaultdict(set)  # an idempotent call shares its own with its repeats, until one has finished
         self.returned = set()  # calls that finished in a process which could still write
@@ -95,9 +118,25 @@ class World:
         self.acted, self.settled, self.waived = set(), set(), set()
         self.started, self.stored, self.repeats, self.answered = {}, {}, {}, set()
         self.run_of = {}
+        self._call_at = {}  # by run id and key
         self.rounds = Counter()  # by run id, the replies that had calls
         self.histories = {}
         self.tickets = 0
+        self.ledger = Ledger(self)
+        self.order = []  # the runs of the turns that have not been dropped
+        self.ended = {}  # by run id, its status
+        self.atomic = set()
+        self.closings = {}  # by run id, what was asked of its closing
+        self.undoings = {}  # by run id and key, the calls that had ended when `context.undo` was called
+        self.absent = set()  # the calls that were found not to have taken effect
+
+    async def undo(self, context):
+        self.ledger.undoable.add(self.order[-1])
+        calls = await context.undo()
+        self.ledger.check_report((), [call.id for call in calls.undone], ())
+
+    def calls_of(self, run_ids):
+        return {call_id for call_id in self.started if self.run_of[call_id] in run_ids}
 
     async def ticket(self):
         self.tickets += 1
@@ -116,7 +155,7 @@ class World:
     def in_doubt(self):
         unsafe = {name for name, options in OPTIONS.items() if not options.get("idempotent")}
         unknown = {key for key, call in self.started.items() if call["tool"] in unsafe and self.is_unknown(key)}
-        return unknown - self.settled - self.waived
+        return (unknown | self.ledger.undos_in_doubt()) - self.settled - self.waived
 
     def keeping_their_keys(self):
         """The idempotent calls of which no attempt has finished."""
@@ -144,7 +183,9 @@ class World:
         """It is about to run, after the `earlier` calls with its label."""
         self.expect(call_id not in self.stored, f"{label} ran after its result was stored")
         self.expect(not options.get("approval") or call_id in self.approved, f"{label} ran unapproved")
-        if options.get("idempotent"):
+        if options.get("idempotent") and call_id in self.ledger.deed_of:
+            pass  # the ledger checks its key
+        elif options.get("idempotent"):
             finished = sum(not self.is_unknown(each) for each in earlier)
             self.keys[label, finished].add(key)
             self.expect(len(self.keys[label, finished]) == 1, f"the idempotency key of {label} changed")
@@ -152,29 +193,83 @@ class World:
             self.keys[call_id].add(key)
             self.expect(not self.runs[call_id], f"{label} was run again")
             self.expect(self.in_doubt().isdisjoint(earlier), f"{label} was repeated while it was in doubt")
-            self.expect(self.acted.intersection(earlier) <= self.waived, f"{label} was paid twice without a decision")
+            standing = self.acted.intersection(earlier) - self.ledger.undone_ids()
+            self.expect(standing <= self.waived, f"{label} was paid twice without a decision")
 
     def saw_stored(self, records, durable):
         for record in records:
             data = json.loads(record.data)
             call_id = data.get("call", {}).get("id")
             if record.kind == "start" and durable:
-                self.started[call_id] = data["call"] | {"key": (record.run_id, data["key"])}
-                self.run_of[call_id] = record.run_id
+                self._saw_start(record.run_id, data)
             elif record.kind == "void" and data.get("start"):
-                self.started = {k: x for k, x in self.started.items() if x["key"] != (record.run_id, data["key"])}
+                voided = self._call_at[record.run_id, data["key"]]
+                self.started.pop(voided, None)
+                self.ledger.saw_void(voided)
             elif record.kind == "result":
                 self.stored[call_id] = data
             elif record.kind == "pending":
                 self.repeats[call_id] = repeats = {*data.get("repeats", ())}
                 self.expect(repeats <= self.in_doubt() | self.settled, f"{data['call']} repeats no call in doubt")
-            elif record.kind == "decision" and data["call_id"] in self.approved and not data.get("implied"):
+            elif record.kind == "decision" and data.get("implied"):
+                is_stale = not self.ledger.undone_ids().isdisjoint(data.get("ends", ()))
+                self.expect(not is_stale, "a repeat was given the result of a call that has been undone")
+            elif record.kind == "decision" and data["call_id"] in self.approved:
                 self.waived |= self.repeats[data["call_id"]]
             elif record.kind == "settle":
                 self.settled.add(call_id)
+                self.absent.update([call_id] if "error" in data["answer"] else ())
+            elif record.kind == "reconcile":
+                self.ledger.saw_reconciled(call_id, data["outcome"])
             elif record.kind == "ask":
                 self.answered.add(data["reply"]["text"])
                 self.rounds[record.run_id] += bool(data["reply"].get("tool_calls"))
+            else:
+                self._saw_turn(record.kind, record.run_id, data)
+
+    def _saw_start(self, run_id, data):
+        call, key = data["call"], data["key"]
+        self._call_at[run_id, key] = call["id"]
+        if data.get("undoes"):
+            self.ledger.saw_undo_start(call["id"], data["undoes"], (run_id, key.rpartition("/")[0]))
+            return
+        self.started.pop(call["id"], None)  # an idempotent call that starts again is the newest
+        self.started[call["id"]] = call | {"key": key}
+        self.run_of[call["id"]] = run_id
+        if call["tool"] in BOOKINGS:
+            self.ledger.saw_start(call["id"], call["tool"], call["params"]["label"])
+
+    def _saw_turn(self, kind, run_id, data):
+        if kind == "begin":
+            self.order.append(run_id)
+        elif kind == "rewind":
+            del self.order[data["turns"] :]
+        elif kind == "closing":
+            self.closings[run_id] = data
+        elif kind == "undoing" and run_id not in self.closings:
+            finished = {call_id for call_id in self.calls_of([run_id]) if not self.is_unknown(call_id)}
+            below = data.get("below", "") + "/"
+            self.undoings[run_id, data["key"]] = {x for x in finished if self.started[x]["key"].startswith(below)}
+        elif kind == "undone":
+            standing, undone = ([call["id"] for call in data.get(name, ())] for name in ("standing", "undone"))
+            self.ledger.check_report(standing, undone, self.undoings.get((run_id, data["key"]), self._due(run_id)))
+        elif kind == "end":
+            self.ended[run_id] = data["status"]
+            self._check_end(run_id)
+
+    def _due(self, run_id):
+        """The calls that the closing of this run concerns."""
+        turn = self.closings.get(run_id, {}).get("rewind_to")
+        return self.calls_of([run_id] if turn is None else self.order[turn:])
+
+    def _check_end(self, run_id):
+        if run_id in self.atomic and self.ended[run_id] == "closed":
+            self.ledger.check_all_undone(self.calls_of([run_id]), "the closing of an atomic run")
+        if self.closings.get(run_id, {}).get("undo"):
+            self.ledger.check_all_undone(self._due(run_id), "a closing with undo")
+        for (asked_in, _), call_ids in self.undoings.items():
+            if asked_in == run_id:
+                self.ledger.check_all_undone(call_ids, "context.undo")
 
 
 class Process:
@@ -182,10 +277,11 @@ class Process:
 
     def __init__(self, world, store):
         self.world, self.dead = world, False
+        self.moments = 0
         self.fault, self.countdown, self.struck, self.interrupt = None, 0, False, None
         self._lock = threading.Lock()
-        tools = [{"id": name, "impl": self._tool(name), **options} for name, options in (OPTIONS | EXTERNAL).items()]
-        delegations = [{"id": name, "impl": self._delegation(name), "idempotent": True} for name in DELEGATIONS]
+        world.process = self
+        tools, delegations = _tools()
         common = {"llm": self.model, "memory": "buffer"}
         agents = [
             {"id": name, "pattern": pattern, "tools": tools + delegations, **common}
@@ -205,6 +301,7 @@ class Process:
     def moment(self, can_fail=None):
         """True if the part named `can_fail` is to fail now."""
         with self._lock:
+            self.moments += 1
             self.countdown -= 1
             if self.struck or self.countdown >= 0 or self.fault is None:
                 return False
@@ -215,7 +312,7 @@ class Process:
         self.interrupt()
         return False
 
-    async def _pass(self, can_fail=None):
+    async def checkpoint(self, can_fail=None):
         fails = self.moment(can_fail)
         await checkpoint()
         if self.dead and self.fault == "crash":
@@ -226,6 +323,7 @@ class Process:
         world, messages = self.world, request.messages
         if not self.dead:
             world.check_messages(messages)
+            world.ledger.check_told(messages)
         asked = [index for index, message in enumerate(messages) if plan_in(message)]
         plans = [plan_in(messages[index]) for index in asked]
         world.histories[plans[-1]["id"]] = [plan["id"] for plan in plans[:-1]]
@@ -233,42 +331,58 @@ class Process:
         step = f"step after {len(results_in(messages[asked[-1] :]))} results in" if calls else "answer to"
         text = f"{step} {plans[-1]['id']}"
         world.expect(text not in world.answered, f"the model was asked again for its {text}")
-        if await self._pass("model"):
+        if await self.checkpoint("model"):
             raise ProviderError("The model is down.")
         return Reply(text, [ToolCall(tool, params, "reused") for tool, params in calls])
 
-    def _tool(self, name):
-        world, options = self.world, OPTIONS.get(name, {})
 
-        async def invoke(label: str, context, memo: str = "", edited: bool = False):
-            await self._pass()
-            world.expect(name not in EXTERNAL, f"{label} is external, and ran")
-            world.expect(world.attempts_at(label), f"{label} ran before its start was on disk")
-            *earlier, call_id = world.attempts_at(label)
-            world.expect(edited == (call_id in world.edited), f"{label} ran with other arguments than were decided")
-            world.check_call(call_id, earlier, label, options, context.idempotency_key)
-            world.runs[call_id] += 1
-            if name != "miss" or earlier:
-                world.acted.add(call_id)
-            for _ in range(int(label[-1]) % 2 * 3 + 1):  # so that siblings finish out of order
-                await self._pass()
-            if name in TIMING_OUT and not earlier:
-                raise TimeoutError
-            context.state["calls"] = [*context.state.get("calls", ()), call_id]
-            if not self.dead:
-                world.returned.add(call_id)
-            if name == "explode":
-                raise ToolError(f"did {label}, badly")
-            return f"did {label}"
+def _tool(name):
+    options = OPTIONS.get(name, {})
 
-        return invoke
+    async def invoke(label: str, context, memo: str = "", edited: bool = False):
+        world = context.deps
+        process = world.process
+        await process.checkpoint()
+        world.expect(name not in EXTERNAL, f"{label} is external, and ran")
+        world.expect(world.attempts_at(label), f"{label} ran before its start was on disk")
+        *earlier, call_id = world.attempts_at(label)
+        world.expect(edited == (call_id in world.edited), f"{label} ran with other arguments than were decided")
+        world.check_call(call_id, earlier, label, options, context.idempotency_key)
+        world.runs[call_id] += 1
+        if name in REGRETS:
+            await world.undo(context)
+        if name in BOOKINGS:
+            await context.save(label)
+            await world.ledger.book(call_id, context.idempotency_key)
+        elif name != "miss" or earlier:
+            world.acted.add(call_id)
+        for _ in range(int(label[-1]) % 2 * 3 + 1):  # so that siblings finish out of order
+            await process.checkpoint()
+        if name in TIMING_OUT and not earlier:
+            raise TimeoutError
+        context.state["calls"] = [*context.state.get("calls", ()), call_id]
+        if not process.dead:
+            world.returned.add(call_id)
+        if name == "explode":
+            raise ToolError(f"did {label}, badly")
+        return f"did {label}"
 
-    def _delegation(self, name):
-        async def invoke(label: str, context):
-            plan = {"id": label, "rounds": DELEGATIONS[name], "rewords": name == "escalate"}
-            return await context.run_agent("deputy", json.dumps(plan))
+    return tool(name=name)(invoke)
 
-        return invoke
+
+def _delegation(name):
+    async def invoke(label: str, context):
+        plan = {"id": label, "rounds": DELEGATIONS[name], "rewords": name == "escalate"}
+        return await context.run_agent("deputy", json.dumps(plan))
+
+    return tool(name=name)(invoke)
+
+
+@cache
+def _tools():
+    """Made once, since reading their signatures would take most of each process's life. They find it in `deps`."""
+    plain = [{"impl": _tool(name), **options, **follow_ups(name)} for name, options in (OPTIONS | EXTERNAL).items()]
+    return plain, [{"impl": _delegation(name), "idempotent": True} for name in DELEGATIONS]
 
 
 class FaultyStore:
@@ -277,15 +391,25 @@ class FaultyStore:
         self.blocking = getattr(store, "blocking", True)
         self.read, self.last, self.sessions, self.delete = store.read, store.last, store.sessions, store.delete
         self.release, self.is_held, self.watch = store.release, store.is_held, store.watch
+        self.summaries, self.signals, self.watch_signals = store.summaries, store.signals, store.watch_signals
+
+    def send_signal(self, *signal):
+        self._process.moment()
+        if self._process.dead:
+            raise LeaseLost("This process is gone.")
+        self._store.send_signal(*signal)
 
     def acquire(self, session_id, owner):
         self._process.moment()
-        return self._store.acquire(session_id, owner)
+        if is_held := self._store.acquire(session_id, owner):
+            self._process.world.ledger.undone_last.clear()  # whoever finishes an undoing begins at the top again
+        return is_held
 
     def append(self, session_id, owner, records, durable):
         process, world = self._process, self._process.world
         fails = process.moment("store")
         if process.dead:
+            REACHED[f"crash before {records[0].kind}"] += 1
             world.returned &= world.stored.keys()
             raise LeaseLost("This process is gone.")
         if fails:
