@@ -4,9 +4,10 @@ from dataclasses import replace
 
 import pytest
 
-from openagents import Agent, Message, PluginError, ProviderError, Reply, Usage, registry
+from openagents import Agent, Message, PluginError, ProviderError, Reply, Usage
 from openagents.testing import call, scripted
 from openagents.toolkit import estimate_tokens
+from tests.batteries.test_window_and_summary import CountingStore
 from tests.core.test_around_model import around, only_sends, pay
 from tests.providers.helpers import listen, texts
 
@@ -103,15 +104,6 @@ async def test_a_memo_that_cannot_be_stored_fails_the_run_and_keeps_what_it_had(
         await agent.run("bad", session_id="s")
     await agent.run("good", session_id="s")
     assert seen == [{}, {"value": 1}, {"value": 1}]
-
-
-class CountingStore(registry.get("session_store", "in_memory").target):
-    turns_read = 0
-
-    def read(self, session_id, **filters):
-        records = super().read(session_id, **filters)
-        self.turns_read += sum(record.kind == "end" for record in records)
-        return records
 
 
 async def last_two_turns(request, send):
