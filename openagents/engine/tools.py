@@ -399,6 +399,7 @@ class Call:
         start.can_reconcile = tool.reconcile is not None
         start.undoes = self.undoes
         replay.add(self.effect, start)
+        replay.under_way.add(self.effect.key)  # already, or an undoing could find that it never happened
         try:
             await replay.flush()
             await replay.backend.checkpoint_if_cancelled()
@@ -409,7 +410,6 @@ class Call:
                 self.run.journal.add(Void(key=self.effect.key, start=True))
             raise
         self._start = start
-        replay.under_way.add(self.effect.key)
         if not self.reruns:
             replay.working.add(self.effect.key)
 

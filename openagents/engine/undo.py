@@ -53,7 +53,8 @@ async def _undo_own_calls(run: AgentRun, effect: Effect) -> UndoReport:
         makers = Makers.of_run(run)
         asking = {*parent_keys(effect.key)}
         acts = acting(Acts([RunLog(run.journal.records)]), makers.agents.values())
-        running = {act.call.id: STILL_RUNNING for act in acts if act.key in replay.under_way}
+        unfinished = (act for act in acts if act.outcome == "unknown")
+        running = {act.call.id: STILL_RUNNING for act in unfinished if act.key in replay.under_way}
         replay.undoings[effect.key] = effect
         await begin_undoing(run, effect, below=run.key)
         due = [act for act in acts if covers(effect.parts[Undoing], act) and act.key not in asking]

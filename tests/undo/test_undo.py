@@ -1,11 +1,14 @@
 """Calls are taken back newest first, and never twice."""
 
+import threading
+
 import anyio
 import pytest
 
 from openagents import Agent, Final, NotAllowed, PluginError, RunClosed, SessionError, ToolCall, ToolError, tool
 from openagents.testing import call, scripted
 from tests.doubts.bank import in_doubt
+from tests.runs.parts import ReleasedStore
 from tests.undo.shop import Shop, clerk, cut_off, items, read_by, script
 
 pytestmark = pytest.mark.anyio
@@ -352,3 +355,31 @@ async def test_no_hook_limit_or_approval_keeps_an_undo_from_its_true_result():
     agent = clerk(shop.tool(), hooks=[before_tool, after_tool], runtime={"max_tool_calls": 2})
     await agent.run("1 2", session_id="s")
     assert await agent.runtime.rewind("s", 0, undo=True) == [] and shop.ledger == UNDONE
+
+
+async def test_a_call_whose_start_is_being_stored_is_not_taken_for_one_that_never_happened():
+    class Slow(ReleasedStore):
+        def append(self, session_id, owner, records, durable):
+            if any(record.kind == "start" and '"book"' in record.data for record in records):
+                anyio.from_thread.run_sync(is_storing.set)
+                assert may_store.wait(30)
+            self.inner.append(session_id, owner, records, durable)
+
+    async def both(context):
+        async with anyio.create_task_group() as tasks:
+            tasks.start_soon(context.call_tool, "book", {"item": 1})
+            await is_storing.wait()
+            tasks.start_soon(let_it_store)
+            standing = await context.undo()
+        return Final([*standing.reasons.values()])
+
+    async def let_it_store():
+        await anyio.wait_all_tasks_blocked()
+        may_store.set()
+
+    shop = Shop()
+    is_storing = anyio.Event()
+    may_store = threading.Event()
+    agent = Agent(llm="mock", pattern=both, tools=[shop.tool()], session=Slow())
+    assert await agent.run("Go.", session_id="s") == ["It is still running."]
+    assert shop.asked == []
