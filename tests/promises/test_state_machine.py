@@ -139,7 +139,6 @@ class Promises(RuleBasedStateMachine):
         self.holder, self.handed_on_by, self.agent_of = None, set(), {}  # the last is by run id
         self.journal, self.turns, self.info = [], [], None
         self.holders, self.followed = {}, {}  # by run id: who held the session at its end, and what a follower heard
-        self.signalled = set()  # the runs that have been sent a stop, which stands even if its sender died
         self.started, self.stopped, self.steers = set(), set(), {}  # the last: text -> run id and whether it was taken
 
     @initialize(weather=st.sampled_from(range(100)))
@@ -152,8 +151,9 @@ class Promises(RuleBasedStateMachine):
 
     @property
     def is_closing(self):
-        """Whether the last run will be closed by whoever opens it next."""
-        return any(run_id in self.signalled | self.world.closings.keys() for run_id in self.unfinished())
+        """Whether the last run will be closed by whoever opens it next. A stop stands even if its sender died."""
+        signals = [signal for run_id in self.unfinished() for signal in self.store.signals(SESSION, run_id)]
+        return any("grace_s" in signal for signal in signals) or bool(self.unfinished() & self.world.closings.keys())
 
     def unfinished(self):
         return {run_id for run_id in self.world.order if run_id not in self.world.ended}
@@ -551,8 +551,8 @@ class Promises(RuleBasedStateMachine):
             assert self.perform(NO_FAULT, job) == [is_open]
             self.stopped.update([turn.run_id] if is_open else ())
 
-    def expect_reported(self, calls, dropped):
-        """Going back names every call of the dropped turns that ran, and none of another turn."""
+    def expect_reported(self, calls, dropped, closed=()):
+        """Going back names every call of the dropped turns that ran, and none of a turn that it left as it was."""
         world = self.world
         reported, run_ids = {*ids_of(calls)}, {turn.run_id for turn in dropped}
         made = world.calls_of(run_ids)
@@ -564,7 +564,7 @@ class Promises(RuleBasedStateMachine):
             assert is_same_as_another or call["tool"] == "explode", f"{call} is not reported"
         for call in calls:  # the last attempt of an idempotent call speaks for them all
             attempts = world.attempts_at(call.params["label"]) if OPTIONS.get(call.tool, {}).get("idempotent") else []
-            assert any((world.run_of | self.asked)[call_id] in run_ids for call_id in [call.id, *attempts])
+            assert any((world.run_of | self.asked)[x] in {*run_ids, *closed} for x in [call.id, *attempts])
 
     def rewinding(self, turn, undo):
         self.may_close()
@@ -587,11 +587,11 @@ class Promises(RuleBasedStateMachine):
         [foreseen] = self.perform(NO_FAULT, lambda runtime: runtime.rewind(SESSION, turn, undo=undo, dry_run=True))
         assert (self.journal, ledger.requests) == before, "a dry run changed something"
 
-        surprises = ledger.surprises
+        surprises, unfinished = ledger.surprises, self.unfinished()
         [calls] = self.perform(NO_FAULT, self.rewinding(turn, undo))
         assert [each.run_id for each in self.turns] == [each.run_id for each in turns[:turn]]
         assert (self.info.turns, self.info.detail, self.pending()) == (turn, None, [])
-        self.expect_reported(calls, turns[turn:])
+        self.expect_reported(calls, turns[turn:], unfinished)
         if undo:
             ledger.check_all_undone(self.world.calls_of([each.run_id for each in turns[turn:]]), "a rewind")
         if ledger.surprises == surprises:
@@ -658,7 +658,6 @@ class Promises(RuleBasedStateMachine):
             return "closed"
 
         if how == "stop":
-            self.signalled.add(run_id)
             has_closed = await (await runtime.attach(SESSION, run_id)).stop(pick % 2 * 30, undo=undo)
         else:
             has_closed = await runtime.abandon(SESSION, undo=undo)
@@ -806,6 +805,7 @@ def test_the_promises_hold(store, anyio_backend, examples, steps):
 def test_they_hold_while_calls_are_undone(request, store, anyio_backend, examples):
     if store == "postgres":
         store = request.getfixturevalue("postgres").new_database()
+    REACHED.clear()
     run_state_machine_as_test(
         lambda: Undoing(store, anyio_backend), settings=settings(max_examples=examples, stateful_step_count=12)
     )
