@@ -11,7 +11,7 @@ from openagents.signatures import Injected
 
 T = TypeVar("T")
 
-# Inside `once` or an ask, a context's effects belong to it: they are not asked for again when it is served.
+# An outer scope and an inner one. Effects that are asked for inside `once` or an ask are keyed under the inner.
 redirected: ContextVar[tuple[Any, Any] | None] = ContextVar("redirected", default=None)
 
 
@@ -52,7 +52,8 @@ class History(Sequence[Turn]):
     """
 
     def __init__(self, source: TurnSource, length: int) -> None:
-        self._source, self._all = source, range(length)
+        self._source = source
+        self._all = range(length)
 
     def __len__(self) -> int:
         return len(self._all)
@@ -79,7 +80,7 @@ class History(Sequence[Turn]):
 
 
 class Engine(NamedTuple):
-    """What a context can ask for. Each function takes the context first."""
+    """What a context can ask for. Each function takes the context first. `engine/nested.py` fills it in."""
 
     ask: Callable[..., Awaitable[Reply]]
     call_tool: Callable[..., Awaitable[Any]]

@@ -82,7 +82,8 @@ class Runtime:
     def __init__(self, config: ConfigSource | RuntimeConfig) -> None:
         self.config = config = config if isinstance(config, RuntimeConfig) else load_config(config)
         self._host = Host(config)
-        self._admission, self._starting = Admission(), Admission()
+        self._admission = Admission()
+        self._starting = Admission()
         self.events = EventBus(max(agent.runtime.event_queue_size for agent in config.agents))
         builder = Builder(self._host)
         default_store = Recipe(registry.get("session_store", "in_memory"), {}, "")
@@ -106,7 +107,8 @@ class Runtime:
             self.events.subscribe(getattr(instance, "events", "*"), methods["handle"], lossless=lossless)
             if callable(around := getattr(instance, "around", None)):
                 self.events.surrounders.append(around)
-        self._agents, self._plugins = builder.agents, [*builder.instances.values()]
+        self._agents = builder.agents
+        self._plugins = [*builder.instances.values()]
         self._origin: Runtime | None = None
         forget = partial(tell_memories, self._plugins, "forget_turns")
         self._closer = closer = Closer(self._host, self._agents, forget)
@@ -504,7 +506,8 @@ class Runtime:
             job.agent_id = self._agent(job.agent_id).config.id
         if not isinstance(job.decisions, Mapping | None):
             raise ConfigError("decisions must map call ids to decisions, as in {call.id: True}.")
-        job.attachments, job.history = job.attachments or (), as_messages(job.history or ())
+        job.attachments = job.attachments or ()
+        job.history = as_messages(job.history or ())
         if not all(isinstance(attachment, Attachment) for attachment in job.attachments):
             raise ConfigError("attachments must be Attachment objects, as Attachment.from_file(path) gives.")
         if not isinstance(job.limits, Mapping | None):
@@ -513,7 +516,8 @@ class Runtime:
             shaping.check_limits(job.limits)
         job.metadata = shaping.checked_metadata(job.metadata) if job.metadata else {}
         if owner := self._sessions.owner:
-            job.owner, job.metadata = owner, {**job.metadata, **owner}
+            job.owner = owner
+            job.metadata = {**job.metadata, **owner}
         job.is_user = self._sessions.is_user
         job.tools = shaping.checked_tools(job.tools) if job.tools else ()
         return job

@@ -37,7 +37,7 @@ HOOK_ARGUMENTS = {
     "on_tool_error": ("error", "exception", "call", "context"),
     "on_output": ("output", "context"),
 }
-STANDING_HOOKS = ("fallback", "window", "retry")  # every agent has these `around_model` hooks, in this order
+DEFAULT_HOOKS = ("fallback", "window", "retry")  # every agent has these `around_model` hooks, in this order
 
 
 class Plugin(NamedTuple):
@@ -107,8 +107,8 @@ class BuiltAgent:
     handoffs: dict[str, "BuiltAgent"] = field(default_factory=dict)  # by the name of the tool that transfers
     sub_agents: list["BuiltAgent"] = field(default_factory=list)  # the `Agent` objects among its tools
     delegating: set[str] = field(default_factory=set)  # the names of the tools that do nothing but run a sub-agent
-    standing_hooks: dict[str, HookMethod] = field(default_factory=dict)  # by name, in order; not in `hooks`
-    replaces_standing_hook: bool = False
+    default_hooks: dict[str, HookMethod] = field(default_factory=dict)  # by name, in order; not in `hooks`
+    replaces_default_hook: bool = False
     has_effects: bool = True  # false in a clone without side effects
 
 
@@ -168,20 +168,18 @@ class Builder:
                 self._tool(agent, tool)
         hooks = [self._hook(agent, reference._recipe) for reference in config.hooks]
         hooks += self._unlisted_hooks(agent)
-        agent.standing_hooks = {
-            name: agent.standing_hooks[name] for name in STANDING_HOOKS if name in agent.standing_hooks
-        }
-        agent.replaces_standing_hook = not all(hook.is_builtin for hook in agent.standing_hooks.values())
+        agent.default_hooks = {name: agent.default_hooks[name] for name in DEFAULT_HOOKS if name in agent.default_hooks}
+        agent.replaces_default_hook = not all(hook.is_builtin for hook in agent.default_hooks.values())
         self._tools_of(agent, [*(memory for memory, _ in memories), agent.pattern, *hooks])
         for methods in agent.hooks.values():
             put_in_order(methods)
         self.agents[config.id] = agent
 
     def _unlisted_hooks(self, agent: BuiltAgent) -> list[Plugin]:
-        """The standing hooks that the agent does not list. A user's of that name counts if it has `around_model`."""
+        """The default hooks that the agent does not list. A user's of that name counts if it has `around_model`."""
         hooks = []
-        for name in STANDING_HOOKS:
-            if name not in agent.standing_hooks:
+        for name in DEFAULT_HOOKS:
+            if name not in agent.default_hooks:
                 entry = registry.get("hook", name)
                 if "hook.around_model" not in entry.capabilities:
                     entry = registry.builtin("hook", name)
@@ -199,7 +197,7 @@ class Builder:
             )
         runs_first = getattr(hook.instance, "runs_first", False) is True
         is_builtin = recipe.entry.is_builtin
-        replaces_builtin = hook.name in STANDING_HOOKS and not is_builtin
+        replaces_builtin = hook.name in DEFAULT_HOOKS and not is_builtin
         memo_name = f"{hook.name} (replaced)" if replaces_builtin else hook.name  # neither could read the other's
         for point, method in hook.methods.items():
             names = [*inspect.signature(method).parameters]
@@ -209,8 +207,8 @@ class Builder:
             if point == "around_model" and not inspect.iscoroutinefunction(method):
                 self.report(recipe, f'around_model of "{hook.name}" must be an async def, so that it can await send.')
             built = HookMethod(hook.name, method, names, recipe, runs_first, is_builtin, memo_name)
-            if point == "around_model" and hook.name in STANDING_HOOKS:
-                agent.standing_hooks[hook.name] = built
+            if point == "around_model" and hook.name in DEFAULT_HOOKS:
+                agent.default_hooks[hook.name] = built
             else:
                 agent.hooks.setdefault(point, []).append(built)
         return hook

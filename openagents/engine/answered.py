@@ -28,12 +28,12 @@ from openagents.signatures import path_text
 
 @dataclass(slots=True)
 class AnsweredAction(ToolCall):
-    settled_by: Callable[..., Call] = field(default=Call, repr=False, compare=False)
+    call_class: Callable[..., Call] = field(default=Call, repr=False, compare=False)
 
 
 def answer_with(context: Context, call: ToolCall, steps: Callable[[Context], Any]) -> ToolCall:
     return AnsweredAction(
-        call.tool, call.params, call.id, call.provider_id, call.malformed, settled_by=partial(Answered, steps)
+        call.tool, call.params, call.id, call.provider_id, call.malformed, call_class=partial(Answered, steps)
     )
 
 
@@ -72,23 +72,25 @@ class Answered(Call):
             call.tool, "", {}, self._take_steps, idempotent=True, timeout_ms=None, retries=0, sequential=True
         )
 
-    async def settle(self) -> None:
+    async def execute(self) -> None:
         if self.effect.outcome and self.effect.get(Start):
             await self._is_held_up()
             sealed = Sealed(self.scope.replay, self.effect.key, "tool", can_pause=False)
             with suppress(Exception, Pause):
                 await self._take_steps({}, self.run.context_for(sealed))
             self.scope.replay.skip_inside(self.effect)
-        await super().settle()
+        await super().execute()
 
-    async def _live(self) -> Result:
+    async def _work_out_result(self) -> Result:
         """The model reads only this result, so it must say which of the calls inside were edited."""
-        result, replay = await super()._live(), self.scope.replay
+        result = await super()._work_out_result()
+        replay = self.scope.replay
         notes = ""
         for call_id, pending in replay.log.gated.items() if replay.log else ():
             decision = replay.decisions.get(call_id)
             if decision and decision.params is not None and pending.key.rpartition("/")[0] == self.effect.key:
-                was, now = as_text(pending.given), as_text(decision.params)
+                was = as_text(pending.given)
+                now = as_text(decision.params)
                 notes += f'[The approver changed the arguments of "{decision.tool}" from {was} to {now}.]\n'
         if notes and result.error is None:
             result.shown = notes + result.text
@@ -108,7 +110,8 @@ class Answered(Call):
     async def _check(self, context: Context) -> None:
         asked = self.call
         await self._pass_before_tool(context)
-        changed, self.call = self.call, asked
+        changed = self.call
+        self.call = asked
         # The pattern's steps already have the arguments, so a change could not reach them.
         if changed.tool != asked.tool or changed.params | asked.params != changed.params:
             raise ToolError(f'A before_tool hook changes this call of "{asked.tool}", which cannot run changed.')

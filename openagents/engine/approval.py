@@ -28,7 +28,8 @@ async def store_decisions(run: AgentRun, checked: str = "") -> None:
         await replay.wait_while(lambda: replay.new_decisions and replay.unchecked and not replay.halted)
     if replay.halted:
         raise replay.halted
-    decisions, replay.new_decisions = replay.new_decisions, []
+    decisions = replay.new_decisions
+    replay.new_decisions = []
     for decision in decisions:
         run.journal.add(decision)
         replay.doubts.decide(decision)
@@ -58,7 +59,7 @@ def keep_waiting(run: AgentRun, pending: Pending) -> NoReturn:
     raise Pause
 
 
-async def put_up(
+async def pause_for_decision(
     run: AgentRun,
     scope: Scope,
     effect: Effect,
@@ -82,7 +83,8 @@ async def put_up(
         approver=tool.approver,
     )
     if repeat:
-        pending.reason, pending.only_repeats = reason, not needs_approval
+        pending.reason = reason
+        pending.only_repeats = not needs_approval
         pending.repeats = [doubt.call.id for doubt in repeat.of]
         pending.equals = repeat.equals
         pending.approver = "operator"  # approving it ends a doubt, which no user may settle
@@ -93,7 +95,8 @@ async def put_up(
 
 def imply_approval(run: AgentRun, pending: Pending) -> None:
     """For a call that waits only as a repeat, and would repeat nothing now. It runs if all that it repeated failed."""
-    replay, call = run.replay, pending.call
+    replay = run.replay
+    call = pending.call
     if all("error" in (replay.doubts.answer_of(call_id) or ()) for call_id in pending.repeats):
         replay.decisions[call.id] = Decision(call_id=call.id, tool=call.tool, approved=True, reason="", implied=True)
         replay.new_decisions.append(replay.decisions[call.id])
@@ -103,7 +106,8 @@ def approved_arguments(
     run: AgentRun, pending: Pending, tool: Tool, call: ToolCall, arguments: dict[str, Any]
 ) -> dict[str, Any]:
     """The arguments to run a call with that has been put up. Raises `Pause` while it is undecided."""
-    asked, decision = pending.call, run.replay.decisions.get(pending.call.id)
+    asked = pending.call
+    decision = run.replay.decisions.get(pending.call.id)
     if decision is None:
         keep_waiting(run, pending)
     if tool.external:  # it has become so since the pause

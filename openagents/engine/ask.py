@@ -2,28 +2,27 @@
 
 import logging
 from collections.abc import Sequence
-from functools import lru_cache, partial
+from functools import partial
 from typing import Any
 
 from openagents.context import Context, as_messages, redirected
+from openagents.engine.briefings import note_briefing
 from openagents.engine.control import take_steering
 from openagents.engine.models import ModelExchange, Outgoing, Receipt
 from openagents.engine.run import AgentRun
 from openagents.engine.scope import Scope
-from openagents.engine.sending import Fold, Sender
+from openagents.engine.sending import ReplaceTools, Sender
 from openagents.engine.strays import note_strays
 from openagents.engine.written_calls import written_call
 from openagents.errors import ConfigError, HandedOff, OutputError, suggest
 from openagents.journal.records import LABELS, Ask, Partial
-from openagents.journal.values import digest, through_json
+from openagents.journal.values import through_json
 from openagents.messages import Message, Reply, ToolCall, ToolSpec
 from openagents.outputs import output_type
 
 PROVIDER_OPTIONS = ("tool_choice", "headers", "query", "body", "temperature", "max_tokens")
 NOT_A_CALL = 'That was only text, so "{}" did not run. Make a real tool call, or else answer in plain words.'
 CHECK_TEMPLATE = "Check that the server's chat template supports tools."
-ID_LENGTH = 12
-REMEMBERED = 64
 log = logging.getLogger("openagents")
 
 
@@ -39,14 +38,16 @@ async def ask(context: Context, arguments: dict[str, Any]) -> Reply:
     is_new = effect.outcome is None
     if run.steering and question.keep:
         await take_steering(run, effect.key, is_new)
-    put = question.put_with_hooks if run.hooks.runs_inside_asks else question.put
-    record = await scope.perform(effect, Ask, partial(put, effect.key), may_change_state=run.hooks.runs_inside_asks)
+    ask_model = question.ask_model_with_hooks if run.hooks.runs_inside_asks else question.ask_model
+    record = await scope.perform(
+        effect, Ask, partial(ask_model, effect.key), may_change_state=run.hooks.runs_inside_asks
+    )
     scope.asks += 1 + record.asks_of_hooks
     if not is_new:
         for _ in range(record.asks_of_hooks):
             run.count_ask()
     if is_new:
-        run.replay.doubts.hear(record)
+        run.replay.doubts.mark_told(record)
     if record.schemas:
         run.schemas.update(record.schemas)
     has_strays = record.offered is not None or record.folded is not None or run.stray_calls
@@ -91,11 +92,11 @@ class Question:
         if own_type is not None:
             self.output = output_type(own_type)
         wanted = arguments.get("tools", context.tools.values() if is_pattern else ())
-        self.fold: Fold | None = None
+        self.replace_tools: ReplaceTools | None = None
         if callable(wanted):
-            self.fold = wanted
+            self.replace_tools = wanted
             wanted = context.tools.values()
-        self.tool_names = "folded" if self.fold else [tool if isinstance(tool, str) else tool.name for tool in wanted]
+        self.tool_names = [tool if isinstance(tool, str) else tool.name for tool in wanted]
         self.tools = [self._tool(tool) for tool in wanted if getattr(tool, "name", tool) not in self.run.setup.disabled]
         self.offered: list[str] | None = None  # the request's tools, if the model called another
 
@@ -106,35 +107,36 @@ class Question:
 
     def identity(self) -> list[Any] | None:
         """What tells this ask from others in a replay."""
+        tools = "folded" if self.replace_tools else self.tool_names  # stored keys hash this word
         identity = [
             self.instead or self.prompt,
-            self.tool_names if "tools" in self.arguments else None,
+            tools if "tools" in self.arguments else None,
             self.output.schema if self.output and "output_type" in self.arguments else None,
             self.arguments.get("tool_choice"),
         ]
         return identity if any(identity) else None
 
-    async def put_with_hooks(self, key: str) -> Ask:
+    async def ask_model_with_hooks(self, key: str) -> Ask:
         """A replay skips the hooks, so the effects that they ask for must belong to this ask."""
         inside = Scope(self.run.replay, key, "tool", can_pause=False)
         token = redirected.set((self.context._scope, inside))
         try:
-            record = await self.put(key)
+            record = await self.ask_model(key)
         finally:
             redirected.reset(token)
         record.asks_of_hooks = inside.asks
         return record
 
-    async def put(self, key: str) -> Ask:
+    async def ask_model(self, key: str) -> Ask:
         run = self.run
         is_private = run.is_private
         is_spoken = self.stream and not is_private
-        # What may yet be rejected or rewritten is held back until it is settled.
-        live: tuple[str, ...] = ()
+        # What may yet be rejected or rewritten is held back until it is final.
+        streamed_kinds: tuple[str, ...] = ()
         if is_spoken and "after_model" not in run.hooks:
-            live = ("reasoning", "tool_call") if self.output else ("text", "reasoning", "tool_call")
+            streamed_kinds = ("reasoning", "tool_call") if self.output else ("text", "reasoning", "tool_call")
 
-        exchange = ModelExchange(run, key, live)
+        exchange = ModelExchange(run, key, streamed_kinds)
         try:
             reply, outgoing, receipt = await self._usable_reply(exchange)
             calls = reply.tool_calls if reply.complete else ()
@@ -154,12 +156,12 @@ class Question:
         record.prompt = self.prompt or ()
         record.offered = self.offered
         record.folded = outgoing.folded if reply.tool_calls else None
-        if reply.tool_calls and (self.fold or "tools" in self.arguments):
+        if reply.tool_calls and (self.replace_tools or "tools" in self.arguments):
             record.schemas = self._own_schemas(tools, reply) or None
         record.private = is_private
         record.spoken = is_spoken
         record.sample = run.sample
-        _note_briefing(record, outgoing.instructions, tools, run.briefings)
+        note_briefing(record, outgoing.instructions, tools, run.briefings)
         return record
 
     async def _usable_reply(self, exchange: ModelExchange) -> tuple[Reply, Outgoing, Receipt | None]:
@@ -173,12 +175,20 @@ class Question:
         is_pattern = self.scope.role == "pattern"
         extra = self.prompt
         tools = self.tools
-        fold = self.fold
+        replace_tools = self.replace_tools
         retries_left = run.setup.limits.output_retries
         was_corrected = False
         while True:
-            sender = Sender(self.context, exchange, self.instead, extra, self.output, is_pattern, fold)
-            reply, outgoing, receipt = await sender.send(models, tools, options)
+            sender = Sender(
+                self.context,
+                exchange,
+                self.instead,
+                extra,
+                self.output,
+                expects_words=is_pattern,
+                replace_tools=replace_tools,
+            )
+            reply, outgoing, receipt = await sender.through_hooks(models, tools, options)
             offered = [tool.name for tool in outgoing.request.tools]
             has_strayed = any(call.tool not in offered for call in reply.tool_calls)
             self.offered = offered if has_strayed else None
@@ -209,7 +219,7 @@ class Question:
             # Without tools, a server can be made to follow the schema. But the model may need one to find the answer.
             if run.usage.tool_calls or not retries_left:
                 tools = []
-                fold = None
+                replace_tools = None
 
     def _own_schemas(self, offered: Sequence[ToolSpec], reply: Reply) -> dict[str, Any]:
         called = {call.tool for call in reply.tool_calls}
@@ -231,34 +241,3 @@ class Question:
         except (TypeError, ValueError):
             own.malformed = call.params if isinstance(call.params, str) else "(not a JSON object that can be read)"
         return own
-
-
-def _note_briefing(record: Ask, instructions: str, tools: Sequence[ToolSpec], known: set[str]) -> None:
-    """A request's instructions and tools are journaled once for each change, and named by an id after that."""
-    if instructions:
-        record.instructions_id = _text_id(instructions)
-        record.instructions = "" if record.instructions_id in known else instructions
-    if tools:
-        record.tools_id, specs = _offer(tools)
-        record.tools = [] if record.tools_id in known else specs
-    known.update((record.instructions_id, record.tools_id))
-
-
-@lru_cache(REMEMBERED)
-def _text_id(text: str) -> str:
-    return digest(text, ID_LENGTH)
-
-
-# Hashing the schemas for every ask would cost more than the rest of its record. An entry keeps its schemas alive,
-# so that no other object takes their ids.
-_offers: dict[tuple[tuple[str, str, int], ...], tuple[str, list[ToolSpec], object]] = {}
-
-
-def _offer(tools: Sequence[ToolSpec]) -> tuple[str, list[ToolSpec]]:
-    key = tuple([(tool.name, tool.description, id(tool.parameters)) for tool in tools])
-    if (offer := _offers.get(key)) is None:
-        if len(_offers) >= REMEMBERED:
-            _offers.clear()
-        specs = [ToolSpec(tool.name, tool.description, through_json(tool.parameters)) for tool in tools]
-        offer = _offers[key] = digest(repr(specs), ID_LENGTH), specs, [tool.parameters for tool in tools]
-    return offer[0], offer[1]

@@ -11,7 +11,7 @@ from openagents.engine.handoff import reachable
 from openagents.engine.nested import ENGINE
 from openagents.engine.replay import Replay
 from openagents.engine.run import AgentRun
-from openagents.engine.screening import Screen
+from openagents.engine.screening import ScratchRun
 from openagents.engine.setting_up import prepared_in, set_up, with_memos
 from openagents.engine.state import State
 from openagents.engine.unfinished import opening_state, replay_to_end, unfinished_run
@@ -69,7 +69,7 @@ async def new_run(journal: Journal, asked: Job, host: Host, addressed: BuiltAgen
     spent = []
     if "on_input" in agent.hooks or "on_input" in setup.outer_hooks:
         journal.stored_turns = before.stored_turns
-        screen = Screen(agent, setup, job, begin, run_id, History(journal, place.ended_turns), place.state, ENGINE)
+        screen = ScratchRun(agent, setup, job, begin, run_id, History(journal, place.ended_turns), place.state, ENGINE)
         spent = await _screen(screen, begin, job)
 
     if place.unfinished or place.parted:
@@ -136,11 +136,13 @@ async def _make_room(journal: Journal, place: Place, job: Job, addressed: BuiltA
     return before
 
 
-async def _screen(screen: Screen, begin: Begin, job: Job) -> list[Spent]:
+async def _screen(screen: ScratchRun, begin: Begin, job: Job) -> list[Spent]:
     """Put in `begin` what `on_input` lets through."""
     *history, message = await screen.messages([*begin.history, begin.message])
     if [*history, message] != [*begin.history, begin.message]:
-        begin.message, begin.history, begin.input_hash = message, history or (), _input_hash(job, begin.nonce)
+        begin.message = message
+        begin.history = history or ()
+        begin.input_hash = _input_hash(job, begin.nonce)
     return screen.spent()
 
 

@@ -1,6 +1,6 @@
 """Ends a run that will not go on. Its calls in doubt are reconciled first, and its calls undone if that is due.
 
-Those two need the run's tools. So the wish is stored as a `Closing`, and whoever opens the run next carries it out.
+Before either, a `Closing` is stored. So after a crash, whoever opens the run next finishes the job.
 """
 
 import os
@@ -10,9 +10,10 @@ from dataclasses import dataclass, field
 from openagents.concurrency.deferring import holding_cancellation
 from openagents.config.build import BuiltAgent
 from openagents.engine import rewinding, shaping
-from openagents.engine.earlier_calls import Makers, Reconciler, lacks_deps, read_acts, undo_of
+from openagents.engine.earlier_calls import ToolFinder, lacks_deps, undo_of
 from openagents.engine.handoff import reachable
 from openagents.engine.nested import ENGINE
+from openagents.engine.reconciler import Reconciler
 from openagents.engine.replay import Replay
 from openagents.engine.run import AgentRun, Setup
 from openagents.engine.setting_up import outer_hooks, prepared_in
@@ -27,7 +28,7 @@ from openagents.engine.undo import (
     may_try,
     of_other_sessions,
 )
-from openagents.engine.unfinished import replay_of, replay_to_end
+from openagents.engine.unfinished import read_acts, replay_of, replay_to_end
 from openagents.errors import NotAllowed, OpenAgentsError, SessionError, list_calls
 from openagents.host import Host
 from openagents.journal.acts import Act, Acts
@@ -84,21 +85,21 @@ class Closer:
         if log.closing or owes_undo(log):
             return True
         doubts = (await replay_of(journal, log)).doubts
-        makers = Makers(self._agents)
-        return any(makers.may_reconcile(doubts.by_id[each]) for each in doubts.of_this_run & doubts.by_id.keys())
+        finder = ToolFinder(self._agents)
+        return any(finder.may_reconcile(doubts.by_id[each]) for each in doubts.of_this_run & doubts.by_id.keys())
 
     async def foresee(self, journal: Journal, log: RunLog | None, closing: Closing, job: Job | None) -> StandingCalls:
         """What a closing would undo and leave, if every undo worked. With a `job`, raises if that could not do it."""
-        makers = Makers(self._agents)
-        plan = await self._plan(journal, log, closing, makers)
+        finder = ToolFinder(self._agents)
+        plan = await self._plan(journal, log, closing, finder)
         if plan.forbidden:
             raise NotAllowed(f"Only an operator may undo {list_calls(plan.forbidden)}. Nothing was changed.")
         if job and not self._host.config.prepare:
-            await self._check_means(plan, makers, job)
+            await self._check_means(plan, finder, job)
 
         foreseen = StandingCalls()
         for act in reversed(plan.due):
-            if act.may_stand and (reason := plan.refusals.get(act.call.id) or await _obstacle(act, makers)):
+            if act.may_stand and (reason := plan.refusals.get(act.call.id) or await _obstacle(act, finder)):
                 foreseen.reasons[act.call.id] = reason
             elif act.may_stand:
                 foreseen.undone.append(act.call)
@@ -116,17 +117,17 @@ class Closer:
         await journal.flush()
         return journal.run_id
 
-    async def close(self, journal: Journal, log: RunLog, job: Job, live: AgentRun | None = None) -> RunLog:
-        """End the run, keeping what its finished tools did. `live` is the attempt that has just stopped, if any."""
+    async def close(self, journal: Journal, log: RunLog, job: Job, stopped_run: AgentRun | None = None) -> RunLog:
+        """End the run. `stopped_run` is its last attempt, if that was here."""
         with holding_cancellation():
-            return await self._close(journal, log, job, live)
+            return await self._close(journal, log, job, stopped_run)
 
-    async def _close(self, journal: Journal, log: RunLog, job: Job, live: AgentRun | None) -> RunLog:
+    async def _close(self, journal: Journal, log: RunLog, job: Job, stopped_run: AgentRun | None) -> RunLog:
         journal.continue_turn(log, resumed=False)
         replay = await replay_to_end(journal, log)
         if await self.needs_tools(journal, log):
             replay.skip_rest()
-            await self._use_tools(replay, log, job, live)
+            await self._reconcile_and_undo(replay, log, job, stopped_run)
             log = RunLog(journal.records)
 
         parted = None
@@ -141,12 +142,12 @@ class Closer:
         await journal.flush()
         return ended
 
-    async def _use_tools(self, replay: Replay, log: RunLog, job: Job, live: AgentRun | None) -> None:
+    async def _reconcile_and_undo(self, replay: Replay, log: RunLog, job: Job, stopped_run: AgentRun | None) -> None:
         journal = replay.journal
-        makers = Makers.of_run(live) if live else Makers(self._agents)
+        finder = ToolFinder.of_run(stopped_run) if stopped_run else ToolFinder(self._agents)
         closing = log.closing or Closing(format=FORMAT)
         try:
-            run = await self._run_to_close(replay, log, job, is_prepared=bool(live))
+            run = await self._run_to_close(replay, log, job, is_prepared=bool(stopped_run))
         except OpenAgentsError:
             if owes_undo(log):
                 raise
@@ -154,11 +155,11 @@ class Closer:
 
         try:
             if owes_undo(log):
-                await self._check_means(await self._plan(journal, log, closing, makers), makers, run.job)
+                await self._check_means(await self._plan(journal, log, closing, finder), finder, run.job)
             if not log.closing:
                 journal.add(closing)
                 await journal.flush()
-            reconciler = Reconciler(run, makers)
+            reconciler = Reconciler(run, finder)
             await reconciler.settle_doubts()
             report = log.closing_report
             if owes_undo(log) and (report is None or report.position < closing.position):
@@ -166,15 +167,15 @@ class Closer:
         finally:
             await shaping.release(run.setup.given_models)
 
-    async def _check_means(self, plan: UndoPlan, makers: Makers, job: Job) -> None:
+    async def _check_means(self, plan: UndoPlan, finder: ToolFinder, job: Job) -> None:
         """Without the tools, every call would be taken for one whose undo a deploy has removed."""
         if self._host.config._is_store_only and any(act.may_stand for act in plan.due):
             raise SessionError("Closing this run undoes its calls, which needs their tools. Load the whole config.")
-        await _check_deps(plan, makers, job)
+        await _check_deps(plan, finder, job)
 
     async def _undo(self, reconciler: Reconciler, log: RunLog, closing: Closing) -> None:
         run = reconciler.run
-        plan = await self._plan(run.journal, log, closing, reconciler.makers)
+        plan = await self._plan(run.journal, log, closing, reconciler.finder)
         effect = log.effects.get(CLOSING_KEY) or Effect(CLOSING_KEY, LABELS["undo"], False)
         await begin_undoing(run, effect, below="", by=closing.by)
         report = await Undoer(reconciler, effect).undo(plan.due, plan.refusals, plan.cut_off)
@@ -182,7 +183,7 @@ class Closer:
         run.replay.add(effect, report)
         await run.replay.flush()
 
-    async def _plan(self, journal: Journal, log: RunLog | None, closing: Closing, makers: Makers) -> UndoPlan:
+    async def _plan(self, journal: Journal, log: RunLog | None, closing: Closing, finder: ToolFinder) -> UndoPlan:
         if closing.rewind_to is None:
             acts = acting(Acts([log] if log else []), self._agents.values())
         else:
@@ -201,8 +202,8 @@ class Closer:
                 plan.due.append(act)
             is_open_to_undo = act.may_stand and act.call.id not in plan.refusals
             if closing.undo and closing.by_user and not is_owed and is_open_to_undo:
-                maker = await makers.find(act)
-                if maker and maker.tool.undo and maker.tool.approver != "user":
+                origin = await finder.find(act)
+                if origin and origin.tool.undo and origin.tool.approver != "user":
                     plan.refusals[act.call.id] = FOR_OPERATORS
                     plan.forbidden.append(act.call)
         return plan
@@ -223,25 +224,25 @@ class Closer:
         return AgentRun(agent, setup, job, begin, replay, ENGINE)
 
 
-async def _obstacle(act: Act, makers: Makers) -> str:
+async def _obstacle(act: Act, finder: ToolFinder) -> str:
     """Why the call would stand, as far as that is known without asking the outside world."""
-    maker = await makers.find(act)
-    undo = maker and undo_of(maker.tool, act)
-    if not (maker and undo):
+    origin = await finder.find(act)
+    undo = origin and undo_of(origin.tool, act)
+    if not (origin and undo):
         return NO_UNDO
-    if act.outcome == "unknown" and not maker.tool.reconcile:
+    if act.outcome == "unknown" and not origin.tool.reconcile:
         return IN_DOUBT
     if act.no_undo:
         return act.no_undo
     return "" if may_try(act, undo) or undo.reconcile else UNDO_IN_DOUBT
 
 
-async def _check_deps(plan: UndoPlan, makers: Makers, job: Job) -> None:
+async def _check_deps(plan: UndoPlan, finder: ToolFinder, job: Job) -> None:
     for act in plan.due:
-        maker = await makers.find(act) if act.may_stand and act.call.id not in plan.refusals else None
-        if maker and maker.tool.undo:
-            needs_reconcile = act.outcome == "unknown" and lacks_deps(act, maker.tool.reconcile, job)
-            if needs_reconcile or lacks_deps(act, maker.tool.undo, job):
+        origin = await finder.find(act) if act.may_stand and act.call.id not in plan.refusals else None
+        if origin and origin.tool.undo:
+            needs_reconcile = act.outcome == "unknown" and lacks_deps(act, origin.tool.reconcile, job)
+            if needs_reconcile or lacks_deps(act, origin.tool.undo, job):
                 raise SessionError(
                     f'Undoing "{act.call.tool}" needs the deps that run {act.log.run_id!r} began with, which are '
                     "never stored. Pass deps= to abandon or rewind, or set job.deps in prepare."

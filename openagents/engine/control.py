@@ -29,7 +29,8 @@ class Control:
         self.closing: Closing | None = None  # what a stop has asked to be undone
         self.scope = anyio.CancelScope()
         self.is_stopping = self._was_woken = False
-        self._by_session, self._seen = by_session, set[str]()  # the ids of signals, and of steering messages
+        self._by_session = by_session
+        self._seen: set[str] = set()  # the ids of signals, and of steering messages
         self._call_soon = loop_caller()
         self._clock = anyio.lowlevel.current_token().backend_class.current_time  # a callback has no task to tell by
 
@@ -46,7 +47,8 @@ class Control:
     async def attach(self, run: AgentRun, is_shutdown: Callable[[], bool]) -> None:
         """`is_shutdown` says whether a cancellation is the process's going away, and not a caller's choice."""
         earlier = await call_store(self.store, partial(self._read, run.journal.run_id)) if run.is_resumed else []
-        self.run, self._by_session[self.session_id] = run, self
+        self.run = run
+        self._by_session[self.session_id] = self
         run.is_shutting_down = lambda: not self.is_stopping and is_shutdown()
         self._seen.update(steer.id for steer in run.steering)
         for signal in earlier:

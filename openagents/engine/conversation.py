@@ -17,7 +17,7 @@ WITH_INPUT = ("recalled", "with_input")
 END_OF_NOTES = "\n[End of notes]\n\n"
 EMPTY: tuple[Any, ...] = (None, "", [], {})
 HISTORY_TYPES = (list, tuple, deque, History)
-APART = "aside"  # stored memos hold turns' names, so these must never change
+OWN_MESSAGES = "aside"  # stored memos hold turns' names, so these must never change
 
 
 def session_turns(run: AgentRun, extra: list[Message]) -> list[NamedTurn]:
@@ -39,7 +39,7 @@ def session_turns(run: AgentRun, extra: list[Message]) -> list[NamedTurn]:
 def turns_apart(given: list[Message], extra: list[Message]) -> list[NamedTurn]:
     """The turns of an ask that brings its own messages. Their names are not those of the conversation's."""
     start = _start_of_question(given)
-    *earlier, last = _named(given[: start + 1], APART, {}, {}) or [NamedTurn(f"{APART}/", [])]
+    *earlier, last = _named(given[: start + 1], OWN_MESSAGES, {}, {}) or [NamedTurn(f"{OWN_MESSAGES}/", [])]
     # It has a name of its own, since it may be gone from a longer list, but not from this.
     return [*earlier, NamedTurn(f"{last.name}-last", [*last.messages, *given[start + 1 :], *extra])]
 

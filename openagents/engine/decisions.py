@@ -51,7 +51,8 @@ def with_implied(given: list[Decision], log: RunLog, doubts: Doubts) -> list[Dec
     """
     decisions = {decision.call_id: decision for decision in given}
     for call in log.undecided:
-        pending, own = log.gated[call.id], decisions.get(call.id)
+        pending = log.gated[call.id]
+        own = decisions.get(call.id)
         results = {each: answer for each in pending.equals if "result" in (answer := doubts.answer_of(each) or {})}
         if results and (own is None or own.is_yes):
             first = next(iter(results))
@@ -97,9 +98,11 @@ def _parse(choice: object, pending: Pending) -> Decision:
         case {"approved": False, "reason": str() as reason, **rest} if not rest:
             decision.reason = reason
         case {"approved": True, "params": dict() as params, **rest} if not rest:
-            decision.approved, decision.params = True, params
+            decision.approved = True
+            decision.params = params
         case {"result": _, **rest} | {"error": str(), **rest} if not rest:
-            decision.approved, decision.answer = "result" in (given or ()), given
+            decision.approved = "result" in (given or ())
+            decision.answer = given
         case str():
             _refuse_for_external(call)
         case _:

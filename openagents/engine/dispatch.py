@@ -41,7 +41,7 @@ async def act(run: AgentRun, scope: Scope, action: Continue | ToolCall | list[To
 
 async def call_tools(run: AgentRun, scope: Scope, wanted: list[ToolCall]) -> list[ToolResult]:
     """Run the calls side by side, apart from sequential ones. One call's failure or pause cancels no other."""
-    kinds = [getattr(call, "settled_by", Call) for call in wanted]  # `answer_with` brings its own
+    kinds = [getattr(call, "call_class", Call) for call in wanted]  # `answer_with` brings its own
     plain = scope.replay.plain
     wanted = [ToolCall(x.tool, through_json(x.params, step=plain), x.id, x.provider_id, x.malformed) for x in wanted]
     effects = await scope.effects(*[(LABELS["tool"].format(x.tool), [x.params, x.malformed]) for x in wanted])
@@ -50,12 +50,12 @@ async def call_tools(run: AgentRun, scope: Scope, wanted: list[ToolCall]) -> lis
     _continue_streaks(scope, calls)
     try:
         if len(calls) == 1:
-            await calls[0].settle()
+            await calls[0].execute()
         else:
             _put_in_order(calls)
             async with anyio.create_task_group() as tasks:
                 for call in calls:
-                    tasks.start_soon(call.settle)
+                    tasks.start_soon(call.execute)
     finally:
         results = [_for_pattern(call.result) for call in calls if call.result]
         if scope.role == "pattern":
@@ -82,13 +82,16 @@ def _for_pattern(result: Result) -> ToolResult:
     given = ToolResult(
         tool_id=str(result.call.tool), params=result.call.params, result=result.result, error=result.error
     )
-    given.call_id, given.outcome, given.shown = result.call.id, result.outcome, result.shown
+    given.call_id = result.call.id
+    given.outcome = result.outcome
+    given.shown = result.shown
     return given
 
 
 def _identify(run: AgentRun, scope: Scope, calls: list[ToolCall], effects: list[Effect]) -> None:
     """Match calls to the model's open ones. The pattern's own get an id, and a message that makes them."""
-    open_calls, own = run.open_calls if scope.role == "pattern" else [], []
+    open_calls = run.open_calls if scope.role == "pattern" else []
+    own = []
     by_id = {call.id: call for call in open_calls}
     for call, effect in zip(calls, effects, strict=True):
         alike = (other for other in by_id.values() if (other.tool, other.params) == (call.tool, call.params))
@@ -98,7 +101,8 @@ def _identify(run: AgentRun, scope: Scope, calls: list[ToolCall], effects: list[
         if match:
             call.id = by_id.pop(match.id).id
         else:
-            call.id, call.provider_id = run.mint(effect.key), ""
+            call.id = run.mint(effect.key)
+            call.provider_id = ""
             own.append(call)
     open_calls[:] = by_id.values()
     if own and scope.role == "pattern":
@@ -112,9 +116,12 @@ def _put_in_order(calls: list[Call]) -> None:
     for call in calls:
         call.ended = anyio.Event()
         if call.tool and call.tool.sequential:
-            call.waits_for, barrier, since_barrier = [*barrier, *since_barrier], [call], []
+            call.waits_for = [*barrier, *since_barrier]
+            barrier = [call]
+            since_barrier = []
         else:
-            call.waits_for, call.beside = barrier, since_barrier
+            call.waits_for = barrier
+            call.beside = since_barrier
             since_barrier.append(call)
     for earlier, call in pairwise(calls):
         if call.streak is earlier.streak and call.run.setup.limits.max_repeats:  # which needs the earlier result

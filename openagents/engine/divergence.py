@@ -5,7 +5,9 @@ from openagents.journal.records import Ask, Effect, Pending, Result, Start, SubA
 from openagents.journal.values import as_text
 from openagents.messages import Message
 
-CHARS_BEFORE, CHARS_SHOWN = 40, 160  # of a text, around its first difference
+# Of a text, around its first difference.
+CHARS_BEFORE = 40
+CHARS_SHOWN = 160
 GAVE_ANSWER = "gave its answer"
 ADVICE = (
     "Restore the pattern and resume, or abandon the run. Put a deliberate change behind context.patched, "
@@ -17,9 +19,11 @@ def divergence(run_id: str, recorded: Effect, instead: Effect | str) -> ReplayEr
     """`instead` is the effect that the run asked for, or what else it did."""
     then = _recorded_text(recorded)
     if isinstance(instead, str):
-        did, now = instead, None
+        did = instead
+        now = None
     else:
-        did, now = f"asked for {instead.label}", _asked_text(instead)
+        did = f"asked for {instead.label}"
+        now = _asked_text(instead)
 
     start = max(_first_difference(then or "", now or "") - CHARS_BEFORE, 0)
     opening = f"Run {run_id!r} left its recorded path: it {did}"

@@ -1,36 +1,25 @@
-"""Finds today's tool for a call that was made earlier, and reconciles the calls that are in doubt."""
+"""Finds today's tool for a call that was made earlier."""
 
-import logging
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
-from copy import deepcopy
 from dataclasses import replace
-from itertools import groupby
 from typing import Any, NamedTuple
 
 from openagents.concurrency.threads import blame
 from openagents.config.build import BuiltAgent, Hooks, handed_to
 from openagents.config.follow_ups import FollowUp, takes
 from openagents.engine import hooks
+from openagents.engine.asking_reconcile import with_saved
 from openagents.engine.handoff import reachable
-from openagents.engine.reconcile import reconcile, with_saved
-from openagents.engine.results import as_result
 from openagents.engine.run import AgentRun, Setup
-from openagents.engine.screening import Screen
 from openagents.engine.setting_up import outer_hooks, prepared_in
-from openagents.engine.state import State
 from openagents.errors import OpenAgentsError
-from openagents.journal.acts import Act, Acts
-from openagents.journal.reader import RunLog, parse
-from openagents.journal.records import FORMAT, Amendment, Begin, Doubt, Handoff, Settlement, Start, SubAgent
-from openagents.journal.values import digest
-from openagents.journal.writer import Journal
+from openagents.journal.acts import Act
+from openagents.journal.records import Begin, Doubt, Handoff, SubAgent
 from openagents.protocols import Job, Tool
 
-log = logging.getLogger("openagents")
 
-
-class Maker(NamedTuple):
+class CallOrigin(NamedTuple):
     """The agent that made a call, as it is today. `tools` are all of its own, and `tool` is the call's."""
 
     agent: BuiltAgent
@@ -39,7 +28,7 @@ class Maker(NamedTuple):
     tool: Tool
 
 
-class Makers:
+class ToolFinder:
     """`sub_agents` has, by their effects' keys, those that the run with this `nonce` has been seen to use."""
 
     def __init__(
@@ -51,16 +40,16 @@ class Makers:
         self._listed: dict[int, dict[str, Tool]] = {}
 
     @classmethod
-    def of_run(cls, run: AgentRun) -> "Makers":
+    def of_run(cls, run: AgentRun) -> "ToolFinder":
         outermost = run.lineage[0]
         return cls((outermost.setup.addressed or outermost.agent).peers, run.begin.nonce, run.replay.sub_agents)
 
-    async def find(self, act: Act) -> Maker | None:
+    async def find(self, act: Act) -> CallOrigin | None:
         """None if its agent or its tool is gone, or if the tool now runs elsewhere."""
         if act.undoes:
-            maker = await self.find(act.undoes)
-            undo = maker and undo_of(maker.tool, act.undoes)
-            return maker._replace(tool=undo) if maker and undo else None
+            origin = await self.find(act.undoes)
+            undo = origin and undo_of(origin.tool, act.undoes)
+            return origin._replace(tool=undo) if origin and undo else None
         if (act.start and act.start.undoes) or (found := self._agent_of(act)) is None:
             return None
         agent, outer = found
@@ -73,10 +62,10 @@ class Makers:
         tool = tools.get(act.call.tool)
         if tool and not has_effects:
             pretence = tool.undo.in_pretence() if isinstance(tool.undo, FollowUp) else None
-            return Maker(agent, outer, tools, replace(tool, reconcile=None, undo=pretence))
+            return CallOrigin(agent, outer, tools, replace(tool, reconcile=None, undo=pretence))
         if tool is None or tool.external:
             return None
-        return Maker(agent, outer, tools, with_saved(tool, act))
+        return CallOrigin(agent, outer, tools, with_saved(tool, act))
 
     async def _tools_for(self, agent: BuiltAgent, name: str) -> dict[str, Tool]:
         """Toolsets are asked only if they have the tool, or if its `reconcile` or `undo` could call theirs."""
@@ -89,8 +78,10 @@ class Makers:
 
     def may_reconcile(self, doubt: Doubt) -> bool:
         """A quick look, which reads no journal and asks no toolset."""
-        if not doubt.is_open or doubt.can_reconcile:
-            return doubt.is_open
+        if not doubt.is_open:
+            return False
+        if doubt.can_reconcile:
+            return True
         tools = (agent.tools.get(doubt.call.tool) for agent in with_sub_agents(self.agents.values()))
         return any(tool and tool.reconcile for tool in tools)
 
@@ -151,107 +142,13 @@ def lacks_deps(act: Act, function: Any, job: Job) -> bool:
     return (act.undoes or act).log.begin.with_deps and job.deps is None and takes(function, "context")
 
 
-def _context_fields(act: Act) -> dict[str, Any]:
-    """What the context of a call's `reconcile` says of it."""
-    made = act.undoes or act
-    fields = {"run_id": made.log.run_id, "idempotency_key": digest(act.seed, 32)}
-    if act.undoes:
-        fields["original_key"] = digest(made.seed, 32)
-    return fields
-
-
-async def work_for(run: AgentRun, act: Act, maker: Maker) -> tuple[Setup, Job]:
-    """What the maker of a call uses when it comes back to that call, inside this run."""
-    setup = run.setup.for_agent(maker.agent, run.setup.limits, hooks.nested(run.hooks.with_outer, maker.outer_hooks))
-    setup.tools.update(maker.tools)
+async def work_for(run: AgentRun, act: Act, origin: CallOrigin) -> tuple[Setup, Job]:
+    """What the agent that made a call uses when it comes back to that call, inside this run."""
+    setup = run.setup.for_agent(origin.agent, run.setup.limits, hooks.nested(run.hooks.with_outer, origin.outer_hooks))
+    setup.tools.update(origin.tools)
     begin = (act.undoes or act).log.begin
     addressed = begin.addressed or begin.agent_id
     if addressed == run.job.agent_id:
         return setup, run.job
     host = (run.lineage[0].setup.addressed or run.agent).hosts[0]
     return setup, await prepared_in(replace(run.job, agent_id=addressed), run.begin, host)
-
-
-async def read_acts(journal: Journal, turns: range) -> Acts:
-    """Those of these stored turns, as later settlements have left them."""
-    records = await journal.read(turns=turns) if turns else []
-    by_turn = [[*group] for _, group in groupby(records, lambda record: record.turn)]
-    settlements = [parse(record, Settlement) for record in records if record.kind == Settlement.kind]
-    return Acts([RunLog(turn) for turn in by_turn if turn[0].kind == Begin.kind], settlements)
-
-
-class Reconciler:
-    """Settles calls of unknown outcome whose tools can tell what happened. It asks once about each."""
-
-    def __init__(self, run: AgentRun, makers: Makers) -> None:
-        self.run = run
-        self.makers = makers
-        self._asked: set[str] = set()
-
-    async def settle_doubts(self) -> None:
-        """All of the session's."""
-        replay = self.run.replay
-        doubts = [doubt for doubt in replay.doubts.by_id.values() if self.makers.may_reconcile(doubt)]
-        if not doubts or replay.is_copy:
-            return
-        acts = await _acts_of(replay.journal, doubts)
-        for doubt in doubts:
-            if act := acts.by_id.get(doubt.call.id):  # a fork has no record of a call that came after its last turn
-                try:
-                    await self.settle(act)
-                except OpenAgentsError as error:
-                    if replay.halted:
-                        raise
-                    log.warning('The call of "%s" stays in doubt: %s', doubt.call.tool, error)
-
-    async def settle(self, act: Act) -> None:
-        run = self.run
-        maker = None if act.call.id in self._asked else await self.makers.find(act)
-        if not (maker and maker.tool.reconcile):
-            return
-        setup, job = await work_for(run, act, maker)
-        if lacks_deps(act, maker.tool.reconcile, job):
-            return
-        self._asked.add(act.call.id)
-        state = State(deepcopy(run.replay.state.value))
-        context = run.context
-        screen = Screen(maker.agent, setup, job, run.begin, context.run_id, context.history, state, context._engine)
-        record, value = await reconcile(maker.tool, act.call, screen.context(**_context_fields(act)))
-
-        records: list[Amendment] = [record]
-        if record.outcome != "unknown":
-            settlement = await _settlement(act, maker, screen, value, took_effect=record.outcome == "succeeded")
-            act.settle(settlement)
-            run.replay.doubts.settle(settlement)
-            records.append(settlement)
-        for each in records:
-            run.journal.add(each)
-        await run.replay.flush()
-
-
-async def _acts_of(journal: Journal, doubts: list[Doubt]) -> Acts:
-    """Of the turns that made these calls, or the calls that they were to undo."""
-    own = RunLog(journal.records)
-    wanted = {call_id for doubt in doubts for call_id in (doubt.call.id, doubt.undoes) if call_id}
-    wanted -= {start.call.id for start in own.of(Start)}
-    turns = set()
-    for record in await journal.read(kind=Start.kind) if wanted else ():
-        if any(call_id in record.data for call_id in wanted):
-            turns.add(record.turn)
-    earlier = [RunLog(await journal.read(turn)) for turn in sorted(turns - {own.turn})]
-    settlements = await journal.read(kind=Settlement.kind) if earlier else []
-    return Acts([*earlier, own], [parse(record, Settlement) for record in settlements])
-
-
-async def _settlement(act: Act, maker: Maker, screen: Screen, value: Any, *, took_effect: bool) -> Settlement:
-    found: dict[str, Any] = {"error": value}
-    if took_effect:
-        try:
-            found = {"result": None if act.undoes else as_result(act.call, value).result}
-        except Exception as error:
-            found = {"result": f"It took effect, but its result is not JSON: {type(error).__name__}."}
-    answer = await screen.answer(act.call, found)
-    settlement = Settlement(format=FORMAT, call=act.call, answer=answer, by="reconcile", is_screened=True)
-    if took_effect and answer != found and takes(maker.tool.undo, "result"):
-        settlement.unscreened = found
-    return settlement

@@ -38,7 +38,8 @@ def passes_on_open_calls(run: AgentRun, action: object) -> bool:
 
 
 async def hand_off(run: AgentRun, target: BuiltAgent) -> None:
-    source, context = run.agent.config.id, run.context
+    source = run.agent.config.id
+    context = run.context
     run.next_agent = None
     [effect] = await run.scope.effects((LABELS["handoff"].format(target.config.id), None))
 
@@ -47,11 +48,15 @@ async def hand_off(run: AgentRun, target: BuiltAgent) -> None:
 
     await run.scope.perform(effect, Handoff, record)
     given_tools = [tool for tool in run.setup.given_tools if tool.name not in target.tools]
-    run.agent, run.setup = target, run.setup.for_agent(target, run.setup.limits, run.hooks.with_outer)
+    run.agent = target
+    run.setup = run.setup.for_agent(target, run.setup.limits, run.hooks.with_outer)
     run.take_hooks()
-    run.setup.given_tools, context.tools = given_tools, run.setup.tools
+    run.setup.given_tools = given_tools
+    context.tools = run.setup.tools
     run.check_prices(run.setup.models)
-    context.agent_id, context.memory_view, context.tool_results = target.config.id, {}, []
+    context.agent_id = target.config.id
+    context.memory_view = {}
+    context.tool_results = []
     # What a pattern told its own model, such as a plan's next step, is not for the next agent.
     prompts = [prompt for ask in RunLog(run.journal.records).of(Ask) for prompt in ask.prompt]
     context.messages[1:] = [message for message in context.messages[1:] if message not in prompts]

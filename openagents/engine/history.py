@@ -73,6 +73,6 @@ def _memos_in_force(run: AgentRun) -> list[Memo]:
     """Only the hook that left something out can tell the model so."""
     if not run.memos.opening or run.setup.limits.compaction == "off":
         return []
-    hooks = [*run.hooks.get("around_model", ()), *run.agent.standing_hooks.values()]
+    hooks = [*run.hooks.get("around_model", ()), *run.agent.default_hooks.values()]
     names = {hook.memo_name for hook in hooks}
     return [memo for name, memo in run.memos.opening.items() if name in names and (memo.first_turn or memo.turns)]

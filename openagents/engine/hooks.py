@@ -36,7 +36,7 @@ class ActiveHooks(dict[str, list[HookMethod]]):
     ) -> None:
         self.with_outer: Hooks = nested(outer, agent.hooks)
         super().__init__(self.with_outer if parents is None else _for_sub_agent(self.with_outer, parents.with_outer))
-        self.runs_inside_asks = agent.replaces_standing_hook or not MODEL_POINTS.isdisjoint(self)
+        self.runs_inside_asks = agent.replaces_default_hook or not MODEL_POINTS.isdisjoint(self)
         self._replay = replay
         self._call_in_time = call_in_time
 

@@ -15,9 +15,10 @@ from openagents.engine.approval import store_decisions
 from openagents.engine.decisions import with_implied
 from openagents.engine.dispatch import act
 from openagents.engine.divergence import GAVE_ANSWER
-from openagents.engine.earlier_calls import Makers, Reconciler
+from openagents.engine.earlier_calls import ToolFinder
 from openagents.engine.handoff import hand_off, is_due, passes_on_open_calls
-from openagents.engine.output import settle_answer
+from openagents.engine.output import checked_answer
+from openagents.engine.reconciler import Reconciler
 from openagents.engine.replay import since
 from openagents.engine.run import AgentRun
 from openagents.engine.screening import screen_settlements
@@ -34,7 +35,7 @@ async def live(run: AgentRun) -> Any:
         run.events.begin_attempt(run.job)
     try:
         if is_outermost and replay.doubts.by_id:
-            await Reconciler(run, Makers.of_run(run)).settle_doubts()
+            await Reconciler(run, ToolFinder.of_run(run)).settle_doubts()
             await screen_settlements(run)
         if is_outermost and replay.log:
             replay.take_decisions(with_implied(replay.new_decisions, replay.log, replay.doubts))
@@ -51,7 +52,7 @@ async def live(run: AgentRun) -> Any:
         await checkpoint_if_cancelled()  # a pattern that swallowed a cancellation has not succeeded
         run.scope.record_failures()
         run.scope.expect_nothing(GAVE_ANSWER, from_forks=True)
-        output = await settle_answer(run, content)
+        output = await checked_answer(run, content)
         await memory.writeback(run, output)
         if is_outermost:
             if replay.new_decisions:
@@ -81,7 +82,8 @@ async def live(run: AgentRun) -> Any:
 
 async def steps(run: AgentRun) -> Any:
     """Do what the pattern says until it answers. One deadline moves, since it may yield inside scopes of its own."""
-    pattern, timeout = run.agent.pattern, run.setup.limits.step_timeout_ms / 1000
+    pattern = run.agent.pattern
+    timeout = run.setup.limits.step_timeout_ms / 1000
     actions = Steps(pattern.name, pattern.methods["react"], run.context, call)
     now = run.replay.backend.current_time
     reply: Any = None  # to the pattern's last action: its results, or the cancellation that cut it off
@@ -90,7 +92,8 @@ async def steps(run: AgentRun) -> Any:
             while run.steps < run.setup.limits.max_steps and not (run.next_agent and is_due(run)):
                 run.steps = step = run.steps + 1
                 run.events.emit("step.started", {"step": step}, run.key)
-                started, timer.deadline = time.perf_counter(), now() + timeout
+                started = time.perf_counter()
+                timer.deadline = now() + timeout
                 action = await actions.next(reply, run.scope.check)
                 if now() >= timer.deadline:
                     raise run.exceeded("step_timeout_ms")

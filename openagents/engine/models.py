@@ -52,17 +52,17 @@ class Receipt:
 
 
 class ModelExchange:
-    """Each reply that `send` gives is then either accepted or discarded, so that what it cost is journaled.
+    """Each reply that `ask_once` gives is then either accepted or discarded, so that what it cost is journaled.
 
     Attributes:
         first: The model that the ask was meant for.
         wants_estimates: Whether a hook has asked for one, so that each request is worth sizing.
     """
 
-    def __init__(self, run: AgentRun, key: str, live: tuple[str, ...]) -> None:
+    def __init__(self, run: AgentRun, key: str, streamed_kinds: tuple[str, ...]) -> None:
         self.run = run
         self.key = key
-        self.speech = Speech(run, key, live)
+        self.speech = Speech(run, key, streamed_kinds)
         self.first = run.setup.models[0]
         self.wants_estimates = False
         self._latest = self.first
@@ -90,7 +90,7 @@ class ModelExchange:
             self.emit("model.failed", names_of(self._latest) | error_data(error) | {"duration_ms": duration_ms})
             self._started = None
 
-    async def send(self, outgoing: Outgoing, model: Model, *, stream: bool) -> Reply:
+    async def ask_once(self, outgoing: Outgoing, model: Model, *, stream: bool) -> Reply:
         """Ask one model, once."""
         run = self.run
         if self._receipts:

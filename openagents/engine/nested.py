@@ -106,4 +106,14 @@ def _sub_agent_stop(caller: AgentRun, key: str, error: BaseException) -> SubAgen
     return SubAgentStop(key=key, cause="failed", error=text, error_type=stop.error_type)
 
 
-ENGINE = Engine(ask, call_tool, once, patched, run_agent, answer_with, undo, finish_undoings, save)
+ENGINE = Engine(
+    ask=ask,
+    call_tool=call_tool,
+    once=once,
+    patched=patched,
+    run_agent=run_agent,
+    answer_with=answer_with,
+    undo=undo,
+    finish_undoings=finish_undoings,
+    save=save,
+)

@@ -10,7 +10,7 @@ from openagents.journal.values import as_text, through_json
 from openagents.messages import Message
 
 
-async def settle_answer(run: AgentRun, content: Any) -> Any:
+async def checked_answer(run: AgentRun, content: Any) -> Any:
     _refuse_incomplete(run, content)
     try:
         checked = _checked(run, content)

@@ -45,7 +45,7 @@ def repeat_in(
             continue
         is_unknown = doubt.is_open or (doubt.key_seed and not tool.idempotent)  # its key is no longer used
         took_effect = "result" in (doubt.answer or ())
-        if is_unknown or (took_effect and call_id in doubts.unheard):
+        if is_unknown or (took_effect and call_id in doubts.untold):
             is_equal = _is_equal(doubt, tool, call, key)
             if is_equal:
                 repeat.equals.append(call_id)

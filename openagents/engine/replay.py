@@ -63,12 +63,15 @@ class Replay:
     """
 
     def __init__(self, journal: Journal, state: State, log: RunLog | None, doubts: Doubts) -> None:
-        self.journal, self.state, self.log = journal, state, log
+        self.journal = journal
+        self.state = state
+        self.log = log
         self.doubts = doubts
         self.ledger = Ledger(log.entries if log else ())
         self.may_act = True
         # Looked up once, since anyio's own look-ups would be a tenth of a call's cost.
-        self.backend, self.current_task = anyio.lowlevel.current_token().backend_class, task_getter()
+        self.backend = anyio.lowlevel.current_token().backend_class
+        self.current_task = task_getter()
         self.watch = watch_of(journal.session_id)
         self.recorded = log.effects if log else {}
         self.plain = upgrade.hashed_form(log.begin) if log else plain
@@ -128,7 +131,8 @@ class Replay:
         raise self.halted
 
     def stop_when_idle(self, stop: Callable[[], None], deadline: float) -> None:
-        self._stop, self.stop_deadline = stop, deadline
+        self._stop = stop
+        self.stop_deadline = deadline
         self.finish_work("")
 
     def finish_work(self, key: str) -> None:
@@ -161,7 +165,9 @@ class Replay:
         self.halt(divergence(self.journal.run_id, recorded, instead))
 
     def add(self, effect: Effect, part: Part) -> None:
-        part.key, part.label, part.forked = effect.key, effect.label, effect.forked
+        part.key = effect.key
+        part.label = effect.label
+        part.forked = effect.forked
         effect.add(part)
         self.journal.add(part)
 

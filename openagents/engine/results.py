@@ -65,10 +65,12 @@ def _forms(value: Any, gallery: Gallery, depth: int) -> tuple[Any, Any]:
     if isinstance(value, dict | list | tuple):
         items = value.values() if isinstance(value, dict) else value
         pairs = [_forms(item, gallery, depth + 1) for item in items]
-        result, shown = [pair[0] for pair in pairs], [pair[1] for pair in pairs]
+        result = [pair[0] for pair in pairs]
+        shown = [pair[1] for pair in pairs]
         if isinstance(value, dict):
             keys = [key if type(key) is str else _key(key) for key in value]
-            result, shown = dict(zip(keys, result, strict=True)), dict(zip(keys, shown, strict=True))
+            result = dict(zip(keys, result, strict=True))
+            shown = dict(zip(keys, shown, strict=True))
         return result, result if all(pair[0] is pair[1] for pair in pairs) else shown
     try:
         if _holds_figures(value):
@@ -182,7 +184,8 @@ def _table(table: Any) -> str:
     else:
         header = table.columns[:MAX_COLUMNS]
         rows = [row[:MAX_COLUMNS] for row in table.head(MAX_ROWS).iter_rows()]
-    lines, size = [_line(header)], 0
+    lines = [_line(header)]
+    size = 0
     for line in map(_line, rows):
         if (size := size + len(line)) > MAX_TABLE_CHARS:
             break

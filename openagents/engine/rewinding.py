@@ -5,8 +5,8 @@ from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from openagents.config.build import BuiltAgent
-from openagents.engine.earlier_calls import read_acts
 from openagents.engine.undo import acting
+from openagents.engine.unfinished import read_acts
 from openagents.errors import ConfigError, NoSuchSession, SessionError
 from openagents.journal.doubts import Doubts, with_settlements
 from openagents.journal.reader import RunLog, parse

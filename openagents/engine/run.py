@@ -143,7 +143,8 @@ class AgentRun:
 
     async def finish_setup(self) -> None:
         """The tools and instructions, which are asked for anew in each attempt."""
-        setup, agent = self.setup, self.agent
+        setup = self.setup
+        agent = self.agent
         offered = [*agent.tools.values(), *setup.given_tools]
         for offer in agent.toolsets:
             self.replay.preparing += 1
@@ -194,18 +195,21 @@ class AgentRun:
 
     async def complete(self, output: Any) -> None:
         """End the turn with this output, and with the state as the run has left it."""
-        state, messages = self.replay.state, well_formed(self.context.messages)
+        state = self.replay.state
+        messages = well_formed(self.context.messages)
         self.replay.apply_changes()
         state.commit()
         if state.fault:
             raise state.fault
         forget_figures(self.begin.nonce)
-        self.context.messages, output = messages, through_json(output)
+        self.context.messages = messages
+        output = through_json(output)
         self.journal.end_turn(self.begin, "completed", output, messages, self.usage, state.snapshot, self.replay.doubts)
         await self.journal.flush()
 
     def result(self, status: Literal["completed", "paused"], output: Any) -> RunResult[Any]:
-        journal, calls = self.journal, self.replay.pending_calls if status == "paused" else []
+        journal = self.journal
+        calls = self.replay.pending_calls if status == "paused" else []
         ids = journal.run_id, journal.session_id
         return RunResult(
             output, status, self.usage, self.context.messages, *ids, calls, journal.records, self.setup.agent_id
@@ -233,7 +237,8 @@ class AgentRun:
 
     def check_budgets(self, more_tool_calls: int = 0) -> None:
         for run in self.lineage:
-            usage, limits = run.usage, run.setup.limits
+            usage = run.usage
+            limits = run.setup.limits
             if limits.max_total_tokens is not None and usage.total_tokens > limits.max_total_tokens:
                 run.stop_at("max_total_tokens")
             if limits.max_cost is not None and usage.cost > limits.max_cost:

@@ -80,13 +80,15 @@ class Scope:
         return self._keyed.pop(order)
 
     def _key(self, wanted: Sequence[tuple[str, Any]], forked: bool) -> list[Effect]:
-        replay, effects = self.replay, []
+        replay = self.replay
+        effects = []
         for label, arguments in wanted:
             name = digest(label if arguments is None else canonical([label, arguments], replay.plain), 12)
             self.counts[name] = self.counts.get(name, -1) + 1
             key = f"{self.key}/{name}.{self.counts[name]}"
             effects.append(effect := replay.recorded.get(key) or Effect(key, label, forked))
-            effect.forked, effect.order = forked, replay.count + 1
+            effect.forked = forked
+            effect.order = replay.count + 1
             replay.count += 1
             if replay.expected.pop(key, None):
                 replay.advance()
@@ -115,7 +117,7 @@ class Scope:
         self,
         effect: Effect,
         kind: type[F],
-        live: Callable[[], Awaitable[F]],
+        do_work: Callable[[], Awaitable[F]],
         *,
         reenter: bool = False,
         may_change_state: bool = True,
@@ -123,7 +125,7 @@ class Scope:
         """The effect's outcome. With `reenter`, an unfinished one replays the effects inside it."""
         replay = self.replay
         if replay.watch:
-            await replay.watch.before_effect(replay, effect, live)
+            await replay.watch.before_effect(replay, effect, do_work)
         if effect.outcome:
             await replay.serve(effect.outcome)
             if isinstance(effect.outcome, Failure):
@@ -145,7 +147,7 @@ class Scope:
                 raise replay.halted
             if may_change_state and not replay.state.is_empty:
                 replay.state.mark()
-            outcome = await live()
+            outcome = await do_work()
             if replays_inside:
                 replay.skip_inside(effect)
                 await replay.catch_up(effect)

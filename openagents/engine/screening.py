@@ -26,25 +26,15 @@ async def screen_settlements(run: AgentRun) -> None:
     doubts = run.replay.doubts
     settled = [doubt for doubt in doubts.by_id.values() if doubt.answer and not doubt.is_screened]
     if settled and ("after_tool" in run.hooks or "on_tool_error" in run.hooks):
-        state = State(deepcopy(run.replay.state.value))
-        screen = Screen(
-            run.agent,
-            run.setup,
-            run.job,
-            run.begin,
-            run.journal.run_id,
-            run.context.history,
-            state,
-            run.context._engine,
-        )
+        scratch = ScratchRun.beside(run, run.agent, run.setup, run.job)
         for doubt in settled:
-            doubts.screened[doubt.call.id] = await screen.answer(doubt.call, doubt.answer or {})
+            doubts.screened[doubt.call.id] = await scratch.answer(doubt.call, doubt.answer or {})
 
 
-class Screen:
-    """A run for those hooks alone, or for a `reconcile`.
+class ScratchRun:
+    """A throwaway run, which gives a context to those hooks or to a `reconcile`. It calls only read-only tools.
 
-    What they ask quotes the words, so nobody sees its events or stores its journal.
+    What they ask quotes unscreened words, so nobody sees its events or stores its journal.
     """
 
     def __init__(
@@ -64,8 +54,15 @@ class Screen:
         replay = Replay(self._journal, State(state.value), None, Doubts(nonce=begin.nonce))
         replay.may_act = False
         self._run = AgentRun(agent, replace(setup, tools={**setup.tools}), job, begin, replay, engine)
-        self._run.context.session_id, self._run.context.history = job.session_id, history
+        self._run.context.session_id = job.session_id
+        self._run.context.history = history
         self._scope = Scope(replay, "/on_input", "tool", can_pause=False)
+
+    @classmethod
+    def beside(cls, run: AgentRun, agent: BuiltAgent, setup: Setup, job: Job) -> "ScratchRun":
+        """With that run's history, and a copy of its state."""
+        state = State(deepcopy(run.replay.state.value))
+        return cls(agent, setup, job, run.begin, run.journal.run_id, run.context.history, state, run.context._engine)
 
     def context(self, **fields: Any) -> Context:
         return self._run.context_for(self._scope, **fields)

@@ -1,6 +1,6 @@
 """Makes an ask's request from its conversation, and passes it along the `around_model` hooks to a model.
 
-The order is: the user's hooks, `fallback`, `window`, `retry`, then `before_model`, and last `ModelExchange.send`.
+The order is: the user's hooks, `fallback`, `window`, `retry`, then `before_model`, and last `ModelExchange.ask_once`.
 """
 
 from collections.abc import Awaitable, Callable, Sequence
@@ -22,7 +22,7 @@ from openagents.messages import Message, Reply, Request, ToolSpec, well_formed
 from openagents.outputs import OutputType
 from openagents.send import NamedTurn, RequestParts
 
-Fold = Callable[[Sequence[ToolSpec]], Sequence[ToolSpec]]
+ReplaceTools = Callable[[Sequence[ToolSpec]], Sequence[ToolSpec]]
 
 
 @dataclass(slots=True)
@@ -32,7 +32,7 @@ class Sender:
     Attributes:
         instead: Replaces the conversation, and `extra` follows it.
         expects_words: Whether an empty reply may be a passing failure.
-        fold: Puts other tools in place of those that hooks leave in a request.
+        replace_tools: Puts other tools in place of those that hooks leave in a request.
         is_system_edited: Whether a hook of the user's has changed the system message.
         chain: The `around_model` hooks, the outermost first.
         system: The system message, `turns` the rest, and `messages` both as the first hook is given them.
@@ -44,7 +44,7 @@ class Sender:
     extra: list[Message]
     output: OutputType | None
     expects_words: bool
-    fold: Fold | None = None
+    replace_tools: ReplaceTools | None = None
     is_system_edited: bool = False
     _prepared: tuple[Outgoing, list[Model]] | None = None
     run: AgentRun = field(init=False)
@@ -53,19 +53,19 @@ class Sender:
     turns: list[NamedTurn] = field(init=False)
     messages: list[Message] = field(init=False)
 
-    async def send(
+    async def through_hooks(
         self, models: list[Model], tools: Sequence[ToolSpec], options: dict[str, Any]
     ) -> tuple[Reply, Outgoing, Receipt | None]:
         """The reply, the request that it answers, and its receipt if a model gave it."""
         run = self.exchange.run
         self.run = run
-        self.chain = [*run.agent.standing_hooks.values()]
+        self.chain = [*run.agent.default_hooks.values()]
         if run.hooks.runs_inside_asks:
             self.chain = hooks.not_running([*run.hooks.get("around_model", ()), *self.chain], run.replay)
         self._read_conversation()
         request = Request(self.messages, tools, self.output.shown if self.output else None, {**options})
         try:
-            reply = await self.pass_to(0, request, models, True, False)
+            reply = await self.pass_to(0, request, models, stream=True, is_aside=False)
         except BaseException:
             with suppress(PluginError):  # a memo that cannot be stored must not hide this failure
                 run.memos.commit()
@@ -120,7 +120,7 @@ class Sender:
         return reply
 
     async def _ask_model(self, request: Request, models: list[Model], stream: bool) -> Reply:
-        return await self.exchange.send(await self.prepare(request, models), models[0], stream=stream)
+        return await self.exchange.ask_once(await self.prepare(request, models), models[0], stream=stream)
 
     async def prepare(self, given: Request, models: list[Model]) -> Outgoing:
         """Pass a request through `before_model` and make it well formed, unless that has just been done."""
@@ -146,9 +146,9 @@ class Sender:
             instructions = system_text(request)
 
         folded = None
-        if self.fold:
+        if self.replace_tools:
             folded = [tool.name for tool in request.tools]
-            request.tools = self.fold(request.tools)
+            request.tools = self.replace_tools(request.tools)
         if run.replay.watch:
             await run.replay.watch.before_request(run, self._as_sent(request, models))
         outgoing = Outgoing(given, request, instructions, folded)
@@ -158,13 +158,14 @@ class Sender:
     def _as_sent(self, request: Request, models: list[Model]) -> Sent:
         names = [model.config.model for model in models]
         tools = [[tool.name, tool.description, tool.parameters] for tool in request.tools]
-        options = {name: x for name, x in request.options.items() if name not in ("headers", "query")}  # keys
+        # The headers and the query may hold API keys.
+        options = {name: x for name, x in request.options.items() if name not in ("headers", "query")}
         text = canonical([names, request.messages, tools, request.output_schema, options])
         return Sent(ask_key=self.exchange.key, digest=digest(text, 24), sample=self.run.sample)
 
     def split(self, request: Request) -> RequestParts:
         """The conversation's turns keep their names only if hooks have done no more than add to their end."""
-        tools = self.fold(request.tools) if self.fold else request.tools
+        tools = self.replace_tools(request.tools) if self.replace_tools else request.tools
         is_apart = self.instead is not None
         unread = 0 if is_apart else unread_turns(self.run)
         corrections = len(self.extra)
@@ -190,7 +191,7 @@ class Sender:
         """The reply as `after_model` leaves it."""
         text = reply.text
         reasoning = reply.reasoning
-        if "after_model" in self.run.hooks:  # or the current scope is the pattern's own
+        if "after_model" in self.run.hooks:  # without it, the scope may be the pattern's, which must keep no reply
             self.context._current_scope().latest_reply = reply
         reviewed: Reply = replace(await self.run.hooks.apply("after_model", reply, self.context), output=None)
         if (reviewed.text, reviewed.reasoning) != (text, reasoning):  # these may hold what the hook took out

@@ -83,7 +83,8 @@ def models_for(llm: Any, host: Host) -> list[Model]:
 async def release(models: list[Model]) -> None:
     """Close the providers that were built for them. Builtin ones share their connections, and keep nothing."""
     for model in models:
-        entry, close = model.config.entry, getattr(model.instance, "aclose", None)
+        entry = model.config.entry
+        close = getattr(model.instance, "aclose", None)
         if close and entry.constructor and not entry.is_builtin:
             try:
                 with anyio.CancelScope(shield=True):

@@ -21,7 +21,7 @@ REPLACED = (
 
 
 class Speech:
-    """One request at a time is streamed, between `open` and `close`. Deltas of the kinds in `live` become events.
+    """One request at a time is streamed, between `open` and `close`. Deltas of `streamed_kinds` become events.
 
     The followers of a started run can be told to start over. What any other listener has heard stands.
 
@@ -31,13 +31,13 @@ class Speech:
         has_latest: Whether they have text of the latest reply, which cannot be taken back.
     """
 
-    def __init__(self, run: AgentRun, key: str, live: tuple[str, ...]) -> None:
+    def __init__(self, run: AgentRun, key: str, streamed_kinds: tuple[str, ...]) -> None:
         self.said: list[str] = []
         self.failure: ProviderError | None = None
         self.has_latest = False
         self._run = run
         self._key = key
-        self._live = live
+        self._streamed_kinds = streamed_kinds
         self._speaker: object = None  # stands for the request that is being streamed
         self._was_heard = False  # any of that request
         self._offered: list[str] = []
@@ -95,7 +95,7 @@ class Speech:
         self._say(kind, text)
 
     def _say(self, kind: str, text: str) -> None:
-        if text and kind in self._live:
+        if text and kind in self._streamed_kinds:
             self._was_heard = True
             if kind == "text":
                 self.said.append(text)

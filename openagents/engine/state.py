@@ -50,7 +50,8 @@ class State:
 
     def mark(self) -> None:
         """Have the next commit include what the pattern has changed, even if a tool changes it back."""
-        fault, change = self.fault, self.commit() or {}
+        fault = self.fault
+        change = self.commit() or {}
         self._recorded |= dict.fromkeys([*change.get("set", ()), *change.get("removed", ())], "")
         self.fault = fault
 

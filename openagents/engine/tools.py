@@ -1,6 +1,6 @@
 """One tool call. Its start is on disk before its tool runs, and its result is recorded after.
 
-So a call with a `Start` and no `Result` may have run, and `Call._admit` runs it again only if `_is_safe_to_repeat`.
+So a call with a `Start` and no `Result` may have run, and `Call._refuse_second_run` keeps it from running again.
 """
 
 import logging
@@ -19,12 +19,19 @@ from openagents.concurrency.figures import OwnFigures
 from openagents.concurrency.threads import work_name
 from openagents.config.follow_ups import takes
 from openagents.context import Context
-from openagents.engine.approval import approved_arguments, imply_approval, put_up, refuse_edit, store_decisions, strand
-from openagents.engine.attempts import Failed, invoke, name_only
+from openagents.engine.approval import (
+    approved_arguments,
+    imply_approval,
+    pause_for_decision,
+    refuse_edit,
+    store_decisions,
+    strand,
+)
+from openagents.engine.asking_reconcile import reconcile, with_saved
 from openagents.engine.decisions import not_allowed
 from openagents.engine.handoff import note_transfer
+from openagents.engine.invoking import Failed, invoke, name_only
 from openagents.engine.memory import ViewWatch, apply_view
-from openagents.engine.reconcile import reconcile, with_saved
 from openagents.engine.repeats import Repeat, lent_seed, repeat_in
 from openagents.engine.replay import since
 from openagents.engine.results import as_result
@@ -56,7 +63,8 @@ class Streak:
 
     def add(self, result: Result) -> None:
         ending = result.text, result.outcome, [*result.attachments]
-        self.ending, self.count = ending, self.count + 1 if ending == self.ending else 1
+        self.count = self.count + 1 if ending == self.ending else 1
+        self.ending = ending
 
 
 class Call:
@@ -67,7 +75,10 @@ class Call:
     undoes = ""  # the id of the call that it takes back
 
     def __init__(self, run: AgentRun, scope: Scope, effect: Effect, call: ToolCall) -> None:
-        self.run, self.scope, self.effect, self.call = run, scope, effect, call
+        self.run = run
+        self.scope = scope
+        self.effect = effect
+        self.call = call
         started = effect.get(Start)  # a hook may have chosen another tool
         self.tool = run.setup.tools.get(started.call.tool if started else call.tool)
         self.result: Result | None = None
@@ -78,6 +89,7 @@ class Call:
         self.ended: anyio.Event | None = None  # only a call in a list of several has a task of its own
         self._began = time.perf_counter()
         self._start: Start | None = None  # of this attempt
+        self._is_screened = False  # hooks have seen its outcome already, as a `reconcile` found it
         self._unscreened: dict[str, Any] | None = None  # as in `Result`
         self._figures = OwnFigures(run.begin.nonce, run.key)
 
@@ -86,13 +98,16 @@ class Call:
             return self.result.message(self.run.setup.limits.max_tool_result_chars)
         return Message("tool", UNKNOWN, call_id=self.call.id, is_error=True) if self.effect.get(Start) else None
 
-    async def settle(self) -> None:
-        effect, is_new = self.effect, self.effect.outcome is None
+    async def execute(self) -> None:
+        effect = self.effect
+        is_new = self.effect.outcome is None
         if is_new and effect.get(Start) and self._is_safe_to_repeat():
             self.scope.replay.under_way.add(effect.key)
         try:
             with self._figures:
-                self.result = await self.scope.perform(effect, Result, self._live, reenter=self._is_safe_to_repeat())
+                self.result = await self.scope.perform(
+                    effect, Result, self._work_out_result, reenter=self._is_safe_to_repeat()
+                )
             if not is_new:
                 self.streak.add(self.result)
                 if self.result.view:
@@ -140,57 +155,74 @@ class Call:
     def _context_for(self, scope: Scope) -> Context:
         return self.run.context_for(scope, _progress=self._progress_reporter() if self.run.events.is_observed else None)
 
-    async def _live(self) -> Result:
-        inner = Scope(self.scope.replay, self.effect.key, "tool", can_pause=False)
-        context = self._context_for(inner)
-        replay, view = self.scope.replay, ViewWatch(self.run)
-        decision, earlier = replay.decisions.get(self.call.id), self.effect.get(Start)
+    async def _work_out_result(self) -> Result:
+        """For a call whose result the journal does not have."""
+        replay = self.scope.replay
+        context = self._context_for(Scope(replay, self.effect.key, "tool", can_pause=False))
+        view = ViewWatch(self.run)
         exception: BaseException | None = None
-        is_screened = False
         try:
-            if earlier and (answer := replay.doubts.answer_of(self.call.id)):
-                self.call = earlier.call
-                is_screened = replay.doubts.is_screened(self.call.id)
-                value = _given(answer)
-            elif decision and (decision.answer or not decision.approved):
-                is_screened = any(map(replay.doubts.is_screened, decision.ends))
-                value = await self._as_decided(decision)
-            else:
-                tool, arguments = await self._admit_in_turn(context)
-                if self.waits_for:
-                    self._figures.begin()
-                inner.can_pause = self.scope.can_pause and tool.idempotent
-                value = await self._run_tool(tool, arguments, context)
-            if inner.paused:  # the tool swallowed it
+            value = await self._value(context)
+            if context._scope.paused:  # the tool swallowed it
                 raise Pause
-            result = self._as_result(value) if is_screened else await self._shown(value, context)
+            result = self._as_result(value) if self._is_screened else await self._shown(value, context)
             self._figures.succeed(has_image=any(x.media_type.startswith("image/") for x in result.attachments))
         except (ToolError, Refused) as error:
             exception = (error.exception if isinstance(error, Failed) else None) or error
             result = self._failed(error, exception)
         if replay.undoings:
             await context._engine.finish_undoings(context)
+
         # Outside the handler, or the log of a hook that fails would have the tool's exception as its context.
-        needs_screening = result.outcome != "denied" and not is_screened
+        needs_screening = result.outcome != "denied" and not self._is_screened
         if result.error is not None and needs_screening and "on_tool_error" in self.run.hooks:
             result.error = await self._shown_error(result.error, exception, context)
-        result.edited = bool(decision and decision.params is not None)
-        result.finished, result.ms = bool(self._start) and result.outcome != "unknown", since(self._began)
         result.view = view.change()
+        self._conclude(result)
+        return result
+
+    async def _value(self, context: Context) -> Any:
+        """What a settlement, a decision or else the tool itself gives. Raises `ToolError`."""
+        replay = self.scope.replay
+        earlier_start = self.effect.get(Start)
+        if earlier_start and (answer := replay.doubts.answer_of(self.call.id)):  # it was cut off, and settled since
+            self.call = earlier_start.call
+            self._is_screened = replay.doubts.is_screened(self.call.id)
+            return _result_or_raise(answer)
+
+        decision = replay.decisions.get(self.call.id)
+        if decision and (decision.answer or not decision.approved):
+            self._is_screened = any(map(replay.doubts.is_screened, decision.ends))
+            return await self._as_decided(decision)
+
+        tool, arguments = await self._admit_after_earlier_calls(context)
+        if self.waits_for:
+            self._figures.begin()
+        context._scope.can_pause = self.scope.can_pause and tool.idempotent
+        return await self._run_tool(tool, arguments, context)
+
+    def _conclude(self, result: Result) -> None:
+        """Fill in the rest of the record, and open or end the call's doubt."""
+        replay = self.scope.replay
+        decision = replay.decisions.get(self.call.id)
+        result.edited = bool(decision and decision.params is not None)
+        result.finished = bool(self._start) and result.outcome != "unknown"
+        result.ms = since(self._began)
         if self._unscreened and self._unscreened["result"] != result.result:
             result.unscreened = self._unscreened
         self.streak.add(result)
         result.repeats = self.streak.count if self.streak.count >= TELL_OF_REPEATS else 0
+
         if result.outcome == "unknown":
             if self._start:
                 replay.doubts.add(self._start)
         elif start := self.effect.get(Start):
             replay.doubts.finish(start, result)
-        return result
 
     async def _as_decided(self, decision: Decision) -> Any:
         """The result that a decision gives in place of running the tool."""
-        pending, replay = self.effect.get(Pending), self.scope.replay
+        pending = self.effect.get(Pending)
+        replay = self.scope.replay
         if pending:
             self.call = replace(self.call, tool=pending.call.tool, params=pending.given)
         if pending and pending.approver is None and decision.answer and self.run.job.is_user:
@@ -205,7 +237,7 @@ class Call:
             raise ToolError(
                 f"The user denied this call, so it did not run. {decision.reason}".strip(), outcome="denied"
             )
-        return _given(decision.answer)
+        return _result_or_raise(decision.answer)
 
     def _strand_if_gone(self, pending: Pending) -> None:
         try:
@@ -220,7 +252,8 @@ class Call:
             error_type = type(sole(error.__cause__ or error)).__name__
         else:
             error_type = type(exception).__name__
-        outcome, text = error.outcome if isinstance(error, ToolError) else "denied", str(error) or "The call failed."
+        outcome = error.outcome if isinstance(error, ToolError) else "denied"
+        text = str(error) or "The call failed."
         return Result(call=self.call, result=None, error=text, outcome=outcome, error_type=error_type)
 
     async def _shown_error(self, text: str, exception: BaseException | None, context: Context) -> str:
@@ -229,8 +262,8 @@ class Call:
         except OpenAgentsError as fault:
             return f"The call failed, and its error was withheld. {why_withheld(fault)}"
 
-    async def _admit_in_turn(self, context: Context) -> tuple[Tool, dict[str, Any]]:
-        """A held-up call is still admitted, so that all the gated calls of a list are put up in one pause."""
+    async def _admit_after_earlier_calls(self, context: Context) -> tuple[Tool, dict[str, Any]]:
+        """A held-up call is still admitted, so that all the gated calls of a list share one pause."""
         depends_on_earlier = not self.effect.parts or self._waits_only_as_repeat()
         self._is_held = is_held_up = bool(self.waits_for and depends_on_earlier and await self._is_held_up())
         max_repeats = self.run.setup.limits.max_repeats or math.inf
@@ -265,14 +298,20 @@ class Call:
         undone = {replay.undone_by[key] for key in parent_keys(self.effect.key) if key in replay.undone_by}
         return repeat_in(replay.doubts, tool, self.call, self.effect.key, beside | undone, only_equals=bool(undone))
 
-    async def _admit(self, context: Context) -> tuple[Tool, dict[str, Any]]:
-        """The tool and its arguments, unless an earlier start, hooks, validation or approval forbid the call."""
-        if (start := self.effect.get(Start)) and not self._is_safe_to_repeat():
+    def _refuse_second_run(self, start: Start) -> None:
+        """The call has started before, and no result was stored. So it may have run."""
+        if not self._is_safe_to_repeat():
             self.call = start.call  # as a hook or an approver left it
             raise ToolError(UNKNOWN, outcome="unknown")
+
+    async def _admit(self, context: Context) -> tuple[Tool, dict[str, Any]]:
+        """The tool and its arguments, unless an earlier start, hooks, validation or approval forbid the call."""
+        if start := self.effect.get(Start):
+            self._refuse_second_run(start)
         if self.call.malformed is not None:
             raise ToolError(f"The arguments must be a JSON object, not {self.call.malformed!r:.500}. Try again.")
-        decision, pending = self.scope.replay.decisions.get(self.call.id), self.effect.get(Pending)
+        decision = self.scope.replay.decisions.get(self.call.id)
+        pending = self.effect.get(Pending)
         if pending and decision and decision.params is not None:
             self.call = edited = replace(self.call, tool=pending.call.tool, params=decision.params)
             self._strand_if_gone(pending)
@@ -297,7 +336,9 @@ class Call:
         needs_approval = tool.external or bool(await gate(context, **arguments) if callable(gate) else gate)
         repeat = self._repeat(tool)
         if needs_approval or repeat:
-            await put_up(self.run, self.scope, self.effect, tool, self.call, arguments, repeat, needs_approval)
+            await pause_for_decision(
+                self.run, self.scope, self.effect, tool, self.call, arguments, repeat, needs_approval
+            )
         return tool, arguments
 
     async def _checked(self, context: Context) -> tuple[Tool, dict[str, Any]]:
@@ -328,7 +369,8 @@ class Call:
         return self.run.setup.tools[self.call.tool]
 
     async def _run_tool(self, tool: Tool, arguments: dict[str, Any], context: Context) -> Any:
-        replay, key = self.scope.replay, self.effect.key
+        replay = self.scope.replay
+        key = self.effect.key
         if not (replay.may_act or tool.read_only or self.reruns or tool.name in self.run.agent.delegating):
             raise ToolError(f'"{tool.name}" did not run: only a read_only tool may, in on_input or a reconcile.')
         earlier = self.effect.get(Start)
@@ -339,8 +381,8 @@ class Call:
         follows_unknown = bool(earlier) or key in replay.doubts.lent
         await self._record_start(tool)
         with self.run.events.around_call(self.call.id):
-            attempts = self._invoke_and_reconcile if tool.reconcile and not replay.is_copy else self._invoke
-            value = await attempts(tool, arguments, context, follows_unknown)
+            invoke_tool = self._invoke_and_reconcile if tool.reconcile and not replay.is_copy else self._invoke
+            value = await invoke_tool(tool, arguments, context, follows_unknown)
         if "after_tool" in self.run.hooks and takes(tool.undo, "result"):
             with suppress(ToolError):
                 self._unscreened = {"result": self._as_result(value).result}
@@ -388,7 +430,8 @@ class Call:
         self._emit("tool.retry", {"error": error, "attempt": attempt, "delay_ms": delay_s * 1000})
 
     async def _record_start(self, tool: Tool) -> None:
-        replay, is_first = self.scope.replay, self.effect.get(Start) is None
+        replay = self.scope.replay
+        is_first = self.effect.get(Start) is None
         await replay.hold_if_stopping(self.effect.key)
         if is_first and not self.undoes:
             self.run.check_budgets(more_tool_calls=1)
@@ -434,7 +477,7 @@ class Call:
             ) from error
 
 
-def _given(answer: Mapping[str, Any]) -> Any:
+def _result_or_raise(answer: Mapping[str, Any]) -> Any:
     if "error" in answer:
         raise ToolError(answer["error"])
     return answer["result"]

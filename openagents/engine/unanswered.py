@@ -63,7 +63,8 @@ class HTTPAnswer(NamedTuple):
 
 def is_unanswered(error: BaseException, earlier: BaseException | None) -> bool:
     """Looks through its causes too, as far as `earlier`, which was being handled before the call began."""
-    unseen, seen = [(error, False)], {id(earlier)}
+    unseen = [(error, False)]
+    seen = {id(earlier)}
     while unseen:
         each, is_below_verdict = unseen.pop()
         if id(each) in seen:
@@ -80,7 +81,8 @@ def is_unanswered(error: BaseException, earlier: BaseException | None) -> bool:
 
 def was_not_taken_up(error: BaseException) -> bool:
     """Whether the service never looked at the request. Such a failure says nothing of an attempt before it."""
-    unseen, seen = [error], set[int]()
+    unseen = [error]
+    seen = set[int]()
     while unseen:
         if id(each := unseen.pop()) not in seen:
             seen.add(id(each))

@@ -7,7 +7,8 @@ from typing import Any
 from openagents.concurrency.deferring import holding_cancellation
 from openagents.config.build import BuiltAgent
 from openagents.context import Context
-from openagents.engine.earlier_calls import Maker, Makers, Reconciler, undo_of, with_sub_agents, work_for
+from openagents.engine.earlier_calls import CallOrigin, ToolFinder, undo_of, with_sub_agents, work_for
+from openagents.engine.reconciler import Reconciler
 from openagents.engine.run import AgentRun
 from openagents.engine.scope import Scope
 from openagents.engine.tools import Call, Streak
@@ -50,16 +51,16 @@ async def undo(context: Context) -> StandingCalls:
 async def _undo_own_calls(run: AgentRun, effect: Effect) -> UndoReport:
     replay = run.replay
     async with replay.one_undoing:
-        makers = Makers.of_run(run)
+        finder = ToolFinder.of_run(run)
         asking = {*parent_keys(effect.key)}
-        acts = acting(Acts([RunLog(run.journal.records)]), makers.agents.values())
+        acts = acting(Acts([RunLog(run.journal.records)]), finder.agents.values())
         unfinished = (act for act in acts if act.outcome == "unknown")
         running = {act.call.id: STILL_RUNNING for act in unfinished if act.key in replay.under_way}
         replay.undoings[effect.key] = effect
         await begin_undoing(run, effect, below=run.key)
         due = [act for act in acts if covers(effect.parts[Undoing], act) and act.key not in asking]
         refusals = running | await of_other_sessions(run.journal, due)
-        return await Undoer(Reconciler(run, makers), effect).undo(due, refusals)
+        return await Undoer(Reconciler(run, finder), effect).undo(due, refusals)
 
 
 async def finish_undoings(context: Context) -> None:
@@ -132,7 +133,7 @@ class Undoer:
     def __init__(self, reconciler: Reconciler, effect: Effect) -> None:
         self._reconciler = reconciler
         self._run = run = reconciler.run
-        self._makers = reconciler.makers
+        self._finder = reconciler.finder
         self._runs: dict[tuple[int, str], AgentRun] = {}
         self._key = effect.key
         self._scope = Scope(run.replay, effect.key, "tool", can_pause=False)
@@ -170,26 +171,26 @@ class Undoer:
         if act.is_undone:
             return ""
 
-        maker = await self._makers.find(act)
-        if maker and maker.tool.read_only:
+        origin = await self._finder.find(act)
+        if origin and origin.tool.read_only:
             return ""
-        tool = maker and undo_of(maker.tool, act)
-        if not (maker and tool):
+        tool = origin and undo_of(origin.tool, act)
+        if not (origin and tool):
             return NO_UNDO
         if act.outcome == "unknown":
             return IN_DOUBT
         if act.no_undo:
             return act.no_undo
         if may_try(act, tool) and not (was_tried and act.undo and act.undo.outcome == "failed"):
-            await self._call(act, maker, tool)
+            await self._call(act, origin, tool)
         assert act.undo
         if act.undo.outcome == "unknown":
             return UNDO_IN_DOUBT
         return "" if act.is_undone else f"Its undo failed: {act.undo.error}"
 
-    async def _call(self, act: Act, maker: Maker, tool: Tool) -> None:
+    async def _call(self, act: Act, origin: CallOrigin, tool: Tool) -> None:
         """Make the undo's call, and note its outcome in `act`."""
-        run = await self._run_of(act, maker)
+        run = await self._run_of(act, origin)
         replay = run.replay
         earlier = act.undo
         effect = Effect(f"{self._key}/{act.call.id}.{act.undo_count}", LABELS["tool"].format(tool.name), False)
@@ -197,24 +198,24 @@ class Undoer:
             replay.doubts.lent[effect.key] = earlier.seed
         replay.undone_by[effect.key] = act.call.id
         call = UndoCall(run, self._scope, effect, tool, act)
-        await call.settle()
+        await call.execute()
         if call.stopped:
             raise call.stopped
         assert call.result
         act.undo = Act(call.call, act.log, effect.key, replay.doubts.seed_of(effect.key), [], None, 0)
         act.undo.finish(call.result)
 
-    async def _run_of(self, act: Act, maker: Maker) -> AgentRun:
+    async def _run_of(self, act: Act, origin: CallOrigin) -> AgentRun:
         run = self._run
-        if maker.agent is run.agent and run.setup.tools:
+        if origin.agent is run.agent and run.setup.tools:
             return run
-        key = id(maker.agent), act.log.run_id
+        key = id(origin.agent), act.log.run_id
         if key not in self._runs:
-            setup, job = await work_for(run, act, maker)
+            setup, job = await work_for(run, act, origin)
             inside = Effect(self._key, "", False)
             engine = run.context._engine
             parent = run, self._scope
-            self._runs[key] = AgentRun(maker.agent, setup, job, run.begin, run.replay, engine, inside, parent)
+            self._runs[key] = AgentRun(origin.agent, setup, job, run.begin, run.replay, engine, inside, parent)
         return self._runs[key]
 
 

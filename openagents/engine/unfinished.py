@@ -1,11 +1,14 @@
-"""Finds a session's last run, and reads back what it left."""
+"""Finds a session's last run, and reads back what runs have left."""
+
+from itertools import groupby
 
 from openagents.engine.replay import Replay
 from openagents.engine.state import State
 from openagents.errors import StoreError
+from openagents.journal.acts import Acts
 from openagents.journal.doubts import Doubts
 from openagents.journal.reader import RunLog, parse
-from openagents.journal.records import Boundary, End, Rewind, Snapshot
+from openagents.journal.records import Begin, Boundary, End, Rewind, Settlement, Snapshot
 from openagents.journal.writer import Journal
 
 
@@ -46,3 +49,11 @@ async def opening_state(journal: Journal, begin: Boundary) -> State:
     for record in await journal.read(begin.state_turn, kind=Snapshot.kind):
         return State(parse(record, Snapshot).snapshot)
     raise StoreError(f"Session {journal.session_id!r} lacks the record of its state. Restore a backup.")
+
+
+async def read_acts(journal: Journal, turns: range) -> Acts:
+    """Those of these stored turns, as later settlements have left them."""
+    records = await journal.read(turns=turns) if turns else []
+    by_turn = [[*group] for _, group in groupby(records, lambda record: record.turn)]
+    settlements = [parse(record, Settlement) for record in records if record.kind == Settlement.kind]
+    return Acts([RunLog(turn) for turn in by_turn if turn[0].kind == Begin.kind], settlements)

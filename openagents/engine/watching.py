@@ -30,8 +30,8 @@ class Watch:
         finally:
             _current.reset(token)
 
-    async def before_effect(self, replay: "Replay", effect: Effect, live: Callable[[], Awaitable[Any]]) -> None:
-        """Comes before the effect is served from the journal, or done by `live`."""
+    async def before_effect(self, replay: "Replay", effect: Effect, do_work: Callable[[], Awaitable[Any]]) -> None:
+        """Comes before the effect is served from the journal, or done by `do_work`."""
 
     def before_ask(self, run: "AgentRun", key: str) -> None:
         """Comes before an ask makes its first request."""

@@ -14,7 +14,7 @@ class Doubts:
 
     Attributes:
         of_this_run: The ids of the calls that this run made.
-        unheard: The ids of those settled since the model was last asked, so that a repeat was made unawares.
+        untold: The ids of those settled since the model was last asked, so that a repeat was made unawares.
         unclaimed: The ids of those settled during this run, whose result no repeat has been given.
         lent: By the key of an effect, the seed that it has from an earlier call.
         screened: By id, what hooks let the model read of a settlement.
@@ -27,7 +27,7 @@ class Doubts:
         self.unclaimed: set[str] = set()
         self.by_id = {doubt.call.id: doubt for doubt in opening}
         self.of_this_run: set[str] = set()
-        self.unheard: set[str] = set()
+        self.untold: set[str] = set()
         self.screened: dict[str, dict[str, Any]] = {}
         if log:
             self._read(log)
@@ -51,7 +51,7 @@ class Doubts:
                 case Settlement():
                     self.settle(entry)
                 case Ask():
-                    self.hear(entry)
+                    self.mark_told(entry)
 
     def seed_of(self, key: str) -> str:
         return seed_of(key, self._nonce, self.lent)
@@ -80,7 +80,7 @@ class Doubts:
 
     def decide(self, decision: Decision) -> None:
         for call_id in decision.ends:
-            self.unheard.discard(call_id)
+            self.untold.discard(call_id)
             self.unclaimed.discard(call_id)
             # A settlement stays until a turn's input has it, since the repeat that gets its result may be cut off.
             if call_id in self.by_id and not self.by_id[call_id].answer:
@@ -93,13 +93,13 @@ class Doubts:
             )
             if doubt.key_seed:  # the call may be undone next, and its service would still know that key
                 self._stop_lending(doubt.key_seed)
-            self.unheard.add(settlement.call.id)
+            self.untold.add(settlement.call.id)
             self.unclaimed.add(settlement.call.id)
 
-    def hear(self, ask: Ask) -> None:
+    def mark_told(self, ask: Ask) -> None:
         """The run's own model has read the settlements. A sub-agent's, or an aside, does not speak for it."""
         if ask.is_outermost and ask.kept:
-            self.unheard.clear()
+            self.untold.clear()
 
     def answer_of(self, call_id: str) -> dict[str, object] | None:
         """The `result` or `error` that a call was settled with, until the model has been told."""

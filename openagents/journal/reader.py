@@ -179,7 +179,9 @@ class RunLog:
     """
 
     def __init__(self, records: Sequence[Record]) -> None:
-        self.records, self.turn, self.run_id = list(records), records[0].turn, records[0].run_id
+        self.records = list(records)
+        self.turn = records[0].turn
+        self.run_id = records[0].run_id
         self.begin = parse(records[0], Begin)
         self.entries = [self.begin, *(parse(record, Entry) for record in records[1:])]
         self.latest = next(entry for entry in reversed(self.entries) if not isinstance(entry, Amendment))
@@ -274,7 +276,9 @@ class RunLog:
 
     @property
     def status(self) -> Literal["completed", "closed", "paused", "unfinished"]:
-        return self.end.status if self.end else "paused" if self.undecided else "unfinished"
+        if self.end:
+            return self.end.status
+        return "paused" if self.undecided else "unfinished"
 
     def usage(self) -> Usage:
         """What the run has spent."""
@@ -291,7 +295,9 @@ class RunLog:
 
     def messages_so_far(self) -> list[Message]:
         """An unfinished run's messages, well formed, without running its pattern."""
-        messages, announced, partial = [self.begin.message], set[str](), ""
+        messages = [self.begin.message]
+        announced = set[str]()
+        partial = ""
         undo_notes: list[Message] = []
         for entry in self.entries:
             if isinstance(entry, Partial):
@@ -315,6 +321,7 @@ class RunLog:
                 if isinstance(entry, Result):
                     messages.append(entry.message(self.begin.result_chars))
                 elif effect.get(Start) is entry and not effect.get(Result):
+                    # If it has been settled since, a note with the next turn's input says so.
                     text = UNKNOWN + self.calls_inside(entry.key)
                     messages.append(Message("tool", text, call_id=entry.call.id, is_error=True))
         if self.was_refused:
@@ -324,7 +331,8 @@ class RunLog:
                 for message in messages[1:]
                 if message.tool_calls or message.role == "tool" or message in undo_notes
             ]
-            messages, partial = [messages[0], *acts] if acts else [], ""
+            messages = [messages[0], *acts] if acts else []
+            partial = ""
         elif messages[-1].role == "assistant" and not messages[-1].tool_calls:
             partial = f"{messages.pop().text}\n{partial}"
         ending = partial + INTERRUPTED
@@ -338,7 +346,8 @@ class RunLog:
         failed: list[ToolCall] = []
         unknown: list[ToolCall] = []
         for effect in (each for each in self.effects.values() if each.key.startswith(f"{key}/")):
-            start, result = effect.get(Start), effect.get(Result)
+            start = effect.get(Start)
+            result = effect.get(Result)
             if result and result.outcome in ("succeeded", "withheld"):
                 standing.append(result.call)
             elif start and result and result.outcome != "unknown":

@@ -57,7 +57,10 @@ class Kept:
 
 @dataclass
 class Doubt:
-    """A call that started and whose outcome is unknown.
+    """A call that started and whose outcome was not learned.
+
+    It is in one of three states: open, which is to be in doubt; settled, with an `answer`; or idempotent, with a
+    `key_seed`.
 
     Attributes:
         asked_as: Stands for its tool and arguments before a hook or an approver changed them.
@@ -209,7 +212,8 @@ class End(Boundary):
     `note` went with the input to the model, and `input_fault` says why a server would not take the input.
     """
 
-    kind, durable = "end", True
+    kind = "end"
+    durable = True
     status: Literal["completed", "closed"]
     agent_id: str
     input: str
@@ -256,7 +260,8 @@ class Rewind(Boundary):
     `is_fork` says that the turns before it are copies of another session's.
     """
 
-    kind, durable = "rewind", True
+    kind = "rewind"
+    durable = True
     is_fork: bool = False
     turns: int
     status: Literal["completed", "closed"]
@@ -378,7 +383,8 @@ class Snapshot(Entry):
 class Steer(Entry):
     """A user's message that joined the run before the ask `ask_key`."""
 
-    kind, durable = "steer", True
+    kind = "steer"
+    durable = True
     format: int
     id: str
     text: str
@@ -392,7 +398,8 @@ class Steer(Entry):
 class Recovery(Entry):
     """`recover` took the run over. These are counted, so that a run that kills its process is given up."""
 
-    kind, durable = "recovery", True
+    kind = "recovery"
+    durable = True
     format: int
 
 
@@ -432,7 +439,8 @@ class Decision(Entry):
     `ends` has the ids of the calls in doubt that it lets be repeated. It is `implied` if their settlement made it.
     """
 
-    kind, durable = "decision", True
+    kind = "decision"
+    durable = True
     call_id: str
     tool: str
     approved: bool
@@ -456,7 +464,9 @@ class Decision(Entry):
     def verdict(self) -> str:
         if self.answer:
             return "answered"
-        return "denied" if not self.approved else "approved" if self.params is None else "approved with changes"
+        if not self.approved:
+            return "denied"
+        return "approved" if self.params is None else "approved with changes"
 
     def event(self) -> Announcement:
         data: EventData = {"call_id": self.call_id, "tool": self.tool, "approved": self.approved, "reason": self.reason}
@@ -516,7 +526,8 @@ class Pending(Part):
     `only_repeats` says that it would need no decision otherwise. Records before format 3 name no `approver`.
     """
 
-    kind, durable = "pending", True
+    kind = "pending"
+    durable = True
     call: ToolCall
     given: dict[str, Any]
     order: int
@@ -553,7 +564,8 @@ class Pending(Part):
 class Start(Part):
     """A tool is about to run."""
 
-    kind, durable = "start", True
+    kind = "start"
+    durable = True
     opens_span = True
     call: ToolCall
     idempotent: bool | None = None  # as the tool was then. Older records may not say

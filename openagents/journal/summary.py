@@ -162,7 +162,8 @@ class Summary:
                 self.failed.append(data["key"])
             case "pending":
                 entry = _parse_pending(record.data)
-                self.pending[entry.key], self.pending_keys[entry.call.id] = record.data, entry.key
+                self.pending[entry.key] = record.data
+                self.pending_keys[entry.call.id] = entry.key
             case "decision":
                 self.pending.pop(self.pending_keys.pop(data["call_id"], ""), None)
                 self._end_doubts(data.get("ends", ()))
@@ -182,7 +183,8 @@ class Summary:
                     self.metadata = {**data["metadata"]}
                 self._note_owner(data)
                 self._turn_to(record.run_id, data["agent_id"], self.turns + 1)
-                self.ended, self.started = None, bool(data.get("started"))
+                self.ended = None
+                self.started = bool(data.get("started"))
             case "rewind":
                 self._turn_to(data["run_id"], data["agent_id"], int(data["turns"]))
                 self._end(data)
@@ -216,7 +218,10 @@ class Summary:
         self.usage.add(Usage(**{name: amount for name, amount in usage.items() if amount and name in USAGE_FIELDS}))
 
     def _turn_to(self, run_id: str, agent_id: str, turns: int) -> None:
-        self.run_id, self.agent_id, self.turns, self.damage = run_id, agent_id, turns, None
+        self.run_id = run_id
+        self.agent_id = agent_id
+        self.turns = turns
+        self.damage = None
         self._forget_calls()
 
     def _end(self, end: dict[str, Any]) -> None:
@@ -236,7 +241,11 @@ class Summary:
     def _forget_calls(self) -> None:
         if self.at_risk:
             self.doubts |= {doubt["call"]["id"]: doubt for doubt in self.at_risk.values()}
-        self.open_calls, self.at_risk, self.pending, self.pending_keys, self.failed = [], {}, {}, {}, []
+        self.open_calls = []
+        self.at_risk = {}
+        self.pending = {}
+        self.pending_keys = {}
+        self.failed = []
 
     @property
     def is_doubtful(self) -> bool:

@@ -67,10 +67,10 @@ class Retrace(Watch):
                 return False
         return True
 
-    async def before_effect(self, replay: Replay, effect: Effect, live: Callable[[], Awaitable[Any]]) -> None:
+    async def before_effect(self, replay: Replay, effect: Effect, do_work: Callable[[], Awaitable[Any]]) -> None:
         if self.is_same is None and self._left[effect.key]:
             with anyio.CancelScope() as self._entered[effect.key], suppress(Exception):
-                await live()
+                await do_work()
             if self._left[effect.key]:
                 self._decide(replay, is_same=False)
             await checkpoint_if_cancelled()

@@ -9,7 +9,7 @@ from openagents.engine.control import Control
 from openagents.engine.handoff import reachable
 from openagents.engine.nested import ENGINE
 from openagents.engine.run import Setup
-from openagents.engine.screening import Screen
+from openagents.engine.screening import ScratchRun
 from openagents.engine.setting_up import outer_hooks, prepared_in, set_up
 from openagents.engine.unfinished import replay_to_end
 from openagents.errors import ConfigError, SessionError
@@ -35,7 +35,8 @@ async def screen_steering(
     if not (records := await journal.read(run_id=run_id)):
         raise no_such_run(session_id, run_id)
     log = RunLog(records)
-    begin, before = log.begin, log.boundary()
+    begin = log.begin
+    before = log.boundary()
     name = begin.addressed or begin.agent_id
     if name not in agents:
         raise ConfigError(f'This config has no agent "{name}", whose hooks must see a message that steers its run.')
@@ -58,6 +59,6 @@ async def screen_steering(
     history = History(journal, begin.turns_before(log.turn))
     state = (await replay_to_end(journal, log)).state
     try:
-        return await Screen(agent, setup, job, begin, run_id, history, state, ENGINE).text(text)
+        return await ScratchRun(agent, setup, job, begin, run_id, history, state, ENGINE).text(text)
     finally:
         await shaping.release(setup.given_models)

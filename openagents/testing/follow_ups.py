@@ -12,7 +12,7 @@ import anyio
 from openagents import Context, Tool, ToolCall
 from openagents.concurrency.threads import call
 from openagents.config.follow_ups import FollowUp, takes
-from openagents.engine.reconcile import Discovery, reconcile
+from openagents.engine.asking_reconcile import Discovery, reconcile
 from openagents.engine.results import as_result
 from openagents.errors import describe
 from openagents.journal.records import Saved

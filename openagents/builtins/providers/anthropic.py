@@ -52,7 +52,7 @@ class Anthropic(TypedThroughChat):
         whole: Reply | None = None
         for _ in range(MAX_PAUSES + 1):
             so_far = request if whole is None else replace(request, messages=[*request.messages, whole.as_message()])
-            reply, reader = await self.send(so_far)
+            reply, reader = await self.post_for_reply(so_far)
             if whole is not None:
                 reply.usage.add(whole.usage)
                 reply.text = whole.text + reply.text

@@ -16,14 +16,14 @@ class TypedThroughChat(WireProvider):
     def _chat(self) -> WireProvider:
         return self.for_protocol(ChatCompletions)
 
-    async def send(self, request: Request) -> tuple[Reply, ReplyReader]:
+    async def post_for_reply(self, request: Request) -> tuple[Reply, ReplyReader]:
         needs_schema = request.output_schema is not None and not request.tools
         if needs_schema and self.learned.is_llama_cpp:
-            return await self._chat.send(request)
-        first, reader = await super().send(request)
+            return await self._chat.post_for_reply(request)
+        first, reader = await super().post_for_reply(request)
         self.learned.is_llama_cpp = reader.server == LLAMA_CPP
         if not (needs_schema and reader.server == LLAMA_CPP):
             return first, reader
-        reply, reader = await self._chat.send(request)
+        reply, reader = await self._chat.post_for_reply(request)
         reply.usage.add(first.usage)
         return reply, reader

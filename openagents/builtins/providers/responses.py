@@ -111,7 +111,7 @@ class OpenAIResponses(TypedThroughChat):
     optional_fields = ("include", "Encrypted content is not supported")
 
     async def respond(self, request: Request) -> Reply:
-        reply, reader = await self.send(request)
+        reply, reader = await self.post_for_reply(request)
         cap = self.output_cap(request)
         if reader.server == LLAMA_CPP and cap and reader.reached(cap):
             reply.finish_reason = "length"  # it calls every response completed

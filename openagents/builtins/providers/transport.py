@@ -20,7 +20,7 @@ import httpx
 from pydantic_core import to_json
 
 from openagents import ConfigError, ProviderError
-from openagents.builtins.providers.attempt import CONNECT_S, HTTPAttempt
+from openagents.builtins.providers.http_exchange import CONNECT_S, HTTPExchange
 from openagents.builtins.providers.keys import checked_key, usual_variable, why_no_key
 from openagents.builtins.providers.masking import KEY_HEADERS, RequestSecrets
 from openagents.builtins.providers.pools import idle_pools
@@ -138,7 +138,7 @@ class Endpoint:
             stream=httpx.ByteStream(body),
             extensions={"timeout": {"connect": CONNECT_S}},
         )
-        attempt = HTTPAttempt(reader, self._silence_s)
+        attempt = HTTPExchange(reader, self._silence_s)
         try:
             try:
                 if self.transport:
@@ -163,7 +163,7 @@ class Endpoint:
             hidden.summary = f"{self.address}: {public_text(error)}"
             raise hidden from None
 
-    async def _on_own_pool(self, attempt: HTTPAttempt, request: httpx.Request) -> None:
+    async def _on_own_pool(self, attempt: HTTPExchange, request: httpx.Request) -> None:
         idle = await idle_pools()
         try:
             pool = await idle.take(self._route)

@@ -217,9 +217,9 @@ class WireProvider:
         return reply
 
     async def respond(self, request: Request) -> Reply:
-        return (await self.send(request))[0]
+        return (await self.post_for_reply(request))[0]
 
-    async def send(self, request: Request) -> tuple[Reply, ReplyReader]:
+    async def post_for_reply(self, request: Request) -> tuple[Reply, ReplyReader]:
         """One reply. If the server refuses something that the user did not ask for, it is asked without."""
         # With tools on offer, a server's own output format can keep the model from calling them.
         schema = None if request.tools else request.output_schema

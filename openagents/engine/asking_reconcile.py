@@ -11,7 +11,7 @@ import anyio
 from openagents.concurrency.threads import is_on_a_thread
 from openagents.config.follow_ups import FollowUp, takes
 from openagents.context import Context
-from openagents.engine.attempts import name_only
+from openagents.engine.invoking import name_only
 from openagents.engine.replay import since
 from openagents.engine.unanswered import is_unanswered, was_not_taken_up
 from openagents.errors import Outcome, ToolError, sole

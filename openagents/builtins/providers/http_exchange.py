@@ -22,7 +22,7 @@ MAX_ERROR_BYTES = 2**20
 LINGER_S = 0.25  # how long the end of a body is awaited after its last event, in order to keep the connection
 
 
-class HTTPAttempt:
+class HTTPExchange:
     """One request and its response, under one deadline that moves whenever the server is heard."""
 
     def __init__(self, reader: Reader, silence_s: float) -> None:

@@ -1,0 +1,42 @@
+"""A briefing is a request's instructions and tool schemas. It is journaled once, and named by an id after that."""
+
+from collections.abc import Sequence
+from functools import lru_cache
+
+from openagents.journal.records import Ask
+from openagents.journal.values import digest, through_json
+from openagents.messages import ToolSpec
+
+ID_LENGTH = 12
+REMEMBERED = 64
+
+
+def note_briefing(record: Ask, instructions: str, tools: Sequence[ToolSpec], known: set[str]) -> None:
+    """`known` has the ids of those that the journal spells out already."""
+    if instructions:
+        record.instructions_id = _text_id(instructions)
+        record.instructions = "" if record.instructions_id in known else instructions
+    if tools:
+        record.tools_id, specs = _offer(tools)
+        record.tools = [] if record.tools_id in known else specs
+    known.update((record.instructions_id, record.tools_id))
+
+
+@lru_cache(REMEMBERED)
+def _text_id(text: str) -> str:
+    return digest(text, ID_LENGTH)
+
+
+# Hashing the schemas for every ask would cost more than the rest of its record. An entry keeps its schemas alive,
+# so that no other object takes their ids.
+_offers: dict[tuple[tuple[str, str, int], ...], tuple[str, list[ToolSpec], object]] = {}
+
+
+def _offer(tools: Sequence[ToolSpec]) -> tuple[str, list[ToolSpec]]:
+    key = tuple([(tool.name, tool.description, id(tool.parameters)) for tool in tools])
+    if (offer := _offers.get(key)) is None:
+        if len(_offers) >= REMEMBERED:
+            _offers.clear()
+        specs = [ToolSpec(tool.name, tool.description, through_json(tool.parameters)) for tool in tools]
+        offer = _offers[key] = digest(repr(specs), ID_LENGTH), specs, [tool.parameters for tool in tools]
+    return offer[0], offer[1]
