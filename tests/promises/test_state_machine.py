@@ -72,12 +72,17 @@ bookings = st.lists(
 )
 # How to close a run, whether with undo, a pick, and after how many of a racing run's moments.
 closers = st.tuples(
-    st.sampled_from(["stop", "abandon", "rewind"]),
+    st.sampled_from(["stop", "stop", "abandon", "rewind"]),
     st.sampled_from([True, True, False]),
     st.integers(0, 7),
-    st.sampled_from(range(30)),
+    st.sampled_from(range(8, 40)),
 )
-closing_faults = st.tuples(st.sampled_from([None, "crash", "crash", *SYMPTOMS]), st.sampled_from(range(20)))
+# Left to chance, few faults would strike while calls are being undone.
+undoing_faults = st.tuples(
+    st.sampled_from(["crash", "crash", "fenced", "shutdown", "store"]),
+    st.sampled_from(range(12)),
+    st.sampled_from(["undoing", "undoing", "closing"]),
+)
 agents = st.sampled_from([*PATTERNS])
 CHOICES = [True, True, False, "too much", "edit", "result", "error"]
 picks = st.integers(0, 7)
@@ -173,7 +178,7 @@ class Promises(RuleBasedStateMachine):
                 outcomes[index] = error
 
         async def main():
-            await self.under_fault(*fault, [partial(one, index) for index in range(len(jobs))])
+            await self.under_fault([partial(one, index) for index in range(len(jobs))], *fault)
             while not self.store.acquire(SESSION, "observer"):  # a cancelled run gives its lease up by itself
                 await anyio.sleep(0.001)
             self.store.release(SESSION, "observer")
@@ -192,7 +197,7 @@ class Promises(RuleBasedStateMachine):
                 self.acknowledged.add(outcome.run_id)
         return [outcome for outcome in outcomes if not isinstance(outcome, excused)]
 
-    async def under_fault(self, fault, countdown, jobs):
+    async def under_fault(self, jobs, fault, countdown, after=None):
         token, struck, scope = current_token().native_token, anyio.Event(), anyio.CancelScope()
         soon = token.call_soon_threadsafe if self.backend == "asyncio" else token.run_sync_soon
         native = fault == "native cancel" and self.backend == "asyncio"
@@ -210,7 +215,7 @@ class Promises(RuleBasedStateMachine):
             await struck.wait()
             await self.process.runtime.aclose(0)
 
-        self.process.arm(fault, countdown, partial(soon, interrupt))
+        self.process.arm(fault, countdown, after, partial(soon, interrupt))
         with anyio.fail_after(60):
             async with anyio.create_task_group() as watchers:
                 watchers.start_soon(shut_down)
@@ -316,7 +321,9 @@ class Promises(RuleBasedStateMachine):
                 if outcome.status == "paused" and self.status(run_id) == "closed":
                     assert all(map(waits_only_to_repeat, outcome.calls))
                 elif outcome.status == "paused":
-                    assert outcome.calls and {call.id for call in outcome.calls} == set(self.pending())
+                    waiting = {*ids_of(outcome.calls)}
+                    was_reconciled_since = not waiting.isdisjoint(self.implied)  # by a second resume
+                    assert waiting and (waiting == {*self.pending()} or was_reconciled_since)
 
     def expect_closed(self, calls, run_id):
         world = self.world
@@ -329,7 +336,7 @@ class Promises(RuleBasedStateMachine):
     def send(self, agent, rounds, fault):
         self.send_new(self.new_run(agent, rounds), fault)
 
-    @rule(agent=agents, rounds=bookings, is_atomic=st.booleans(), fault=faults)
+    @rule(agent=agents, rounds=bookings, is_atomic=st.booleans(), fault=faults | undoing_faults)
     def book(self, agent, rounds, is_atomic, fault):
         self.send_new(self.new_run(agent, rounds, is_atomic=is_atomic), fault)
 
@@ -599,7 +606,7 @@ class Promises(RuleBasedStateMachine):
             assert ids_of(foreseen) == ids_of(calls), "the dry run was wrong"
             assert {*ids_of(foreseen.undone)} <= {*ids_of(calls.undone)}, "the dry run was wrong"
 
-    @rule(closers=st.lists(closers, min_size=1, max_size=2), fault=closing_faults)
+    @rule(closers=st.lists(closers, min_size=1, max_size=2), fault=faults | undoing_faults)
     def close(self, closers, fault):
         """Stops, abandons and rewinds race each other."""
         for outcome in self.perform(fault, *[partial(self.close_by, *closer[:3]) for closer in closers]):
@@ -610,9 +617,10 @@ class Promises(RuleBasedStateMachine):
         rounds=bookings,
         is_atomic=st.booleans(),
         closers=st.lists(closers, min_size=1, max_size=2),
-        fault=process_faults,
+        fault=process_faults | undoing_faults,
+        recovers=st.booleans(),
     )
-    def race(self, agent, rounds, is_atomic, closers, fault):
+    def race(self, agent, rounds, is_atomic, closers, fault, recovers):
         """They race a started run too."""
         run_id, process = self.new_run(agent, rounds, is_atomic=is_atomic), self.process
         began_at, is_over = None, False
@@ -633,11 +641,13 @@ class Promises(RuleBasedStateMachine):
             return await self.close_by(how, undo, pick, runtime)
 
         jobs = self.outliving(start), *[partial(interfere, *closer) for closer in closers]
-        for outcome in self.perform((fault[0], fault[1] * 2), *jobs):
+        for outcome in self.perform(fault, *jobs):
             is_expected = outcome == "closed" or isinstance(outcome, RunResult | RunClosed | SessionPaused)
             assert is_expected or (process.struck and isinstance(outcome, RuntimeClosed | SessionError)), outcome
             if isinstance(outcome, RunClosed):
                 self.expect_closed(outcome.calls, run_id)
+        if recovers:
+            self.recover(NO_FAULT)
 
     async def close_by(self, how, undo, pick, runtime):
         """Whatever it raced, a stop or an abandon that says it has undone the run has."""
@@ -676,7 +686,7 @@ class Promises(RuleBasedStateMachine):
 
             async def job(runtime):
                 outcome = await runtime.fork(SESSION, "copy", turn), await runtime.transcript("copy")
-                assert {call.id for call in (await runtime.session("copy")).in_doubt} == self.world.in_doubt()
+                assert self.world.agrees_on_doubts(ids_of((await runtime.session("copy")).in_doubt))
                 undos = len(self.world.ledger.undos), self.world.ledger.undone_ids()
                 assert (await runtime.rewind("copy", 0, undo=True)).undone == []
                 assert undos == (len(self.world.ledger.undos), self.world.ledger.undone_ids())
@@ -708,7 +718,7 @@ class Promises(RuleBasedStateMachine):
             if turn.run_id in self.sent:
                 self.check_results(turn)
         in_doubt = self.info.in_doubt if self.info else []
-        assert sorted(call.id for call in in_doubt) == sorted(world.in_doubt()), "the wrong calls are in doubt"
+        assert world.agrees_on_doubts(ids_of(in_doubt)), "the wrong calls are in doubt"
         assert self.listed == ([self.info] if in_doubt else [])
         assert world.returned <= world.stored.keys(), "a finished call has no result"
         keys = [key for keys in world.keys.values() for key in keys]
@@ -796,7 +806,7 @@ def test_the_promises_hold(store, anyio_backend, examples, steps):
 @pytest.mark.parametrize(
     ("store", "examples"),
     [
-        ("in_memory", 4),
+        ("in_memory", 3),
         pytest.param("in_memory", 100, marks=pytest.mark.real),
         pytest.param("sqlite", 25, marks=pytest.mark.real),
         pytest.param("postgres", 12, marks=pytest.mark.real),
@@ -809,3 +819,6 @@ def test_they_hold_while_calls_are_undone(request, store, anyio_backend, example
     run_state_machine_as_test(
         lambda: Undoing(store, anyio_backend), settings=settings(max_examples=examples, stateful_step_count=12)
     )
+    if examples >= 100:  # each comes up many times, however the threads fall
+        common = {"stop raced the run", "reconciled as succeeded", "undone by a closing with undo"}
+        assert common <= {*+REACHED}

@@ -157,6 +157,11 @@ class World:
         unknown = {key for key, call in self.started.items() if call["tool"] in unsafe and self.is_unknown(key)}
         return (unknown | self.ledger.undos_in_doubt()) - self.settled - self.waived
 
+    def agrees_on_doubts(self, call_ids):
+        """An undo that was found not to have happened, just before a crash, may or may not be listed."""
+        either = self.ledger.undos_not_found - self.stored.keys() - self.settled
+        return sorted(x for x in call_ids if x not in either) == sorted(self.in_doubt() - either)
+
     def keeping_their_keys(self):
         """The idempotent calls of which no attempt has finished."""
         return {
@@ -278,6 +283,7 @@ class Process:
     def __init__(self, world, store):
         self.world, self.dead = world, False
         self.moments = 0
+        self.after = None
         self.fault, self.countdown, self.struck, self.interrupt = None, 0, False, None
         self._lock = threading.Lock()
         world.process = self
@@ -295,13 +301,17 @@ class Process:
     async def _prepare(self, job):
         job.deps = self.world  # a recovery has no caller to give them
 
-    def arm(self, fault, countdown, interrupt):
+    def arm(self, fault, countdown, after, interrupt):
+        """The countdown begins once a record of the kind `after` has been stored, if that is given."""
+        self.after = after
         self.fault, self.countdown, self.struck, self.interrupt = fault, countdown, False, interrupt
 
     def moment(self, can_fail=None):
         """True if the part named `can_fail` is to fail now."""
         with self._lock:
             self.moments += 1
+            if self.after:
+                return False
             self.countdown -= 1
             if self.struck or self.countdown >= 0 or self.fault is None:
                 return False
@@ -417,4 +427,6 @@ class FaultyStore:
         self._store.append(session_id, owner, records, durable)
         if session_id == SESSION:
             world.saw_stored(records, durable)
+        if any(record.kind == process.after for record in records):
+            process.after = None
         process.moment()
