@@ -2,7 +2,11 @@
 
 from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping, Sequence
 from contextvars import ContextVar
+from functools import partial
 from typing import Any, Generic, NamedTuple, Protocol, TypeVar, cast, overload
+
+import anyio
+import sniffio
 
 from openagents.errors import ConfigError, Outcome
 from openagents.messages import Message, Reply, StandingCalls, ToolCall, ToolSpec, Turn
@@ -90,7 +94,7 @@ class Engine(NamedTuple):
     answer_with: Callable[..., ToolCall]
     undo: Callable[..., Awaitable[StandingCalls]]
     finish_undoings: Callable[..., Awaitable[None]]
-    save: Callable[..., Awaitable[None]]
+    save: Callable[..., Any]
 
 
 class Shared(Generic[T]):
@@ -253,13 +257,19 @@ class Context(Injected):
         """
         return await self._engine.undo(self)
 
-    async def save(self, value: Any, *, no_undo: str = "") -> None:
+    def save(self, value: Any, *, no_undo: str = "") -> Any:
         """In a tool, store JSON that its `undo` and `reconcile` take as `saved`, such as what it will overwrite.
 
         No model or event gets it. A call keeps the first value, and `saved` is None if there was none.
         `no_undo` says why this one call cannot be undone. It then stands, with that reason.
+        Await it in an async tool. In a synchronous one, just call it.
         """
-        await self._engine.save(self, value, no_undo)
+        saving = partial(self._engine.save, self, value, no_undo)
+        try:
+            sniffio.current_async_library()
+        except sniffio.AsyncLibraryNotFoundError:
+            return anyio.from_thread.run(saving)
+        return saving()
 
     def answer_with(self, call: ToolCall, steps: Callable[["Context"], Any]) -> ToolCall:
         """An action that answers the model's call with `steps`, a pattern whose `Final` is the call's result.

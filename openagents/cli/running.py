@@ -119,7 +119,12 @@ async def _take_back(
     runtime: Runtime, session_id: str, agent_id: str, command: str, drain: Drain
 ) -> tuple[dict[str, Any], int]:
     """`/undo` and `/retry`. Gives the run to begin, if any, and an exit status."""
-    if not (turns := await runtime.transcript(session_id)):
+    turns = await runtime.transcript(session_id)
+    if command == "/undo" and await _has_undos_left(runtime, session_id, len(turns)):
+        calls = await runtime.rewind(session_id, len(turns), undo=True)
+        note(f"No turn was dropped, since calls of one that is gone had yet to be undone.\n{closing.account(calls)}")
+        return {}, 0 if calls.undone else closing.STANDING
+    if not turns:
         note(f"There is no turn to {command[1:]}.")
         return {}, 0
     last = len(turns) - 1
@@ -147,6 +152,14 @@ async def _take_back(
             note("The message was not sent again, since an undo did not work.")
         return {}, closing.STANDING
     return again if command == "/retry" else {}, 0
+
+
+async def _has_undos_left(runtime: Runtime, session_id: str, turn_count: int) -> bool:
+    """As after an `/undo` that failed. To go further back then would undo a turn that the user meant to keep."""
+    info = await runtime.session(session_id)
+    if info is None or info.status in ("paused", "unfinished"):
+        return False
+    return bool((await runtime.rewind(session_id, turn_count, undo=True, dry_run=True)).undone)
 
 
 def _message(drain: Drain) -> str | None:

@@ -1,11 +1,14 @@
 """Crosses between threads: takes blocking code off an event loop, and wakes a loop from elsewhere."""
 
 import inspect
+import sys
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from functools import partial
+from itertools import pairwise
+from traceback import walk_tb
 from typing import Any, TypeVar
 from weakref import WeakValueDictionary
 
@@ -24,6 +27,8 @@ STORE_THREADS = 16
 MAX_ABANDONED = 128
 """Abandoned calls of one function that are still running. Further calls fail until some end."""
 _limiters = RunVar[WeakValueDictionary[object, anyio.CapacityLimiter]]("thread_limiters")
+
+THREAD_STARTERS = (("asyncio", "to_thread"), ("anyio.to_thread", "run_sync"), ("trio.to_thread", "run_sync"))
 
 # Names what the threads that `call` starts are doing, for `is_on_a_thread`.
 work_name: ContextVar[str] = ContextVar("work_name", default="")
@@ -44,6 +49,7 @@ class _Workers(PerProcess):
 
     def _start_afresh(self) -> None:
         self._busy: dict[threading.Event, tuple[object, str]] = {}
+        self.untracked: set[str] = set()  # the names of work that left a thread of its own behind
 
     def names(self) -> list[str]:
         return [name for _, name in self._busy.copy().values()]
@@ -72,8 +78,27 @@ _workers = _Workers()
 
 
 def is_on_a_thread(name: str) -> bool:
-    """Whether a function that was called under this `work_name` is still running, as after its timeout."""
-    return name in _workers.names()
+    """Whether a function that was called under this `work_name` may still be running, as after its timeout."""
+    return name in _workers.untracked or name in _workers.names()
+
+
+def note_threads_left(error: BaseException) -> None:
+    """Async code that is cut off while it awaits a thread leaves that running, and nothing tells when it ends."""
+    starters = {
+        getattr(sys.modules[module], name).__code__ for module, name in THREAD_STARTERS if module in sys.modules
+    }
+    seen = set()
+    cause: BaseException | None = error
+    while cause and id(cause) not in seen:
+        seen.add(id(cause))
+        codes = [frame.f_code for frame, _ in walk_tb(cause.__traceback__)]
+        is_cancellation = isinstance(cause, anyio.get_cancelled_exc_class())
+        for caller, callee in pairwise(codes) if is_cancellation else ():
+            if callee in starters and caller is not call.__code__:  # `call` keeps track of its own
+                _workers.untracked.add(work_name.get())
+            if callee in starters:
+                break
+        cause = cause.__cause__ or cause.__context__
 
 
 async def call(function: Callable[..., Any], *args: Any) -> Any:

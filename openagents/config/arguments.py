@@ -5,7 +5,7 @@ from collections import deque
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from copy import deepcopy
-from dataclasses import fields, is_dataclass
+from dataclasses import fields, is_dataclass, replace
 from decimal import Decimal
 from functools import partial
 from typing import Any
@@ -36,6 +36,42 @@ def typed(signature: Signature, values: Mapping[str, Any]) -> dict[str, Any]:
 def as_shown(tool: Tool, arguments: dict[str, Any]) -> Any:
     """Typed arguments as JSON that still says which member of a union each is."""
     return with_names(through_json(arguments), arguments, tool.parameters)
+
+
+def with_shown_defaults(given: Any, shown: Any, now: Any) -> Any:
+    """The given arguments, with each default that is `now` another than it was when they were `shown`."""
+    if all(isinstance(each, list) for each in (given, shown, now)) and len(given) == len(shown) == len(now):
+        return [*map(with_shown_defaults, given, shown, now)]
+    if not all(isinstance(each, dict) for each in (given, shown, now)):
+        return given
+    held = {key: with_shown_defaults(value, shown.get(key), now.get(key)) for key, value in given.items()}
+    return held | {key: value for key, value in shown.items() if key not in given and now.get(key, value) != value}
+
+
+def defaults_in(shown: Any, given: Any) -> Any:
+    """What `shown` has and `given` lacks, in their own shape. None if there is nothing."""
+    if isinstance(shown, list) and isinstance(given, list) and len(shown) == len(given):
+        items = [*map(defaults_in, shown, given)]
+        return items if any(items) else None
+    if not (isinstance(shown, dict) and isinstance(given, dict)):
+        return None
+    added = {key: value for key, value in shown.items() if key not in given}
+    nested = {key: found for key, value in given.items() if (found := defaults_in(shown.get(key), value))}
+    return added | nested or None
+
+
+def holding_defaults(tool: Tool, defaults: dict[str, Any] | None) -> Tool:
+    """The tool, with the defaults that an earlier call ran with. A factory or a deploy would give others."""
+    check = tool.validate
+    if not (defaults and check):
+        return tool
+
+    def validate(params: dict[str, Any]) -> dict[str, Any]:
+        arguments = check(params)
+        held = with_shown_defaults(params, defaults, as_shown(tool, arguments))
+        return arguments if held == params else check(held)
+
+    return replace(tool, validate=validate)
 
 
 def bound(

@@ -5,8 +5,8 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field, replace
 from functools import partial
 from inspect import Parameter
-from types import MethodType
-from typing import Any
+from types import MethodType, UnionType
+from typing import Any, Union, get_args, get_origin
 
 from openagents import registry
 from openagents.concurrency.threads import call
@@ -27,6 +27,7 @@ class FollowUp:
         sources: By parameter, what it is given: "argument", "params", "context", "host", "result" or "saved".
         defaults: Those of the tool's schema, which its server fills in.
         reconcile: That of an undo, for when the undo's own outcome is unknown.
+        no_results: Values that the tool cannot return. From its reconcile, they more likely mean "not found".
         stored: The call's `result` and what it `saved`, as JSON.
     """
 
@@ -36,6 +37,7 @@ class FollowUp:
     host: Host
     timeout_ms: int | None
     reconcile: "FollowUp | None" = None
+    no_results: tuple[object, ...] = ()
     stored: Mapping[str, Any] = field(default_factory=dict)
 
     async def __call__(self, arguments: dict[str, Any], context: Any) -> Any:
@@ -90,10 +92,13 @@ def takes(function: object, source: str) -> bool:
     return source in function.sources.values() or takes(function.reconcile, source)
 
 
-def with_follow_ups(tool: Tool, names: Collection[str], owner: object, host: Host) -> Tool:
-    """`names` are the tool's arguments that its schema shows under another name, and `owner` has its method."""
+def with_follow_ups(tool: Tool, names: Collection[str], invoke: Any, host: Host) -> Tool:
+    """`names` are the tool's arguments that its schema shows under another name, and `invoke` its function."""
     if tool.reconcile is None and tool.undo is None:
         return tool
+    if tool.read_only and tool.undo:
+        raise ConfigError(f'"{tool.name}" is read_only, so its undo would never run. Remove one of the two.')
+    owner = getattr(invoke, "__self__", None)
     properties = tool.parameters.get("properties", {})
     arguments = {*names} or {*properties}
     defaults = {}
@@ -121,15 +126,24 @@ def with_follow_ups(tool: Tool, names: Collection[str], owner: object, host: Hos
             sources[parameter] = source
         own = entry.options.get("reconcile") if option == "undo" else None
         timeout_ms = entry.options.get("timeout_ms", tool.timeout_ms)
-        return FollowUp(
-            entry, sources, defaults, host, timeout_ms, checked(own, "its undo's reconcile", has_result=True)
-        )
+        if own_reconcile := checked(own, "its undo's reconcile", has_result=True):
+            own_reconcile = replace(own_reconcile, no_results=(False,))
+        return FollowUp(entry, sources, defaults, host, timeout_ms, own_reconcile)
 
-    return replace(
-        tool,
-        reconcile=checked(tool.reconcile, "reconcile", has_result=False),
-        undo=checked(tool.undo, "undo", has_result=True),
-    )
+    reconcile = checked(tool.reconcile, "reconcile", has_result=False)
+    if reconcile and reconcile is not tool.reconcile:
+        reconcile = replace(reconcile, no_results=_no_results(invoke))
+    return replace(tool, reconcile=reconcile, undo=checked(tool.undo, "undo", has_result=True))
+
+
+def _no_results(invoke: Any) -> tuple[object, ...]:
+    """By its return type. With none, `None` may be its result, and `False` is taken for "no"."""
+    written = inspect.signature(invoke).return_annotation if invoke else Parameter.empty
+    annotation, _ = resolve(Parameter("result", Parameter.KEYWORD_ONLY, annotation=written), invoke, {})
+    if annotation is Any:
+        return (False,)
+    members = get_args(annotation) if get_origin(annotation) in (Union, UnionType) else (annotation,)
+    return tuple(value for value in (None, False) if type(value) not in members and object not in members)
 
 
 def _bound(function: Any, owner: object) -> Any:

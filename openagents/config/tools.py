@@ -160,8 +160,7 @@ def _plain(entry: registry.RegistryEntry, instance: Any, config: ToolConfig, hos
         tool.invoke = lambda arguments, context: call(bound(signature, invoke, arguments, context, host))
     elif len(inspect.signature(invoke).parameters) == 1:
         tool.invoke = lambda params, context: call(invoke, params)
-    owner = getattr(invoke, "__self__", None)
-    return with_follow_ups(tool, signature.fields if signature else (), owner, host)
+    return with_follow_ups(tool, signature.fields if signature else (), invoke, host)
 
 
 def _is_async(function: Callable[..., Any]) -> bool:

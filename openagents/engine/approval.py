@@ -5,7 +5,7 @@ An approval, a question and a caller's own tool are the same pause. They differ 
 
 from typing import Any, NoReturn
 
-from openagents.config.arguments import as_shown
+from openagents.config.arguments import as_shown, with_shown_defaults
 from openagents.engine.repeats import Repeat
 from openagents.engine.run import AgentRun
 from openagents.engine.scope import Scope
@@ -120,7 +120,7 @@ def approved_arguments(
         strand(run, pending, "Its arguments are no longer the same.")
     _check_nothing_unseen(run, pending, [path_text(place) for place in _added(now, asked.params, ())])
     # A default that has changed since is held to what the approver saw.
-    held = _with_shown_defaults(call.params, asked.params, now)
+    held = with_shown_defaults(call.params, asked.params, now)
     return tool.validate(held) if held != call.params and tool.validate else arguments
 
 
@@ -143,12 +143,3 @@ def _added(now: Any, shown: Any, at: Location) -> list[Location]:
         for index, (value, earlier) in enumerate(zip(now, shown, strict=False)):
             added += _added(value, earlier, (*at, index))
     return added
-
-
-def _with_shown_defaults(given: Any, shown: Any, now: Any) -> Any:
-    if all(isinstance(each, list) for each in (given, shown, now)) and len(given) == len(shown) == len(now):
-        return [*map(_with_shown_defaults, given, shown, now)]
-    if not all(isinstance(each, dict) for each in (given, shown, now)):
-        return given
-    held = {key: _with_shown_defaults(value, shown.get(key), now.get(key)) for key, value in given.items()}
-    return held | {key: value for key, value in shown.items() if key not in given and now.get(key, value) != value}

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import anyio
 
 from openagents.concurrency.threads import is_on_a_thread
+from openagents.config.arguments import holding_defaults
 from openagents.config.follow_ups import FollowUp, takes
 from openagents.context import Context
 from openagents.engine.invoking import name_only
@@ -20,7 +21,8 @@ from openagents.journal.records import FORMAT, Reconciled
 from openagents.messages import ToolCall
 from openagents.protocols import Tool
 
-DID_NOT_HAPPEN = "This call was cut off, and a check has found that it did not take effect."
+DID_NOT_HAPPEN = "This call got no clear answer, and a check has found that it did not take effect."
+HOW_TO_SAY_NO = "To say that the call did not take effect, raise ToolError."
 
 
 class Discovery(NamedTuple):
@@ -30,8 +32,9 @@ class Discovery(NamedTuple):
     value: Any
 
 
-def with_saved(tool: Tool, act: Act) -> Tool:
-    """The tool, with its `reconcile` given what this call saved."""
+def about(tool: Tool, act: Act) -> Tool:
+    """The tool, with this call's defaults, and with its `reconcile` given what the call saved."""
+    tool = holding_defaults(tool, act.start.defaults if act.start else None)
     if not isinstance(tool.reconcile, FollowUp):
         return tool
     # A call that began before its tool had this reconcile saved nothing for it, whether or not it took effect.
@@ -64,7 +67,10 @@ async def _discover(tool: Tool, call: ToolCall, context: Context) -> Discovery:
     earlier = sys.exception()
     try:
         with anyio.move_on_after((function.timeout_ms or math.inf) / 1000):
-            return Discovery("succeeded", await function(arguments, context))
+            found = await function(arguments, context)
+            if any(found is each for each in function.no_results):
+                return Discovery("unknown", f"It returned {found}, which is no result of this tool. {HOW_TO_SAY_NO}")
+            return Discovery("succeeded", found)
         return Discovery("unknown", f"It timed out after {function.timeout_ms} ms.")
     except (Exception, BaseExceptionGroup, SystemExit) as caught:
         raised = sole(caught)
@@ -73,7 +79,7 @@ async def _discover(tool: Tool, call: ToolCall, context: Context) -> Discovery:
         if not _says_no(raised, earlier):
             return Discovery("unknown", name_only(function.entry.name, context, raised))
         if may_yet_act:
-            return Discovery("unknown", "It found nothing, but the call is still running.")
+            return Discovery("unknown", "It found nothing, but the call may still be running on a thread.")
         return Discovery("failed", f"{DID_NOT_HAPPEN} {raised}".strip())
 
 

@@ -100,7 +100,7 @@ async def _find_place(journal: Journal, job: Job, addressed: BuiltAgent, closer:
         unfinished = None
     if job.replacing is not None:
         turn = await rewinding.turn_of_run(journal, job.replacing)
-        parted = await rewinding.cut(journal, turn, addressed.peers.values())
+        parted = await rewinding.cut(journal, turn, addressed.peers)
         return Place(parted.rewind, turn, await opening_state(journal, parted.rewind), unfinished, parted)
     if unfinished:
         before = unfinished.boundary()
@@ -124,7 +124,7 @@ async def _make_room(journal: Journal, place: Place, job: Job, addressed: BuiltA
         assert closed.end
         before = closed.end
         if parted:  # closing may have settled or undone some of its calls
-            parted = await rewinding.cut(journal, place.ended_turns, addressed.peers.values())
+            parted = await rewinding.cut(journal, place.ended_turns, addressed.peers)
         else:
             for entry in closed.entries[len(place.unfinished.entries) :]:
                 if isinstance(entry, Finish) and entry.state:

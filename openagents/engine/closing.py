@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from openagents.concurrency.deferring import holding_cancellation
 from openagents.config.build import BuiltAgent
 from openagents.engine import rewinding, shaping
-from openagents.engine.earlier_calls import ToolFinder, lacks_deps, undo_of
+from openagents.engine.earlier_calls import ToolFinder, lacks_deps
 from openagents.engine.handoff import reachable
 from openagents.engine.nested import ENGINE
 from openagents.engine.reconciler import Reconciler
@@ -18,14 +18,10 @@ from openagents.engine.replay import Replay
 from openagents.engine.run import AgentRun, Setup
 from openagents.engine.setting_up import outer_hooks, prepared_in
 from openagents.engine.undo import (
-    IN_DOUBT,
-    NO_UNDO,
-    UNDO_IN_DOUBT,
     Undoer,
-    acting,
     begin_undoing,
     covers,
-    may_try,
+    obstacle,
     of_other_sessions,
 )
 from openagents.engine.unfinished import read_acts, replay_of, replay_to_end
@@ -98,10 +94,10 @@ class Closer:
             await self._check_means(plan, finder, job)
 
         foreseen = StandingCalls()
-        for act in reversed(plan.due):
-            if act.may_stand and (reason := plan.refusals.get(act.call.id) or await _obstacle(act, finder)):
+        for act in (act for act in reversed(plan.due) if act.may_stand):
+            if reason := plan.refusals.get(act.call.id) or await obstacle(act, finder, is_reconciled=False):
                 foreseen.reasons[act.call.id] = reason
-            elif act.may_stand:
+            else:
                 foreseen.undone.append(act.call)
         going = {call.id for call in foreseen.undone}
         foreseen += [act.call for act in plan.acts if act.may_stand and act.call.id not in going]
@@ -132,7 +128,7 @@ class Closer:
 
         parted = None
         if log.closing and log.closing.rewind_to is not None:
-            parted = await rewinding.cut(journal, log.closing.rewind_to, self._agents.values(), lists_failed=False)
+            parted = await rewinding.cut(journal, log.closing.rewind_to, self._agents, is_undoing=True)
             await self.forget(journal.session_id or "", parted.run_ids)
         messages = log.messages_so_far()
         journal.end_turn(log.begin, "closed", None, messages, log.usage(), replay.state.snapshot, replay.doubts)
@@ -178,26 +174,25 @@ class Closer:
         plan = await self._plan(run.journal, log, closing, reconciler.finder)
         effect = log.effects.get(CLOSING_KEY) or Effect(CLOSING_KEY, LABELS["undo"], False)
         await begin_undoing(run, effect, below="", by=closing.by)
-        report = await Undoer(reconciler, effect).undo(plan.due, plan.refusals, plan.cut_off)
-        report.standing = [act.call for act in plan.acts if act.may_stand]
+        report = await Undoer(reconciler, effect).undo(plan.acts, plan.due, plan.refusals, plan.cut_off)
         run.replay.add(effect, report)
         await run.replay.flush()
 
     async def _plan(self, journal: Journal, log: RunLog | None, closing: Closing, finder: ToolFinder) -> UndoPlan:
         if closing.rewind_to is None:
-            acts = acting(Acts([log] if log else []), self._agents.values())
+            acts = finder.acting(Acts([log] if log else []).made)
         else:
             _, turns = await rewinding.turns_of(journal)
-            going = turns[closing.rewind_to :]
-            acts = acting(await read_acts(journal, range(going[0], journal.next_turn)), self._agents.values())
-            acts = [act for act in acts if act.is_in(going)]
+            # Turns that were dropped before count too, so that an undo which failed or was forgotten can be had.
+            first = turns[closing.rewind_to - 1] + 1 if closing.rewind_to else 0
+            acts = finder.acting((await read_acts(journal, range(first, journal.next_turn))).made)
 
         cut_off = _cut_off_undoings(log) if log else []
         plan = UndoPlan(acts, cut_off=[undoing.key for undoing in cut_off])
         plan.refusals = await of_other_sessions(journal, acts)
         for act in acts:
-            is_last_runs = log is not None and act.log.turn == log.turn
-            is_owed = is_last_runs and (act.log.begin.atomic or any(covers(each, act) for each in cut_off))
+            is_last_runs = log is not None and act.made_in.turn == log.turn
+            is_owed = is_last_runs and (act.made_in.begin.atomic or any(covers(each, act) for each in cut_off))
             if is_owed or closing.undo:
                 plan.due.append(act)
             is_open_to_undo = act.may_stand and act.call.id not in plan.refusals
@@ -224,19 +219,6 @@ class Closer:
         return AgentRun(agent, setup, job, begin, replay, ENGINE)
 
 
-async def _obstacle(act: Act, finder: ToolFinder) -> str:
-    """Why the call would stand, as far as that is known without asking the outside world."""
-    origin = await finder.find(act)
-    undo = origin and undo_of(origin.tool, act)
-    if not (origin and undo):
-        return NO_UNDO
-    if act.outcome == "unknown" and not origin.tool.reconcile:
-        return IN_DOUBT
-    if act.no_undo:
-        return act.no_undo
-    return "" if may_try(act, undo) or undo.reconcile else UNDO_IN_DOUBT
-
-
 async def _check_deps(plan: UndoPlan, finder: ToolFinder, job: Job) -> None:
     for act in plan.due:
         origin = await finder.find(act) if act.may_stand and act.call.id not in plan.refusals else None
@@ -244,15 +226,14 @@ async def _check_deps(plan: UndoPlan, finder: ToolFinder, job: Job) -> None:
             needs_reconcile = act.outcome == "unknown" and lacks_deps(act, origin.tool.reconcile, job)
             if needs_reconcile or lacks_deps(act, origin.tool.undo, job):
                 raise SessionError(
-                    f'Undoing "{act.call.tool}" needs the deps that run {act.log.run_id!r} began with, which are '
-                    "never stored. Pass deps= to abandon or rewind, or set job.deps in prepare."
+                    f'Undoing "{act.call.tool}" needs the deps that run {act.made_in.run_id!r} began with, which are '
+                    "never stored. Pass deps= to abandon, rewind or the next run, or set job.deps in prepare."
                 )
 
 
 async def _begin_undoing_run(journal: Journal) -> None:
-    before, turns = await rewinding.turns_of(journal)
-    [record] = await journal.read(turns[-1], kind=Begin.kind)
-    last = parse(record, Begin)
+    before = await journal.boundary()
+    last = parse((await journal.read(kind=Begin.kind))[-1], Begin)
     begin = Begin(
         agent_id=last.agent_id,
         addressed=last.addressed,

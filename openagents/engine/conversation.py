@@ -8,7 +8,7 @@ from zlib import crc32
 
 from openagents.context import History, as_messages
 from openagents.engine.run import AgentRun
-from openagents.journal.records import Result, sentence_on
+from openagents.journal.records import MAX_TOLD, Result, as_told, sentence_on
 from openagents.journal.values import as_text
 from openagents.messages import Message, ToolCall, Turn
 from openagents.send import NamedTurn
@@ -108,12 +108,16 @@ def input_note(run: AgentRun) -> str:
     if run.begin.standing or run.begin.undone:
         standing = sentence_on("These calls already happened, or may have, and stand", run.begin.standing)
         undone = sentence_on("These calls were undone, and no longer have any effect", run.begin.undone)
-        notes.append(f"[The conversation was rewound.{standing}{undone}".removesuffix(".") + "]")
+        is_cut = max(len(run.begin.standing), len(run.begin.undone)) >= MAX_TOLD
+        more = f" Only the latest {MAX_TOLD} of each kind are listed." if is_cut else ""
+        notes.append(f"[The conversation was rewound.{standing}{undone}{more}".removesuffix(".") + "]")
     doubts = run.replay.doubts
     for call_id, doubt in doubts.by_id.items():
         if doubt.answer and (not run.key or call_id in doubts.of_this_run):
             answer = doubts.screened.get(call_id, doubt.answer)
-            notes.append(_settled_note(doubt.call, answer, run.setup.limits.max_tool_result_chars))
+            notes.append(
+                _settled_note(as_told(doubt.call, doubt.asked), answer, run.setup.limits.max_tool_result_chars)
+            )
     return "\n\n".join(notes)
 
 

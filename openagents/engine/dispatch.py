@@ -74,7 +74,7 @@ async def call_tools(run: AgentRun, scope: Scope, wanted: list[ToolCall]) -> lis
 def _undo_notes(run: AgentRun, effects: list[Effect]) -> list[Message]:
     """Tell the model what these calls undid, with `context.undo`."""
     inside = tuple(f"{effect.key}/" for effect in effects)
-    notes = [report.note() for report in run.replay.undo_reports if report.key.startswith(inside)]
+    notes = [report.note for report in run.replay.undo_reports if report.key.startswith(inside)]
     return [Message("user", note) for note in notes if note]
 
 

@@ -1,19 +1,17 @@
 """Finds today's tool for a call that was made earlier."""
 
+import logging
 from collections.abc import Iterable, Mapping
-from contextlib import suppress
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from openagents.concurrency.threads import blame
 from openagents.config.build import BuiltAgent, Hooks, handed_to
 from openagents.config.follow_ups import FollowUp, takes
 from openagents.engine import hooks
-from openagents.engine.asking_reconcile import with_saved
+from openagents.engine.asking_reconcile import about
 from openagents.engine.handoff import reachable
 from openagents.engine.run import AgentRun, Setup
 from openagents.engine.setting_up import outer_hooks, prepared_in
-from openagents.errors import OpenAgentsError
 from openagents.journal.acts import Act
 from openagents.journal.records import Begin, Doubt, Handoff, SubAgent
 from openagents.protocols import Job, Tool
@@ -38,6 +36,7 @@ class ToolFinder:
         self._nonce = nonce
         self._sub_agents = sub_agents or {}
         self._listed: dict[int, dict[str, Tool]] = {}
+        self._partly_listed: set[int] = set()
 
     @classmethod
     def of_run(cls, run: AgentRun) -> "ToolFinder":
@@ -65,16 +64,35 @@ class ToolFinder:
             return CallOrigin(agent, outer, tools, replace(tool, reconcile=None, undo=pretence))
         if tool is None or tool.external:
             return None
-        return CallOrigin(agent, outer, tools, with_saved(tool, act))
+        return CallOrigin(agent, outer, tools, about(tool, act))
 
     async def _tools_for(self, agent: BuiltAgent, name: str) -> dict[str, Tool]:
         """Toolsets are asked only if they have the tool, or if its `reconcile` or `undo` could call theirs."""
         if (tool := agent.tools.get(name)) is None:
             return await self._all_tools(agent)
         if takes(tool.reconcile, "context") or takes(tool.undo, "context"):
-            with suppress(OpenAgentsError):  # a server that is down must not stop an undo that does not need it
-                return await self._all_tools(agent)
+            return await self._all_tools(agent)
         return agent.tools
+
+    def why_no_undo(self, act: Act) -> str:
+        """For a call that `find` gave no undo for."""
+        if (found := self._agent_of(act)) is None:
+            return "The agent that made it is not in the config, so its tool cannot be found."
+        agent, _ = found
+        if act.call.tool not in agent.tools and id(agent) in self._partly_listed:
+            return "Its tool cannot be found, since a toolset failed. See the log, and ask again."
+        return "Its tool has no undo."
+
+    def acting(self, acts: Iterable[Act]) -> list[Act]:
+        """Without the calls of tools that change nothing themselves: sub-agents, and those that are read-only today."""
+        return [act for act in acts if not self._is_harmless(act)]
+
+    def _is_harmless(self, act: Act) -> bool:
+        if (found := self._agent_of(act)) is None:
+            return False
+        agent, _ = found
+        name = act.call.tool
+        return name in agent.delegating or (name in agent.tools and agent.tools[name].read_only)
 
     def may_reconcile(self, doubt: Doubt) -> bool:
         """A quick look, which reads no journal and asks no toolset."""
@@ -86,7 +104,7 @@ class ToolFinder:
         return any(tool and tool.reconcile for tool in tools)
 
     def _agent_of(self, act: Act) -> tuple[BuiltAgent, Hooks] | None:
-        begin = act.log.begin
+        begin = act.made_in.begin
         if (addressed := self.agents.get(begin.addressed or begin.agent_id)) is None:
             return None
         agent = reachable(addressed).get(begin.agent_id)
@@ -113,8 +131,11 @@ class ToolFinder:
         if id(agent) not in self._listed:
             tools = {**agent.tools}
             for offer in agent.toolsets:
-                with blame("toolset"):
+                try:
                     tools |= {tool.name: tool for tool in await offer()}
+                except Exception:  # a server that is down must not stop the undos that do not need it
+                    logging.getLogger("openagents").exception('A toolset of agent "%s" failed', agent.config.id)
+                    self._partly_listed.add(id(agent))
             self._listed[id(agent)] = tools
         return self._listed[id(agent)]
 
@@ -139,14 +160,14 @@ def undo_of(tool: Tool, act: Act) -> Tool | None:
 
 
 def lacks_deps(act: Act, function: Any, job: Job) -> bool:
-    return (act.undoes or act).log.begin.with_deps and job.deps is None and takes(function, "context")
+    return (act.undoes or act).made_in.begin.with_deps and job.deps is None and takes(function, "context")
 
 
 async def work_for(run: AgentRun, act: Act, origin: CallOrigin) -> tuple[Setup, Job]:
     """What the agent that made a call uses when it comes back to that call, inside this run."""
     setup = run.setup.for_agent(origin.agent, run.setup.limits, hooks.nested(run.hooks.with_outer, origin.outer_hooks))
     setup.tools.update(origin.tools)
-    begin = (act.undoes or act).log.begin
+    begin = (act.undoes or act).made_in.begin
     addressed = begin.addressed or begin.agent_id
     if addressed == run.job.agent_id:
         return setup, run.job

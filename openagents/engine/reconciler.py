@@ -91,6 +91,7 @@ async def _settlement(
             found = {"result": f"It took effect, but its result is not JSON: {type(error).__name__}."}
     answer = await scratch.answer(act.call, found)
     settlement = Settlement(format=FORMAT, call=act.call, answer=answer, by="reconcile", is_screened=True)
+    settlement.asked = act.asked
     if took_effect and answer != found and takes(origin.tool.undo, "result"):
         settlement.unscreened = found
     return settlement
@@ -99,7 +100,8 @@ async def _settlement(
 def _context_fields(act: Act) -> dict[str, Any]:
     """What the context of a call's `reconcile` says of it."""
     made = act.undoes or act
-    fields = {"run_id": made.log.run_id, "idempotency_key": digest(act.seed, 32)}
-    if act.undoes:
-        fields["original_key"] = digest(made.seed, 32)
-    return fields
+    return {
+        "run_id": made.made_in.run_id,
+        "idempotency_key": digest(act.seed, 32),
+        "original_key": digest(made.seed, 32),
+    }

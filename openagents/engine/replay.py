@@ -19,10 +19,22 @@ from openagents.engine.state import State
 from openagents.engine.watching import watch_of
 from openagents.errors import OpenAgentsError, StoreError, ToolError, sole
 from openagents.journal import upgrade
+from openagents.journal.acts import ActReader, Acts, RunFacts
 from openagents.journal.doubts import Doubts
 from openagents.journal.ledger import Ledger
-from openagents.journal.reader import RunLog
-from openagents.journal.records import Decision, Effect, Finish, Part, Start, Undoing, UndoReport, Void, parent_keys
+from openagents.journal.reader import RunLog, parse
+from openagents.journal.records import (
+    Begin,
+    Decision,
+    Effect,
+    Finish,
+    Part,
+    Start,
+    Undoing,
+    UndoReport,
+    Void,
+    parent_keys,
+)
 from openagents.journal.values import plain
 from openagents.journal.writer import Journal
 from openagents.messages import ToolCall
@@ -104,6 +116,16 @@ class Replay:
         }
         outcomes = sorted((x.outcome.position, key) for key, x in self.expected.items() if x.outcome)
         self._unserved = {key: position for position, key in outcomes}
+
+    @property
+    def acts(self) -> Acts:
+        """This run's calls so far."""
+        return self._act_reader.catch_up(self.journal.entries)
+
+    @cached_property
+    def _act_reader(self) -> ActReader:
+        journal = self.journal
+        return ActReader(Acts(()), RunFacts(parse(journal.records[0], Begin), journal.turn, journal.run_id))
 
     @cached_property
     def one_undoing(self) -> anyio.Lock:

@@ -1,17 +1,18 @@
 """Goes back in a session, or copies its start to another. `engine/closing.py` undoes what the tools did."""
 
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from openagents.config.build import BuiltAgent
-from openagents.engine.undo import acting
+from openagents.engine.earlier_calls import ToolFinder
 from openagents.engine.unfinished import read_acts
 from openagents.errors import ConfigError, NoSuchSession, SessionError
 from openagents.journal.doubts import Doubts, with_settlements
 from openagents.journal.reader import RunLog, parse
 from openagents.journal.records import (
     FORMAT,
+    MAX_TOLD,
     Amendment,
     Begin,
     Boundary,
@@ -22,9 +23,6 @@ from openagents.journal.records import (
 )
 from openagents.journal.writer import Journal
 from openagents.messages import StandingCalls, ToolCall
-
-MAX_TOLD = 50
-"""Calls of dropped turns that the model is told of."""
 
 
 class Cut(NamedTuple):
@@ -71,8 +69,8 @@ def check_turn(turn: object, count: int) -> int:
     return turn
 
 
-async def cut(journal: Journal, turn: int, agents: Iterable[BuiltAgent], *, lists_failed: bool = True) -> Cut:
-    """`lists_failed` counts a call whose tool raised among those that may have changed the world."""
+async def cut(journal: Journal, turn: int, agents: Mapping[str, BuiltAgent], *, is_undoing: bool = False) -> Cut:
+    """`is_undoing` says that the calls since the last kept turn have just been undone, as far as they could be."""
     now, turns = await turns_of(journal)
     rewind = Rewind(format=FORMAT, state_turn=None, turns=turn, status="closed", run_id="", agent_id="")
     last_kept = turns[turn - 1] if turn else -1
@@ -90,19 +88,22 @@ async def cut(journal: Journal, turn: int, agents: Iterable[BuiltAgent], *, list
     since_kept = range(max(last_kept, 0), journal.next_turn)
     settlements = [parse(record, Settlement) for record in await journal.read(turns=since_kept, kind=Settlement.kind)]
     since_going = range(min(going, default=journal.next_turn), journal.next_turn)
-    acts = await read_acts(journal, since_kept if settlements else since_going)
+    acts = await read_acts(journal, since_kept if settlements or is_undoing else since_going)
     # The turns that told the model of a settlement may be gone, so it is told again.
     news = [each for each in settlements if not acts.is_taken_back(each.call.id)]
     rewind.doubts = with_settlements(await doubts_now(journal), news)
 
     logs = [acts.logs[number] for number in going]
-    dropped = [act for act in acting(acts, agents) if act.is_in(going)]
-    standing = [act.call for act in dropped if act.may_stand or (lists_failed and act.outcome == "failed")]
-    undone = [act.call for act in reversed(dropped) if act.is_undone]
+    later = range(last_kept + 1, journal.next_turn) if is_undoing else going
+    dropped = ToolFinder(agents).acting(act for act in acts.made if act.is_in(later))
+    # With no undo, whoever looks into the calls is also shown those whose tools raised.
+    standing = [act for act in dropped if act.may_stand or (act.outcome == "failed" and not is_undoing)]
+    undone = [act.told for act in reversed(dropped) if act.is_undone]
     untold = [rewind, *(log.begin for log in logs), now]
-    rewind.standing = _latest([*(call for each in untold for call in each.standing), *standing])
+    told = [*(call for each in untold for call in each.standing), *(act.told for act in standing)]
+    rewind.standing = _latest([call for call in told if not acts.is_taken_back(call.id)])
     rewind.undone = _latest([*(call for each in untold for call in each.undone), *undone])
-    return Cut(rewind, last_kept, [log.run_id for log in logs], StandingCalls(standing))
+    return Cut(rewind, last_kept, [log.run_id for log in logs], StandingCalls(act.call for act in standing))
 
 
 def _latest(calls: list[ToolCall]) -> list[ToolCall]:

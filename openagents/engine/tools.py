@@ -16,7 +16,8 @@ import anyio
 from pydantic import ValidationError
 
 from openagents.concurrency.figures import OwnFigures
-from openagents.concurrency.threads import work_name
+from openagents.concurrency.threads import note_threads_left, work_name
+from openagents.config.arguments import as_shown, defaults_in
 from openagents.config.follow_ups import takes
 from openagents.context import Context
 from openagents.engine.approval import (
@@ -27,7 +28,7 @@ from openagents.engine.approval import (
     store_decisions,
     strand,
 )
-from openagents.engine.asking_reconcile import reconcile, with_saved
+from openagents.engine.asking_reconcile import about, reconcile
 from openagents.engine.decisions import not_allowed
 from openagents.engine.handoff import note_transfer
 from openagents.engine.invoking import Failed, invoke, name_only
@@ -40,9 +41,8 @@ from openagents.engine.scope import Scope
 from openagents.engine.strays import Unoffered
 from openagents.errors import OpenAgentsError, Pause, Refused, ToolError, describe, sole, suggest
 from openagents.events import EventData, EventName
-from openagents.journal.acts import Acts
 from openagents.journal.ledger import ONE_CALL, ONE_CALL_LESS
-from openagents.journal.reader import UNKNOWN, RunLog
+from openagents.journal.reader import UNKNOWN
 from openagents.journal.records import Decision, Effect, Pending, Result, Start, Void, parent_keys
 from openagents.journal.values import through_json
 from openagents.messages import Message, ToolCall
@@ -90,6 +90,7 @@ class Call:
         self._began = time.perf_counter()
         self._start: Start | None = None  # of this attempt
         self._is_screened = False  # hooks have seen its outcome already, as a `reconcile` found it
+        self._asked: dict[str, Any] | None = None  # as in `Start`
         self._unscreened: dict[str, Any] | None = None  # as in `Result`
         self._figures = OwnFigures(run.begin.nonce, run.key)
 
@@ -295,8 +296,13 @@ class Call:
         beside = {other.call.id for other in self.beside if other._start}
         replay = self.scope.replay
         # An undo may use the very tool that it takes back, as to move a file back, and its code rewords nothing.
-        undone = {replay.undone_by[key] for key in parent_keys(self.effect.key) if key in replay.undone_by}
+        undone = self._undone_above()
         return repeat_in(replay.doubts, tool, self.call, self.effect.key, beside | undone, only_equals=bool(undone))
+
+    def _undone_above(self) -> set[str]:
+        """If an undo is making this call, the id of the call that it takes back."""
+        undone_by = self.scope.replay.undone_by
+        return {undone_by[key] for key in parent_keys(self.effect.key) if key in undone_by} if undone_by else set()
 
     def _refuse_second_run(self, start: Start) -> None:
         """The call has started before, and no result was stored. So it may have run."""
@@ -350,6 +356,8 @@ class Call:
     async def _pass_before_tool(self, context: Context) -> None:
         if "before_tool" in self.run.hooks:
             changed = await self.run.hooks.apply("before_tool", deepcopy(self.call), context)
+            if changed.params != self.call.params:
+                self._asked = self.call.params
             self.call = replace(self.call, tool=changed.tool, params=through_json(changed.params))
 
     def _validated(self, tool: Tool) -> dict[str, Any]:
@@ -379,7 +387,7 @@ class Call:
             replay.doubts.lent[key] = seed
             context.idempotency_key = self.run.idempotency_key(key)
         follows_unknown = bool(earlier) or key in replay.doubts.lent
-        await self._record_start(tool)
+        await self._record_start(tool, arguments)
         with self.run.events.around_call(self.call.id):
             invoke_tool = self._invoke_and_reconcile if tool.reconcile and not replay.is_copy else self._invoke
             value = await invoke_tool(tool, arguments, context, follows_unknown)
@@ -400,40 +408,48 @@ class Call:
     async def _invoke_and_reconcile(
         self, tool: Tool, arguments: dict[str, Any], context: Context, follows_unknown: bool
     ) -> Any:
+        async def invoke_watched(arguments: dict[str, Any], context: Context) -> Any:
+            try:
+                return await tool.invoke(arguments, context)
+            except BaseException as error:
+                note_threads_left(error)
+                raise
+
         named = work_name.set(context.idempotency_key or "")
         try:
-            return await self._invoke(tool, arguments, context, follows_unknown)
+            return await self._invoke(replace(tool, invoke=invoke_watched), arguments, context, follows_unknown)
         except ToolError as error:
-            if error.outcome != "unknown":
+            # A bug, such as one in reading the reply, may come after the tool has acted.
+            is_bug = isinstance(error, Failed) and not isinstance(error.exception, OpenAgentsError)
+            if not (error.outcome == "unknown" or is_bug):
                 raise
-            unknown = error
+            failure = error
         finally:
             work_name.reset(named)
 
         replay = self.scope.replay
-        asking = self._context_for(Scope(replay, f"{self.effect.key}/reconcile", "tool", False))
+        asking = self._context_for(Scope(replay, f"{self.effect.key}/reconcile", "tool", can_pause=False))
         asking.idempotency_key = context.idempotency_key
-        if takes(tool.reconcile, "saved") and not self.undoes:
-            act = Acts([RunLog(replay.journal.records)]).by_id.get(self.call.id)
-            tool = with_saved(tool, act) if act else tool
-        record, value = await reconcile(tool, self.call, asking)
+        asking.original_key = context.original_key or context.idempotency_key
+        act = None if self.undoes else replay.acts.by_id.get(self.call.id)
+        record, value = await reconcile(about(tool, act) if act else tool, self.call, asking)
         self.run.journal.add(record)
         await replay.flush()
-        if record.outcome == "unknown":
-            raise unknown
-        if record.outcome == "failed":
+        if record.outcome == "succeeded":
+            return value
+        if record.outcome == "failed" and failure.outcome == "unknown":
             raise ToolError(value, outcome="failed")
-        return value
+        raise failure
 
     def _tell_of_retry(self, error: str, attempt: int, delay_s: float) -> None:
         error = "withheld" if "on_tool_error" in self.run.hooks else error
         self._emit("tool.retry", {"error": error, "attempt": attempt, "delay_ms": delay_s * 1000})
 
-    async def _record_start(self, tool: Tool) -> None:
+    async def _record_start(self, tool: Tool, arguments: dict[str, Any]) -> None:
         replay = self.scope.replay
         is_first = self.effect.get(Start) is None
         await replay.hold_if_stopping(self.effect.key)
-        if is_first and not self.undoes:
+        if is_first and not (self.undoes or self._undone_above()):  # no limit may keep a call from being undone
             self.run.check_budgets(more_tool_calls=1)
         if is_first:
             self.run.spend(ONE_CALL)
@@ -441,6 +457,10 @@ class Call:
         start.lent_seed = replay.doubts.lent.get(self.effect.key, "")
         start.can_reconcile = tool.reconcile is not None
         start.undoes = self.undoes
+        start.asked = self._asked
+        if tool.reconcile or tool.undo:
+            with suppress(ValueError, TypeError):  # arguments that JSON cannot show
+                start.defaults = defaults_in(as_shown(tool, arguments), self.call.params)
         replay.add(self.effect, start)
         replay.under_way.add(self.effect.key)  # already, or an undoing could find that it never happened
         try:

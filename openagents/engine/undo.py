@@ -1,28 +1,29 @@
 """Takes calls back, newest first. Each undo is a tool call of its own, so `engine/tools.py` keeps its promises."""
 
-from collections.abc import Collection, Iterable, Sequence
+import logging
+import time
+from collections.abc import Collection, Sequence
 from functools import partial
 from typing import Any
 
 from openagents.concurrency.deferring import holding_cancellation
-from openagents.config.build import BuiltAgent
 from openagents.context import Context
-from openagents.engine.earlier_calls import CallOrigin, ToolFinder, undo_of, with_sub_agents, work_for
+from openagents.engine.earlier_calls import CallOrigin, ToolFinder, undo_of, work_for
 from openagents.engine.reconciler import Reconciler
+from openagents.engine.replay import since
 from openagents.engine.run import AgentRun
 from openagents.engine.scope import Scope
 from openagents.engine.tools import Call, Streak
-from openagents.errors import ConfigError
+from openagents.errors import ConfigError, list_calls
 from openagents.journal import upgrade
-from openagents.journal.acts import Act, Acts
-from openagents.journal.reader import RunLog, parse
+from openagents.journal.acts import Act, undo_report
+from openagents.journal.reader import parse
 from openagents.journal.records import LABELS, Begin, Effect, Result, Rewind, Saved, Undoing, UndoReport, parent_keys
 from openagents.journal.values import digest, through_json
 from openagents.journal.writer import Journal
 from openagents.messages import Message, StandingCalls, ToolCall
 from openagents.protocols import Tool
 
-NO_UNDO = "Its tool has no undo."
 FORKED = "It was made before this session was forked, so only the original session can undo it."
 STILL_RUNNING = "It is still running."
 IN_DOUBT = "Its outcome is unknown, so it was not undone. Find out what happened."
@@ -35,7 +36,7 @@ async def undo(context: Context) -> StandingCalls:
     scope: Scope = context._current_scope()
     replay = run.replay
     if context.original_key:
-        raise ConfigError("An undo cannot call context.undo(). The other calls are being undone already.")
+        raise ConfigError("Neither an undo nor a reconcile may call context.undo().")
     [effect] = await scope.effects((LABELS["undo"], None))
 
     is_new = effect.outcome is None
@@ -43,7 +44,7 @@ async def undo(context: Context) -> StandingCalls:
         report = await scope.perform(effect, UndoReport, partial(_undo_own_calls, run, effect))
     if is_new:
         replay.undo_reports.append(report)
-    if scope.role == "pattern" and (note := report.note()):
+    if scope.role == "pattern" and (note := report.note):
         context.messages.append(Message("user", note))
     return report.calls()
 
@@ -53,14 +54,16 @@ async def _undo_own_calls(run: AgentRun, effect: Effect) -> UndoReport:
     async with replay.one_undoing:
         finder = ToolFinder.of_run(run)
         asking = {*parent_keys(effect.key)}
-        acts = acting(Acts([RunLog(run.journal.records)]), finder.agents.values())
+        # Those that this very undoing took back before a crash belong in its report.
+        is_resumed = bool(effect.get(Undoing))
+        acts = finder.acting(act for act in replay.acts.made if is_resumed or act.may_stand)
         unfinished = (act for act in acts if act.outcome == "unknown")
         running = {act.call.id: STILL_RUNNING for act in unfinished if act.key in replay.under_way}
         replay.undoings[effect.key] = effect
         await begin_undoing(run, effect, below=run.key)
         due = [act for act in acts if covers(effect.parts[Undoing], act) and act.key not in asking]
         refusals = running | await of_other_sessions(run.journal, due)
-        return await Undoer(Reconciler(run, finder), effect).undo(due, refusals)
+        return await Undoer(Reconciler(run, finder), effect).undo(due, due, refusals)
 
 
 async def finish_undoings(context: Context) -> None:
@@ -113,20 +116,6 @@ def covers(undoing: Undoing, act: Act) -> bool:
     return act.key.startswith(f"{undoing.below}/") and act.position < undoing.position
 
 
-def acting(acts: Acts, agents: Iterable[BuiltAgent]) -> list[Act]:
-    """Without the calls of tools that change nothing themselves: sub-agents, and those that are read-only today."""
-    harmless: set[str] = set()
-    harmful: set[str] = set()
-    for agent in with_sub_agents(agents):
-        for name, tool in agent.tools.items():
-            if tool.read_only or name in agent.delegating:
-                harmless.add(name)
-            else:
-                harmful.add(name)
-    harmless -= harmful
-    return [act for act in acts.made if act.call.tool not in harmless]
-
-
 class Undoer:
     """Does one `Undoing`. It decides from the journal alone, so it can begin again after a crash at any point."""
 
@@ -138,27 +127,35 @@ class Undoer:
         self._key = effect.key
         self._scope = Scope(run.replay, effect.key, "tool", can_pause=False)
 
-    async def undo(self, due: Sequence[Act], refusals: dict[str, str], taken_over: Collection[str] = ()) -> UndoReport:
-        """`refusals` say by id why a call must be left alone, and `taken_over` are the keys of cut-off undoings."""
+    async def undo(
+        self, acts: Sequence[Act], due: Sequence[Act], refusals: dict[str, str], taken_over: Collection[str] = ()
+    ) -> UndoReport:
+        """Undo those of the `acts` that are `due`.
+
+        `refusals` say by id why a call must be left alone, and `taken_over` are the keys of cut-off undoings.
+        """
+        started = time.perf_counter()
         own_keys = {self._key, *taken_over}
-        undone: list[ToolCall] = []
+        undone: list[Act] = []
         reasons: dict[str, str] = {}
         for act in reversed(due):
-            # A failed undo is tried again only when somebody asks anew.
             was_tried = bool(act.undo and self._is_own(act.undo, own_keys))
-            if act.is_undone and was_tried:
-                undone.append(act.call)
-            elif act.may_stand:
-                reason = refusals.get(act.call.id) or await self._take_back(act, was_tried)
-                if reason:
-                    reasons[act.call.id] = reason
-                elif act.is_undone:
-                    undone.append(act.call)
-        standing = [act.call for act in due if act.call.id in reasons]
-        return UndoReport(standing=standing, undone=undone, reasons=reasons)
+            if not (act.may_stand or (act.is_undone and was_tried)):
+                continue
+            if act.may_stand and (reason := refusals.get(act.call.id) or await self._take_back(act, was_tried)):
+                reasons[act.call.id] = reason
+            elif act.is_undone:
+                undone.append(act)
+
+        if failed := [act.call for act in due if act.undo and not act.is_undone]:
+            warning = "In session %.200r, these calls stand although their undos were tried: %s"
+            logging.getLogger("openagents").warning(warning, self._run.journal.session_id, list_calls(failed))
+        report = undo_report([act for act in acts if act.may_stand], undone, reasons)
+        report.ms = since(started)
+        return report
 
     def _is_own(self, undo: Act, own_keys: Collection[str]) -> bool:
-        return undo.log.begin.nonce == self._run.begin.nonce and undo.key.rpartition("/")[0] in own_keys
+        return undo.made_in.begin.nonce == self._run.begin.nonce and undo.key.rpartition("/")[0] in own_keys
 
     async def _take_back(self, act: Act, was_tried: bool) -> str:
         """Why the call stands. Empty if it does not."""
@@ -171,25 +168,22 @@ class Undoer:
         if act.is_undone:
             return ""
 
-        origin = await self._finder.find(act)
-        if origin and origin.tool.read_only:
-            return ""
-        tool = origin and undo_of(origin.tool, act)
-        if not (origin and tool):
-            return NO_UNDO
-        if act.outcome == "unknown":
-            return IN_DOUBT
-        if act.no_undo:
-            return act.no_undo
-        if may_try(act, tool) and not (was_tried and act.undo and act.undo.outcome == "failed"):
-            await self._call(act, origin, tool)
+        if reason := await obstacle(act, self._finder, is_reconciled=True):
+            return reason
+        # A failed undo is tried again only when somebody asks anew.
+        if not (was_tried and act.undo and act.undo.outcome == "failed"):
+            await self._call(act)
         assert act.undo
         if act.undo.outcome == "unknown":
             return UNDO_IN_DOUBT
         return "" if act.is_undone else f"Its undo failed: {act.undo.error}"
 
-    async def _call(self, act: Act, origin: CallOrigin, tool: Tool) -> None:
+    async def _call(self, act: Act) -> None:
         """Make the undo's call, and note its outcome in `act`."""
+        origin = await self._finder.find(act)
+        tool = origin and undo_of(origin.tool, act)
+        assert origin
+        assert tool
         run = await self._run_of(act, origin)
         replay = run.replay
         earlier = act.undo
@@ -202,14 +196,14 @@ class Undoer:
         if call.stopped:
             raise call.stopped
         assert call.result
-        act.undo = Act(call.call, act.log, effect.key, replay.doubts.seed_of(effect.key), [], None, 0)
+        act.undo = Act(call.call, act.made_in, effect.key, replay.doubts.seed_of(effect.key), [], None, 0, undoes=act)
         act.undo.finish(call.result)
 
     async def _run_of(self, act: Act, origin: CallOrigin) -> AgentRun:
         run = self._run
         if origin.agent is run.agent and run.setup.tools:
             return run
-        key = id(origin.agent), act.log.run_id
+        key = id(origin.agent), act.made_in.run_id
         if key not in self._runs:
             setup, job = await work_for(run, act, origin)
             inside = Effect(self._key, "", False)
@@ -219,12 +213,21 @@ class Undoer:
         return self._runs[key]
 
 
-def may_try(act: Act, undo: Tool) -> bool:
-    """An undo that may have run is made again only if it was idempotent then, and is now."""
+async def obstacle(act: Act, finder: ToolFinder, *, is_reconciled: bool) -> str:
+    """Why the call's undo cannot be made. Until it `is_reconciled`, a reconcile is trusted to clear up what it can."""
+    origin = await finder.find(act)
+    undo = origin and undo_of(origin.tool, act)
+    if not (origin and undo):
+        return finder.why_no_undo(act)
+    if act.outcome == "unknown" and (is_reconciled or not origin.tool.reconcile):
+        return IN_DOUBT
+    if act.no_undo:
+        return act.no_undo
     earlier = act.undo
-    if earlier is None or earlier.outcome != "unknown":
-        return True
-    return undo.idempotent and bool(earlier.start and earlier.start.idempotent)
+    if earlier is None or earlier.outcome != "unknown" or (undo.reconcile and not is_reconciled):
+        return ""
+    was_idempotent = earlier.start is not None and earlier.start.idempotent
+    return "" if undo.idempotent and was_idempotent and not earlier.has_called else UNDO_IN_DOUBT
 
 
 class UndoCall(Call):
@@ -236,10 +239,11 @@ class UndoCall(Call):
         self.streak = Streak(effect.key)
         self.undoes = act.call.id
         self._act = act
+        self._asked = act.asked
 
     def _context_for(self, scope: Scope) -> Context:
         context = super()._context_for(scope)
-        context.run_id = self._act.log.run_id
+        context.run_id = self._act.made_in.run_id
         context.original_key = digest(self._act.seed, 32)
         return context
 

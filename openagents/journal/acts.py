@@ -1,24 +1,37 @@
 """What runs have done to the world: each call that may have changed it, and whether it still stands."""
 
-from collections.abc import Collection, Iterable
-from dataclasses import dataclass, field
-from typing import Any, Literal
+from collections.abc import Collection, Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal, NamedTuple
 
 from openagents.errors import RunClosed
+from openagents.journal import upgrade
 from openagents.journal.reader import RunLog
 from openagents.journal.records import (
+    Begin,
     Decision,
+    Entry,
     Handoff,
+    Pending,
     Reconciled,
     Result,
     Saved,
     Settlement,
     Start,
     SubAgent,
+    UndoReport,
     Void,
+    as_told,
     parent_keys,
+    sentence_on,
 )
 from openagents.messages import ToolCall
+
+
+class RunFacts(NamedTuple):
+    begin: Begin
+    turn: int
+    run_id: str
 
 
 @dataclass(eq=False)
@@ -32,11 +45,12 @@ class Act:
         outcome: "failed" is the tool's own word, and "absent" that of whoever looked afterwards.
         saved: The first that any of its attempts made, since a later one may have seen its effect.
         undo: The latest attempt to take it back. That in turn `undoes` this.
-        earlier_turns: Those of its attempts before the latest.
+        earlier: The attempt before this one.
+        has_called: For an undo, whether it has started a call that is not safe to repeat.
     """
 
     call: ToolCall
-    log: RunLog
+    made_in: RunFacts
     key: str
     seed: str
     route: list[SubAgent | Handoff]
@@ -49,7 +63,8 @@ class Act:
     undo: "Act | None" = None
     undo_count: int = 0
     undoes: "Act | None" = None
-    earlier_turns: list[int] = field(default_factory=list)
+    earlier: "Act | None" = None
+    has_called: bool = False
 
     @property
     def is_undone(self) -> bool:
@@ -64,7 +79,18 @@ class Act:
         return self.saved.no_undo if self.saved else ""
 
     def is_in(self, turns: Collection[int]) -> bool:
-        return any(turn in turns for turn in (self.log.turn, *self.earlier_turns))
+        act: Act | None = self
+        while act and act.made_in.turn not in turns:
+            act = act.earlier
+        return act is not None
+
+    @property
+    def asked(self) -> dict[str, Any] | None:
+        return self.start.asked if self.start else None
+
+    @property
+    def told(self) -> ToolCall:
+        return as_told(self.call, self.asked)
 
     def settle(self, settlement: Settlement) -> None:
         self.outcome = "absent" if "error" in settlement.answer else "succeeded"
@@ -77,7 +103,7 @@ class Act:
         self.result = result.unscreened["result"] if result.unscreened else result.result
         if result.outcome in ("succeeded", "withheld"):
             self.outcome = "succeeded"
-        elif result.outcome != "unknown":
+        elif result.outcome != "unknown" and (self.undoes or not upgrade.may_have_acted(result, self.made_in.begin)):
             self.outcome = "failed"
 
 
@@ -87,9 +113,9 @@ class Acts:
     def __init__(self, logs: Iterable[RunLog], settlements: Iterable[Settlement] = ()) -> None:
         self.by_id: dict[str, Act] = {}
         self.logs = {log.turn: log for log in logs}
-        self._by_seed: dict[str, Act] = {}
+        self.by_seed: dict[str, Act] = {}
         for log in self.logs.values():
-            self._read(log)
+            ActReader(self, RunFacts(log.begin, log.turn, log.run_id)).catch_up(log.entries)
         for settlement in settlements:
             if (act := self.by_id.get(settlement.call.id)) and act.outcome == "unknown":
                 act.settle(settlement)
@@ -97,66 +123,92 @@ class Acts:
     @property
     def made(self) -> list[Act]:
         """The oldest first."""
-        return [*self._by_seed.values()]
+        return [*self.by_seed.values()]
 
     def is_taken_back(self, call_id: str) -> bool:
         """Whether that call has been undone, or was an attempt to undo one that has."""
         act = self.by_id.get(call_id)
         return act is not None and (act.undoes or act).is_undone
 
-    def _read(self, log: RunLog) -> None:
-        turnings: dict[str, list[SubAgent | Handoff]] = {}  # by the key of the agent that they lead to
-        by_key: dict[str, Act] = {}
-        lent: dict[str, str] = {}
-        undo_keys: set[str] = set()
-        voided = {void.key for void in log.of(Void) if void.start}
-        for entry in log.entries:
-            match entry:
-                case SubAgent():
-                    turnings[entry.key] = [entry]
-                case Handoff():
-                    turnings.setdefault(entry.owner, []).append(entry)
-                case Start() if entry.key in voided and not _is_kept(entry, log):
-                    pass
-                case Start():
-                    if entry.lent_seed:
-                        lent[entry.key] = entry.lent_seed
-                    if entry.undoes:
-                        undo_keys.add(entry.key)
-                    if not (entry.read_only or entry.reruns):
-                        seed = seed_of(entry.key, log.begin.nonce, lent)
-                        act = Act(entry.call, log, entry.key, seed, _route(entry.key, turnings), entry, entry.position)
-                        by_key[entry.key] = act
-                        self._add(act, is_made=undo_keys.isdisjoint([entry.key, *parent_keys(entry.key)]))
-                case Decision() if entry.answer and (pending := log.gated[entry.call_id]).external:
-                    seed = log.begin.nonce + pending.key
-                    act = Act(pending.call, log, pending.key, seed, _route(pending.key, turnings), None, entry.position)
-                    act.outcome = "succeeded" if "result" in entry.answer else "failed"
-                    self._add(act, is_made=True)
-                case Saved() if entry.call_key in by_key:
-                    by_key[entry.call_key].saved = by_key[entry.call_key].saved or entry
-                case Result() if entry.call.id in self.by_id:
-                    self.by_id[entry.call.id].finish(entry)
-                case Reconciled(outcome="failed") if entry.call.id in self.by_id:
-                    self.by_id[entry.call.id].outcome = "absent"
-                case Settlement() if entry.call.id in self.by_id:
-                    self.by_id[entry.call.id].settle(entry)
 
-    def _add(self, act: Act, *, is_made: bool) -> None:
-        self.by_id[act.call.id] = act
-        if act.start and (undone := self.by_id.get(act.start.undoes)):
+class ActReader:
+    """Adds one run's calls to `acts`, reading each entry once however often it is asked to catch up."""
+
+    def __init__(self, acts: Acts, run: RunFacts) -> None:
+        self.acts = acts
+        self._run = run
+        self._count = 0
+        self._turnings: dict[str, list[SubAgent | Handoff]] = {}  # by the key of the agent that they lead to
+        self._by_key: dict[str, Act] = {}
+        self._lent: dict[str, str] = {}
+        self._pending: dict[str, Pending] = {}
+
+    def catch_up(self, entries: Sequence[Entry]) -> Acts:
+        for entry in entries[self._count :]:
+            self._read(entry)
+        self._count = len(entries)
+        return self.acts
+
+    def _read(self, entry: Entry) -> None:
+        by_id = self.acts.by_id
+        match entry:
+            case SubAgent():
+                self._turnings[entry.key] = [entry]
+            case Handoff():
+                self._turnings.setdefault(entry.owner, []).append(entry)
+            case Start():
+                self._start(entry)
+            case Void(start=True) if entry.key in self._by_key:
+                self._void(self._by_key.pop(entry.key))
+            case Pending():
+                self._pending[entry.call.id] = entry
+            case Decision() if entry.answer and (pending := self._pending[entry.call_id]).external:
+                act = self._new_act(pending.call, pending.key, None, entry.position)
+                act.outcome = "succeeded" if "result" in entry.answer else "failed"
+                self.acts.by_seed[act.seed] = act
+            case Saved() if entry.call_key in self._by_key:
+                act = self._by_key[entry.call_key]
+                act.saved = act.saved or entry
+            case Result() if entry.call.id in by_id:
+                by_id[entry.call.id].finish(entry)
+            case Reconciled(outcome="failed") if entry.call.id in by_id:
+                by_id[entry.call.id].outcome = "absent"
+            case Settlement() if entry.call.id in by_id:
+                by_id[entry.call.id].settle(entry)
+
+    def _new_act(self, call: ToolCall, key: str, start: Start | None, position: int) -> Act:
+        seed = seed_of(key, self._run.begin.nonce, self._lent)
+        act = Act(call, self._run, key, seed, _route(key, self._turnings), start, position)
+        self.acts.by_id[call.id] = act
+        return act
+
+    def _start(self, start: Start) -> None:
+        if start.lent_seed:
+            self._lent[start.key] = start.lent_seed
+        if start.read_only or start.reruns:
+            return
+        act = self._new_act(start.call, start.key, start, start.position)
+        self._by_key[start.key] = act
+        above = (self._by_key[key] for key in parent_keys(start.key) if key in self._by_key)
+        if undone := self.acts.by_id.get(start.undoes):
             act.undoes = undone
+            act.earlier = undone.undo
             undone.undo = act
             undone.undo_count += 1
-        if is_made:
-            if earlier := self._by_seed.pop(act.seed, None):
-                act.saved = earlier.saved
-                act.earlier_turns = [*earlier.earlier_turns, earlier.log.turn]
-            self._by_seed[act.seed] = act
+        elif undo := next((each for each in above if each.start and each.start.undoes), None):
+            undo.has_called |= not start.idempotent
+        elif not start.undoes:
+            act.earlier = self.acts.by_seed.pop(act.seed, None)
+            act.saved = act.earlier.saved if act.earlier else None
+            self.acts.by_seed[act.seed] = act
 
-
-def _is_kept(start: Start, log: RunLog) -> bool:
-    return start.key in log.effects and log.effects[start.key].get(Start) is start
+    def _void(self, act: Act) -> None:
+        """It turned out not to have started."""
+        del self.acts.by_id[act.call.id]
+        if act.undoes:
+            act.undoes.undo = act.earlier
+        elif self.acts.by_seed.pop(act.seed, None) and act.earlier:
+            self.acts.by_seed[act.seed] = act.earlier
 
 
 def _route(key: str, turnings: dict[str, list[SubAgent | Handoff]]) -> list[SubAgent | Handoff]:
@@ -170,6 +222,17 @@ def seed_of(key: str, nonce: str, lent: dict[str, str]) -> str:
         if above in lent:
             return lent[above] + key.removeprefix(above)
     return nonce + key
+
+
+def undo_report(standing: Sequence[Act], undone: Sequence[Act], reasons: dict[str, str]) -> UndoReport:
+    note = sentence_on("These calls were undone, and no longer have any effect", [act.told for act in undone])
+    note += sentence_on("These calls could not be undone, and stand, or may", [act.told for act in standing])
+    return UndoReport(
+        standing=[act.call for act in standing],
+        undone=[act.call for act in undone],
+        reasons=reasons,
+        note=note and f"[{note.strip()}]",
+    )
 
 
 def closed_error(log: RunLog) -> RunClosed:

@@ -61,7 +61,12 @@ class Doubts:
         if not (start.read_only or start.reruns):
             seed = self.seed_of(start.key) if start.idempotent else ""
             self.by_id[start.call.id] = Doubt(
-                start.call, asked_as(start.key), seed, can_reconcile=start.can_reconcile, undoes=start.undoes
+                start.call,
+                asked_as(start.key),
+                seed,
+                can_reconcile=start.can_reconcile,
+                undoes=start.undoes,
+                asked=start.asked,
             )
             self.of_this_run.add(start.call.id)
 
@@ -115,5 +120,8 @@ class Doubts:
 
 
 def with_settlements(doubts: Iterable[Doubt], settlements: Iterable[Settlement]) -> list[Doubt]:
-    settled = {each.call.id: Doubt(each.call, answer=each.answer, is_screened=each.is_screened) for each in settlements}
+    settled = {
+        each.call.id: Doubt(each.call, answer=each.answer, is_screened=each.is_screened, asked=each.asked)
+        for each in settlements
+    }
     return [*({doubt.call.id: doubt for doubt in doubts} | settled).values()]

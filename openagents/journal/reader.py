@@ -44,6 +44,7 @@ from openagents.journal.records import (
     Undoing,
     UndoReport,
     Void,
+    as_told,
     parent_keys,
     sentence_on,
 )
@@ -304,7 +305,7 @@ class RunLog:
                 partial = entry.text + "\n"
             elif isinstance(entry, Steer):
                 messages.append(Message("user", entry.text))
-            elif isinstance(entry, UndoReport) and entry.key != CLOSING_KEY and (note := entry.note()):
+            elif isinstance(entry, UndoReport) and entry.key != CLOSING_KEY and (note := entry.note):
                 undo_notes.append(Message("user", note))
                 messages.append(undo_notes[-1])
             if not (isinstance(entry, Part) and entry.key.count("/") == 1 and (effect := self.effects.get(entry.key))):
@@ -317,7 +318,8 @@ class RunLog:
             elif isinstance(entry, Pending | Start | Result):
                 if entry.call.id not in announced:
                     announced.add(entry.call.id)
-                    messages.append(Message("assistant", tool_calls=[entry.call]))
+                    call = as_told(entry.call, entry.asked) if isinstance(entry, Start) else entry.call
+                    messages.append(Message("assistant", tool_calls=[call]))
                 if isinstance(entry, Result):
                     messages.append(entry.message(self.begin.result_chars))
                 elif effect.get(Start) is entry and not effect.get(Result):
@@ -336,7 +338,7 @@ class RunLog:
         elif messages[-1].role == "assistant" and not messages[-1].tool_calls:
             partial = f"{messages.pop().text}\n{partial}"
         ending = partial + INTERRUPTED
-        if (report := self.closing_report) and (note := report.note()):
+        if (report := self.closing_report) and (note := report.note):
             ending += f"\n{note}"
         return well_formed([*messages, Message("assistant", ending)]) if messages else []
 
@@ -345,15 +347,18 @@ class RunLog:
         standing: list[ToolCall] = []
         failed: list[ToolCall] = []
         unknown: list[ToolCall] = []
+        undone = {call.id for report in self.of(UndoReport) for call in report.undone}  # a note tells of those
         for effect in (each for each in self.effects.values() if each.key.startswith(f"{key}/")):
             start = effect.get(Start)
             result = effect.get(Result)
+            if start and (start.undoes or start.call.id in undone):
+                continue
             if result and result.outcome in ("succeeded", "withheld"):
-                standing.append(result.call)
+                standing.append(as_told(result.call, start.asked if start else None))
             elif start and result and result.outcome != "unknown":
-                failed.append(start.call)
+                failed.append(as_told(start.call, start.asked))
             elif start:
-                unknown.append(start.call)
+                unknown.append(as_told(start.call, start.asked))
         return (
             sentence_on("It had already made these calls, whose effects stand", standing)
             + sentence_on("These calls failed", failed)

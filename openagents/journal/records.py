@@ -16,6 +16,8 @@ FORMAT = 3
 CIPHERTEXT = "encrypted"  # the first field of what an encrypting store keeps
 ENCRYPTED_PREFIX = f'{{"{CIPHERTEXT}": "'
 MAX_BRIEFINGS = 16
+MAX_TOLD = 50
+"""Calls of rewound turns that the model is told of."""
 # Stored keys hash an effect's label, so these must never change.
 LABELS = {
     "model": "a model call",
@@ -69,6 +71,7 @@ class Doubt:
         is_screened: Whether hooks have seen that answer already.
         can_reconcile: Whether its tool had a `reconcile` when it was made.
         undoes: The id of the call that it was to take back.
+        asked: As in `Start`.
     """
 
     call: ToolCall
@@ -78,6 +81,7 @@ class Doubt:
     is_screened: bool = False
     can_reconcile: bool = False
     undoes: str = ""
+    asked: dict[str, Any] | None = None
 
     @property
     def is_open(self) -> bool:
@@ -286,13 +290,15 @@ class Amendment(Entry):
 class Settlement(Amendment):
     """What really happened to a call in doubt. `answer` has its `result` or its `error`.
 
-    What a `reconcile` found is stored as hooks left it, and `is_screened`. `unscreened` is as in `Result`.
+    What a `reconcile` found is stored as hooks left it, and `is_screened`. `unscreened` is as in `Result`,
+    and `asked` as in `Start`.
     """
 
     kind = "settle"
     call: ToolCall
     answer: dict[str, Any]
     by: str = ""
+    asked: dict[str, Any] | None = None
     is_screened: bool = False
     unscreened: dict[str, Any] | None = None
 
@@ -574,6 +580,8 @@ class Start(Part):
     lent_seed: str = ""  # what its idempotency key is made of, if it has that of an earlier call
     can_reconcile: bool = False
     undoes: str = ""  # the id of the call that it takes back
+    asked: dict[str, Any] | None = None  # its arguments before a hook changed them, perhaps by adding a secret
+    defaults: dict[str, Any] | None = None  # those that it ran with, for its reconcile and its undo
 
     def event(self) -> Announcement:
         names: EventData = {"call_id": self.call.id, "tool": self.call.tool}
@@ -787,25 +795,25 @@ class Handoff(Finish):
 
 @dataclass(kw_only=True)
 class UndoReport(Finish):
-    """How an `Undoing` ended. Its fields are those of `StandingCalls`."""
+    """How an `Undoing` ended. `note` is for the model, and the rest is as in `StandingCalls`."""
 
     kind = "undone"
     standing: Sequence[ToolCall] = ()
     undone: Sequence[ToolCall] = ()
     reasons: dict[str, str] = field(default_factory=dict)
+    note: str = ""
 
     def calls(self) -> StandingCalls:
         return StandingCalls(self.standing, self.undone, self.reasons)
 
-    def note(self) -> str:
-        """For the model. Empty if there was nothing to undo."""
-        told = sentence_on("These calls were undone, and no longer have any effect", self.undone)
-        told += sentence_on("These calls could not be undone, and stand, or may", self.standing)
-        return told and f"[{told.strip()}]"
-
     def event(self) -> Announcement:
         data: EventData = {"undone": [*self.undone], "calls": [*self.standing], "reasons": {**self.reasons}}
         return "undo.completed", data | {"duration_ms": self.ms}
+
+
+def as_told(call: ToolCall, asked: dict[str, Any] | None) -> ToolCall:
+    """The call as the model may be told of it: without what a hook put in its arguments."""
+    return call if asked is None else replace(call, params=asked)
 
 
 def sentence_on(lead: str, calls: Sequence[ToolCall]) -> str:

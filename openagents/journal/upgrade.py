@@ -44,6 +44,11 @@ def was_cut_off(result: Mapping[str, Any]) -> bool:
     return result.get("error") is not None and not result.get("finished")
 
 
+def may_have_acted(result: Result, begin: Begin) -> bool:
+    """Before format 3, any exception was a plain failure, even one that meant "sent and not answered"."""
+    return begin.format < 3 and result.outcome == "failed" and result.error_type != "ToolError"
+
+
 def outcome_of_error(result: Result, effect: Effect, decision: Decision | None) -> Outcome:
     """Format 1 has only the error."""
     if decision and not decision.approved:

@@ -108,7 +108,7 @@ class Journal:
         self.shortened: dict[int, Turn] = {}  # what the run was given in place of turns that a compaction cut
         self.notes: dict[int, str] = {}
         self.stored_turns: Callable[[Iterable[int]], list[int]] = list  # of the transcript's, which rewinds shift
-        self._entries: list[Entry] = []
+        self.entries: list[Entry] = []
         self.turn = 0
         self.run_id = ""
         self._owner = os.urandom(12).hex()
@@ -223,8 +223,8 @@ class Journal:
         self.turn = self.next_turn
         self.run_id = run_id
         self.records = []
-        self._entries = []
-        self.events.turn_to(self.session_id, run_id, self._entries, holds=True)
+        self.entries = []
+        self.events.turn_to(self.session_id, run_id, self.entries, holds=True)
 
     async def begin_run(self, begin: Begin, run_id: str, before: Boundary) -> list[Doubt]:
         """Add a run's first record, and return the calls in doubt that it inherits."""
@@ -241,8 +241,8 @@ class Journal:
         self.run_id = log.run_id
         self.records = log.records[:]
         self._resumed = resumed
-        self._entries = log.entries[:]
-        self.events.turn_to(self.session_id, log.run_id, self._entries, holds=resumed)
+        self.entries = log.entries[:]
+        self.events.turn_to(self.session_id, log.run_id, self.entries, holds=resumed)
 
     def add(self, entry: Entry) -> None:
         if self.records and self.records[-1].kind == End.kind:
@@ -255,7 +255,7 @@ class Journal:
         self.last = Record(position, self.turn, self.run_id, entry.kind, encode(entry))
         entry.position = position
         self.records.append(self.last)
-        self._entries.append(entry)
+        self.entries.append(entry)
         self._unstored.append(self.last)
 
     async def flush(self) -> None:
@@ -274,7 +274,7 @@ class Journal:
 
     def _announce(self) -> None:
         unstored = 0 if self.session_id is None else len(self._unstored)
-        self.events.announce(len(self._entries) - unstored)
+        self.events.announce(len(self.entries) - unstored)
 
     def _store(self) -> None:
         with self._lock:
@@ -308,7 +308,7 @@ class Journal:
         end.format = FORMAT
         end.state_turn = begin.state_turn if snapshot is None else self.turn
         was_told = False
-        for entry in self._entries:
+        for entry in self.entries:
             if isinstance(entry, Ask) and (new := entry.spelled_out):
                 end.briefings = [*end.briefings, *new][-MAX_BRIEFINGS:]
             match entry:

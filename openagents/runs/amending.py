@@ -1,6 +1,7 @@
 """Corrects what a session says, under its lease: the outcome of a call in doubt, or its metadata."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 from openagents.engine import rewinding
@@ -24,7 +25,7 @@ async def settle(journal: Journal, outcomes: Mapping[str, Mapping[str, Any]], by
         raise ConfigError(f"settle takes a mapping from the id of a call to {FORMS}.")
     if journal.last is None:
         raise NoSuchSession(journal.session_id)
-    in_doubt = {doubt.call.id: doubt.call for doubt in await rewinding.doubts_now(journal) if doubt.is_open}
+    in_doubt = {doubt.call.id: doubt for doubt in await rewinding.doubts_now(journal) if doubt.is_open}
     earlier = {}
     if not outcomes.keys() <= in_doubt.keys():
         settlements = [parse(record, Settlement) for record in await journal.read(kind=Settlement.kind)]
@@ -33,9 +34,9 @@ async def settle(journal: Journal, outcomes: Mapping[str, Mapping[str, Any]], by
     new = []
     for call_id, outcome in outcomes.items():
         if call_id in in_doubt:
-            new.append(_parse(outcome, in_doubt[call_id], by))
+            new.append(replace(_parse(outcome, in_doubt[call_id].call, by), asked=in_doubt[call_id].asked))
         elif call_id not in earlier:
-            listed = list_calls([*in_doubt.values()]) or "none"
+            listed = list_calls([doubt.call for doubt in in_doubt.values()]) or "none"
             raise SessionError(f"No call {call_id!r} is in doubt in this session. In doubt: {listed}.")
         elif canonical(_parse(outcome, earlier[call_id].call, by).answer) != canonical(earlier[call_id].answer):
             raise SessionError(
@@ -74,7 +75,7 @@ async def _amend(journal: Journal, amendments: Sequence[Amendment]) -> None:
             journal.add(amendment)
     else:
         _, turns = await rewinding.turns_of(journal)
-        parted = await rewinding.cut(journal, len(turns), ())
+        parted = await rewinding.cut(journal, len(turns), {})
         settlements = [each for each in amendments if isinstance(each, Settlement)]
         parted.rewind.doubts = with_settlements(parted.rewind.doubts or (), settlements)
         for change in (each for each in amendments if isinstance(each, Metadata)):

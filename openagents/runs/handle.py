@@ -22,7 +22,9 @@ from openagents.journal.reader import RunLog
 from openagents.journal.records import End, Steer, Stop
 from openagents.journal.store import SessionStore
 from openagents.journal.tail import Tail, no_such_run
+from openagents.messages import StandingCalls
 from openagents.outputs import stored_output
+from openagents.protocols import Job
 from openagents.records import RunResult
 from openagents.runs.detached import Detached
 from openagents.runs.sessions import Sessions, checked_name
@@ -200,23 +202,29 @@ class Run(Generic[T]):
         if isinstance(grace_s, bool) or not (isinstance(grace_s, int | float) and 0 <= grace_s < math.inf):
             raise ConfigError("grace_s must be a number of seconds, zero or more.")
         sessions = self._reach.sessions
+        deps = self._own.job.deps if self._own else None
         signal: dict[str, Any] = {"grace_s": grace_s, "by": checked_name(by)}
         with self._tail() as tail:
             await tail.read()
             if isinstance(tail.last, End):
                 return False
+            # A signal stands once it is sent, so what would refuse the undo is found first.
+            if undo and (sessions.is_user or tail.is_settled):
+                await sessions.foresee_undo(self.session_id, self.run_id, Job(deps=deps) if tail.is_settled else None)
             if undo:
-                await sessions.check_undo(self.session_id, self.run_id)
                 signal |= {"undo": True, "by_user": sessions.is_user}
             await self._signal(tail, signal)  # even if nobody holds it, since somebody may be about to
             await tail.settle()
             if not isinstance(tail.last, End):
-                deps = self._own.job.deps if self._own else None
                 await sessions.close(self.session_id, self.run_id, undo, deps, by)
                 await tail.read()
         if not (isinstance(tail.last, End) and tail.last.status == "closed"):
             return False
         return not undo or _was_undone(await self._log())
+
+    async def foresee_undo(self) -> StandingCalls:
+        """What a stop with `undo` would leave now, if every undo worked. It changes nothing."""
+        return await self._reach.sessions.foresee_undo(self.session_id, self.run_id, None)
 
     async def _signal(self, tail: Tail, content: dict[str, Any]) -> None:
         signal = {"id": os.urandom(12).hex(), "run_id": self.run_id, **content}

@@ -31,7 +31,7 @@ from openagents.errors import (
     list_calls,
     suggest,
 )
-from openagents.journal.acts import closed_error
+from openagents.journal.acts import Acts, closed_error
 from openagents.journal.ownership import admits_user
 from openagents.journal.reader import RunLog, as_turn, parse
 from openagents.journal.records import FORMAT, Begin, Closing, End, Rewind, Settlement, UndoReport
@@ -271,15 +271,16 @@ class Sessions:
     def _closing(self, undo: bool, by: str = "", rewind_to: int | None = None) -> Closing:
         return Closing(format=FORMAT, undo=bool(undo), by_user=self.is_user, by=checked_name(by), rewind_to=rewind_to)
 
-    async def check_undo(self, session_id: str, run_id: str) -> None:
-        """Raise if this caller may not undo that run."""
+    async def foresee_undo(self, session_id: str, run_id: str, job: Job | None) -> StandingCalls:
+        """Raises if this caller may not undo that run, or with a `job` if that could not."""
 
-        async def read(journal: Journal) -> None:
-            if (log := await unfinished_run(journal)) and log.run_id == run_id:
-                await self._closer.foresee(journal, log, self._closing(undo=True), None)
+        async def read(journal: Journal) -> StandingCalls:
+            log = await unfinished_run(journal)
+            if log is None or log.run_id != run_id:
+                return StandingCalls()
+            return await self._closer.foresee(journal, log, self._closing(undo=True), job)
 
-        if self.is_user:
-            await self.reading(session_id, read)
+        return await self.reading(session_id, read)
 
     async def settle(self, session_id: str, outcomes: Mapping[str, Mapping[str, Any]], by: str) -> None:
         if self.is_user:
@@ -307,9 +308,17 @@ class Sessions:
             await self._undo_to_delete(session_id, due)
 
     async def _undo_to_delete(self, session_id: str, run_id: str) -> None:
+        """Raises if an undo failed or could not be tried, since deleting would lose the only record of that."""
         calls = await self._finish_closing(session_id, run_id, None)
+        log = await self.log(session_id, run_id)
+        acts = [act for act in Acts([log] if log else []).made if act.may_stand]
+        if failed := [act.call for act in acts if act.undo or act.outcome == "unknown"]:
+            raise SessionError(
+                f"Session {session_id!r} was not deleted, since these calls of its last run could not be undone: "
+                f"{list_calls(failed)}. Rewind it with undo to try again, or delete it again to give them up."
+            )
         if calls.reasons:  # soon no record will say so
-            warning = "Deleting session %.200r, in which these calls could not be undone: %s"
+            warning = "Deleting session %.200r, in which these calls have no undo: %s"
             logging.getLogger("openagents").warning(warning, session_id, list_calls(calls))
 
     async def _delete(self, session_id: str, journal: Journal) -> str | None:
@@ -334,21 +343,32 @@ class Sessions:
         query = Query(where=checked_metadata(where) if where else None)
         latest = math.inf if older_than is None else time.time() - older_than.total_seconds()
         count = 0
+        refusals = []
         for listed in await self.infos(query):
-            if listed.updated <= latest:
-                async with self._held(listed.session_id) as journal:
-                    # It may have been used, moved or deleted since it was listed.
-                    now = await self.infos(replace(query, session_id=listed.session_id))
-                    if not (now and now[0].updated <= latest):
-                        continue
-                    due = await self._delete(listed.session_id, journal)
-                if due:
-                    await self._undo_to_delete(listed.session_id, due)
-                    await self.delete(listed.session_id)
-                count += 1
+            try:
+                if listed.updated <= latest:
+                    count += await self._erase_one(replace(query, session_id=listed.session_id), latest)
+            except NoSuchSession:
+                continue
+            except SessionError as refusal:  # one that cannot be undone must not keep the others
+                refusals.append(refusal)
         if query.where and older_than is None:
             await tell_memories(self.plugins, "forget_users", {**query.where, **(self.owner or {})})
+        if refusals:
+            raise SessionError(f"{count} sessions were erased, and {len(refusals)} not. The first: {refusals[0]}")
         return count
+
+    async def _erase_one(self, query: Query, latest: float) -> bool:
+        session_id = query.session_id or ""
+        async with self._held(session_id) as journal:
+            now = await self.infos(query)  # it may have been used, moved or deleted since it was listed
+            if not (now and now[0].updated <= latest):
+                return False
+            due = await self._delete(session_id, journal)
+        if due:
+            await self._undo_to_delete(session_id, due)
+            await self.delete(session_id)
+        return True
 
     async def rewind(self, session_id: str, turn: int, undo: bool, deps: Any, by: str) -> StandingCalls:
         with self._closing_in(session_id):
@@ -356,14 +376,21 @@ class Sessions:
 
     async def _rewind(self, session_id: str, turn: int, undo: bool, deps: Any, by: str) -> StandingCalls:
         calls = StandingCalls()
+        due: str | None
         while True:
             async with self._held(session_id) as journal:
                 _, turns = await rewinding.turns_of(journal)
                 drops_turns = rewinding.check_turn(turn, len(turns)) < len(turns)
                 log = await unfinished_run(journal)
-                is_undoing = undo and drops_turns and not (log and log.closing and log.closing.rewind_to != turn)
-                if is_undoing:
-                    due: str | None = await self._ask_to_undo(journal, log, self._closing(undo, by, turn), deps)
+                # An unfinished run that is kept, or is being closed for another reason, is closed first.
+                closes_first = log and (not drops_turns or (log.closing and log.closing.rewind_to != turn))
+                if is_undoing := undo and not closes_first:
+                    closing = self._closing(undo, by, turn)
+                    foreseen = await self._closer.foresee(journal, log, closing, Job(deps=deps))
+                    if not (drops_turns or foreseen or foreseen.undone):
+                        return calls
+                    # If a run was asked for this already and cut off, it goes on.
+                    due = log.run_id if log and log.closing else await self._closer.ask_for(journal, log, closing)
                 else:
                     due = await self._begin_closing(journal, log, self._closing(False, by), deps) if log else None
                 if due is None:
@@ -371,11 +398,6 @@ class Sessions:
             calls = _combined(calls, await self._finish_closing(session_id, due, deps))
             if is_undoing:
                 return calls
-
-    async def _ask_to_undo(self, journal: Journal, log: RunLog | None, closing: Closing, deps: Any) -> str:
-        """Returns the id of the run that is to do it. If one was asked already and cut off, that goes on."""
-        await self._closer.foresee(journal, log, closing, Job(deps=deps))
-        return log.run_id if log and log.closing else await self._closer.ask_for(journal, log, closing)
 
     async def _drop(self, journal: Journal, turn: int) -> StandingCalls:
         parted = await self._cut(journal, turn)
@@ -396,7 +418,7 @@ class Sessions:
             owed = StandingCalls()
             if log and owes_undo(log):
                 owed = await self._closer.foresee(journal, log, log.closing or self._closing(undo=False), None)
-            if not drops_turns:
+            if not drops_turns and (log or not undo):
                 return owed
             if undo:
                 closing = self._closing(undo, rewind_to=turn)
@@ -429,7 +451,7 @@ class Sessions:
         return parted.calls
 
     async def _cut(self, journal: Journal, turn: int) -> rewinding.Cut:
-        return await rewinding.cut(journal, turn, self._agents.values())
+        return await rewinding.cut(journal, turn, self._agents)
 
 
 def _combined(first: StandingCalls, then: StandingCalls) -> StandingCalls:

@@ -38,7 +38,9 @@ async def would_leave(runtime: Runtime, session_id: str, run_id: str, undo: bool
     """A dry run of closing this run."""
     info = await runtime.session(session_id)
     if info and info.run_id == run_id and info.status in ("paused", "unfinished"):
-        return await runtime.rewind(session_id, info.turns - 1, undo=undo, dry_run=True)
+        if undo:
+            return await (await runtime.attach(session_id, run_id)).foresee_undo()
+        return await runtime.rewind(session_id, info.turns - 1, dry_run=True)
     return await _left_by_ended_run(runtime, session_id, run_id)
 
 

@@ -127,6 +127,11 @@ def test_a_retry_asks_before_it_undoes_or_repeats(project, answer, after):
     assert (done()[1:], len(run("sessions", "--json").json)) == (after, 1)
 
 
+def test_a_second_undo_tries_a_failed_one_again_and_drops_no_further_turn(project):
+    chat = project()("chat", stdin=b"ledger|a\nledger|final\n/undo\n/undo\n")
+    assert (chat.status, done(), chat.err.count("Its undo failed")) == (4, ["book a", "book final"], 2)
+
+
 def test_a_retry_stops_at_an_undo_that_failed(project):
     chat = project()("chat", stdin=b"ledger|final\n/retry\ny\n")
     assert (chat.status, done(), "not sent again" in chat.err) == (4, ["book final"], True)

@@ -2,9 +2,10 @@
 
 import json
 from datetime import date
+from uuid import UUID, uuid4
 
 import pytest
-from pydantic import BaseModel
+from pydantic import BaseModel, Field
 
 from openagents import Agent, ConfigError, Runtime, Tool, tool, toolset
 
@@ -144,3 +145,36 @@ async def test_what_a_call_saved_before_it_acted_is_given_to_both_and_never_to_t
     agent = Agent(llm="mock", tools=[set_price])
     assert await agent.run('/tool set_price {"item": "tea", "cents": 4}', session_id="s") == "set"
     assert await agent.runtime.rewind("s", 0, undo=True) == [] and prices == {"tea": 3}
+
+
+@pytest.mark.parametrize("fault", [None, TimeoutError])
+async def test_both_get_the_defaults_that_the_call_ran_with(fault):
+    class Payment(BaseModel):
+        cents: int
+        reference: UUID = Field(default_factory=uuid4)
+
+    bank = {}
+
+    @tool(reconcile=lambda payments: bank[payments[0].reference], undo=lambda payments: bank.pop(payments[0].reference))
+    def pay(payments: list[Payment]):
+        bank[payments[0].reference] = "paid"
+        if fault:
+            raise fault
+
+    agent = Agent(llm="mock", tools=[pay])
+    assert await undone_by(agent, 'pay {"payments": [{"cents": 5}]}') == [] and bank == {}
+
+
+async def test_a_synchronous_tool_saves_without_awaiting():
+    seen = []
+
+    @tool(undo=lambda saved: seen.append(saved))
+    def change(context):
+        context.save("as it was")
+
+    assert await undone_by(Agent(llm="mock", tools=[change]), "change {}") == [] and seen == ["as it was"]
+
+
+def test_an_undo_that_could_never_run_is_refused():
+    with pytest.raises(ConfigError, match="is read_only, so its undo"):
+        Agent(llm="mock", tools=[{"id": "look", "impl": lambda: None, "read_only": True, "undo": lambda: None}])

@@ -52,7 +52,8 @@ async def test_undos_have_a_parent_and_no_span_stays_open(undo, caplog):
     tracing.subscribers[0]["config"]["tracer_provider"].add_span_processor(open_spans)
     async with clerk(shop.tool(), subscribers=tracing.subscribers) as agent:
         await undo(agent, shop)
-    assert (open_spans.count, caplog.records) == (0, [])
+    assert open_spans.count == 0
+    assert [record for record in caplog.records if "these calls stand" not in record.message] == []
     parents = {pair for pair in tracing.parents() if pair[0] in ("undo", "execute_tool cancel")}
     assert parents == {("execute_tool cancel", "undo"), ("undo", "invoke_agent assistant")}
 

@@ -1,7 +1,9 @@
 """A tool's `reconcile` finds out what happened to a call of unknown outcome."""
 
+import asyncio
 import threading
 
+import anyio
 import httpx
 import pytest
 
@@ -180,3 +182,48 @@ async def test_it_is_not_asked_without_the_deps_that_it_may_need():
     assert shop.asked == [] and items(await in_doubt(agent)) == [1]
     await agent.run("2", session_id="s", deps="db")
     assert await in_doubt(agent) == []
+
+
+async def test_a_bug_after_the_tool_has_acted_is_reconciled_and_one_before_stays_its_own_failure():
+    shop = Shop({"after book 1": KeyError("receipt"), "before book 2": KeyError("url"), "before book 3": ToolError()})
+    result = await clerk(shop.tool()).run_detailed("1 2 3")
+    told = [message.text for message in result.messages if message.role == "tool"]
+    assert told[:2] == ["receipt for book 1", "KeyError"] and shop.asked == [1, 2]
+
+
+@pytest.mark.parametrize(
+    ("returns", "found", "is_believed"),
+    [(str, None, False), (str, False, False), (None, None, True), (str | None, None, True), (bool, False, True)],
+)
+async def test_none_and_false_are_believed_only_if_the_tool_could_return_them(returns, found, is_believed):
+    async def pay(cents: int):
+        raise TimeoutError
+
+    pay.__annotations__["return"] = returns
+    agent = Agent(llm="mock", tools=[{"impl": pay, "reconcile": lambda: found}])
+    await agent.run("/tool pay 5", session_id="s")
+    assert bool(await in_doubt(agent)) != is_believed
+
+
+async def test_no_is_not_believed_after_an_async_tool_has_left_a_thread_behind(anyio_backend):
+    def never_paid():
+        raise ToolError("No such payment.")
+
+    @tool(reconcile=never_paid, timeout_ms=250)
+    async def pay(cents: int) -> str:
+        if anyio_backend == "asyncio":
+            await asyncio.to_thread(go_on.wait, 30)
+        await anyio.to_thread.run_sync(go_on.wait, 30, abandon_on_cancel=True)
+
+    go_on = threading.Event()
+    try:
+        assert (await Agent(llm=Insistent(), tools=[pay]).run_detailed("100")).status == "paused"
+    finally:
+        go_on.set()
+
+
+async def test_no_is_believed_once_an_async_tool_has_been_cancelled():
+    shop = Shop({"before book 1": anyio.Event()})
+    agent = clerk(shop.tool(timeout_ms=250))
+    await agent.run("1 1", session_id="s")
+    assert shop.ledger == ["book 1"] and await in_doubt(agent) == []

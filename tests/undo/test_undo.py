@@ -112,7 +112,7 @@ async def test_a_call_whose_undo_a_deploy_removed_stands(store):
     await clerk(shop.tool(), session=store).run("1", session_id="s")
     await clerk(shop.tool(), session=store).run("2", session_id="s")
     assert items(await clerk(shop.tool(undoes=False), session=store).runtime.rewind("s", 1, undo=True)) == [2]
-    assert items(await Agent(id="other", llm="mock", session=store).runtime.rewind("s", 0, undo=True)) == [1]
+    assert items(await Agent(id="other", llm="mock", session=store).runtime.rewind("s", 0, undo=True)) == [1, 2]
     assert shop.ledger == ["book 1", "book 2"]
 
 

@@ -6,7 +6,6 @@ import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from fnmatch import fnmatch
-from functools import partial
 from itertools import islice
 from pathlib import Path
 from typing import Annotated, Any, Literal
@@ -175,7 +174,7 @@ class ChangingTool(FileTool):
             no_undo = f'No copy was kept of "{place.path.name}". {no_undo}'
         elif place.contents.kind == "file":
             change.patch = patch.to_text()
-        anyio.from_thread.run(partial(context.save, vars(change), no_undo=no_undo))
+        context.save(vars(change), no_undo=no_undo)
         return change
 
     def _why_not_kept(self, context: Context) -> str:
