@@ -9,12 +9,11 @@ from openagents.engine.earlier_calls import CallOrigin, ToolFinder, lacks_deps, 
 from openagents.engine.results import as_result
 from openagents.engine.run import AgentRun
 from openagents.engine.screening import ScratchRun
+from openagents.engine.unfinished import acts_of_doubts
 from openagents.errors import OpenAgentsError
-from openagents.journal.acts import Act, Acts
-from openagents.journal.reader import RunLog, parse
-from openagents.journal.records import FORMAT, Amendment, Doubt, Settlement, Start
+from openagents.journal.acts import Act
+from openagents.journal.records import FORMAT, Amendment, Settlement
 from openagents.journal.values import digest
-from openagents.journal.writer import Journal
 
 log = logging.getLogger("openagents")
 
@@ -33,7 +32,7 @@ class Reconciler:
         doubts = [doubt for doubt in replay.doubts.by_id.values() if self.finder.may_reconcile(doubt)]
         if not doubts or replay.is_copy:
             return
-        acts = await _acts_of(replay.journal, doubts)
+        acts = await acts_of_doubts(replay.journal, doubts)
         for doubt in doubts:
             if act := acts.by_id.get(doubt.call.id):  # a fork has no record of a call that came after its last turn
                 try:
@@ -64,20 +63,6 @@ class Reconciler:
         for each in records:
             run.journal.add(each)
         await run.replay.flush()
-
-
-async def _acts_of(journal: Journal, doubts: list[Doubt]) -> Acts:
-    """Of the turns that made these calls, or the calls that they were to undo."""
-    own = RunLog(journal.records)
-    wanted = {call_id for doubt in doubts for call_id in (doubt.call.id, doubt.undoes) if call_id}
-    wanted -= {start.call.id for start in own.of(Start)}
-    turns = set()
-    for record in await journal.read(kind=Start.kind) if wanted else ():
-        if any(call_id in record.data for call_id in wanted):
-            turns.add(record.turn)
-    earlier = [RunLog(await journal.read(turn)) for turn in sorted(turns - {own.turn})]
-    settlements = await journal.read(kind=Settlement.kind) if earlier else []
-    return Acts([*earlier, own], [parse(record, Settlement) for record in settlements])
 
 
 async def _settlement(

@@ -90,7 +90,7 @@ async def cut(journal: Journal, turn: int, agents: Mapping[str, BuiltAgent], *, 
     since_going = range(min(going, default=journal.next_turn), journal.next_turn)
     acts = await read_acts(journal, since_kept if settlements or is_undoing else since_going)
     # The turns that told the model of a settlement may be gone, so it is told again.
-    news = [each for each in settlements if not acts.is_taken_back(each.call.id)]
+    news = [each for each in settlements if acts.is_news(each)]
     rewind.doubts = with_settlements(await doubts_now(journal), news)
 
     logs = [acts.logs[number] for number in going]
@@ -101,7 +101,7 @@ async def cut(journal: Journal, turn: int, agents: Mapping[str, BuiltAgent], *, 
     undone = [act.told for act in reversed(dropped) if act.is_undone]
     untold = [rewind, *(log.begin for log in logs), now]
     told = [*(call for each in untold for call in each.standing), *(act.told for act in standing)]
-    rewind.standing = _latest([call for call in told if not acts.is_taken_back(call.id)])
+    rewind.standing = _latest([call for call in told if not acts.is_undone(call.id)])
     rewind.undone = _latest([*(call for each in untold for call in each.undone), *undone])
     return Cut(rewind, last_kept, [log.run_id for log in logs], StandingCalls(act.call for act in standing))
 

@@ -39,11 +39,12 @@ from openagents.engine.results import as_result
 from openagents.engine.run import AgentRun
 from openagents.engine.scope import Scope
 from openagents.engine.strays import Unoffered
+from openagents.engine.unfinished import acts_of_doubts
 from openagents.errors import OpenAgentsError, Pause, Refused, ToolError, describe, sole, suggest
 from openagents.events import EventData, EventName
 from openagents.journal.ledger import ONE_CALL, ONE_CALL_LESS
 from openagents.journal.reader import UNKNOWN
-from openagents.journal.records import Decision, Effect, Pending, Result, Start, Void, parent_keys
+from openagents.journal.records import Decision, Effect, Pending, Result, Saved, Start, Void, parent_keys
 from openagents.journal.values import through_json
 from openagents.messages import Message, ToolCall
 from openagents.protocols import Tool
@@ -387,7 +388,8 @@ class Call:
             replay.doubts.lent[key] = seed
             context.idempotency_key = self.run.idempotency_key(key)
         follows_unknown = bool(earlier) or key in replay.doubts.lent
-        await self._record_start(tool, arguments)
+        inherited = await self._saved_by_lender(tool) if may_borrow else None
+        await self._record_start(tool, arguments, inherited)
         with self.run.events.around_call(self.call.id):
             invoke_tool = self._invoke_and_reconcile if tool.reconcile and not replay.is_copy else self._invoke
             value = await invoke_tool(tool, arguments, context, follows_unknown)
@@ -395,6 +397,16 @@ class Call:
             with suppress(ToolError):
                 self._unscreened = {"result": self._as_result(value).result}
         return value
+
+    async def _saved_by_lender(self, tool: Tool) -> Saved | None:
+        """What was saved by the attempt whose key this call has. This one may already see that attempt's effect."""
+        doubts = self.scope.replay.doubts
+        seed = doubts.lent.get(self.effect.key)
+        if not (seed and (tool.undo or tool.reconcile)):
+            return None
+        lenders = [doubt for doubt in doubts.by_id.values() if doubt.key_seed == seed]
+        act = (await acts_of_doubts(self.run.journal, lenders)).by_seed.get(seed)
+        return act.saved if act else None
 
     async def _invoke(self, tool: Tool, arguments: dict[str, Any], context: Context, follows_unknown: bool) -> Any:
         try:
@@ -445,7 +457,7 @@ class Call:
         error = "withheld" if "on_tool_error" in self.run.hooks else error
         self._emit("tool.retry", {"error": error, "attempt": attempt, "delay_ms": delay_s * 1000})
 
-    async def _record_start(self, tool: Tool, arguments: dict[str, Any]) -> None:
+    async def _record_start(self, tool: Tool, arguments: dict[str, Any], inherited: Saved | None) -> None:
         replay = self.scope.replay
         is_first = self.effect.get(Start) is None
         await replay.hold_if_stopping(self.effect.key)
@@ -462,6 +474,8 @@ class Call:
             with suppress(ValueError, TypeError):  # arguments that JSON cannot show
                 start.defaults = defaults_in(as_shown(tool, arguments), self.call.params)
         replay.add(self.effect, start)
+        if inherited:
+            replay.journal.add(replace(inherited, call_key=self.effect.key, position=0, resumed=False))
         replay.under_way.add(self.effect.key)  # already, or an undoing could find that it never happened
         try:
             await replay.flush()

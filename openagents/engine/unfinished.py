@@ -8,7 +8,7 @@ from openagents.errors import StoreError
 from openagents.journal.acts import Acts
 from openagents.journal.doubts import Doubts
 from openagents.journal.reader import RunLog, parse
-from openagents.journal.records import Begin, Boundary, End, Rewind, Settlement, Snapshot
+from openagents.journal.records import Begin, Boundary, Doubt, End, Rewind, Settlement, Snapshot, Start
 from openagents.journal.writer import Journal
 
 
@@ -57,3 +57,17 @@ async def read_acts(journal: Journal, turns: range) -> Acts:
     by_turn = [[*group] for _, group in groupby(records, lambda record: record.turn)]
     settlements = [parse(record, Settlement) for record in records if record.kind == Settlement.kind]
     return Acts([RunLog(turn) for turn in by_turn if turn[0].kind == Begin.kind], settlements)
+
+
+async def acts_of_doubts(journal: Journal, doubts: list[Doubt]) -> Acts:
+    """Of the turns that made these calls, or the calls that they were to undo."""
+    own = RunLog(journal.records)
+    wanted = {call_id for doubt in doubts for call_id in (doubt.call.id, doubt.undoes) if call_id}
+    wanted -= {start.call.id for start in own.of(Start)}
+    turns = set()
+    for record in await journal.read(kind=Start.kind) if wanted else ():
+        if any(call_id in record.data for call_id in wanted):
+            turns.add(record.turn)
+    earlier = [RunLog(await journal.read(turn)) for turn in sorted(turns - {own.turn})]
+    settlements = await journal.read(kind=Settlement.kind) if earlier else []
+    return Acts([*earlier, own], [parse(record, Settlement) for record in settlements])

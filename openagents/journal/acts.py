@@ -43,6 +43,7 @@ class Act:
         route: The handoffs and sub-agents that led from its run's first agent to the one that made it.
         start: None for an external call, which its answerer made.
         outcome: "failed" is the tool's own word, and "absent" that of whoever looked afterwards.
+        was_not_found: By its `reconcile`. As for the listing, only a result or a settlement then ends the doubt.
         saved: The first that any of its attempts made, since a later one may have seen its effect.
         undo: The latest attempt to take it back. That in turn `undoes` this.
         earlier: The attempt before this one.
@@ -59,6 +60,7 @@ class Act:
     outcome: Literal["succeeded", "failed", "absent", "unknown"] = "unknown"
     result: Any = None
     error: str = ""
+    was_not_found: bool = False
     saved: Saved | None = None
     undo: "Act | None" = None
     undo_count: int = 0
@@ -104,7 +106,7 @@ class Act:
         if result.outcome in ("succeeded", "withheld"):
             self.outcome = "succeeded"
         elif result.outcome != "unknown" and (self.undoes or not upgrade.may_have_acted(result, self.made_in.begin)):
-            self.outcome = "failed"
+            self.outcome = "absent" if self.was_not_found else "failed"
 
 
 class Acts:
@@ -125,10 +127,15 @@ class Acts:
         """The oldest first."""
         return [*self.by_seed.values()]
 
-    def is_taken_back(self, call_id: str) -> bool:
-        """Whether that call has been undone, or was an attempt to undo one that has."""
-        act = self.by_id.get(call_id)
-        return act is not None and (act.undoes or act).is_undone
+    def is_undone(self, call_id: str) -> bool:
+        return call_id in self.by_id and self.by_id[call_id].is_undone
+
+    def is_news(self, settlement: Settlement) -> bool:
+        """Once a call is undone, only the settlement of the undo that did it still is."""
+        act = self.by_id.get(settlement.call.id)
+        if act and act.undoes and act.undoes.is_undone:
+            return act is act.undoes.undo
+        return not (act and act.is_undone)
 
 
 class ActReader:
@@ -172,7 +179,7 @@ class ActReader:
             case Result() if entry.call.id in by_id:
                 by_id[entry.call.id].finish(entry)
             case Reconciled(outcome="failed") if entry.call.id in by_id:
-                by_id[entry.call.id].outcome = "absent"
+                by_id[entry.call.id].was_not_found = True
             case Settlement() if entry.call.id in by_id:
                 by_id[entry.call.id].settle(entry)
 

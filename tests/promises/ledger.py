@@ -49,7 +49,6 @@ class Ledger:
         self.weather = 0
         self.deed_of = {}  # by call id
         self.undos = {}  # by call id: the deed, and the undoing that it is part of
-        self.undos_not_found = set()
         self.undoable = set()
         self.undone_last = {}  # by undoing, since the lease was taken
         self.requests = Counter()
@@ -96,7 +95,6 @@ class Ledger:
         REACHED["reconciled a running call"] += is_running
         REACHED["reconciled an undo"] += call_id in self.undos
         if outcome == "failed":
-            self.undos_not_found.update({call_id} & self.undos.keys())
             self.world.expect(not is_running, f"{call_id} is still running, but is taken not to have happened")
         if outcome != "unknown":
             self.world.expect((outcome == "succeeded") == (call_id in self.world.acted), f"{call_id} was misjudged")
@@ -177,14 +175,10 @@ class Ledger:
         if trouble:
             raise TimeoutError
 
-    def _has_saved(self, deed, saved):
-        """A repeat is not given what an attempt in an earlier turn saved."""
-        return saved == deed.label or len({self.world.run_of[call_id] for call_id in deed.call_ids}) > 1
-
     def look_up(self, label, saved, key):
         deed = self._by_key.get(key)
         is_done = bool(deed and deed.is_done)
-        self.world.expect(not is_done or self._has_saved(deed, saved), f"the lookup of {label} lacks what it saved")
+        self.world.expect(not is_done or saved == label, f"the lookup of {label} lacks what it saved")
         return self._answer(label, is_done)
 
     def look_up_undo(self, label, result, context):
@@ -194,9 +188,7 @@ class Ledger:
     def undo(self, label, result, saved, context):
         deed, expect = self._by_key.get(context.original_key), self.world.expect
         expect(deed and deed.is_done, f"{label} was undone, though it never happened")
-        expect(
-            result == f"did {label}" and self._has_saved(deed, saved), f"the undo of {label} got {result} and {saved}"
-        )
+        expect(result == f"did {label}" and saved == label, f"the undo of {label} got {result} and {saved}")
         self._check_undo(deed)
         self._undo(deed, context.idempotency_key)
 
@@ -236,13 +228,13 @@ class Ledger:
             REACHED[f"undone by {occasion}"] += bool(deed.undone_by)
 
     def check_told(self, messages):
-        """A model is told of each undo that ended in a result, and of none that did not happen."""
+        """A model that reads of a booking is told of its undo, and of no undo that did not happen."""
         notes = "\n".join(message.text for message in messages if message.role != "tool")
         sentences = "".join(re.findall(r"no longer have any effect: (.*?\))(?:\.|\])", notes))
         told = {*re.findall(r'"label": "(.+?)"', sentences)}
         undone = {deed.label for deed in self.deed_of.values() if deed.undone_by}
         self.world.expect(told <= undone, f"{told - undone} stand, but the model is told that they were undone")
-        told |= {deed.label for call_id, (deed, _) in self.undos.items() if call_id in self.world.settled}
+        told |= {*re.findall(r'\bun\w+\W+label": "(.+?)".*It did take effect', notes)}
         for deed in self.deeds(message.call_id for message in messages if message.text.startswith("did ")):
             is_told = deed.label in told or not self.is_known_undone(deed)
             self.world.expect(is_told, f"{deed.label} was undone, but the model is not told")

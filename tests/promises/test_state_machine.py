@@ -267,7 +267,10 @@ class Promises(RuleBasedStateMachine):
         assert turns[: len(ended)] == ended, "an ended turn changed"
         self.journal, self.turns, self.info = journal, turns, await self.process.runtime.session(SESSION)
         self.listed = await self.process.runtime.sessions(in_doubt=True)
-        self.world.ledger.undoable &= {*self.world.order} if self.unfinished() else set()
+        if not self.unfinished():
+            self.world.ledger.undoable.clear()
+        elif not self.is_rewinding():
+            self.world.ledger.undoable &= {*self.world.order}
 
     def expect_implied(self, call_id, decision):
         """A waiting repeat gets the result of a call that took effect, and runs only if none did."""
@@ -573,9 +576,14 @@ class Promises(RuleBasedStateMachine):
             attempts = world.attempts_at(call.params["label"]) if OPTIONS.get(call.tool, {}).get("idempotent") else []
             assert any((world.run_of | self.asked)[x] in {*run_ids, *closed} for x in [call.id, *attempts])
 
+    def since_kept(self, turn):
+        """The runs that began after the last one that a rewind to this turn keeps, dropped or not."""
+        begun, order = self.world.begun, self.world.order
+        return begun[begun.index(order[turn - 1]) + 1 :] if 0 < turn <= len(order) else begun[:] * (turn == 0)
+
     def rewinding(self, turn, undo):
         self.may_close()
-        self.world.ledger.undoable.update(self.world.order[turn:] if undo else ())
+        self.world.ledger.undoable.update(self.since_kept(turn) if undo else ())
         return lambda runtime: runtime.rewind(SESSION, turn, undo=undo)
 
     def is_rewinding(self):
@@ -594,11 +602,12 @@ class Promises(RuleBasedStateMachine):
         [foreseen] = self.perform(NO_FAULT, lambda runtime: runtime.rewind(SESSION, turn, undo=undo, dry_run=True))
         assert (self.journal, ledger.requests) == before, "a dry run changed something"
 
-        surprises, unfinished = ledger.surprises, self.unfinished()
+        surprises = ledger.surprises
+        covered = self.unfinished() | {*(self.since_kept(turn) if undo else ())}
         [calls] = self.perform(NO_FAULT, self.rewinding(turn, undo))
         assert [each.run_id for each in self.turns] == [each.run_id for each in turns[:turn]]
         assert (self.info.turns, self.info.detail, self.pending()) == (turn, None, [])
-        self.expect_reported(calls, turns[turn:], unfinished)
+        self.expect_reported(calls, turns[turn:], covered)
         if undo:
             ledger.check_all_undone(self.world.calls_of([each.run_id for each in turns[turn:]]), "a rewind")
         if ledger.surprises == surprises:

@@ -111,6 +111,7 @@ class World:
     def __init__(self):
         self.broken = []
         self.process = None  # the latest
+        self.storing = threading.RLock()
         self.runs = Counter()
         self.keys = defaultdict(set)  # an idempotent call shares its own with its repeats, until one has finished
         self.returned = set()  # calls that finished in a process which could still write
@@ -124,6 +125,7 @@ class World:
         self.tickets = 0
         self.ledger = Ledger(self)
         self.order = []  # the runs of the turns that have not been dropped
+        self.begun = []  # all of them
         self.ended = {}  # by run id, its status
         self.atomic = set()
         self.closings = {}  # by run id, what was asked of its closing
@@ -158,9 +160,7 @@ class World:
         return (unknown | self.ledger.undos_in_doubt()) - self.settled - self.waived
 
     def agrees_on_doubts(self, call_ids):
-        """An undo that was found not to have happened, just before a crash, may or may not be listed."""
-        either = self.ledger.undos_not_found - self.stored.keys() - self.settled
-        return sorted(x for x in call_ids if x not in either) == sorted(self.in_doubt() - either)
+        return sorted(call_ids) == sorted(self.in_doubt())
 
     def keeping_their_keys(self):
         """The idempotent calls of which no attempt has finished."""
@@ -247,6 +247,7 @@ class World:
     def _saw_turn(self, kind, run_id, data):
         if kind == "begin":
             self.order.append(run_id)
+            self.begun.append(run_id)
         elif kind == "rewind":
             del self.order[data["turns"] :]
         elif kind == "closing":
@@ -399,9 +400,20 @@ class FaultyStore:
     def __init__(self, store, process):
         self._store, self._process = store, process
         self.blocking = getattr(store, "blocking", True)
-        self.read, self.last, self.sessions, self.delete = store.read, store.last, store.sessions, store.delete
-        self.release, self.is_held, self.watch = store.release, store.is_held, store.watch
-        self.summaries, self.signals, self.watch_signals = store.summaries, store.signals, store.watch_signals
+        self.delete, self.release, self.is_held, self.watch = store.delete, store.release, store.is_held, store.watch
+        self.signals, self.watch_signals = store.signals, store.watch_signals
+        reading = (store.read, store.last, store.sessions, store.summaries)
+        self.read, self.last, self.sessions, self.summaries = map(self._after_the_world, reading)
+
+    def _after_the_world(self, read):
+        """No thread may act on a record before the world has seen it."""
+
+        def reading(*args, **options):
+            found = read(*args, **options)
+            with self._process.world.storing:
+                return found
+
+        return reading
 
     def send_signal(self, *signal):
         self._process.moment()
@@ -424,9 +436,10 @@ class FaultyStore:
             raise LeaseLost("This process is gone.")
         if fails:
             raise StoreError("The disk is full.")
-        self._store.append(session_id, owner, records, durable)
-        if session_id == SESSION:
-            world.saw_stored(records, durable)
+        with world.storing:
+            self._store.append(session_id, owner, records, durable)
+            if session_id == SESSION:
+                world.saw_stored(records, durable)
         if any(record.kind == process.after for record in records):
             process.after = None
         process.moment()

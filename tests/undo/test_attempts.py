@@ -70,3 +70,23 @@ async def test_a_call_that_a_resume_is_about_to_make_again_is_not_undone_under_i
     await cut_off(shop, "after book 1", agent.run("Go.", session_id="s"))
     is_resumed = True
     assert await agent.resume("s") == [1] and "cancel 1" not in shop.ledger
+
+
+@pytest.mark.parametrize("how", ["context.undo", "abandon", "rewind"])
+async def test_an_undo_gets_what_the_first_attempt_saved_in_an_earlier_turn(how):
+    async def book(item: int, context):
+        attempts.append(item)
+        await context.save(f"before attempt {len(attempts)}")
+        if len(attempts) == 1:
+            raise TimeoutError
+
+    attempts = []
+    restored = []
+    agent = clerk({"impl": book, "idempotent": True, "retries": 0, "undo": lambda saved: restored.append(saved)})
+    await agent.run("1", session_id="s")
+    await agent.run_detailed("1 undo" if how == "context.undo" else "1 wait", session_id="s")
+    if how == "abandon":
+        await agent.abandon("s", undo=True)
+    elif how == "rewind":
+        await agent.runtime.rewind("s", 1, undo=True)
+    assert restored == ["before attempt 1"]

@@ -48,11 +48,11 @@ async def test_a_plain_rewind_and_its_dry_run_say_what_closing_the_run_undoes(ow
     assert shop.ledger == UNDONE
 
 
-class FailsToEnd(ReleasedStore):
-    fails = False
+class Failing(ReleasedStore):
+    fails_at = None
 
     def append(self, session_id, owner, records, durable):
-        if self.fails and any(record.kind == "end" for record in records):
+        if any(record.kind == self.fails_at for record in records):
             raise StoreError("The disk is full.")
         self.inner.append(session_id, owner, records, durable)
 
@@ -64,12 +64,12 @@ async def test_an_abandon_with_undo_goes_further_than_a_plain_one_that_was_cut_o
 
     shop = Shop()
     book = shop.tool(reconciles_undo=True)
-    agent = Agent(llm="mock", pattern=parent, tools=[book], session=(store := FailsToEnd()))
+    agent = Agent(llm="mock", pattern=parent, tools=[book], session=(store := Failing()))
     await cut_off(shop, "after cancel 2", agent.run("Go.", session_id="s"))
-    store.fails = True
+    store.fails_at = "end"
     with pytest.raises(StoreError):
         await agent.abandon("s")
-    store.fails = False
+    store.fails_at = None
     assert await agent.abandon("s", undo=True) and shop.ledger == UNDONE
 
 
@@ -117,3 +117,17 @@ async def test_a_result_that_is_awaited_while_an_abandon_hands_over_to_the_runne
         with pytest.raises(RunClosed) as closed:
             await run.result()
     assert items(closed.value.calls.undone) == [1]
+
+
+async def test_an_undo_that_is_listed_as_in_doubt_is_not_made_again():
+    """It was reconciled at once, but the crash came before its result, and now the shop cannot be asked."""
+    shop = Shop({"before cancel 1": TimeoutError()})
+    agent = clerk(shop.tool(reconciles_undo=True), session=(store := Failing()))
+    await agent.run_detailed("1 wait", session_id="s")
+    store.fails_at = "result"
+    with pytest.raises(StoreError):
+        await agent.abandon("s", undo=True)
+    store.fails_at = None
+    shop.faults["look up 1"] = ConnectionError()
+    await agent.abandon("s")
+    assert shop.ledger == ["book 1"] and [each.tool for each in await in_doubt(agent)] == ["cancel"]

@@ -131,7 +131,8 @@ async def test_a_stop_reconciles_the_call_that_it_cuts_off_and_undoes_none_blind
     agent = clerk(shop.tool(reconciles=reconciles), session=store)
     await agent.start("1 2 3", session_id="s")
     await reached.wait()
-    run = await clerk(shop.tool(), session=store).attach("s")
+    stopper = clerk(shop.tool(), session=store) if hasattr(store, "send_signal") else agent
+    run = await stopper.attach("s")
     assert await run.stop(grace_s=0, undo=True)
     assert shop.ledger == ledger and items(await standing(agent)) == items(await in_doubt(agent)) == left
 

@@ -199,3 +199,13 @@ async def test_a_stop_and_its_dry_run_leave_dropped_turns_alone():
     assert items((await run.foresee_undo()).undone) == [2]
     assert await run.stop(undo=True)
     assert items((await agent.runtime.rewind("s", 0, undo=True)).undone) == [1]
+
+
+async def test_a_rewind_does_not_forget_that_an_undo_was_settled_as_done():
+    agent = clerk(Shop({"after cancel 1": TimeoutError()}).tool(), llm=(llm := scripted("Noted.", "Noted.")))
+    await agent.run("1 undo", session_id="s")
+    await agent.runtime.settle("s", {doubt.id: {"result": None} for doubt in await in_doubt(agent)})
+    await agent.run("ask", session_id="s")
+    await agent.runtime.rewind("s", 1)
+    await agent.run("ask", session_id="s")
+    assert 'cancel({"item": 1}), whose outcome was unknown, has been checked. It did take effect' in read_by(llm)
