@@ -1,4 +1,4 @@
-"""The part of `check_tool` that holds a tool's `undo` and `reconcile` to a function that reads the world."""
+"""The part of `check_tool` that holds a tool's options, `undo` and `reconcile` to a reading of the world."""
 
 from collections.abc import Awaitable, Callable, Mapping
 from contextlib import suppress
@@ -17,6 +17,7 @@ from openagents.engine.results import as_result
 from openagents.errors import describe
 from openagents.journal.records import Saved
 from openagents.journal.values import through_json
+from openagents.testing.closed_keys import ClosedKeys
 from openagents.testing.laws import place_of
 from openagents.testing.search import Broken, brief
 
@@ -27,6 +28,8 @@ SAYS_YES = "a reconcile gives the call's result after it"
 ONLY_READS = "a reconcile changes nothing"
 IDEMPOTENT = "an idempotent undo may be repeated"
 UNDO_RECONCILES = "an undo's reconcile says whether the undo took effect"
+READ_ONLY = "a read-only tool changes nothing"
+REPEATABLE = "an idempotent call may be repeated"
 STEADY = "the world reads the same until something changes it"
 
 HOW_TO_SAY_NO = "To say that it did not take effect, raise ToolError."
@@ -68,10 +71,12 @@ class FollowUpTrial:
         self._world = world
         self._judge = judge
         self._timeout_ms = timeout_ms
+        self._closed = ClosedKeys()
 
     async def play(self) -> None:
         await self._expect(await self._read(), STEADY, "Two readings in a row differ. Leave out times and counters.")
-        if (first := await self._make("the call")) is None:
+        first = await self._make("the call")
+        if first is None or not (self._tool.undo or self._tool.reconcile):
             return
 
         # With an undo, a plain fault is found first, and the world is ready for the same call again.
@@ -90,12 +95,15 @@ class FollowUpTrial:
     async def _make(self, name: str) -> Trail | None:
         """None if the call failed."""
         trail = Trail(name, await self._read())
-        early = await self._ask(self._tool.reconcile, trail)
+        # A service may refuse a key that it was asked about too soon, so this one is never used again.
+        early = await self._ask(self._tool.reconcile, Trail(name, trail.before))
 
         async def save(context: Context, value: Any, no_undo: str) -> None:
             trail.saved = trail.saved or Saved(call_key="", value=through_json(value), no_undo=no_undo)
 
         result = await self._judge(self._arguments(), self._saving_with(save, trail))
+        if self._tool.read_only:
+            await self._expect(trail.before, READ_ONLY, "It changed the world. Remove read_only=True.")
         if result is REFUSED:
             self.story.append(f"{name}: fails")
             return None
@@ -103,8 +111,14 @@ class FollowUpTrial:
         self.story.append(f"{name}: returns {brief(trail.result)}")
 
         # Where the world does not show the call, no answer of a reconcile can be wrong but a wrong result.
-        is_shown = await self._read() != trail.before
+        after = await self._read()
+        is_shown = not self._closed.is_same(trail.before, after)
         self.has_changed_world |= is_shown
+        if self._tool.idempotent and not self._tool.read_only:
+            self.story.append(f"{name}: is made again with the same key, as after a timeout")
+            await self._judge(self._arguments(), self._saving_with(save, trail))
+            advice = "Remove duplicates by context.idempotency_key, or remove idempotent=True."
+            await self._expect(after, REPEATABLE, f"The repeat changed the world again. {advice}")
         if early and is_shown and early.outcome != "failed":
             raise Broken(SAYS_NO, f"Before {name}, {_told(early)} {HOW_TO_SAY_NO}")
         late = await self._ask(self._tool.reconcile, trail)
@@ -124,7 +138,7 @@ class FollowUpTrial:
 
         with suppress(CutOff):
             await self._judge(self._arguments(), self._saving_with(save, trail))
-        if not trail.saved or await self._read() != trail.before:
+        if not trail.saved or await self._has_changed(trail.before):
             return
 
         self.story += ["", trail.name]
@@ -132,7 +146,7 @@ class FollowUpTrial:
         if answer is None or answer.outcome == "failed":
             return
         # A call that would change nothing may as well have taken effect. Making it tells whether this is one.
-        if await self._make("the same call, in full") and await self._read() != trail.before:
+        if await self._make("the same call, in full") and await self._has_changed(trail.before):
             raise Broken(SAYS_NO, f"When the call had saved and not yet acted, {_told(answer)} {HOW_TO_SAY_NO}")
 
     async def _undo(self, trail: Trail, law: str) -> bool:
@@ -141,15 +155,15 @@ class FollowUpTrial:
         if not isinstance(undo, FollowUp) or (trail.saved and trail.saved.no_undo):
             return False
         key = uuid4().hex
-        before = await self._read()
-        early = await self._ask(undo.reconcile, trail, key)
+        is_shown = await self._has_changed(trail.before)
+        early = await self._ask(undo.reconcile, trail, uuid4().hex)
 
         self.story.append(f"{trail.name}: is undone")
         await self._run_undo(undo, trail, key, law)
         await self._expect(trail.before, law, "The undo did not bring back the world as it was before that call.")
 
         late = await self._ask(undo.reconcile, trail, key)
-        if early and late and before != trail.before:
+        if early and late and is_shown:
             if early.outcome != "failed":
                 raise Broken(UNDO_RECONCILES, f"Before the undo, {_told(early)} {HOW_TO_SAY_NO}")
             if late.outcome != "succeeded":
@@ -175,6 +189,17 @@ class FollowUpTrial:
         if not isinstance(function, FollowUp):
             return None
         before = await self._read()
+        answer = await self._reconcile(function, trail, undo_key)
+        # It may have closed the key. If it acted instead, it no longer says no.
+        if answer.outcome == "failed" and await self._has_changed(before):
+            again = await self._reconcile(function, trail, undo_key)
+            if again.outcome == "failed":
+                self._closed.keys.add(undo_key or trail.key)
+        advice = " If that only closed the key, leave closed keys out of world." if answer.outcome == "failed" else ""
+        await self._expect(before, ONLY_READS, f"Asking about {trail.name} changed the world.{advice}")
+        return answer
+
+    async def _reconcile(self, function: FollowUp, trail: Trail, undo_key: str | None) -> Discovery:
         asked = replace(self._tool, reconcile=replace(_about(function, trail), timeout_ms=self._timeout_ms))
         replay = self._context._scope.replay
         replay.may_act = False  # as when a later run asks
@@ -182,7 +207,6 @@ class FollowUpTrial:
             record, value = await reconcile(asked, self._call, self._context_of(trail, undo_key))
         finally:
             replay.may_act = True
-        await self._expect(before, ONLY_READS, f"Asking about {trail.name} changed the world.")
         return Discovery(record.outcome, value)
 
     def _arguments(self) -> dict[str, Any]:
@@ -201,8 +225,12 @@ class FollowUpTrial:
     async def _read(self) -> Any:
         return deepcopy(await call(self._world))
 
+    async def _has_changed(self, before: Any) -> bool:
+        return not self._closed.is_same(before, await self._read())
+
     async def _expect(self, wanted: Any, law: str, complaint: str) -> None:
-        if (found := await self._read()) != wanted:
+        found = await self._read()
+        if not self._closed.is_same(wanted, found):
             raise Broken(law, f"{complaint}\n{_contrast(wanted, found)}")
 
 

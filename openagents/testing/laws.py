@@ -20,6 +20,7 @@ REQUESTS = "every request is well formed"
 RESUMES = "a crashed and resumed run equals an uninterrupted one"
 REPEATS = "nothing is repeated"
 SESSIONS = "sessions do not leak into each other"
+FORGETS = "what is dropped is forgotten"
 CANCELS = "cancellation is not swallowed"
 ANSWERS = "a pattern given a cooperative model reaches an answer"
 
@@ -32,6 +33,12 @@ def hold(invariant: Callable[..., object], *subject: Any) -> None:
         raise Broken(law, f"{describe(error)}{place_of(error)}", error) from None
     if verdict is False:
         raise Broken(law, "It returned False.")
+
+
+def hint_at_deps(broken: Broken, deps: Any) -> None:
+    """Python's words for a use of None, or the line that raised, may show that the plugin wanted some."""
+    if deps is None and ("NoneType" in broken.detail or "deps" in broken.detail):
+        broken.detail += "\nThe check was given no deps, so context.deps is None. If it needs them, pass deps=."
 
 
 def place_of(error: BaseException) -> str:

@@ -22,6 +22,7 @@ from openagents import (
     ToolCall,
     Turn,
 )
+from openagents.engine.shaping import checked_metadata
 from openagents.errors import describe
 from openagents.testing import laws
 from openagents.testing.plugins import blocking, built, new_store, parts_of, rewind
@@ -55,7 +56,13 @@ STEPS = st.builds(Step, st.integers(0, 2), texts(), st.sampled_from(COURSES), st
 
 
 def check_memory(
-    memory: Any, *, max_examples: int | None = None, seed: int | None = None, shared: bool = False, deps: Any = None
+    memory: Any,
+    *,
+    max_examples: int | None = None,
+    seed: int | None = None,
+    shared: bool = False,
+    deps: Any = None,
+    metadata: Mapping[str, str] | None = None,
 ) -> None:
     """Raise `AssertionError`, with the shortest conversation found, if the memory breaks a law.
 
@@ -64,14 +71,18 @@ def check_memory(
     Only the model's errors may escape. The history must be well formed, sessions must not leak into each other, and a
     `writeback` that runs again must not show a turn twice.
 
+    If it has `forget_turns`, a session is rewound and deleted. Unless it is `shared`, the dropped turns must not be
+    shown again. If it has `forget_users`, the user of `metadata` is erased, and none of their turns may be shown again.
+
     Args:
         memory: A name, function, class, instance or `{"type", "config"}` reference.
         shared: The memory is meant to carry things from one session to another.
         deps: The runs'.
+        metadata: That of every session: the keys that name one made-up user.
     """
     __tracebackhide__ = True
     reference = memory if isinstance(memory, dict) else {"type" if isinstance(memory, str) else "impl": memory}
-    talk = Conversations(shared, deps)
+    talk = Conversations(shared, deps, checked_metadata(metadata or {}))
     fields: dict[str, Any] = {
         "llm": talk,
         "pattern": talk,
@@ -85,7 +96,11 @@ def check_memory(
             assert broken
             shorter = attempt(talk.play, broken.case[:index] + broken.case[index + 1 :])
             broken = shorter if shorter and shorter.law == broken.law else broken
+        broken = broken or attempt(talk.play_forgetting, parts_of(talk.runtime).memories[0][0].instance)
     if broken:
+        laws.hint_at_deps(broken, deps)
+        if not metadata and "metadata" in broken.detail:
+            broken.detail += "\nThe check was given no metadata. If the memory needs some, pass metadata=."
         raise broken.report(f'The memory "{parts_of(talk.runtime).memories[0][0].name}"')
 
 
@@ -99,9 +114,13 @@ class Conversations:
 
     runtime: Runtime
 
-    def __init__(self, shared: bool, deps: Any) -> None:
-        self.shared, self.deps, self.store = shared, deps, new_store()
-        self.step, self.tag = Step(), ""
+    def __init__(self, shared: bool, deps: Any, metadata: Mapping[str, str]) -> None:
+        self.shared = shared
+        self.deps = deps
+        self.metadata = metadata
+        self.store = new_store()
+        self.step = Step()
+        self.tag = ""
         self._shown: list[str] = []
         self._broken: Broken | None = None
 
@@ -126,7 +145,7 @@ class Conversations:
             owners[self.tag] = session_id or index
             where = f"session {step.session + 1}" if session_id else "no session"
             story.append(f"{where}: the user says {brief(step.text)}, and the agent {step.course}")
-            run = partial(self.runtime.run, session_id=session_id, deps=self.deps)
+            run = partial(self.runtime.run, session_id=session_id, deps=self.deps, metadata=self.metadata)
             # Blank text stays blank: the answer carries the tag too.
             await self._guarded(run(f"{step.text} {self.tag}" if step.text.strip() else step.text))
             records = self.store.read(session_id) if session_id and step.course == COURSES[-1] else []
@@ -141,6 +160,56 @@ class Conversations:
         for number in range(2):
             rewind(self.store, f"check-{prefix}-{number}", [])
         return most
+
+    def play_forgetting(self, memory: Any) -> None:
+        story: list[str] = []
+        try:
+            if hasattr(memory, "forget_turns"):
+                blocking(self._drop_turns, story)
+            if hasattr(memory, "forget_users") and self.metadata:
+                story.clear()
+                blocking(self._erase_user, story)
+        except Broken as broken:
+            broken.story = story
+            raise
+
+    async def _drop_turns(self, story: list[str]) -> None:
+        session_id = f"check-{uuid4().hex}"
+        first = await self._greet(session_id, story)
+        second = await self._greet(session_id, story)
+        story.append("the session is rewound by one turn")
+        await self._guarded(self.runtime.rewind(session_id, 1, deps=self.deps))
+        third = await self._greet(session_id, story)
+        if not self.shared:
+            self._expect_forgotten([second], "forget_turns")
+
+        story.append("the session is deleted, and its id is used again")
+        await self._guarded(self.runtime.delete_session(session_id))
+        await self._greet(session_id, story)
+        if not self.shared:
+            self._expect_forgotten([first, second, third], "forget_turns")
+
+    async def _erase_user(self, story: list[str]) -> None:
+        erased = await self._greet(f"check-{uuid4().hex}", story)
+        story.append(f"erase(where={brief(self.metadata)}), and a new session begins")
+        await self._guarded(self.runtime.erase(where=self.metadata))
+        await self._greet(f"check-{uuid4().hex}", story)
+        self._expect_forgotten([erased], "forget_users")
+
+    async def _greet(self, session_id: str, story: list[str]) -> str:
+        """Play a plain turn, and return its tag."""
+        self.step = Step()
+        self.tag = f"t{uuid4().hex[:12]}x"
+        self._shown = []
+        self._broken = None
+        story.append("the user says 'Hello', and the agent answers")
+        text = f"Hello {self.tag}"
+        await self._guarded(self.runtime.run(text, session_id=session_id, deps=self.deps, metadata=self.metadata))
+        return self.tag
+
+    def _expect_forgotten(self, tags: list[str], method: str) -> None:
+        if any(tag in text for tag in tags for text in self._shown):
+            raise Broken(laws.FORGETS, f"The last turn was shown the text of one that is gone. Remove it in {method}.")
 
     async def _guarded(self, run: Any) -> None:
         try:

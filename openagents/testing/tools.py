@@ -16,7 +16,7 @@ from pydantic_core import to_jsonable_python
 from openagents import ConfigError, Context, Final, OpenAgentsError, Runtime, Tool, ToolCall, ToolError
 from openagents.errors import describe, suggest
 from openagents.testing.follow_ups import REFUSED, FollowUpTrial
-from openagents.testing.laws import ERRORS, hold, place_of
+from openagents.testing.laws import ERRORS, hint_at_deps, hold, place_of
 from openagents.testing.plugins import CHECKED, Toolset, blocking, built, peers_of, tools_of
 from openagents.testing.reading import result_schema
 from openagents.testing.scenario import source
@@ -52,11 +52,13 @@ def check_tool(
     Its schema must be that of an object. Only `ToolError` may escape. A call must end within its `timeout_ms`, and its
     result must be JSON that fits the return annotation.
 
-    With `world`, each call is made several times, with a new key each:
+    With `world`, each call is made several times:
 
+    - A `read_only` tool leaves the world as it is. So does repeating an `idempotent` call with the same key.
     - After a call and its undo, the world reads as before. Undoing the newer of two calls leaves the older.
     - A reconcile raises `ToolError` before a call that changes the world, and returns that call's result after it.
-      So does an undo's own reconcile, with any result. Neither changes the world.
+      So does an undo's own reconcile, with any result. Neither changes the world, but to note a key that it denies.
+      The key that is asked about before a call is never used for one.
     - An idempotent undo can be repeated.
 
     Args:
@@ -65,8 +67,7 @@ def check_tool(
         raises: The exceptions that it raises on purpose, besides `ToolError`.
         invariants: Laws of your own. Each is given the arguments and the result of a call that succeeded.
         deps: The run's.
-        world: Reads what the tool changes, as a value that `==` can compare. Its `undo` and `reconcile` are
-            held to that. It may be async.
+        world: Reads what the tool changes, as a value that `==` can compare. It may be async.
     """
     __tracebackhide__ = True
     given = {name: x if isinstance(x, st.SearchStrategy) else st.just(x) for name, x in (arguments or {}).items()}
@@ -78,22 +79,30 @@ def check_tool(
             raise ConfigError(f'arguments: the tool has no parameter "{name}". {suggest(name, known)}')
         if world is not None and not callable(world):
             raise ConfigError("world must be a function that reads the state anew, as in world=lambda: ledger.")
-        if world and not any(each.undo or each.reconcile for each, _ in offered):
-            raise ConfigError("world is for checking an undo or a reconcile, and the tool has neither.")
+        if world and not any(_claims(each) for each, _ in offered):
+            raise ConfigError("world is for checking undo, reconcile, idempotent or read_only, and the tool has none.")
         for each, target in offered:
             trial = ToolTrial(each, result_schema(target, []), raises, invariants, deps)
             has_follow_ups = bool(each.undo or each.reconcile) and not each.external
-            if world and has_follow_ups:
+            if world and _claims(each):
                 trial.hold_to(world, [other for other, _ in offered if other is not each])
             own = {name: x for name, x in given.items() if name in each.parameters.get("properties", given)}
             with built(tools=[trial.toolset], pattern=trial, memory=[], peers=peers) as trial.runtime:
                 broken = trial.search(own, max_examples, seed)
             if broken:
+                hint_at_deps(broken, deps)
                 options = f", world={source(world)}" if world else ""
                 snippet = f"  check_tool({source(tool)}, arguments={source(broken.case)}{options})"
                 raise broken.report(f'The tool "{each.name}"', snippet if broken.case else "")
             if has_follow_ups and not trial.has_changed_world:
                 _warn_of_unchecked(each, NO_CHANGE if world else NO_WORLD)
+            elif world and len(offered) == 1 and not (each.read_only or trial.has_changed_world):
+                warnings.warn(f'check_tool did not check that "{each.name}" is idempotent. {NO_CHANGE}', stacklevel=2)
+
+
+def _claims(tool: Tool) -> bool:
+    """Whether it promises anything that a world can show to be false."""
+    return bool(tool.undo or tool.reconcile or tool.idempotent)
 
 
 def _warn_of_unchecked(tool: Tool, why: str) -> None:

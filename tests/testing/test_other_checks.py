@@ -115,6 +115,69 @@ def test_a_memory_may_be_shared_on_purpose():
     check_memory(OneListForAll, shared=True, max_examples=1)
 
 
+class Notes:
+    def __init__(self):
+        self.notes = defaultdict(dict)
+
+    def owner(self, context):
+        return context.session_id or context.run_id
+
+    async def inject(self, context):
+        context.memory_view["notes"] = [*self.notes[self.owner(context)].values()][-3:]
+
+    async def writeback(self, context):
+        self.notes[self.owner(context)][context.run_id] = context.input_text
+
+    def forget_turns(self, session_id, run_ids):
+        for run_id in run_ids:
+            self.notes[session_id].pop(run_id, None)
+
+
+class UsersNotes(Notes):
+    def owner(self, context):
+        return context.metadata["user"]
+
+    def forget_users(self, where):
+        del self.notes[where["user"]]
+
+
+class KeepsTurns(Notes):
+    def forget_turns(self, session_id, run_ids): ...
+
+
+class FailsToForget(Notes):
+    def forget_turns(self, session_id, run_ids):
+        raise KeyError(session_id)
+
+
+class KeepsUsers(UsersNotes):
+    def forget_users(self, where): ...
+
+
+OF_A_USER = {"shared": True, "metadata": {"user": "u1"}}
+
+
+@pytest.mark.real
+@pytest.mark.parametrize(("memory", "options"), [(Notes, {}), (UsersNotes, OF_A_USER)])
+def test_a_memory_that_forgets_passes(memory, options):
+    check_memory(memory, max_examples=1, **options)
+
+
+@pytest.mark.real
+@pytest.mark.parametrize(
+    ("memory", "options", "words"),
+    [
+        (KeepsTurns, {}, "is forgotten.*forget_turns.*rewound"),
+        (FailsToForget, {}, "only documented errors.*KeyError"),
+        (KeepsUsers, OF_A_USER, "is forgotten.*forget_users"),
+        (UsersNotes, {"shared": True}, "KeyError.*pass metadata="),
+    ],
+)
+def test_a_memory_that_does_not_forget_or_lacks_metadata_is_caught(memory, options, words):
+    with pytest.raises(AssertionError, match=f"(?s){words}"):
+        check_memory(memory, max_examples=1, **options)
+
+
 class AnyoneMayRelease(InMemoryStore):
     def release(self, session_id, owner):
         self._owners.pop(session_id, None)
