@@ -160,6 +160,7 @@ class Reply:
     """A model's reply. `output` is `text` as the ask's output type, if it had one and this is an answer.
 
     A provider may name the `model` and `vendor` that it asked. They decide the cost, even through a wrapper.
+    Under `max_total_tokens` or `max_cost`, a `usage` with no tokens is estimated, unless it has `model_calls=1`.
     `fixes` names the changes of form, such as joined roles, that a builtin provider made to get it.
     """
 

@@ -14,7 +14,7 @@ from openagents.concurrency.threads import call
 from openagents.config import tools
 from openagents.config.arguments import bound
 from openagents.config.models import AgentConfig, LLMConfig, Recipe, ToolConfig
-from openagents.config.prices import Listing, listing
+from openagents.config.prices import Listing, listing, needs_prices
 from openagents.config.transfers import transfer_tool
 from openagents.errors import ConfigError, describe, suggest
 from openagents.host import Host
@@ -81,11 +81,19 @@ class Model:
         self.instance = provider.instance
         self.origin = str(getattr(provider.instance, "origin", "") or f"{provider.name}:{config.model}@")
         self.vendor = str(getattr(provider.instance, "vendor_name", ""))
+        self.listed_under = self.vendor or provider.name  # the vendor that `price_model` is asked about
 
     @cached_property
     def listing(self) -> Listing | None:
         is_needed = self.config.model and not (self.config.prices and self.config.context_window)
-        return listing(self.config.model, self.vendor) if is_needed else None
+        return listing(self.config.model, self.listed_under) if is_needed else None
+
+    @property
+    def price_problem(self) -> str | None:
+        """Why `max_cost` could not bound it."""
+        if self.config.prices or self.listing or self.config.is_named_by_replies:
+            return None
+        return needs_prices(self.config.model or "", self.listed_under)
 
     @cached_property
     def window(self) -> int | None:
@@ -159,6 +167,8 @@ class Builder:
             models = []
         else:
             models = self.models(config.llm)
+            if config.runtime.max_cost is not None:
+                self._check_prices(models)
         memories = [(self.plugin(memory._recipe), str(memory.on_error)) for memory in config.memory]
         agent = BuiltAgent(
             config, models, self.plugin(config.pattern._recipe), memories, {}, [], {}, self.agents, [self.host]
@@ -249,6 +259,12 @@ class Builder:
         provider = self.plugin(llm._recipe)
         first = [Model(provider, llm)] if provider.methods else []
         return first + [model for fallback in llm.fallbacks for model in self.models(fallback)]
+
+    def _check_prices(self, models: list[Model]) -> None:
+        """Only a provider that has been built knows its vendor."""
+        for model in models:
+            if problem := model.price_problem:
+                self.report(model.config._recipe, problem)
 
     def _stand_in(self, agent_id: str) -> Model:
         mock = self.plugin(Recipe(registry.get("provider", "mock"), {}, "")).methods["complete"]

@@ -25,7 +25,6 @@ from openagents.config.models import (
     RuntimeConfig,
     ToolOptions,
 )
-from openagents.config.prices import NEEDS_PRICES, listing
 from openagents.config.source import import_path, read_config, read_env
 from openagents.config.toolsets import toolset_of_one
 from openagents.config.variables import expand
@@ -133,7 +132,7 @@ class Loader:
         except ValidationError as error:
             found = faults(error, lambda place: ())
             raise ConfigError(*(f"{path_text(('llm', *at))}: {fault}" for at, fault in found)) from None
-        self._llm(llm, ("llm",), priced=False)
+        self._llm(llm, ("llm",))
         if self.problems:
             raise ConfigError(*self.problems)
         return llm
@@ -224,7 +223,7 @@ class Loader:
             for key in agent.llm.model_dump(exclude_defaults=True).keys() - {"provider"}:
                 self.report((*at, "llm", key), '"inherit" takes the whole of another llm. Remove this key.')
         elif agent.llm:
-            self._llm(agent.llm, (*at, "llm"), priced=agent.runtime.max_cost is not None)
+            self._llm(agent.llm, (*at, "llm"))
         if agent.output_schema is not None:
             import jsonschema
 
@@ -245,9 +244,9 @@ class Loader:
                     )
                 setattr(options, option, function)
 
-    def _llm(self, llm: LLMConfig, at: Location, priced: bool) -> None:
+    def _llm(self, llm: LLMConfig, at: Location) -> None:
         for index, fallback in enumerate(llm.fallbacks):
-            self._llm(fallback, (*at, "fallbacks", index), priced)
+            self._llm(fallback, (*at, "fallbacks", index))
         with self.checking((*at, "provider")):
             if llm.provider is None:
                 raise ConfigError(f"this is required. {suggest('', registry.names('provider'))}")
@@ -269,10 +268,6 @@ class Loader:
                 taken.intersection_update(constructor.fields if constructor else ())
             options = {key: value for key in taken if (value := getattr(llm, key)) is not None}
             self._bind(llm, entry, {**options, **(llm.model_extra or {})}, at, at, {*LLMConfig.model_fields})
-        if priced and llm.prices is None and not llm.is_named_by_replies:
-            vendor = llm.provider if type(llm.provider) is str else ""
-            if not listing(llm.model, vendor):
-                self.report(at, NEEDS_PRICES)
 
     def _implementation(self, kind: str, impl: Any) -> registry.RegistryEntry:
         target = import_path(impl, self.folder) if isinstance(impl, str) else impl

@@ -236,11 +236,13 @@ class Limits(Section):
     output_retries: Count = 2
     """How often an answer of the wrong type goes back to the model before `OutputError`."""
     max_total_tokens: Positive | None = None
-    """Tokens of a run and its sub-agents. It is checked after each reply."""
+    """Tokens of a run and its sub-agents. It is checked after each reply. Those that a provider leaves out are
+    estimated.
+    """
     max_tool_calls: Count | None = None
     """Tool calls that a run and its sub-agents start."""
     max_cost: Price | None = None
-    """A run's cost, by `llm.prices` or the `prices` extra."""
+    """A run's cost, by `llm.prices`, an adapter or the `prices` extra."""
     session_queue_size: Count = 1000
     """Runs that wait for one session in this process."""
     event_queue_size: Positive = 2000

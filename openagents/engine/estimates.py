@@ -2,13 +2,14 @@
 
 from dataclasses import replace
 from functools import lru_cache
+from math import ceil
 
 from openagents.config.build import Model
 from openagents.engine.run import AgentRun
 from openagents.journal.reader import parse
 from openagents.journal.records import Ask, Sample
 from openagents.journal.values import digest
-from openagents.messages import Request, Usage
+from openagents.messages import Message, Reply, Request, Usage
 from openagents.tokens import BYTES_PER_TOKEN, estimate_tokens
 
 NO_SAMPLE = Sample(0, 0)
@@ -22,6 +23,17 @@ def estimate(request: Request, sample: Sample | None) -> float:
     estimated_then = sample.size / BYTES_PER_TOKEN
     rate = (sample.tokens + PRIOR_TOKENS) / (estimated_then + PRIOR_TOKENS)
     return sample.tokens + (estimate_tokens(request.messages, request.tools) - estimated_then) * rate
+
+
+def billed(run: AgentRun, request: Request, reply: Reply) -> Usage:
+    """The reply's usage. If it reports none, an estimate keeps it from passing a budget for free."""
+    usage = reply.usage
+    if usage.total_tokens or usage.model_calls:
+        return usage
+    if not (run.has_cost_limit or any(each.setup.limits.max_total_tokens for each in run.lineage)):
+        return usage
+    said = Message("assistant", reply.text or "", tuple(reply.tool_calls), reasoning=reply.reasoning or "")
+    return Usage(ceil(max(estimate(request, run.sample), 0)), ceil(estimate_tokens([said])), cost=usage.cost)
 
 
 def sampled(before: Sample | None, model: Model, request: Request, usage: Usage, is_wanted: bool) -> Sample:

@@ -1,5 +1,6 @@
 """One ask's traffic with the models. Whatever hooks do, each request is checked, paid for and journaled here."""
 
+import math
 import time
 from collections.abc import Mapping
 from dataclasses import dataclass, fields
@@ -10,13 +11,13 @@ from typing import Any
 from openagents.concurrency.threads import call
 from openagents.config.build import Model
 from openagents.config.models import Prices
-from openagents.config.prices import listing
-from openagents.engine.estimates import estimate, sampled
+from openagents.config.prices import listing, needs_prices
+from openagents.engine.estimates import billed, estimate, sampled
 from openagents.engine.replay import since
 from openagents.engine.run import AgentRun
-from openagents.engine.shaping import models_for, release, unpriced
+from openagents.engine.shaping import models_for, release
 from openagents.engine.speech import Speech
-from openagents.errors import OpenAgentsError, ProviderError, describe, public_text, sole
+from openagents.errors import ConfigError, OpenAgentsError, ProviderError, describe, public_text, sole
 from openagents.events import Event, EventData, EventName, error_data
 from openagents.journal.records import Ask, Spent
 from openagents.messages import Reply, Request, Usage
@@ -119,9 +120,9 @@ class ModelExchange:
         self._started = None
 
         usage = self._pay(model, reply, outgoing, started)
-        run.sample = sampled(run.sample, model, request, usage, self.wants_estimates)
+        run.sample = sampled(run.sample, model, request, reply.usage, self.wants_estimates)
         cap = options.get("max_tokens", model.config.max_tokens)
-        is_capped = reply.tool_calls and usage.output_tokens == cap  # so its last call may be cut
+        is_capped = reply.tool_calls and reply.usage.output_tokens == cap  # so its last call may be cut
         finish_reason = "length" if is_capped else reply.finish_reason
         text = reply.text or ""
         paid = Reply(text, reply.tool_calls, finish_reason, usage, reply.reasoning, reply.origin, reply.native)
@@ -157,15 +158,16 @@ class ModelExchange:
 
     def _pay(self, model: Model, reply: Reply, outgoing: Outgoing, started: float) -> Usage:
         """Count the reply under the model that gave it, and return the usage for its receipt."""
-        usage = _copy(reply.usage)  # a provider may hand out the same objects again
+        usage = _copy(billed(self.run, outgoing.request, reply))  # a provider may hand out the same objects again
         usage.model_calls = 1
         name = reply.model or model.config.model
         vendor = reply.vendor or model.vendor
+        listed_under = reply.vendor or model.listed_under
         is_priced = True
         if model.config.prices:
             usage.cost = _cost(usage, model.config.prices)
         elif not usage.cost:
-            listed = (listing(reply.model, vendor) if reply.model else None) or model.listing
+            listed = (listing(reply.model, listed_under) if reply.model else None) or model.listing
             if listed:
                 usage.cost = listed.cost(usage, usage.generated_tokens)
             is_priced = listed is not None
@@ -183,7 +185,7 @@ class ModelExchange:
         receipt = Receipt(spent, _copy(usage), outgoing)
         self._receipts.append(receipt)
         if self.run.has_cost_limit and not is_priced:
-            self.run.replay.halt(unpriced(name or model.provider))
+            self.run.replay.halt(ConfigError(needs_prices(name or "", listed_under)))
         return receipt.usage
 
     async def choose(self, reply: Reply) -> Receipt | None:
@@ -257,7 +259,21 @@ async def _complete(model: Model, request: Request, env: Mapping[str, str]) -> R
         raise told from sole(error)
     if not isinstance(reply, Reply | str):
         raise ProviderError(f'The provider "{model.provider}" must return a Reply or a string.')
-    return Reply(reply) if isinstance(reply, str) else reply
+    if isinstance(reply, str):
+        return Reply(reply)
+    if not _is_usage(reply.usage):
+        raise ProviderError(
+            f'The provider "{model.provider}" must give usage=Usage(input_tokens=..., output_tokens=...), '
+            f"with numbers of zero or more, not {reply.usage!r:.200}."
+        )
+    return reply
+
+
+def _is_usage(usage: object) -> bool:
+    try:
+        return all(0 <= figure < math.inf for figure in _figures(usage))
+    except (AttributeError, TypeError):
+        return False
 
 
 def _foreign(model: Model, error: Exception) -> ProviderError:

@@ -14,7 +14,6 @@ from openagents.config.build import Builder, BuiltAgent, Model
 from openagents.config.compaction import checked_compaction
 from openagents.config.loader import Loader
 from openagents.config.models import Limits
-from openagents.config.prices import NEEDS_PRICES
 from openagents.context import Context
 from openagents.errors import ConfigError, PluginError, SessionError, public_text
 from openagents.host import Host
@@ -131,12 +130,8 @@ def check_limits(overrides: Mapping[str, Any]) -> None:
 
 def check_prices(models: list[Model]) -> None:
     for model in models:
-        if not (model.config.prices or model.listing or model.config.is_named_by_replies):
-            raise unpriced(model.config.model or model.provider)
-
-
-def unpriced(name: str) -> ConfigError:
-    return ConfigError(f'The model "{name}": {NEEDS_PRICES}')
+        if problem := model.price_problem:
+            raise ConfigError(problem)
 
 
 def checked_tools(specs: Any) -> list[ToolSpec]:

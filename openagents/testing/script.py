@@ -2,9 +2,10 @@
 
 from collections import deque
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any, TypeAlias
 
-from openagents import ProviderError, Reply, Request, ToolCall
+from openagents import ProviderError, Reply, Request, ToolCall, Usage
 
 Line: TypeAlias = "str | ToolCall | Sequence[ToolCall] | Reply | BaseException | Callable[[Request], Line]"
 
@@ -24,6 +25,12 @@ class ScriptedModel:
         self._lines = deque(lines)
 
     async def complete(self, request: Request) -> Reply:
+        reply = self._next_reply(request)
+        if reply.usage == Usage():  # it really used no tokens, so none are to be estimated
+            return replace(reply, usage=Usage(model_calls=1))
+        return reply
+
+    def _next_reply(self, request: Request) -> Reply:
         self.requests.append(request)
         if not self._lines:
             raise ProviderError(f"The script has no reply for request {len(self.requests)}. Add a line.")

@@ -16,6 +16,7 @@ from openagents import (
     Usage,
     adapter,
     load_config,
+    provider,
     registry,
 )
 from openagents.testing import scripted
@@ -78,6 +79,38 @@ async def test_a_price_table_outranks_the_builtin_one_while_it_is_registered():
 
     with pytest.raises(ConfigError, match="prices"):
         own_model(runtime={"max_cost": 1})
+
+
+async def test_the_budget_and_the_cost_ask_about_the_same_vendor():
+    asked = set()
+
+    @adapter(name="prices")
+    def price_model(model, vendor):
+        asked.add(vendor)
+        return SimpleNamespace(cost=lambda usage: 10) if (model, vendor) == ("7b", "house") else None
+
+    @provider
+    async def house(request):
+        return Reply("ok", usage=Usage(10, 1))
+
+    assert (await Agent(llm="house:7b").run_detailed("hi")).usage.cost == 10
+    with pytest.raises(LimitExceeded, match="max_cost"):
+        await Agent(llm="house:7b", runtime={"max_cost": 1}).run("hi")
+    assert asked == {"house"}
+    with pytest.raises(ConfigError, match=r'llm.*no adapter answers price_model\("9b", "house"\)'):
+        Agent(llm="house:9b", runtime={"max_cost": 1})
+    with pytest.raises(ConfigError, match=r'price_model\("9b", "gcp.gemini"\)'):
+        Agent(llm={"provider": "gemini", "model": "9b", "api_key": "k"}, runtime={"max_cost": 1})
+
+
+@pytest.mark.parametrize("cost", [float("nan"), float("inf"), -1, None])
+async def test_a_cost_that_no_budget_could_bound_is_an_error(cost):
+    @adapter
+    def price_model(model, vendor):
+        return SimpleNamespace(cost=lambda usage: cost)
+
+    with pytest.raises(PluginError, match=f"gpt-4o-mini.* gave the cost {cost}"):
+        await own_model(runtime={"max_cost": 1}).run("hi")
 
 
 def test_an_adapter_that_fails_or_gives_the_wrong_thing_is_named():

@@ -4,7 +4,18 @@ from contextlib import suppress
 
 import pytest
 
-from openagents import Agent, Final, OpenAgentsError, OutputError, ProviderError, Reply, ToolCall, Usage, tool
+from openagents import (
+    Agent,
+    Final,
+    LimitExceeded,
+    OpenAgentsError,
+    OutputError,
+    ProviderError,
+    Reply,
+    ToolCall,
+    Usage,
+    tool,
+)
 from openagents.testing import call, scripted
 
 
@@ -88,3 +99,29 @@ async def test_equal_sub_agents_that_resume_are_each_charged_only_their_own():
     done = await agent.run_detailed(session_id="s", decisions={each.id: True for each in paused.calls})
     assert [message.text[:2] for message in done.messages if message.role == "tool"] == ["ok"] * 20
     assert done.usage.total_tokens == 4000
+
+
+@pytest.mark.anyio
+@pytest.mark.parametrize("budget", [{"max_total_tokens": 100}, {"max_cost": 100}])
+async def test_a_reply_with_no_usage_is_estimated_only_under_a_budget(budget):
+    async def silent(request):
+        return "word " * 100
+
+    def agent(provider, **fields):
+        return Agent(llm={"provider": provider, "prices": {"input": 1e6, "output": 1e6}}, **fields)
+
+    async def delegate(context):
+        return Final(await context.run_agent(agent(silent), "hi"))
+
+    for bounded in (agent(silent, runtime=budget), agent("mock", pattern=delegate, runtime=budget)):
+        with pytest.raises(LimitExceeded, match=next(iter(budget))):
+            await bounded.run("hi")
+    for free in (agent(silent), agent("mock", runtime=budget), agent(scripted("word " * 100), runtime=budget)):
+        assert (await free.run_detailed("word " * 100)).usage == Usage(model_calls=1)
+
+
+@pytest.mark.anyio
+@pytest.mark.parametrize("usage", [{"input_tokens": 5}, None, Usage(-5), Usage(5, cost=float("nan"))])
+async def test_usage_that_cannot_be_counted_is_the_providers_fault(usage):
+    with pytest.raises(ProviderError, match=r'provider "scripted" must give usage=Usage\('):
+        await Agent(llm=scripted(Reply("ok", usage=usage))).run("hi")

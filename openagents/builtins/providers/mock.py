@@ -4,7 +4,7 @@ import json
 from contextlib import suppress
 from typing import Any
 
-from openagents import Reply, Request, ToolCall, provider
+from openagents import Reply, Request, ToolCall, Usage, provider
 from openagents.builtins.patterns.rounds import GUIDANCE
 
 END_OF_NOTES = "\n[End of notes]\n\n"
@@ -24,14 +24,14 @@ async def mock(request: Request) -> Reply:
         answer = results[-1].text
     elif len(words) > 1 and words[0] == "/tool" and (request.tools or request.output_schema is None):
         call = _call(request, words[1], "".join(words[2:]).strip())
-        return Reply(tool_calls=[call], finish_reason="tool_calls")
+        return Reply(tool_calls=[call], finish_reason="tool_calls", usage=Usage(model_calls=1))
     elif request.output_schema is not None:
         answer = said
     else:
         answer = f"Echo: {said} (history={max(len(users) - 1, 0)})"
     if request.output_schema is not None:
         answer = json.dumps(_example(request.output_schema, request.output_schema, answer), ensure_ascii=False)
-    return Reply(answer)
+    return Reply(answer, usage=Usage(model_calls=1))  # no tokens, so none are estimated
 
 
 def _call(request: Request, tool: str, text: str) -> ToolCall:
