@@ -3,12 +3,12 @@
 import sys
 from argparse import Namespace
 from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
-from contextlib import asynccontextmanager, redirect_stdout
+from contextlib import asynccontextmanager, redirect_stdout, suppress
 from typing import Any, NamedTuple
 
 import anyio
 
-from openagents import OpenAgentsError, Runtime, StandingCalls, ToolCall
+from openagents import OpenAgentsError, RunClosed, Runtime, StandingCalls, ToolCall
 from openagents.cli.common import call_line, existing, load, note, print_json, standing
 from openagents.cli.signals import Drain, draining
 from openagents.display.text import count, exact
@@ -66,6 +66,22 @@ def rewind(args: Namespace) -> int:
     return _carry_out(close, args, store_only=False)  # its memories must forget
 
 
+async def finish(runtime: Runtime, args: Namespace, log: RunLog) -> int:
+    """`resume`, for a run that was cut off while it was being closed. It has no answer, so this is no failure."""
+
+    async def close() -> ClosingReport:
+        with suppress(RunClosed):
+            await runtime.resume(args.session, run_id=log.run_id)
+        text = f"Run {exact(log.run_id)} was cut off while it was being closed, and is closed now."
+        if log.closing and log.closing.rewind_to is not None:
+            turns = count(log.closing.rewind_to, "turn")
+            text = f'A rewind was cut off, and is finished. Session "{exact(args.session)}" now has {turns}.'
+        left = await has_left(runtime, args.session, log.run_id, undo=False)
+        return ClosingReport({"run_id": log.run_id, "status": "closed"}, text, left)
+
+    return await _report_on(close(), args)
+
+
 async def _needs_tools(args: Namespace) -> bool:
     """If closing the session's last run does not, the command needs no API key."""
     if args.undo or args.dry_run:
@@ -83,18 +99,22 @@ def _carry_out(close: Callable[[Runtime], Awaitable[ClosingReport]], args: Names
 
     async def work(_: Drain) -> int:
         await existing(runtime, args.session)
-        with redirect_stdout(sys.stderr):  # what an undo prints is no part of the report
-            data, text, calls = await close(runtime)
-        if args.json:
-            mark = {"dry_run": True} if args.dry_run else {}
-            print_json({"session_id": args.session, **data, **both_lists(calls), **mark})
-        else:
-            print("This is a dry run, so nothing was changed." if args.dry_run else text)
-            if calls is not None:
-                print(account(calls, is_dry_run=args.dry_run))
-        return STANDING if calls is not None and calls.reasons and not args.dry_run else 0
+        return await _report_on(close(runtime), args)
 
     return draining(runtime, args, work)
+
+
+async def _report_on(closing: Awaitable[ClosingReport], args: Namespace) -> int:
+    with redirect_stdout(sys.stderr):  # what an undo prints is no part of the report
+        data, text, calls = await closing
+    if args.json:
+        mark = {"dry_run": True} if args.dry_run else {}
+        print_json({"session_id": args.session, **data, **both_lists(calls), **mark})
+    else:
+        print("This is a dry run, so nothing was changed." if args.dry_run else text)
+        if calls is not None:
+            print(account(calls, is_dry_run=args.dry_run))
+    return STANDING if calls is not None and calls.reasons and not args.dry_run else 0
 
 
 def listing(heading: str, calls: Sequence[ToolCall]) -> str:

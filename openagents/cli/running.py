@@ -52,8 +52,11 @@ def resume(args: Namespace) -> int:
 
     async def work(_: Drain) -> int:
         info = await existing(runtime, args.session)
-        gated = RunLog(await runtime.records(args.session)).gated
+        log = RunLog(await runtime.records(args.session))
+        gated = log.gated
         decisions = deciding.from_options(args, info.calls, {key for key, each in gated.items() if each.external})
+        if info.status in ("paused", "unfinished") and log.closing and not decisions:
+            return await closing.finish(runtime, args, log)
         if info.status == "completed" and not decisions:
             note("That run has already finished, so nothing was done. Its answer was:")
         return await _turn(runtime, args, decisions=decisions)

@@ -14,6 +14,9 @@ from openagents.cli.common import call_line, existing, load, note, print_json
 from openagents.display import trace_page
 from openagents.display.terminal import print_table, print_trace
 from openagents.display.text import as_text, exact, visible
+from openagents.journal import Begin
+
+MAX_LISTED_RUNS = 10
 
 
 def sessions(args: Namespace) -> None:
@@ -90,6 +93,13 @@ async def _records(args: Namespace) -> tuple[list[Record], SessionInfo]:
         for info in infos:
             if records := await runtime.records(info.session_id, args.run, settlements=True):
                 return records, info
+        for info in infos if args.run is None else ():
+            if dropped := await runtime.session_records(info.session_id, Begin.kind):
+                newest = ", ".join(record.run_id for record in dropped[::-1][:MAX_LISTED_RUNS])
+                raise SessionError(
+                    f'Session "{info.session_id}" was rewound to its start. '
+                    f"To trace a dropped run, give --run with its id. The newest first: {newest}."
+                )
     if args.run is None:
         raise SessionError("No run is stored yet. A run is kept if it has a session: give `run` --session ID.")
     raise SessionError(f'There is no run "{args.run}". `sessions` with --session ID lists the runs of a session.')

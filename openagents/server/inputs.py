@@ -5,13 +5,15 @@ import time
 from collections.abc import Iterator, Mapping
 from functools import cache
 from itertools import count, islice
-from typing import TYPE_CHECKING, Annotated, Any, Literal, TypeVar
+from typing import TYPE_CHECKING, Annotated, Any, Literal, TypeVar, get_args
 
 from pydantic import AfterValidator, BaseModel, Field, TypeAdapter, ValidationError
+from pydantic_core import ErrorDetails
 
 from openagents import NoSuchSession, Runtime, SessionInfo
 from openagents.server.callers import caller_of
 from openagents.server.errors import HTTPError
+from openagents.toolkit import did_you_mean
 
 if TYPE_CHECKING:
     from starlette.requests import Request
@@ -89,7 +91,7 @@ def parse(model: type[M], body: bytes) -> M:
             _only_keys(tuple(model.model_fields)).validate_json(body)
         return model.model_validate_json(body)
     except ValidationError as error:
-        raise invalid(error, "body") from None
+        raise invalid(error, "body", model) from None
 
 
 @cache
@@ -99,12 +101,35 @@ def _only_keys(names: tuple[str, ...]) -> TypeAdapter[Any]:
     return TypeAdapter(keys)
 
 
-def invalid(error: ValidationError, whole: str) -> HTTPError:
+def invalid(error: ValidationError, whole: str, model: type[BaseModel]) -> HTTPError:
     if error.error_count() > 1000:  # listing them would hold up other requests
         return HTTPError(400, f"{whole}: {error.error_count()} fields are wrong or unknown. See /openapi.json.")
     faults = error.errors(include_url=False, include_input=False, include_context=False)[:10]
-    worded = [(".".join(map(str, f["loc"])) or whole, f["msg"].removeprefix("Value error, ")) for f in faults]
-    return HTTPError(400, " ".join(f"{place:.200}: {fault:.400}." for place, fault in worded))
+    worded = [(_place(f) or whole, _wording(f, model)) for f in faults]
+    return HTTPError(400, " ".join(f"{place:.200}: {fault:.400}" for place, fault in worded))
+
+
+def _is_unknown_key(fault: ErrorDetails) -> bool:
+    is_from_only_keys = fault["type"] == "literal_error" and fault["loc"][1:] == ("[key]",)
+    return is_from_only_keys or fault["type"] == "extra_forbidden"
+
+
+def _place(fault: ErrorDetails) -> str:
+    place = ".".join(map(str, fault["loc"]))
+    return place.removesuffix(".[key]") if _is_unknown_key(fault) else place
+
+
+def _wording(fault: ErrorDetails, model: type[BaseModel]) -> str:
+    if not _is_unknown_key(fault):
+        return f"{fault['msg'].removeprefix('Value error, ')}."
+    match fault["loc"]:
+        case (key,) | (key, "[key]"):
+            return f"unknown key. {did_you_mean(key, model.model_fields)}"
+        case (str(name), int(), key):  # in a list of objects
+            for item in get_args(model.model_fields[name].annotation):
+                if hasattr(item, "model_fields"):
+                    return f"unknown key. {did_you_mean(key, item.model_fields)}"
+    return "unknown key."
 
 
 def checked_id(value: str | bytes, where: str) -> str:

@@ -108,7 +108,7 @@ class Offer:
         try:
             given = AgentArguments.model_validate(arguments)
         except ValidationError as error:
-            raise invalid(error, "arguments") from None
+            raise invalid(error, "arguments", AgentArguments) from None
         runtime = caller.view_of(self.runtime)
         await check_chosen(runtime, caller, given.session_id)
         with without_drafts(runtime):

@@ -6,6 +6,7 @@ import pytest
 
 from openagents import Runtime, SessionError, load_config
 from openagents.cli.common import DEFAULT_STORE
+from openagents.testing.plugins import built, rewind, store_of
 from tests.undo import desk
 
 COMMANDS = {"stop": ["stop"], "abandon": ["resume", "--abandon"], "rewind": ["rewind", "--turn", 0]}
@@ -79,6 +80,31 @@ def test_a_new_message_and_a_failure_say_what_they_undid(project, cli):
     assert 'Undone:\n  book(item="b"' in run("run", "ledger|").err
     failed = cli("run", "agent.json", "ledger|c fail")
     assert (failed.status, "Undone: book" in failed.err, done()[-1]) == (1, True, "cancel c")
+
+
+@pytest.mark.parametrize("command", [COMMANDS["stop"], COMMANDS["rewind"]], ids=["stop", "rewind"])
+def test_a_resume_gives_the_account_of_an_undoing_that_was_cut_off(project, command):
+    run = project()
+    run("run", "ledger|a b" + (" wait" if command == ["stop"] else ""))
+    run(*command, "--undo")
+    with built(session=DEFAULT_STORE) as runtime:
+        records = store_of(runtime).read("s")
+        undos = [record.position for record in records if record.kind == "start" and '"undoes"' in record.data]
+        rewind(store_of(runtime), "s", records[: undos[0] + 1])
+
+    resumed = run("resume")
+    assert (resumed.status, done()[4:]) == (4, ["cancel a"])
+    assert 'Undone:\n  book(item="a"' in resumed.out and 'are not undone:\n  book(item="b"' in resumed.out
+    assert "✗" not in resumed.err and "error" not in resumed.err
+
+
+def test_a_trace_names_the_runs_that_a_rewind_dropped(project, cli):
+    run = project()
+    run_id = run("run", "ledger|a", "--json").json["run_id"]
+    run("rewind", "--turn", 0)
+    for told in (run("trace").err, cli("trace", "agent.json").err):
+        assert run_id in told and "--run" in told
+    assert "book" in run("trace", "--run", run_id).out
 
 
 def test_a_failed_undo_gives_its_reason_as_text(project):

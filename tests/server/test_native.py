@@ -125,10 +125,28 @@ async def test_bad_bodies_are_refused_and_a_bom_is_not_bad():
     assert (await http.post("/v1/runs", content='\ufeff{"input_text": "你好"}\r\n'.encode())).status_code == 200
 
 
+@pytest.mark.parametrize(
+    ("path", "body", "words"),
+    [
+        ("sessions/s/rewind", {"turn": 0, "dryrun": True}, 'dryrun: unknown key. Did you mean "dry_run"?'),
+        (
+            "runs",
+            {"input_text": "Hi", "tools": [{"name": "a", "params": {}}]},
+            'params: unknown key. Did you mean "param',
+        ),
+    ],
+)
+async def test_an_unknown_key_is_named_with_the_nearest(path, body, words):
+    http = client()
+    await http.post("/v1/runs", json={"input_text": "Hi", "session_id": "s"})
+    refused = await http.post(f"/v1/{path}", json=body)
+    assert refused.status_code == 400 and words in refused.json()["error"]["message"]
+
+
 async def test_a_flood_of_bad_fields_is_one_fault():
     http, flood = client(), dict.fromkeys(map(str, range(2000)), 0)
     unknown = await http.post("/v1/runs", json=flood)
-    assert unknown.status_code == 400 and "0.[key]: Input should be 'stream', 'input_text'" in unknown.text
+    assert unknown.status_code == 400 and "0: unknown key. Choose from: agent_id" in unknown.text
     mistyped = await http.post("/v1/sessions/s/resume", json={"decisions": flood})
     assert mistyped.status_code == 400 and "decisions.0" in mistyped.text and "decisions.1" not in mistyped.text
 
