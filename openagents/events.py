@@ -49,8 +49,9 @@ EventName = Literal[
 
 `stream`, `Run.events` and subscribers get the same events in the same order. The journal has `model.delta`,
 `model.completed`, `run.*`, `approval.*`, `undo.*`, `tool.started`, `tool.completed`, `tool.failed` and
-`tool.reconciled`, so a follower gets those in any process. The others are live only: the runtime that executes a
-started run keeps the latest 1,000 events for a follower who is late.
+`tool.reconciled`, so a follower gets those in any process. The others are live only. The runtime that executes a
+started run keeps its latest 1,000 events for a late follower. Once the run ends or pauses, only the handle that `start`
+or `recover` gave has them.
 
 Attributes:
     run.started: `input`, `resumed`.

@@ -223,6 +223,9 @@ class Decorator:
       validation, and its schema is the attribute `parameters`.
     - A tool class's `tools()` may return functions, bound methods and `Tool` objects. The class's options apply to
       each, and its `approval` is added to theirs.
+    - A memory that stores outside the session defines `forget_turns(session_id, run_ids)`. It is called before those
+      runs are rewound or deleted. `forget_users(where)` is called by an `erase` that has `where` alone. Either may be
+      async, and called twice.
     - A pyplot figure that a tool leaves open is there for its run's next call, until a call returns it.
     """
 
