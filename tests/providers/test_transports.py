@@ -21,7 +21,7 @@ import psutil
 import pytest
 
 from openagents import Agent, Message, ProviderError
-from openagents.builtins.providers import attempt, transport
+from openagents.builtins.providers import http_exchange, transport
 from tests.providers.helpers import Answer, Fake, ask, llm, says, streams
 
 aiohttp = pytest.importorskip("aiohttp")
@@ -281,7 +281,7 @@ async def test_a_bad_chunk_in_mid_stream_fails_at_once(raw, monkeypatch, compile
 
 
 async def test_the_limit_on_size_holds_as_sent_and_unpacked(raw, monkeypatch):
-    monkeypatch.setattr(attempt, "MAX_REPLY_BYTES", 2**20)
+    monkeypatch.setattr(http_exchange, "MAX_REPLY_BYTES", 2**20)
     body = b"{" * 2**21
     for response in (whole(body), whole(gzip.compress(body), headers=b"content-encoding: gzip\r\n")):
         with pytest.raises(ProviderError, match="limit of 1 MiB"):
