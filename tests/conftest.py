@@ -37,12 +37,28 @@ def pytest_collection_modifyitems(items):
             item.add_marker("alone")
 
 
+def _collect_and_freeze():
+    """What survives is mostly modules and test items. Searching those for garbage takes half a second each time."""
+    gc.collect()
+    gc.freeze()
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.enable()
+        _collect_and_freeze()
+
+
 @pytest.hookimpl(wrapper=True, tryfirst=True)
 def pytest_runtest_protocol(item, nextitem):
     """Tests that turn warnings into errors must not fail for what another file's tests left open."""
     result = yield
-    if nextitem and nextitem.path != item.path and nextitem.get_closest_marker("filterwarnings"):
-        gc.collect()
+    if nextitem and nextitem.path != item.path:
+        _collect_and_freeze()
     return result
 
 

@@ -104,6 +104,7 @@ def send(cli, text="go"):
     return cli("run", "agent.json", text, "--session", "s", "--agent", "desk").status
 
 
+@pytest.mark.real
 @pytest.mark.parametrize("desk", DESKS)
 def test_arguments_that_are_no_longer_those_shown_strand_a_run(cli, deploy, check, desk):
     if desk == "code_act":

@@ -39,6 +39,7 @@ def test_a_signal_that_lands_on_a_tools_thread_is_heard(spawn, tmp_path):
     assert spawn("run", tmp_path / "struck.json", "/tool wait").wait(20) == 130
 
 
+@pytest.mark.real
 def test_a_second_signal_leaves_a_run_that_resumes(spawn, cli, config):
     process = spawn("run", config, "/tool wait", "--session", "s")
     read_until(process.stderr, "waiting")

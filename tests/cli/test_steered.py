@@ -9,6 +9,7 @@ from openagents import Runtime
 from openagents.display import trace_page
 
 
+@pytest.mark.real
 @pytest.mark.anyio
 async def test_steering_recovery_and_a_rewind_are_shown(tmp_path, capsys):
     entered, gate = [anyio.Event(), anyio.Event()], anyio.Event()

@@ -148,6 +148,7 @@ JUNK = st.recursive(
 )
 
 
+@pytest.mark.real
 @settings(max_examples=150)
 @given(st.dictionaries(st.sampled_from(KEYS.split()), JUNK, max_size=3))
 def test_any_json_loads_or_is_a_config_error(config):

@@ -19,6 +19,7 @@ pytestmark = pytest.mark.anyio
 
 PROPERTIES = {"command": {"type": "string"}, "amount": {"type": "number"}, "force": {"type": "boolean"}}
 KINDS = ["typed", "keywords", "raw", "no schema", "toolset", "object"]
+ONE_KIND_BY_DEFAULT = [KINDS[0], *(pytest.param(kind, marks=pytest.mark.real) for kind in KINDS[1:])]
 
 
 def shell(kind, ran, properties=PROPERTIES):
@@ -77,7 +78,7 @@ def typed_context(run: Context, amount):
     return run.input_text == "go" and amount > 100
 
 
-@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("kind", ONE_KIND_BY_DEFAULT)
 async def test_a_predicate_that_cannot_see_lets_nothing_through(kind):
     for index, predicate in enumerate([
         lambda c: "rm" in c,
@@ -100,7 +101,7 @@ async def test_a_predicate_that_cannot_see_lets_nothing_through(kind):
         assert await verdict(shell(kind, []), predicate, params) in ("paused", "refused"), index
 
 
-@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("kind", ONE_KIND_BY_DEFAULT)
 async def test_a_predicate_that_can_see_decides(kind):
     for index, predicate in enumerate([
         lambda amount: amount > 100,
@@ -239,6 +240,7 @@ FORMS = [
 ]
 
 
+@pytest.mark.real
 @settings(max_examples=120, derandomize=True, deadline=None, database=None)
 @given(
     kind=st.sampled_from(KINDS),

@@ -150,6 +150,7 @@ def test_a_misspelt_option_is_refused():
         tool(aproval=True)
 
 
+@pytest.mark.real
 def test_installed_packages_add_entries_but_replace_none(tmp_path):
     defined = [f"@tool(replace=True)\ndef {name}(): 'From acme.'" for name in ("new", "execute_command", "mine")]
     (tmp_path / "acme.py").write_text("\n".join(["from openagents import tool", *defined]))

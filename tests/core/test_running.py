@@ -112,6 +112,7 @@ def test_run_sync_outlives_a_patterns_exit():
     anyio.run(agent.aclose)
 
 
+@pytest.mark.real
 def test_run_sync_in_a_forked_child():
     code = """
 import os, signal

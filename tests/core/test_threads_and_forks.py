@@ -11,6 +11,7 @@ import pytest
 from openagents import Agent, tool
 
 
+@pytest.mark.real
 @pytest.mark.anyio
 @pytest.mark.parametrize("at_once", [50, pytest.param(500, marks=pytest.mark.real)])
 async def test_a_stuck_tool_keeps_to_its_limit_on_threads_and_holds_up_nothing_else(at_once):
@@ -110,6 +111,7 @@ assert codes == [0, 0, 0], codes
 """
 
 
+@pytest.mark.real
 @pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
 @pytest.mark.parametrize("origin", [pytest.param("from_thread", marks=pytest.mark.real), "from_task"])
 def test_a_child_forked_during_a_run_uses_its_session_and_others_and_hears_only_its_own_events(origin, anyio_backend):

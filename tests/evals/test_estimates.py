@@ -27,6 +27,7 @@ async def test_the_leaderboard_of_tau_bench(shared):
     assert report.summary["assistant"]["pass_hat_k"] == pytest.approx({1: 0.42, 2: 0.273, 3: 0.22, 4: 0.2}, abs=5e-4)
 
 
+@pytest.mark.real
 @pytest.mark.parametrize(
     ("cases", "repeats", "a", "b"), [(50, 4, 0.4, 0.6), (20, 1, 1, 1), (30, 4, 4.5, 0.5), (20, 8, 2, 2)]
 )

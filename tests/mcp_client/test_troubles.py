@@ -27,6 +27,7 @@ async def give_up_on(agent, log, tool, **params):
         await use(agent, tool, **params)
 
 
+@pytest.mark.real
 async def test_a_server_that_hangs_is_replaced(log, monkeypatch):
     monkeypatch.setattr("openagents.builtins.tools.mcp_connection.PROBE_S", 0.1, raising=False)
     async with agent_with(wire(log), timeout_ms=5000) as agent:

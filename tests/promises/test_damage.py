@@ -160,6 +160,7 @@ async def use(records):
         await build(store_of(s=records)).run("next", session_id="s")
 
 
+@pytest.mark.real
 @pytest.mark.parametrize("backend", ["asyncio", "trio"])
 @settings(max_examples=25)
 @given(seed=st.integers())

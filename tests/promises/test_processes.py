@@ -51,6 +51,7 @@ async def paused_call(agent):
     return pause.value.calls[0].id
 
 
+@pytest.mark.real
 async def test_three_processes_approving_together_run_the_tool_once(tmp_path, start, agent):
     call_id, clerks = await paused_call(agent), [start() for _ in range(3)]
     for clerk in clerks:
@@ -59,6 +60,7 @@ async def test_three_processes_approving_together_run_the_tool_once(tmp_path, st
     assert payments(tmp_path) == ["hat"]
 
 
+@pytest.mark.real
 async def test_of_three_processes_with_different_edits_one_wins(tmp_path, start, agent):
     call_id, clerks = await paused_call(agent), {what: start() for what in ("cap", "coat", "scarf")}
     for what, clerk in clerks.items():

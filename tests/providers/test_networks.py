@@ -99,6 +99,7 @@ def gigabyte_gzipped_twice():
     return gzip.compress(start + repeated * 1024)
 
 
+@pytest.mark.real
 @pytest.mark.parametrize(("status", "words"), [(200, "64 MiB"), (500, "answered 500")])
 async def test_a_small_body_that_unpacks_to_a_gigabyte_stays_within_the_limit(gigabyte_gzipped_twice, status, words):
     async def be_refused():

@@ -37,6 +37,7 @@ def test_an_unusable_key_is_refused_and_never_replaced_by_the_operators(monkeypa
         assert "secret" not in str(caught.value)
 
 
+@pytest.mark.real
 async def test_tenants_share_a_connection_and_what_was_learned_and_leave_nothing(build, serve):
     server = serve(lambda seen: refuses("stream_options") if "stream_options" in seen.body else says("chat", "ok"))
     dropped = []

@@ -176,6 +176,7 @@ async def test_processes_that_recover_at_once_take_each_run_once(tmp_path):
     assert sorted(name for process in processes for name in process.communicate(timeout=60)[0].split()) == names
 
 
+@pytest.mark.real
 async def test_a_prepare_that_hangs_keeps_no_other_run_from_being_recovered(store):
     agent = Agent(llm=hanging, session=store)
     for tenant in ("first", "stuck", "last"):

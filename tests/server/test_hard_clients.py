@@ -13,6 +13,7 @@ pytestmark = pytest.mark.anyio
 CARD = "4111111111111111"
 
 
+@pytest.mark.real
 @pytest.mark.parametrize("stream", [False, True])
 async def test_a_client_that_never_reads_gives_up_its_place(monkeypatch, stream):
     monkeypatch.setattr(guard, "WRITE_TIMEOUT_S", 0.2, raising=False)

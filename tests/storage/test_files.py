@@ -108,6 +108,7 @@ def test_flipped_bits_raise_nothing_but_store_errors(store, path):
     assert failures
 
 
+@pytest.mark.real
 @pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
 @pytest.mark.parametrize("kind", ["in_memory", "sqlite"])
 def test_a_child_forked_while_the_store_is_busy_can_use_it(kind, path):

@@ -201,6 +201,7 @@ async def test_a_key_shows_nowhere(provider, caplog):
     assert KEY not in str([shown, agent, agent._repr_html_(), config, config.model_dump()])
 
 
+@pytest.mark.real
 @pytest.mark.parametrize("tenants", [40, pytest.param(1000, marks=[pytest.mark.real, pytest.mark.alone])])
 async def test_tenants_with_a_key_each_share_a_connection_and_leave_nothing(tenants):
     keys = set()

@@ -43,6 +43,7 @@ def test_the_readme_shows_that_same_failure():
     assert shown in (ROOT / "docs/testing.md").read_text(encoding="utf-8")
 
 
+@pytest.mark.real
 def test_virtual_time_does_not_count_towards_being_stuck():
     async def patient(context):
         await anyio.sleep(2 * clock.MAX_WALL_S)

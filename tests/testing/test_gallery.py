@@ -58,9 +58,9 @@ def test_a_correct_pattern_passes(name):
     check_pattern(sound.SOUND[name], sound.TOOLS, max_examples=20)
 
 
-@pytest.mark.parametrize("is_short", [True, pytest.param(False, marks=pytest.mark.real)])
-@pytest.mark.parametrize("name", BUILTINS)
+@pytest.mark.parametrize(
+    ("name", "is_short"), [("react", True), *(pytest.param(name, False, marks=pytest.mark.real) for name in BUILTINS)]
+)
 def test_a_builtin_passes(name, is_short):
-    fewest_that_reach_a_tool = 6 if name == "plan_execute" else 1
-    max_examples = fewest_that_reach_a_tool if is_short else None
+    max_examples = 1 if is_short else None
     check_pattern(name, tools=["calc", {"type": "write_file", "config": {"root": "."}}], max_examples=max_examples)

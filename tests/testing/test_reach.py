@@ -49,6 +49,7 @@ def test_what_only_leaves_after_the_answer_is_not_a_missed_line():
     ]
 
 
+@pytest.mark.real
 def test_lines_count_when_they_run_in_a_thread_or_only_on_cancellation():
     def in_a_thread(context):
         return Final("Sent") if context.tool_results else ToolCall("send", {"text": "hi"})

@@ -195,6 +195,7 @@ async def test_grep(root):
     assert "Invalid regular expression" in await grep.refusal(pattern="(")
 
 
+@pytest.mark.real
 async def test_a_runaway_pattern_is_killed(root):
     put(root, {"a": "a" * 100 + "!"})
     assert "timed out" in await Bench("grep_files", options={"timeout_ms": 150}).refusal(pattern="(a+)+$")

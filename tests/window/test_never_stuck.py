@@ -123,6 +123,7 @@ class Sessions(RuleBasedStateMachine):
         assert "save room" not in self.vendor.last
 
 
+@pytest.mark.real
 @pytest.mark.parametrize("examples", [3, pytest.param(40, marks=pytest.mark.real)])
 def test_the_next_plain_message_is_always_answered(anyio_backend, examples):
     with start_blocking_portal(anyio_backend) as portal:

@@ -65,7 +65,7 @@ class Spell:
         return refuses(words.format(window=self.window, tokens=tokens), status)
 
 
-@pytest.mark.parametrize("seed", [*range(3), *(pytest.param(seed, marks=pytest.mark.real) for seed in range(3, 60))])
+@pytest.mark.parametrize("seed", [0, *(pytest.param(seed, marks=pytest.mark.real) for seed in range(1, 60))])
 async def test_once_the_server_is_well_every_session_sees_all_its_history(seed):
     """But for a window that nothing tells from a real one: stated in two turns, and above all that was answered."""
     chance, store = random.Random(seed), InMemoryStore()
