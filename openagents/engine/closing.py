@@ -29,7 +29,7 @@ from openagents.errors import NotAllowed, OpenAgentsError, SessionError, list_ca
 from openagents.host import Host
 from openagents.journal.acts import Act, Acts
 from openagents.journal.reader import RunLog, parse
-from openagents.journal.records import CLOSING_KEY, FORMAT, LABELS, Begin, Closing, Effect, Undoing
+from openagents.journal.records import CLOSING_KEY, FORMAT, LABELS, Begin, Closing, Effect, Settlement, Undoing
 from openagents.journal.writer import Journal
 from openagents.messages import Message, StandingCalls, ToolCall
 from openagents.protocols import Job
@@ -68,6 +68,13 @@ def _cut_off_undoings(log: RunLog) -> list[Undoing]:
 
 def _has_report(log: RunLog, key: str) -> bool:
     return log.effects[key].outcome is not None
+
+
+def _has_current_report(log: RunLog) -> bool:
+    """A report that a crash kept from ending its run is outdated by a new wish, and by what was found out since."""
+    report = log.closing_report
+    news = [*log.of(Closing), *log.of(Settlement)]
+    return report is not None and all(each.position < report.position for each in news)
 
 
 class Closer:
@@ -157,9 +164,8 @@ class Closer:
                 await journal.flush()
             reconciler = Reconciler(run, finder)
             await reconciler.settle_doubts()
-            report = log.closing_report
-            if owes_undo(log) and (report is None or report.position < closing.position):
-                await self._undo(reconciler, RunLog(journal.records), closing)
+            if owes_undo(log) and not _has_current_report(log := RunLog(journal.records)):
+                await self._undo(reconciler, log, closing)
         finally:
             await shaping.release(run.setup.given_models)
 

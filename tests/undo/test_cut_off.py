@@ -131,3 +131,20 @@ async def test_an_undo_that_is_listed_as_in_doubt_is_not_made_again():
     shop.faults["look up 1"] = ConnectionError()
     await agent.abandon("s")
     assert shop.ledger == ["book 1"] and [each.tool for each in await in_doubt(agent)] == ["cancel"]
+
+
+async def test_a_report_that_a_crash_left_is_renewed_by_what_is_found_out_since():
+    shop = Shop({"after cancel 1": TimeoutError(), "look up 1": ConnectionError()})
+    agent = clerk(shop.tool(reconciles_undo=True), session=(store := Failing()))
+    await agent.run_detailed("1 wait", session_id="s")
+    run = await agent.attach("s")
+    store.fails_at = "end"
+    with pytest.raises(StoreError):
+        await agent.abandon("s", undo=True)
+    store.fails_at = None
+    shop.faults.clear()
+    await agent.abandon("s")
+    with pytest.raises(RunClosed) as closed:
+        await run.result()
+    assert (items(closed.value.calls), items(closed.value.calls.undone)) == ([], [1])
+    assert shop.ledger == ["book 1", "cancel 1"]
