@@ -66,6 +66,8 @@ def _note(event: Event) -> str:
             return f"» {brief(data['text'], 300)}"
         case "model.restarted":
             return "↻ that reply was cut off, and starts again"
+        case "tool.failed" if data.get("interrupted"):
+            return f"? {brief(data['tool'])} was cut off, so its outcome is unknown"
         case "tool.failed":
             return f"✗ {brief(data['tool'])}: {brief(data['error'], 300)}"
         case "tool.retry" | "model.retry":

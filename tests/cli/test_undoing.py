@@ -96,6 +96,8 @@ def test_a_resume_gives_the_account_of_an_undoing_that_was_cut_off(project, comm
     assert (resumed.status, done()[4:]) == (4, ["cancel a"])
     assert 'Undone:\n  book(item="a"' in resumed.out and 'are not undone:\n  book(item="b"' in resumed.out
     assert "✗" not in resumed.err and "error" not in resumed.err
+    followed = run("attach", "--run", records[undos[0]].run_id).err
+    assert "? cancel was cut off, so its outcome is unknown" in followed and "✗ cancel" not in followed
 
 
 def test_a_trace_names_the_runs_that_a_rewind_dropped(project, cli):
