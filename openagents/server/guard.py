@@ -39,7 +39,7 @@ class Guard:
         if scope["type"] != "http":
             return await self.app(scope, receive, send)
         headers = Headers(scope=scope)
-        exchange = HTTPExchange(receive, send, headers.get("content-length", ""), self.access.max_body_bytes)
+        exchange = GuardedExchange(receive, send, headers.get("content-length", ""), self.access.max_body_bytes)
         try:
             self.access.check_names(headers, (scope.get("server") or [""])[0])
             if not (scope["method"] in ("GET", "HEAD") and _is_for(self._public, scope)):
@@ -56,7 +56,7 @@ def _is_for(routes: Sequence[BaseRoute], scope: Scope) -> bool:
     return any(route.matches(scope)[0] is Match.FULL for route in routes)
 
 
-class HTTPExchange:
+class GuardedExchange:
     _serving: anyio.CancelScope
 
     def __init__(self, receive: Receive, send: Send, declared_size: str, limit: int) -> None:

@@ -72,7 +72,8 @@ async def test_many_sessions_are_active_on_few_connections(dsn, tmp_path):
         for number in range(100):
             tasks.start_soon(run, f"s{number}")
         await eventually(lambda: len(notes(log)) == 100)
-        [(connections,)] = sql(dsn, "SELECT count(*) FROM pg_stat_activity WHERE application_name = 'openagents'")
+        ours = "application_name = 'openagents' AND datname = current_database()"
+        [(connections,)] = sql(dsn, f"SELECT count(*) FROM pg_stat_activity WHERE {ours}")
         gate.touch()
     assert connections <= 3
     assert outputs == {f"s{number}": f"charged s{number}" for number in range(100)}

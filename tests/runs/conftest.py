@@ -16,7 +16,10 @@ def reused_dsn(postgres):
 @pytest.fixture
 def empty_postgres(reused_dsn):
     sql(reused_dsn, "DROP SCHEMA public CASCADE; CREATE SCHEMA public")
-    return {"type": "postgres", "config": {"dsn": reused_dsn}}
+    yield {"type": "postgres", "config": {"dsn": reused_dsn}}
+    # A runtime that a test leaves open keeps its connections for some seconds, and the server allows 100.
+    others = "datname = current_database() AND pid <> pg_backend_pid()"
+    sql(reused_dsn, f"SELECT pg_terminate_backend(pid) FROM pg_stat_activity WHERE {others}")
 
 
 @pytest.fixture(params=["in_memory", *SLOWER])

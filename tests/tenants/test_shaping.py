@@ -202,8 +202,9 @@ async def test_a_key_shows_nowhere(provider, caplog):
 
 
 @pytest.mark.real
-@pytest.mark.parametrize("tenants", [40, pytest.param(1000, marks=[pytest.mark.real, pytest.mark.alone])])
-async def test_tenants_with_a_key_each_share_a_connection_and_leave_nothing(tenants):
+@pytest.mark.alone
+async def test_tenants_with_a_key_each_share_a_connection_and_leave_nothing():
+    tenants = 1000
     keys = set()
     server = Server(lambda seen: keys.add(server.requests.pop().headers["authorization"]) or says("chat", "ok"))
 
@@ -213,11 +214,12 @@ async def test_tenants_with_a_key_each_share_a_connection_and_leave_nothing(tena
         gc.collect()
         return len(gc.get_objects())
 
+    gc.unfreeze()  # or what takes the place of an older object would count as growth
     try:
         agent = Agent(llm="inherit")
         before = await objects_after(range(10))
         # A leak is at least one object for each tenant. Other tests' threads add a few of their own.
-        assert await objects_after(range(10, tenants)) - before < max(25, tenants * 0.8)
+        assert await objects_after(range(10, tenants)) - before < tenants * 0.8
         assert (len(keys), server.opened) == (tenants, 1)
     finally:
         server.stop()

@@ -90,7 +90,7 @@ class Patch(NamedTuple):
         return self.removed.join(stretches)
 
 
-class Place:
+class FileState:
     """A path as it is now, with no link followed at its end. It refuses to change what has changed since."""
 
     def __init__(self, path: Path, max_bytes: int) -> None:
@@ -177,7 +177,7 @@ def discard(draft: Path) -> None:
 
 
 @dataclass
-class Change:
+class FileChange:
     """What a call saves before it acts.
 
     Attributes:
@@ -210,7 +210,7 @@ class Change:
         folder = Path(self.path).parents[self.new_folders]
         return (folder if folder.is_relative_to(root) else root) / self.draft_name
 
-    def restore(self, place: Place, draft: Path) -> None:
+    def restore(self, place: FileState, draft: Path) -> None:
         """`place` must be as the call left it."""
         if self.before.kind == "nothing":
             place.remove()

@@ -14,7 +14,7 @@ import anyio
 from pydantic import Field
 
 from openagents import Attachment, ConfigError, Context, Host, ToolError, tool
-from openagents.builtins.tools.changes import NOTHING, Change, Contents, Patch, Place, alone_with, discard
+from openagents.builtins.tools.changes import NOTHING, Contents, FileChange, FileState, Patch, alone_with, discard
 from openagents.builtins.tools.confined import confined
 from openagents.builtins.tools.documents import document_format, read_document
 from openagents.builtins.tools.fence import DENY, Fence, is_content, stop_if_cancelled
@@ -157,11 +157,17 @@ class ChangingTool(FileTool):
             yield fence, file
 
     def save(
-        self, context: Context | None, place: Place, after: Contents, result: str, patch: Patch, is_quoted: bool = False
-    ) -> Change:
+        self,
+        context: Context | None,
+        place: FileState,
+        after: Contents,
+        result: str,
+        patch: Patch,
+        is_quoted: bool = False,
+    ) -> FileChange:
         """Journal a change before it is made. `is_quoted` says that the call's arguments have what it removes."""
         new_folders = place.missing_folders()
-        change = Change(str(place.path), place.contents, after, place.mode, self.max_bytes, new_folders, result)
+        change = FileChange(str(place.path), place.contents, after, place.mode, self.max_bytes, new_folders, result)
         if context is None:  # called directly, outside any run
             return change
 
@@ -187,7 +193,7 @@ class ChangingTool(FileTool):
     def reconcile(self, saved: dict[str, Any] | None) -> str:
         if saved is None:
             raise ToolError("It had not begun to change anything.")
-        change = Change.from_json(saved)
+        change = FileChange.from_json(saved)
         try:
             with self._back_at(change) as (fence, place):
                 if place.contents == change.after:
@@ -206,7 +212,7 @@ class ChangingTool(FileTool):
         """Put back what a call found at its path, unless that has been changed since."""
         if saved is None:
             raise ToolError("The call kept no copy of what it changed.")
-        change = Change.from_json(saved)
+        change = FileChange.from_json(saved)
         if change.before == change.after:
             return
         with self._back_at(change) as (fence, place):
@@ -222,7 +228,7 @@ class ChangingTool(FileTool):
             change.remove_new_folders(fence.root)
 
     @contextmanager
-    def _back_at(self, change: Change) -> Iterator[tuple[Fence, Place]]:
+    def _back_at(self, change: FileChange) -> Iterator[tuple[Fence, FileState]]:
         """The path that a call changed, if today's bounds still allow it."""
         path = Path(change.path)
         root = os.path.realpath(self.root)
@@ -231,7 +237,7 @@ class ChangingTool(FileTool):
         with self.changing(str(path.relative_to(root))) as (fence, _):
             if os.path.realpath(path.parent) != str(path.parent):
                 raise ToolError(f'A folder above "{path.name}" has been replaced by a link since that call.')
-            yield fence, Place(path, change.max_bytes)
+            yield fence, FileState(path, change.max_bytes)
 
 
 def _check_replaceable(file: Path) -> None:
@@ -250,7 +256,7 @@ class WriteFile(ChangingTool):
             data = content.encode()
             self.check_size(len(data))
             _check_replaceable(file)
-            place = Place(file, self.max_bytes)
+            place = FileState(file, self.max_bytes)
             result = f'Wrote {len(data)} bytes to "{path}".'
             change = self.save(context, place, Contents.of_file(data), result, Patch.between(place.data, data))
             place.write(data, place.mode, change.draft(fence.root))
@@ -277,7 +283,7 @@ class EditFile(ChangingTool):
             replace_all: Replace every occurrence.
         """
         with self.changing(path) as (fence, file):
-            place = Place(file, self.max_bytes)
+            place = FileState(file, self.max_bytes)
             content = place.data if place.contents.kind == "file" else self.read(file)  # which says what is wrong
             if b"\0" in content:
                 raise ToolError(f'"{path}" is binary or UTF-16, and only UTF-8 text can be edited.')
@@ -313,7 +319,7 @@ class DeleteFile(ChangingTool):
                 file = fence.resolve(str(Path(path).parent)) / Path(path).name  # the link, not its target
             elif file == fence.root:
                 raise ToolError("The root folder cannot be deleted.")
-            place = Place(file, self.max_bytes)
+            place = FileState(file, self.max_bytes)
             if place.contents == NOTHING:
                 raise FileNotFoundError
             result = f'Deleted "{path}".'
