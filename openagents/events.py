@@ -64,6 +64,7 @@ Attributes:
     step.started: `step`.
     step.completed: `step`, `duration_ms`.
     model.started: `provider`, `model`, `vendor`, `messages`. `vendor` says whose API was reached, if that is known.
+        While a hook may withhold the model's words, `messages` has only the instructions, the user's and the tools'.
     model.delta: `text` that the agent says to the user, and none of side questions or sub-agents. A typed answer comes
         as one delta. A reply's text comes before its `model.completed`. Subscribing to it makes requests stream.
     model.reasoning_delta: `text`.

@@ -92,6 +92,7 @@ class RegistryEntry:
 
     @property
     def is_builtin(self) -> bool:
+        """Whether it comes with this package."""
         return self.module.startswith("openagents.builtins.")
 
     @cached_property
@@ -120,6 +121,11 @@ class RegistryEntry:
         found = self.methods(plugin)
         needed = {"session_store": names, "memory": names[:1]}.get(self.kind, ())
         missing = [name for name in needed if name not in found]
+        if not found and self.kind == "hook" and inspect.isroutine(plugin):
+            raise ConfigError(
+                f'hook "{self.name}" is a function, so its own name must say when it is called. Name it '
+                f"{' or '.join(names)}, or use a class with such a method."
+            )
         if missing or not found:
             joiner = " and " if needed else " or "
             wanted = joiner.join(f"{name}()" for name in needed or names)

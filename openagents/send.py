@@ -30,8 +30,8 @@ class RequestParts(NamedTuple):
         turns: Its other messages. The last turn is the one being answered.
         tools: Its tools as the model is offered them, which for `code_act` are one.
         corrections: How many of the last messages follow the prompt, as those about an invalid answer do.
-        unread: How many of the session's first turns are missing from it, because of `Send.keep_only`.
-        is_apart: Whether its messages are not the conversation's: an ask brought its own, or a hook changed them.
+        unread: How many of the session's turns are missing from it, because of `Send.keep_only`.
+        is_apart: Whether its messages are not the conversation's: an ask or a hook brought its own.
     """
 
     system: str
@@ -45,8 +45,9 @@ class RequestParts(NamedTuple):
 class Send(Protocol):
     """The way to the hooks inside this one, and then to the model.
 
-    Each request after the hook's first counts towards `max_model_calls`. One that is under way when the hook returns is
-    cancelled. Replacing a reply that has been streamed is a `PluginError`.
+    Each request after the hook's first counts towards `max_model_calls`, unless the hook replaces a builtin one and the
+    last request gave no answer. One that is under way when the hook returns is cancelled. Replacing a reply that has
+    been streamed is a `PluginError`.
     """
 
     def __call__(
@@ -65,7 +66,7 @@ class Send(Protocol):
 
     @property
     def llm(self) -> LLMConfig:
-        """The model that is asked by default. Its keys are attributes."""
+        """The model that is asked by default. Its keys are attributes, and `entry` is its provider's entry."""
 
     @property
     def fallbacks(self) -> Sequence[LLMConfig]:
@@ -106,13 +107,17 @@ class Send(Protocol):
         """The run's `runtime.compaction`."""
 
     def split(self, request: Request) -> RequestParts:
-        """The request as named turns."""
+        """The request as named turns.
+
+        They keep their names if hooks have only edited messages, or added some at the end. After any other change, an
+        edited turn has no `number`.
+        """
 
     def keep_only(self, turns: Sequence[NamedTurn]) -> None:
         """Spare later runs the reading of what a compaction took out. `turns` are those of `split` that are left.
 
-        While the agent has this hook, `buffer` gives no stored turn before the first of them, and gives them with
-        these messages. The hook must tell the model what is missing.
+        While the agent has this hook and this model, `buffer` gives only these and later turns, with these messages.
+        The hook must tell the model what is missing. It does nothing unless `llm` is the run's first model.
         """
 
     def leave_out_input(self) -> None:

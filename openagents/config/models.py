@@ -10,6 +10,7 @@ from pydantic import (
     ConfigDict,
     Field,
     PrivateAttr,
+    ValidationError,
     ValidatorFunctionWrapHandler,
     WrapValidator,
 )
@@ -43,6 +44,13 @@ def _or_path(value: object, handler: ValidatorFunctionWrapHandler) -> object:
     return _or_function({"impl": value} if is_path else value, handler)
 
 
+def _compaction(value: object, handler: ValidatorFunctionWrapHandler) -> object:
+    try:
+        return _or_path(value, handler)
+    except ValidationError:
+        raise ValueError('give "clear", "summarize", "off", or a function of yours as "module:function"') from None
+
+
 if TYPE_CHECKING:
     Text = Any
     Switch = Any
@@ -50,7 +58,7 @@ if TYPE_CHECKING:
 else:
     Text = Annotated[str, WrapValidator(_or_function)]
     Switch = Annotated[bool, WrapValidator(_or_path)]
-    Compaction = Annotated[Literal["clear", "summarize", "off"], WrapValidator(_or_path)]
+    Compaction = Annotated[Literal["clear", "summarize", "off"], WrapValidator(_compaction)]
 
 
 class Section(BaseModel):

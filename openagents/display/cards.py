@@ -3,7 +3,8 @@
 from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
-from openagents import Tool
+from openagents import Tool, registry
+from openagents.config.build import DEFAULT_HOOKS
 from openagents.config.models import AgentConfig, LLMConfig
 from openagents.display.markup import badge, card, escape, facts, header
 from openagents.display.text import fields, signature
@@ -22,7 +23,7 @@ def agent_facts(agent: AgentConfig) -> dict[str, str]:
         "Undo": ", ".join(str(tool.id) for tool in tools if tool.undo or _option(tool.entry, "undo")),
         "Reconcile": ", ".join(str(tool.id) for tool in tools if tool.reconcile or _option(tool.entry, "reconcile")),
         "Atomic": "a run that is closed without completing is undone" if agent.runtime.atomic else "",
-        "Hooks": ", ".join(hook.entry.name for hook in agent.hooks),
+        "Hooks": _hooks(agent),
         "Handoffs": ", ".join(each if isinstance(each, str) else each.name for each in agent.handoffs),
     }
     return {
@@ -31,6 +32,22 @@ def agent_facts(agent: AgentConfig) -> dict[str, str]:
         "Memory": ", ".join(memory.entry.name for memory in agent.memory) or "none",
         "Tools": ", ".join(str(tool.id) for tool in tools) or "none",
     } | {label: text for label, text in optional.items() if text}
+
+
+def _hooks(agent: AgentConfig) -> str:
+    """With those that replace a builtin one, which need only be registered."""
+    entries = [hook.entry for hook in agent.hooks]
+    wrapping = {entry.name for entry in entries if "hook.around_model" in entry.capabilities}
+    registered = [registry.get("hook", name) for name in DEFAULT_HOOKS if name not in wrapping]
+    entries += filter(_replaces_builtin, registered)
+    return ", ".join(
+        f"{entry.name} (from {entry.module}, in place of the builtin)" if _replaces_builtin(entry) else entry.name
+        for entry in entries
+    )
+
+
+def _replaces_builtin(entry: "RegistryEntry") -> bool:
+    return entry.name in DEFAULT_HOOKS and not entry.is_builtin and "hook.around_model" in entry.capabilities
 
 
 def _models(llm: LLMConfig | None) -> str:

@@ -261,12 +261,15 @@ def _describe_settlement(span: Span, settlement: kinds.Settlement) -> None:
 
 def _trim_span(memo: kinds.Memo, now: float) -> Span:
     """How the model is shown the conversation from here on. A summary's text is left out: no hook has seen it."""
-    cuts = memo.value.get("cuts")
-    written = memo.value.get("summary")
+    latest: dict[str, Any] = next(reversed(memo.value.get("trims", {}).values()), {})
+    cuts = [key for trim in (latest, *memo.value.get("apart", {}).values()) for key in trim.get("cuts", ())]
+    written = latest.get("summary")
+    left_out = sum(stop - start for start, stop in latest.get("gone", ()))
+    shortened = sum(kept.number >= memo.first_turn for kept in memo.turns)
     repairs = sorted({repair for each in memo.value.get("repairs", {}).values() for repair in each})
     changes = [
-        memo.first_turn and f"{count(memo.first_turn, 'earlier turn')} left out",
-        memo.turns and f"{count(len(memo.turns), 'earlier turn')} shortened",
+        left_out and f"{count(left_out, 'earlier turn')} left out",
+        shortened and f"{count(shortened, 'earlier turn')} shortened",
         cuts and f"{count(len(cuts), 'part')} cut or left out",
         written and f"a summary of {count(len(written), 'character')}",
     ]

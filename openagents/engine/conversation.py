@@ -30,7 +30,7 @@ def session_turns(run: AgentRun, extra: list[Message]) -> list[NamedTurn]:
     turns = []
     if items:
         numbers = {id(turn): number for read in (journal.loaded, journal.shortened) for number, turn in read.items()}
-        turns = _named(items, "", numbers, journal.notes)
+        turns = named(items, "", numbers, journal.notes)
     own = _with_note(as_messages([*context.messages, *extra]), input_note(run))
     turns.append(NamedTurn(f"/{len(context.history)}", own))
     return turns
@@ -39,7 +39,7 @@ def session_turns(run: AgentRun, extra: list[Message]) -> list[NamedTurn]:
 def turns_apart(given: list[Message], extra: list[Message]) -> list[NamedTurn]:
     """The turns of an ask that brings its own messages. Their names are not those of the conversation's."""
     start = _start_of_question(given)
-    *earlier, last = _named(given[: start + 1], OWN_MESSAGES, {}, {}) or [NamedTurn(f"{OWN_MESSAGES}/", [])]
+    *earlier, last = named(given[: start + 1], OWN_MESSAGES, {}, {}) or [NamedTurn(f"{OWN_MESSAGES}/", [])]
     # It has a name of its own, since it may be gone from a longer list, but not from this.
     return [*earlier, NamedTurn(f"{last.name}-last", [*last.messages, *given[start + 1 :], *extra])]
 
@@ -54,7 +54,7 @@ def _start_of_question(messages: list[Message]) -> int:
     return next((index for index, size in sizes.items() if index < start and 2 * size > total), start)
 
 
-def _named(items: Sequence[Any], prefix: str, numbers: dict[int, int], notes: dict[int, str]) -> list[NamedTurn]:
+def named(items: Sequence[Any], prefix: str, numbers: dict[int, int], notes: dict[int, str]) -> list[NamedTurn]:
     """A stored turn goes by its number, and any other by how it starts."""
     turns = []
     seen = Counter[int]()

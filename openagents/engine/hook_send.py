@@ -1,5 +1,6 @@
 """The `Send` that a hook is given. That protocol says what each member does."""
 
+import inspect
 from collections.abc import Awaitable, Sequence
 from copy import deepcopy
 from dataclasses import replace
@@ -8,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 import anyio
 
 from openagents.concurrency.threads import blame
-from openagents.config.build import HookMethod, Model
+from openagents.config.build import DEFAULT_HOOKS, HookMethod, Model
 from openagents.config.models import LLMConfig
 from openagents.context import as_messages
 from openagents.engine import estimates, history, hooks
@@ -24,12 +25,16 @@ if TYPE_CHECKING:
     from openagents.engine.sending import Sender
 
 OUTLIVED = "A call of send outlived its around_model hook. Await it inside the hook."
+FREE_RESENDS = 32
+"""Failed requests that a hook in a builtin's place may repeat in one ask, beside the model's retries and fallbacks,
+before each counts towards `max_model_calls`.
+"""
 
 
 class HookSend:
     """For the hook at `index` in its sender's chain. `models` are the one to ask, and then its fallbacks."""
 
-    __slots__ = ("index", "is_aside", "models", "sender", "stream")
+    __slots__ = ("index", "is_aside", "models", "sender", "split_turns", "stream")
 
     def __init__(self, sender: "Sender", index: int, models: list[Model], stream: bool, is_aside: bool) -> None:
         self.sender = sender
@@ -37,6 +42,7 @@ class HookSend:
         self.models = models
         self.stream = stream
         self.is_aside = is_aside
+        self.split_turns: list[NamedTurn] | None = None
 
     def __call__(
         self, request: Request, *, llm: Any = None, stream: bool = True, aside: bool = False
@@ -100,11 +106,14 @@ class HookSend:
         return self.sender.run.setup.limits.compaction
 
     def split(self, request: Request) -> RequestParts:
-        return self.sender.split(request)
+        parts = self.sender.split(request, self.is_aside)
+        self.split_turns = parts.turns
+        return parts
 
     def keep_only(self, turns: Sequence[NamedTurn]) -> None:
         sender = self.sender
-        history.keep_only(sender.run, sender.chain[self.index].memo_name, sender.turns, turns)
+        given = self.split_turns or sender.turns
+        history.keep_only(sender.run, sender.chain[self.index], self.models[0], sender.turns, given, turns)
 
     def leave_out_input(self) -> None:
         run = self.sender.run
@@ -141,13 +150,18 @@ class HookSend:
 
 
 class UsersHookSend(HookSend):
-    """Shares no message with the hook, and counts each request after its first towards `max_model_calls`."""
+    """Shares no message with the hook, and counts each request after its first towards `max_model_calls`.
+
+    A hook in a builtin's place may repeat a request that gave no answer without that, as the builtin does.
+    """
 
     def __init__(self, send: HookSend) -> None:
         super().__init__(send.sender, send.index, send.models, send.stream, send.is_aside)
         self._scope: Scope = send.sender.context._current_scope()
         self._system = ""
-        self._has_sent = False
+        self._hook = send.sender.chain[send.index]
+        self._free_sends = 1
+        self._failures = 0
         self._is_closed = False
         self._under_way: dict[anyio.CancelScope, anyio.Event] = {}
 
@@ -162,20 +176,56 @@ class UsersHookSend(HookSend):
             self._scope.asks += 1
         else:
             self.sender.is_system_edited |= system_text(request) != self._system
-            if self._has_sent:
+            if self._free_sends:
+                self._free_sends -= 1
+            else:
                 self.sender.run.count_ask()
                 self._scope.asks += 1
-            self._has_sent = True
 
         with anyio.CancelScope() as sending:
             self._under_way[sending] = anyio.Event()
             try:
                 reply = await super().__call__(request, llm=llm, stream=stream, aside=aside)
+            except ProviderError:
+                if not aside:
+                    self._allow_resend()
+                raise
             finally:
                 self._under_way.pop(sending).set()
+            if not aside and (reply.finish_reason == "length" or self.is_empty(reply)):
+                self._allow_resend()
             self._scope.latest_reply = reply
             return reply
         raise PluginError(OUTLIVED)
+
+    def _allow_resend(self) -> None:
+        self._failures += 1
+        allowed = FREE_RESENDS + self.llm.max_retries + len(self.fallbacks)
+        if self._hook.name in DEFAULT_HOOKS and self._failures <= allowed:
+            self._free_sends += 1
+
+    @property
+    def memo(self) -> dict[str, Any]:
+        self._check_name()
+        return super().memo
+
+    @memo.setter
+    def memo(self, value: object) -> None:
+        if value is not self.memo:  # as it is after `|=`
+            raise AttributeError("send.memo cannot be replaced. Change it in place, as with send.memo.update(...)")
+
+    def keep_only(self, turns: Sequence[NamedTurn]) -> None:
+        self._check_name()
+        super().keep_only(turns)
+
+    def _check_name(self) -> None:
+        """Their order would tell two hooks apart only until a deploy changed it."""
+        name = self._hook.name
+        if sum(hook.name == name for hook in self.sender.run.hooks.get("around_model", ())) > 1:
+            raise PluginError(
+                f'Two around_model hooks are named "{name}", and a memo is stored under its hook\'s name. '
+                'Give each its own, with @hook(name="...") or, on an instance, the attribute name.'
+            )
 
     def estimate(self, request: Request) -> float:
         return super().estimate(self._taken(request))
@@ -216,6 +266,9 @@ async def call_users_hook(hook: HookMethod, request: Request, plain_send: HookSe
             reply = await hook.method(**{name: arguments[name] for name in hook.wanted})
         finally:
             await send.close()
+        if inspect.iscoroutine(reply):
+            reply.close()
+            raise TypeError("around_model returned a coroutine. Write: return await send(request)")
         if not isinstance(reply, Reply | str):
             raise TypeError("around_model must return a Reply or a string")
     if isinstance(reply, str):

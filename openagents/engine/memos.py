@@ -1,7 +1,7 @@
 """The memos of one conversation's hooks: read when its run opens, and journaled when they change."""
 
 import json
-from collections.abc import Sequence
+from copy import deepcopy
 from dataclasses import replace
 from typing import Any
 
@@ -14,6 +14,7 @@ from openagents.journal.writer import Journal
 
 MAX_CHARS = 10_000_000
 """Characters of a hook's memo, as JSON."""
+EMPTY = "{}"
 
 
 class Memos:
@@ -29,7 +30,8 @@ class Memos:
         self._owner = owner
         self._stored: dict[str, Memo] = {}  # the latest record of each that this run has changed
         self._values: dict[str, dict[str, Any]] = {}  # those that hooks have been given
-        self._histories: dict[str, tuple[int, Sequence[Kept]]] = {}  # `first_turn` and `turns`, until they are stored
+        self._texts: dict[str, str] = {}  # the same as JSON, when they were last stored
+        self._histories: dict[str, dict[str, Any]] = {}  # the fields that `set_history` gave, until they are stored
         if log:
             self.go_back_to([*log.of(Memo)])
 
@@ -39,7 +41,7 @@ class Memos:
             memo = await self._last_in(turn, name)
             if memo and upgrade.may_hold_guesses(memo, begin, has_window):
                 if name not in self._stored:
-                    self._add(Memo(format=FORMAT, hook=name))
+                    self._add(Memo(format=FORMAT, hook=name, value=upgrade.as_doubtful(memo)))
             elif memo:
                 self.opening[name] = memo
 
@@ -60,39 +62,44 @@ class Memos:
         value = self._values.get(name)
         if value is None:
             latest = self._latest(name)
-            value = json.loads(json.dumps(latest.value)) if latest else {}
+            text = strict(latest.value) if latest else EMPTY
+            value = json.loads(text) if latest else {}
             self._values[name] = value
+            self._texts[name] = text
         return value
 
-    def set_history(self, name: str, first_turn: int, turns: Sequence[Kept]) -> None:
+    def set_history(self, name: str, first_turn: int, turns: list[Kept], spared_for: str) -> None:
         self.value(name)
-        self._histories[name] = first_turn, turns
+        latest = self._latest(name)
+        self._histories.pop(name, None)
+        if not latest or (latest.first_turn, [*latest.turns], latest.spared_for) != (first_turn, turns, spared_for):
+            self._histories[name] = {"first_turn": first_turn, "turns": turns, "spared_for": spared_for}
 
     def commit(self) -> bool:
         """Add a record for each that has changed, and say whether any has."""
         has_changed = False
         for name, value in self._values.items():
-            latest = self._stored.get(name) or self.opening.get(name)
-            if value != (latest.value if latest else {}) or name in self._histories:
+            if value or self._texts[name] != EMPTY or name in self._histories:
                 has_changed |= self._commit(name, value)
         return has_changed
 
     def _commit(self, name: str, value: dict[str, Any]) -> bool:
-        latest = self._latest(name) or Memo(format=FORMAT, hook=name, owner=self._owner)
-        first_turn, turns = self._histories.pop(name, (latest.first_turn, latest.turns))
+        """Texts are compared, since dicts are equal in any order."""
+        history = self._histories.pop(name, {})
         try:
             text = _as_json(name, value)
         except PluginError:
             del self._values[name]
             raise
+        if text == self._texts[name] and not history:
+            return False
 
+        self._texts[name] = text
         stored = json.loads(text)
         if stored != value:  # it has a tuple, say, and must be now what a later run will read
-            value.clear()
-            value.update(json.loads(text))
-        if stored == latest.value and first_turn == latest.first_turn and [*turns] == [*latest.turns]:
-            return False
-        self._add(replace(latest, format=FORMAT, value=stored, first_turn=first_turn, turns=turns, position=0))
+            _conformed(value, stored)
+        latest = self._latest(name) or Memo(format=FORMAT, hook=name, owner=self._owner)
+        self._add(replace(latest, format=FORMAT, value=stored, position=0, **history))
         return True
 
     def _add(self, memo: Memo) -> None:
@@ -102,6 +109,23 @@ class Memos:
 
     def _latest(self, name: str) -> Memo | None:
         return self._stored.get(name) or self.opening.get(name)
+
+
+def _conformed(value: Any, stored: Any) -> Any:
+    """The value made equal to its stored form. Its lists and dicts are changed in place, since a hook may hold one."""
+    if isinstance(value, dict):
+        if len(value) == len(stored):
+            pairs = zip(stored, value.values(), strict=True)
+            fields = {key: _conformed(item, stored[key]) for key, item in pairs}
+        else:  # as 1 and "1" become one key
+            fields = deepcopy(stored)
+        value.clear()
+        value.update(fields)
+        return value
+    if isinstance(value, list):
+        value[:] = map(_conformed, value, stored)
+        return value
+    return [*map(_conformed, value, stored)] if isinstance(value, tuple) else stored
 
 
 def _as_json(name: str, value: dict[str, Any]) -> str:

@@ -2,7 +2,7 @@
 
 import math
 import time
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields
 from operator import attrgetter
 from traceback import format_exception
@@ -20,7 +20,7 @@ from openagents.engine.speech import Speech
 from openagents.errors import ConfigError, OpenAgentsError, ProviderError, describe, public_text, sole
 from openagents.events import Event, EventData, EventName, error_data
 from openagents.journal.records import Ask, Spent
-from openagents.messages import Reply, Request, Usage
+from openagents.messages import Message, Reply, Request, Usage
 
 NO_PROVIDER = "around_model"  # stands for the provider of a reply that no model gave
 _figures = attrgetter(*(each.name for each in fields(Usage)))
@@ -57,6 +57,7 @@ class ModelExchange:
 
     Attributes:
         first: The model that the ask was meant for.
+        conversation: Its messages before any hook has seen them, unless the ask brought its own.
         wants_estimates: Whether a hook has asked for one, so that each request is worth sizing.
     """
 
@@ -65,6 +66,7 @@ class ModelExchange:
         self.key = key
         self.speech = Speech(run, key, streamed_kinds)
         self.first = run.setup.models[0]
+        self.conversation: Sequence[Message] = ()
         self.wants_estimates = False
         self._latest = self.first
         self._started: tuple[Event | None, float] | None = None  # retries and fallbacks share one `model.started`
@@ -136,10 +138,20 @@ class ModelExchange:
             self.fail(error)
 
     def _announce_start(self, model: Model, request: Request) -> Event | None:
-        shown = request.messages
-        if self.run.is_private:
-            shown = [message for message in shown if message.role != "assistant"]
+        shown = self._without_models_words(request.messages) if self.run.is_private else request.messages
         return self.emit("model.started", names_of(model) | {"messages": shown})
+
+    def _without_models_words(self, messages: list[Message]) -> list[Message]:
+        """A summary, a note or any message that code wrote may quote the model, so only known texts are shown."""
+        instructions = self.run.setup.instructions
+        said = {message.text for message in self.conversation if message.role == "user"}
+        shown = []
+        for message in messages:
+            if message.role == "tool" or (message.role == "user" and message.text in said):
+                shown.append(message)
+            elif message.role == "system" and instructions and message.text.startswith(instructions):
+                shown.append(Message("system", instructions))
+        return shown
 
     async def _observed(self, model: Model, request: Request, event: Event, stream: bool) -> Reply:
         run = self.run

@@ -10,7 +10,7 @@ from typing import Any
 
 from openagents.config.build import HookMethod, Model
 from openagents.context import Context, as_messages
-from openagents.engine import conversation, hooks
+from openagents.engine import conversation, edited_turns, hooks
 from openagents.engine.history import unread_turns
 from openagents.engine.hook_send import HookSend, call_users_hook, editable, system_text
 from openagents.engine.models import ModelExchange, Outgoing, Receipt
@@ -63,6 +63,8 @@ class Sender:
         if run.hooks.runs_inside_asks:
             self.chain = hooks.not_running([*run.hooks.get("around_model", ()), *self.chain], run.replay)
         self._read_conversation()
+        if self.instead is None:
+            self.exchange.conversation = self.messages
         request = Request(self.messages, tools, self.output.shown if self.output else None, {**options})
         try:
             reply = await self.pass_to(0, request, models, stream=True, is_aside=False)
@@ -163,8 +165,7 @@ class Sender:
         text = canonical([names, request.messages, tools, request.output_schema, options])
         return Sent(ask_key=self.exchange.key, digest=digest(text, 24), sample=self.run.sample)
 
-    def split(self, request: Request) -> RequestParts:
-        """The conversation's turns keep their names only if hooks have done no more than add to their end."""
+    def split(self, request: Request, is_aside: bool) -> RequestParts:
         tools = self.replace_tools(request.tools) if self.replace_tools else request.tools
         is_apart = self.instead is not None
         unread = 0 if is_apart else unread_turns(self.run)
@@ -180,12 +181,20 @@ class Sender:
             system = messages[0].text
             messages = messages[1:]
         known = conversation.messages_in(self.turns)
-        if messages[: len(known)] != known:
-            return RequestParts(system, conversation.turns_apart(messages, []), tools, 0, unread, True)
-        added = messages[len(known) :]
-        *earlier, last = self.turns
-        turns = [*earlier, last._replace(messages=[*last.messages, *added])]
-        return RequestParts(system, turns, tools, corrections + len(added), unread, is_apart)
+        if messages[: len(known)] == known:
+            added = messages[len(known) :]
+            *earlier, last = self.turns
+            turns = [*earlier, last._replace(messages=[*last.messages, *added])]
+            return RequestParts(system, turns, tools, corrections + len(added), unread, is_apart)
+
+        is_hooks_own = is_aside or (_has_reply(known) and not _has_reply(messages))
+        if is_hooks_own or (is_apart and not edited_turns.has_same_shape(messages, known)):
+            return RequestParts(system, conversation.turns_apart(messages, []), tools, 0, 0, True)
+        if edited_turns.has_same_shape(messages, known):
+            turns = edited_turns.edited_in_place(messages, self.turns)
+        else:
+            turns = edited_turns.rearranged(messages, self.turns)
+        return RequestParts(system, turns, tools, corrections, unread, is_apart)
 
     async def reviewed(self, reply: Reply) -> Reply:
         """The reply as `after_model` leaves it."""
@@ -199,3 +208,7 @@ class Sender:
             if reviewed.reasoning == reasoning:
                 reviewed.reasoning = ""
         return reviewed
+
+
+def _has_reply(messages: list[Message]) -> bool:
+    return any(message.role == "assistant" for message in messages)

@@ -238,7 +238,8 @@ class Memo(Entry):
 
     Attributes:
         owner: The key of the sub-agent whose conversation it is.
-        first_turn: The hook needs no stored turn before this one, and only the form in `turns` of those there.
+        first_turn: The hook needs no stored turn before this one but those in `turns`, and those only in that form.
+        spared_for: Stands for the hook's code and the model that this is true of. Earlier formats name none.
     """
 
     kind = "memo"
@@ -248,6 +249,7 @@ class Memo(Entry):
     value: dict[str, Any] = field(default_factory=dict)
     first_turn: int = 0
     turns: Sequence[Kept] = ()
+    spared_for: str = ""
 
 
 @dataclass(kw_only=True)

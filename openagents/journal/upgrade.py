@@ -13,6 +13,7 @@ from openagents.messages import ToolCall
 
 TRIM = "trim"  # the kind of record in which formats 1 and 2 kept the window's state
 WINDOW = "window"
+ANY_MODEL = ""  # a trim does not say which model needed it
 
 
 def rename_fields(stored: dict[str, Any]) -> None:
@@ -76,21 +77,40 @@ def trim_as_memo(kind: str, stored: dict[str, Any]) -> None:
     """Change a record's fields so that a `trim` is read as the memo of the hook `window`."""
     if kind == TRIM:
         stored["hook"] = WINDOW
-        stored["value"] = {name: stored[name] for name in ("cuts", "summary", "windows", "repairs") if stored.get(name)}
+        stored["value"] = {name: stored[name] for name in ("windows", "repairs") if stored.get(name)}
+        cuts = {name: stored[name] for name in ("cuts", "summary") if stored.get(name)}
+        if stored.get("first_turn"):
+            cuts["gone"] = [[0, stored["first_turn"]]]
+            if "summary" not in cuts:
+                cuts["has_gap"] = True
+        if cuts:
+            stored["value"]["trims"] = {ANY_MODEL: cuts}
     elif stored.get("trim_turn") is not None:
         stored["memo_turns"] = {WINDOW: stored["trim_turn"]}
 
 
 def may_hold_guesses(memo: Memo, begin: Begin, has_window: bool) -> bool:
-    """Format 2 journaled guesses, and did not mark them. So a new run drops its trim wherever that costs nothing."""
+    """Format 2 journaled guesses, and did not mark them. So a new run doubts its trim wherever it can."""
     if memo.format >= 3 or begin.format < 3:
         return False
     knows_window = has_window or "windows" in memo.value
     knew_window = begin.sample is not None  # format 2 took samples only then
-    if "summary" in memo.value and (knows_window or knew_window):
+    cuts = _cuts_in(memo)
+    if "summary" in cuts and (knows_window or knew_window):
         return False  # what it covers may be more than one request can summarize
-    is_for_lost_window = "cuts" in memo.value and knew_window and not knows_window
+    is_for_lost_window = "cuts" in cuts and knew_window and not knows_window
     return not is_for_lost_window
+
+
+def as_doubtful(memo: Memo) -> dict[str, Any]:
+    """The memo with which `window` sends the whole conversation if that fits, and else may go on from these cuts."""
+    cuts = _cuts_in(memo)
+    return {"doubtful": cuts} if cuts else {}
+
+
+def _cuts_in(memo: Memo) -> dict[str, Any]:
+    cuts: dict[str, Any] = memo.value.get("trims", {}).get(ANY_MODEL, {})
+    return cuts
 
 
 def lists_doubts(boundary: Boundary) -> bool:

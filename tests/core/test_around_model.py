@@ -21,6 +21,8 @@ from openagents import (
     Usage,
     hook,
 )
+from openagents.builtins.hooks import retry
+from openagents.cli import main
 from openagents.testing import call, scripted
 from tests.providers.helpers import listen, texts
 
@@ -441,3 +443,44 @@ async def test_a_hooks_requests_still_count_after_a_resume():
         while True:
             result = await agent.run_detailed(session_id="s", decisions={result.calls[0].id: True})
     assert len(llm.requests) == 6
+
+
+async def test_a_hook_in_a_builtins_place_is_counted_as_that_is():
+    async def same(request, send):
+        return await retry.around_model(request, send)
+
+    llm = scripted(BUSY, BUSY, "", "ok")
+    assert await Agent(llm=llm, hooks=[around(same, "retry")], runtime={"max_model_calls": 1}).run("go") == "ok"
+
+
+@pytest.mark.parametrize(("name", "count"), [("retry", 35), ("endless", 1)])
+async def test_no_hook_can_repeat_a_failed_request_without_end(name, count):
+    async def endless(request, send):
+        while True:
+            with suppress(ProviderError):
+                return await send(request)
+
+    llm = scripted(*[ProviderError("down")] * 99)
+    agent = Agent(
+        llm={"provider": llm, "max_retries": 2}, hooks=[around(endless, name)], runtime={"max_model_calls": 1}
+    )
+    with pytest.raises(LimitExceeded):
+        await agent.run("go")
+    assert len(llm.requests) == count
+
+
+async def test_a_missing_await_and_a_misnamed_function_are_told_what_to_do():
+    async def limiter(request, send):
+        return send(request)
+
+    with pytest.raises(PluginError, match="return await send"):
+        await Agent(llm="mock", hooks=[around(limiter)]).run("go")
+    with pytest.raises(ConfigError, match=r"Name it .*around_model.* or use a class"):
+        Agent(llm="mock", hooks=[hook(limiter)])
+
+
+def test_check_shows_a_registered_hook_that_replaces_a_builtin_one(tmp_path, capsys):
+    hook(around(only_sends), name="window")
+    (tmp_path / "agent.json").write_text('{"llm": "mock"}')
+    main(["check", str(tmp_path / "agent.json")])
+    assert f"window (from {__name__}, in place of the builtin)" in capsys.readouterr().out

@@ -175,3 +175,55 @@ async def test_a_request_aside_is_reviewed_and_paid_for_but_never_heard():
     await listen(Agent(llm=model, hooks=[around(consult), after_model]), events)
     assert model.requests[1].messages[0].text == "The ***."
     assert (texts(events), events[-1].data["usage"].model_calls) == (["Done."], 2)
+
+
+async def test_another_hook_of_the_same_name_is_given_every_turn():
+    store, model = CountingStore(), scripted(*["ok"] * 5)
+    for hook in [*[last_two_turns] * 4, only_sends]:
+        await Agent(llm=model, session=store, hooks=[around(hook, "window")]).run("go", session_id="s")
+    assert len(model.requests[-1].messages) == 9
+
+
+async def test_two_hooks_of_one_name_cannot_share_a_memo():
+    with pytest.raises(PluginError, match=r'Two around_model hooks are named "counter".*name='):
+        await Agent(llm="mock", hooks=[counting([]), counting([])]).run("go")
+
+
+async def test_a_list_that_a_hook_holds_stays_part_of_its_memo():
+    seen = []
+
+    async def note(request, send):
+        log = send.memo.setdefault("log", [])
+        seen.append([*log])
+        log.append(("asked", {1: 2}))
+        reply = await send(request)
+        log.append("answered")
+        return reply
+
+    agent = Agent(llm="mock", hooks=[around(note)])
+    for _ in range(2):
+        await agent.run("go", session_id="s")
+    assert seen[1] == [["asked", {"1": 2}], "answered"]
+
+
+async def test_the_order_of_a_memos_keys_is_stored():
+    seen = []
+
+    async def latest_last(request, send, context):
+        seen.append("".join(send.memo))
+        send.memo.pop(context.input_text, None)
+        send.memo |= {context.input_text: 1}
+        return await send(request)
+
+    agent = Agent(llm="mock", hooks=[around(latest_last)])
+    for text in "abaa":
+        await agent.run(text, session_id="s")
+    assert seen == ["", "a", "ab", "ba"]
+
+
+async def test_a_memo_cannot_be_assigned():
+    async def assign(request, send):
+        send.memo = {}
+
+    with pytest.raises(PluginError, match="Change it in place"):
+        await Agent(llm="mock", hooks=[around(assign)]).run("go")

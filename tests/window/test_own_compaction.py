@@ -1,13 +1,14 @@
 """`runtime.compaction` as a function."""
 
 import json
+import re
 from copy import deepcopy
 from dataclasses import replace
 from itertools import pairwise
 
 import pytest
 
-from openagents import Agent, ConfigError, Message, PluginError, ToolCall
+from openagents import Agent, ConfigError, Message, PluginError, ProviderError, ToolCall
 from openagents.testing import call, scripted
 from openagents.toolkit import estimate_tokens
 from tests.window.vendor import Vendor, chat, extends, read
@@ -103,19 +104,71 @@ async def test_whatever_it_keeps_is_well_formed_and_has_the_input(compaction):
     assert not vendor.refused
 
 
-async def test_it_may_ask_the_model():
-    async def compaction(messages, room, context):
-        about_these = await context.ask([*messages[:2], Message("user", "Sum up.")])
-        about_all = await context.ask("Sum up.")
-        return [Message("system", f"{about_these.text} {about_all.text}"), messages[-1]]
+def noting_model(requests, window=2000):
+    """Refuses what does not fit, and sums up by listing the messages that it was told of."""
 
+    async def complete(request):
+        if estimate_tokens(request.messages) > window:
+            raise ProviderError("Too long.", context_overflow=True, token_limit=window)
+        requests.append(" ".join(message.text for message in request.messages))
+        if request.messages[-1].text.endswith(("Sum up.", " words.")):
+            return " ".join(sorted({*re.findall(r"message \d+\.", requests[-1])}))
+        return "ok"
+
+    return complete
+
+
+async def by_prompt(messages, room, context):
+    return [Message("system", (await context.ask("Sum up.")).text)]
+
+
+async def by_list(messages, room, context):
+    return [Message("system", (await context.ask([*messages, Message("user", "Sum up.")])).text)]
+
+
+@pytest.mark.parametrize("llm", [SMALL, {}], ids=["configured", "stated"])
+@pytest.mark.parametrize("size", [1200, 6000])
+@pytest.mark.parametrize("compaction", [by_prompt, by_list])
+async def test_the_summary_that_it_asks_for_misses_nothing(compaction, size, llm):
+    requests = []
+    await chat(Agent(llm={"provider": noting_model(requests), **llm}, runtime={"compaction": compaction}), 9, size)
+    assert all(f"message {index}." in requests[-1] for index in range(9))
+
+
+async def test_a_run_resumes_after_it_has_asked_in_parts():
     model = scripted("ok", "ok", "One.", "Two.", call("read", chars=8), "Done.")
     tools = [{"impl": read, "approval": True}]
-    agent = Agent(llm={"provider": model, **SMALL}, tools=tools, runtime={"compaction": compaction})
+    agent = Agent(llm={"provider": model, **SMALL}, tools=tools, runtime={"compaction": by_prompt})
     await chat(agent, 2, size=3000)
     [pending] = (await agent.run_detailed("y" * 3000, session_id="s")).calls
     assert await agent.resume("s", {pending.id: True}) == "Done."
-    assert "One. Two." in model.requests[-1].messages[0].text
+    assert "One." in model.requests[3].messages[0].text and "Two." in model.requests[-1].messages[0].text
+
+
+async def by_one_huge_prompt(messages, room, context):
+    await context.ask([Message("user", str(messages) * 2)])
+
+
+async def with_a_reply_for_text(messages, room, context):
+    return [Message("system", await context.ask("Sum up."))]
+
+
+@pytest.mark.parametrize(
+    ("compaction", "words"),
+    [
+        (by_one_huge_prompt, "last message is never divided"),
+        (with_a_reply_for_text, "text of item 0 .* is a Reply"),
+        (lambda messages, room, context: context.ask("Sum up.").text, "must be an async def"),
+    ],
+)
+async def test_a_mistake_in_asking_is_named(compaction, words):
+    with pytest.raises(PluginError, match=words):
+        await chat(Agent(llm={"provider": noting_model([]), **SMALL}, runtime={"compaction": compaction}), 3, 3000)
+
+
+async def test_an_unknown_name_is_told_how_to_give_a_function():
+    with pytest.raises(ConfigError, match="module:function"):
+        Agent(llm="mock", runtime={"compaction": "pins"})
 
 
 async def test_a_result_that_is_too_large_by_itself_is_cut_first():

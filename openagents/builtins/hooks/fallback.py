@@ -10,10 +10,14 @@ log = logging.getLogger("openagents")
 @hook(name="fallback")
 async def around_model(request: Request, send: Send) -> Reply:
     """Ask each of `llm.fallbacks` in turn, while the model before fails or gives an empty reply. Every agent has it."""
+    return await ask_in_turn(request, send) if send.fallbacks else await send(request)
+
+
+async def ask_in_turn(request: Request, send: Send, *, aside: bool = False) -> Reply:
     llm = None
     for following in send.fallbacks:
         try:
-            reply = await send(request, llm=llm)
+            reply = await send(request, llm=llm, aside=aside)
         except ProviderError as error:
             if send.was_heard:
                 raise
@@ -25,4 +29,4 @@ async def around_model(request: Request, send: Send) -> Reply:
                 return reply
             await send.announce_fallback(following, ProviderError("The reply was empty."))
         llm = following
-    return await send(request, llm=llm)
+    return await send(request, llm=llm, aside=aside)

@@ -1,10 +1,4 @@
-"""Fixes of form, for a server that is strict about roles or schemas. Nothing that a request says is lost.
-
-- "keys": a key of a tool's arguments, such as `page[size]`, is sent under a plain name.
-- "keywords": schemas go without the keywords in `DISPENSABLE`.
-- "roles": neighbours of one role are joined.
-- "system role", "tool roles": those messages become a user's or an assistant's, and are joined too.
-"""
+"""Fixes of form, for a server that is strict about roles or schemas. Nothing that a request says is lost."""
 
 import re
 from collections.abc import Collection, Iterator, Sequence
@@ -14,6 +8,8 @@ from typing import Any
 
 from openagents import Message, Reply, Request, ToolCall, ToolSpec
 from openagents.journal import as_text
+
+__all__ = ["FIXES", "fixed", "restored", "would_change"]
 
 OF_ROLES = frozenset({"roles", "system role", "tool roles"})
 FIXES = OF_ROLES | {"keys", "keywords"}
@@ -40,6 +36,13 @@ VALUES = ("const", "default", "enum", "examples")
 
 
 def fixed(request: Request, fixes: Collection[str]) -> Request:
+    """The request with these fixes of form. Nothing that it says is lost.
+
+    - "keys": a key of a tool's arguments, such as `page[size]`, is sent under a plain name.
+    - "keywords": schemas go without the keywords that they mean much the same without, such as `title`.
+    - "roles": neighbours of one role are joined.
+    - "system role", "tool roles": those messages become a user's or an assistant's, and are joined too.
+    """
     messages = request.messages
     tools = request.tools
     names = _plain_names(request) if "keys" in fixes else {}

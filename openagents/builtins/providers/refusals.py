@@ -5,6 +5,8 @@ import re
 from openagents import ProviderError, Request
 from openagents.journal import as_text
 
+__all__ = ["read_refusal"]
+
 MIN_WINDOW = 512
 # What words may blame. That whose repair takes least from the model comes first.
 HINTS = {

@@ -22,6 +22,7 @@ from tests.tools.reference.source import (
 )
 
 MODULES = ["registry", "testing", "evals", "server", "display", "toolkit", "journal", "config"]
+PROVIDERS_MODULES = ["builtins.providers.forms", "builtins.providers.refusals"]
 DESCRIBED_ABOVE = ["config.RuntimeConfig", "config.LLMConfig", "config.Reference", "config.load_config"]
 FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef)
 
@@ -40,10 +41,10 @@ def sections():
     yield "### Errors"
     yield "\n".join(map(error_item, errors))
 
-    for module in MODULES:
+    for module in MODULES + PROVIDERS_MODULES:
         yield f"## Module `openagents.{module}`"
         for name, target in members(import_module(f"openagents.{module}")).items():
-            yield from describe(f"{module}.{name}", target)
+            yield from describe(f"{module.rpartition('.')[2]}.{name}", target)
     yield "## Module `openagents.testing.strategies`"
     for node in tree(strategies.__file__).body:
         if isinstance(node, FUNCTIONS) and is_documented(node):

@@ -1,7 +1,8 @@
 """The hook between `fallback` and `retry`. It fits a request to one model, and repairs one that is refused.
 
-- `trim`: what is changed in a conversation, as the hook's memo keeps it.
+- `trim`: what is changed in a conversation, for one model. `stored` keeps that in the hook's memo.
 - `fitting`: applies the trim, and compacts before the window is full, by `planning` or by `choosing`.
+- `asking`: lets a compaction function ask about more than fits the window.
 - `repair`: changes the trim after a refusal. `guesses` holds the changes that must not be journaled.
 """
 
@@ -17,7 +18,7 @@ class Window:
 
     def __init__(self) -> None:
         """A sub-agent's conversation, and an ask with its own list of messages, are compacted apart from the session's.
-        Such a list is always cleared, as is a request whose earlier messages an `around_model` hook has changed.
+        Such a list is always cleared. Each model has its own cuts, but none is sent what the run's first has dropped.
         A call is never parted from its result. An attachment in the run's own input is never dropped: that run fails.
 
         A limit that a server states is believed at its second refusal, unless the session has had a larger request

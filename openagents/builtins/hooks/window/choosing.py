@@ -10,6 +10,7 @@ from functools import partial
 from typing import Any
 
 from openagents import Context, Message, NamedTurn, OpenAgentsError, PluginError, Send
+from openagents.builtins.hooks.window.asking import CompactionContext
 from openagents.builtins.hooks.window.trim import GONE, LEFT_OUT, KeyedMessage, Trim, remaining, shown, start_key
 from openagents.builtins.shortening import cleared
 from openagents.journal import through_json
@@ -47,7 +48,7 @@ async def _call(send: Send, context: Context, messages: list[Message], room: int
     function: Callable[..., Any] = send.compaction
     arguments: dict[str, Any] = {"messages": messages, "room": room}
     if "context" in inspect.signature(function).parameters:
-        arguments["context"] = context
+        arguments["context"] = CompactionContext(context, deepcopy(messages))
     token = _being_compacted.set(send.memo)
     try:
         return await call_without_blocking(partial(function, **arguments))
@@ -66,12 +67,18 @@ def _as_messages(returned: object) -> list[Message]:
         raise PluginError(f"The compaction function must return a list of messages, not {type(returned).__name__}.")
     messages = []
     for index, item in enumerate(returned):
+        if isinstance(item, Message) and not isinstance(item.text, str):
+            raise PluginError(
+                f"The text of item {index} of what the compaction function returned is a {type(item.text).__name__}. "
+                "Give a string, such as a reply's text."
+            )
         try:
             message = Message.parse(item)
             Message.parse(through_json(message))  # as a later run will read it
         except (ValueError, TypeError):
+            fault = "has a role or a field that is not valid" if isinstance(item, Message) else "is not a message"
             raise PluginError(
-                f"Item {index} of what the compaction function returned, a {type(item).__name__}, is not a message. "
+                f"Item {index} of what the compaction function returned, a {type(item).__name__}, {fault}. "
                 'Return those that it was given, or new ones such as Message("user", "text").'
             ) from None
         messages.append(message)
@@ -188,5 +195,5 @@ def _as_trim(
         added[place] += choice.new[index]
 
     turns_left = {keyed[index].turn for index in choice.kept}
-    cuts |= {turn.name: GONE for turn in turns[:-1] if turn.name not in turns_left}
+    cuts |= {turn.name: GONE for turn in turns[:-1] if turn.name not in turns_left and not trim.drops(turn)}
     return replace(trim, cuts=cuts, added={key: through_json(each) for key, each in added.items() if each})

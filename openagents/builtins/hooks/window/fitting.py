@@ -5,10 +5,11 @@ import math
 from dataclasses import replace
 
 from openagents import Context, Message, OutputError, PluginError, ProviderError, Reply, Request, Send
+from openagents.builtins.hooks.fallback import ask_in_turn
 from openagents.builtins.hooks.window.choosing import chosen_trim, is_choosing
 from openagents.builtins.hooks.window.planning import CutPlanner
+from openagents.builtins.hooks.window.stored import StoredTrims
 from openagents.builtins.hooks.window.trim import (
-    GONE,
     LEFT_OUT,
     SIZE_OF_TOKEN,
     KeyedMessage,
@@ -18,6 +19,7 @@ from openagents.builtins.hooks.window.trim import (
     remaining,
     shown,
     size_of,
+    with_ranges,
 )
 from openagents.builtins.providers import forms
 from openagents.builtins.summarizing import summarize, with_summary
@@ -39,6 +41,7 @@ class Fitter:
     """One ask's conversation, as one model is sent it.
 
     Attributes:
+        model: Names it with its configured window. A server can be given a larger one, and what was met then lapses.
         trim: What the next request is made with. `opening` is what the ask began with, and `recorded` the memo's.
         is_guess: Whether `trim` has a change that a refusal only suggested. It is then not journaled.
         sent: The latest request, as the model got it.
@@ -52,11 +55,11 @@ class Fitter:
         self.sent = request
         self.cap: int | None = request.options.get("max_tokens") or send.llm.max_tokens
         self.is_guess = False
-        self.may_compact = self.parts.is_apart or not is_choosing(send)
-        self.trim = Trim.read(send.memo)
-        if send.compaction == "off":
-            self.may_compact = False
-            self.trim = Trim(repairs=self.trim.repairs)
+        self.may_compact = send.compaction != "off" and not is_choosing(send)
+        configured = send.llm.context_window
+        self.model = f"{send.origin} {configured}" if configured else send.origin
+        self._stored = StoredTrims(send.memo, self.parts, self.model)
+        self.trim = self._stored.opening() if self.may_compact else self._stored.uncut()
         self.opening = self.trim
         self.recorded = self.trim
 
@@ -87,20 +90,20 @@ class Fitter:
         """The same, as the model gets them."""
         return self._apply()[2]
 
+    def _count_left(self) -> int:
+        """Of the conversation's own messages."""
+        return sum(each.follows is None for each in self.keyed()) if self.trim.added else len(self.keyed())
+
     def _system(self) -> list[Message]:
         """The system message, which tells of the messages that are gone."""
         parts = self.parts
-        own = self.keyed()
-        if self.trim.added:
-            own = [each for each in own if each.follows is None]
-        is_shorter = parts.unread or len(own) < sum(len(turn.messages) for turn in parts.turns)
-        summary = self.trim.summary if parts.unread or not parts.is_apart else ""
-        summary_says_so = summary and not (parts.is_apart or callable(self.send.compaction))
+        is_shorter = parts.unread or self._count_left() < sum(len(turn.messages) for turn in parts.turns)
+        summary_says_so = self.trim.summary and not self.trim.has_gap
 
         text = parts.system
         if is_shorter and not summary_says_so:
             text = f"{text}\n\n{LEFT_OUT}" if text else LEFT_OUT
-        text = with_summary(text, summary)
+        text = with_summary(text, self.trim.summary)
         return [Message("system", text)] if text else []
 
     async def attempt(self) -> Reply | ProviderError:
@@ -169,16 +172,11 @@ class Fitter:
 
     # The window
 
-    def _window_key(self) -> str:
-        """A server can be given a larger window, so what the session met lapses when the configured one changes."""
-        configured = self.send.llm.context_window
-        return f"{self.send.origin} {configured}" if configured else self.send.origin
-
     def known_window(self) -> int | None:
-        return min(filter(None, [self.send.window, self.trim.windows.get(self._window_key())]), default=None)
+        return min(filter(None, [self.send.window, self.trim.windows.get(self.model)]), default=None)
 
     def learn_window(self, tokens: int) -> None:
-        self.trim = replace(self.trim, windows=self.trim.windows | {self._window_key(): tokens})
+        self.trim = replace(self.trim, windows=self.trim.windows | {self.model: tokens})
 
     def room(self, window: int) -> float:
         """The size that a request may have, and leave room for the reply."""
@@ -197,7 +195,11 @@ class Fitter:
     async def _make_room(self) -> bool:
         """Compact if the request would not fit the known window. False if that changes nothing."""
         window = self.known_window()
-        if window is None or not self.may_compact or self.size() <= self.room(window):
+        if window is None or self.send.compaction == "off" or self.size() <= self.room(window):
+            return False
+        if not self.may_compact:  # a compaction function asks, and its answer must not miss what a cut would hide
+            if self.size() > self.least_size() or self.is_hopeless(window):
+                raise ProviderError(f"The request does not fit the window of {window} tokens.", context_overflow=True)
             return False
         if self.is_hopeless(window):
             if window == self.send.llm.context_window:
@@ -209,26 +211,59 @@ class Fitter:
 
     async def compact(self, room: float, keep: float, *, must_fit: bool = False) -> bool:
         """Leave the older messages `keep` of the room that they could have. False if that changes nothing."""
-        compaction = "clear" if self.parts.is_apart else self.send.compaction
-        trim = None
-        if callable(compaction):
-            trim = await self._chosen(room, keep, must_fit)
-        elif compaction == "summarize":
-            trim = await self._summarized(room, keep)
-        if trim is None:
-            planner = self.planner()
-            planner.fit(room - self._overhead(), keep, clear=True)
-            trim = replace(self.trim, cuts=planner.cuts)
-
-        if trim == self.trim:
+        before = self.trim
+        if must_fit and not self.parts.is_apart:
+            self._take_over(room)
+        if self.trim is before or self.size() > room:
+            await self._cut(room, keep, must_fit)
+        if self.trim == before:
+            self.trim = before
             return False
-        self.trim = pruned(trim, self.parts.turns)
+
+        turns = self.parts.turns
+        self.trim = pruned(self.trim, turns, self.send.origin)
+        stored_count = self.parts.unread + sum(turn.number is not None for turn in turns)
+        if stored_count == len(self.context.history):  # or a memory chooses the turns, and may bring one back
+            self.trim = with_ranges(self.trim, turns)
         return True
+
+    def _plan(self, room: float, keep: float, *, clear: bool) -> CutPlanner:
+        planner = self.planner()
+        planner.fit(room - self._overhead(), keep, clear=clear)
+        return planner
+
+    def _take_over(self, room: float) -> None:
+        """Go on from stored cuts that are not this model's, where to start afresh would lose more."""
+        if doubtful := self._stored.doubtful(self.trim):
+            afresh = self._plan(room, KEEP, clear=True)
+            earlier = CutPlanner(remaining(self.parts.turns, doubtful), doubtful, self.parts.corrections)
+            if earlier.total(earlier.older) >= afresh.total(afresh.older) - afresh.total(afresh.dropped):
+                self.trim = doubtful
+        if self.send.compaction == "clear":
+            return
+        for other in self._stored.of_other_models(self.trim):
+            if (other.summary or other.added) and len(remaining(self.parts.turns, other)) < len(self.keyed()):
+                planner = self._plan(room, KEEP, clear=False)
+                if planner.total(planner.dropped) <= room - self._overhead():  # one request can summarize them
+                    return
+                self.trim = other
+
+    async def _cut(self, room: float, keep: float, must_fit: bool) -> None:
+        compaction = "clear" if self.parts.is_apart else self.send.compaction
+        if compaction == "summarize" and (trim := await self._summarized(room, keep)):
+            self.trim = trim
+            return
+        count = self._count_left()
+        if callable(compaction):
+            self.trim = await self._chosen(room, keep, must_fit)
+        else:
+            self.trim = replace(self.trim, cuts=self._plan(room, keep, clear=True).cuts)
+        if self._count_left() < count and not self.parts.is_apart:
+            self.trim = replace(self.trim, has_gap=True)
 
     async def _summarized(self, room: float, keep: float) -> Trim | None:
         """The summary's request begins as the last one did, so that the server's cache covers it."""
-        planner = self.planner()
-        planner.fit(room - self._overhead(), keep, clear=False)
+        planner = self._plan(room, keep, clear=False)
         if not planner.dropped:
             return replace(self.trim, cuts=planner.cuts)
         going = self.messages()[: self.keyed().index(planner.dropped[-1]) + 1]
@@ -243,14 +278,7 @@ class Fitter:
     async def _ask_aside(self, messages: list[Message]) -> Reply:
         options = {name: x for name, x in self._request.options.items() if name not in ("tool_choice", "max_tokens")}
         request = Request(messages, self._request.tools, None, options)
-        llm = None
-        for following in self.send.fallbacks:
-            try:
-                return await self.send(self._with_fixes(request), llm=llm, aside=True)
-            except ProviderError as error:
-                await self.send.announce_fallback(following, error)
-            llm = following
-        return await self.send(self._with_fixes(request), llm=llm, aside=True)
+        return await ask_in_turn(self._with_fixes(request), self.send, aside=True)
 
     async def _chosen(self, room: float, keep: float, must_fit: bool) -> Trim:
         """The function is offered as much as a builtin compaction would leave, so that it is called as rarely."""
@@ -283,17 +311,13 @@ class Fitter:
         if trim is before or self.is_guess:
             return
         self.recorded = trim
-        if not self.may_compact:
-            replace(Trim.read(self.send.memo), repairs=trim.repairs).write(self.send.memo)
-            return
-        trim.write(self.send.memo)
-        if not self.parts.is_apart:
+        self._stored.write_lessons(before, trim, self.send.origin)
+        if self._stored.write_cuts(before, trim) and not self.parts.is_apart:
             self.send.keep_only(needed_later(self.parts.turns, trim))
         if trim is not self.opening:
             await self.announce_cuts(before)
 
     async def announce_cuts(self, before: Trim) -> None:
-        cuts = self.trim.cuts
-        if cuts != before.cuts or self.trim.added != before.added:
-            gone = [turn.name for turn in self.parts.turns if cuts.get(turn.name) == GONE]
-            await self.send.announce_trim(sum(before.cuts.get(name) != GONE for name in gone))
+        trim = self.trim
+        if (trim.cuts, trim.gone, trim.added) != (before.cuts, before.gone, before.added):
+            await self.send.announce_trim(sum(trim.drops(turn) and not before.drops(turn) for turn in self.parts.turns))

@@ -40,7 +40,7 @@ class Guesses:
         self._fitter = fitter
         self._standbys = standbys
         self._memo = fitter.send.memo
-        self._name = f"{fitter.send.origin} apart" if fitter.parts.is_apart else fitter.send.origin
+        self._name = f"{fitter.model} apart" if fitter.parts.is_apart else fitter.model
 
     def _noted(self) -> tuple[int | None, str]:
         tokens, key = self._memo.get("guesses", {}).get(self._name, (None, ""))

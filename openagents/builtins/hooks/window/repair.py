@@ -269,7 +269,7 @@ class Repairer:
             if not self._shrinks:
                 fitter.trim = self._without_guessed_attachments(self._uncut)
                 if cuts := next(self._turn_cuts, None):
-                    fitter.trim = replace(fitter.trim, cuts=fitter.trim.cuts | cuts)
+                    fitter.trim = replace(fitter.trim, cuts=fitter.trim.cuts | cuts, has_gap=True)
                     return True
             if (self._shrinks or self._is_worth_shrinking()) and await self._shrink(GUESSED_SHRINKING):
                 return True

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 from zlib import crc32
 
-from openagents import Message, NamedTurn, ToolSpec
+from openagents import Message, NamedTurn, RequestParts, ToolSpec
 from openagents.builtins.shortening import NOTE_CHARS, cleared, shortened, without_attachments
 from openagents.toolkit import estimate_tokens
 
@@ -19,7 +19,6 @@ NO_REASONING = "reasoning:"
 LEFT_OUT = "[Earlier messages of this conversation are left out.]"
 NAMING_CHARS = 60  # every cut leaves these, so that it keeps the message's key
 SIZE_OF_TOKEN = 4
-PARTS = ("cuts", "added", "summary", "windows", "repairs")
 
 
 @dataclass(frozen=True)
@@ -28,27 +27,33 @@ class Trim:
 
     Attributes:
         cuts: By a message's key or a turn's name, how many characters are left, or `STUB` or `GONE`.
+        gone: The stored turns that are left out and not named in `cuts`, as ranges of their numbers.
         added: The messages that a compaction function wrote, as JSON, by the key of the one that they follow.
+        has_gap: Whether messages are gone that the summary does not cover.
         windows: By model, the token limit that this conversation has met.
         repairs: By model, its fixes of form, and the keys of the messages that go without attachments or reasoning.
     """
 
     cuts: dict[str, int] = field(default_factory=dict)
+    gone: list[list[int]] = field(default_factory=list)
     added: dict[str, list[Any]] = field(default_factory=dict)
     summary: str = ""
+    has_gap: bool = False
     windows: dict[str, int] = field(default_factory=dict)
     repairs: dict[str, list[str]] = field(default_factory=dict)
 
-    @classmethod
-    def read(cls, memo: dict[str, Any]) -> "Trim":
-        return cls(**{name: memo[name] for name in PARTS if name in memo})
+    def drops(self, turn: NamedTurn) -> bool:
+        return self.cuts.get(turn.name) == GONE or self._is_in_gone(turn)
 
-    def write(self, memo: dict[str, Any]) -> None:
-        for name in PARTS:
-            if part := getattr(self, name):
-                memo[name] = part
-            else:
-                memo.pop(name, None)
+    def _is_in_gone(self, turn: NamedTurn) -> bool:
+        return turn.number is not None and any(start <= turn.number < stop for start, stop in self.gone)
+
+    def accounts_for(self, parts: RequestParts) -> bool:
+        """Whether it drops the turns that were not read. If not, its summary has nothing of them."""
+        if not parts.unread:
+            return True
+        count = sum(stop - start for start, stop in self.gone)
+        return count - sum(map(self._is_in_gone, parts.turns)) >= parts.unread
 
 
 class KeyedMessage(NamedTuple):
@@ -77,7 +82,7 @@ def remaining(turns: Sequence[NamedTurn], trim: Trim) -> list[KeyedMessage]:
     if start in trim.added and trim.cuts.get(start) != GONE:
         found += _added_after(start, start, trim)
     for turn in turns:
-        if trim.cuts.get(turn.name) == GONE:
+        if trim.drops(turn):
             continue
         for index, message in enumerate(turn.messages):
             key = _key(turn, index, message)
@@ -123,10 +128,10 @@ def _cut_to(message: Message, chars: int) -> Message:
     return cleared(message) if chars == STUB else shortened(message, chars)
 
 
-def pruned(trim: Trim, turns: Sequence[NamedTurn]) -> Trim:
-    """Without what is about messages that are no longer in the conversation."""
+def pruned(trim: Trim, turns: Sequence[NamedTurn], origin: str) -> Trim:
+    """Without what is about messages that this model is no longer sent."""
     start = start_key(turns)
-    kept = [turn for turn in turns if trim.cuts.get(turn.name) != GONE]
+    kept = [turn for turn in turns if not trim.drops(turn)]
     keys = {start, *(turn.name for turn in turns)}
     keys.update(keyed.key for keyed in remaining(kept, Trim(added=trim.added)))
 
@@ -135,15 +140,29 @@ def pruned(trim: Trim, turns: Sequence[NamedTurn]) -> Trim:
 
     cuts = {key: cut for key, cut in trim.cuts.items() if is_live(key)}
     added = {key: messages for key, messages in trim.added.items() if is_live(key)}
-    repairs = {origin: [x for x in made if is_live(x.partition(":")[2])] for origin, made in trim.repairs.items()}
+    repairs = trim.repairs
+    if origin in repairs:
+        repairs = repairs | {origin: [repair for repair in repairs[origin] if is_live(repair.partition(":")[2])]}
     return replace(trim, cuts=cuts, added=added, repairs=repairs)
+
+
+def with_ranges(trim: Trim, turns: Sequence[NamedTurn]) -> Trim:
+    """With the stored turns that it drops moved from `cuts` to `gone`, which does not grow with the session."""
+    numbers = {turn.name: turn.number for turn in turns if turn.number is not None and trim.cuts.get(turn.name) == GONE}
+    gone: list[list[int]] = []
+    for start, stop in sorted([*trim.gone, *([number, number + 1] for number in numbers.values())]):
+        if gone and start <= gone[-1][1]:
+            gone[-1][1] = max(gone[-1][1], stop)
+        else:
+            gone.append([start, stop])
+    return replace(trim, gone=gone, cuts={key: cut for key, cut in trim.cuts.items() if key not in numbers})
 
 
 def needed_later(turns: Sequence[NamedTurn], trim: Trim) -> list[NamedTurn]:
     """The least of these turns from which the trim makes the same request."""
     needed = []
     for turn in turns:
-        if trim.cuts.get(turn.name) == GONE:
+        if trim.drops(turn):
             continue
         messages = []
         for index, message in enumerate(turn.messages):
