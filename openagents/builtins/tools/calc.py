@@ -9,6 +9,7 @@ from typing import Annotated, Any
 from pydantic import Field
 
 from openagents import ToolError, tool
+from openagents.builtins.python_source import parse_python
 
 MAX_CHARS = 2000
 MAX_DIGITS = 4000  # Python and JSON parsers refuse integers of over 4,300 digits
@@ -83,7 +84,7 @@ def calc(expression: Annotated[str, Field(max_length=MAX_CHARS)]) -> Number:
         expression: For example "(1200 * 1.05**3) / 12". Angles are in radians. No units or thousands separators.
     """
     try:
-        return _evaluate(ast.parse(expression.translate(SPELLINGS).strip(), mode="eval").body)
+        return _evaluate(parse_python(expression.translate(SPELLINGS).strip(), mode="eval").body)
     except SyntaxError as error:
         raise ToolError(f"This is not arithmetic: {error.msg}. Write it like 2 * (3 + 4).") from error
     except (RecursionError, MemoryError):

@@ -14,6 +14,7 @@ from pathlib import Path
 
 import openagents
 from openagents import Host
+from openagents.builtins.python_source import parse_python
 
 MODULE_SUFFIXES = tuple(all_suffixes())
 STARTUP_MODULES = ("sitecustomize", "usercustomize")
@@ -175,7 +176,7 @@ def _imports(file: Path) -> list[tuple[int, str]]:
 def _parsed_imports(file: Path, version: int) -> list[tuple[int, str]]:
     """Each name that the file imports, after its count of leading dots."""
     found = []
-    for node in ast.walk(ast.parse(file.read_bytes())):
+    for node in ast.walk(parse_python(file.read_bytes())):
         if isinstance(node, ast.Import):
             found += [(0, alias.name) for alias in node.names]
         elif isinstance(node, ast.ImportFrom):

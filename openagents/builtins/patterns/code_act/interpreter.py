@@ -12,6 +12,8 @@ from typing import Any, NamedTuple
 
 from anyio import to_thread
 
+from openagents.builtins.python_source import parse_python
+
 
 class ScriptLimits(NamedTuple):
     seconds: float
@@ -79,6 +81,6 @@ class Interpreter:
 
 def _uses_await(code: str) -> bool:
     try:
-        return any(isinstance(node, ast.Await) for node in ast.walk(ast.parse(code)))
+        return any(isinstance(node, ast.Await) for node in ast.walk(parse_python(code)))
     except (SyntaxError, ValueError, RecursionError, MemoryError):  # the sandbox has the last word on syntax
         return True
