@@ -1,29 +1,22 @@
 """One session's journal: read at any time, and written under the session's lease."""
 
 import json
-import logging
-import os
-import threading
 import time
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from concurrent.futures import Future
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import fields
 from functools import cache
 from itertools import groupby
-from operator import attrgetter
-from typing import Any, Literal, Self
+from typing import Any, Literal
 
-import anyio
-from anyio.lowlevel import RunVar
 from pydantic import ConfigDict, TypeAdapter
 
 from openagents.concurrency.bus import EventBus
-from openagents.concurrency.threads import call_store, loop_caller
+from openagents.concurrency.threads import call_store
 from openagents.errors import StoreError
 from openagents.journal import upgrade
-from openagents.journal.announcer import NO_SUBSCRIBERS, Announcer
+from openagents.journal.announcer import NO_SUBSCRIBERS
 from openagents.journal.doubts import Doubts
+from openagents.journal.leased import LeasedJournal
 from openagents.journal.ownership import admits_user
 from openagents.journal.reader import KINDS, RunLog, as_history, parse
 from openagents.journal.records import (
@@ -75,26 +68,9 @@ def encode(entry: Entry) -> str:
 
 MIN_DELAY_MS = 20
 """Milliseconds that a hook, a memory or a queue must take to be shown in a timeline."""
-DURABLE_KINDS = frozenset(name for name, kind in KINDS.items() if kind.durable)
-_kind_of = attrgetter("kind")
-_loop_callers = RunVar[Callable[[Callable[[], object]], bool]]("loop_caller")
 
 
-def _is_durable(batch: Sequence[Record]) -> bool:
-    return not DURABLE_KINDS.isdisjoint(map(_kind_of, batch))
-
-
-def _submitter(store: SessionStore) -> Callable[..., Future[Any]] | None:
-    """The store's `submit`, unless it would go round a wrapper, or round a method that a subclass has replaced."""
-    submit = getattr(store, "submit", None)
-    if getattr(submit, "__self__", None) is not store:
-        return None
-    home = next((vars(kind) for kind in type(store).__mro__ if "submit" in vars(kind)), dict[str, Any]())
-    methods = ("acquire", "release", "append")
-    return submit if all(getattr(getattr(store, name), "__func__", 0) is home.get(name) for name in methods) else None
-
-
-class Journal:
+class Journal(LeasedJournal):
     """`async with` holds the lease. Without a session id, records stay in `records` alone.
 
     `add` fixes a record's place at once and `flush` stores it, so no cancellation can split the two.
@@ -105,125 +81,17 @@ class Journal:
     def __init__(
         self, store: SessionStore, session_id: str | None, bus: EventBus = NO_SUBSCRIBERS, *, waits: bool = True
     ) -> None:
-        self.events = Announcer(bus)
-        self.store = store
-        self.session_id = session_id
-        self.is_held = False
-        self._waits = waits
+        super().__init__(store, session_id, bus, waits=waits)
         self.records: list[Record] = []
-        self.last: Record | None = None
         self.loaded: dict[int, Turn] = {}
         self.shortened: dict[int, Turn] = {}  # what the run was given in place of turns that a compaction cut
         self.notes: dict[int, str] = {}
         self.stored_turns: Callable[[Iterable[int]], list[int]] = list  # of the transcript's, which rewinds shift
-        self.entries: list[Entry] = []
         self.delays: list[Delay] | None = None  # until a record takes them
         self.turn = 0
         self.run_id = ""
         self._boundary: Boundary | None = None  # `last`, once that has been read as one
-        self._owner = os.urandom(12).hex()
-        self._unstored: list[Record] = []
-        self._lock = threading.Lock()
-        self._closed = self._resumed = False
-        self._in_order: anyio.Lock | None = None
-        self._submit = _submitter(store) if getattr(store, "blocking", True) else None
-        self._submitted: tuple[Future[Any], int] | None = None  # the call in flight, and how many records it has
-
-    async def __aenter__(self) -> Self:
-        try:
-            await self.acquire()
-        except BaseException:
-            await self.__aexit__()
-            raise
-        return self
-
-    async def __aexit__(self, kind: object = None, error: BaseException | None = None, trace: object = None) -> None:
-        try:
-            if self.session_id is not None:
-                await (self._submit_close() if self._submit else call_store(self.store, self._close))
-        except BaseException:  # asyncio's own cancellation passes through shields
-            self._submit = None
-            threading.Thread(target=self._close).start()
-            raise
-        finally:
-            self._announce()
-            self.events.finish(error)
-
-    async def acquire(self) -> None:
-        """Wait for the lease."""
-
-        def try_once() -> bool:
-            with self._lock:
-                if is_held := not self._closed and self.store.acquire(self.session_id or "", self._owner):
-                    self.last = self.store.last(self.session_id or "") or self.last
-                return is_held
-
-        async def submit_once() -> bool:
-            with anyio.CancelScope(shield=True):
-                is_held, last = await self._through_writer("acquire")
-            if isinstance(last, StoreError):
-                raise last
-            self.last = last or self.last
-            return bool(is_held)
-
-        delay = 0.002
-        while self.session_id is not None:
-            is_submitted = self._submit and not self._closed
-            self.is_held = await (submit_once() if is_submitted else call_store(self.store, try_once))
-            if self.is_held or not self._waits:
-                return
-            await anyio.sleep(delay := min(delay * 1.5, 0.05))
-
-    async def _through_writer(self, method: str, batch: Sequence[Record] = ()) -> Any:
-        """Wait for the store's own writer, which takes no thread of ours. Call it in a shielded scope."""
-        assert self._submit
-        if (call_soon := _loop_callers.get(None)) is None:
-            _loop_callers.set(call_soon := loop_caller())
-        done = anyio.Event()
-        future = self._submit(
-            method, self.session_id, self._owner, batch, _is_durable(batch), wake=(call_soon, done.set)
-        )
-        self._submitted = future, len(batch)
-        try:
-            await done.wait()
-        except BaseException:  # asyncio's own cancellation passes through shields. Threads see to the rest.
-            self._submit = None
-            raise
-        if self._submit is not None:
-            self._settle()
-        return future.result()
-
-    def _settle(self) -> None:
-        """Wait for the call in flight, and forget the records that it stored."""
-        if self._submitted:
-            (future, count) = self._submitted
-            self._submitted = None
-            if future.exception() is None:
-                del self._unstored[:count]
-
-    async def _submit_close(self) -> None:
-        with self._closing():
-            await self.flush()
-        self._closed = True
-        with self._closing(), anyio.CancelScope(shield=True):
-            await (self._through_writer("release") if self._submit else call_store(self.store, self._release))
-
-    def _close(self) -> None:
-        for step in (self._store, self._release):
-            with self._closing():
-                step()
-
-    @contextmanager
-    def _closing(self) -> Iterator[None]:
-        try:
-            yield
-        except StoreError as error:  # the caller is already getting the run's own outcome
-            logging.getLogger("openagents").info("Closing session %r: %s", self.session_id, error)
-
-    def _release(self) -> None:
-        with self._lock:
-            self._closed = True
-            self.store.release(self.session_id or "", self._owner)
+        self._resumed = False
 
     @property
     def next_turn(self) -> int:
@@ -276,31 +144,6 @@ class Journal:
         """Of something that has just ended, if it took long enough to explain a slow run."""
         if (ms := (time.time() - began) * 1000) >= MIN_DELAY_MS:
             self.delays = [*(self.delays or ()), Delay(kind, name, agent_id, round(began, 4), round(ms, 1))]
-
-    async def flush(self) -> None:
-        """Callers return in the order of their records, which is the order in which a replay serves them."""
-        if self.session_id is None or not getattr(self.store, "blocking", True):
-            self._store()
-            return self._announce()
-        self._in_order = self._in_order or anyio.Lock(fast_acquire=True)
-        with anyio.CancelScope(shield=True):
-            async with self._in_order:
-                if self._unstored and self._submit:
-                    await self._through_writer("append", self._unstored[:])
-                elif self._unstored:
-                    await call_store(self.store, self._store)
-        self._announce()
-
-    def _announce(self) -> None:
-        unstored = 0 if self.session_id is None else len(self._unstored)
-        self.events.announce(len(self.entries) - unstored)
-
-    def _store(self) -> None:
-        with self._lock:
-            self._settle()
-            if self.session_id is not None and (batch := self._unstored[:]):
-                self.store.append(self.session_id, self._owner, batch, _is_durable(batch))
-                del self._unstored[: len(batch)]
 
     def end_turn(
         self,
@@ -361,25 +204,6 @@ class Journal:
             end.keep_doubts(left, self.turn)
         self.add(end)
         return end
-
-    async def keep_as(self, session_id: str) -> None:
-        """Store the run so far: in a new session of this id, if it has none."""
-        if self.session_id is None:
-            self._in_order = self._in_order or anyio.Lock(fast_acquire=True)
-            self._in_order.acquire_nowait()  # or another task would store its records before the lease is taken
-            try:
-                self.session_id = session_id
-                self.events.name_session(session_id)
-                with anyio.CancelScope(shield=True):
-                    await self.acquire()
-            finally:
-                self._in_order.release()
-        await self.flush()
-
-    def copy(self, records: list[Record]) -> None:
-        """Start an empty session with another's first records. The next flush stores them."""
-        self._unstored += records
-        self.last = records[-1] if records else None
 
     async def boundary(self) -> Boundary:
         """The latest one of a session that has records."""
