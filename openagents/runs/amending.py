@@ -8,18 +8,51 @@ from openagents.engine import rewinding
 from openagents.engine.decisions import as_plain
 from openagents.engine.shaping import checked_metadata
 from openagents.engine.unfinished import unfinished_run
-from openagents.errors import ConfigError, NoSuchSession, SessionError, list_calls
+from openagents.errors import ConfigError, NoSuchSession, NotAllowed, SessionError, list_calls
+from openagents.journal import background
 from openagents.journal.doubts import with_settlements
 from openagents.journal.reader import parse
-from openagents.journal.records import FORMAT, Amendment, Metadata, Reported, Settlement
+from openagents.journal.records import FORMAT, Amendment, Metadata, Reported, Rewind, Settlement
 from openagents.journal.values import canonical
 from openagents.journal.writer import Journal
 from openagents.messages import ToolCall
+from openagents.runs.sessions import Sessions
 
 FORMS = '{"result": ...} if it took effect, or {"error": "..."} if it did not. Either may also have "by", a string'
 
 
-async def settle(journal: Journal, outcomes: Mapping[str, Mapping[str, Any]], by: str) -> list[Settlement]:
+async def settle(sessions: Sessions, session_id: str, outcomes: Mapping[str, Mapping[str, Any]], by: str) -> None:
+    if sessions.is_user:
+        await sessions.check_owner(session_id)
+        raise NotAllowed("Only an operator may settle a call in doubt.")
+    async with sessions.held(session_id) as journal:
+        settlements = await _settle(journal, outcomes, by)
+        if journal.last and journal.last.kind == Rewind.kind:  # an unfinished run tells of its own records
+            metadata = (await journal.boundary()).metadata or {}
+            for settlement in settlements:
+                journal.events.announce_amendment(settlement, session_id, metadata)
+
+
+async def set_metadata(sessions: Sessions, session_id: str, values: Mapping[str, str | None]) -> None:
+    if sessions.is_user:
+        await sessions.check_owner(session_id)
+        raise NotAllowed("Only an operator may change a session's metadata.")
+    async with sessions.held(session_id) as journal:
+        await _set_metadata(journal, values)
+        launches = await background.launches_in(journal)
+    for launch in launches:  # or the session's old owner could still decide on them
+        async with sessions.as_anybody().held(background.session_of(session_id, launch.id)) as theirs:
+            if theirs.last:
+                await _set_metadata(theirs, values)
+
+
+async def mark_reported(sessions: Sessions, session_id: str) -> None:
+    async with sessions.held(session_id) as journal:
+        if journal.last and not await journal.read(kind=Reported.kind):
+            await _amend(journal, [Reported(format=FORMAT)])
+
+
+async def _settle(journal: Journal, outcomes: Mapping[str, Mapping[str, Any]], by: str) -> list[Settlement]:
     """Returns those that are new. All are checked before any is stored."""
     if not isinstance(outcomes, Mapping):
         raise ConfigError(f"settle takes a mapping from the id of a call to {FORMS}.")
@@ -54,7 +87,7 @@ def _parse(outcome: object, call: ToolCall, by: str) -> Settlement:
     raise SessionError(f"The outcome of call {call.id!r} must be {FORMS}.")
 
 
-async def set_metadata(journal: Journal, values: Mapping[str, str | None]) -> None:
+async def _set_metadata(journal: Journal, values: Mapping[str, str | None]) -> None:
     if not isinstance(values, Mapping):
         raise ConfigError('set_metadata takes a mapping, as in {"tenant": "acme"}. A value of None removes its key.')
     if journal.last is None:
@@ -63,11 +96,6 @@ async def set_metadata(journal: Journal, values: Mapping[str, str | None]) -> No
     after = checked_metadata({key: value for key, value in {**before, **values}.items() if value is not None})
     if after != before:
         await _amend(journal, [Metadata(format=FORMAT, metadata=after)])
-
-
-async def mark_reported(journal: Journal) -> None:
-    if journal.last and not await journal.read(kind=Reported.kind):
-        await _amend(journal, [Reported(format=FORMAT)])
 
 
 async def _amend(journal: Journal, amendments: Sequence[Amendment]) -> None:

@@ -17,6 +17,7 @@ from openagents.journal.records import Begin, Delivery, Pending
 from openagents.journal.writer import Journal
 from openagents.protocols import Job
 from openagents.records import RunResult
+from openagents.runs import amending
 from openagents.runs.handle import Reach, Run
 from openagents.runs.recovery import NothingToDo, is_overtaken
 
@@ -80,7 +81,7 @@ class BackgroundCalls:
         if (info := await sessions.own_info(session_id)) is None:
             return None
         turn = await self.begin_turn(replace(job, session_id=info.parent_id))
-        await sessions.mark_reported(session_id)
+        await amending.mark_reported(sessions, session_id)
         return turn
 
     async def begin_turn(self, job: Job) -> Run[Any] | None:

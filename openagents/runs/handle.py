@@ -33,6 +33,7 @@ from openagents.messages import StandingCalls
 from openagents.outputs import output_type
 from openagents.protocols import Job
 from openagents.records import RunResult
+from openagents.runs import abandoning
 from openagents.runs.detached import Detached
 from openagents.runs.recovery import is_overtaken
 from openagents.runs.sessions import Sessions, checked_name
@@ -358,13 +359,15 @@ class Run(Generic[T]):
                 return False
             # A signal stands once it is sent, so what would refuse the undo is found first.
             if undo and (sessions.is_user or tail.is_settled):
-                await sessions.foresee_undo(self.session_id, self.run_id, Job(deps=deps) if tail.is_settled else None)
+                await abandoning.foresee_undo(
+                    sessions, self.session_id, self.run_id, Job(deps=deps) if tail.is_settled else None
+                )
             if undo:
                 signal |= {"undo": True, "by_user": sessions.is_user}
             await self._signal(tail, signal)  # even if nobody holds it, since somebody may be about to
             await tail.settle()
             if not isinstance(tail.last, End):
-                await sessions.close(self.session_id, self.run_id, undo, deps, by)
+                await abandoning.close(sessions, self.session_id, self.run_id, undo, deps, by)
                 await tail.read()
         if not (isinstance(tail.last, End) and tail.last.status == "closed"):
             return False
@@ -372,7 +375,7 @@ class Run(Generic[T]):
 
     async def foresee_undo(self) -> StandingCalls:
         """What a stop with `undo` would leave now, if every undo worked. It changes nothing."""
-        return await self._reach.sessions.foresee_undo(self.session_id, self.run_id, None)
+        return await abandoning.foresee_undo(self._reach.sessions, self.session_id, self.run_id, None)
 
     async def _signal(self, tail: Tail, content: dict[str, Any]) -> None:
         signal = {"id": os.urandom(12).hex(), "run_id": self.run_id, **content}

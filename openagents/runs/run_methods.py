@@ -25,6 +25,7 @@ from openagents.journal.records import Begin
 from openagents.outputs import Form, SchemaOfType
 from openagents.protocols import Job
 from openagents.records import RunResult
+from openagents.runs import reading
 from openagents.runs.background import BackgroundCalls
 from openagents.runs.executing import Executor
 from openagents.runs.handle import Reach, Run
@@ -252,7 +253,7 @@ class RunMethods(Generic[Deps, Output]):
                 return in_background[-1]
         # The second of a double click waits for the first to begin, and not for its end.
         async with self._starting.admit(repr((job.session_id, job.run_id)), sys.maxsize):
-            if log := await self._sessions.repeated_run(job):
+            if log := await reading.repeated_run(self._sessions, job):
                 return Run(self._reach, job.session_id or "", log.run_id, log.begin.nonce, output_type)
             return await self._reach.detach(job)
 
@@ -272,7 +273,7 @@ class RunMethods(Generic[Deps, Output]):
         try:
             run_id, nonce = await self._sessions.identify(session_id, run_id)
         except SessionError:
-            theirs = run_id and await self._sessions.background_session(session_id, run_id)
+            theirs = run_id and await reading.background_session(self._sessions, session_id, run_id)
             if not theirs:
                 raise
             session_id = theirs

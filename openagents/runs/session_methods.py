@@ -8,6 +8,7 @@ from openagents.journal.query import Query
 from openagents.journal.retelling import TurnEvents
 from openagents.messages import Message, StandingCalls, ToolCall, Turn
 from openagents.records import Record, SentRequest, SessionInfo
+from openagents.runs import abandoning, amending, deleting, reading, rewinds
 from openagents.runs.listing import query_for, terms_for
 from openagents.runs.run_methods import Deps
 from openagents.runs.sessions import Sessions
@@ -24,11 +25,11 @@ class SessionMethods(Generic[Deps]):
         What its finished tools did stands, unless `undo` is set or the run is atomic. `deps` are for those undos,
         and `by` says who asked for them.
         """
-        return await self._sessions.close(session_id, run_id, undo, deps, by)
+        return await abandoning.close(self._sessions, session_id, run_id, undo, deps, by)
 
     async def delete_session(self, session_id: str) -> None:
         """Remove a session and what memories keep of it, once the runs ahead in its queue are done."""
-        await self._sessions.delete(session_id)
+        await deleting.delete(self._sessions, session_id)
 
     async def erase(self, *, where: Mapping[str, str] | None = None, older_than: timedelta | None = None) -> int:
         """Delete the sessions that have this metadata and have been idle that long, and return how many.
@@ -36,7 +37,7 @@ class SessionMethods(Generic[Deps]):
         With `where` alone, memories also forget the users that it matches. A SQLite file is then rebuilt, so
         that it holds no piece of any session that has been deleted.
         """
-        return await self._sessions.erase(where, older_than)
+        return await deleting.erase(self._sessions, where, older_than)
 
     async def settle(self, session_id: str, outcomes: Mapping[str, Mapping[str, Any]], *, by: str = "") -> None:
         """Record what really happened to calls in doubt: by id, `{"result": ...}` or `{"error": "..."}`.
@@ -44,11 +45,11 @@ class SessionMethods(Generic[Deps]):
         It waits for the session's running run. The outcome passes `after_tool` or `on_tool_error`. Settling again in
         the same way is safe. A doubt outlasts a rewind, and a fork has a copy that is settled separately.
         """
-        await self._sessions.settle(session_id, outcomes, by)
+        await amending.settle(self._sessions, session_id, outcomes, by)
 
     async def set_metadata(self, session_id: str, values: Mapping[str, str | None]) -> None:
         """Change these keys of a session's metadata, once its running run is done. None removes a key."""
-        await self._sessions.set_metadata(session_id, values)
+        await amending.set_metadata(self._sessions, session_id, values)
 
     async def rewind(
         self,
@@ -68,8 +69,8 @@ class SessionMethods(Generic[Deps]):
         `last_run_id` is as in `run`: it keeps a turn that you have not seen from being dropped.
         """
         if dry_run:
-            return await self._sessions.rewind_dry_run(session_id, turn, undo, last_run_id)
-        return await self._sessions.rewind(session_id, turn, undo, deps, by, last_run_id)
+            return await rewinds.rewind_dry_run(self._sessions, session_id, turn, undo, last_run_id)
+        return await rewinds.rewind(self._sessions, session_id, turn, undo, deps, by, last_run_id)
 
     async def fork(
         self, session_id: str, new_session_id: str, turn: int | None = None, *, last_run_id: str | None = None
@@ -79,7 +80,7 @@ class SessionMethods(Generic[Deps]):
         The new id must not exist. The turns' usage counts in both sessions. What `vector` and `mem0` hold is not
         copied. `last_run_id` is as in `run`.
         """
-        return await self._sessions.fork(session_id, new_session_id, turn, last_run_id)
+        return await rewinds.fork(self._sessions, session_id, new_session_id, turn, last_run_id)
 
     async def sessions(
         self,
@@ -111,11 +112,11 @@ class SessionMethods(Generic[Deps]):
 
     async def transcript(self, session_id: str, start: int | None = None, stop: int | None = None) -> list[Turn]:
         """The turns that have not been rewound, an unfinished one included, or that slice of them."""
-        return await self._sessions.transcript(session_id, start, stop)
+        return await reading.transcript(self._sessions, session_id, start, stop)
 
     async def turn_events(self, session_id: str, start: int | None = None, stop: int | None = None) -> list[TurnEvents]:
         """The same turns, each with its events so far, so that one function can draw a turn live and read back."""
-        return await self._sessions.turn_events(session_id, start, stop)
+        return await reading.turn_events(self._sessions, session_id, start, stop)
 
     async def records(self, session_id: str, run_id: str | None = None, *, settlements: bool = False) -> list[Record]:
         """The journal of one run, by default the session's last.
@@ -125,7 +126,7 @@ class SessionMethods(Generic[Deps]):
         run = await self._sessions.log(session_id, run_id)
         if run is None:
             return []
-        return await self._sessions.with_settlements(session_id, run.records) if settlements else run.records
+        return await reading.with_settlements(self._sessions, session_id, run.records) if settlements else run.records
 
     async def requests(self, session_id: str, run_id: str | None = None) -> list[SentRequest]:
         """What the models of one run were sent, in order: by default of the session's last. It runs no plugin.
@@ -133,7 +134,7 @@ class SessionMethods(Generic[Deps]):
         Failed and cancelled ones are among them, but not one that is under way or that a crash cut off.
         Like `records`, they may hold drafts that a hook withholds.
         """
-        return await self._sessions.requests(session_id, run_id)
+        return await reading.requests(self._sessions, session_id, run_id)
 
     async def session_records(self, session_id: str, kind: str | None = None) -> list[Record]:
         """The journal of a whole session, rewound turns included, or its records of one kind."""
@@ -144,4 +145,4 @@ class SessionMethods(Generic[Deps]):
 
         `run_id` may also be the one that a message was sent with, which then joined a waiting run.
         """
-        return await self._sessions.began_with(session_id, run_id, message)
+        return await reading.began_with(self._sessions, session_id, run_id, message)
