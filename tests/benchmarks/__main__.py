@@ -7,9 +7,10 @@ limits raised, telemetry off), against one loopback Chat Completions server. Eve
 every tool call is counted, and on SQLite every run is looked for in the file. `--against PATH` adds another checkout of
 the project to the race.
 
-Each OpenAgents run has a session, while the peers and the bare loops store nothing. The subscriber takes every event
-but the deltas: with nobody listening, events are not built. On rush and crowd, the bare loop has a client for each
-request in flight, which suits httpx best.
+Each OpenAgents run has a session, while the bare loops and the peers that are not on SQLite store nothing. DBOS stores
+the outcome of each step, and no record that a tool has started. The subscriber takes every event but the deltas: with
+nobody listening, events are not built. On rush and crowd, the bare loop has a client for each request in flight, which
+suits httpx best.
 
 All contestants share one environment, in which the peers bring `click` and `genai-prices`. The first makes httpx load
 its command line, and the second turns on the `prices` extra. Together they add about 0.13 s and 10 MB to the last two

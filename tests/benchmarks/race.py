@@ -31,6 +31,7 @@ class Contestant(NamedTuple):
 PEERS_ON_SQLITE = {
     "agno on SQLite": Contestant("with_agno", RUSH_AND_SHORT, on_sqlite=True),
     "LangGraph on SQLite": Contestant("with_langgraph", RUSH_AND_SHORT, on_sqlite=True, every=3),
+    "pydantic-ai with DBOS on SQLite": Contestant("with_dbos", RUSH_AND_SHORT, on_sqlite=True, every=3),
 }
 # Those that cost far more than the best decide no ratio, and would take most of the time.
 PEERS = {

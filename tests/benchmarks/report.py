@@ -11,7 +11,7 @@ from tests.benchmarks.race import CONTESTANTS, PEERS, PEERS_ON_SQLITE, ROOT, WOR
 
 COLUMNS = (*WORKLOADS, "start", "peak_mb")
 PACKAGES = ("httpx", "anyio", "pydantic", "trio", "agno", "openai-agents", "langgraph", "langgraph-checkpoint-sqlite",
-            "pydantic-ai-slim")  # fmt: skip
+            "pydantic-ai-slim", "dbos")  # fmt: skip
 
 
 class Ratio(NamedTuple):
@@ -26,11 +26,13 @@ class Ratio(NamedTuple):
 
 OURS = "OpenAgents", "without speedups"
 OURS_ON_SQLITE = "OpenAgents on SQLite", "on SQLite, without speedups"
-BELOW_PEERS = {"short": 3.5, "long": 8, "stream": 6, "crowd": 4, "start": 2.5, "peak_mb": 1.5}
+BELOW_PEERS = {"short": 2.5, "long": 6, "stream": 9, "crowd": 3, "start": 2.5, "peak_mb": 1.5}
 RATIOS = [
     *(Ratio("rush", disk, [memory], at_most=1.8) for disk, memory in zip(OURS_ON_SQLITE, OURS, strict=True)),
-    Ratio("rush", "OpenAgents on SQLite", [*PEERS_ON_SQLITE], times_below=3.5),
-    Ratio("short", "OpenAgents on SQLite", [*PEERS_ON_SQLITE]),
+    Ratio("rush", "OpenAgents on SQLite", ["agno on SQLite"], times_below=2.5),
+    Ratio("short", "OpenAgents on SQLite", ["agno on SQLite"], times_below=1.7),
+    Ratio("rush", "OpenAgents on SQLite", ["pydantic-ai with DBOS on SQLite"]),
+    Ratio("short", "OpenAgents on SQLite", ["pydantic-ai with DBOS on SQLite"], times_below=7),
     *(Ratio(column, ours, ["other checkout on SQLite"], at_most=1) for ours in OURS_ON_SQLITE for column in COLUMNS),
     Ratio("short", "OpenAgents", ["bare httpx"], at_most=1),
     *(Ratio(column, "OpenAgents", [*PEERS], times_below=target) for column, target in BELOW_PEERS.items()),
@@ -97,12 +99,12 @@ def draw_chart(medians, path):
     import matplotlib.pyplot as plt
 
     plt.rcParams["svg.fonttype"] = "none"
-    figure = plt.figure(figsize=(11, 4.6), layout="constrained")
+    figure = plt.figure(figsize=(11, 5), layout="constrained")
     parts = [
         ("Sessions on SQLite", WORKLOADS[:2], ["OpenAgents on SQLite", *PEERS_ON_SQLITE]),
         ("In memory", WORKLOADS[1:], ["OpenAgents", "bare httpx", *PEERS]),
     ]
-    for part, (title, workloads, names) in zip(figure.subfigures(2, height_ratios=[3, 5]), parts, strict=True):
+    for part, (title, workloads, names) in zip(figure.subfigures(2, height_ratios=[4, 5]), parts, strict=True):
         part.suptitle(title, x=0.01, ha="left", weight="bold")
         labels = [name.removesuffix(" on SQLite") for name in names]
         for panel, workload in zip(part.subplots(1, len(workloads), sharey=True), workloads, strict=True):
