@@ -35,6 +35,10 @@ class Change:
     wake: Wake | None = None
     future: Future[Any] = field(default_factory=Future)
     queued: float = field(default_factory=time.monotonic)
+    # What `commit` may set before it answers `AGAIN`.
+    not_before: float = 0
+    is_alone: bool = False  # it gets a transaction of its own
+    kept: Any = None  # for the next try
 
 
 class Writer:
@@ -75,27 +79,45 @@ class Writer:
 
     def _work(self) -> None:
         while batch := self._next_batch():
-            outcomes = [*zip(batch, self._outcomes(batch), strict=True)]
-            with self._changed:
-                self._waiting[:0] = [change for change, outcome in outcomes if outcome is AGAIN]
-            settle([(change, outcome) for change, outcome in outcomes if outcome is not AGAIN])
+            alone = [[change] for change in batch if change.is_alone]
+            if together := [change for change in batch if not change.is_alone]:
+                self._write(together)
+            for each in alone:
+                self._write(each)
+
+    def _write(self, batch: list[Change]) -> None:
+        outcomes = [*zip(batch, self._outcomes(batch), strict=True)]
+        with self._changed:
+            self._waiting[:0] = [change for change, outcome in outcomes if outcome is AGAIN]
+        settle([(change, outcome) for change, outcome in outcomes if outcome is not AGAIN])
 
     def _next_batch(self) -> list[Change]:
         with self._changed:
             if not self._waiting:
                 self._changed.wait(self._idle_s)
-            batch: dict[str, Change] = {}
-            later, chars = [], 0
-            for change in self._waiting:
-                if change.session_id in batch or len(batch) == MAX_CHANGES or chars > MAX_CHARS:
-                    later.append(change)
-                else:
-                    batch[change.session_id] = change
-                    chars += sum(len(str(record.data)) for record in change.records)
-            self._waiting = later
+            while not (batch := self._take_due()) and self._waiting:
+                first = {change.session_id: change.not_before for change in reversed(self._waiting)}
+                self._changed.wait(min(first.values()) - time.monotonic())
             if not batch:
                 self._thread = None
-            return list(batch.values())
+            return batch
+
+    def _take_due(self) -> list[Change]:
+        batch: list[Change] = []
+        later = []
+        sessions = set()
+        chars = 0
+        now = time.monotonic()
+        for change in self._waiting:
+            is_full = len(batch) == MAX_CHANGES or chars > MAX_CHARS
+            if is_full or change.session_id in sessions or change.not_before > now:
+                later.append(change)
+            else:
+                batch.append(change)
+                chars += sum(len(str(record.data)) for record in change.records)
+            sessions.add(change.session_id)
+        self._waiting = later
+        return batch
 
     def _outcomes(self, batch: list[Change]) -> list[Any]:
         try:
