@@ -132,14 +132,26 @@ class OutputError(OpenAgentsError):
 class LimitExceeded(OpenAgentsError):
     """The setting named by `limit` was passed. `usage` is the run's so far, if it had started.
 
-    The limit "budget" is one that runs share, and a server answers it with 429. `resets_at` is then when it allows
-    requests again, in Unix seconds, or None if it never will by itself.
+    One that `is_shared` counts what other runs use too, as a budget does. A server answers it with 429, a background
+    call that meets it can be resumed, and a message that it turns away stays out of the history. `resets_at` is when
+    it allows requests again, in Unix seconds, or None if it never will by itself.
     """
 
-    resets_at: float | None = None  # an error that an earlier release stored has none
+    # An error that an earlier release stored has neither.
+    is_shared: bool = False
+    resets_at: float | None = None
 
-    def __init__(self, message: str, *, limit: str, usage: Usage | None = None, resets_at: float | None = None) -> None:
+    def __init__(
+        self,
+        message: str,
+        *,
+        limit: str,
+        usage: Usage | None = None,
+        is_shared: bool = False,
+        resets_at: float | None = None,
+    ) -> None:
         super().__init__(message)
+        self.is_shared = is_shared
         self.resets_at = resets_at
         self.limit = limit
         self.usage = usage

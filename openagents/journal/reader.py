@@ -289,10 +289,10 @@ class RunLog:
         return False
 
     @property
-    def is_over_budget(self) -> bool:
-        """Whether a spent budget ended its latest attempt."""
+    def met_shared_limit(self) -> bool:
+        """Whether a limit that runs share, such as a budget, ended its latest attempt."""
         failure = stops[-1].failure if (stops := [*self.of(Stop)]) else None
-        return bool(failure and class_name(LimitExceeded) in failure.types and failure.fields.get("limit") == "budget")
+        return bool(failure and class_name(LimitExceeded) in failure.types and failure.fields.get("is_shared"))
 
     @property
     def agent_id(self) -> str:
@@ -379,7 +379,7 @@ class RunLog:
                     messages.append(Message("tool", text, call_id=entry.call.id, is_error=True))
         brings_news = self.begin.brings_outcomes or self.begin.standing or self.begin.undone
         has_begun = len(messages) > 1 or any(isinstance(entry, Ask | Start) for entry in self.entries)
-        if self.is_over_budget and not (has_begun or brings_news):
+        if self.met_shared_limit and not (has_begun or brings_news):
             return []  # its sender was turned away, and may well have sent it again
         if self.was_refused:
             # What a guardrail refused must not reach the model later, as history.

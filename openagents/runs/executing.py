@@ -132,7 +132,7 @@ class Executor:
                     result = await self._attempt(run, control, steer)
                 except BaseException as error:
                     is_to_be_undone = run.begin.atomic and journal.session_id is None and not self._admission.closed
-                    is_own_limit = isinstance(error, LimitExceeded) and error.limit != "budget"
+                    is_own_limit = isinstance(error, LimitExceeded) and not error.is_shared
                     if is_to_be_undone or (run.begin.parent and is_own_limit):  # which is that call's outcome
                         await self._close_for_good(run, error)
                     raise

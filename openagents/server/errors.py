@@ -8,8 +8,8 @@ to the server's log.
 - 403: the Host or Origin is not allowed, a hook refused, or a user asked for what only an operator may do.
 - 404: there is no such agent or session, or it is not the caller's.
 - 408, 413, 429: a limit of the server was passed, or the session's queue is full.
-- 429 with the code `insufficient_quota`: a budget is spent, until `resets_at`, even if a tool had started. A stream
-  gets this status too, unless it had begun. A detached run is accepted, and then fails.
+- 429 with the code `insufficient_quota`: a budget or another shared limit is spent, until `resets_at`, even if a tool
+  had started. A stream gets this status too, unless it had begun. A detached run is accepted, and then fails.
 - 409: the session is paused or waiting, a decision is late or cannot be taken, or a key was used for another request.
 - 422: the run passed one of the agent's limits, or its answer did not fit the schema.
 - 424: the run failed after it had started a tool that is not idempotent. The type `RunWaiting` is no failure: the
@@ -143,7 +143,7 @@ def public(error: Exception) -> HTTPError:
         return HTTPError(status, message, kind, session_id=error.session_id, calls=error.calls)
     if isinstance(error, LimitExceeded) and error.limit == "session_queue_size":
         return HTTPError(429, public_text(error), kind)
-    if isinstance(error, LimitExceeded) and error.limit == "budget":
+    if isinstance(error, LimitExceeded) and error.is_shared:
         return _over_budget(error)
     if isinstance(error, ProviderError) and error.context_overflow:
         message = "The messages are too long for the model. Shorten them."

@@ -3,7 +3,7 @@ from datetime import UTC, datetime
 
 import pytest
 
-from openagents import Agent, load_config, tool
+from openagents import Agent, LimitExceeded, load_config, tool
 from openagents.cli import main
 from openagents.server import Operator, create_app
 from openagents.testing import FakeClock, call, scripted
@@ -100,3 +100,18 @@ def test_the_command_shows_each_keys_spend(tmp_path, capsys):
     assert "禅" in shown and "\x1b" not in shown
     main(["budgets", str(config), "--json", "--metadata", "tenant=acme"])
     assert [(each["by"], each["spent"]) for each in json.loads(capsys.readouterr().out)] == [({"tenant": "acme"}, 0.5)]
+
+
+@pytest.mark.parametrize(("is_shared", "status", "history"), [(True, 429, []), (False, 422, ["first"])])
+async def test_a_hook_of_ones_own_can_have_a_shared_limit(is_shared, status, history):
+    async def around_model(request, send, context):
+        if context.input_text == "first":
+            raise LimitExceeded("No questions are left today.", limit="questions", is_shared=is_shared)
+        return await send(request)
+
+    llm = scripted("ok")
+    async with client_of(create_app(Agent(llm=llm, hooks=[around_model]))) as http:
+        refused = await http.post("/v1/runs", json={"input_text": "first", "session_id": "s"})
+        await http.post("/v1/runs", json={"input_text": "second", "session_id": "s"})
+    assert refused.status_code == status
+    assert [each.text for each in llm.requests[0].messages if each.role == "user"] == [*history, "second"]

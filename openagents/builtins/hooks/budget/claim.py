@@ -79,7 +79,7 @@ class Claim:
             except StoreError as error:  # the reply is paid for, and must not be lost
                 log.warning("A request was not settled in its budget, which will count its likely cost: %s", error)
         if failure and failure is self._late_refusal:  # a new one counts as this hook's, and not as an inner one's
-            raise LimitExceeded(str(failure), limit="budget", resets_at=self._late_refusal.resets_at) from None
+            raise self._refusal(self._late_refusal.resets_at) from None
 
     async def lower_cap(self, max_cost: float, held: list["Claim"]) -> None:
         if max_cost < self._max_cost:
@@ -196,4 +196,4 @@ class Claim:
         if resets_at:
             until = f"{datetime.fromtimestamp(resets_at, self._zone or UTC):%Y-%m-%d %H:%M %Z}"
         message = f"{title}{whose} is spent ({self._max_cost:g}{each}), so no model is asked until {until}."
-        return LimitExceeded(message, limit="budget", resets_at=resets_at)
+        return LimitExceeded(message, limit="budget", is_shared=True, resets_at=resets_at)
