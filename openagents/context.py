@@ -314,7 +314,8 @@ class Context(Injected, Generic[Deps]):
         """Run an `Agent`, or one of this runtime's by id, as part of this run, and return its output.
 
         `output_type` is as for `run`, and replaces that agent's own. `with_sources` is for an answer that goes to a
-        model: one that has citations is then a text that ends with their titles and URLs.
+        model: one that has citations is then a text that ends with their titles and URLs, and one that has
+        images is a list that ends with those.
         """
         return await self._engine.run_agent(self, agent, input_text, output_type, with_sources)
 

@@ -133,6 +133,7 @@ async def pause_for_decision(
         pending.only_repeats = not needs_approval
         pending.repeats = [doubt.call.id for doubt in repeat.of]
         pending.equals = repeat.equals
+        pending.settled = {doubt.call.id: "result" in doubt.answer for doubt in repeat.of if doubt.answer} or None
         pending.approver = "operator"  # approving it ends a doubt, which no user may settle
     run.replay.add(effect, pending)
     await run.replay.flush()

@@ -94,6 +94,7 @@ async def run_agent(context: Context, agent: Any, input_text: str, wanted: Any, 
                 text=said.text if schema else "",
                 is_off_type=child.is_off_type,
                 citations=said.citations,
+                attachments=said.attachments or (),
             )
         except BaseException as error:
             if not run.replay.halted:  # or the run's own ending says it all
@@ -107,12 +108,20 @@ async def run_agent(context: Context, agent: Any, input_text: str, wanted: Any, 
 
     with suppress(Pause):
         answer = await scope.perform(effect, Answer, delegate, reenter=True)
-        if with_sources and answer.citations:
-            return _with_sources(answer)
+        if with_sources and (answer.citations or answer.attachments):
+            return _for_a_model(answer)
         if schema is None or (wanted is None and answer.is_off_type):
             return answer.output
         return stored_output(answer.text or as_text(answer.output), answer.output, wanted, schema)
     await scope.pause(effect)
+
+
+def _for_a_model(answer: Answer) -> Any:
+    """As a tool returns it."""
+    said = _with_sources(answer) if answer.citations else answer.output
+    if not answer.attachments:
+        return said
+    return [*answer.attachments] if said == "" else [said, *answer.attachments]
 
 
 def _with_sources(answer: Answer) -> str:

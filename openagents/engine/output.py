@@ -42,8 +42,8 @@ async def checked_answer(run: AgentRun, content: Any) -> Any:
             unmatched.remove(message)
         else:
             messages.insert(-1, message)
-    if not run.key and (found := _sub_agents_sources(run, messages[-1])):
-        messages[-1] = replace(messages[-1], citations=[*messages[-1].citations, *found])
+    if not run.key:
+        messages[-1] = _with_sub_agents_findings(run, messages[-1])
     run.context.messages[:] = messages
     if not run.key:
         run.events.answer(text, output)
@@ -52,12 +52,20 @@ async def checked_answer(run: AgentRun, content: Any) -> Any:
     return output
 
 
-def _sub_agents_sources(run: AgentRun, answer: Message) -> list[Citation]:
-    """Those that the answer lacks, and that no hook may have withheld. Which of its words they back is unknown."""
-    found: dict[tuple[str, str, str], Citation] = {}
-    for entry in run.journal.entries:
-        if isinstance(entry, Answer) and not entry.private:
-            found |= {(each.url, each.title, each.text): each for each in entry.citations}
+def _with_sub_agents_findings(run: AgentRun, answer: Message) -> Message:
+    """With the sources and images that it lacks, and that no hook may have withheld."""
+    theirs = [entry for entry in run.journal.entries if isinstance(entry, Answer) and not entry.private]
+    if not theirs:
+        return answer
+    files = [*answer.attachments, *(file for entry in theirs for file in entry.attachments)]
+    images = {(file.url, file.data): file for file in files}
+    citations = [*answer.citations, *_other_sources(answer, theirs)]
+    return replace(answer, citations=citations or (), attachments=[*images.values()] or ())
+
+
+def _other_sources(answer: Message, theirs: list[Answer]) -> list[Citation]:
+    """Which of its words they back is unknown."""
+    found = {(each.url, each.title, each.text): each for entry in theirs for each in entry.citations}
     for each in answer.citations:
         found.pop((each.url, each.title, each.text), None)
     return [replace(each, start=None, end=None) for each in found.values()]

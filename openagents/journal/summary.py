@@ -115,7 +115,7 @@ class Summary:
     at_risk: dict[str, dict[str, Any]] = field(default_factory=dict)  # by key, those that a crash would put in doubt
     pending: dict[str, str] = field(default_factory=dict)  # a pending record's own JSON, by its key
     pending_keys: dict[str, str] = field(default_factory=dict)  # by call id
-    reasons: dict[str, str] = field(default_factory=dict)  # by call id, those that a settlement has changed
+    settled: dict[str, dict[str, bool]] = field(default_factory=dict)  # by key, the settlements since it was put up
     failed: list[str] = field(default_factory=list)  # the keys of pending calls with a failure, which may be voided
 
     def to_json(self) -> str:
@@ -218,6 +218,7 @@ class Summary:
             case "pending":
                 entry = _parse_pending(record.data)
                 self.pending[entry.key] = record.data
+                self.settled.pop(entry.key, None)
                 self.pending_keys[entry.call.id] = entry.key
                 if entry.expires_at is not None:
                     self.deadlines[entry.key] = entry.expires_at
@@ -228,12 +229,8 @@ class Summary:
                 self._end_doubts(data.get("ends", ()))
             case "settle":
                 self._end_doubts([data["call"]["id"]])
-                for pending in map(_parse_pending, self.pending.values()):
-                    restated = pending.after_settling(
-                        data["call"]["id"], took_effect="result" in data.get("answer", ())
-                    )
-                    if restated is not pending:
-                        self.reasons[pending.call.id] = restated.reason or ""
+                for key in self.pending:
+                    self.settled.setdefault(key, {})[data["call"]["id"]] = "result" in data.get("answer", ())
             case "metadata":
                 self.metadata = {**data["metadata"]}
             case "closing":
@@ -358,7 +355,7 @@ class Summary:
         self.by_operator = bool(boundary.get("by_operator"))
 
     def _forget_calls(self) -> None:
-        self.reasons = {}
+        self.settled = {}
         if self.at_risk:
             self.doubts |= {doubt["call"]["id"]: doubt for doubt in self.at_risk.values()}
         self.open_calls = []
@@ -437,15 +434,19 @@ class Summary:
         """Whether the run is to be recovered once nobody holds its lease."""
         return self.started and self.status == "unfinished" and self.stopped in (None, "shutdown")
 
+    def _pending_now(self, key: str) -> Pending:
+        pending = _parse_pending(self.pending[key])
+        for call_id, took_effect in self.settled.get(key, {}).items():
+            pending = pending.after_settling(call_id, took_effect=took_effect)
+        return pending
+
     def info(self, session_id: str, running: bool = False) -> SessionInfo:
         """Raises `StoreError` if the last run is damaged. `running` says that a live owner has the lease."""
         if self.damage or self.run_id is None:
             problem = self.damage or "is corrupt: no run begins in it. Restore a backup."
             raise StoreError(f"Session {session_id!r:.200} {problem}")
-        waiting = (_parse_pending(data) for key, data in self.pending.items() if key not in self.failed)
+        waiting = (self._pending_now(key) for key in self.pending if key not in self.failed)
         calls = [pending.shown() for pending in sorted(waiting, key=lambda pending: pending.order)]
-        for call in calls:
-            call.reason = self.reasons.get(call.id, call.reason)
         info = SessionInfo(session_id, self.turns, self.status, self.run_id, self.agent_id, self.updated, calls)
         info.metadata = dict(self.metadata)
         info.title = self.title

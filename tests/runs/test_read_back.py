@@ -239,3 +239,35 @@ async def test_a_waiting_repeat_says_how_its_doubt_was_settled(store, again, out
             async with agent.stream(session_id="s") as events:
                 paused = [event.data["calls"] async for event in events if event.name == "run.paused"]
             assert paused == [calls] == [events.result.calls]
+
+
+@pytest.mark.parametrize(
+    ("settlements", "reason"),
+    [
+        ([(1, True), (2, True)], "it gets that result, and does not run."),
+        ([(2, True), (1, True)], "it gets that result, and does not run."),
+        ([(2, True), (1, False)], "approving it acts a second time."),
+        ([(1, False), (2, False)], "none took effect."),
+        ([(2, True)], "approving this one acts again. Before you decide, settle the rest: id {1}."),
+        ([(1, False)], "as failed. Before you decide, settle the rest: id {2}."),
+    ],
+)
+async def test_a_repeat_of_several_calls_says_what_approving_it_does(settlements, reason):
+    paid = []
+
+    async def pay(cents: int):
+        paid.append(cents)
+        if len(paid) < 3:
+            raise TimeoutError
+
+    llm = scripted([call("pay", cents=1), call("pay", cents=2)], call("pay", cents=1), "Done.")
+    async with Agent(llm=llm, tools=[pay]) as agent:
+        [repeat] = (await agent.run_detailed("go", session_id="s")).calls
+        ids = {each.params["cents"]: each.id for each in (await agent.runtime.session("s")).in_doubt}
+        for cents, took_effect in settlements:
+            await agent.runtime.settle("s", {ids[cents]: {"result": "paid"} if took_effect else {"error": "no"}})
+        calls = (await agent.runtime.session("s")).calls
+        assert calls[0].reason.endswith(reason.format(None, ids[1], ids[2]))
+        assert RunLog(await agent.runtime.records("s")).undecided == calls
+        await agent.resume("s", {repeat.id: True})
+    assert len(paid) == (2 if "does not run" in reason else 3)

@@ -1,8 +1,8 @@
-"""A sub-agent's citations reach the model that called it, and the run's result."""
+"""A sub-agent's citations and images reach the model that called it, and the run's result."""
 
 import pytest
 
-from openagents import Agent, Citation, Reply
+from openagents import Agent, Attachment, Citation, Final, Reply
 from openagents.testing import call, scripted
 from tests.typed.parts import pay
 
@@ -33,3 +33,38 @@ async def test_they_pass_no_guard():
     llm = scripted(call("searcher", task="Price?"), "$5.")
     result = await Agent(llm, tools=[searcher()], hooks=[after_tool]).run_detailed("hi")
     assert "https://***/prices" in llm.requests[1].messages[-1].text and result.citations == []
+
+
+SKETCH = Attachment("image/png", "AAAA")
+
+
+def painter(text="A cat."):
+    return Agent(id="painter", llm=scripted(Reply(text, attachments=[SKETCH])))
+
+
+@pytest.mark.parametrize(("said", "told"), [("A cat.", "A cat."), ("", "The result is attached.")])
+async def test_images_reach_the_callers_model_and_the_result(said, told):
+    llm = scripted(call("painter", task="A cat"), call("pay"), "Here it is.")
+    agent = Agent(llm, tools=[painter(said), pay])
+    [pending] = (await agent.run_detailed("hi", session_id="s")).calls
+    result = await agent.replace().run_detailed(session_id="s", decisions={pending.id: True})
+    seen = llm.requests[1].messages[-1]
+    assert (seen.text, seen.attachments) == (told, [SKETCH])
+    assert result.attachments == (await (await agent.attach("s")).result()).attachments == [SKETCH]
+
+
+async def test_a_pattern_gets_the_text_and_its_result_the_images():
+    async def delegate(context):
+        yield Final((await context.run_agent(painter(), "A cat")).upper())
+
+    result = await Agent("mock", pattern=delegate).run_detailed("hi")
+    assert (result.output, result.attachments) == ("A CAT.", [SKETCH])
+
+
+async def test_images_pass_no_guard():
+    async def after_tool(result):
+        return result[0]
+
+    llm = scripted(call("painter", task="A cat"), "Done.")
+    result = await Agent(llm, tools=[painter()], hooks=[after_tool]).run_detailed("hi")
+    assert not llm.requests[1].messages[-1].attachments and not result.attachments

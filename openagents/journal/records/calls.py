@@ -21,6 +21,7 @@ class Pending(Part):
     `call` is what the approver sees, and `given` its arguments before validation.
 
     `repeats` has the ids of the calls in doubt that it may repeat, and `equals` those with the same arguments.
+    `settled` says of those that are settled whether they took effect.
     `only_repeats` says that it would need no decision otherwise. Records before format 3 name no `approver`.
     It `notifies` if an `on_pending` hook is to be told of it.
     """
@@ -36,6 +37,7 @@ class Pending(Part):
     reason: str | None = None
     repeats: Sequence[str] = ()
     equals: Sequence[str] = ()
+    settled: dict[str, bool] | None = None
     only_repeats: bool = False
     question: dict[str, Any] | None = None  # if a tool asks it, the rest of its `UserQuestion`
     expires_s: float | None = None
@@ -54,17 +56,28 @@ class Pending(Part):
 
     def after_settling(self, call_id: str, *, took_effect: bool) -> "Pending":
         """With the `reason` that holds once that call is settled. The old one would have its approver pay twice."""
-        if call_id not in self.repeats or not (took_effect or len(self.repeats) == 1):
+        if call_id not in self.repeats:
             return self
-        earlier = f'The earlier call of "{self.call.tool}" has since been settled'
         restated = copy(self)
-        if not took_effect:
-            restated.reason = f"{earlier}: it did not take effect."
-        elif call_id in self.equals:
-            restated.reason = f"{earlier} as done. This one is equal, so it gets that result, and does not run."
-        else:
-            restated.reason = f"{earlier} as done. This one has other arguments, so approving it acts a second time."
+        restated.settled = {**(self.settled or {}), call_id: took_effect}
+        restated.reason = self._reason_given(restated.settled)
         return restated
+
+    def _reason_given(self, settled: dict[str, bool]) -> str:
+        done = [call_id for call_id in self.repeats if settled.get(call_id)]
+        unsettled = [call_id for call_id in self.repeats if call_id not in settled]
+        article = "The" if len(self.repeats) == 1 else "An"
+        earlier = f'{article} earlier call of "{self.call.tool}" has since been settled'
+        if any(call_id in self.equals for call_id in done):
+            return f"{earlier} as done. This one is equal, so it gets that result, and does not run."
+        if unsettled:
+            found = "as done, so approving this one acts again" if done else "as failed"
+            return f"{earlier} {found}. Before you decide, settle the rest: id {', id '.join(unsettled)}."
+        if done:
+            return f"{earlier} as done. This one has other arguments, so approving it acts a second time."
+        if len(self.repeats) == 1:
+            return f"{earlier}: it did not take effect."
+        return f'The earlier calls of "{self.call.tool}" have since been settled: none took effect.'
 
     def shown(self) -> ToolCall:
         approver = self.approver or ("user" if self.external else "operator")
@@ -273,6 +286,7 @@ class Answer(Finish):
     text: str = ""  # if it is typed, what it is read back from
     is_off_type: bool = False  # as in `End`
     citations: Sequence[Citation] = ()
+    attachments: Sequence[Attachment] = ()
 
 
 @dataclass(kw_only=True)
