@@ -106,7 +106,7 @@ async def cut(journal: Journal, turn: int, agents: Mapping[str, BuiltAgent], *, 
     rewind.by_operator = now.by_operator
     rewind.parent = now.parent
     latest = await journal.boundary_now()
-    rewind.was_joined = latest.was_joined
+    rewind.joined_marks = latest.joined_marks
     launches = [launch for launch in latest.launches if launch not in rewind.launches]
 
     going = turns[turn:]

@@ -3,11 +3,13 @@
 import logging
 import math
 import time
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
 import anyio
 
+from openagents.concurrency.threads import call_store
 from openagents.engine.decisions import new_decisions, not_pending
 from openagents.errors import OpenAgentsError, RunClosed, RuntimeClosed, SessionError
 from openagents.journal import background
@@ -96,22 +98,18 @@ class BackgroundCalls:
         """The runs that have taken some, and the decisions that are left for the session's own run."""
         given = dict(job.decisions or {})
         journal = Journal(self.reach.store, job.session_id)
-        if not (launches := [launch.id for launch in await background.launches_in(journal)]):
+        last = await call_store(journal.store, lambda: journal.store.last(job.session_id or ""))
+        pending = await _turns_of_pending(journal, last.turn) if last else {}
+        if not last or given.keys() <= pending.keys():
             return [], given
-        pending = {parse(record, Pending).call.id: record.turn for record in await journal.read(kind=Pending.kind)}
-        others = given.keys() - pending.keys()
-        theirs = []
-        for launch in reversed(launches):
-            if not others:
-                break
-            for run in (await background.runs_of(journal, [launch])).values():
-                if decisions := {call_id: given.pop(call_id) for call_id in run.gated if call_id in others}:
-                    others -= decisions.keys()
-                    session_id = background.session_of(job.session_id or "", launch)
-                    theirs.append(Job(None, session_id, None, run.run_id, decisions, job.deps, llm=job.llm))
-                    theirs[-1].is_user = job.is_user
-                    new_decisions(theirs[-1], run)  # so that none is stored unless all are sound
-        if others:
+        info = await self.reach.sessions.own_info(job.session_id or "")
+        theirs = await _take_theirs(journal, info.launches if info else (), job, given, pending)
+        if given.keys() - pending.keys():  # only a late repeat or a wrong id needs the whole session
+            if not (launches := [launch.id for launch in await background.launches_in(journal)]):
+                return [], given
+            pending = await _turns_of_pending(journal, None)
+            theirs += await _take_theirs(journal, launches, job, given, pending)
+        if others := given.keys() - pending.keys():
             infos = await self.reach.sessions.infos(Query(job.session_id))
             raise not_pending(min(others), [call for info in infos for call in info.calls])
         if theirs and given:
@@ -155,6 +153,29 @@ class BackgroundCalls:
             if (begin := parse(record, Begin)).brings_outcomes:
                 return Run(self.reach, parent.session_id, record.run_id, begin.nonce)
         return None
+
+
+async def _turns_of_pending(journal: Journal, turn: int | None) -> dict[str, int]:
+    """By the id of each call that was put up for a decision, in that turn or in any."""
+    return {parse(record, Pending).call.id: record.turn for record in await journal.read(turn, kind=Pending.kind)}
+
+
+async def _take_theirs(
+    journal: Journal, launches: Sequence[str], job: Job, given: dict[str, Any], own: Mapping[str, int]
+) -> list[Job]:
+    """Move decisions out of `given`, and into jobs for the runs of these background calls."""
+    jobs = []
+    for launch in reversed(launches):
+        if not (others := given.keys() - own.keys()):
+            break
+        for run in (await background.runs_of(journal, [launch])).values():
+            if decisions := {call_id: given.pop(call_id) for call_id in run.gated if call_id in others}:
+                session_id = background.session_of(job.session_id or "", launch)
+                theirs = Job(None, session_id, None, run.run_id, decisions, job.deps, llm=job.llm)
+                theirs.is_user = job.is_user
+                new_decisions(theirs, run)  # so that none is stored unless all are sound
+                jobs.append(theirs)
+    return jobs
 
 
 def _log_left(job: Job, error: Exception) -> None:

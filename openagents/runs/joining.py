@@ -31,7 +31,11 @@ async def joined(journal: Journal, job: Job, *, may_wake: bool) -> tuple[Job, St
         raise SessionError(
             f"Session {job.session_id!r} is a background call's. Send messages to {boundary.parent.session_id!r}."
         )
-    if job.run_id is not None and boundary.was_joined and (run_id := await _joined_before(journal, job)):
+    if (
+        job.run_id is not None
+        and boundary.may_have_joined(job.run_id)
+        and (run_id := await _joined_before(journal, job))
+    ):
         return _as_resume(job, run_id), None
     if not (log and log.refuses_messages) or job.replacing is not None:
         return job, None

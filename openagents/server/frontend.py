@@ -94,7 +94,7 @@ async def _say(
     run_id = _run_id(message_id, _generation(said, named, info))
     if info and named:
         if await runtime.began_with(session_id, named, said.message):
-            if submission.decisions and not await _were_for_earlier_runs(runtime, submission, named):
+            if submission.decisions and not await _were_for_earlier_runs(runtime, submission, info, named, found):
                 return await decide(runtime, request, submission, info)
             if named == run_id or not _wants_another_answer(said, named, info):
                 return await runtime.attach(session_id, named, output_type=Any)
@@ -137,14 +137,24 @@ def _follows_refusal(said: SentMessage, found: Found) -> bool:
     return not is_stored and said.follows.message.text not in last_turns_texts
 
 
-async def _were_for_earlier_runs(runtime: Runtime, submission: Submission, run_id: str) -> bool:
+async def _were_for_earlier_runs(
+    runtime: Runtime, submission: Submission, info: SessionInfo, run_id: str, found: Found
+) -> bool:
     """As in the copy of a request whose decisions were taken before its message began that run."""
-    own = await runtime.records(submission.session_id, run_id)
-    if own and not submission.decisions.keys().isdisjoint(RunLog(own).gated):  # no other run has that call's id
+
+    async def put_up_in(run_id: str | None) -> set[str]:
+        records = await runtime.records(submission.session_id, run_id) if run_id else []
+        return {*RunLog(records).gated} if records else set()
+
+    decided = submission.decisions.keys()
+    in_background = {call.id for each in info.background for call in each.calls}
+    if decided & (in_background | await put_up_in(run_id)):  # no other run has that call's id
         return False
+    if decided <= await put_up_in(found.before.get(run_id)):
+        return True
     records = await runtime.session_records(submission.session_id, Pending.kind)
     earlier = {journal.parse(record, Pending).call.id for record in records if record.run_id != run_id}
-    return submission.decisions.keys() <= earlier
+    return decided <= earlier
 
 
 async def _say_again(

@@ -10,13 +10,13 @@ from collections import OrderedDict
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from openagents import Record, Runtime, SessionInfo, Turn, journal
+from openagents import Runtime, SessionInfo, Turn, journal
 from openagents.journal import Begin, Steer
+from openagents.server.reading import records_in
 
 GENERATION = re.compile(r"~[0-9a-f]{16}$")
 MAX_INDEXED_TURNS = 200_000
 """Turns whose ids a process keeps for front ends. A session that has dropped out is read whole once more."""
-FEW_TURNS = 20  # of more, one search of the session costs less than a read of each
 
 
 class Joining(NamedTuple):
@@ -27,10 +27,14 @@ class Joining(NamedTuple):
 
 
 class Found(NamedTuple):
-    """What a transcript has of some messages, by their ids: the runs that they began, and those that they joined."""
+    """What a transcript has of some messages, by their ids: the runs that they began, and those that they joined.
+
+    `before` has, by the id of a run that one began, that of the run before it.
+    """
 
     began: dict[str, str]
     joined: dict[str, Joining]
+    before: dict[str, str]
     last_turn: Turn | None
 
 
@@ -57,7 +61,9 @@ class SessionIndex:
             for each in message_ids
             if each in self._joined
         }
-        return Found(began, joined, turns[-1] if turns else None)
+        indexes = (self._began[each] for each in began)
+        before = {self.run_ids[index]: self.run_ids[index - 1] for index in indexes if index}
+        return Found(began, joined, before, turns[-1] if turns else None)
 
     async def _catch_up(self, runtime: Runtime, info: SessionInfo) -> list[Turn]:
         """Returns the turns that it read. The last known one is among them, since a message may have joined it."""
@@ -67,7 +73,7 @@ class SessionIndex:
         start, turns = await self._since_last_shared(runtime, info)
         if start and not (self._mark and self._mark == await _mark_of(runtime, session_id, self._mark[0])):
             start, turns = 0, await runtime.transcript(session_id)
-        steers = await _steers_in(runtime, session_id, turns)
+        steers = await records_in(runtime, session_id, {turn.run_id for turn in turns}, Steer.kind)
 
         self._mark = mark
         self._forget_from(start)
@@ -78,7 +84,7 @@ class SessionIndex:
         for record in steers:
             steer = journal.parse(record, Steer)
             message_id = message_id_of(steer.id)
-            if steer.ends_waits and record.run_id in indexes and message_id not in self._joined:
+            if steer.ends_waits and message_id not in self._joined:
                 self._joined[message_id] = indexes[record.run_id]
                 self._sent_as[message_id] = steer.id
         return turns
@@ -112,7 +118,7 @@ class MessageIndex:
 
     async def find(self, runtime: Runtime, info: SessionInfo | None, message_ids: Sequence[str]) -> Found:
         if info is None:
-            return Found({}, {}, None)
+            return Found({}, {}, {}, None)
         with self._lock:  # it is taken out while in use, so that no two requests change it at once
             index = self._take(info.session_id)
         found = await index.find(runtime, info, message_ids)
@@ -137,11 +143,3 @@ def _size_of(index: SessionIndex) -> int:
 async def _mark_of(runtime: Runtime, session_id: str, run_id: str) -> tuple[str, str] | None:
     records = await runtime.records(session_id, run_id)
     return (run_id, journal.parse(records[0], Begin).nonce) if records else None
-
-
-async def _steers_in(runtime: Runtime, session_id: str, turns: Sequence[Turn]) -> list[Record]:
-    """It may give other turns' too."""
-    if len(turns) > FEW_TURNS:
-        return await runtime.session_records(session_id, Steer.kind)
-    runs = [await runtime.records(session_id, turn.run_id) for turn in turns]
-    return [record for records in runs for record in records if record.kind == Steer.kind]

@@ -17,6 +17,7 @@ from openagents.server.callers import caller_of
 from openagents.server.encoding import plain
 from openagents.server.errors import HTTPError
 from openagents.server.inputs import found_session, query_flag, query_number
+from openagents.server.reading import records_in
 from openagents.server.responses import json_response
 from openagents.server.session_ids import check_chosen
 from openagents.server.started import attached
@@ -121,8 +122,8 @@ async def session(runtime: Runtime, request: Request) -> Response:
 
 async def _edits(runtime: Runtime, session_id: str, run_ids: set[str]) -> dict[str, dict[str, dict[str, Any]]]:
     edits: dict[str, dict[str, dict[str, Any]]] = {}
-    for record in await runtime.session_records(session_id, Decision.kind):
-        if record.run_id in run_ids and (decision := parse(record, Decision)).params is not None:
+    for record in await records_in(runtime, session_id, run_ids, Decision.kind):
+        if (decision := parse(record, Decision)).params is not None:
             edits.setdefault(record.run_id, {})[decision.call_id] = decision.params
     return edits
 

@@ -4,6 +4,7 @@ import pytest
 
 from openagents import Agent, Runtime, tool
 from openagents.server import create_app, frontend_index
+from tests.runs.searches import Searches
 from tests.server.frontend_helpers import chunks
 from tests.server.helpers import client_of
 
@@ -15,7 +16,8 @@ class Chat:
         def pay() -> str:
             return "paid"
 
-        self.agent = Agent(llm="mock", tools=[tool(pay, approval=True)])
+        self.store = Searches()
+        self.agent = Agent(llm="mock", tools=[tool(pay, approval=True)], session=self.store)
         self.runtime = self.agent.runtime
         self.http = client_of(create_app(self.agent))
 
@@ -110,3 +112,17 @@ async def test_the_session_used_longest_ago_drops_out_and_is_read_again(reads, m
         costs.append(sum(reads))
     assert costs[1] < costs[0] / 2 and costs[3] == costs[0]
     assert len(await chat.message_ids()) == 30
+
+
+async def test_neither_a_resent_decision_nor_a_page_of_turns_searches_the_session():
+    chat = Chat()
+    await chat.grow(3)
+    chunks(await chat.ag_ui("a", "/tool pay"))
+    [call] = (await chat.runtime.session("s")).calls
+    resume = [{"interruptId": call.id, "status": "resolved", "payload": {"approved": True}}]
+    chat.store.searched.clear()
+    for _ in range(2):
+        chunks(await chat.ag_ui("b", "Thanks", "r2", resume=resume))
+    page = (await chat.http.get("/v1/sessions/s?limit=2")).json()["transcript"]
+    assert [turn["input"] for turn in page] == ["/tool pay", "Thanks"] and page[0]["output"] == "paid"
+    assert chat.store.searched == []

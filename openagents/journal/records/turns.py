@@ -2,11 +2,18 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
+from hashlib import blake2b
 from typing import Any, Literal
 
 from openagents.events import EventData
 from openagents.journal.records.base import Amendment, Announcement, Entry, Failure, Finish
 from openagents.messages import Attachment, Message, ToolCall, ToolSpec, Turn, Usage
+
+
+def mark_of(run_id: str) -> int:
+    """Its bits in a Bloom filter of 512."""
+    hashed = int.from_bytes(blake2b(run_id.encode(errors="surrogatepass"), digest_size=4).digest())
+    return sum({1 << (hashed >> shift) % 512 for shift in (0, 9, 18)})
 
 
 @dataclass
@@ -102,7 +109,7 @@ class Boundary(Entry):
     parent: Parent | None = None  # if the session is a background call's
     always: Sequence[str] = ()  # the tools that need no more approval, as `Pending.grant` names them
     launches: Sequence[str] = ()  # the ids of the background calls whose outcomes the model has yet to be told
-    was_joined: bool = False  # a message has joined a waiting run, so its run id is in a `Steer`
+    joined_marks: int = 0  # the `mark_of` each message that has joined a waiting run, so that few others need a search
     doubts_turn: int | None = None
     doubts: list[Doubt] | None = None
 
@@ -119,6 +126,10 @@ class Boundary(Entry):
     def inbox_of(self, session_id: str) -> str:
         """The session whose events its runs take, given its own id."""
         return self.parent.session_id if self.parent else session_id
+
+    def may_have_joined(self, run_id: str) -> bool:
+        """If so, only the session's `Steer` records can tell whether a message that was sent with this id has."""
+        return bool(self.joined_marks) and not mark_of(run_id) & ~self.joined_marks
 
     def hand_to(self, handoff: "Handoff") -> None:
         self.holder = handoff.agent_id
@@ -277,7 +288,8 @@ class Steer(Entry):
         return [Message("user", self.text, attachments=self.attachments or ())]
 
     def hand_on(self, boundary: Boundary) -> None:
-        boundary.was_joined |= self.ends_waits
+        if self.ends_waits:
+            boundary.joined_marks |= mark_of(self.id)
 
     def event(self) -> Announcement:
         data: EventData = {"text": self.text}
