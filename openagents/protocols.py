@@ -171,6 +171,12 @@ def only_delegates(invoke: T) -> T:
     return invoke
 
 
+def only_relays(react: T) -> T:
+    """Marks a pattern that yields each reply's calls or answer at once, so that one commit can store both."""
+    vars(react)["only_relays"] = True
+    return react
+
+
 @dataclass(slots=True)
 class Tool(ToolSpec):
     """A tool ready to call. A `@tool` class offers several by returning these from `tools()`.

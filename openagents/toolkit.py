@@ -16,7 +16,7 @@ from openagents.errors import describe as describe_error
 from openagents.errors import sole as unwrap_group
 from openagents.errors import suggest as did_you_mean
 from openagents.messages import UndoNote, UserQuestion
-from openagents.protocols import only_delegates
+from openagents.protocols import only_delegates, only_relays
 from openagents.registry import RegistryEntry
 from openagents.statuses import SAFE_METHODS, is_turned_away
 from openagents.tokens import estimate_tokens
@@ -37,6 +37,8 @@ __all__ = [
     "UndoNote",
     "SAFE_METHODS",
     "is_turned_away",
+    # patterns
+    "only_relays",
     # requests
     "server_address",
     "estimate_tokens",

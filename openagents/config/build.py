@@ -129,6 +129,7 @@ class BuiltAgent:
     default_hooks: dict[str, HookMethod] = field(default_factory=dict)  # by name, in order; not in `hooks`
     replaces_default_hook: bool = False
     may_edit_messages: bool = False  # whether its pattern, a memory or a hook in a builtin's place is the user's
+    only_relays: bool = False  # whether its pattern is marked so
     has_effects: bool = True  # false in a clone without side effects
 
 
@@ -194,6 +195,7 @@ class Builder:
         agent.replaces_default_hook = not all(hook.is_builtin for hook in agent.default_hooks.values())
         are_builtin = [each._recipe.entry.is_builtin for each in (config.pattern, *config.memory)]
         agent.may_edit_messages = agent.replaces_default_hook or not all(are_builtin)
+        agent.only_relays = getattr(agent.pattern.methods.get("react"), "only_relays", False)
         self._tools_of(agent, [*(memory for memory, _ in memories), agent.pattern, *hooks])
         for methods in agent.hooks.values():
             put_in_order(methods)

@@ -46,7 +46,11 @@ async def ask(context: Context, arguments: dict[str, Any]) -> Reply:
         await interjections.before_ask(run, effect)
     ask_model = question.ask_model_with_hooks if run.hooks.runs_inside_asks else question.ask_model
     record = await scope.perform(
-        effect, Ask, partial(ask_model, effect.key), may_change_state=run.hooks.runs_inside_asks
+        effect,
+        Ask,
+        partial(ask_model, effect.key),
+        may_change_state=run.hooks.runs_inside_asks,
+        may_defer=question.leads_straight_to_a_record,
     )
     scope.asks += 1 + record.asks_of_hooks
     if not is_new:
@@ -128,6 +132,17 @@ class Question:
             self.arguments.get("tool_choice"),
         ]
         return identity if any(identity) else None
+
+    def leads_straight_to_a_record(self, record: Ask) -> bool:
+        """Whether a call's start or the turn's end comes next, with no wait and no code of the user's before it."""
+        run = self.run
+        if run.key or run.hooks or self.scope is not run.scope or not run.agent.only_relays:
+            return False
+        if calls := record.reply.tool_calls:
+            tools = [run.setup.tools.get(call.tool) for call in calls]
+            return all(tool and not tool.approval for tool in tools)
+        writes_back = any("writeback" in memory.methods for memory, _ in run.agent.memories)
+        return not (writes_back or run.output or run.events.is_observed)
 
     async def ask_model_with_hooks(self, key: str) -> Ask:
         """A replay skips the hooks, so the effects that they ask for must belong to this ask."""

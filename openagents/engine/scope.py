@@ -122,8 +122,12 @@ class Scope:
         *,
         reenter: bool = False,
         may_change_state: bool = True,
+        may_defer: Callable[[F], bool] | None = None,
     ) -> F:
-        """The effect's outcome. With `reenter`, an unfinished one replays the effects inside it."""
+        """The effect's outcome. With `reenter`, an unfinished one replays the effects inside it.
+
+        `may_defer` says of a new outcome whether nothing can act on it before the next flush, which then stores it.
+        """
         replay = self.replay
         if replay.watch:
             await replay.watch.before_effect(replay, effect, do_work)
@@ -168,7 +172,8 @@ class Scope:
             outcome.state = replay.state.commit() if may_change_state and not replay.state.is_empty else None
             outcome.ms = outcome.ms or round((replay.backend.current_time() - started) * 1000, 3)
             replay.add(effect, outcome)
-            await replay.flush()
+            if not (may_defer and may_defer(outcome) and replay.journal.defer_flush()):
+                await replay.flush()
             if replay.state.fault:
                 replay.halt(replay.state.fault)
             return outcome

@@ -29,7 +29,7 @@ from openagents.journal.relay import EventRelay
 from openagents.journal.retelling import TurnEvents
 from openagents.journal.said import Said
 from openagents.journal.shared import SharedState
-from openagents.journal.store import RESERVED_PREFIX, StoreWrapper
+from openagents.journal.store import RESERVED_PREFIX, StoreWrapper, read_summaries
 from openagents.journal.summary import READ_KINDS, Summary
 from openagents.journal.tail import Tail
 from openagents.journal.values import as_text, canonical, through_json
@@ -41,6 +41,7 @@ __all__ = [
     "Encrypting",
     "Summary",
     "Query",
+    "read_summaries",
     "Said",
     "READ_KINDS",
     "RESERVED_PREFIX",

@@ -48,6 +48,8 @@ class Announcer:
         self._of_last_turn: Narrated = []
         self._heard: dict[str, list[str]] = {}  # by span, the pieces of a reply that has no record yet
         self._call_starts: dict[str, Event] = {}
+        # What was emitted while a record waited to be stored, each with the count of the entries before it.
+        self._held_back: list[tuple[int, EventName, EventData, str]] | None = None
 
     @property
     def is_observed(self) -> bool:
@@ -84,8 +86,17 @@ class Announcer:
         if self._narrator:
             self._narrator.session_id = session_id
 
+    def hold_back(self) -> None:
+        """Until the next `announce`, so that nothing is told ahead of a record that is not stored yet."""
+        self._held_back = []
+
     def announce(self, stored: int) -> None:
         """This many of the run's entries are stored. It is negative while some of the turn before are not."""
+        held_back = self._held_back
+        self._held_back = None
+        for count, name, data, key in held_back or ():
+            self.announce(min(count, stored))
+            self.emit(name, data, key)
         if self._of_last_turn and stored >= 0:
             self._deliver(self._of_last_turn)
             self._of_last_turn = []
@@ -133,6 +144,9 @@ class Announcer:
     def emit(self, name: EventName, data: EventData, key: str) -> Event | None:
         """An event that no record stands for, of the effect or the agent with this key."""
         if not (self._listener or self._bus.subscriptions):
+            return None
+        if self._held_back is not None:
+            self._held_back.append((len(self._entries), name, data, key))
             return None
         event = self._caught_up().event(name, data, key)
         if name == "model.delta":

@@ -5,7 +5,7 @@ import os
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from operator import attrgetter
 from typing import Any, Self
 
@@ -17,15 +17,14 @@ from openagents.concurrency.threads import call_store, loop_caller
 from openagents.errors import StoreError
 from openagents.journal.announcer import Announcer
 from openagents.journal.reader import KINDS
-from openagents.journal.records import (
-    Entry,
-)
+from openagents.journal.records import Entry
 from openagents.journal.store import SessionStore
 from openagents.records import Record
 
 DURABLE_KINDS = frozenset(name for name, kind in KINDS.items() if kind.durable)
 _kind_of = attrgetter("kind")
-_loop_callers = RunVar[Callable[[Callable[[], object]], bool]]("loop_caller")
+CallSoon = Callable[[Callable[[], object]], bool]
+_loop_callers = RunVar[CallSoon]("loop_caller")
 
 
 def _is_durable(batch: Sequence[Record]) -> bool:
@@ -40,6 +39,17 @@ def _submitter(store: SessionStore) -> Callable[..., Future[Any]] | None:
     home = next((vars(kind) for kind in type(store).__mro__ if "submit" in vars(kind)), dict[str, Any]())
     methods = ("acquire", "release", "append")
     return submit if all(getattr(getattr(store, name), "__func__", 0) is home.get(name) for name in methods) else None
+
+
+def _never_at_once(*_: object) -> None:
+    raise BlockingIOError
+
+
+def _shared_loop_caller() -> CallSoon:
+    """A store wakes a loop once for all the journals that give it the same one."""
+    if (call_soon := _loop_callers.get(None)) is None:
+        _loop_callers.set(call_soon := loop_caller())
+    return call_soon
 
 
 class LeasedJournal:
@@ -58,7 +68,11 @@ class LeasedJournal:
         self._lock = threading.Lock()
         self._closed = False
         self._in_order: anyio.Lock | None = None
-        self._submit = _submitter(store) if getattr(store, "blocking", True) else None
+        self._flushes = 0  # those under way
+        self._is_blocking = getattr(store, "blocking", True)
+        self._submit = _submitter(store) if self._is_blocking else None
+        self._at_once = getattr(store, "at_once", _never_at_once)
+        self._call_soon: CallSoon | None = None
         self._submitted: tuple[Future[Any], int] | None = None  # the call in flight, and how many records it has
 
     async def __aenter__(self) -> Self:
@@ -91,8 +105,7 @@ class LeasedJournal:
                 return is_held
 
         async def submit_once() -> bool:
-            with anyio.CancelScope(shield=True):
-                is_held, last = await self._through_writer("acquire")
+            is_held, last = await self._change_lease("acquire")
             if isinstance(last, StoreError):
                 raise last
             self.last = last or self.last
@@ -106,15 +119,19 @@ class LeasedJournal:
                 return
             await anyio.sleep(delay := min(delay * 1.5, 0.05))
 
+    async def _change_lease(self, method: str) -> Any:
+        with suppress(BlockingIOError):
+            return self._at_once(method, self.session_id, self._owner)
+        with anyio.CancelScope(shield=True):
+            return await self._through_writer(method)
+
     async def _through_writer(self, method: str, batch: Sequence[Record] = ()) -> Any:
         """Wait for the store's own writer, which takes no thread of ours. Call it in a shielded scope."""
         assert self._submit
-        if (call_soon := _loop_callers.get(None)) is None:
-            _loop_callers.set(call_soon := loop_caller())
+        self._call_soon = self._call_soon or _shared_loop_caller()
         done = anyio.Event()
-        future = self._submit(
-            method, self.session_id, self._owner, batch, _is_durable(batch), wake=(call_soon, done.set)
-        )
+        wake = self._call_soon, done.set
+        future = self._submit(method, self.session_id, self._owner, batch, _is_durable(batch), wake=wake)
         self._submitted = future, len(batch)
         try:
             await done.wait()
@@ -137,8 +154,8 @@ class LeasedJournal:
         with self._closing():
             await self.flush()
         self._closed = True
-        with self._closing(), anyio.CancelScope(shield=True):
-            await (self._through_writer("release") if self._submit else call_store(self.store, self._release))
+        with self._closing():
+            await (self._change_lease("release") if self._submit else call_store(self.store, self._release))
 
     def _close(self) -> None:
         for step in (self._store, self._release):
@@ -159,17 +176,41 @@ class LeasedJournal:
 
     async def flush(self) -> None:
         """Callers return in the order of their records, which is the order in which a replay serves them."""
-        if self.session_id is None or not getattr(self.store, "blocking", True):
+        if self.session_id is None or not self._is_blocking:
             self._store()
-            return self._announce()
-        self._in_order = self._in_order or anyio.Lock(fast_acquire=True)
-        with anyio.CancelScope(shield=True):
-            async with self._in_order:
-                if self._unstored and self._submit:
-                    await self._through_writer("append", self._unstored[:])
-                elif self._unstored:
-                    await call_store(self.store, self._store)
+        elif self._flushes or (self._unstored and not self._store_at_once()):
+            await self._store_in_turn()
         self._announce()
+
+    def defer_flush(self) -> bool:
+        """Leave the newest record to the next flush, to save a commit. False if it has to be flushed as usual."""
+        can_wait = self._is_blocking and self.session_id is not None and len(self._unstored) == 1 and not self._flushes
+        if can_wait:
+            self.events.hold_back()
+        return can_wait
+
+    def _store_at_once(self) -> bool:
+        if not self._submit or _is_durable(self._unstored):
+            return False
+        try:
+            self._at_once("append", self.session_id, self._owner, self._unstored)
+        except BlockingIOError:
+            return False
+        self._unstored = []
+        return True
+
+    async def _store_in_turn(self) -> None:
+        self._in_order = self._in_order or anyio.Lock(fast_acquire=True)
+        self._flushes += 1
+        try:
+            with anyio.CancelScope(shield=True):
+                async with self._in_order:
+                    if self._unstored and self._submit:
+                        await self._through_writer("append", self._unstored[:])
+                    elif self._unstored:
+                        await call_store(self.store, self._store)
+        finally:
+            self._flushes -= 1
 
     def _announce(self) -> None:
         unstored = 0 if self.session_id is None else len(self._unstored)
@@ -187,12 +228,14 @@ class LeasedJournal:
         if self.session_id is None:
             self._in_order = self._in_order or anyio.Lock(fast_acquire=True)
             self._in_order.acquire_nowait()  # or another task would store its records before the lease is taken
+            self._flushes += 1
             try:
                 self.session_id = session_id
                 self.events.name_session(session_id)
                 with anyio.CancelScope(shield=True):
                     await self.acquire()
             finally:
+                self._flushes -= 1
                 self._in_order.release()
         await self.flush()
 

@@ -42,6 +42,10 @@ class SessionStore(ABC):
     of "acquire" is a pair: whether the lease was taken, and if so what `last` returns or raises. `wake` is a pair too:
     once the future is done, call its first item with its second. `submit` is used only if the same class defines those
     three methods.
+
+    Such a store may also define `at_once(method, session_id, owner, records=())`, which is tried first for a call that
+    is not durable. It runs on the event loop, and returns what the future would hold. If it might have to wait for
+    anything, it writes nothing and raises `BlockingIOError`.
     """
 
     blocking = True

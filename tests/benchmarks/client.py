@@ -12,6 +12,11 @@ from pathlib import Path
 from tests.benchmarks import task
 
 
+def count_instructions(switch):
+    if "UNDER_CALLGRIND" in os.environ:
+        os.system(f"vgdb --pid={os.getpid()} instrumentation {switch} >/dev/null 2>&1")
+
+
 async def measure(gather, module, option, name, url, database=None):
     contestant = import_module(f"tests.benchmarks.contestants.{module}")
     run, stream = contestant.build(url, option, database)
@@ -31,9 +36,11 @@ async def measure(gather, module, option, name, url, database=None):
     warm_up = "stream" if name == "stream" else "short"
     await once(warm_up)  # imports and schemas are paid for once
     task.calls.clear()
+    count_instructions("on")
     started = time.process_time()
     await (one_after_another() if workload.together == 1 else gather(one_after_another, workload.together))
     figures[name] = (time.process_time() - started) * 1000 / (workload.runs * (workload.tool_calls + 1))
+    count_instructions("off")
     assert len(task.calls) == workload.runs * workload.tool_calls
     if name == "short":
         figures["peak_mb"] = int(re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[1]) / 1024

@@ -6,6 +6,7 @@ import time
 from abc import abstractmethod
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from concurrent.futures import Future
+from dataclasses import replace
 from hashlib import blake2b
 from typing import Any, NamedTuple
 
@@ -14,7 +15,7 @@ from openagents.builtins.stores.group_commit import Change, Wake, Writer, settle
 from openagents.builtins.stores.leases import Lease, Leases
 from openagents.builtins.stores.rows import to_bytes, to_records
 from openagents.builtins.stores.watchers import Mark, Poller, Watcher
-from openagents.journal import Query, Said, Summary
+from openagents.journal import Query, Said, Summary, read_summaries
 
 # A session is listed under one state: its status, or one of these two.
 RECOVERABLE, DAMAGED = "recoverable", "damaged"
@@ -45,6 +46,14 @@ class ReadOnly(StoreError):
     """The database may be read, and not written."""
 
 
+class Behind(StoreError):
+    """The summaries of these sessions lag, and cannot be stored just now."""
+
+    def __init__(self, session_ids: Collection[str]) -> None:
+        super().__init__("The index of sessions is behind.")
+        self.session_ids = session_ids
+
+
 class Page(NamedTuple):
     """The latest `limit` sessions in a state that have all the `tags`, and come after a time and id.
 
@@ -67,7 +76,7 @@ class DatabaseStore(SessionStore):
         self._writer = Writer(self._commit)
         self._poller = Poller(self._clock, self._sent_signals, self._marks)
         self._next_catch_up = -math.inf
-        self._summaries: dict[Lease, Summary] = {}  # as stored, so that an append need not read its session's
+        self._summaries: dict[Lease, Any] = {}  # as stored, so that an append need not read its session's
 
     def acquire(self, session_id: str, owner: str) -> bool:
         taken, _ = self.submit("acquire", session_id, owner).result()
@@ -110,7 +119,18 @@ class DatabaseStore(SessionStore):
                 self._next_catch_up = time.monotonic() + CATCH_UP_S
         except ReadOnly:  # the index is behind, and this process may not write it
             return super().summaries(**filters)
+        except Behind as behind:
+            if lagging := {*behind.session_ids}:
+                return self._select_around(query, lagging)
         return self._select(query, _pages(query) if query.session_id is None else query.session_id)
+
+    def _select_around(self, query: Query, lagging: set[str]) -> list[SessionInfo]:
+        """Those that lag are folded from their records, so that a listing waits for no writer."""
+        found = read_summaries(self, query, lagging)
+        if query.session_id is None:
+            wider = replace(query, limit=query.limit and query.limit + len(lagging))
+            found += [info for info in self._select(wider, _pages(wider)) if info.session_id not in lagging]
+        return sorted(found, key=query.place, reverse=True)[: query.limit]
 
     def search_summaries(self, terms: Sequence[str], **filters: Any) -> list[SessionInfo]:
         query = Query(**filters)
@@ -118,7 +138,7 @@ class DatabaseStore(SessionStore):
             return super().search_summaries(terms, **filters)
         try:
             self._catch_up(None)
-        except ReadOnly:
+        except (ReadOnly, Behind):
             return super().search_summaries(terms, **filters)
         pages = [page for page in _pages(query) if page.state != DAMAGED]
         if not pages:

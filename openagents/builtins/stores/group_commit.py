@@ -58,6 +58,7 @@ class Writer:
         self._waiting: list[Change] = []
         self._thread: threading.Thread | None = None
         self._idle_s = IDLE_S
+        self.is_idle = True
 
     def submit(self, change: Change) -> None:
         change.future.set_running_or_notify_cancel()  # a cancelled future would refuse its outcome
@@ -67,6 +68,7 @@ class Writer:
                 thread.start()
                 self._thread, self._idle_s = thread, IDLE_S
             self._waiting.append(change)
+            self.is_idle = False
             self._changed.notify()
 
     def close(self) -> None:
@@ -89,6 +91,7 @@ class Writer:
         outcomes = [*zip(batch, self._outcomes(batch), strict=True)]
         with self._changed:
             self._waiting[:0] = [change for change, outcome in outcomes if outcome is AGAIN]
+            self.is_idle = not self._waiting
         settle([(change, outcome) for change, outcome in outcomes if outcome is not AGAIN])
 
     def _next_batch(self) -> list[Change]:

@@ -1,7 +1,7 @@
 """Sessions in a SQLite file that several processes may share."""
 
 import time
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from functools import cache
 from pathlib import Path
 from sqlite3 import Connection
@@ -11,14 +11,13 @@ from pydantic import PositiveInt
 
 from openagents import ConfigError, Host, LeaseLost, Record, session_store
 from openagents.builtins.stores import sqlite_index, sqlite_said
-from openagents.builtins.stores.database_store import CATCH_UP_SESSIONS, DatabaseStore, Page
+from openagents.builtins.stores.database_store import CATCH_UP_SESSIONS, Behind, DatabaseStore, Page, ReadOnly
 from openagents.builtins.stores.group_commit import AGAIN, Change
 from openagents.builtins.stores.leases import Lease
 from openagents.builtins.stores.rows import to_bytes, to_last, to_records, to_session_ids, to_text
 from openagents.builtins.stores.sqlite_file import PATIENCE_S, Locked, SessionFile
-from openagents.builtins.stores.sqlite_index import FROM_POSITION, LEASE, NAME, NEWEST
+from openagents.builtins.stores.sqlite_index import FROM_POSITION, LEASE, NAME, NEWEST, Backlog
 from openagents.builtins.stores.watchers import Mark
-from openagents.journal import Summary
 
 COLUMNS = "position, turn, run_id, kind, data"
 OF_SESSION = "session = (SELECT id FROM sessions WHERE name = ?)"
@@ -37,7 +36,10 @@ MARKS = f"""
     SELECT name, (SELECT position FROM records WHERE session = id {NEWEST}), releases, {LEASE} FROM wanted
     LEFT JOIN sessions USING (name) LEFT JOIN summaries ON session = id LEFT JOIN leases USING (name)
 """
+INSERT = f"INSERT INTO records (session, {COLUMNS}) VALUES (?, ?, ?, ?, ?, ?)"
+LAGGING_NAMES = f"SELECT {NAME} FROM lagging CROSS JOIN sessions WHERE id = session"
 MAX_VARIABLES = 500
+AT_ONCE_CHARS = 64_000  # a larger write would hold up the event loop that makes it
 
 
 @session_store(name="sqlite")
@@ -48,6 +50,8 @@ class SQLiteStore(DatabaseStore):
         path: The file. It and its folders are made on first use.
         lease_ms: How long a stalled process keeps its sessions. A dead one loses them at once.
     """
+
+    _summaries: dict[Lease, Backlog]
 
     def __init__(
         self, path: Path = Path(".openagents/sessions.db"), lease_ms: PositiveInt = 10_000, host: Host | None = None
@@ -72,14 +76,37 @@ class SQLiteStore(DatabaseStore):
         if host:  # it may be inside a store that does not pass them on
             host.private_paths |= self.private_paths
 
+    def at_once(self, method: str, session_id: str, owner: str, records: Sequence[Record] = ()) -> Any:
+        """Handing a small write to a thread costs more than making it. `SessionStore` has the rules."""
+        lease = session_id, owner
+        seat = self._file.seats.own
+        is_small = sum(len(record.data) for record in records) <= AT_ONCE_CHARS
+        may_write = method == "acquire" or lease in self._leases
+        if seat is None or not (is_small and may_write and self._writer.is_idle):
+            raise BlockingIOError
+        backlogs: dict[Lease, Backlog] = {}
+
+        def apply(connection: Connection) -> object:
+            connection.execute("BEGIN IMMEDIATE")
+            return self._apply(connection, method, lease, records, seat, backlogs, may_catch_up=False)
+
+        outcome = self._file.write_at_once(apply)
+        self._remember(method, lease, outcome, backlogs)
+        if isinstance(outcome, LeaseLost):
+            raise outcome
+        return outcome
+
     def _commit(self, batch: list[Change]) -> list[Any]:
-        folded: dict[Lease, Summary] = {}
+        backlogs: dict[Lease, Backlog] = {}
 
         def apply(connection: Connection) -> list[Any]:
-            folded.clear()
+            backlogs.clear()
             seat = self._file.seats.take(connection) if any(change.method == "acquire" for change in batch) else -1
             connection.execute("BEGIN IMMEDIATE")
-            return [self._apply(connection, change, seat, folded) for change in batch]
+            return [
+                self._apply(connection, each.method, (each.session_id, each.owner), each.records, seat, backlogs)
+                for each in batch
+            ]
 
         started = time.monotonic()
         try:
@@ -90,11 +117,20 @@ class SQLiteStore(DatabaseStore):
             self._locked_until = time.monotonic()
             return [self._while_locked(change, error) for change in batch]
         self._locked_until = 0.0
-        self._summaries |= {lease: summary for lease, summary in folded.items() if lease in self._leases}
         for change, outcome in zip(batch, outcomes, strict=True):
-            if change.method == "acquire" and outcome[0]:
-                self._leases.add(change.session_id, change.owner)
+            self._remember(change.method, (change.session_id, change.owner), outcome, backlogs)
         return outcomes
+
+    def _remember(self, method: str, lease: Lease, outcome: Any, backlogs: dict[Lease, Backlog]) -> None:
+        """What a change has done, once it is committed."""
+        if method == "acquire" and outcome[0]:
+            self._leases.add(*lease)
+        elif method == "release":
+            self._leases.discard(*lease)
+        elif lease in backlogs:
+            self._summaries[lease] = backlogs[lease]
+        if lease not in self._leases:
+            self._summaries.pop(lease, None)
 
     def _while_locked(self, change: Change, error: Locked) -> object:
         """Whoever is refused a lease asks again, and can be cancelled meanwhile. Nobody waits for ever."""
@@ -104,22 +140,31 @@ class SQLiteStore(DatabaseStore):
             return Locked(str(error))
         return (False, None) if is_acquire else AGAIN
 
-    def _apply(self, connection: Connection, change: Change, seat: int, folded: dict[Lease, Summary]) -> object:
+    def _apply(
+        self,
+        connection: Connection,
+        method: str,
+        lease: Lease,
+        records: Sequence[Record],
+        seat: int,
+        backlogs: dict[Lease, Backlog],
+        may_catch_up: bool = True,
+    ) -> object:
         """A failed condition is found before anything is written, and returned, so that the others go on."""
-        name = to_bytes(change.session_id)
-        if change.method == "append":
-            return self._insert(connection, change, folded)
-        if change.method == "release":
-            connection.execute("DELETE FROM leases WHERE name = ? AND owner = ?", (name, change.owner))
+        if method == "append":
+            return self._insert(connection, lease, records, backlogs, may_catch_up)
+        session_id, owner = lease
+        name = to_bytes(session_id)
+        if method == "release":
+            connection.execute("DELETE FROM leases WHERE name = ? AND owner = ?", (name, owner))
             return None
         theirs = connection.execute(f"SELECT {LEASE} FROM leases WHERE name = ?", [name]).fetchone()
-        is_anothers = theirs and theirs[0] != change.owner
-        if is_anothers and self._is_live(change.session_id, theirs, self._file.seats.is_vacant):
+        if theirs and theirs[0] != owner and self._is_live(session_id, theirs, self._file.seats.is_vacant):
             return False, None
-        lease = name, change.owner, seat, time.time() + self._lease_s, self._lease_s
-        connection.execute("REPLACE INTO leases (name, owner, seat, expires, seconds) VALUES (?, ?, ?, ?, ?)", lease)
+        row = name, owner, seat, time.time() + self._lease_s, self._lease_s
+        connection.execute("REPLACE INTO leases (name, owner, seat, expires, seconds) VALUES (?, ?, ?, ?, ?)", row)
         last = connection.execute(f"SELECT {COLUMNS} FROM records WHERE {OF_SESSION} {NEWEST}", [name]).fetchone()
-        return True, to_last(last, change.session_id, str(self._file.path))
+        return True, to_last(last, session_id, str(self._file.path))
 
     def _is_live(self, session_id: str, lease: Any, is_vacant: Callable[[int], bool]) -> bool:
         owner, seat, expires, seconds = lease
@@ -131,22 +176,27 @@ class SQLiteStore(DatabaseStore):
         has_lapsed = expires <= now and self._file.seats.last_waited(seat) + seconds <= now
         return not has_lapsed and not is_vacant(seat)
 
-    def _insert(self, connection: Connection, change: Change, folded: dict[Lease, Summary]) -> LeaseLost | None:
-        name, lease, records = to_bytes(change.session_id), (change.session_id, change.owner), change.records
-        if (owned := connection.execute(OWNED, (name, change.owner)).fetchone()) is None:
-            return _lost(change.session_id)
-        session, position = owned[0], owned[1] or 0
-        if records[0].position != position:
-            return LeaseLost(f"Session {change.session_id!r} was written by someone else. Resume it again.")
-        summary = self._summaries.pop(lease, None)  # it comes back if the transaction commits
+    def _insert(
+        self,
+        connection: Connection,
+        lease: Lease,
+        records: Sequence[Record],
+        backlogs: dict[Lease, Backlog],
+        may_catch_up: bool,
+    ) -> LeaseLost | None:
+        session_id, owner = lease
+        name = to_bytes(session_id)
+        if (owned := connection.execute(OWNED, (name, owner)).fetchone()) is None:
+            return _lost(session_id)
+        session = owned[0]
+        if records[0].position != (owned[1] or 0):
+            return LeaseLost(f"Session {session_id!r} was written by someone else. Resume it again.")
+        backlog = self._summaries.pop(lease, None)  # it comes back if the transaction commits
         if session is None:
-            session, summary = connection.execute("INSERT INTO sessions (name) VALUES (?)", [name]).lastrowid, Summary()
-        elif summary is None or summary.position != position:
-            summary = sqlite_index.catch_up(connection, session)
-        sqlite_index.advance(connection, session, summary, records)
+            session = connection.execute("INSERT INTO sessions (name) VALUES (?)", [name]).lastrowid
+        backlogs[lease] = sqlite_index.take_in(connection, session, backlog, records, may_catch_up)
         rows = [(session, r.position, r.turn, to_bytes(r.run_id), r.kind, r.data) for r in records]
-        connection.executemany(f"INSERT INTO records (session, {COLUMNS}) VALUES (?, ?, ?, ?, ?, ?)", rows)
-        folded[lease] = summary
+        connection.executemany(INSERT, rows)
         return None
 
     def _renew(self, leases: list[Lease]) -> None:
@@ -226,7 +276,14 @@ class SQLiteStore(DatabaseStore):
         while lagging := self._query(query, [done, *values]):
             if done:
                 time.sleep(0.02)  # SQLite's lock has no queue, so other processes need a gap to get it
-            self._file.write(fold)
+            is_little = not done and len(lagging) < CATCH_UP_SESSIONS  # as when runs are under way
+            try:
+                self._file.write(fold, wait=not is_little)
+            except (Locked, ReadOnly) as error:
+                if isinstance(error, Locked) and not is_little:
+                    raise
+                names = self._query(f"{LAGGING_NAMES} {condition}", values)
+                raise Behind(to_session_ids(names, str(self._file.path))) from error
             [done] = lagging[-1]
 
     def _listed(self, wanted: list[Page] | str, scan_for: str) -> list[tuple[str, bytes, bool]]:

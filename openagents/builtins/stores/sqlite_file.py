@@ -9,7 +9,7 @@ import weakref
 from collections.abc import Callable
 from contextlib import closing, suppress
 from pathlib import Path
-from queue import Empty, LifoQueue
+from queue import Empty, LifoQueue, SimpleQueue
 from sqlite3 import Connection
 from typing import TypeVar
 
@@ -19,7 +19,7 @@ from openagents.builtins.stores.database_store import ReadOnly, in_use_by_older_
 from openagents.builtins.stores.sqlite_seats import Seats, code_of, open_file
 
 T = TypeVar("T")
-Pool = LifoQueue[Connection | None]
+Pool = LifoQueue[Connection | None] | SimpleQueue[Connection | None]
 
 READERS = 8
 LOG_BYTES = 4_000_000  # a write-ahead log that is longer is copied into the file
@@ -29,11 +29,14 @@ WRITER_SETTINGS = (
     "fullfsync = ON",
     "secure_delete = ON",
     f"journal_size_limit = {LOG_BYTES}",
+    "busy_timeout = 0",  # `_use` does the waiting, since an event loop may use this connection too
 )
 # A lock is waited for in short tries, so that a caller can give up between them.
 TRY_S = 0.1
+MAX_PAUSE_S = 0.02
 PATIENCE_S = 30.0
 """Seconds that a write or an upgrade waits for SQLite's lock, before it raises `StoreError`."""
+FAULTS = (sqlite3.Error, OSError, UnicodeDecodeError, OverflowError)
 CHECK_THE_PATH = "Check that the path is a file in a folder that you may write."
 ADVICE = {
     "SQLITE_BUSY": f"Another process has kept it locked for {PATIENCE_S:.0f} s: end or continue that process.",
@@ -57,7 +60,7 @@ class SessionFile:
     def __init__(self, path: Path) -> None:
         self.path = path
         self.seats = Seats(Path(f"{path}-seats"))
-        self._log = Path(f"{path}-wal")
+        self._log = f"{path}-wal"
         self._durable = False
         self.open_pools()
         with _pausing:
@@ -76,13 +79,33 @@ class SessionFile:
         def commit(connection: Connection) -> T:
             if self._log_size() > LOG_BYTES:
                 self._checkpoint(connection)
-            if durable != self._durable:
-                connection.execute(f"PRAGMA synchronous = {'FULL' if durable else 'NORMAL'}")
-                self._durable = durable
-            with connection:
-                return change(connection)
+            return self._commit(connection, change, durable)
 
         return self._use(self._writer, commit, PATIENCE_S if wait else 0, writes=True)  # type: ignore[return-value]
+
+    def write_at_once(self, change: Callable[[Connection], T]) -> T:
+        """As `write`, with no sync. Raises `BlockingIOError` where that would open, wait, checkpoint or fail."""
+        if _pausing.locked():
+            raise BlockingIOError
+        try:
+            connection = self._writer.get_nowait()
+        except Empty:
+            raise BlockingIOError from None
+        try:
+            if connection is None or self._log_size() > LOG_BYTES:
+                raise BlockingIOError
+            return self._commit(connection, change, durable=False)
+        except FAULTS:  # nothing was written, and `write` knows which are worth another try
+            raise BlockingIOError from None
+        finally:
+            self._writer.put(connection)
+
+    def _commit(self, connection: Connection, change: Callable[[Connection], T], durable: bool) -> T:
+        if durable != self._durable:
+            connection.execute(f"PRAGMA synchronous = {'FULL' if durable else 'NORMAL'}")
+            self._durable = durable
+        with connection:
+            return change(connection)
 
     def empty_log(self) -> bool:
         """Leave no copy of deleted text in the log. False if it is in use: then a later checkpoint sees to it."""
@@ -134,7 +157,7 @@ class SessionFile:
 
     def _log_size(self) -> int:
         try:
-            return self._log.stat().st_size
+            return os.stat(self._log).st_size
         except FileNotFoundError:
             return 0
 
@@ -154,7 +177,9 @@ class SessionFile:
             writer.rollback()
 
     def _use(self, pool: Pool, work: Callable[[Connection], T], patience: float, writes: bool) -> T | None:
-        deadline = time.monotonic() + patience
+        noted = time.monotonic()
+        deadline = noted + max(patience, TRY_S)
+        pause = 0.001
         while True:
             with _pausing:  # a fork waits for every connection, and a busy caller would keep taking one first
                 pass
@@ -164,16 +189,19 @@ class SessionFile:
                 time.sleep(TRY_S)  # so that the older release gets the lock, and finishes its runs
                 if time.monotonic() >= deadline:
                     raise
-            except (Empty, sqlite3.Error, OSError, UnicodeDecodeError, OverflowError) as error:
+            except (Empty, *FAULTS) as error:
                 if not (isinstance(error, Empty) or code_of(error) == "SQLITE_BUSY"):
                     kind = ReadOnly if code_of(error) == "SQLITE_READONLY" else StoreError
                     advice = ADVICE.get(code_of(error), CHECK_THE_PATH)
                     raise quoting(kind, f"The session store {self.path} failed", error, advice) from error
-                if writes:
+                now = time.monotonic()
+                if writes and now >= noted + TRY_S:
                     self.seats.note_waiting()
-                if time.monotonic() >= deadline and not (patience and self.is_worth_waiting()):
+                    noted = now
+                if now >= deadline and not (patience and self.is_worth_waiting()):
                     raise Locked(f"The session store {self.path} is locked. {ADVICE['SQLITE_BUSY']}") from error
-            time.sleep(0.002)  # SQLite refuses some locks without waiting, such as the one that switches to WAL
+            time.sleep(pause)
+            pause = min(2 * pause, MAX_PAUSE_S)
 
     def _try(self, pool: Pool, work: Callable[[Connection], T], writes: bool) -> T | None:
         connection = pool.get(timeout=TRY_S)
@@ -193,7 +221,7 @@ class SessionFile:
         if not self.path.is_file():  # asked first: a missing file is not writable, and another process may be making it
             return False
         is_writable = os.access(self.path, os.W_OK) and os.access(self.path.parent, os.W_OK)
-        return not is_writable and not self._log.exists()
+        return not is_writable and not os.path.exists(self._log)
 
     def _use_sealed(self, work: Callable[[Connection], T], writes: bool) -> T:
         """Such a connection would miss another user's later writes, so it is not kept."""
@@ -241,21 +269,20 @@ class SessionFile:
             self.resume()
 
     def open_pools(self) -> None:
-        self._writer: Pool = LifoQueue(1)
-        self._readers: Pool = LifoQueue(READERS)
-        self._clock: Pool = LifoQueue(1)
+        self._writer: Pool = SimpleQueue()
+        self._readers: Pool = LifoQueue()  # so that a connection is opened only when the others are busy
+        self._clock: Pool = SimpleQueue()
+        self._places: list[Pool] = [self._clock, *[self._readers] * READERS, self._writer]
         self.resume()
 
     def pause(self) -> None:
-        for pool in (self._clock, self._readers, self._writer):
-            for _ in range(pool.maxsize):
-                if connection := pool.get():
-                    connection.close()
+        for pool in self._places:
+            if connection := pool.get():
+                connection.close()
 
     def resume(self) -> None:
-        for pool in (self._clock, self._readers, self._writer):
-            for _ in range(pool.maxsize):
-                pool.put(None)
+        for pool in self._places:
+            pool.put(None)
 
 
 def _data_version(connection: Connection) -> list[object]:

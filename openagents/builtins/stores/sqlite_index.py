@@ -2,14 +2,13 @@
 
 from collections.abc import Sequence
 from sqlite3 import Connection
-from typing import Any
+from typing import Any, NamedTuple
 
 from openagents import Record
 from openagents.builtins.stores import sqlite_said
 from openagents.builtins.stores.database_store import (
     DUE,
     DUE_STATE,
-    IN_DOUBT,
     PREFIX_BYTES,
     Page,
     fold_rows,
@@ -62,6 +61,47 @@ LISTED = f"""
     SELECT {NAME}, CAST(folded AS BLOB), {LEASE} FROM ({{}})
     CROSS JOIN summaries USING (session) CROSS JOIN sessions ON id = session LEFT JOIN leases USING (name)
 """
+# These change nothing that a worker looks for, in a run that is under way. Whoever lists sessions folds them in first.
+QUIET_KINDS = frozenset(("inject", "ask", "start", "result"))
+MAX_BACKLOG = 64
+
+
+class Backlog(NamedTuple):
+    """A session's summary as its writer last stored it, and the records that it has written since."""
+
+    summary: Summary
+    records: Sequence[Record] = ()
+
+
+def take_in(
+    connection: Connection, session: int, backlog: Backlog | None, records: Sequence[Record], may_catch_up: bool
+) -> Backlog:
+    """For records that are about to be inserted. Storing the summary at every step would double a step's cost."""
+    position = records[0].position
+    if backlog and backlog.summary.position + len(backlog.records) != position:
+        backlog = None
+    if backlog and _can_wait(backlog, records):
+        return Backlog(backlog.summary, [*backlog.records, *records])
+
+    if position:
+        [(stored,)] = connection.execute("SELECT max(position) FROM summaries WHERE session = ?", [session])
+        if backlog is None or stored != backlog.summary.position:  # a listing may have caught it up
+            if stored != position and not may_catch_up:
+                raise BlockingIOError
+            backlog = Backlog(catch_up(connection, session))
+        elif backlog.records:
+            connection.execute("DELETE FROM lagging WHERE session = ?", [session])
+    else:
+        backlog = Backlog(Summary())
+    _advance(connection, session, backlog.summary, [*backlog.records, *records])
+    return Backlog(backlog.summary)
+
+
+def _can_wait(backlog: Backlog, records: Sequence[Record]) -> bool:
+    summary = backlog.summary
+    is_under_way = not (summary.ended or summary.stopped or summary.is_suspended or summary.pending)
+    is_quiet = all(record.kind in QUIET_KINDS for record in records)
+    return is_under_way and is_quiet and len(backlog.records) < MAX_BACKLOG
 
 
 def catch_up(connection: Connection, session: int) -> Summary:
@@ -85,7 +125,7 @@ def _text(value: bytes | None) -> str | None:
     return value if value is None else value.decode(errors="replace")
 
 
-def advance(connection: Connection, session: int, summary: Summary, records: Sequence[Record]) -> None:
+def _advance(connection: Connection, session: int, summary: Summary, records: Sequence[Record]) -> None:
     """Fold in records that are about to be inserted. Coming first keeps them from marking the session as lagging."""
     metadata = dict(summary.metadata)
     was_doubtful = summary.is_doubtful
@@ -97,12 +137,9 @@ def advance(connection: Connection, session: int, summary: Summary, records: Seq
 
     place = state_of(summary), summary.updated, session
     is_listed = connection.execute("UPDATE listing SET state = ?, updated = ? WHERE session = ?", place).rowcount
-    if not is_listed or summary.metadata != metadata or summary.role or was_due or summary.due is not None:
+    has_same_tags = summary.metadata == metadata and summary.is_doubtful == was_doubtful and not summary.role
+    if not (is_listed and has_same_tags) or was_due or summary.due is not None:
         _relist(connection, session, summary)
-    elif summary.is_doubtful and not was_doubtful:  # as each call starts, so the other tags are left alone
-        connection.execute(LIST, (IN_DOUBT, *place))
-    elif was_doubtful and not summary.is_doubtful:
-        connection.execute("DELETE FROM listing WHERE session = ? AND tag = ?", (session, IN_DOUBT))
 
 
 def _relist(connection: Connection, session: int, summary: Summary) -> None:
