@@ -54,6 +54,14 @@ def all_inline(messages: list[Message]) -> list[Message]:
 
 
 def _shown(file: Attachment) -> str:
+    """Every request shows the file again, so it is decoded only if it has changed."""
+    content = file.data, file.media_type, file.name
+    if getattr(file, "_shown", (None,))[0] != content:
+        file._shown = content, _framed(file)  # type: ignore[misc]  # mypy misses the slots of a base
+    return file._shown[1]
+
+
+def _framed(file: Attachment) -> str:
     try:
         text = file.read_text()
     except ValueError as fault:  # a tool's or a hook's file has passed no check, and must not fail every later request

@@ -7,7 +7,7 @@ from copy import deepcopy
 from typing import Any
 
 from openagents.concurrency.threads import blame
-from openagents.context import History, as_messages
+from openagents.context import History
 from openagents.engine.conversation import history_in, input_note, whole_turns
 from openagents.engine.history import is_as_read, read_history, unread_turns
 from openagents.engine.replay import since
@@ -15,6 +15,7 @@ from openagents.engine.run import AgentRun
 from openagents.engine.scope import Scope
 from openagents.errors import ConfigError, LimitExceeded, OpenAgentsError, PluginError, StoreError
 from openagents.events import error_data
+from openagents.journal.reader import stored_message
 from openagents.journal.records import LABELS, Inject
 from openagents.journal.values import through_json
 from openagents.messages import Message, Turn
@@ -169,6 +170,8 @@ async def _resolved(run: AgentRun, form: str, value: Any, stop: int = 0) -> Sequ
     if form in ("turns", "messages"):
         turns = await run.context.history.read(value, stop)
         return turns if form == "turns" else [message for turn in turns for message in turn.messages]
-    if form == "turn":
-        return [Turn(**{**value, "messages": as_messages(value["messages"])})]
-    return as_messages([value]) if form == "message" else [value]
+    if form == "value":
+        return [value]
+    messages = [*map(stored_message, value["messages"] if form == "turn" else [value])]
+    await run.journal.adopt_files(messages)
+    return [Turn(**{**value, "messages": messages})] if form == "turn" else messages

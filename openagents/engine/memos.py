@@ -44,6 +44,8 @@ class Memos:
                     self._add(Memo(format=FORMAT, hook=name, value=upgrade.as_doubtful(memo)))
             elif memo:
                 self.opening[name] = memo
+        if memos := [*self.opening.values(), *(x for x in self._journal.entries if isinstance(x, Memo))]:
+            await self._journal.adopt_files([message for memo in memos for message in memo.messages()])
 
     async def _last_in(self, turn: int, name: str) -> Memo | None:
         for kind in (Memo.kind, upgrade.TRIM):

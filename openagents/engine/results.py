@@ -18,7 +18,8 @@ from openagents.attachments import labelled
 from openagents.concurrency.figures import note_returned
 from openagents.journal.records import Result
 from openagents.journal.values import MAX_DEPTH, as_text, through_json
-from openagents.messages import Attachment, ToolCall, sniffed_type
+from openagents.media import sniffed_type
+from openagents.messages import Attachment, ToolCall
 from openagents.tables import is_series, is_table, towards_json
 
 MAX_ROWS = 100

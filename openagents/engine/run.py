@@ -265,8 +265,7 @@ class AgentRun:
 
     def release_history(self) -> None:
         """A run and its context refer to each other, so the turns would wait for a full garbage collection."""
-        self.journal.loaded.clear()
-        self.journal.shortened.clear()
+        self.journal.release_turns()
         self._outliner = None
         self.growth.release()
         self.context._shared["memory_view"].value = {}

@@ -231,6 +231,9 @@ class Sender:
             request.messages = all_inline(well_formed(as_messages(request.messages)))
             self.is_system_edited |= system_text(request) != system_text(given)
             is_changed = not is_same_request(request, unchanged)
+        if run.journal.has_named_files:
+            with run.replay.using_store():
+                await run.journal.read_files(request.messages)
 
         # Notes and summaries have records of their own. A pattern's own system message may quote a draft.
         instructions = run.setup.instructions

@@ -44,6 +44,6 @@ def outer_hooks(addressed: BuiltAgent, before: Boundary) -> Hooks:
 
 
 async def with_memos(run: AgentRun) -> AgentRun:
-    if run.begin.memo_turns:
+    if run.begin.memo_turns or run.replay.log:
         await run.memos.open(run.begin, has_window=bool(run.setup.models[0].window))
     return run

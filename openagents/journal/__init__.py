@@ -1,5 +1,6 @@
 """A session's append-only history, for stores, runners and whatever else reads runs. The submodules are internal."""
 
+from openagents.journal.encoding import encode
 from openagents.journal.encrypting import Encrypting
 from openagents.journal.failures import error_from_json, error_to_json
 from openagents.journal.query import Query
@@ -33,7 +34,6 @@ from openagents.journal.store import RESERVED_PREFIX, StoreWrapper, read_summari
 from openagents.journal.summary import READ_KINDS, Summary
 from openagents.journal.tail import Tail
 from openagents.journal.values import as_text, canonical, through_json
-from openagents.journal.writer import encode
 
 __all__ = [
     # writing a store

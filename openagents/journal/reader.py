@@ -53,14 +53,15 @@ from openagents.journal.records import (
     parent_keys,
     sentence_on,
 )
+from openagents.journal.records.places import attachment, fill_in
 from openagents.journal.values import as_text
-from openagents.messages import Message, ToolCall, Turn, Usage, well_formed
+from openagents.messages import Attachment, Message, ToolCall, Turn, Usage, well_formed
 from openagents.records import Record, Status
 
 E = TypeVar("E", bound=Entry)
 KINDS: dict[str, Any] = {kind.kind: kind for kind in vars(kinds).values() if hasattr(kind, "kind")}
 KINDS[upgrade.TRIM] = Memo
-UPGRADED: dict[type, Callable[..., Any]] = {ToolCall: upgrade.tool_call, Usage: upgrade.usage}
+BUILDERS: dict[type, Callable[..., Any]] = {ToolCall: upgrade.tool_call, Usage: upgrade.usage, Attachment: attachment}
 MAX_TIME = 1e11  # as a Unix time, the year 5138
 UNKNOWN = "This call was interrupted after it started: its outcome is unknown. Check before you repeat it."
 CUT_SHORT = "This call was stopped while it waited."
@@ -70,8 +71,7 @@ INTERRUPTED = "[This turn was interrupted before it finished.]"
 def parse(record: Record, expected: type[E]) -> E:
     """A record as its type. Raises `StoreError` if it is damaged, or of a later release."""
     try:
-        # An integer too long for Python to read stays text, as `through_json` leaves it.
-        data = json.loads(record.data, parse_int=lambda digits: digits if len(digits) > 4300 else int(digits))
+        data = _from_json(record.data)
         if data.get("format", FORMAT) > FORMAT:
             raise StoreError(f"This session has the newer format {data['format']}. Upgrade openagents to open it.")
         upgrade.rename_fields(data)
@@ -85,6 +85,13 @@ def parse(record: Record, expected: type[E]) -> E:
         raise _corrupt(record.position) from error
     entry.position = record.position
     return entry
+
+
+def _from_json(text: str) -> Any:
+    try:
+        return json.loads(text)
+    except ValueError:  # an integer too long for Python to read stays text, as `through_json` leaves it
+        return json.loads(text, parse_int=lambda digits: digits if len(digits) > 4300 else int(digits))
 
 
 def _corrupt(position: int) -> StoreError:
@@ -131,12 +138,19 @@ def _is_history_part(part: Any) -> bool:
         case ["turns" | "messages" | "kept", int(start), int(stop)]:
             return 0 <= start <= stop
         case ["turn", turn]:
-            return bool(Turn(**{**turn, "messages": [*map(Message.parse, turn["messages"])]}))
+            return bool(Turn(**{**turn, "messages": [*map(stored_message, turn["messages"])]}))
         case ["message", message]:
-            return bool(Message.parse(message))
+            return bool(stored_message(message))
         case ["value", _]:
             return True
     return False
+
+
+def stored_message(data: dict[str, Any]) -> Message:
+    """One that a memory chose, whose files may be only named."""
+    if files := data.get("attachments"):
+        data = {**data, "attachments": [*map(decoder(Attachment), files)]}
+    return Message.parse(data)
 
 
 @cache
@@ -150,8 +164,10 @@ def decoder(kind: Any) -> Callable[[Any], Any]:
         return lambda values: [*map(item, values)]
     if isinstance(kind, type) and is_dataclass(kind):
         decoders = {each.name: decoder(cast(Any, each.type)) for each in fields(kind)}
+        if kind is Attachment:
+            decoders["place"] = list
         required = {each.name for each in fields(kind) if each.default is each.default_factory is MISSING}
-        build = UPGRADED.get(kind, kind)
+        build = BUILDERS.get(kind, kind)
         return lambda data: build(
             **{
                 key: decoders[key](x)
@@ -198,6 +214,8 @@ class RunLog:
         self.entries = [self.begin, *(parse(record, Entry) for record in records[1:])]
         self.latest = next(entry for entry in reversed(self.entries) if not isinstance(entry, Amendment))
         self.end = self.latest if isinstance(self.latest, End) else None
+        if self.end:
+            fill_in(self.end.messages, self.entries)
         self.closing = next((entry for entry in reversed(self.entries) if isinstance(entry, Closing)), None)
         self.decisions = {decision.call_id: decision for decision in self.of(Decision)}
         self.gated = {each.call.id: each for each in sorted(self.of(Pending), key=lambda pending: pending.order)}

@@ -13,6 +13,7 @@ from openagents.errors import SessionError
 from openagents.journal.feed import Feed
 from openagents.journal.reader import KINDS, RunLog, parse
 from openagents.journal.records import Amendment, Begin, End, Entry
+from openagents.journal.records.places import fill_in
 from openagents.journal.store import StoreWrapper
 from openagents.records import Record
 
@@ -94,6 +95,9 @@ class RunCopy:
             entries = [parse(record, Entry) for record in records]
         if records:
             self._newest = records[-1]
+        for entry in entries:
+            if isinstance(entry, End):
+                fill_in(entry.messages, [*self.entries, *entries])
         self.entries += entries
         last = next((entry for entry in reversed(entries) if not isinstance(entry, Amendment)), self._progress.last)
         return ReadSoFar(len(self.entries), last, isinstance(last, End) or not is_held)

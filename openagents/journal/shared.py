@@ -20,11 +20,11 @@ import anyio
 from openagents.concurrency.forks import PerProcess
 from openagents.concurrency.threads import Signal, call_store
 from openagents.errors import StoreError
+from openagents.journal.encoding import encode
 from openagents.journal.reader import parse
 from openagents.journal.records import FORMAT, StateVersion
 from openagents.journal.store import RESERVED_PREFIX, SessionStore, StoreWrapper
 from openagents.journal.values import digest
-from openagents.journal.writer import encode
 from openagents.records import Record
 
 T = TypeVar("T")

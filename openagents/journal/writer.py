@@ -1,14 +1,9 @@
 """One session's journal: read at any time, and written under the session's lease."""
 
-import json
 import time
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from dataclasses import fields
-from functools import cache
-from itertools import groupby
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from functools import partial
 from typing import Any, Literal
-
-from pydantic import ConfigDict, TypeAdapter
 
 from openagents.concurrency.bus import EventBus
 from openagents.concurrency.threads import call_store
@@ -16,9 +11,12 @@ from openagents.errors import StoreError
 from openagents.journal import upgrade
 from openagents.journal.announcer import NO_SUBSCRIBERS
 from openagents.journal.doubts import Doubts
+from openagents.journal.encoding import as_json
+from openagents.journal.files import FileReader, Read
 from openagents.journal.leased import LeasedJournal
 from openagents.journal.ownership import admits_user
-from openagents.journal.reader import KINDS, RunLog, as_history, parse
+from openagents.journal.parsed_turns import MIN_TURNS, SHELVES, TurnReader, ends_in, lacks_turns
+from openagents.journal.reader import RunLog, parse
 from openagents.journal.records import (
     FORMAT,
     MAX_BRIEFINGS,
@@ -44,30 +42,16 @@ from openagents.journal.records import (
     Steer,
     Stop,
 )
+from openagents.journal.records.places import Place, mark_of, stored_data, with_places
 from openagents.journal.store import SessionStore
 from openagents.journal.summary import Summary
-from openagents.journal.values import plain
-from openagents.messages import Message, Turn, Usage
+from openagents.messages import Attachment, Message, Turn, Usage
 from openagents.records import Record
-
-
-@cache
-def _adapter(kind: Any) -> TypeAdapter[Any]:
-    return TypeAdapter(kind | None, config=ConfigDict(ser_json_inf_nan="constants"))  # only a union takes a config
-
-
-def encode(entry: Entry) -> str:
-    """ASCII escapes carry any string through any database."""
-    try:
-        to_json = _adapter(KINDS[entry.kind]).serializer.to_json
-        return to_json(entry, exclude_defaults=True, ensure_ascii=True, warnings=False).decode()
-    except ValueError:  # pydantic refuses a lone surrogate
-        given = [x.name for x in fields(entry) if x.default != getattr(entry, x.name)]
-        return json.dumps({name: getattr(entry, name) for name in given}, separators=(",", ":"), default=plain)
-
 
 MIN_DELAY_MS = 20
 """Milliseconds that a hook, a memory or a queue must take to be shown in a timeline."""
+MIN_NAMED_CHARS = 256  # a smaller file is not worth another read
+REPEATING = frozenset((End, Memo, Inject))  # the kinds that repeat messages
 
 
 class Journal(LeasedJournal):
@@ -92,6 +76,9 @@ class Journal(LeasedJournal):
         self.run_id = ""
         self._boundary: Boundary | None = None  # `last`, once that has been read as one
         self._resumed = False
+        self._places: dict[str, Place] = {}  # of the run's own files, by their data
+        self._files: FileReader | None = None
+        self._turn_reader: TurnReader | None = None
 
     @property
     def next_turn(self) -> int:
@@ -102,6 +89,7 @@ class Journal(LeasedJournal):
         self.run_id = run_id
         self.records = []
         self.entries = []
+        self._places = {}
         self.events.turn_to(self.session_id, run_id, self.entries, holds=True)
 
     async def begin_run(self, begin: Begin, run_id: str, before: Boundary) -> list[Doubt]:
@@ -120,6 +108,9 @@ class Journal(LeasedJournal):
         self.records = log.records[:]
         self._resumed = resumed
         self.entries = log.entries[:]
+        self._places = {}
+        for entry in self.entries:
+            self._note_places(entry)
         self.events.turn_to(self.session_id, log.run_id, self.entries, holds=resumed)
 
     def add(self, entry: Entry) -> None:
@@ -134,11 +125,29 @@ class Journal(LeasedJournal):
             entry.resumed = True
             self._resumed = False
         position = self.last.position + 1 if self.last else 0
-        self.last = Record(position, self.turn, self.run_id, entry.kind, encode(entry))
+        stored = entry
+        if (self._places or self._files) and type(entry) in REPEATING:
+            stored = with_places(entry, self._own_place if isinstance(entry, End) else self.place_of)
+        self.last = Record(position, self.turn, self.run_id, entry.kind, as_json(stored))
         entry.position = position
+        if entry.files():
+            self._note_places(entry)
         self.records.append(self.last)
         self.entries.append(entry)
         self._unstored.append(self.last)
+
+    def _note_places(self, entry: Entry) -> None:
+        for number, file in enumerate(entry.files()):
+            if isinstance(file, Attachment) and len(file.data) >= MIN_NAMED_CHARS and not file.url:
+                self._places[file.data] = Place(self.turn, entry.kind, entry.position, number, mark_of(file))
+
+    def _own_place(self, file: Attachment) -> Place | None:
+        """A run's records are enough to read its end."""
+        return None if file.url else self._places.get(file.data)
+
+    def place_of(self, file: Attachment) -> Place | None:
+        stored = stored_data(file)
+        return stored.place if stored and stored.fetch == self.files.fetch else self._own_place(file)
 
     def note_delay(self, kind: Literal["hook", "memory", "queue"], name: str, agent_id: str, began: float) -> None:
         """Of something that has just ended, if it took long enough to explain a slow run."""
@@ -253,6 +262,7 @@ class Journal(LeasedJournal):
         return owner.items() <= (boundary.metadata or {}).items()
 
     async def delete(self) -> None:
+        SHELVES.forget(self.session_id or "")
         await call_store(self.store, lambda: self.store.delete(self.session_id or "", self._owner))
         self.last = None
 
@@ -266,21 +276,58 @@ class Journal(LeasedJournal):
         return await self.read(run_id=run_id, kind=kind) if self.session_id is not None else []
 
     def ends_now(self, indexes: Iterable[int]) -> Iterator[tuple[int, str, End]]:
-        """The index, run id and `end` record of each of these turns, which are in rising order."""
+        """The index, run id and `end` record of each of these turns, which are in rising order. Files come whole."""
         by_stored = dict(zip(self.stored_turns(indexes := [*indexes]), indexes, strict=True))
-        for _, adjacent in groupby(enumerate(by_stored), lambda pair: pair[1] - pair[0]):
-            turns = [turn for _, turn in adjacent]
-            records = self.store.read(self.session_id or "", turns=range(turns[0], turns[-1] + 1), kind=End.kind)
-            if [record.turn for record in records] != turns:
-                raise StoreError(f"Session {self.session_id!r} lacks some of its turns. Restore a backup.")
-            yield from ((by_stored[record.turn], record.run_id, parse(record, End)) for record in records)
+        records = [*ends_in(self._read_now, by_stored)]
+        if [record.turn for record in records] != [*by_stored]:
+            raise lacks_turns(self.session_id)
+        for record in records:
+            end = parse(record, End)
+            self.files.fill_in(end.messages)
+            yield by_stored[record.turn], record.run_id, end
 
     def turns_now(self, wanted: range) -> list[Turn]:
         """Ended turns, as history. Each is read once."""
-        for index, run_id, end in self.ends_now(sorted(turn for turn in wanted if turn not in self.loaded)):
-            self.loaded.setdefault(index, as_history(run_id, end))
-            self.notes[index] = end.note
+        if indexes := sorted(turn for turn in wanted if turn not in self.loaded):
+            reader = self._turn_reader or TurnReader(self.store, self.session_id or "", self._read_now, self.files)
+            self._turn_reader = reader
+            turns = reader.turns(self.stored_turns(indexes), is_keeping=self.next_turn > MIN_TURNS)
+            for index, (turn, note) in zip(indexes, turns, strict=True):
+                self.loaded.setdefault(index, turn)
+                self.notes[index] = note
         return [self.loaded[turn] for turn in wanted]
 
     async def turns(self, wanted: range) -> list[Turn]:
         return await call_store(self.store, lambda: self.turns_now(wanted)) if wanted else []
+
+    def release_turns(self) -> None:
+        """Hand those that were read on to the session's next run in this process."""
+        if self._turn_reader:
+            self._turn_reader.keep()
+            self._turn_reader = None
+        self.loaded.clear()
+        self.shortened.clear()
+
+    @property
+    def _read_now(self) -> Read:
+        """It does not refer to the journal, since a file that has it may outlive the run."""
+        return partial(self.store.read, self.session_id or "")
+
+    @property
+    def files(self) -> FileReader:
+        self._files = self._files or FileReader(self._read_now)
+        return self._files
+
+    async def adopt_files(self, messages: Sequence[Message]) -> None:
+        """Of stored messages that came from elsewhere than `turns`."""
+        if any(message.attachments for message in messages):
+            await call_store(self.store, partial(self.files.adopt, messages))
+
+    async def read_files(self, messages: Sequence[Message]) -> None:
+        """Now, so that whoever uses their data does not hold up the loop."""
+        if unread := self.files.unread(messages):
+            await call_store(self.store, partial(self.files.fetch, unread))
+
+    @property
+    def has_named_files(self) -> bool:
+        return self._files is not None and self._files.is_used

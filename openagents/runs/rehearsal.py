@@ -25,11 +25,12 @@ from openagents.engine.session import open_run
 from openagents.engine.unfinished import unfinished_run
 from openagents.errors import NotAllowed, OpenAgentsError, Pause, ReplayError
 from openagents.host import Host
+from openagents.journal.encoding import encode
 from openagents.journal.query import Query
 from openagents.journal.reader import RunLog, parse
 from openagents.journal.records import Effect, Handoff, Part, Pending, Result, Start, Stop, Wait
 from openagents.journal.store import SessionStore
-from openagents.journal.writer import Journal, encode
+from openagents.journal.writer import Journal
 from openagents.protocols import Job
 from openagents.records import Record, RunFinding, SessionInfo, StrandedRuns
 from openagents.runs.handle import Reach

@@ -27,6 +27,7 @@ from openagents import (
 from openagents.actions import Action
 from openagents.engine.watching import Watch
 from openagents.errors import describe
+from openagents.journal.encoding import encode
 from openagents.journal.reader import RunLog
 from openagents.journal.records import (
     FORMAT,
@@ -48,7 +49,6 @@ from openagents.journal.records import (
     Void,
 )
 from openagents.journal.values import through_json
-from openagents.journal.writer import encode
 from openagents.runs.rehearsal import without_deadline
 from openagents.testing.clock import FAR_S, Clock, Stuck
 from openagents.testing.outdated import outdated_calls

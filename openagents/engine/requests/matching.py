@@ -7,6 +7,7 @@ from itertools import compress, count
 from operator import attrgetter, ne
 from typing import Any
 
+from openagents.journal.records.places import PlaceOf, placed
 from openagents.journal.values import through_json
 from openagents.messages import Message
 
@@ -54,9 +55,10 @@ Finder = Callable[[Hashable, int], Iterator[Place]]  # of a message's key and in
 class Layout:
     """The pieces of one request. If it `is_sealed`, a message that no record holds gives way to a stand-in."""
 
-    __slots__ = ("has_holes", "is_sealed", "messages", "pieces", "shapes", "written")
+    __slots__ = ("has_holes", "is_sealed", "messages", "pieces", "place_of", "shapes", "written")
 
-    def __init__(self, messages: list[Message], is_sealed: bool) -> None:
+    def __init__(self, messages: list[Message], is_sealed: bool, place_of: PlaceOf) -> None:
+        self.place_of = place_of
         self.messages = messages
         self.shapes = [*map(shape_of, messages)]
         self.is_sealed = is_sealed
@@ -109,7 +111,7 @@ class Layout:
                 edit = stock, index, head, tail, has_files
         if edit is None:
             self.pieces.append(["new"])
-            self.written.append(through_json(message))
+            self.written.append(through_json(placed(message, self.place_of)))
             return similar[0] if similar else None
 
         stock, index, head, tail, has_files = edit
@@ -117,7 +119,7 @@ class Layout:
         if has_files:
             rest.attachments = ()
         self.pieces.append(["edit", stock.kind, stock.position, index, head, tail, has_files])
-        self.written.append(through_json(rest))
+        self.written.append(through_json(placed(rest, self.place_of)))
         return stock, index
 
 

@@ -127,7 +127,7 @@ class Outliner:
         offered = request.tools if came.is_folded else None
         messages = request.messages if came.before_hooks is None else in_sent_form(came.before_hooks, offered)
         gone = in_sent_form(not_in(came.cut, came.uncut), offered) if came.uncut and not came.is_sealed else []
-        layout = Layout([*messages, *gone], came.is_sealed)
+        layout = Layout([*messages, *gone], came.is_sealed, self._journal.place_of)
         bases = self._bases(owner, layout.shapes, came.is_apart)
         base = bases[0] if bases else None
         find = partial(self._places, outline, owner, bases, came, offered)
@@ -177,7 +177,7 @@ class Outliner:
         """The conversation as it was, if so much is reworded that each turn would store the earlier ones again."""
         if came.is_apart or came.before_hooks is not None or _size(layout) <= MAX_REWRITTEN_CHARS:
             return None
-        unchanged = Layout(in_sent_form(came.uncut or came.cut, offered), came.is_sealed)
+        unchanged = Layout(in_sent_form(came.uncut or came.cut, offered), came.is_sealed, layout.place_of)
         unchanged.fill(0, find, None)
         runs_own = sum(len(record.data) for record in self._journal.records)
         return unchanged if _size(layout) - _size(unchanged) > MAX_REWRITTEN_CHARS + runs_own else None
@@ -308,6 +308,9 @@ class Outliner:
                 del self._apart[next(iter(self._apart))]
 
     # It is the `EarlierTurns` of its own assembler, and reads nothing from the store.
+
+    def find_files(self, messages: list[Message]) -> None:
+        self._journal.files.adopt(messages)
 
     def briefing(self, briefing_id: str) -> Any:
         return self._briefings.get(briefing_id)

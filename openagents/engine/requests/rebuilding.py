@@ -1,6 +1,6 @@
 """Gives the requests of a stored run. It needs no config, and runs no plugin."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
@@ -11,6 +11,7 @@ from openagents.engine.requests.matching import keys_of
 from openagents.engine.requests.sources import DAMAGE, Assembler, checksum, flattened, kept_by, numbers_in
 from openagents.errors import OpenAgentsError
 from openagents.journal import upgrade
+from openagents.journal.files import FileReader, Read
 from openagents.journal.reader import RunLog, as_history, parse
 from openagents.journal.records import (
     FIRST,
@@ -31,11 +32,10 @@ from openagents.journal.records import (
     Unanswered,
     parent_keys,
 )
+from openagents.journal.records.places import named_files
 from openagents.journal.store import SessionStore
 from openagents.messages import Message, Usage, well_formed
 from openagents.records import Record, RunRecords, SentRequest
-
-Read = Callable[..., list[Record]]  # a store's `read`, for one session
 
 GAPS = {
     "hook": "A hook changed it. Its messages are as they were before that, apart from the system message.",
@@ -78,6 +78,14 @@ class _StoredTurns:
         self._read: Read = read or (lambda **_: [])
         self._turns: dict[int, tuple[list[Message], str]] = {}
         self._memos: dict[str, Memo] = {}
+        self._files = FileReader(read) if read else None
+        self.find_files([message for memo in log.of(Memo) for message in memo.messages()])
+
+    def find_files(self, messages: list[Message]) -> None:
+        if self._files:
+            self._files.fill_in(messages)
+        for file, _ in named_files(messages):  # the session is gone, which the request's checksum will show
+            file.data = ""
 
     def briefing(self, briefing_id: str) -> Any:
         """Most are spelled out in the first turn."""
@@ -103,6 +111,7 @@ class _StoredTurns:
         for record in self._read(turns=range(min(by_stored), max(by_stored) + 1), kind=End.kind) if numbers else ():
             if record.turn in by_stored:
                 end = parse(record, End)
+                self.find_files(end.messages)
                 self._turns[by_stored[record.turn]] = as_history(record.run_id, end).messages, end.note
 
     def _memo(self, name: str) -> Memo:
@@ -112,6 +121,7 @@ class _StoredTurns:
                 for record in self._read(turns=range(turn, turn + 1), kind=kind):
                     if (memo := parse(record, Memo)).hook == name and not memo.owner:
                         self._memos[name] = memo
+            self.find_files(self._memos[name].messages())
         return self._memos[name]
 
 

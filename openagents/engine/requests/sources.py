@@ -25,8 +25,9 @@ from openagents.journal.records import (
     SubAgent,
     TurnsRead,
 )
+from openagents.journal.records.places import fill_in, mark_of
 from openagents.journal.values import plain
-from openagents.messages import Message, ToolSpec
+from openagents.messages import Attachment, Message, ToolSpec
 
 END_OF_NOTES = "\n[End of notes]\n\n"
 DAMAGE = (LookupError, ValueError, TypeError, AttributeError, StopIteration)
@@ -40,7 +41,7 @@ SAID_IN: dict[type[Entry], Callable[[Any, Begin], list[Message]]] = {
     SubAgent: lambda entry, begin: [Message("user", entry.input)],
     Steer: lambda entry, begin: entry.messages(),
     Delivery: lambda entry, begin: entry.messages(),
-    Memo: lambda entry, begin: [message for kept in entry.turns for message in kept.turn.messages],
+    Memo: lambda entry, begin: entry.messages(),
 }
 
 
@@ -72,12 +73,18 @@ def _to_json() -> Callable[..., bytes]:
 
 
 def checksum(messages: list[Message]) -> int:
-    """It leaves out defaults, so that a new field changes no stored one."""
+    """It leaves out defaults, so that a new field changes no stored one. No file is read for it."""
+    messages = [_with_marks(message) if message.attachments else message for message in messages]
     try:
         data = _to_json()(messages, exclude_defaults=True, warnings=False)
     except ValueError:  # pydantic refuses a lone surrogate
         return crc32(json.dumps(messages, default=plain).encode())
     return crc32(data.replace(b',"attachments":[]', b"").replace(b',"tool_calls":[]', b""))
+
+
+def _with_marks(message: Message) -> Message:
+    files = [Attachment(file.media_type, f"#{mark_of(file)}", file.url, file.name) for file in message.attachments]
+    return replace(message, attachments=files)
 
 
 class EarlierTurns(Protocol):
@@ -87,6 +94,9 @@ class EarlierTurns(Protocol):
         """The instructions, or the tools, that have this id."""
 
     def messages(self, turns: TurnsRead) -> list[Message] | None: ...
+
+    def find_files(self, messages: list[Message]) -> None:
+        """See to the data of those that are only named."""
 
 
 class Assembler:
@@ -125,7 +135,7 @@ class Assembler:
         for piece in entry.outline.pieces:
             match piece:
                 case ["new"]:
-                    messages.append(decoder(Message)(next(written)))
+                    messages.append(self._written(next(written)))
                     if entry.outline.is_private and messages[-1].role != "tool":
                         self.withhold(messages[-1])
                 case ["edit", kind, position, index, head, tail, has_files]:
@@ -162,11 +172,18 @@ class Assembler:
         text = shown if message.text else ""
         self.stand_ins[id(message)] = Message(message.role, text, message.tool_calls, call_id=message.call_id)
 
+    def _written(self, stored: dict[str, Any]) -> Message:
+        message: Message = decoder(Message)(stored)
+        if message.attachments:
+            fill_in([message], self._entries.values())
+            self._earlier.find_files([message])
+        return message
+
     def _edited(
         self, entry: Requested, source: Message, stored: dict[str, Any], head: int, tail: int, has_files: bool
     ) -> Message:
         assert entry.outline
-        message: Message = decoder(Message)(stored)
+        message = self._written(stored)
         start = source.text[:head]
         end = source.text[len(source.text) - tail :]
         message.text = start + message.text + end

@@ -6,7 +6,7 @@ from typing import Any
 
 from openagents.journal.records.base import Announcement, Entry, Finish
 from openagents.journal.records.turns import Sample
-from openagents.messages import Message, Reply, ToolSpec, Usage
+from openagents.messages import Attachment, Message, Reply, ToolSpec, Usage
 
 UNFINISHED = ("failed", "cancelled")
 FIRST = -1
@@ -207,6 +207,9 @@ class Ask(Finish, Requested):
     def paid(self) -> Usage:
         """What this record adds to the run's usage."""
         return self.own_usage or self.reply.usage
+
+    def files(self) -> Sequence[Attachment]:
+        return self.reply.attachments
 
     def as_spent(self) -> Spent:
         """Its cost, without its words."""

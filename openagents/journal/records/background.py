@@ -58,6 +58,9 @@ class Delivery(Entry):
     own_calls: Sequence[str] = ()
     is_silent: bool = False
 
+    def files(self) -> Sequence[Attachment]:
+        return self.attachments
+
     def messages(self) -> list[Message]:
         if self.is_silent:
             return []

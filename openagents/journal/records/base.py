@@ -1,10 +1,11 @@
 """What all records have, and the parts of an effect."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, Literal, TypeVar
 
 from openagents.events import EventData, EventName
+from openagents.messages import Attachment
 
 FORMAT = 3
 CIPHERTEXT = "encrypted"  # the first field of what an encrypting store keeps
@@ -84,6 +85,10 @@ class Entry:
     def span(self) -> str:
         """The key of the effect or the agent that its event belongs to. The run's own is empty."""
         return getattr(self, "key", "")
+
+    def files(self) -> Sequence[Attachment]:
+        """Those that it brings into the conversation. Other records name them by their places in this list."""
+        return ()
 
     def hand_on(self, boundary: Any) -> None:
         """Put in a `Boundary` what later turns must know of this."""

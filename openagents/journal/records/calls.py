@@ -230,6 +230,9 @@ class Result(Finish):
     def text(self) -> str:
         return self.error if self.error is not None else self.shown or as_text(self.result)
 
+    def files(self) -> Sequence[Attachment]:
+        return self.attachments
+
     def message(self, max_chars: int) -> Message:
         text = self.text
         files = self.attachments

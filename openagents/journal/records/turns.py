@@ -180,10 +180,13 @@ class Begin(Boundary):
     is_approved: bool = False  # its call was approved already, as a repeat
     brings_outcomes: bool = False
 
+    def files(self) -> Sequence[Attachment]:
+        return [file for message in [self.message, *self.history] for file in message.attachments]
+
 
 @dataclass(kw_only=True)
 class End(Boundary):
-    """All that later turns need, so they never read the rest of the run.
+    """All that later turns need, so they never read the rest of the run, unless for the data of a file.
 
     `note` went with the input to the model, and `input_fault` says why a server would not take the input.
     `is_off_type` says that `on_output` replaced a typed answer with something of another type.
@@ -242,6 +245,9 @@ class Memo(Entry):
     turns: Sequence[Kept] = ()
     spared_for: str = ""
 
+    def messages(self) -> list[Message]:
+        return [message for kept in self.turns for message in kept.turn.messages]
+
 
 @dataclass(kw_only=True)
 class Oversized(Entry):
@@ -283,6 +289,9 @@ class Steer(Entry):
     attachments: Sequence[Attachment] = ()
     ends_waits: bool = False
     input_hash: str = ""
+
+    def files(self) -> Sequence[Attachment]:
+        return self.attachments
 
     def messages(self) -> list[Message]:
         return [Message("user", self.text, attachments=self.attachments or ())]
