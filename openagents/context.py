@@ -247,6 +247,7 @@ class Context(Injected, Generic[Deps]):
         llm: Any = None,
         temperature: float | None = None,
         max_tokens: int | None = None,
+        of_history: bool = False,
     ) -> Reply:
         """Ask the model, showing it the instructions, the memory's view and this run's messages.
 
@@ -264,6 +265,8 @@ class Context(Injected, Generic[Deps]):
             tool_choice: As the provider's option, but it always holds.
             headers: With `query` and `body`, added to the provider's. They go only to the first model's server.
             llm: Another model, for this ask. `temperature` and `max_tokens` likewise.
+            of_history: Put the prompt to the earlier turns alone, with the agent's tools on offer, so that the server's
+                cache covers them. None is cut: if they do not fit, `ProviderError` is raised.
         """
         given = {
             "messages": messages,
@@ -278,6 +281,7 @@ class Context(Injected, Generic[Deps]):
             "llm": llm,
             "temperature": temperature,
             "max_tokens": max_tokens,
+            "of_history": of_history or None,
         }
         return await self._engine.ask(self, {key: value for key, value in given.items() if value is not None})
 

@@ -35,6 +35,7 @@ class RequestParts(NamedTuple):
         corrections: How many of the last messages follow the prompt, as those about an invalid answer do.
         unread: How many of the session's turns are missing from it, because of `Send.keep_only`.
         is_apart: Whether its messages are not the conversation's: an ask or a hook brought its own.
+        must_be_whole: Whether its ask is `of_history`, and so must fail sooner than lose a message.
     """
 
     system: str
@@ -43,6 +44,7 @@ class RequestParts(NamedTuple):
     corrections: int
     unread: int
     is_apart: bool
+    must_be_whole: bool = False
 
 
 @dataclass(slots=True)

@@ -106,7 +106,10 @@ class Question:
         self.output = self.run.output if self.keep else None
         if own_type is not None:
             self.output = output_type(own_type)
-        wanted = arguments.get("tools", context.tools.values() if is_pattern else ())
+        self.of_history = "of_history" in arguments
+        if self.of_history and (self.keep or not self.prompt):
+            raise ConfigError("ask(of_history=True) is a side question. Give its prompt as a string, without keep.")
+        wanted = arguments.get("tools", context.tools.values() if is_pattern or self.of_history else ())
         self.replace_tools: ReplaceTools | None = None
         if callable(wanted):
             self.replace_tools = wanted
@@ -254,6 +257,7 @@ class Question:
                 replace_tools=replace_tools,
                 outright=self.outright,
                 is_guarded=is_guarded or exchange.has_rejected,
+                of_history=self.of_history,
             )
             reply, outgoing, receipt = await sender.through_hooks(models, tools, options)
             offered = [tool.name for tool in outgoing.request.tools]

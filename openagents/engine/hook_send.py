@@ -164,7 +164,7 @@ class HookSend:
     def split(self, request: Request) -> RequestParts:
         parts = self.sender.split(request, self.is_aside)
         self.split_turns = parts.turns
-        return parts
+        return parts._replace(must_be_whole=True) if self.sender.of_history else parts
 
     def keep_only(self, turns: Sequence[NamedTurn]) -> None:
         sender = self.sender

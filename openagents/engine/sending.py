@@ -48,6 +48,7 @@ class Sender:
         replace_tools: Puts other tools in place of those that hooks leave in a request.
         outright: The tools that are offered as they are, even if they are deferred.
         is_guarded: Whether its messages may quote what a hook keeps from the journal.
+        of_history: Whether `extra` follows the earlier turns, in place of the run's own messages.
         is_system_edited: Whether a hook of the user's has changed the system message.
         chain: The `around_model` hooks, the outermost first.
         system: The system message, `turns` the rest, and `messages` both as the first hook is given them.
@@ -62,6 +63,7 @@ class Sender:
     replace_tools: ReplaceTools | None = None
     outright: Sequence[str] = ()
     is_guarded: bool = False
+    of_history: bool = False
     is_system_edited: bool = False
     _prepared: tuple[Outgoing, list[Model]] | None = None
     _refusal: tuple[LimitExceeded, HookMethod] | None = None  # with the innermost hook that raised it
@@ -120,6 +122,8 @@ class Sender:
         if given is None:
             system += conversation.notes(self.run)
             self.turns = conversation.session_turns(self.run, self.extra)
+            if self.of_history:
+                self.turns[-1] = self.turns[-1]._replace(messages=[*self.extra])
         else:
             if given and given[0].role == "system":
                 system = [given[0].text]

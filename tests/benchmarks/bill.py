@@ -4,8 +4,8 @@ uv run --group peers python -m tests.benchmarks.bill
 
 The server speaks Chat Completions on loopback and has a window of 32,000 tokens, at 4 characters of a message's JSON to
 a token. It refuses more in OpenAI's words, at no charge, and counts as cached the longest prefix of whole messages that
-it has seen. A summary is 1,000 characters. Requests for one are billed, and left out of the mean use. Every answer is
-checked.
+it has seen with the same tools. A summary is 1,000 characters. Requests for one are billed, and left out of the mean
+use. Every answer is checked.
 
 - OpenAgents: The defaults. It is not told the window, and learns it from two refusals. The second workload uses the
   memories `summary` and `vector`.

@@ -74,7 +74,7 @@ def floor(workload):
 
 
 class Model:
-    """A request that offers no tools is taken to ask for a summary. One that is refused costs nothing.
+    """A request that is refused costs nothing. One with other tools shares no prefix, as at the vendors.
 
     `results_seen` counts the results that came whole in the request after their call.
     """
@@ -99,9 +99,9 @@ class Model:
             )
             error = {"type": "invalid_request_error", "param": "messages", "code": "context_length_exceeded"}
             return 400, {"error": {"message": why, **error}}
-        uncached = self._remember(keys)
+        uncached = self._remember(keys, json.dumps([request.get("tools"), request.get("tool_choice")]))
         self.uncached += uncached
-        if request.get("tools"):
+        if not self._asks_for_summary(request):
             self.sizes.append(size)
             message = self._next_step(messages)
         else:
@@ -114,15 +114,21 @@ class Model:
         envelope = {"id": f"chatcmpl-{len(self.sizes)}", "object": "chat.completion", "created": 1, "model": "bench"}
         return 200, {**envelope, "choices": [choice], "usage": usage}
 
+    def _asks_for_summary(self, request):
+        """It does if it offers no tools, or if the user's last words are not the question that is due."""
+        last = request["messages"][-1]
+        is_aside = last["role"] == "user" and not last["content"].endswith(question(self.answers))
+        return is_aside or not request.get("tools")
+
     def _key(self, message):
         key = hash(frozenset((name, part if type(part) is str else repr(part)) for name, part in message.items()))
         if key not in self._tokens:
             self._tokens[key] = tokens_in(message)
         return key
 
-    def _remember(self, keys):
+    def _remember(self, keys, offer):
         """Returns the tokens after the longest prefix that was seen before."""
-        node, uncached = self._prefixes, 0
+        node, uncached = self._prefixes.setdefault(offer, {}), 0
         for key in keys:
             uncached += 0 if key in node else self._tokens[key]
             node = node.setdefault(key, {})

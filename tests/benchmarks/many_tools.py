@@ -62,6 +62,13 @@ class SearchingModel(bill_server.Model):
         self._offered = {tool["function"]["name"] for tool in request["tools"]}
         return super().complete(request | {"messages": [*request["tools"], *request["messages"]]})
 
+    def _asks_for_summary(self, request):
+        return False
+
+    def _remember(self, keys, offer):
+        """The tools are among the keys, so a list that only grows keeps its start."""
+        return super()._remember(keys, "")
+
     def _next_step(self, messages):
         need = NEEDS[self.answers % len(NEEDS)]
         if messages[-1]["content"] == result_of(need.tool, need.arguments):

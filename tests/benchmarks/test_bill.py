@@ -8,25 +8,19 @@ from tests.benchmarks import bill, bill_server, many_tools
 from tests.benchmarks.bill_server import WORKLOADS
 
 
-@pytest.mark.parametrize(
-    ("name", "turns", "times_floor"),
-    [
-        ("chat", 100, 1.8),  # twice the window, for less than half the time
-        ("recall", 100, 5),
-        ("run", 1, 1.5),
-        pytest.param("chat", 200, 1.8, marks=pytest.mark.real),
-        pytest.param("recall", 200, 5, marks=pytest.mark.real),
-    ],
-)
 @pytest.mark.real
-def test_long_work_stays_near_the_floor(name, turns, times_floor):
-    workload = WORKLOADS[name]._replace(turns=turns)
+@pytest.mark.parametrize(
+    ("name", "times_floor", "window_use"),
+    [("chat", 1.245, 0.5), ("recall", 1.49, 0.42), ("run", 1.13, 0.5)],  # LangChain's chats: 1.26 at 40%, 1.52 at 41%
+)
+def test_long_work_stays_near_the_floor(name, times_floor, window_use):
+    workload = WORKLOADS[name]
     spent = asyncio.run(bill.measure(bill.openagents, workload))
     assert spent.failure is None
     assert spent.results_seen == workload.turns * workload.calls_per_turn
     assert 1 < spent.times_floor <= times_floor
     assert spent.refusals <= 2
-    assert spent.window_use >= 0.35
+    assert spent.window_use >= window_use
 
 
 @pytest.mark.real
@@ -45,3 +39,13 @@ def test_the_server_bills_all_that_follows_a_changed_message():
         status, _ = model.complete({"messages": messages})
         totals.append((status, model.uncached))
     assert totals == [(200, 200), (200, 300), (200, 500), (200, 500), (200, 700), (400, 700)]
+
+
+def test_the_server_has_no_cache_for_a_request_with_other_tools():
+    model = bill_server.Model(WORKLOADS["chat"])
+    request = {"messages": [{"role": "user", "content": "a" * 369}]}
+    totals = []
+    for offer in ({"tools": ["a"]}, {"tools": ["a"]}, {}, {"tools": ["a"], "tool_choice": "none"}):
+        model.complete(request | offer)
+        totals.append(model.uncached)
+    assert totals == [100, 100, 200, 300]

@@ -4,16 +4,19 @@ from collections.abc import Iterator
 
 from pydantic import PositiveInt
 
-from openagents import Context, Message, Turn, memory
+from openagents import Context, Message, OutputError, ProviderError, Turn, memory
+from openagents.builtins.hooks.window.fitting import ENOUGH_TOKENS
 from openagents.builtins.memories.buffer import latest_within
 from openagents.builtins.memories.loaded import name_dropped_loads
 from openagents.builtins.shortening import cut_in_the_middle, without_attachments
-from openagents.builtins.summarizing import summarize, with_summary
+from openagents.builtins.summarizing import prompt_for, summarize, summary_in, with_summary
 from openagents.journal import as_text
 
 INSTRUCTIONS = "You keep the summary of a conversation."
+# Under the agent's own instructions, a model may decline in plain words. Those must not replace the turns.
+OPENING = "Summary"
 MAX_RESULT_CHARS = 2000
-"""Characters of a tool's result that `summary` reads. The model is told what is cut from the middle."""
+"""Characters of a tool's result that `summary` reads in a transcript. The model is told what is cut from the middle."""
 
 
 @memory(name="summary")
@@ -25,11 +28,17 @@ class SummaryMemory:
     """
 
     def __init__(self, max_tokens: PositiveInt = 4000) -> None:
-        """Once the turns pass `max_tokens`, the agent's own model summarizes the oldest, which counts in the run's
-        usage. The summary has 1,000 to 4,000 characters at most, by `max_tokens`. It is kept in
-        `state["summary:AGENT_ID"]`.
+        """Once the turns pass `max_tokens`, the agent's own model summarizes them, which counts in the run's usage.
+        The latest stay word for word: half of `max_tokens`, up to 2,000 tokens, or a fifth if that is more.
+
+        The request continues the conversation, so that the server's cache covers it. If that does not fit, or gets no
+        summary, the model is sent a transcript of the oldest turns, in parts.
+
+        The summary has 1,000 to 4,000 characters at most, by `max_tokens`. It is kept in `state["summary:AGENT_ID"]`.
         """
         self.max_tokens = max_tokens
+        # What is kept misses the server's cache once more, since the summary before it has changed.
+        self._kept_tokens = max(max_tokens // 5, min(max_tokens // 2, ENOUGH_TOKENS))
         self._summary_chars = min(max(max_tokens, 1000), 4000)
         self._piece_chars = 2 * max(max_tokens, 1000)
 
@@ -54,8 +63,11 @@ class SummaryMemory:
             context.memory_view["history"] = turns
             return
 
-        # Keeping only half of the budget leaves room for several turns before the next summary.
-        kept = latest_within(kept, self.max_tokens // 2) or kept[-1:]
+        kept = latest_within(kept, self._kept_tokens) or kept[-1:]
+        if self._were_just_sent(turns) and (of_all := await self._from_conversation(context, turns)):
+            context.state[key] = {"text": of_all, "turns": len(context.history) - len(kept)}
+            context.memory_view.update(summary=of_all, history=kept)
+            return
         for count, transcript in self._batches(turns[: len(turns) - len(kept)]):
             for start in range(0, len(transcript), self._piece_chars):
                 system = Message("system", with_summary(INSTRUCTIONS, summary))
@@ -64,6 +76,30 @@ class SummaryMemory:
             covered += count
             context.state[key] = {"text": summary, "turns": covered}
         context.memory_view.update(summary=summary, history=kept)
+
+    def _were_just_sent(self, turns: list[Turn]) -> bool:
+        """Whether the last turn's requests had them all, and were answered."""
+        *earlier, last = turns
+        return last.status == "completed" and len(latest_within(earlier, self.max_tokens)) == len(earlier)
+
+    async def _from_conversation(self, context: Context, turns: list[Turn]) -> str | None:
+        """A summary of them all, since some servers cache only at the ends of recent requests. None if it gets none."""
+        view = context.memory_view
+        within_budget = view["history"]
+        view["history"] = turns
+        try:
+            await name_dropped_loads(context)
+            prompt = f'{prompt_for(self._summary_chars)} Begin with the English word "{OPENING}".'
+            summary = summary_in(await context.ask(prompt, of_history=True), self._summary_chars)
+        except OutputError:
+            return None
+        except ProviderError as error:
+            if error.is_refusal:
+                return None
+            raise
+        finally:
+            view["history"] = within_budget
+        return summary if summary.lstrip("#*_[ ").lower().startswith(OPENING.lower()) else None
 
     def _batches(self, turns: list[Turn]) -> Iterator[tuple[int, str]]:
         """Runs of turns that fit one request, as their count and their text. A longer turn stands alone."""

@@ -26,7 +26,11 @@ from openagents.builtins.hooks.window.trim import (
 from openagents.builtins.providers import forms
 from openagents.builtins.summarizing import summarize, with_summary
 
-KEEP = 0.3  # of the room, after a compaction: rare and deep is what keeps the server's cache useful
+# Of the room, after a compaction. What is kept misses the server's cache, which adds keep / (1 - keep) to the bill.
+MIN_KEEP = 0.15
+MAX_KEEP = 0.3
+ENOUGH_TOKENS = 2000  # of the latest messages, for a model to follow the thread
+SUMMARY_SHARE = 0.15  # of the room, at most
 MAX_REPLY_ROOM = 8192
 MIN_SUMMARY_CHARS = 400
 TOO_LARGE = (
@@ -57,7 +61,7 @@ class Fitter:
         self.sent = request
         self.cap: int | None = request.options.get("max_tokens") or send.llm.max_tokens
         self.is_guess = False
-        self.may_compact = send.compaction != "off" and not is_choosing(send)
+        self.may_compact = send.compaction != "off" and not (self.parts.must_be_whole or is_choosing(send))
         configured = send.llm.context_window
         self.model = f"{send.origin} {configured}" if configured else send.origin
         self._stored = StoredTrims(send.memo, self.parts, self.model)
@@ -203,7 +207,7 @@ class Fitter:
         window = self.known_window()
         if window is None or self.send.compaction == "off" or self.size() <= self.room(window):
             return False
-        if not self.may_compact:  # a compaction function asks, and its answer must not miss what a cut would hide
+        if not self.may_compact:  # the answer may replace these messages, so it must not miss what a cut would hide
             if self.size() > self.least_size() or self.is_hopeless(window):
                 raise ProviderError(f"The request does not fit the window of {window} tokens.", context_overflow=True)
             return False
@@ -211,15 +215,22 @@ class Fitter:
             if window == self.send.llm.context_window:
                 raise ProviderError(TOO_LARGE.format(window), context_overflow=True)
             return False
-        is_changed = await self.compact(self.room(window), KEEP, must_fit=True)
+        is_changed = await self.compact(self.room(window), must_fit=True)
         await self.record()
         return is_changed
 
-    async def compact(self, room: float, keep: float, *, must_fit: bool = False) -> bool:
+    def _usual_keep(self, room: float) -> float:
+        """A small room keeps a larger share, which costs few tokens."""
+        tokens = max(self.tokens_in(room - self._overhead()), 1)
+        return min(max(ENOUGH_TOKENS / tokens, MIN_KEEP), MAX_KEEP)
+
+    async def compact(self, room: float, keep: float | None = None, *, must_fit: bool = False) -> bool:
         """Leave the older messages `keep` of the room that they could have. False if that changes nothing."""
         before = self.trim
+        if keep is None:
+            keep = self._usual_keep(room)
         if must_fit and not self.parts.is_apart:
-            self._take_over(room)
+            self._take_over(room, keep)
         if self.trim is before or self.size() > room:
             await self._cut(room, keep, must_fit)
         if self.trim == before:
@@ -238,10 +249,10 @@ class Fitter:
         planner.fit(room - self._overhead(), keep, clear=clear)
         return planner
 
-    def _take_over(self, room: float) -> None:
+    def _take_over(self, room: float, keep: float) -> None:
         """Go on from stored cuts that are not this model's, where to start afresh would lose more."""
         if doubtful := self._stored.doubtful(self.trim):
-            afresh = self._plan(room, KEEP, clear=True)
+            afresh = self._plan(room, keep, clear=True)
             earlier = CutPlanner(remaining(self.parts.turns, doubtful), doubtful, self.parts.corrections)
             if earlier.total(earlier.older) >= afresh.total(afresh.older) - afresh.total(afresh.dropped):
                 self.trim = doubtful
@@ -249,7 +260,7 @@ class Fitter:
             return
         for other in self._stored.of_other_models(self.trim):
             if (other.summary or other.added) and len(remaining(self.parts.turns, other)) < len(self.keyed()):
-                planner = self._plan(room, KEEP, clear=False)
+                planner = self._plan(room, keep, clear=False)
                 if planner.total(planner.dropped) <= room - self._overhead():  # one request can summarize them
                     return
                 self.trim = other
@@ -274,7 +285,7 @@ class Fitter:
             return replace(self.trim, cuts=planner.cuts)
         going = self.messages()[: self.keyed().index(planner.dropped[-1]) + 1]
         going += takewhile(lambda message: message.role == "tool", self.messages()[len(going) :])  # kept results
-        max_chars = max(int(room * KEEP / 2), MIN_SUMMARY_CHARS)
+        max_chars = max(int(room * SUMMARY_SHARE), MIN_SUMMARY_CHARS)
         try:
             summary = await summarize(self._ask_aside, [*self._system(), *going], max_chars)
         except (ProviderError, OutputError, Retry) as error:

@@ -52,6 +52,8 @@ class Guesses:
         return self._noted()[0]
 
     def standby(self) -> Standby | None:
+        if self._fitter.parts.must_be_whole:  # a standby may hold cuts
+            return None
         standby = self._standbys.get(self._noted()[1])
         if standby and standby.base == self._fitter.recorded and standby.compaction == self._fitter.send.compaction:
             return standby

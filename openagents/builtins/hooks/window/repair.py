@@ -9,7 +9,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 
 from openagents import Message, ProviderError, Reply
-from openagents.builtins.hooks.window.fitting import KEEP, Fitter
+from openagents.builtins.hooks.window.fitting import MAX_KEEP, Fitter
 from openagents.builtins.hooks.window.guesses import Guesses, Standby
 from openagents.builtins.hooks.window.trim import (
     GONE,
@@ -25,8 +25,8 @@ from openagents.builtins.providers import forms
 from openagents.builtins.providers.refusals import read_refusal
 
 # For each refusal of size in one ask: the part of the refused size to aim below, and the part of that to keep.
-SHRINKING = [(1.0, 0.6), (0.7, 0.4), (0.35, KEEP), (0.15, KEEP), (0.05, KEEP), (0.01, 0)]
-GUESSED_SHRINKING = [(1.0, 0.6), (0.35, KEEP), (0.05, KEEP), (0.005, 0)]
+SHRINKING = [(1.0, 0.6), (0.7, 0.4), (0.35, MAX_KEEP), (0.15, MAX_KEEP), (0.05, MAX_KEEP), (0.01, 0)]
+GUESSED_SHRINKING = [(1.0, 0.6), (0.35, MAX_KEEP), (0.05, MAX_KEEP), (0.005, 0)]
 # These take nothing from the conversation, so a server's word is enough.
 HARMLESS = ("keys", "enums", "no tools", "roles", "reasoning")
 FIRST_GUESSES = ("keys", "roles", "reasoning", "attachments")
@@ -98,7 +98,7 @@ class Repairer:
         if not fitter.may_compact or self._shrinks > 2 or not self._met_window(reply):
             return False
         self._shrinks += 1
-        if not await fitter.compact(fitter.room(total), KEEP):
+        if not await fitter.compact(fitter.room(total)):
             return False
         if total != fitter.known_window():
             self._guessed(True)
@@ -226,7 +226,7 @@ class Repairer:
         fitter = self._fitter
         is_changed = self._use_standby()
         if fitter.size() > fitter.room(window):
-            is_changed |= await fitter.compact(fitter.room(window), KEEP, must_fit=True)
+            is_changed |= await fitter.compact(fitter.room(window), must_fit=True)
         if is_changed:
             self._stated = window
             if not fitter.is_guess:
