@@ -40,7 +40,8 @@ class Observed(Context):
 
     async def ask(self, messages: Any = None, **options: Any) -> Reply:
         """A model that the pattern names is a real one, so the agent's stand-in is asked in its place."""
-        return await super().ask(messages, **options | {"llm": None})
+        options.pop("llm", None)
+        return await super().ask(messages, **options)
 
     def _acts(self, action: Action) -> None:
         """The pattern gave this action."""

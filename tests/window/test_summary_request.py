@@ -88,3 +88,14 @@ async def test_an_ask_of_the_history_is_a_side_question(options):
 
     with pytest.raises(ConfigError, match="Give its prompt as a string"):
         await Agent(llm="mock", pattern=pattern).run("go")
+
+
+@pytest.mark.parametrize("first", ["I will not.", ProviderError("Too long.", context_overflow=True)])
+async def test_a_resume_goes_on_with_the_transcript(first):
+    llm = scripted("ok", first, ProviderError("Down."), "They said turn-0.", "Done.")
+    agent = Agent(llm=llm, memory=summary(10, on_error="fail"))
+    await agent.run(sized(0), session_id="s")
+    with pytest.raises(ProviderError, match="Down"):
+        await agent.run("next", session_id="s")
+    assert await agent.resume("s") == "Done."
+    assert llm.requests[3].messages == llm.requests[2].messages and "They said turn-0." in shown(llm.requests[4])
