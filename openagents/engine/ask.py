@@ -1,7 +1,7 @@
 """`context.ask`: one journaled effect, however many requests it takes to get a usable reply."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
@@ -109,16 +109,28 @@ class Question:
         self.of_history = "of_history" in arguments
         if self.of_history and (self.keep or not self.prompt):
             raise ConfigError("ask(of_history=True) is a side question. Give its prompt as a string, without keep.")
-        wanted = arguments.get("tools", context.tools.values() if is_pattern or self.of_history else ())
+        has_agents_tools = is_pattern or self.of_history
         self.replace_tools: ReplaceTools | None = None
-        if callable(wanted):
-            self.replace_tools = wanted
-            wanted = context.tools.values()
-        self.tool_names = [tool if isinstance(tool, str) else tool.name for tool in wanted]
-        self.tools = [self._tool(tool) for tool in wanted if getattr(tool, "name", tool) not in self.run.setup.disabled]
-        self.outright = [tool for tool in wanted if isinstance(tool, str)] if len(self.tools) <= MAX_OFFERED else []
+        self.tool_names: list[str] = []
+        self.tools: list[ToolSpec] = []
+        self.outright: list[str] = []
+        if "tools" in arguments:
+            self._choose_tools(arguments["tools"])
+        elif has_agents_tools and self.run.setup.disabled:
+            self._choose_tools(context.tools.values())
+        elif has_agents_tools:
+            self.tools = [*context.tools.values()]
         self.offered: list[str] | None = None  # the request's tools, if the model called another
         self.exact: Request | None = None  # the request, if its record rebuilds just that and a later one may extend it
+
+    def _choose_tools(self, wanted: Collection[str | ToolSpec] | ReplaceTools) -> None:
+        if callable(wanted):
+            self.replace_tools = wanted
+            wanted = self.context.tools.values()
+        self.tool_names = [tool if isinstance(tool, str) else tool.name for tool in wanted]
+        self.tools = [self._tool(tool) for tool in wanted if getattr(tool, "name", tool) not in self.run.setup.disabled]
+        if len(self.tools) <= MAX_OFFERED:
+            self.outright = [tool for tool in wanted if isinstance(tool, str)]
 
     def _tool(self, tool: str | ToolSpec) -> ToolSpec:
         if isinstance(tool, str) and tool not in self.context.tools:

@@ -239,8 +239,10 @@ class Replay:
         self.journal.add(part)
 
     async def flush(self) -> None:
-        with self.using_store():
+        try:  # as `using_store` does, for less
             await self.journal.flush()
+        except StoreError as error:
+            self.halt(error)
 
     @contextmanager
     def using_store(self) -> Iterator[None]:

@@ -6,11 +6,13 @@ import threading
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
 from contextlib import contextmanager, suppress
+from functools import cached_property
 from operator import attrgetter
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import anyio
-from anyio.lowlevel import RunVar
+from anyio.abc import AsyncBackend
+from anyio.lowlevel import RunVar, current_token
 
 from openagents.concurrency.bus import EventBus
 from openagents.concurrency.threads import call_store, loop_caller
@@ -23,8 +25,16 @@ from openagents.records import Record
 
 DURABLE_KINDS = frozenset(name for name, kind in KINDS.items() if kind.durable)
 _kind_of = attrgetter("kind")
-CallSoon = Callable[[Callable[[], object]], bool]
-_loop_callers = RunVar[CallSoon]("loop_caller")
+
+
+class _Loop(NamedTuple):
+    """What a write needs of its event loop. A store wakes a loop once for all who give it the same `call_soon`."""
+
+    backend: type[AsyncBackend]
+    call_soon: Callable[[Callable[[], object]], bool]
+
+
+_loops = RunVar[_Loop]("loop")
 
 
 def _is_durable(batch: Sequence[Record]) -> bool:
@@ -43,13 +53,6 @@ def _submitter(store: SessionStore) -> Callable[..., Future[Any]] | None:
 
 def _never_at_once(*_: object) -> None:
     raise BlockingIOError
-
-
-def _shared_loop_caller() -> CallSoon:
-    """A store wakes a loop once for all the journals that give it the same one."""
-    if (call_soon := _loop_callers.get(None)) is None:
-        _loop_callers.set(call_soon := loop_caller())
-    return call_soon
 
 
 class LeasedJournal:
@@ -72,7 +75,6 @@ class LeasedJournal:
         self._is_blocking = getattr(store, "blocking", True)
         self._submit = _submitter(store) if self._is_blocking else None
         self._at_once = getattr(store, "at_once", _never_at_once)
-        self._call_soon: CallSoon | None = None
         self._submitted: tuple[Future[Any], int] | None = None  # the call in flight, and how many records it has
 
     async def __aenter__(self) -> Self:
@@ -119,6 +121,12 @@ class LeasedJournal:
                 return
             await anyio.sleep(delay := min(delay * 1.5, 0.05))
 
+    @cached_property
+    def _loop(self) -> _Loop:
+        if (loop := _loops.get(None)) is None:
+            _loops.set(loop := _Loop(current_token().backend_class, loop_caller()))
+        return loop
+
     async def _change_lease(self, method: str) -> Any:
         with suppress(BlockingIOError):
             return self._at_once(method, self.session_id, self._owner)
@@ -128,9 +136,8 @@ class LeasedJournal:
     async def _through_writer(self, method: str, batch: Sequence[Record] = ()) -> Any:
         """Wait for the store's own writer, which takes no thread of ours. Call it in a shielded scope."""
         assert self._submit
-        self._call_soon = self._call_soon or _shared_loop_caller()
-        done = anyio.Event()
-        wake = self._call_soon, done.set
+        done = self._loop.backend.create_event()
+        wake = self._loop.call_soon, done.set
         future = self._submit(method, self.session_id, self._owner, batch, _is_durable(batch), wake=wake)
         self._submitted = future, len(batch)
         try:
@@ -203,7 +210,7 @@ class LeasedJournal:
         self._in_order = self._in_order or anyio.Lock(fast_acquire=True)
         self._flushes += 1
         try:
-            with anyio.CancelScope(shield=True):
+            with self._loop.backend.create_cancel_scope(shield=True):
                 async with self._in_order:
                     if self._unstored and self._submit:
                         await self._through_writer("append", self._unstored[:])

@@ -210,7 +210,7 @@ class Summary:
             case "void" if data.get("start") and data["key"] in self.open_calls:
                 self.at_risk.pop(data["key"], None)
                 self.open_calls.remove(data["key"])
-                self._spend({"tool_calls": -1})
+                self.usage.tool_calls -= 1
             case "void" if not data.get("start") and data["key"] in self.failed:
                 self.failed.remove(data["key"])
             case "failure" if data["key"] in self.pending:
@@ -306,7 +306,7 @@ class Summary:
     def _start(self, key: str, start: dict[str, Any]) -> None:
         if key not in self.open_calls:
             self.open_calls.append(key)
-            self._spend({"tool_calls": 1})
+            self.usage.tool_calls += 1
         if start.get("idempotent"):
             self.at_risk.pop(key, None)
         elif start.get("call", {}).get("id"):

@@ -176,6 +176,7 @@ class Endpoint:
             stream=httpx.ByteStream(body),
             extensions={"timeout": {"connect": CONNECT_S}},
         )
+        request.headers.encoding = "utf-8"  # or httpx would try others first
         attempt = HTTPExchange(reader, self._silence_s)
         try:
             try:

@@ -41,7 +41,7 @@ class Watcher:
 class Poller:
     """One thread that looks at a database for all watchers, and runs only while there are any.
 
-    `clock` gives a value that changes with every commit, so that an idle database costs one small query.
+    `clock` gives a value that changes with every commit, so that an idle database costs followers one small query.
     `signals` gives a value for each session that has any, and `marks` one for each of the sessions asked for.
     """
 
@@ -95,18 +95,22 @@ class Poller:
                     self._running = None
                     return
             with suppress(StoreError):  # what changes during an outage is seen after it
+                if all(watcher.signals_only for watcher in watchers):  # so one query tells all
+                    signals = self._signals()
+                    self._look(watchers if signals != seen else [x for x in watchers if x.is_new], signals)
+                    seen = signals
+                    continue
                 is_due = time.monotonic() >= owners_due
                 cpu = time.thread_time()
                 if (now := self._clock()) == seen:  # an owner dies without a commit
                     watchers = [x for x in watchers if x.is_new or (is_due and x.mark and x.mark.is_held)]
-                self._look(watchers)
+                self._look(watchers, self._signals() if watchers else {})
                 if is_due:
                     owners_due = time.monotonic() + (time.thread_time() - cpu) / IDLE_SHARE
                 seen = now
 
-    def _look(self, watchers: list[Watcher]) -> None:
+    def _look(self, watchers: list[Watcher], signals: Mapping[str, object]) -> None:
         followed = {watcher.session_id for watcher in watchers if not watcher.signals_only}
-        signals = self._signals() if watchers else {}
         marks = self._marks(followed) if followed else {}
         for watcher in watchers:
             # The first look wakes a follower, since what it missed until then cannot be known.
