@@ -37,8 +37,10 @@ from openagents.journal.records import (
     Metadata,
     Oversized,
     Requested,
+    Result,
     Rewind,
     Snapshot,
+    Start,
     Steer,
     Stop,
 )
@@ -51,6 +53,7 @@ from openagents.records import Record
 MIN_DELAY_MS = 20
 """Milliseconds that a hook, a memory or a queue must take to be shown in a timeline."""
 MIN_NAMED_CHARS = 256  # a smaller file is not worth another read
+OF_A_CALL = frozenset((Start, Result))  # most records, and none that a turn hands on
 REPEATING = frozenset((End, Memo, Inject))  # the kinds that repeat messages
 
 
@@ -183,6 +186,8 @@ class Journal(LeasedJournal):
         end.state_turn = begin.state_turn if snapshot is None else self.turn
         was_told = False
         for entry in self.entries:
+            if type(entry) in OF_A_CALL:
+                continue
             if isinstance(entry, Requested) and (new := entry.spelled_out):
                 end.briefings = [*end.briefings, *new][-MAX_BRIEFINGS:]
             match entry:

@@ -47,6 +47,7 @@ class HTTPExchange:
                 response = await transport.handle_async_request(request)
                 self._response = response
                 self.status = response.status_code
+                response.headers.encoding = "latin-1"  # as in HTTP, or httpx would try others on every header
                 self.reader.server = response.headers.get("server", "")
                 if (cost := response.headers.get(COST_HEADER)) and AMOUNT.fullmatch(cost):
                     self.reader.stated_cost = float(cost)
