@@ -201,7 +201,7 @@ class MemoryConfig(Reference):
 class Prices(Section):
     """For a million tokens, in the standard tier. An `llm` that names a `model` needs both `input` and `output`.
 
-    They outrank a cost that the server reports, which outranks the `prices` extra.
+    A cost that the server reports counts instead if it is higher. Either outranks the `prices` extra.
     That extra looks a model up by its server and then by its name, so give prices for a server with rates of its own.
     An unknown model costs 0, as does a local one, and `max_cost` is then a `ConfigError`.
     """
@@ -222,7 +222,7 @@ class Prices(Section):
     """For one search of your files by the server."""
     tiers: dict[str, Price] = {}
     """What a service tier multiplies the price of tokens by, as in `{"priority": 2}`. By default as in the `prices`
-    extra, which also gives the factor for audio.
+    extra, which also gives the factor for audio. Under a cap, a tier that nothing prices is a `ConfigError`.
     """
 
 

@@ -17,6 +17,7 @@ from openagents.messages import Charge
 CACHE_WRITE_FACTOR = 1.25
 HOUR_WRITE_FACTOR = 2
 IN_TABLES = ("cache_write_1h_tokens", "web_searches", "storage_searches")
+DISCOUNTED_TIERS = ("flex", "batch")  # no vendor charges more for them, so the standard rate is a bound
 log = logging.getLogger("openagents")
 
 
@@ -47,6 +48,13 @@ def needs_prices(model: str, vendor: str) -> str:
     )
 
 
+def needs_tier(model: str, tier: str) -> str:
+    return (
+        f'"{model}" was served in the tier "{tier:.100}", whose price is not known, so its cost may be too low for any '
+        f'cap to hold. Give its llm "prices" with the factor for that tier, as in "tiers": {{"{tier:.100}": 2}}.'
+    )
+
+
 def listing(names: tuple[str | None, ...], vendor: str, origin: str) -> Listing | None:
     """That of the first adapter which knows the model by any of its `names`."""
     return _listing(registry.adapters(), names, vendor, origin) if any(names) else None
@@ -73,11 +81,30 @@ def cost_of(charge: Charge, prices: Prices | None, names: tuple[str | None, ...]
         return own.cost(charge)
     names = (charge.model, *names)
     if prices:
-        return _by_table(charge, prices, names, vendor)
+        return max(_by_table(charge, prices, names, vendor), charge.usage.cost)  # the table may be out of date
     if charge.is_priced or charge.usage.cost:
         return charge.usage.cost
     listed = listing(names, vendor, charge.origin)
     return listed.cost(charge) if listed else None
+
+
+def unpriced_tier(charge: Charge, prices: Prices | None, names: tuple[str | None, ...], vendor: str) -> str | None:
+    """One that `cost_of` has to count at the standard rate, though it may cost more."""
+    if charge.is_priced or charge.usage.cost or not cost_of(charge, prices, names, vendor):
+        return None
+    for name, tier in charge.terms.items():
+        is_known = tier in DISCOUNTED_TIERS or (prices and tier in prices.tiers)
+        if not (is_known or _is_listed_apart(charge, name, (charge.model, *names), vendor)):
+            _warn(needs_tier(names[-1] or "", tier))
+            return tier
+    return None
+
+
+def _is_listed_apart(charge: Charge, term: str, names: tuple[str | None, ...], vendor: str) -> bool:
+    """A list gives its standard price for a tier that it does not know."""
+    listed = listing(names, vendor, charge.origin)
+    plain = Charge(charge.usage)
+    return listed is not None and listed.cost(replace(plain, terms={term: charge.terms[term]})) != listed.cost(plain)
 
 
 def _by_table(charge: Charge, prices: Prices, names: tuple[str | None, ...], vendor: str) -> float:
@@ -94,8 +121,6 @@ def _by_table(charge: Charge, prices: Prices, names: tuple[str | None, ...], ven
     if cost and (charge.terms or counts.keys() - IN_TABLES):
         cost *= _surcharge(charge, prices, names, vendor)
     cost += counts.get("web_searches", 0) * prices.web_search + counts.get("storage_searches", 0) * prices.file_search
-    if usage.cost > 1.01 * cost:
-        _warn(f'The server charges more for "{names[-1]}" than llm.prices says. Without prices, its figure counts.')
     return cost
 
 
@@ -107,8 +132,6 @@ def _surcharge(charge: Charge, prices: Prices, names: tuple[str | None, ...], ve
     listed = listing(names, vendor, charge.origin) if terms or counts else None
     if listed and (plain := listed.cost(Charge(charge.usage))):
         return factor * listed.cost(Charge(charge.usage, counts=counts, terms=terms)) / plain
-    for tier in terms.values():
-        _warn(f'"{names[-1]}" was served in the tier "{tier}". Give its factor in llm.prices.tiers.')
     return factor
 
 

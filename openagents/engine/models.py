@@ -8,7 +8,7 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from openagents.config.build import Model
-from openagents.config.prices import cost_of, needs_prices
+from openagents.config.prices import cost_of, needs_prices, needs_tier, unpriced_tier
 from openagents.engine.briefings import note_briefing
 from openagents.engine.estimates import estimate, estimated_usage, is_budgeted, sampled, with_estimates
 from openagents.engine.provider_call import complete, copy_of, note_charge
@@ -265,10 +265,14 @@ class ModelExchange:
         vendor = charges[0].vendor or (reply.vendor if reply else "")
         listed_under = vendor or model.listed_under
         usage = Usage(model_calls=1 if reply else 0)
+        names = name, model.config.model or name
         is_priced = True
+        tier = None
         for charge in charges:
-            cost = cost_of(charge, model.config.prices, (name, model.config.model or name), listed_under)
-            is_priced &= cost is not None
+            cost = cost_of(charge, model.config.prices, names, listed_under)
+            if charge.terms:
+                tier = tier or unpriced_tier(charge, model.config.prices, names, listed_under)
+            is_priced &= cost is not None and tier is None
             share = copy_of(charge.usage)
             share.model_calls = 0
             share.cost = cost or 0.0
@@ -293,7 +297,8 @@ class ModelExchange:
         if on_paid:
             on_paid(copy_of(usage), is_priced)
         if self.run.has_cost_limit and not is_priced:
-            self.run.replay.halt(ConfigError(needs_prices(name or "", listed_under)))
+            lack = needs_tier(name or "", tier) if tier else needs_prices(name or "", listed_under)
+            self.run.replay.halt(ConfigError(lack))
         return receipt
 
     async def choose(self, reply: Reply) -> Receipt | None:

@@ -80,6 +80,8 @@ CASES = {
     ),
     "the model behind a deployment": ("chat", "mine", chat() | {"model": "gpt-5-2025-08-07"}, {}, GPT_5),
     "a router's figure": ("chat", "gpt-5", chat(cost=2), {}, 2),
+    "a router's figure above a table's": ("chat", "m", chat(cost=2), {"prices": TABLE}, 2),
+    "a router's figure below a table's": ("chat", "m", chat(cost=0.001), {"prices": TABLE}, 0.0045),
     "a router's free reply": ("chat", "gpt-5", chat(cost=0), {}, 0),
     "a router with one's own key": (
         "chat",
@@ -112,10 +114,33 @@ async def test_a_host_has_its_own_rates():
     assert (await ask(config)).usage.cost == pytest.approx((1000 * 0.35 + 100 * 0.75) / 1e6)
 
 
-async def test_a_table_that_may_be_too_low_says_so(caplog, anyio_backend_name):
-    for answer in (PRIORITY, chat(cost=1)):
-        await ask(llm("chat", Fake(answer), model=f"low-{anyio_backend_name}", prices=TABLE))
-    assert "llm.prices.tiers" in caplog.text and "charges more" in caplog.text
+CAPS = [{"runtime": {"max_cost": 9}}, {"hooks": [{"type": "budget", "config": {"max_cost": 9}}]}]
+
+
+@pytest.mark.parametrize("cap", CAPS)
+@pytest.mark.parametrize("pricing", [{"model": "m", "prices": TABLE}, {"model": "gpt-5"}])
+async def test_no_cap_goes_on_in_a_tier_that_nothing_prices(cap, pricing):
+    fake = Fake(chat() | {"service_tier": "gold"})
+    async with Agent(llm=llm("chat", fake, **pricing), **cap) as agent:
+        for _ in range(2):
+            with pytest.raises(ConfigError, match='"tiers"'):
+                await agent.run("hi")
+    assert len(fake.requests) == (1 if "hooks" in cap else 2)
+
+
+@pytest.mark.parametrize("cap", CAPS)
+@pytest.mark.parametrize(
+    ("tier", "pricing", "stated", "cost"),
+    [
+        ("gold", {"model": "m", "prices": TABLE | {"tiers": {"gold": 1}}}, {}, 0.0045),
+        ("gold", {"model": "m", "prices": TABLE}, {"cost": 0.5}, 0.5),
+        ("flex", {"model": "m", "prices": TABLE}, {}, 0.0045),
+        ("priority", {"model": "gpt-5"}, {}, 2 * GPT_5),
+    ],
+)
+async def test_a_cap_goes_on_in_a_tier_whose_price_is_bounded(cap, tier, pricing, stated, cost):
+    async with Agent(llm=llm("chat", Fake(chat(**stated) | {"service_tier": tier}), **pricing), **cap) as agent:
+        assert (await agent.run_detailed("hi")).usage.cost == pytest.approx(cost)
 
 
 @pytest.mark.parametrize("provider", ["openai_compatible", "openai"])

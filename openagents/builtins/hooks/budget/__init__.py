@@ -64,7 +64,8 @@ class Budget:
 
         A failed or stopped request counts at what it is known to have cost. If its process dies, it counts only if it
         had been handed to its provider, and then like the dearest before it. A model with no price must report its
-        cost. If its first reply does not, that is a `ConfigError`, and it is not asked again.
+        cost. If its first reply does not, that is a `ConfigError`, and it is not asked again. So is a reply in a
+        service tier that nothing prices.
 
         `erase(where=...)` removes the values from each key that has all of `where`. Its spend stays under their hash,
         so the cap still holds if that user comes back.
@@ -82,6 +83,7 @@ class Budget:
         self._period = period
         self._name = name
         self._reports_cost: dict[str, bool] = {}  # by origin, for the models that have no price
+        self._unpriced_tiers: set[tuple[str, str]] = set()  # the origins that have served one, each with its table
 
     async def around_model(self, request: Request, send: Send, context: Context) -> Reply:
         account = self._account_of(context)
@@ -96,10 +98,15 @@ class Budget:
         async with Claim(state, account, max_cost, self._zone, forecast, send) as claim:
             if not forecast.has_price and self._reports_cost.get(send.origin) is False:  # perhaps while it waited
                 raise _needs_price(send)
+            if self._unpriced_tiers and _pricing_of(send) in self._unpriced_tiers:
+                raise _needs_tier(send)
             try:
                 reply = await send(request)
             finally:
-                claim.cost = used.cost
+                claim.usage = used
+            if forecast.has_price and not used.is_priced:
+                self._unpriced_tiers.add(_pricing_of(send))
+                raise _needs_tier(send)
             if used.model_calls and not forecast.has_price:
                 self._check_report(send, has_reported=used.is_priced or claim.has_precedent)
             claim.is_answered = bool(used.model_calls)  # or a hook inside this one has answered
@@ -140,4 +147,16 @@ def _needs_price(send: Send) -> ConfigError:
     return ConfigError(
         f'The budget cannot count the model "{model}", which has no known price and reports no cost. '
         'Give its llm "prices": {"input": ..., "output": ...}, for a million tokens, or install the extra "prices".'
+    )
+
+
+def _pricing_of(send: Send) -> tuple[str, str]:
+    return send.origin, repr(send.llm.prices)
+
+
+def _needs_tier(send: Send) -> ConfigError:
+    model = send.llm.model or send.llm.entry.name
+    return ConfigError(
+        f'The budget cannot count the model "{model}", which was served in a tier of unknown price. The log names it. '
+        'Give its llm "prices" with the factor for that tier, as in "tiers": {"priority": 2}.'
     )

@@ -14,7 +14,7 @@ from typing import Any, Self
 
 import anyio
 
-from openagents import LimitExceeded, Send, StoreError
+from openagents import LimitExceeded, Send, StoreError, Usage
 from openagents.builtins.hooks.budget.forecast import Forecast
 from openagents.builtins.hooks.budget.ledger import Account, BudgetLedger, Reservation
 from openagents.builtins.hooks.budget.periods import end_of
@@ -29,12 +29,12 @@ _enclosing: ContextVar[tuple["Claim", ...]] = ContextVar("claims", default=())
 
 
 class Claim:
-    """Inside `async with`, set `cost`, and `is_answered` if that is the cost of a whole reply."""
+    """Inside `async with`, set `usage`, and `is_answered` if that is the usage of a whole reply."""
 
     def __init__(
         self, state: SharedState, account: Account, max_cost: float, zone: tzinfo | None, forecast: Forecast, send: Send
     ) -> None:
-        self.cost = 0.0
+        self.usage = Usage()
         self.is_answered = False
         self.has_precedent = False
         self.state = state
@@ -164,9 +164,9 @@ class Claim:
         def change(ledger: BudgetLedger) -> None:
             if reservation := self._reservation:
                 self._reservation = None
-                ledger.settle(self._token, reservation, self.cost)
+                ledger.settle(self._token, reservation, self.usage.cost)
                 if self.is_answered:
-                    ledger.learn(self._forecast, self.cost)
+                    ledger.learn(self._forecast, self.usage)
 
         if self._token:  # after asyncio's own cancellation, the reservation may still be on its way
             await self._update(change)

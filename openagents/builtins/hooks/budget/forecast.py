@@ -16,11 +16,15 @@ MARGIN = 16
 
 
 class Precedent(NamedTuple):
-    """Of one model's answered requests: how many, the most that one cost beyond its input, and the largest input."""
+    """Of one model's answered requests: how many, the most that one cost beyond its input, and the largest input.
+
+    `markup` is the most that one cost for each unit of its tokens' price, which may be out of date.
+    """
 
     answered: int = 0
     beyond_input: float = 0
     tokens: int = 0
+    markup: float = 1
 
 
 class Forecast:
@@ -40,9 +44,9 @@ class Forecast:
 
     def at_most(self, precedent: Precedent | None) -> float | None:
         """What to reserve. None if it could be anything."""
-        if precedent is None:  # any price but the table's gives way to a cost that the server reports
+        if precedent is None:  # a listed price may be that of another server
             return self._bound(self._window) if self._send.llm.prices else None
-        bound = self._bound(self._most_input())
+        bound = self._bound(self._most_input(), precedent.markup)
         beyond_input = self._beyond_input(precedent)
         if beyond_input <= self._price(0, self._output_cap or self._window):
             return bound
@@ -54,9 +58,9 @@ class Forecast:
             return self._input_cost + self._price(0, self._output_cap or 0)
         return self._input_cost + self._beyond_input(precedent)
 
-    def _bound(self, input_tokens: int) -> float:
+    def _bound(self, input_tokens: int, markup: float = 1) -> float:
         tiers = self._send.llm.prices.tiers.values() if self._send.llm.prices else ()
-        return max([SURCHARGE, *tiers]) * self._price(input_tokens, self._output_cap or self._window)
+        return max([SURCHARGE, markup, *tiers]) * self._price(input_tokens, self._output_cap or self._window)
 
     def _most_input(self) -> int:
         request = self.request
@@ -69,9 +73,12 @@ class Forecast:
     def _price(self, input_tokens: int, output_tokens: int) -> float:
         return self._send.price(Usage(input_tokens, output_tokens)) or 0
 
-    def with_outcome(self, precedent: Precedent | None, cost: float) -> Precedent:
-        answered, beyond_input, tokens = precedent or Precedent()
-        return Precedent(answered + 1, max(beyond_input, cost - self._input_cost), max(tokens, self.tokens))
+    def with_outcome(self, precedent: Precedent | None, usage: Usage) -> Precedent:
+        answered, beyond_input, tokens, markup = precedent or Precedent()
+        beyond_input = max(beyond_input, usage.cost - self._input_cost)
+        if price := self._price(usage.input_tokens, usage.output_tokens):
+            markup = max(markup, usage.cost / price)
+        return Precedent(answered + 1, beyond_input, max(tokens, self.tokens), markup)
 
     def _beyond_input(self, precedent: Precedent) -> float:
         if self.has_price:

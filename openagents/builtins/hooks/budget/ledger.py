@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from hashlib import blake2b
 from typing import Any, NamedTuple, Self
 
+from openagents import Usage
 from openagents.builtins.hooks.budget.forecast import Forecast, Precedent
 from openagents.builtins.hooks.budget.periods import Period
 
@@ -96,10 +97,10 @@ class BudgetLedger:
                 unsized.remove(reservation.likely)
         self.known += cost
 
-    def learn(self, forecast: Forecast, cost: float) -> None:
-        self.precedents[forecast.model] = forecast.with_outcome(self.precedents.pop(forecast.model, None), cost)
+    def learn(self, forecast: Forecast, usage: Usage) -> None:
+        self.precedents[forecast.model] = forecast.with_outcome(self.precedents.pop(forecast.model, None), usage)
         self.precedents = dict([*self.precedents.items()][-MAX_MODELS:])
-        self.assumed += sum(max(cost - assumed, 0) for assumed in self.unsized.pop(forecast.model, ()))
+        self.assumed += sum(max(usage.cost - assumed, 0) for assumed in self.unsized.pop(forecast.model, ()))
 
     def lapse(self, tokens: Iterable[str]) -> None:
         """Their processes have died. Those that were sent may have been billed all the same."""
