@@ -364,10 +364,15 @@ class Context(Injected, Generic[Deps]):
             return anyio.from_thread.run(saving)
         return saving()
 
-    def answer_with(self, call: ToolCall, steps: Callable[["Context"], Any]) -> ToolCall:
+    def answer_with(
+        self, call: ToolCall, steps: Callable[["Context"], Any], *, max_results_mb: float | None = None
+    ) -> ToolCall:
         """An action that answers the model's call with `steps`, a pattern whose `Final` is the call's result.
 
         What it does nests under the call, and stays out of `messages`. Every resume runs it again, with its
         effects served from the journal. If it had finished, that result stands and nothing new starts.
+
+        Once the calls that it yields have brought over `max_results_mb`, further long results are withheld, and are
+        not stored unless an undo takes them.
         """
-        return self._engine.answer_with(self, call, steps)
+        return self._engine.answer_with(call, steps, max_results_mb)

@@ -11,6 +11,7 @@ from openagents.actions import Final, Steps
 from openagents.concurrency import threads
 from openagents.config.arguments import misfits
 from openagents.context import Context
+from openagents.engine.allowance import Allowance, CountedCall
 from openagents.engine.dispatch import act
 from openagents.engine.run import AgentRun
 from openagents.engine.scope import Scope
@@ -30,10 +31,12 @@ class AnsweredAction(ToolCall):
     call_class: Callable[..., Call] = field(default=Call, repr=False, compare=False)
 
 
-def answer_with(context: Context, call: ToolCall, steps: Callable[[Context], Any]) -> ToolCall:
-    return AnsweredAction(
-        call.tool, call.params, call.id, call.provider_id, call.malformed, call_class=partial(Answered, steps)
-    )
+def _made_by(call_class: Callable[..., Call], call: ToolCall) -> ToolCall:
+    return AnsweredAction(call.tool, call.params, call.id, call.provider_id, call.malformed, call_class=call_class)
+
+
+def answer_with(call: ToolCall, steps: Callable[[Context], Any], max_results_mb: float | None) -> ToolCall:
+    return _made_by(partial(Answered, steps, max_results_mb), call)
 
 
 def _fitting(schema: dict[str, Any], params: dict[str, Any]) -> dict[str, Any]:
@@ -63,10 +66,17 @@ class Answered(Call):
     reruns = True
 
     def __init__(
-        self, steps: Callable[[Context], Any], run: AgentRun, scope: Scope, effect: Effect, call: ToolCall
+        self,
+        steps: Callable[[Context], Any],
+        max_results_mb: float | None,
+        run: AgentRun,
+        scope: Scope,
+        effect: Effect,
+        call: ToolCall,
     ) -> None:
         super().__init__(run, scope, effect, call)
         self.steps = steps
+        self._allowance = None if max_results_mb is None else Allowance(max_results_mb)
         self.tool: Tool = Tool(
             call.tool, "", {}, self._take_steps, idempotent=True, timeout_ms=None, retries=0, sequential=True
         )
@@ -146,9 +156,16 @@ class Answered(Call):
                     if isinstance(action, Final):
                         scope.record_failures()
                         return action.content
-                    if isinstance(name := self.call.tool, Folded) and isinstance(action, ToolCall | list):
-                        action = [*map(name.confine, action)] if isinstance(action, list) else name.confine(action)
+                    if isinstance(action, ToolCall | list):
+                        action = [*map(self._inner, action)] if isinstance(action, list) else self._inner(action)
                     reply = await act(self.run, scope, action)
             finally:
                 await actions.aclose()
         raise ToolError(str(self.run.exceeded("step_timeout_ms")), outcome="unknown")
+
+    def _inner(self, call: ToolCall) -> ToolCall:
+        if isinstance(name := self.call.tool, Folded):
+            call = name.confine(call)
+        if self._allowance is None or isinstance(call, AnsweredAction):
+            return call
+        return _made_by(partial(CountedCall, self._allowance), call)

@@ -67,3 +67,17 @@ async def test_results_have_a_total():
     first, second = await told(scripts, [page], limits={"max_results_mb": 1})
     assert "1 MB of results in all (max_results_mb)" in first and second == "400000"
     assert pages == [0, 1, 2, 9]
+
+
+async def test_a_gathered_batch_stores_no_more_than_the_total_and_one_result():
+    @tool(read_only=True)
+    async def page(number: int):
+        """Read it."""
+        return "a" * 400_000
+
+    script = "import asyncio\nawait asyncio.gather(*[page(n) for n in range(50)], pay(7))"
+    agent = coder([script], [page, payer(paid := [], approval=True)], limits={"max_results_mb": 1})
+    [pending] = (await agent.run_detailed("go", session_id="s")).calls
+    result = await agent.resume("s", {pending.id: True})
+    assert "1 MB of results in all (max_results_mb)" in str(result) and "effects stand: 51" in str(result)
+    assert sum(len(record.data) for record in await agent.runtime.records("s")) < 1_400_000 and paid == [7]

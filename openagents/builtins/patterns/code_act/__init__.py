@@ -68,7 +68,9 @@ class CodeAct:
                     break
                 for call in reply.tool_calls:
                     script = partial(run_script, interpreter, functions, call.params.get("code"))
-                    result = yield context.answer_with(call, script) if call.tool == RUN_CODE else call
+                    if call.tool == RUN_CODE:
+                        call = context.answer_with(call, script, max_results_mb=self.limits.results_mb)
+                    result = yield call
                     if result.outcome == "unknown":  # it was cut off, even if it ran to its end in this replay
                         interpreter.close()
         finally:
