@@ -59,3 +59,13 @@ async def test_execute_command_has_the_limits_too(root):
 async def test_a_limit_without_a_sandbox_is_refused(root):
     with pytest.raises(ConfigError, match="do nothing without a sandbox"):
         await Bench("execute_command", max_memory_mb=100)(command=["true"])
+
+
+@needs_bubblewrap
+async def test_between_two_looks_the_kernel_holds_the_limits(root, monkeypatch):
+    monkeypatch.setattr("openagents.builtins.tools.sandbox_limits.LOOK_EVERY_S", 60)
+    (root / "repo").mkdir()
+    fill = "for f in /tmp/big /dev/shm/big /dev/big; do head -c 9000000 /dev/zero > $f; wc -c < $f; done"
+    result = await shell(**SMALL)(f"{fill}; ulimit -Hu")
+    assert result["stdout"].split() == [str(3 * 2**20), str(3 * 2**20), "36"]
+    assert "No space left" in result["stderr"] and "Read-only" in result["stderr"]

@@ -57,7 +57,7 @@ class Commands:
         deny: Sequence[str] = DENY,
     ) -> None:
         if sandbox and host:
-            self._sandbox = Bubblewrap(host, self.cwd, deny, bool(network), readable)
+            self._sandbox = Bubblewrap(host, self.cwd, deny, bool(network), readable, limits)
             self._limits = limits
             self.reaches_outside = bool(network)
             self.approval = self.reaches_outside

@@ -4,10 +4,12 @@ import os
 import secrets
 import shutil
 import socket
+import subprocess
 import sys
 from collections.abc import AsyncIterator, Iterator, Sequence
 from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass, field
+from functools import cache
 from itertools import count
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -21,6 +23,7 @@ from openagents.builtins.tools.fence import Fence
 from openagents.builtins.tools.own_code import CACHE_FOLDER, OwnCode
 from openagents.builtins.tools.private_finder import PrivateFinder
 from openagents.builtins.tools.programs import SETTLING_S, shell
+from openagents.builtins.tools.sandbox_limits import IN_MEMORY, SandboxLimits
 from openagents.builtins.tools.snapshots.archive import all_archives
 
 MAX_HIDDEN = 10_000
@@ -39,11 +42,14 @@ SETTINGS = [
 NETWORK_SETTINGS = ["/etc/hosts", "/etc/resolv.conf", "/etc/nsswitch.conf"]
 # Without --cap-drop, a command that root starts could unmount what hides the private files.
 ISOLATION = ["--unshare-all", "--die-with-parent", "--new-session", "--cap-drop", "ALL", "--as-pid-1"]
-OWN_FOLDERS = ["--proc", "/proc", "--dev", "/dev", "--tmpfs", "/tmp"]
 OWN_VARIABLES = {"HOME": "/tmp", "TMPDIR": "/tmp", "TEMP": "/tmp"}
 # The sandbox's first process, with which all others end. Its stdin is a file that it reports to.
+# Its first argument is the kernel's limit on processes. Only in a user namespace of its own, which maps one user, does
+# that leave out the user's other processes.
 # If the machine runs out of memory below the sandbox's limit, the score has the kernel kill the command, not the agent.
 SUPERVISOR = f"""
+read -r _ _ users < /proc/self/uid_map && [ "$users" = 1 ] && [ -n "$1" ] && ulimit -u "$1" 2> /dev/null
+shift
 command -v -- "$1" > /dev/null || {{ printf '%s was not found.' "$1" >&2; exit 127; }}
 echo began >&0
 exec 3>&2 2> /dev/null
@@ -121,7 +127,15 @@ class Mounts:
 
 
 class Bubblewrap:
-    def __init__(self, host: Host, root: Path, deny: Sequence[str], network: bool, readable: Sequence[Path]) -> None:
+    def __init__(
+        self,
+        host: Host,
+        root: Path,
+        deny: Sequence[str],
+        network: bool,
+        readable: Sequence[Path],
+        limits: SandboxLimits,
+    ) -> None:
         if not (program := shutil.which("bwrap")):
             raise ConfigError(
                 "sandbox: bubblewrap's program, bwrap, is not on PATH. "
@@ -131,6 +145,7 @@ class Bubblewrap:
             raise ConfigError(*(f"readable: {path} does not exist. Correct the path." for path in missing))
         self.program, self.host, self.root, self.deny = os.path.abspath(program), host, root, deny
         self.network, self.readable = network, readable
+        self._limits = limits
         self._finder = PrivateFinder()
         self._indexes = repositories.Indexes()
         host.private_paths.add(all_archives())  # a home folder may be `readable`
@@ -144,7 +159,8 @@ class Bubblewrap:
             kept = await anyio.to_thread.run_sync(own_code.in_root)
             links = {path: path.readlink() for path in kept if path.is_symlink()}
             prefix = await anyio.to_thread.run_sync(self._prefix, Mounts(Path(folder)), kept, env)
-            launch = SandboxLaunch([*prefix, shell(), "-c", SUPERVISOR, "sandbox"], env, report)
+            supervisor = [shell(), "-c", SUPERVISOR, "sandbox", str(self._limits.kernels_processes() or "")]
+            launch = SandboxLaunch([*prefix, *supervisor], env, report)
             try:
                 yield launch
             finally:
@@ -190,13 +206,20 @@ class Bubblewrap:
             for path in _inside(dot_git, fence.private_paths):
                 mounts.hide(path, path)
 
+        own_folders = self._own_folders()
+
         def prefix(*options: str) -> list[str]:
-            ending = ["--remount-ro", "/", "--chdir", str(root), "--"]
-            return [*mounts.launcher, self.program, *ISOLATION, *options, *OWN_FOLDERS, *mounts.words, *ending]
+            ending = ["--remount-ro", "/dev", "--remount-ro", "/", "--chdir", str(root), "--"]
+            return [*mounts.launcher, self.program, *ISOLATION, *options, *own_folders, *mounts.words, *ending]
 
         for index, content in self._indexes.marked(dot_gits, hidden, prefix, env).items():
             mounts.show(content, index)
         return prefix("--share-net") if self.network else prefix()
+
+    def _own_folders(self) -> list[str]:
+        size = ["--size", str(self._limits.kernels_tmp_bytes())] if _takes_sizes(self.program) else []
+        in_memory = [word for folder in IN_MEMORY for word in (*size, "--tmpfs", folder)]
+        return ["--proc", "/proc", "--dev", "/dev", *in_memory]
 
     def _mount_system(self, mounts: Mounts, fence: Fence) -> None:
         system = [*PROGRAMS, *SETTINGS, *(NETWORK_SETTINGS if self.network else ())]
@@ -213,6 +236,14 @@ class Bubblewrap:
         for path in shown:
             for private in _inside(path.resolve(), fence.private_paths):
                 mounts.hide(private, path / private.relative_to(path.resolve()))
+
+
+@cache
+def _takes_sizes(program: str) -> bool:
+    """Older releases, such as that of Ubuntu 22.04, do not."""
+    with suppress(OSError):  # running a command reports that
+        return b"--size " in subprocess.run([program, "--help"], capture_output=True).stdout
+    return False
 
 
 def _user_name() -> str:

@@ -1,10 +1,12 @@
 """Kills a sandbox that takes too much.
 
-It is watched from outside, since the kernel's limits do not serve. That on processes spares root, that on memory is for
-each process and counts what the JVM and node only reserve, and few programs may make a control group.
+It is watched from outside, since the kernel's limits do not serve alone. That on processes spares root, that on memory
+is for each process and counts what the JVM and node only reserve, and few programs may make a control group. Where the
+kernel can hold a limit, it is set a little higher, so that the watch still sees which one was passed.
 """
 
 import os
+import re
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -17,7 +19,8 @@ LOOK_EVERY_S = 0.05
 """Seconds between checks of a sandbox's limits. A command can overshoot by what it takes in that time."""
 MB = 2**20
 BYTES_PER_FILE = 1024  # what the kernel keeps for an empty one
-IN_MEMORY = ("/tmp", "/dev")  # the second holds /dev/shm
+IN_MEMORY = ("/tmp", "/dev/shm")
+SPARE_PROCESSES = 16
 
 
 @dataclass(frozen=True)
@@ -25,6 +28,14 @@ class SandboxLimits:
     processes: int = 4096
     memory_mb: int = 8192
     tmp_mb: int = 4096
+
+    def kernels_processes(self) -> int | None:
+        """None before Linux 5.14, which would count all the processes of the user."""
+        release = [*map(int, re.findall(r"\d+", os.uname().release)[:2])]
+        return self.processes + SPARE_PROCESSES if release >= [5, 14] else None
+
+    def kernels_tmp_bytes(self) -> int:
+        return (self.tmp_mb + 1) * MB
 
 
 DEFAULT_LIMITS = SandboxLimits()
