@@ -1,8 +1,8 @@
 """The one response of server-sent events. What is said in it is up to a route."""
 
-import re
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Awaitable, Callable, Iterator, Mapping
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import Any
 from weakref import WeakValueDictionary
 
@@ -21,7 +21,6 @@ OPENING_EVENTS = ("run.started", "step.started", "memory.injected", "run.failed"
 HEARTBEAT = ": waiting\n\n"  # or a proxy would close the stream during a slow tool
 HEADERS = {"content-type": "text/event-stream", "cache-control": "no-store", "x-accel-buffering": "no"}
 PIECE_BYTES = 64 * 1024
-BEFORE_LONG_LINE = re.compile(rb"^(?=data: .{%d})" % PIECE_BYTES, re.MULTILINE)
 
 
 @dataclass
@@ -39,9 +38,17 @@ def _in_pieces(text: str) -> list[SharedBytes]:
     data = text.encode()
     if len(data) <= PIECE_BYTES:
         return [SharedBytes(data)] if data else []
-    parts = BEFORE_LONG_LINE.split(data)
-    pieces = (part[start : start + PIECE_BYTES] for part in parts for start in range(0, len(part), PIECE_BYTES))
+    parts = pairwise([0, *_starts_of_long_lines(data), len(data)])
+    pieces = (data[at : min(at + PIECE_BYTES, end)] for start, end in parts for at in range(start, end, PIECE_BYTES))
     return [_pieces.setdefault(piece, SharedBytes(piece)) for piece in pieces]
+
+
+def _starts_of_long_lines(data: bytes) -> Iterator[int]:
+    start = 0
+    while (end := data.find(b"\n", start)) >= 0:
+        if end - start > PIECE_BYTES:
+            yield start
+        start = end + 1
 
 
 def sse(data: Any, name: str = "", cursor: str = "") -> str:
