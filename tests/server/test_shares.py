@@ -1,11 +1,14 @@
 """No user can take all of a server's runs."""
 
+from contextlib import ExitStack
+
 import anyio
+import httpx
 import pytest
 
 from openagents import Agent
 from openagents.server import Operator, create_app
-from tests.server.helpers import chat, client_of
+from tests.server.helpers import chat, client_of, serving
 
 pytestmark = [pytest.mark.anyio, pytest.mark.real]
 
@@ -89,3 +92,50 @@ async def test_an_operator_may_fill_the_server(has_users):
         assert [(await server.start("staff", str(n))).status_code for n in range(8)] == [202] * 8
         assert "The server is at its limit of 8 runs" in (await server.start("ada", "x")).text
         server.gate.set()
+
+
+DESK = """
+import anyio
+
+running = []
+
+def who(request):
+    return dict(request.query_params)
+
+async def model(request):
+    if request.messages[-1].text == "wait":
+        running.append(1)
+        try:
+            await anyio.sleep(60)
+        finally:
+            running.pop()
+    return f"{len(running)} running"
+"""
+
+
+@pytest.mark.parametrize("protocol", ["2025-06-18", "2026-07-28"])
+def test_mcp_has_the_share_and_no_run_outlasts_its_place_in_it(tmp_path, protocol):
+    (tmp_path / "agent.json").write_text('{"llm": {"provider": "desk:model"}}')
+    (tmp_path / "desk.py").write_text(DESK)
+    headers = {"accept": "application/json, text/event-stream", "mcp-protocol-version": protocol}
+    headers |= {"mcp-method": "tools/call", "mcp-name": "assistant"}
+    meta = {"progressToken": 1, "io.modelcontextprotocol/protocolVersion": protocol}
+    meta["io.modelcontextprotocol/clientCapabilities"] = {}
+
+    def asking(user, text):
+        params = {"name": "assistant", "arguments": {"input_text": text}, "_meta": meta}
+        body = {"jsonrpc": "2.0", "id": 1, "method": "tools/call", "params": params}
+        return {"method": "POST", "url": url, "params": {"u": user}, "json": body, "headers": headers}
+
+    def sees(user, words):
+        return any(words in http.request(**asking(user, "Hi")).text for _ in range(100))
+
+    options = "--authenticate", "desk:who", "--max-runs", "8"
+    with serving("mcp", *options, config=tmp_path / "agent.json") as (_, url), httpx.Client() as http:
+        with ExitStack() as held:
+            for _ in range(2):
+                assert held.enter_context(http.stream(**asking("ada", "wait"))).status_code == 200
+            assert sees("bob", "2 running")
+            refused = http.request(**asking("ada", "Hi"))
+            assert refused.status_code == 429 and "one user's limit of 2 runs" in refused.text
+        assert sees("ada", "0 running")
