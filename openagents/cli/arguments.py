@@ -7,7 +7,7 @@ from typing import Any
 
 from openagents.cli import notes
 from openagents.registry import METHODS
-from openagents.server.commands import add_mcp_arguments, add_serve_arguments
+from openagents.server.arguments import add_mcp_arguments, add_serve_arguments
 
 
 class ShowVersion(Action):

@@ -7,8 +7,6 @@ from difflib import get_close_matches
 from itertools import takewhile
 from zoneinfo import ZoneInfo, ZoneInfoNotFoundError, available_timezones
 
-from cronsim import CronSim, CronSimError
-
 from openagents.config.models import ScheduleConfig
 from openagents.errors import ConfigError
 
@@ -16,6 +14,8 @@ from openagents.errors import ConfigError
 def slots_after(schedule: ScheduleConfig, moment: float) -> Iterator[float]:
     """The slots of one of a config's `schedules` that come after `moment`, all in Unix seconds."""
     # Instants are compared, since in an hour that the clocks repeat, a later time of day may be in the past.
+    from cronsim import CronSim
+
     for local in CronSim(schedule.cron, datetime.fromtimestamp(moment, ZoneInfo(schedule.timezone))):
         if local.timestamp() > moment:
             moment = local.timestamp()
@@ -44,6 +44,8 @@ def check_timezone(name: str) -> None:
 
 
 def check_cron(expression: str) -> None:
+    from cronsim import CronSim, CronSimError
+
     advice = 'Give the minute, hour, day, month and weekday, as in "0 9 * * 1-5".'
     try:
         first = next(CronSim(expression, datetime.now()), None)

@@ -12,7 +12,7 @@ MAX_REMEMBERED = 50_000
 # Scripts in which a word may begin at any character: Thai, Lao, Tibetan, Burmese, Khmer, Chinese, Japanese, Korean.
 UNSPACED = "[\u0e00-\u109f\u1780-\u17ff\u3005-\u31ff\u3400-\u9fff\uac00-\ud7a3\uf900-\ufaff\U00020000-\U0003ffff]"
 # Where such a script meets another, or a number. Its writers type no space there between two words of a search.
-SCRIPT_CHANGE = re.compile(f"(?<={UNSPACED})(?= (?!{UNSPACED}))|(?<!{UNSPACED})(?= {UNSPACED})")
+SCRIPT_CHANGE = f"(?<={UNSPACED})(?= (?!{UNSPACED}))|(?<!{UNSPACED})(?= {UNSPACED})"
 # Marks that people leave out as they type: accents, Hebrew and Arabic vowels, and the selectors of a glyph's variant.
 # Those of other scripts are part of the spelling.
 OPTIONAL = re.compile("[\u0300-\u036f\u0591-\u05c7\u0610-\u061a\u064b-\u065f\u0670\ufe00-\ufe0f\U000e0100-\U000e01ef]")
@@ -45,7 +45,8 @@ def _folded(character: str) -> str:
         return f" {character} "
     if category[0] not in "LNM":
         return " "
-    return f" {character} " if re.match(UNSPACED, character) else TYPED_AS.get(character, character)
+    is_unspaced = not character.isascii() and re.match(UNSPACED, character)  # that pattern is slow to compile
+    return f" {character} " if is_unspaced else TYPED_AS.get(character, character)
 
 
 _folding = PlainLetters()
@@ -59,7 +60,7 @@ def searchable(text: str) -> str:
 
 def search_terms(search: str) -> list[str]:
     """The substrings to find in `searchable` text. Words that no space parts, as in an id, must follow one another."""
-    parted = SCRIPT_CHANGE.sub(",", ",".join(map(searchable, search.split())))
+    parted = re.sub(SCRIPT_CHANGE, ",", ",".join(map(searchable, search.split())))
     terms = [*dict.fromkeys(filter(None, map(str.rstrip, parted.split(","))))]
     if len(terms) > MAX_WORDS:
         raise ConfigError(f"search has {len(terms)} different words, and the most is {MAX_WORDS}. Give fewer.")

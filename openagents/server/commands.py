@@ -2,7 +2,7 @@
 
 import socket
 import sys
-from argparse import ArgumentParser, ArgumentTypeError, Namespace
+from argparse import Namespace
 from contextlib import redirect_stdout
 
 import anyio
@@ -10,28 +10,11 @@ import anyio
 from openagents import ConfigError, Host, Runtime
 from openagents.config import RuntimeConfig
 from openagents.server import running
-from openagents.server.access import KEY_VARIABLE, MAX_BODY_BYTES, MAX_RUNS, Access, configured_key
+from openagents.server.access import Access, configured_key
+from openagents.server.arguments import LOOPBACK
 from openagents.server.callers import Callers
 from openagents.server.reloading import UntilReplaced
 from openagents.toolkit import require_extra
-
-LOOPBACK = "127.0.0.1"
-
-
-def add_serve_arguments(parser: ArgumentParser) -> None:
-    parser.add_argument("--port", type=int, default=8000, help="0 picks a free one (default: %(default)s)")
-    _add_shared_arguments(parser)
-    meaning = "let pages of this origin call the server; repeatable"
-    parser.add_argument(
-        "--cors-origin", dest="cors_origins", metavar="ORIGIN", action="append", default=[], help=meaning
-    )
-    parser.add_argument("--reload", action="store_true", help="start again when the config or its plugins change")
-
-
-def add_mcp_arguments(parser: ArgumentParser) -> None:
-    parser.add_argument("--tool", action="append", default=[], metavar="ID", help="offer this tool too; repeatable")
-    parser.add_argument("--port", type=int, help="serve HTTP at /mcp on this port, instead of stdio")
-    _add_shared_arguments(parser)
 
 
 def serve(config: RuntimeConfig, args: Namespace) -> None:
@@ -76,24 +59,6 @@ def mcp(config: RuntimeConfig, args: Namespace) -> None:
         with redirect_stdout(sys.stderr):
             offer = Offer(config, args.tool)
         anyio.run(running.serve_mcp_stdio, offer, args.grace_s)
-
-
-def _add_shared_arguments(parser: ArgumentParser) -> None:
-    add, default = parser.add_argument, " (default: %(default)s)"
-    add("--host", default=LOOPBACK, help=f"the interface; any but loopback needs {KEY_VARIABLE}{default}")
-    add("--allow-host", action="append", default=[], metavar="NAME", help="accept this Host and Origin; repeatable")
-    add("--max-runs", type=_positive, default=MAX_RUNS, metavar="N", help=f"HTTP runs at once{default}")
-    add("--max-body-bytes", type=_positive, default=MAX_BODY_BYTES, metavar="N", help=f"HTTP request size{default}")
-    add("--grace-s", type=float, default=30, metavar="S", help=f"time for runs to finish after SIGTERM{default}")
-    add("--authenticate", metavar="MODULE:FUNCTION", help="is given each HTTP request, and returns its caller")
-    meaning = "let users address this agent; repeatable (default: the config's first)"
-    add("--agent", dest="agents", action="append", metavar="ID", help=meaning)
-
-
-def _positive(text: str) -> int:
-    if not text.isdecimal() or int(text) == 0:
-        raise ArgumentTypeError("give a whole number above 0")
-    return int(text)
 
 
 def _access(config: RuntimeConfig, args: Namespace) -> Access:

@@ -12,7 +12,7 @@ UNFINISHED = ("failed", "cancelled")
 FIRST = -1
 
 
-@dataclass(kw_only=True)
+@dataclass(kw_only=True, repr=False, eq=False)
 class Inject(Finish):
     """What the memories chose.
 
@@ -25,7 +25,7 @@ class Inject(Finish):
     note: str = ""
 
 
-@dataclass(kw_only=True)
+@dataclass(kw_only=True, repr=False, eq=False)
 class Sent(Entry):
     """In a run of `evaluate`, a request of the ask `ask_key`, and the `sample` by which its tokens were estimated."""
 
@@ -35,7 +35,7 @@ class Sent(Entry):
     sample: Sample | None = None
 
 
-@dataclass(kw_only=True)
+@dataclass(kw_only=True, repr=False, eq=False)
 class Partial(Entry):
     """Text that was streamed before the ask `ask_key` was interrupted. Records before format 3 name no ask."""
 
@@ -110,7 +110,7 @@ class Outline:
         return not (self.gaps or self.taken_out or self.options or self.is_apart or self.is_folded)
 
 
-@dataclass(kw_only=True)
+@dataclass(kw_only=True, repr=False, eq=False)
 class Requested(Entry):
     """What a record keeps of its request.
 
@@ -141,7 +141,7 @@ class Requested(Entry):
         return spelled
 
 
-@dataclass(kw_only=True)
+@dataclass(kw_only=True, repr=False, eq=False)
 class Unanswered(Requested):
     """A request of the ask `ask_key` that failed or was cancelled, and was not billed."""
 
@@ -153,7 +153,7 @@ class Unanswered(Requested):
         return self.ask_key
 
 
-@dataclass(kw_only=True)
+@dataclass(kw_only=True, repr=False, eq=False)
 class Spent(Requested):
     """A reply that was paid for, but is not the outcome of the ask `ask_key`: an invalid answer, say.
 
@@ -179,7 +179,7 @@ class Spent(Requested):
         return _completed(self, Reply(), self.usage, self.finish_reason)
 
 
-@dataclass(kw_only=True)
+@dataclass(kw_only=True, repr=False, eq=False)
 class Ask(Finish, Requested):
     """A model's reply, whose usage includes that of the ask's `Spent` replies; `own_usage` then does not.
 

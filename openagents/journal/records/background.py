@@ -14,7 +14,7 @@ from openagents.messages import Attachment, Message, ToolCall, Usage
 OUTCOME_TOOL = "background_result"
 
 
-@dataclass(kw_only=True)
+@dataclass(kw_only=True, repr=False, eq=False)
 class Launch(Entry):
     """The call with the key `call_key` goes on as a run of its own, in a session that is named after `id`.
 
@@ -33,7 +33,7 @@ class Launch(Entry):
         boundary.launches = [*dict.fromkeys([*boundary.launches, self.id])]
 
 
-@dataclass(kw_only=True)
+@dataclass(kw_only=True, repr=False, eq=False)
 class Delivery(Entry):
     """The outcome of a background call, which the model reads before the next ask.
 
@@ -77,7 +77,7 @@ class Delivery(Entry):
         return "background.ended", data
 
 
-@dataclass(kw_only=True)
+@dataclass(kw_only=True, repr=False, eq=False)
 class Arrival(Amendment):
     """A background call ended while this run was at rest. Once the run has ended, the session is due for a turn.
 
@@ -89,7 +89,7 @@ class Arrival(Amendment):
     doubts: Sequence[Doubt] = ()
 
 
-@dataclass(kw_only=True)
+@dataclass(kw_only=True, repr=False, eq=False)
 class Reported(Amendment):
     """In a background call's own session: its parent knows that it has ended."""
 

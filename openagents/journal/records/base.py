@@ -1,7 +1,7 @@
 """What all records have, and the parts of an effect."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from typing import Any, ClassVar, Literal, TypeVar
 
 from openagents.events import EventData, EventName
@@ -54,7 +54,7 @@ class Delay:
     ms: float
 
 
-@dataclass(kw_only=True)
+@dataclass(kw_only=True, repr=False, eq=False)
 class Entry:
     """What a `Record` holds. `resumed` marks the first one of each attempt after the first.
 
@@ -70,6 +70,17 @@ class Entry:
     resumed: bool = False
     marks: dict[str, str] | None = None
     delays: list[Delay] | None = None
+
+    # These two serve every kind. To generate them for each would add 20 ms to every start of a process.
+    def __repr__(self) -> str:
+        shown = ", ".join(f"{each.name}={getattr(self, each.name)!r}" for each in fields(self))
+        return f"{type(self).__qualname__}({shown})"
+
+    def __eq__(self, other: object) -> bool:
+        if type(other) is not type(self):
+            return NotImplemented
+        names = [each.name for each in fields(self)]
+        return [getattr(self, name) for name in names] == [getattr(other, name) for name in names]
 
     @property
     def is_outermost(self) -> bool:
@@ -98,7 +109,7 @@ class Entry:
         return None
 
 
-@dataclass(kw_only=True)
+@dataclass(kw_only=True, repr=False, eq=False)
 class Amendment(Entry):
     """What is said of a session or of an earlier call. It leaves the run's status as it was."""
 
@@ -111,7 +122,7 @@ class Amendment(Entry):
         return False
 
 
-@dataclass(kw_only=True)
+@dataclass(kw_only=True, repr=False, eq=False)
 class Part(Entry):
     """A record of an effect. `key` is a path below its parent's; `forked` says that another task asked for it."""
 
@@ -129,7 +140,7 @@ class Part(Entry):
         return "effect", self.label
 
 
-@dataclass(kw_only=True)
+@dataclass(kw_only=True, repr=False, eq=False)
 class Cancelled(Part):
     """The pattern cancelled the effect after `ms`, and went on."""
 
@@ -137,7 +148,7 @@ class Cancelled(Part):
     ms: float
 
 
-@dataclass(kw_only=True)
+@dataclass(kw_only=True, repr=False, eq=False)
 class Finish(Part):
     """The outcome of an effect, which a replay serves. `state` has the keys that were set and removed."""
 
@@ -145,7 +156,7 @@ class Finish(Part):
     state: dict[str, Any] | None = None
 
 
-@dataclass(kw_only=True)
+@dataclass(kw_only=True, repr=False, eq=False)
 class Failure(Finish):
     """An exception that the pattern survived: its classes from the nearest up, its arguments and its attributes.
 
@@ -160,7 +171,7 @@ class Failure(Finish):
     typed_fields: dict[str, Any] | None = None
 
 
-@dataclass(kw_only=True)
+@dataclass(kw_only=True, repr=False, eq=False)
 class Void(Entry):
     """Takes back an effect's failure or cut reply, or a start that did not happen, so that a resume tries again."""
 

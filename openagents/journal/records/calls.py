@@ -14,7 +14,7 @@ from openagents.journal.values import as_text, canonical
 from openagents.messages import Approver, Attachment, Citation, Message, ToolCall
 
 
-@dataclass(kw_only=True)
+@dataclass(kw_only=True, repr=False, eq=False)
 class Pending(Part):
     """A call that needs a decision.
 
@@ -111,7 +111,7 @@ def grant_for(agent_id: str, tool: str) -> str:
     return canonical([agent_id, tool])
 
 
-@dataclass(kw_only=True)
+@dataclass(kw_only=True, repr=False, eq=False)
 class Notified(Entry):
     """The `on_pending` hooks have been told of a pending call."""
 
@@ -119,7 +119,7 @@ class Notified(Entry):
     call_id: str
 
 
-@dataclass(kw_only=True)
+@dataclass(kw_only=True, repr=False, eq=False)
 class Decision(Entry):
     """The decision on a pending call.
 
@@ -179,7 +179,7 @@ class Decision(Entry):
         return "approval.decided", data
 
 
-@dataclass(kw_only=True)
+@dataclass(kw_only=True, repr=False, eq=False)
 class Start(Part):
     """A tool is about to run."""
 
@@ -203,7 +203,7 @@ class Start(Part):
         return "tool.started", {**names, "params": self.call.params, "idempotent": bool(self.idempotent)}
 
 
-@dataclass(kw_only=True)
+@dataclass(kw_only=True, repr=False, eq=False)
 class Result(Finish):
     """How a call ended. `finished` says that the tool itself returned or raised.
 
@@ -254,7 +254,7 @@ class Result(Finish):
         return "tool.failed", data | {"error": self.error, "error_type": self.error_type, "outcome": self.outcome}
 
 
-@dataclass(kw_only=True)
+@dataclass(kw_only=True, repr=False, eq=False)
 class SubAgent(Part):
     """A sub-agent's start."""
 
@@ -268,7 +268,7 @@ class SubAgent(Part):
         return "run.started", {"input": self.input, "resumed": False}
 
 
-@dataclass(kw_only=True)
+@dataclass(kw_only=True, repr=False, eq=False)
 class SubAgentStop(Entry):
     """The sub-agent `key` ended an attempt without an answer. It is kept for events, and a replay ignores it."""
 
@@ -279,7 +279,7 @@ class SubAgentStop(Entry):
     error_type: str = ""
 
 
-@dataclass(kw_only=True)
+@dataclass(kw_only=True, repr=False, eq=False)
 class Answer(Finish):
     """A sub-agent's output. `private` is as in `Ask`."""
 
@@ -292,7 +292,7 @@ class Answer(Finish):
     attachments: Sequence[Attachment] = ()
 
 
-@dataclass(kw_only=True)
+@dataclass(kw_only=True, repr=False, eq=False)
 class Once(Finish):
     """A value from `context.once`."""
 

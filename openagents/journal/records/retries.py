@@ -6,7 +6,7 @@ from openagents.events import EventData
 from openagents.journal.records.base import Announcement, Entry
 
 
-@dataclass(kw_only=True)
+@dataclass(kw_only=True, repr=False, eq=False)
 class Setback(Entry):
     """The effect with the key `effect_key` met this `error`, and goes on."""
 
@@ -18,7 +18,7 @@ class Setback(Entry):
         return self.effect_key
 
 
-@dataclass(kw_only=True)
+@dataclass(kw_only=True, repr=False, eq=False)
 class ModelRetry(Setback):
     """The same model is asked again, once `delay_ms` have passed."""
 
@@ -36,7 +36,7 @@ class ModelRetry(Setback):
         return "model.retry", data | {"attempt": self.attempt, "delay_ms": self.delay_ms}
 
 
-@dataclass(kw_only=True)
+@dataclass(kw_only=True, repr=False, eq=False)
 class ModelFallback(Setback):
     """This model is asked in place of the one that failed."""
 
@@ -50,7 +50,7 @@ class ModelFallback(Setback):
         return "model.fallback", data | {"error": self.error}
 
 
-@dataclass(kw_only=True)
+@dataclass(kw_only=True, repr=False, eq=False)
 class ToolRetry(Setback):
     """An idempotent call is made again, once `delay_ms` have passed."""
 

@@ -7,7 +7,7 @@ from typing import Any
 from openagents.journal.records.base import Entry
 
 
-@dataclass(kw_only=True)
+@dataclass(kw_only=True, repr=False, eq=False)
 class StateVersion(Entry):
     """In the journal of a `SharedState`, all of its value after a change."""
 

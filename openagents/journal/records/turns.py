@@ -80,7 +80,7 @@ class Parent:
     launch: str
 
 
-@dataclass(kw_only=True)
+@dataclass(kw_only=True, repr=False, eq=False)
 class Boundary(Entry):
     """Hands on from turn to turn what the session needs. `state_turn` and `memo_turns` say where the latest are.
 
@@ -143,7 +143,7 @@ class Boundary(Entry):
         self.doubts_turn = turn if doubts else None
 
 
-@dataclass(kw_only=True)
+@dataclass(kw_only=True, repr=False, eq=False)
 class Begin(Boundary):
     """A run's start, with its message.
 
@@ -184,7 +184,7 @@ class Begin(Boundary):
         return [file for message in [self.message, *self.history] for file in message.attachments]
 
 
-@dataclass(kw_only=True)
+@dataclass(kw_only=True, repr=False, eq=False)
 class End(Boundary):
     """All that later turns need, so they never read the rest of the run, unless for the data of a file.
 
@@ -210,7 +210,7 @@ class End(Boundary):
         return self.status == "closed"
 
 
-@dataclass(kw_only=True)
+@dataclass(kw_only=True, repr=False, eq=False)
 class Rewind(Boundary):
     """Drops the latest turns. It has a `Record.turn` of its own, and says what the session is now.
 
@@ -226,7 +226,7 @@ class Rewind(Boundary):
     agent_id: str
 
 
-@dataclass(kw_only=True)
+@dataclass(kw_only=True, repr=False, eq=False)
 class Memo(Entry):
     """A hook's own state, which replaces its memo before.
 
@@ -249,14 +249,14 @@ class Memo(Entry):
         return [message for kept in self.turns for message in kept.turn.messages]
 
 
-@dataclass(kw_only=True)
+@dataclass(kw_only=True, repr=False, eq=False)
 class Oversized(Entry):
     """The run's input is too large to send. Unless a reply follows, later turns show a note in its place."""
 
     kind = "oversized"
 
 
-@dataclass(kw_only=True)
+@dataclass(kw_only=True, repr=False, eq=False)
 class Metadata(Amendment):
     """All of the session's metadata from here on."""
 
@@ -264,7 +264,7 @@ class Metadata(Amendment):
     metadata: dict[str, str]
 
 
-@dataclass(kw_only=True)
+@dataclass(kw_only=True, repr=False, eq=False)
 class Snapshot(Entry):
     """The whole state, if the run changed it."""
 
@@ -272,7 +272,7 @@ class Snapshot(Entry):
     snapshot: dict[str, Any]
 
 
-@dataclass(kw_only=True)
+@dataclass(kw_only=True, repr=False, eq=False)
 class Steer(Entry):
     """A user's message that joined the run before the ask `ask_key`.
 
@@ -307,7 +307,7 @@ class Steer(Entry):
         return "run.steered", data
 
 
-@dataclass(kw_only=True)
+@dataclass(kw_only=True, repr=False, eq=False)
 class Recovery(Entry):
     """The run was woken or taken over. These are counted, so that a run that kills its process is given up."""
 
@@ -316,7 +316,7 @@ class Recovery(Entry):
     format: int
 
 
-@dataclass(kw_only=True)
+@dataclass(kw_only=True, repr=False, eq=False)
 class Handoff(Finish):
     """Another agent took the run.
 
@@ -337,7 +337,7 @@ class Handoff(Finish):
         return "run.handed_off", {"from_agent": self.from_agent, "to_agent": self.agent_id}
 
 
-@dataclass(kw_only=True)
+@dataclass(kw_only=True, repr=False, eq=False)
 class Closing(Entry):
     """The run is being closed, which needs its tools. Whoever opens it next finishes that, and runs no pattern.
 
@@ -361,7 +361,7 @@ class Closing(Entry):
         return True
 
 
-@dataclass(kw_only=True)
+@dataclass(kw_only=True, repr=False, eq=False)
 class Stop(Entry):
     """Why an attempt ended early. A crash leaves none. `failure` lets another process raise the error."""
 

@@ -10,7 +10,7 @@ from openagents.journal.records.base import Amendment, Announcement, Entry, Fini
 from openagents.messages import StandingCalls, ToolCall
 
 
-@dataclass(kw_only=True)
+@dataclass(kw_only=True, repr=False, eq=False)
 class Settlement(Amendment):
     """What really happened to a call in doubt. `answer` has its `result` or its `error`.
 
@@ -35,7 +35,7 @@ class Settlement(Amendment):
         return "doubt.settled", data | {"outcome": "failed" if "error" in self.answer else "succeeded"}
 
 
-@dataclass(kw_only=True)
+@dataclass(kw_only=True, repr=False, eq=False)
 class Reconciled(Amendment):
     """A tool's `reconcile` was asked about a call. If it could tell, a `Result` or a `Settlement` follows."""
 
@@ -58,7 +58,7 @@ class Reconciled(Amendment):
         return "tool.reconciled", data
 
 
-@dataclass(kw_only=True)
+@dataclass(kw_only=True, repr=False, eq=False)
 class Saved(Entry):
     """What the call with the key `call_key` put by for its `reconcile` and its `undo`, before it acted."""
 
@@ -70,7 +70,7 @@ class Saved(Entry):
     undo_on_failure: bool = False
 
 
-@dataclass(kw_only=True)
+@dataclass(kw_only=True, repr=False, eq=False)
 class Undoing(Part):
     """The calls below the key `below` that came before this record are to be undone. Their undos nest under it."""
 
@@ -85,7 +85,7 @@ class Undoing(Part):
         return "undo.started", data
 
 
-@dataclass(kw_only=True)
+@dataclass(kw_only=True, repr=False, eq=False)
 class UndoReport(Finish):
     """How an `Undoing` ended. `note` is for the model, and the rest is as in `StandingCalls`."""
 

@@ -7,7 +7,7 @@ from typing import Any, Literal
 from openagents.journal.records.base import Entry, Finish, Part
 
 
-@dataclass(kw_only=True)
+@dataclass(kw_only=True, repr=False, eq=False)
 class Wait(Part):
     """A sleep or a wait for an event has begun. It lasts until `due`, if that is set."""
 
@@ -17,7 +17,7 @@ class Wait(Part):
     interruptible: bool = False
 
 
-@dataclass(kw_only=True)
+@dataclass(kw_only=True, repr=False, eq=False)
 class Woken(Finish):
     """How a wait ended. `number` is that of its event in the session's inbox."""
 
@@ -28,7 +28,7 @@ class Woken(Finish):
     data: Any = None
 
 
-@dataclass(kw_only=True)
+@dataclass(kw_only=True, repr=False, eq=False)
 class Suspended(Entry):
     """An attempt has ended, and left these reasons to open the run again. They replace any earlier ones.
 
@@ -55,7 +55,7 @@ class Suspended(Entry):
         return self.due is not None or bool(self.events)
 
 
-@dataclass(kw_only=True)
+@dataclass(kw_only=True, repr=False, eq=False)
 class Mail(Entry):
     """In a session's inbox, the data of an event."""
 
@@ -73,7 +73,7 @@ class Slip:
     claim: Sequence[str] = ()
 
 
-@dataclass(kw_only=True)
+@dataclass(kw_only=True, repr=False, eq=False)
 class Tally(Entry):
     """In a session's inbox, a change in what is kept. All `count` can be read from the turn `since` on.
 
@@ -92,7 +92,7 @@ class Tally(Entry):
     due: float | None = None
 
 
-@dataclass(kw_only=True)
+@dataclass(kw_only=True, repr=False, eq=False)
 class Slot(Entry):
     """In a schedule's journal, how far it has come.
 
