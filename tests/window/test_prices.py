@@ -2,10 +2,13 @@
 
 import subprocess
 import sys
+from datetime import datetime
+from itertools import product
 
 import pytest
 
-from openagents import Agent, ConfigError, Host, LimitExceeded, registry
+from openagents import Agent, Charge, ConfigError, Host, LimitExceeded, Usage, registry
+from openagents.builtins.adapters.prices import ListedModel
 from tests.providers.helpers import Fake, completion, listen, llm, message
 from tests.window.vendor import Vendor, trims
 
@@ -85,3 +88,39 @@ def test_the_list_is_not_loaded_until_a_model_needs_it():
         "assert 'genai_prices' not in sys.modules"
     )
     subprocess.run([sys.executable, "-c", code], check=True)
+
+
+def check_against_the_library(provider, model):
+    """One listing prices every request, so that its rates are used again: across tiers, terms, dates and hours."""
+    import genai_prices
+    import time_machine
+
+    listed = ListedModel(provider, model)
+    variants = [{}, *(each.when for each in (model.price_variants or ())[:2])]
+    moments = ["2024-01-01T03:00Z", "2030-01-01T08:30Z", "2030-01-01T20:00Z"]
+    for moment in moments if isinstance(model.prices, list) or model.price_variants else moments[:1]:
+        for terms, read in product(variants, (0, 1000, 200_000, 200_001, 300_000)):
+            usage = Usage(read, 70, read // 2, read // 4, 30)
+            parts = {"cache_write_1h_tokens": read // 8, "output_reasoning_tokens": 30}
+            counts = {"cache_read_tokens": read // 2, "cache_write_tokens": read // 4, **parts}
+            with time_machine.travel(datetime.fromisoformat(moment), tick=False):
+                theirs = genai_prices.Usage(input_tokens=read, output_tokens=70, **counts)
+                expected = float(model.calc_price(theirs, provider, price_context=terms).total_price)
+                cost = listed.cost(usage, Charge(usage, counts=parts, terms=terms))
+            assert cost == pytest.approx(expected, rel=1e-12), (provider.id, model.id, moment, terms, read)
+
+
+@pytest.mark.parametrize("name", ["gpt-4o", "claude-sonnet-4-5", "gemini-2.5-pro", "deepseek-chat", "o3"])
+def test_kept_rates_give_what_the_library_would(name):
+    from genai_prices.data_snapshot import get_snapshot
+
+    check_against_the_library(*get_snapshot().find_provider_model(name, None, None, None))
+
+
+@pytest.mark.real
+def test_kept_rates_give_what_the_library_would_for_every_model():
+    from genai_prices.data_snapshot import get_snapshot
+
+    for provider in get_snapshot().providers:
+        for model in provider.models:
+            check_against_the_library(provider, model)

@@ -2,11 +2,16 @@
 
 import re
 from contextlib import suppress
+from datetime import UTC, datetime
+from decimal import Decimal
+from functools import partial
 from importlib.util import find_spec
 from typing import Any
 from urllib.parse import urlsplit
 
 from openagents import Charge, Usage, adapter
+from openagents.builtins.adapters.rates import Counts, Rates, unshared
+from openagents.builtins.postponing import import_lightly
 from openagents.builtins.providers.keys import is_local
 from openagents.builtins.providers.vendors import ANTHROPIC, BY_HOST, OPENAI
 
@@ -36,6 +41,7 @@ class ListedModel:
         self._provider = provider
         self._model = model
         self.context_window: int | None = model.context_window
+        self._rates: dict[object, Rates] = {}
 
     def cost(self, usage: Usage, charge: Charge | None = None) -> float:
         charge = charge or Charge(usage)
@@ -49,17 +55,17 @@ class ListedModel:
         for name, amount in self._extracted(charge.raw).items():
             counts[name] = max(amount, counts.get(name, 0))
         searches = counts.pop("web_searches", 0)
+        now = datetime.now(UTC)
         try:
-            priced = self._priced(counts, charge)
+            cost = float(self._total(counts, charge.terms, now))
         except ValueError:  # the server's details contradict its totals
-            priced = self._priced(tokens, charge)
+            cost = float(self._total(tokens, charge.terms, now))
 
-        cost = float(priced.total_price)
         is_us_only = charge.terms.get("inference_geo") == "us"
         if is_us_only and not any("inference_geo" in each.when for each in self._model.price_variants or ()):
             cost *= US_ONLY_FACTOR
         if searches:
-            for_a_thousand = priced.model_price.web_searches_kcount
+            for_a_thousand = self._priced({}, charge.terms, now).model_price.web_searches_kcount
             cost += searches * (WEB_SEARCH if for_a_thousand is None else float(for_a_thousand) / 1000)
         return cost
 
@@ -73,10 +79,29 @@ class ListedModel:
                     }
         return {}
 
-    def _priced(self, counts: dict[str, float], charge: Charge) -> Any:
+    def _total(self, counts: Counts, terms: dict[str, str], now: datetime) -> Decimal:
+        own = unshared(counts)
+        if own is None:
+            return self._listed_total(terms, now, counts)
+        # Prices change with the date, the hour and the terms. A model that a provider only resells has the plain ones.
+        prices = [*vars(self._model.get_prices(now)).items()]
+        if terms:
+            prices += vars(self._model.get_prices(now, terms)).items()
+        tiers = [tier.start + 1 for _, price in prices for tier in getattr(price, "tiers", ())]
+        least_input = max((start for start in tiers if start <= counts["input_tokens"]), default=0)
+        key = (least_input, *((name, id(price)) for name, price in prices))  # the model keeps them alive
+        if key not in self._rates:
+            self._rates[key] = Rates(partial(self._listed_total, dict(terms), now), least_input)
+        return self._rates[key].cost(own)
+
+    def _listed_total(self, terms: dict[str, str], now: datetime, counts: Counts) -> Decimal:
+        return Decimal(self._priced(counts, terms, now).total_price)
+
+    def _priced(self, counts: Counts, terms: dict[str, str], now: datetime) -> Any:
         import genai_prices
 
-        return self._model.calc_price(genai_prices.Usage(**counts), self._provider, price_context=charge.terms)
+        usage = genai_prices.Usage(**counts)
+        return self._model.calc_price(usage, self._provider, genai_request_timestamp=now, price_context=terms)
 
 
 @adapter(name="prices")
@@ -87,11 +112,14 @@ def price_model(model: str, vendor: str, address: str = "") -> ListedModel | Non
     """
     if vendor == "ollama" or find_spec("genai_prices") is None:
         return None
-    from genai_prices.data_snapshot import get_snapshot  # takes most of a second
+    import_lightly("genai_prices", postponed="httpx2")  # only its updater needs that
+    from genai_prices.data_snapshot import get_snapshot
 
     host = urlsplit(address).hostname
-    may_be_own = host and is_local(host) and vendor not in ALWAYS_HOSTED
-    for provider_id, url in ((None, address or None), (VENDORS.get(vendor, vendor) or None, None)):
+    is_nearby = host and is_local(host)
+    may_be_own = is_nearby and vendor not in ALWAYS_HOSTED
+    hosted_at = None if is_nearby else address or None  # to miss every vendor's address takes 10 ms
+    for provider_id, url in ((None, hosted_at), (VENDORS.get(vendor, vendor) or None, None)):
         if provider_id or url:
             with suppress(LookupError):
                 provider, listed = get_snapshot().find_provider_model(model, None, provider_id, url)

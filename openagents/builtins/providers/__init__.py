@@ -1,0 +1,3 @@
+from openagents.builtins.postponing import import_httpx
+
+import_httpx()

@@ -13,7 +13,16 @@ from urllib.request import proxy_bypass_environment  # type: ignore[attr-defined
 import httpx
 import sniffio
 
+from openagents.builtins.postponing import import_lightly
+
 THIS_MACHINE = ("localhost", "127.0.0.1", "::1")
+_speedups_pay = True
+
+
+def forgo_speedups() -> None:
+    """For a process that ends after one turn. aiohttp takes hundreds of requests to make up for its import."""
+    global _speedups_pay
+    _speedups_pay = False
 
 
 class Route(NamedTuple):
@@ -35,7 +44,7 @@ class Route(NamedTuple):
 
         ca_file = location("SSL_CERT_FILE")
         ca_folder = location("SSL_CERT_DIR")
-        wants_speedups = env.get("OPENAGENTS_NO_SPEEDUPS", "").strip() in ("", "0")
+        wants_speedups = _speedups_pay and env.get("OPENAGENTS_NO_SPEEDUPS", "").strip() in ("", "0")
         return cls(url.scheme, url.netloc, _proxy_for(url, env), ca_file, ca_folder, wants_speedups)
 
     @property
@@ -54,6 +63,7 @@ class Route(NamedTuple):
         suits_aiohttp = sniffio.current_async_library() == "asyncio" and (not proxy or proxy.url.scheme == "http")
         if self.wants_speedups and suits_aiohttp and (fast_pool := _fast_pool()):
             return fast_pool(verify, proxy)
+        import_lightly("httpcore", postponed="trio")
         return httpx.AsyncHTTPTransport(verify, proxy=proxy, limits=httpx.Limits(keepalive_expiry=None))
 
 

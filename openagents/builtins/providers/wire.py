@@ -103,8 +103,8 @@ class WireProvider:
         its key to another address. Redirects are not followed.
 
         `HTTP_PROXY`, `HTTPS_PROXY`, `ALL_PROXY`, `NO_PROXY`, `SSL_CERT_FILE` and `SSL_CERT_DIR` are obeyed. A server on
-        loopback is reached directly, unless the proxy is on loopback too. `speedups` is not used on trio, or through a
-        SOCKS or https proxy.
+        loopback is reached directly, unless the proxy is on loopback too. `speedups` is not used on trio, by
+        `openagents run`, or through a SOCKS or https proxy.
 
         An output schema is always in the system message, and the server is asked to enforce it when no tools are
         offered. Reasoning goes back only to the model that wrote it. If a server refuses a field that you did not ask
