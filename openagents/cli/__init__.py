@@ -11,12 +11,15 @@ from pkgutil import resolve_name
 from openagents import OpenAgentsError
 from openagents.cli.arguments import build_parser
 from openagents.cli.common import note, report
+from openagents.cli.process import tune_collector
 from openagents.cli.signals import outrun_abandoned_tools
 from openagents.display.text import visible
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Run one command, by default the process's own, and return its exit status."""
+    if argv is None:
+        tune_collector()
     status = _run(argv)
     if argv is None:
         outrun_abandoned_tools(status)
@@ -29,6 +32,7 @@ def _run(argv: Sequence[str] | None) -> int:
             stream.reconfigure(encoding=encoding, errors="strict" if stream is sys.stdin else "backslashreplace")
     parser = build_parser()
     args = parser.parse_args(argv)
+    args.owns_process = argv is None
     if args.command is None:
         parser.print_help(sys.stderr)
         return 2

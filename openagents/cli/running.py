@@ -39,6 +39,7 @@ from openagents.cli.common import (
     report,
     standing,
 )
+from openagents.cli.process import tune_for_one_turn
 from openagents.cli.signals import Drain, draining
 from openagents.display.streaming import files_note, print_events, print_sources
 from openagents.display.text import brief, exact, waiting_for
@@ -55,6 +56,8 @@ MAX_FILE_BYTES = 50 * 2**20
 
 
 def run(args: Namespace) -> int:
+    if args.owns_process:
+        tune_for_one_turn()
     runtime = Runtime(load(args.config))
     agent_id = _agent_id(runtime, args.agent)
     text = sys.stdin.read(MAX_INPUT_CHARS + 1) if args.text == "-" else args.text

@@ -10,6 +10,7 @@ import anyio
 
 from openagents import ConfigError, OpenAgentsError, Runtime
 from openagents.cli.common import is_in_memory, load, note, report
+from openagents.cli.process import tune_collector
 from openagents.cli.signals import GRACE_S
 from openagents.display.text import count
 from openagents.server import commands
@@ -28,6 +29,7 @@ def serve(args: Namespace) -> None:
 
 
 def _serve_until_replaced(args: Namespace, listener: socket.socket, supervisor: Supervisor) -> None:
+    tune_collector()  # this is a new process
     try:
         commands.serve_on(listener, load(args.config), args, supervisor.until_replaced)
     except (OpenAgentsError, OSError) as error:

@@ -12,9 +12,11 @@ the outcome of each step, and no record that a tool has started. The subscriber 
 nobody listening, events are not built. On rush and crowd, the bare loop has a client for each request in flight, which
 suits httpx best.
 
-All contestants share one environment, in which the peers bring `click` and `genai-prices`. The first makes httpx load
-its command line, and the second turns on the `prices` extra. Together they add about 0.13 s and 10 MB to the last two
-columns of OpenAgents.
+`serve`, `worker` and the other commands tune the garbage collector of their process. "With the commands' collector"
+calls the function with which they do so, and then runs the agent directly, as the others do: it serves no HTTP.
+
+All contestants share one environment, in which the peers bring `genai-prices`. That turns on the `prices` extra, which
+adds about 0.05 s to the start of OpenAgents.
 """
 
 import argparse

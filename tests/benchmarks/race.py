@@ -42,6 +42,7 @@ PEERS = {
 }
 CONTESTANTS = {
     "OpenAgents on SQLite": Contestant("ours", on_sqlite=True),
+    "on SQLite, with the commands' collector": Contestant("ours:command", (*RUSH_AND_SHORT, "crowd"), on_sqlite=True),
     "on SQLite, without speedups": Contestant("ours", RUSH_AND_SHORT, on_sqlite=True, speedups=False),
     "other checkout on SQLite": Contestant("ours", RUSH_AND_SHORT, on_sqlite=True, other_checkout=True),
     **PEERS_ON_SQLITE,

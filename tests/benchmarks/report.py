@@ -30,6 +30,7 @@ BELOW_PEERS = {"short": 2.5, "long": 6, "stream": 9, "crowd": 3, "start": 2.5, "
 RATIOS = [
     *(Ratio("rush", disk, [memory], at_most=1.8) for disk, memory in zip(OURS_ON_SQLITE, OURS, strict=True)),
     Ratio("rush", "OpenAgents on SQLite", ["agno on SQLite"], times_below=2.5),
+    Ratio("rush", "on SQLite, with the commands' collector", ["agno on SQLite"], times_below=3),
     Ratio("short", "OpenAgents on SQLite", ["agno on SQLite"], times_below=1.7),
     Ratio("rush", "OpenAgents on SQLite", ["pydantic-ai with DBOS on SQLite"]),
     Ratio("short", "OpenAgents on SQLite", ["pydantic-ai with DBOS on SQLite"], times_below=7),

@@ -9,14 +9,12 @@ checkout of the project.
 """
 
 import argparse
-import compileall
 import json
 import os
 import resource
 import shutil
 import subprocess
 import sys
-import sysconfig
 import tempfile
 import threading
 import time
@@ -101,7 +99,7 @@ def measure(folder, arguments):
         used = resource.getrusage(resource.RUSAGE_CHILDREN)
         return used.ru_utime + used.ru_stime, time.perf_counter()
 
-    environment = os.environ | {"PYTHONPATH": str(folder)}
+    environment = os.environ | {"PYTHONPATH": str(folder), "PYTHONDONTWRITEBYTECODE": ""}
     before = clocks()
     done = subprocess.run([sys.executable, *arguments], cwd=folder, env=environment, capture_output=True, text=True)
     after = clocks()
@@ -112,14 +110,12 @@ def measure(folder, arguments):
 
 
 def race(checkouts, rounds):
-    """The samples of each case, for each checkout. A first round, which creates the store, is not counted."""
-    compileall.compile_dir(sysconfig.get_path("purelib"), quiet=2)
+    """The samples of each case, for each checkout. A first round compiles the bytecode, and is not counted."""
     samples = {case: [[] for _ in checkouts] for case in CASES}
     with tempfile.TemporaryDirectory() as scratch, model_server() as url:
         folders = [Path(scratch, str(number)) for number in range(len(checkouts))]
         for checkout, folder in zip(checkouts, folders, strict=True):
             shutil.copytree(checkout / "openagents", folder / "openagents")
-            compileall.compile_dir(folder / "openagents", quiet=2)
             write_project(folder, url)
         for number in range(rounds + 1):
             for case, arguments in CASES.items():

@@ -9,6 +9,10 @@ STORED_ANSWERS = "SELECT count(DISTINCT session) FROM records WHERE kind = 'end'
 
 
 def build(url, option, database):
+    if option == "command":
+        from openagents.cli.process import tune_collector
+
+        tune_collector()
     session = {"type": "sqlite", "config": {"path": database}} if database else None
     llm = {"provider": "openai_compatible", "model": "bench", "api_base": url}
     agent = Agent(llm=llm, instructions=INSTRUCTIONS, tools=TOOLS, session=session)
