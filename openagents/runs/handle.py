@@ -17,7 +17,7 @@ from openagents.config.build import BuiltAgent
 from openagents.engine.answer_types import ended_output
 from openagents.engine.control import Control
 from openagents.engine.requests.rebuilding import in_session
-from openagents.errors import ConfigError, OpenAgentsError, OutputError, RuntimeClosed, SessionError
+from openagents.errors import ConfigError, OpenAgentsError, OutputError, RuntimeClosed, SessionError, StoreError
 from openagents.events import Event
 from openagents.journal.acts import closed_error
 from openagents.journal.failures import as_error
@@ -259,7 +259,12 @@ class Run(Generic[T]):
             raise own.outcome
         if own and isinstance(own.outcome, RunResult) and own.outcome.status == "completed":
             return own.outcome
-        log = await self._settled_log()
+        try:
+            log = await self._settled_log()
+        except SessionError:
+            if own and isinstance(own.failure, StoreError):  # which says why the store lacks the run
+                raise own.failure from None
+            raise
         if own and own.failure and not log.end and not log.undecided:
             raise own.failure  # the error itself, with its cause
         return self._result_in(log)

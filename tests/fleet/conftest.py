@@ -4,13 +4,33 @@ import shutil
 import anyio
 import pytest
 
-from openagents import Runtime
-from tests.fleet.servers import temporal_server
+from openagents import Runtime, registry
+from tests.fleet.servers import pgbouncer, pgbouncer_program, temporal_server
 
 
 @pytest.fixture
 def dsn(postgres):
     return postgres.new_database()
+
+
+@pytest.fixture
+def new_store(dsn):
+    stores = []
+
+    def new(dsn=dsn, **options):
+        stores.append(registry.get("session_store", "postgres").target(dsn, **options))
+        return stores[-1]
+
+    yield new
+    for store in stores:
+        store.aclose()
+
+
+@pytest.fixture
+def pooler():
+    if not pgbouncer_program():
+        pytest.skip("PgBouncer is not installed")
+    return pgbouncer
 
 
 @pytest.fixture(scope="package")

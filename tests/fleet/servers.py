@@ -1,4 +1,4 @@
-"""A PostgreSQL cluster, a Temporal server and worker processes, each of its own and on 127.0.0.1."""
+"""A PostgreSQL cluster, PgBouncer, a Temporal server and worker processes, each of its own and on 127.0.0.1."""
 
 import json
 import os
@@ -11,6 +11,7 @@ import time
 from contextlib import contextmanager
 from itertools import count
 from pathlib import Path
+from urllib.parse import urlsplit
 
 ROOT = Path(__file__).parents[2]
 
@@ -37,15 +38,20 @@ def postgres_programs():
 class Postgres:
     """Only the role `guarded` is asked for its password."""
 
-    def __init__(self, folder, fsync):
+    def __init__(self, folder, fsync, primary=None):
         self.folder, self.port, self._names = folder, free_port(), count()
         self._fsync = fsync
         self._user = {"user": "postgres"} if os.geteuid() == 0 else {}  # it refuses to run as root
         if self._user:
             shutil.chown(folder, **self._user)
+        if primary:
+            os.chmod(folder, 0o700)
+            self._run("pg_basebackup", "-d", primary.dsn("postgres"), "-R", "-c", "fast", "--no-sync", "--no-manifest")
+            return
         self._run("initdb", "-A", "trust", "-U", "postgres", "-E", "UTF8", "--no-locale", "--no-sync")
         Path(folder, "pg_hba.conf").write_text(
             "host all guarded 127.0.0.1/32 scram-sha-256\nhost all all 127.0.0.1/32 trust\n"
+            "host replication all 127.0.0.1/32 trust\n"
         )
 
     def _run(self, program, *arguments):
@@ -59,10 +65,16 @@ class Postgres:
     def stop(self, mode="immediate"):
         self._run("pg_ctl", "stop", "-w", "-m", mode)
 
+    def promote(self):
+        self._run("pg_ctl", "promote", "-w")
+
+    def dsn(self, database):
+        return f"postgresql://postgres@127.0.0.1:{self.port}/{database}"
+
     def new_database(self):
         name = f"test_{next(self._names)}"
-        sql(f"postgresql://postgres@127.0.0.1:{self.port}/postgres", f"CREATE DATABASE {name}")
-        return f"postgresql://postgres@127.0.0.1:{self.port}/{name}"
+        sql(self.dsn("postgres"), f"CREATE DATABASE {name}")
+        return self.dsn(name)
 
 
 def sql(dsn, statement):
@@ -74,14 +86,44 @@ def sql(dsn, statement):
 
 
 @contextmanager
-def postgres_server(fsync=True):
+def postgres_server(fsync=True, primary=None):
     with tempfile.TemporaryDirectory(prefix="openagents-pg-") as folder:
-        server = Postgres(folder, fsync)
+        server = Postgres(folder, fsync, primary)
         server.start()
         try:
             yield server
         finally:
-            server.stop()
+            if Path(folder, "postmaster.pid").exists():
+                server.stop()
+
+
+def pgbouncer_program():
+    return shutil.which("pgbouncer") or shutil.which("pgbouncer", path="/usr/sbin")
+
+
+@contextmanager
+def pgbouncer(dsn, mode, size):
+    """Yields a dsn that leads to the same database through a pool of `size` connections, which take turns."""
+    port, database = free_port(), urlsplit(dsn)
+    with tempfile.TemporaryDirectory(prefix="openagents-pgbouncer-") as folder:
+        os.chmod(folder, 0o755)
+        Path(folder, "pool.ini").write_text(
+            f"[databases]\npooled = host=127.0.0.1 port={database.port} dbname={database.path[1:]} user=postgres\n"
+            f"[pgbouncer]\nlisten_addr = 127.0.0.1\nlisten_port = {port}\nunix_socket_dir =\nauth_type = any\n"
+            f"pool_mode = {mode}\ndefault_pool_size = {size}\nserver_round_robin = 1\nserver_login_retry = 1\n"
+        )
+        user = {"user": "postgres"} if os.geteuid() == 0 else {}
+        with subprocess.Popen([pgbouncer_program(), "-q", "pool.ini"], cwd=folder, **user) as pooler:
+            try:
+                wait_until(lambda: is_listening(port))
+                yield f"postgresql://postgres@127.0.0.1:{port}/pooled"
+            finally:
+                pooler.kill()
+
+
+def is_listening(port):
+    with socket.socket() as probe:
+        return probe.connect_ex(("127.0.0.1", port)) == 0
 
 
 @contextmanager

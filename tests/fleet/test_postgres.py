@@ -12,7 +12,7 @@ from pathlib import Path
 import anyio
 import pytest
 
-from openagents import Agent, ConfigError, LeaseLost, Record, Reply, Runtime, StoreError, ToolCall, registry, tool
+from openagents import Agent, ConfigError, LeaseLost, Record, Reply, Runtime, StoreError, ToolCall, tool
 from openagents.journal.summary import summarize
 from openagents.testing import call, check_session_store, scripted
 from tests.fleet.plugins import ask, config, eventually, notes
@@ -39,19 +39,6 @@ def other_process(settings, text, run_id="r"):
             yield process
         finally:
             process.kill()
-
-
-@pytest.fixture
-def new_store(dsn):
-    stores = []
-
-    def new(dsn=dsn, **options):
-        stores.append(registry.get("session_store", "postgres").target(dsn, **options))
-        return stores[-1]
-
-    yield new
-    for store in stores:
-        store.aclose()
 
 
 def record(position):

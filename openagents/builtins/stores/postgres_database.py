@@ -1,29 +1,26 @@
-"""Connections to PostgreSQL that outlast a restart of the server."""
+"""Connections to PostgreSQL that outlast a restart of the server, a failover and another's lock."""
 
+import math
 import os
 import threading
 import time
-from collections.abc import Callable, Generator
+from collections.abc import Callable
 from contextlib import nullcontext, suppress
 from typing import Any, TypeVar
 
 import psycopg
+from psycopg import errors
 from psycopg.conninfo import conninfo_to_dict
 
 from openagents import ConfigError, StoreError
 from openagents.builtins.stores.database_store import ReadOnly, quoting
-from openagents.builtins.stores.postgres_schema import upgrade
+from openagents.builtins.stores.postgres_connection import LOCK_WAIT_MS, SHORT_WAIT_S, Connection, Silent
+from openagents.builtins.stores.postgres_faults import Locked, Spell, locked_too_long
+from openagents.builtins.stores.postgres_schema import shows_log, upgrade
 from openagents.toolkit import reset_after_fork
 
 T = TypeVar("T")
 
-# Even a record that need not be durable is flushed: its writer outlives a crash of the server, and would leave a gap.
-# Every query has an index, and a plan that was prepared while the tables were small must use it too.
-SETTINGS = """
-    SET enable_seqscan = off; SET enable_hashjoin = off; SET enable_mergejoin = off; SET jit = off;
-    SET default_transaction_isolation = 'read committed';
-    SELECT set_config('synchronous_commit', 'on', false) WHERE current_setting('synchronous_commit') = 'off';
-"""
 # Without these, a server that vanishes would hold a call for as long as the kernel likes.
 DEFAULTS = {
     "application_name": "openagents",
@@ -32,64 +29,54 @@ DEFAULTS = {
     "keepalives_interval": 2,
     "keepalives_count": 5,
 }
-# A healthy server may be silent for the first of these, whatever `reconnect_ms` is.
-SHORT_WAIT_S, CONNECT_WAIT_S, URGENT_WAIT_S = 2, 5, 5
+CONNECT_WAIT_S = URGENT_WAIT_S = 5
 UPGRADE_WAIT_S = 5  # at least, since a dead process seems to be alive for a few seconds
-
-
-class Silent(psycopg.OperationalError):
-    """The server keeps the socket open and says nothing, which TCP's own timeouts take for health."""
-
-
-class Connection(psycopg.Connection[tuple[Any, ...]]):
-    """Gives up after `patience_s` without traffic, so a large record may take as long as it needs."""
-
-    patience_s: float = SHORT_WAIT_S
-
-    def wait(self, gen: Generator[Any, Any, T], *args: Any, **kwargs: Any) -> T:
-        return super().wait(self._until_silent(gen), *args, **kwargs)
-
-    def _until_silent(self, exchange: Generator[Any, Any, T]) -> Generator[Any, Any, T]:
-        """psycopg resumes an exchange whenever its socket is ready, and ten times a second when it is not."""
-        try:
-            awaited, last_traffic = next(exchange), time.monotonic()
-            while True:
-                if ready := (yield awaited):
-                    last_traffic = time.monotonic()
-                elif time.monotonic() - last_traffic > self.patience_s:
-                    raise Silent(f"it has not answered for {self.patience_s:g} s")
-                awaited = exchange.send(ready)
-        except StopIteration as end:
-            result: T = end.value
-            return result
+RETRY_S = 0.1
+CONFLICTS = (errors.LockNotAvailable, errors.DeadlockDetected, errors.SerializationFailure)
 
 
 class Database:
-    """A pool that grows to `size` connections.
-
-    Each holds a shared advisory lock on `process`, so the server can tell whether this process is alive.
-    """
+    """A pool that grows to `size` connections."""
 
     def __init__(self, dsn: str, size: int, reconnect_s: float) -> None:
         self._parameters = {**DEFAULTS, **_parse(dsn), "client_encoding": "utf8"}
         self._size, self._reconnect_s = size, reconnect_s
+        self.lock_wait_s = max(reconnect_s, SHORT_WAIT_S)
+        self.shows_log = False
+        self.hindered_at = -math.inf  # when it last met something that would keep any owner from renewing a lease
         self._was_reached = False
         self._down_since: float | None = None
         self._last_failure = -1.0, ""
+        self._read_only = Spell()
+        self._stale_before = -math.inf
         self._reset()
         reset_after_fork(self, Database._reset)  # a child must not talk on its parent's sockets
 
     def _reset(self) -> None:
-        self.process = int.from_bytes(os.urandom(8), signed=True)
+        self._process = int.from_bytes(os.urandom(8), signed=True)
         self._slots = threading.Semaphore(self._size)
         self._idle: list[Connection] = []
         self._idle_urgent: list[Connection] = []
 
-    def run(self, work: Callable[[Connection], T], *, urgent: bool = False) -> T:
-        """Do `work`, and again whenever its connection breaks.
+    def run(self, work: Callable[[Connection], T], *, waits_for_locks: bool = True) -> T:
+        """Do `work`, and again while its connection breaks, the server is read-only, or a lock is in the way."""
+        began = time.monotonic()
+        while True:
+            try:
+                return self.reach(work)
+            except ReadOnly:
+                if self._read_only.meet() >= self._reconnect_s:
+                    raise
+                time.sleep(RETRY_S)
+            except Locked:
+                if not waits_for_locks:
+                    raise
+                if (waited := time.monotonic() - began) >= self.lock_wait_s:
+                    raise locked_too_long("the sessions' rows or tables", self.lock_wait_s) from None
+                time.sleep(min(waited, 5 * RETRY_S))
 
-        `urgent` work has a connection of its own, which hardly waits for a lock, and one try.
-        """
+    def reach(self, work: Callable[[Connection], T], *, urgent: bool = False) -> T:
+        """Do `work`, and again whenever its connection breaks. `urgent` work has its own connection, and one try."""
         while True:
             queued = time.monotonic()
             with nullcontext() if urgent else self._slots:
@@ -106,15 +93,27 @@ class Database:
                     # A server that was never reached is more likely misnamed than restarting.
                     if urgent or not self._was_reached or self._wait_left() < 0:
                         raise _unreachable(str(error)) from None
+                except CONFLICTS as error:
+                    raise quoting(Locked, "A lock in PostgreSQL is in the way", error, "Try again.") from None
+                except errors.ReadOnlySqlTransaction as error:
+                    self._look_for_the_primary()
+                    advice = "Check that the dsn names the primary server."
+                    raise quoting(ReadOnly, "PostgreSQL is read-only", error, advice) from None
                 except psycopg.Error as error:
-                    kind = ReadOnly if isinstance(error, psycopg.errors.ReadOnlySqlTransaction) else StoreError
                     what = "PostgreSQL refused the session store's request"
-                    raise quoting(kind, what, error, "Check the server's log.") from error
-            time.sleep(0.1)
+                    raise quoting(StoreError, what, error, "Check the server's log.") from error
+            time.sleep(RETRY_S)
 
     def _wait_left(self) -> float:
         down_since = self._down_since
         return self._reconnect_s - (0 if down_since is None else time.monotonic() - down_since)
+
+    def _look_for_the_primary(self) -> None:
+        """The server may have been demoted. Its name may lead to another by now, or the dsn may name several."""
+        self.hindered_at = time.monotonic()
+        self._drop_connections()
+        if any("," in str(self._parameters.get(key)) for key in ("host", "hostaddr")):
+            self._parameters = {"target_session_attrs": "read-write", **self._parameters}
 
     def _attempt(self, work: Callable[[Connection], T], patience_s: float, urgent: bool) -> T:
         idle = self._idle_urgent if urgent else self._idle
@@ -123,45 +122,64 @@ class Database:
         except IndexError:
             connection, is_new = self._connect(patience_s), True
         connection.patience_s = patience_s
+        connection.lock_wait_ms = LOCK_WAIT_MS
+        is_ready = not is_new
+        is_sound = False
         try:
             if is_new:
                 self._prepare(connection, urgent)
+                is_ready = True
             result = work(connection)
-        except BaseException as error:
-            broken = connection.broken or isinstance(error, Silent)
-            connection.close()
-            if broken and isinstance(error, psycopg.Error):
-                self._close_idle()  # they have most likely broken too
-                raise ConnectionError(str(error)) from None
+            is_sound = True
+            return result
+        except (*CONFLICTS, Locked):
+            is_sound = True
             raise
-        idle.append(connection)
-        self._was_reached, self._down_since = True, None
-        return result
+        except psycopg.Error as error:
+            if not connection.is_cut_off_by(error):
+                raise
+            if is_new or isinstance(error, Silent):  # an old connection may only have been idle for too long
+                self.hindered_at = time.monotonic()
+            self._drop_connections()  # they have most likely broken too
+            raise ConnectionError(str(error)) from None
+        finally:
+            if is_sound:
+                self._was_reached, self._down_since = True, None
+            if is_sound and is_ready and connection.opened > self._stale_before:
+                idle.append(connection)
+            else:
+                connection.close()
 
     def _connect(self, patience_s: float) -> Connection:
         parameters = {"connect_timeout": int(min(patience_s, CONNECT_WAIT_S)), **self._parameters}
         try:
-            return Connection.connect(autocommit=True, **parameters)
+            connection = Connection.connect(autocommit=True, **parameters)
         except psycopg.Error as error:  # its `pgconn` holds the password, so only its message is kept
             message = str(error)
+        else:
+            connection.opened = time.monotonic()
+            return connection
+        self.hindered_at = time.monotonic()
         raise ConnectionError(message)
 
     def _prepare(self, connection: Connection, urgent: bool) -> None:
-        connection.execute(SETTINGS)
-        connection.execute("SELECT pg_advisory_lock_shared(%s)", [self.process])
+        connection.set_up(self._process)
         if urgent:
-            connection.execute("SET lock_timeout = '100ms'")
-        else:
-            upgrade(connection, max(self._reconnect_s, UPGRADE_WAIT_S))
+            return
+        upgrade(connection, max(self._reconnect_s, UPGRADE_WAIT_S))
+        if not self._was_reached:
+            self.shows_log = shows_log(connection)
 
-    def _close_idle(self) -> None:
+    def _drop_connections(self) -> None:
+        """Those that are in use are closed when their work is done."""
+        self._stale_before = time.monotonic()
         for idle in (self._idle, self._idle_urgent):
             with suppress(IndexError):
                 while True:
                     idle.pop().close()
 
     def close(self) -> None:
-        self._close_idle()
+        self._drop_connections()
 
 
 def _unreachable(fault: str) -> StoreError:

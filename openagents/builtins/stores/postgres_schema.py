@@ -1,13 +1,13 @@
 """The tables of the PostgreSQL store, and the upgrade of older ones."""
 
 import time
-from typing import Any
 
-from psycopg import Connection, errors
+from psycopg import errors
 
 from openagents import StoreError
 from openagents.builtins.stores.database_store import in_use_by_older_release, quoting
-from openagents.builtins.stores.postgres_statements import IS_LIVE
+from openagents.builtins.stores.postgres_connection import Connection
+from openagents.builtins.stores.postgres_statements import IS_LIVE, LOG_PLACE
 
 OLD_VERSION = 1  # formats 1 and 2 both have it
 VERSION = 3
@@ -47,18 +47,20 @@ FORMAT_3 = f"""
     ALTER TABLE openagents_sessions RENAME process TO process_lock;
     ALTER TABLE openagents_sessions DROP summarized, DROP summary;
     ALTER TABLE openagents_sessions ADD summarized bigint NOT NULL DEFAULT 0, ADD folded text;
+    ALTER TABLE openagents_sessions ADD is_fenced boolean NOT NULL DEFAULT false;
     CREATE INDEX openagents_sessions_lagging ON openagents_sessions (session) WHERE summarized <> next_position;
     CREATE TABLE openagents_said (session bytea NOT NULL, turn bigint NOT NULL, words text NOT NULL)
         WITH (toast_tuple_target = 8160);
     CREATE INDEX openagents_said_session ON openagents_said (session);
+    CREATE TABLE openagents_renewals (session bytea, owner text, until timestamptz, PRIMARY KEY (session, until));
     UPDATE openagents_schema SET version = {VERSION};
 """
-# Whoever may use the records may use the new table, or an upgrade by one role would shut the others out.
+# Whoever may use the records may use the new tables, or an upgrade by one role would shut the others out.
 SAME_RIGHTS = """
     DECLARE granting text; BEGIN
         FOR granting IN
             SELECT format(
-                'GRANT %s ON openagents_said TO %s',
+                'GRANT %s ON openagents_said, openagents_renewals TO %s',
                 privilege_type, CASE grantee WHEN 0 THEN 'PUBLIC' ELSE grantee::regrole::text END
             )
             FROM pg_class, aclexplode(coalesce(relacl, acldefault('r', relowner)))
@@ -95,12 +97,12 @@ UPGRADE = f"""
 """
 
 
-def upgrade(connection: Connection[Any], patience_s: float) -> None:
+def upgrade(connection: Connection, patience_s: float) -> None:
     """Make the tables, or bring them up to date. It waits while an older release or a lock is in the way."""
     deadline = time.monotonic() + patience_s
     while _is_outdated(connection):
         try:
-            connection.execute(UPGRADE)
+            connection.ask(UPGRADE)
             continue
         except (errors.InsufficientPrivilege, errors.ReadOnlySqlTransaction) as error:
             advice = "Run `openagents sessions CONFIG` once on the primary server, as the role that owns the tables."
@@ -115,10 +117,19 @@ def upgrade(connection: Connection[Any], patience_s: float) -> None:
         time.sleep(RETRY_S)
 
 
-def _is_outdated(connection: Connection[Any]) -> bool:
-    if connection.execute("SELECT WHERE to_regclass('openagents_schema') IS NULL").rowcount:
+def shows_log(connection: Connection) -> bool:
+    """Some hosted servers keep no log of the usual kind, or keep it from their users."""
+    try:
+        connection.ask(f"SELECT pg_last_xact_replay_timestamp(), {LOG_PLACE}")
+    except (errors.ProgrammingError, errors.NotSupportedError, errors.ObjectNotInPrerequisiteState):
+        return False
+    return True
+
+
+def _is_outdated(connection: Connection) -> bool:
+    if connection.ask("SELECT WHERE to_regclass('openagents_schema') IS NULL"):
         return True
-    [(version,)] = connection.execute("SELECT max(version) FROM openagents_schema")
+    [(version,)] = connection.ask("SELECT max(version) FROM openagents_schema")
     if version not in (OLD_VERSION, VERSION):
         raise StoreError(
             f"This database has version {version} of the session tables, and this release reads version "

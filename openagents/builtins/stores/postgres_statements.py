@@ -8,26 +8,15 @@ RECONNECT_GRACE_MS = 3000
 
 # Time is the server's, and a lease's age is counted from its start at most: no owner could renew before that.
 AGE = "clock_timestamp() - greatest(held.renewed, pg_postmaster_start_time())"
-# A process that another's lock keeps from renewing says so where no lock can stop it: it takes an advisory lock whose
-# two keys are half of its own number, and the time.
-NOTE_WAITING = """
-    SELECT pg_advisory_lock_shared(
-        %s::bigint::bit(32)::int, ceil(extract(epoch FROM clock_timestamp()))::bigint::bit(32)::int
-    )
-"""
-NOTES = "pg_locks WHERE locktype = 'advisory' AND objsubid = 2 AND mode = 'ShareLock'"
-FORGET_OLD_NOTES = f"""
-    SELECT pg_advisory_unlock_shared(classid::int, objid::int) FROM (
-        SELECT classid, objid FROM {NOTES} AND pid = pg_backend_pid() ORDER BY objid DESC OFFSET 1
-    ) AS old
-"""
+# A renewal that finds its session's row locked goes in a table of its own, where no lock on a row can stop it.
+# Through a pooler a process has no lock, so only the lapse of its lease shows that it is dead.
 IS_LIVE = f"""CASE
     WHEN held.owner IS NULL THEN false
     WHEN {AGE} > held.lease THEN EXISTS (
-        SELECT FROM {NOTES} AND classid::int = held.process_lock::bit(32)::int
-            AND to_timestamp(objid::bigint) + held.lease > clock_timestamp()
+        SELECT FROM openagents_renewals late
+        WHERE late.session = held.session AND late.owner = held.owner AND late.until > clock_timestamp() OFFSET 0
     )
-    WHEN {AGE} <= '{RECONNECT_GRACE_MS} ms' THEN true
+    WHEN {AGE} <= '{RECONNECT_GRACE_MS} ms' OR held.process_lock IS NULL THEN true
     ELSE held.process_lock IN (
         SELECT classid::bigint << 32 | objid::bigint FROM pg_locks
         WHERE locktype = 'advisory' AND objsubid = 1 AND mode = 'ShareLock'
@@ -37,22 +26,23 @@ COLUMNS = "position, turn, run_id, kind, data"
 NEWEST = "ORDER BY turn DESC, position DESC LIMIT 1"
 RECORDS = f"SELECT {COLUMNS} FROM openagents_records WHERE session = %s"
 
-# Rows are locked in the order of their keys before anything is changed, so that two batches cannot deadlock.
-CHANGES = """
+GIVEN = """
     given AS (
         SELECT * FROM json_to_recordset(%(changes)s::json) AS given (
             method text, session bytea, session_id bytea, owner text, first bigint, next bigint, records json,
             summary text, state text, updated float8, due float8, tags bytea[], ended bytea[],
             turns_kept bigint, turns bigint[], words text[]
         )
+    )
+"""
+# No session's row is waited for, so one that is locked holds up no other, and two batches cannot deadlock.
+LOCK_WANTED = """
+    locked AS MATERIALIZED (
+        SELECT session FROM openagents_sessions WHERE session = ANY(ARRAY(SELECT session FROM wanted WHERE is_stored))
+        FOR UPDATE SKIP LOCKED
     ),
-    locked AS (
-        SELECT count(*) FROM (
-            SELECT FROM openagents_sessions WHERE session = ANY(ARRAY(SELECT session FROM given))
-            ORDER BY session FOR UPDATE
-        ) AS each
-    ),
-    changes AS MATERIALIZED (SELECT given.* FROM given, locked ORDER BY session)
+    blocked AS (SELECT session FROM wanted WHERE is_stored AND session NOT IN (TABLE locked)),
+    changes AS MATERIALIZED (SELECT * FROM wanted WHERE NOT is_stored OR session IN (TABLE locked) ORDER BY session)
 """
 RELIST = f"""
     listed AS (
@@ -79,13 +69,33 @@ UNSIGNAL = """
     )
 """
 OWNS = "held.session = changes.session AND held.owner = changes.owner"
-# Gives a row for each append and each lease that succeeded: for a lease, with the summary and the last record.
-COMMIT = f"""
-    WITH {CHANGES},
+LOG_PLACE = """
+    (pg_last_wal_replay_lsn() - '0/0')::bigint,
+    CASE WHEN NOT pg_is_in_recovery() THEN (pg_current_wal_insert_lsn() - '0/0')::bigint END
+"""
+# A promotion, or the recovery from a backend's crash, ends every connection and leaves the start time as it was.
+IS_FROM_BEFORE_RECOVERY = "greatest(held.renewed, pg_postmaster_start_time()) <= pg_last_xact_replay_timestamp()"
+# Gives a row for each change that was "taken", "moved" or "blocked": for a lease, with the summary and the last record.
+# If a lease may have lapsed only because nobody could write, it is renewed once for its owner, and not taken.
+_COMMIT = f"""
+    WITH {GIVEN},
+    wanted AS MATERIALIZED (
+        SELECT given.*, held.session IS NOT NULL AS is_stored, (
+            method = 'acquire' AND held.owner <> given.owner
+            AND (held.renewed < clock_timestamp() - %(unhindered_for)s::interval OR {{is_from_before_recovery}})
+        ) IS TRUE AS is_spared
+        FROM given LEFT JOIN openagents_sessions held USING (session)
+        WHERE method <> 'acquire' OR held.owner = given.owner OR NOT {IS_LIVE}
+    ),
+    {LOCK_WANTED},
+    spared AS (
+        UPDATE openagents_sessions held SET renewed = clock_timestamp()
+        FROM changes WHERE is_spared AND held.session = changes.session AND held.owner IS NOT NULL
+    ),
     taken AS (
         INSERT INTO openagents_sessions AS held (session, session_id, owner, process_lock, lease, renewed)
-        SELECT session, session_id, owner, %(process)s, %(lease)s, clock_timestamp() FROM changes
-        WHERE method = 'acquire'
+        SELECT session, session_id, owner, %(process)s::bigint, %(lease)s, clock_timestamp() FROM changes
+        WHERE method = 'acquire' AND NOT is_spared
         ON CONFLICT (session) DO UPDATE
         SET (owner, process_lock, lease, renewed) =
             (excluded.owner, excluded.process_lock, excluded.lease, excluded.renewed)
@@ -93,16 +103,18 @@ COMMIT = f"""
         RETURNING session, next_position, folded
     ),
     emptied AS (
-        DELETE FROM openagents_sessions held USING changes WHERE method = 'release' AND {OWNS} AND next_position = 0
+        DELETE FROM openagents_sessions held USING changes
+        WHERE method = 'release' AND {OWNS} AND next_position = 0 AND NOT is_fenced
     ),
     released AS (
         UPDATE openagents_sessions held SET (owner, process_lock, lease, renewed) = (NULL, NULL, NULL, NULL)
-        FROM changes WHERE method = 'release' AND {OWNS} AND next_position > 0
+        FROM changes WHERE method = 'release' AND {OWNS} AND (next_position > 0 OR is_fenced)
     ),
     moved AS (
         UPDATE openagents_sessions held
         SET next_position = next, renewed = clock_timestamp(), summarized = next, folded = changes.summary
-        FROM changes WHERE method = 'append' AND {OWNS} AND next_position = first RETURNING changes.*
+        FROM changes WHERE method = 'append' AND {OWNS} AND next_position = first AND NOT is_fenced
+        RETURNING changes.*
     ),
     {RELIST}, {UNSIGNAL},
     added AS (
@@ -110,24 +122,59 @@ COMMIT = f"""
         SELECT session, record.* FROM moved, json_to_recordset(records)
             AS record (position bigint, turn bigint, run bytea, run_id bytea, kind text, data text)
     )
-    SELECT taken.*, last.* FROM taken LEFT JOIN LATERAL (
-        SELECT {COLUMNS} FROM openagents_records WHERE session = taken.session {NEWEST}
-    ) AS last ON true
-    UNION ALL SELECT session, NULL, NULL, NULL, NULL, NULL, NULL, NULL FROM moved
+    SELECT {{log_place}}, outcomes.* FROM (SELECT) AS one_row_at_least LEFT JOIN (
+        SELECT 'taken', taken.*, last.* FROM taken LEFT JOIN LATERAL (
+            SELECT {COLUMNS} FROM openagents_records WHERE session = taken.session {NEWEST}
+        ) AS last ON true
+        UNION ALL SELECT 'moved', session, NULL, NULL, NULL, NULL, NULL, NULL, NULL FROM moved
+        UNION ALL SELECT 'blocked', session, NULL, NULL, NULL, NULL, NULL, NULL, NULL FROM blocked
+    ) AS outcomes ON true
 """
-RENEW = """
-    UPDATE openagents_sessions SET renewed = clock_timestamp() WHERE session IN (
-        SELECT session FROM openagents_sessions WHERE session = ANY(%b) AND owner = ANY(%b) ORDER BY session FOR UPDATE
+COMMIT = _COMMIT.format(is_from_before_recovery=IS_FROM_BEFORE_RECOVERY, log_place=LOG_PLACE)
+COMMIT_WITHOUT_LOG = _COMMIT.format(is_from_before_recovery="false", log_place="NULL, NULL")
+# A session that has all its records was not cut short. The dsn leads to another cluster, with a log of its own.
+FENCE = """
+    INSERT INTO openagents_sessions (session, session_id, is_fenced)
+    SELECT session, session_id, true
+    FROM unnest(%b::bytea[], %b::bytea[], %s::bigint[]) AS confirmed (session, session_id, next)
+    WHERE NOT EXISTS (
+        SELECT FROM openagents_sessions whole WHERE whole.session = confirmed.session AND next_position >= next
     )
+    ON CONFLICT (session) DO UPDATE SET is_fenced = true RETURNING session_id
+"""
+IS_FENCED = "SELECT FROM openagents_sessions WHERE session = %s AND is_fenced"
+# Gives the leases that a lock kept it from, unless the write that holds the lock has just renewed them.
+RENEW = """
+    WITH ours AS MATERIALIZED (
+        SELECT session, owner, renewed + lease / 4 < clock_timestamp() AS is_ageing FROM openagents_sessions
+        WHERE session = ANY(%b) AND owner = ANY(%b)
+    ),
+    locked AS MATERIALIZED (
+        SELECT session FROM openagents_sessions
+        WHERE session = ANY(ARRAY(SELECT session FROM ours)) AND (owner IN (SELECT owner FROM ours)) IS TRUE
+        FOR UPDATE SKIP LOCKED
+    ),
+    renewed AS (UPDATE openagents_sessions SET renewed = clock_timestamp() WHERE session = ANY(ARRAY(TABLE locked)))
+    SELECT session, owner FROM ours WHERE is_ageing AND session NOT IN (TABLE locked)
+"""
+RENEW_ELSEWHERE = """
+    WITH lapsed AS (
+        DELETE FROM openagents_renewals WHERE (session, until) IN (
+            SELECT session, until FROM openagents_renewals WHERE until < clock_timestamp() FOR UPDATE SKIP LOCKED
+        )
+    )
+    INSERT INTO openagents_renewals (session, owner, until)
+    SELECT *, clock_timestamp() + %s FROM unnest(%b::bytea[], %b::text[]) ON CONFLICT DO NOTHING
 """
 DELETE = """
     WITH emptied AS (
-        UPDATE openagents_sessions SET next_position = 0, summarized = 0, folded = NULL
+        UPDATE openagents_sessions SET next_position = 0, summarized = 0, folded = NULL, is_fenced = false
         WHERE session = %s AND owner = %s RETURNING session
     ),
     records AS (DELETE FROM openagents_records WHERE session = (SELECT session FROM emptied)),
     listing AS (DELETE FROM openagents_listing WHERE session = (SELECT session FROM emptied)),
     said AS (DELETE FROM openagents_said WHERE session = (SELECT session FROM emptied)),
+    renewals AS (DELETE FROM openagents_renewals WHERE session = (SELECT session FROM emptied)),
     signals AS (DELETE FROM openagents_signals WHERE session = (SELECT session FROM emptied))
     SELECT FROM emptied
 """
@@ -149,12 +196,12 @@ LAGGING = f"""
     WHERE summarized <> next_position AND session {{}} %s ORDER BY session LIMIT {CATCH_UP_SESSIONS}
 """
 CATCH_UP = f"""
-    WITH {CHANGES},
+    WITH {GIVEN}, wanted AS (SELECT *, true AS is_stored FROM given), {LOCK_WANTED},
     moved AS (
         UPDATE openagents_sessions held SET summarized = next, folded = changes.summary FROM changes
         WHERE held.session = changes.session AND summarized = first AND next_position >= next RETURNING changes.*
     ), {RELIST}
-    SELECT
+    TABLE blocked
 """
 HAS_TAG = "AND EXISTS (SELECT FROM openagents_listing other WHERE other.session = listing.session AND other.tag = %s)"
 ONE = f"SELECT session_id, folded, {IS_LIVE} FROM openagents_sessions held WHERE session = %s AND next_position > 0"
