@@ -5,7 +5,7 @@ from collections.abc import Generator, Mapping, Sequence
 from typing import Any, TypeVar
 
 import psycopg
-from psycopg import generators
+from psycopg import abc, generators
 from psycopg.adapt import PyFormat, Transformer
 from psycopg.pq import ExecStatus, TransactionStatus
 from psycopg.pq.abc import PGresult
@@ -72,7 +72,7 @@ class Connection(psycopg.Connection[tuple[Any, ...]]):
         return transformer.load_rows(0, answer.ntuples, tuple)
 
     def _with_own_settings(
-        self, query: str, values: list[Any], transformer: Transformer
+        self, query: str, values: list[Any], transformer: abc.Transformer
     ) -> Generator[Any, Any, list[PGresult]]:
         """Sends a whole transaction at once, so that a client that stalls holds no lock.
 
