@@ -7,8 +7,8 @@ from contextlib import contextmanager
 import anyio
 import pytest
 
-from openagents import Runtime, StoreError
-from tests.fleet.plugins import ask, config, eventually, notes
+from openagents import Agent, Context, Runtime, StoreError, tool
+from tests.fleet.plugins import ask, config, eventually, model, notes
 from tests.fleet.servers import sql, wait_until
 from tests.fleet.test_postgres import assert_whole, load_fixture, record
 
@@ -131,3 +131,24 @@ async def test_a_run_waits_for_its_locked_row_and_others_finish(dsn, tmp_path):
                 assert await runtime.recover() == []
             assert (await run.result()).output == "charged"
     assert len(notes(log)) == 1
+
+
+async def test_a_worker_wakes_other_runs_and_the_locked_one_afterwards(dsn):
+    woken = []
+
+    @tool(read_only=True)
+    async def nap(context: Context) -> None:
+        await context.sleep(0.5)
+        woken.append(context.session_id)
+
+    session = {"type": "postgres", "config": {"dsn": dsn}}
+    async with Agent(llm=model, tools=[nap], session=session) as agent, anyio.create_task_group() as tasks:
+        for name in "locked", "free":
+            run = await agent.runtime.start(ask("nap"), session_id=name)
+            assert (await run.result(max_wait_s=0)).status == "waiting"
+        with holding(dsn, locking("sessions", "locked")):
+            tasks.start_soon(agent.runtime.work)
+            await eventually(lambda: woken)
+            assert woken == ["free"]
+        await eventually(lambda: woken == ["free", "locked"])
+        tasks.cancel_scope.cancel()
