@@ -18,8 +18,8 @@ from itertools import count
 import anyio
 
 from openagents import RunClosed, Runtime, SessionError, SessionPaused
+from openagents.journal.encoding import _adapter
 from openagents.journal.reader import KINDS, decoder
-from openagents.journal.writer import _adapter
 from tests.promises.plans import faults_of, plan_in
 from tests.soak.audit_waits import stalled_schedules
 from tests.soak.deciding import decide, is_edited, settle
