@@ -41,6 +41,14 @@ class Untitled(GenerateJsonSchema):
         return False
 
 
+def _documented(docstring: str) -> list[docstring_parser.DocstringParam]:
+    """Every style is tried only where a line begins as in reST, Epydoc or NumPy's, since that takes long."""
+    if not re.search(r"^[ \t]*[-:@]", docstring, re.MULTILINE):
+        with suppress(docstring_parser.ParseError):
+            return docstring_parser.parse(docstring, docstring_parser.DocstringStyle.GOOGLE).params
+    return docstring_parser.parse(docstring).params
+
+
 class Signature:
     """The parameters of a tool, which come as JSON, or of a constructor, which may also be objects."""
 
@@ -57,7 +65,7 @@ class Signature:
         self._namespace = dict(namespace)
         # The parser dedents again, which would flatten a docstring that is only a section.
         docs = ["\n" + (inspect.getdoc(x) or "") for x in (unwrap(target), function)]
-        self._notes = {p.arg_name: p.description for d in set(docs) for p in docstring_parser.parse(d).params}
+        self._notes = {p.arg_name: p.description for d in set(docs) for p in _documented(d)}
         try:
             parameters = list(inspect.signature(target).parameters.values())[unbound:]
         except ValueError as error:

@@ -1,6 +1,8 @@
 """Imports a library without the heavy modules that it imports for features which we do not use."""
 
 import sys
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from importlib import import_module
 from importlib.util import find_spec
 from types import ModuleType
@@ -32,6 +34,18 @@ def import_httpx() -> None:
     stand_in = StandIn("httpx._main")
     vars(stand_in).update(main=main, __path__=[])  # `from ... import` asks for both
     _import_beside("httpx", stand_in)
+
+
+@contextmanager
+def hidden(modules: Iterable[str]) -> Iterator[None]:
+    """Meanwhile, any of these that is not yet imported seems to be missing."""
+    absent = [name for name in modules if name not in sys.modules]
+    sys.modules.update(dict.fromkeys(absent))  # type: ignore[arg-type]
+    try:
+        yield
+    finally:
+        for name in absent:
+            sys.modules.pop(name, None)
 
 
 def _import_beside(library: str, stand_in: StandIn) -> None:

@@ -24,11 +24,12 @@ def tune_collector() -> None:
 
 def tune_for_one_turn() -> None:
     """After `tune_collector`, in a process whose start may be most of its work."""
-    from openagents.builtins.providers.routes import forgo_speedups
-
     gc.set_threshold(ONE_TURN_THRESHOLD)
     gc.callbacks.append(lambda *_: gc.set_threshold(*THRESHOLDS))  # a turn that gets that far is a long one
-    forgo_speedups()
+
+    from openagents.builtins.providers.routes import start_quickly
+
+    start_quickly()
 
 
 def _spare_the_last_collections() -> None:

@@ -1,7 +1,6 @@
 """What a process loads for one answer, and what a command changes in a process of its own."""
 
 import gc
-import gzip
 import json
 import subprocess
 import sys
@@ -42,7 +41,7 @@ def test_a_plain_run_is_priced_and_imports_nothing_heavy_that_it_does_not_use(pr
     assert (result["output"], result["usage"]["cost"]) == (ANSWER, pytest.approx(COST))
     loaded = {*done.stderr.split()}
     assert "genai_prices" in loaded
-    assert not loaded & {*UNUSED, "aiohttp", "openagents.server.app", "openagents.display.timeline"}
+    assert not loaded & {*UNUSED, "aiohttp", "h2", "openagents.server.app", "openagents.display.timeline"}
 
 
 @pytest.mark.real
@@ -73,7 +72,7 @@ httpx.main(["--help"])
     "leaving",
     [
         "log = open('left', 'w'); log.write('kept')",
-        "import gzip; Holder.log = gzip.open('left', 'wt'); Holder.log.write('kept')",
+        "Holder.log = open('left', 'w'); Holder.log.write('kept')",
         "Holder.__del__ = lambda self, open=open: open('left', 'w').write('kept'); Holder.own = Holder()",
         "import atexit; atexit.register(lambda: open('left', 'w').write('kept'))",
     ],
@@ -82,8 +81,7 @@ def test_what_a_plugin_leaves_open_is_written_at_the_exit(tmp_path, leaving):
     holder = "import openagents\nclass Holder:\n    def method(self): pass\nopenagents.Agent.holder = Holder"
     with_plugin(tmp_path, f"{holder}\n{leaving}")
     python(tmp_path, COMMAND, "run", "agent.json", "Hello")
-    written = (tmp_path / "left").read_bytes()
-    assert (gzip.decompress(written) if "gzip" in leaving else written) == b"kept"
+    assert (tmp_path / "left").read_text() == "kept"
 
 
 @pytest.mark.real

@@ -13,16 +13,18 @@ from urllib.request import proxy_bypass_environment  # type: ignore[attr-defined
 import httpx
 import sniffio
 
-from openagents.builtins.postponing import import_lightly
+from openagents.builtins.postponing import hidden, import_lightly
 
 THIS_MACHINE = ("localhost", "127.0.0.1", "::1")
-_speedups_pay = True
+# httpcore tries these as it is imported, only to export their classes, and imports them again when it needs them.
+HTTP2_MODULES = ("httpcore._sync.http2", "httpcore._async.http2")
+_is_brief = False
 
 
-def forgo_speedups() -> None:
-    """For a process that ends after one turn. aiohttp takes hundreds of requests to make up for its import."""
-    global _speedups_pay
-    _speedups_pay = False
+def start_quickly() -> None:
+    """For a process of ours that ends after one turn. aiohttp takes hundreds of requests to make up for its import."""
+    global _is_brief
+    _is_brief = True
 
 
 class Route(NamedTuple):
@@ -44,7 +46,7 @@ class Route(NamedTuple):
 
         ca_file = location("SSL_CERT_FILE")
         ca_folder = location("SSL_CERT_DIR")
-        wants_speedups = _speedups_pay and env.get("OPENAGENTS_NO_SPEEDUPS", "").strip() in ("", "0")
+        wants_speedups = not _is_brief and env.get("OPENAGENTS_NO_SPEEDUPS", "").strip() in ("", "0")
         return cls(url.scheme, url.netloc, _proxy_for(url, env), ca_file, ca_folder, wants_speedups)
 
     @property
@@ -63,7 +65,8 @@ class Route(NamedTuple):
         suits_aiohttp = sniffio.current_async_library() == "asyncio" and (not proxy or proxy.url.scheme == "http")
         if self.wants_speedups and suits_aiohttp and (fast_pool := _fast_pool()):
             return fast_pool(verify, proxy)
-        import_lightly("httpcore", postponed="trio")
+        with hidden(HTTP2_MODULES if _is_brief else ()):
+            import_lightly("httpcore", postponed="trio")
         return httpx.AsyncHTTPTransport(verify, proxy=proxy, limits=httpx.Limits(keepalive_expiry=None))
 
 
