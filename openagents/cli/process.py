@@ -23,13 +23,14 @@ def tune_collector() -> None:
 
 
 def tune_for_one_turn() -> None:
-    """After `tune_collector`, in a process whose start may be most of its work."""
+    """For a process whose start may be most of its work. Call it after `tune_collector`, and before any plugin."""
     gc.set_threshold(ONE_TURN_THRESHOLD)
     gc.callbacks.append(lambda *_: gc.set_threshold(*THRESHOLDS))  # a turn that gets that far is a long one
 
     from openagents.builtins.providers.routes import start_quickly
 
     start_quickly()
+    gc.freeze()
 
 
 def _spare_the_last_collections() -> None:

@@ -3,15 +3,17 @@
 import sys
 from collections.abc import AsyncIterable
 from contextlib import AbstractAsyncContextManager
-from typing import Any, TextIO
+from typing import TYPE_CHECKING, Any, TextIO
 
 import anyio
 
 from openagents import Event, RunResult
 from openagents.display.answers import Sources
-from openagents.display.notebook import Cell, is_in_notebook
 from openagents.display.text import FINDINGS, arguments, brief, count, duration, visible, waiting_for
 from openagents.errors import sole
+
+if TYPE_CHECKING:
+    from openagents.display.notebook import Cell
 
 
 async def live(stream: AbstractAsyncContextManager[Any]) -> RunResult[Any]:
@@ -19,8 +21,10 @@ async def live(stream: AbstractAsyncContextManager[Any]) -> RunResult[Any]:
 
     Its sources follow it. A notebook shows it as Markdown, with its images.
     """
+    from openagents.display.notebook import Cell, is_in_notebook  # commands need none of its HTML
+
     if is_in_notebook():
-        return await _in_cell(stream)
+        return await _in_cell(stream, Cell())
     async with stream as events:
         await print_events(events, sys.stdout, sys.stdout)
     result: RunResult[Any] = events.result
@@ -30,8 +34,7 @@ async def live(stream: AbstractAsyncContextManager[Any]) -> RunResult[Any]:
     return result
 
 
-async def _in_cell(stream: AbstractAsyncContextManager[Any]) -> RunResult[Any]:
-    cell = Cell()
+async def _in_cell(stream: AbstractAsyncContextManager[Any], cell: "Cell") -> RunResult[Any]:
     try:
         async with anyio.create_task_group() as tasks:
             tasks.start_soon(cell.keep_drawing)
@@ -48,7 +51,7 @@ async def _in_cell(stream: AbstractAsyncContextManager[Any]) -> RunResult[Any]:
     raise error  # out here, or the group would be its context, for which IPython gives up formatting
 
 
-async def _draw_events(events: AsyncIterable[Event], cell: Cell) -> None:
+async def _draw_events(events: AsyncIterable[Event], cell: "Cell") -> None:
     async for event in events:
         if event.name == "model.delta":
             cell.add(event.data["text"])
