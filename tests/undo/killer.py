@@ -21,7 +21,6 @@ from multiprocessing.connection import wait
 from pathlib import Path
 
 import anyio
-import json5
 
 from openagents import load_config
 
@@ -145,10 +144,9 @@ def be_agent(command, backend, folder, port):
 
 
 def warm_up(backend, folder):
-    """Do once what each process would otherwise spend most of its short life on: imports, parsing and certificates."""
+    """Do once what each process would otherwise spend most of its short life on: imports, the config and certificates."""
     sys.path.insert(0, str(EXAMPLE))
     ssl.create_default_context = functools.cache(ssl.create_default_context)
-    json5.loads = functools.cache(json5.loads)
     load_config(EXAMPLE / "agent.json")
     for command in ("book trip Venice", "book trip Lisbon", "cancel trip", "finish"):
         be_agent(command, "asyncio", folder, os.environ["TRAVEL_PORT"])  # trio would keep idle threads
