@@ -7,7 +7,7 @@ import httpx
 import pytest
 
 from openagents import Agent, ConfigError, Runtime, load_config
-from openagents.server import commands, create_app
+from openagents.server import arguments, commands, create_app
 from tests.server.helpers import chat, client, client_of, listening
 
 pytestmark = pytest.mark.anyio
@@ -68,7 +68,7 @@ def test_another_interface_is_refused_without_a_key(command, monkeypatch):
         raise OSError("the port is taken")
 
     def start(host):
-        getattr(commands, f"add_{command}_arguments")(parser := ArgumentParser())
+        getattr(arguments, f"add_{command}_arguments")(parser := ArgumentParser())
         getattr(commands, command)(load_config({"llm": "mock"}), parser.parse_args(["--host", host, "--port", "1"]))
 
     monkeypatch.setattr(socket, "create_server", record_and_fail)

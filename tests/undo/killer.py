@@ -144,7 +144,7 @@ def be_agent(command, backend, folder, port):
 
 
 def warm_up(backend, folder):
-    """Do once what each process would otherwise spend most of its short life on: imports, the config and certificates."""
+    """Do once what each process would otherwise spend most of its short life on: imports, schemas and certificates."""
     sys.path.insert(0, str(EXAMPLE))
     ssl.create_default_context = functools.cache(ssl.create_default_context)
     load_config(EXAMPLE / "agent.json")
