@@ -134,16 +134,35 @@ class Shared(Generic[T]):
             holder.value = type(holder.value)(value)
 
 
-class SharedMessages(Shared[list[Message]]):
-    """A tool that reads them may change one in place, which the run must then look out for."""
+class SharedMessages(Shared[T]):
+    """A tool that reaches messages may change one in place, which the run must then look out for."""
 
-    def __get__(self, context: "Context", owner: type) -> list[Message]:
+    def __get__(self, context: "Context", owner: type) -> T:
         if context is None:
             return self
         if context._scope.role == "tool":
-            context._run.growth.is_off = True
-        messages: list[Message] = context._shared["messages"].value
-        return messages
+            context._run.reuse.is_off = True
+        value: T = context._shared[self._name].value
+        return value
+
+    def __set__(self, context: "Context", value: T) -> None:
+        if context._scope.role == "tool":
+            context._run.reuse.is_off = True
+        super().__set__(context, value)
+
+
+class HistoryField:
+    """The same for `history`, which a context has to itself."""
+
+    def __get__(self, context: "Context", owner: type) -> History:
+        if context is None:
+            return self
+        if context._scope.role == "tool":
+            context._run.reuse.is_off = True
+        return context._history
+
+    def __set__(self, context: "Context", value: History) -> None:
+        context._history = value
 
 
 class Context(Injected, Generic[Deps]):
@@ -172,13 +191,13 @@ class Context(Injected, Generic[Deps]):
     """
     scratch = Shared[dict[str, Any]]()
     """A dict for this run. What `inject` or a tool puts there is gone after a resume."""
-    history: History
+    history: History = cast(History, HistoryField())
     """The earlier turns."""
-    memory_view = Shared[dict[str, Any]]()
+    memory_view = SharedMessages[dict[str, Any]]()
     """What the memories chose. Its "history" holds turns, messages or `{"input", "output"}` mappings. "with_input" and
     "recalled" go with the user's message, and other keys join the system message.
     """
-    messages = SharedMessages()
+    messages = SharedMessages[list[Message]]()
     """This run's messages. A pattern may append its own."""
     tools: Mapping[str, ToolSpec]
     """The agent's enabled tools, by id."""
@@ -194,6 +213,7 @@ class Context(Injected, Generic[Deps]):
     """True in a turn that no user began. Its `messages` end with the outcomes of background calls."""
     original_key: str | None = None  # in an undo, the `idempotency_key` of the call that it takes back
     _tool_name: str = ""
+    _history: History
     _shared: dict[str, Any]
     _engine: Engine
     _run: Any

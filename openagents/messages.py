@@ -301,6 +301,8 @@ class Request:
     `temperature` and `max_tokens`. For a builtin provider it may hold the `fixes` of an earlier reply.
 
     Call `on_charge`, if it is set, to bill what a reply's `usage` cannot say, or a request that breaks off.
+    If requests have the same `series`, other than None, no message has been changed in place between them.
+    So what was worked out for one can be kept, under that as a weak key.
     """
 
     messages: list[Message]
@@ -311,6 +313,7 @@ class Request:
         default=None, repr=False, compare=False
     )
     on_charge: Callable[[Charge], None] | None = field(default=None, repr=False, compare=False)
+    series: object = field(default=None, repr=False, compare=False)
 
 
 @dataclass(slots=True)

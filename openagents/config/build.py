@@ -85,11 +85,12 @@ def put_in_order(methods: list[HookMethod]) -> None:
 class Model:
     """`origin` is "model@server", with no server for a provider that names none."""
 
-    def __init__(self, provider: Plugin, config: LLMConfig) -> None:
+    def __init__(self, provider: Plugin, config: LLMConfig, *, is_builtin: bool = False) -> None:
         self.provider = provider.name
         self.complete = provider.methods["complete"]
         self.config = config
         self.instance = provider.instance
+        self.is_builtin = is_builtin
         self.origin = str(getattr(provider.instance, "origin", "") or f"{provider.name}:{config.model}@")
         self.vendor = str(getattr(provider.instance, "vendor_name", ""))
         self.listed_under = self.vendor or provider.name  # the vendor that `price_model` is asked about
@@ -278,7 +279,7 @@ class Builder:
 
     def models(self, llm: LLMConfig) -> list[Model]:
         provider = self.plugin(llm._recipe)
-        first = [Model(provider, llm)] if provider.methods else []
+        first = [Model(provider, llm, is_builtin=llm.entry.is_builtin)] if provider.methods else []
         return first + [model for fallback in llm.fallbacks for model in self.models(fallback)]
 
     def _check_prices(self, models: list[Model]) -> None:

@@ -23,17 +23,25 @@ OWN_MESSAGES = "aside"  # stored memos hold turns' names, so these must never ch
 def session_turns(run: AgentRun, extra: list[Message]) -> list[NamedTurn]:
     """The turns that the memories chose, the caller's own history, and last the run's own messages."""
     context = run.context
+    reuse = run.reuse
+    history = history_in(context.memory_view)
+    if reuse.is_off or reuse.earlier is None or reuse.earlier[0] is not history:
+        reuse.earlier = history, _earlier_turns(run, history)
+    own = context.messages + extra
+    if reuse.is_off:
+        own = as_messages(own)
+    return [*reuse.earlier[1], NamedTurn(f"/{len(context.history)}", with_note(own, input_note(run)))]
+
+
+def _earlier_turns(run: AgentRun, history: Sequence[Any] | None) -> list[NamedTurn]:
     journal = run.journal
-    items = [*(history_in(context.memory_view) or ())]
+    items = [*(history or ())]
     if run.begin.history:
         items += [message for message in run.begin.history if message.role != "system"]
-    turns = []
-    if items:
-        numbers = {id(turn): number for read in (journal.loaded, journal.shortened) for number, turn in read.items()}
-        turns = named(items, "", numbers, journal.notes)
-    own = with_note(as_messages([*context.messages, *extra]), input_note(run))
-    turns.append(NamedTurn(f"/{len(context.history)}", own))
-    return turns
+    if not items:
+        return []
+    numbers = {id(turn): number for read in (journal.loaded, journal.shortened) for number, turn in read.items()}
+    return named(items, "", numbers, journal.notes)
 
 
 def turns_apart(given: list[Message], extra: list[Message]) -> list[NamedTurn]:

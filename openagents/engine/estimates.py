@@ -18,11 +18,11 @@ MIN_SAMPLE_TOKENS = 256
 TURNS_SEARCHED = 8  # for a model's last answer, since a turn may have none
 
 
-def estimate(request: Request, sample: Sample | None) -> float:
-    sample = sample or NO_SAMPLE
+def estimate(run: AgentRun, request: Request) -> float:
+    sample = run.sample or NO_SAMPLE
     estimated_then = sample.size / BYTES_PER_TOKEN
     rate = (sample.tokens + PRIOR_TOKENS) / (estimated_then + PRIOR_TOKENS)
-    return sample.tokens + (estimate_tokens(request.messages, request.tools) - estimated_then) * rate
+    return sample.tokens + (run.reuse.tokens(request) - estimated_then) * rate
 
 
 def is_budgeted(run: AgentRun) -> bool:
@@ -45,22 +45,22 @@ def with_estimates(run: AgentRun, request: Request, charge: Charge) -> Charge:
 
 
 def _input_of(run: AgentRun, request: Request) -> int:
-    return ceil(max(estimate(request, run.sample), 0))
+    return ceil(max(estimate(run, request), 0))
 
 
-def sampled(before: Sample | None, model: Model, request: Request, usage: Usage, is_wanted: bool) -> Sample:
+def sampled(run: AgentRun, model: Model, request: Request, usage: Usage, is_wanted: bool) -> Sample:
     """What is known once this request has been answered.
 
     Sizing a request takes time. So unless an estimate `is_wanted`, it is sized only when the count has doubled.
     """
-    before = before or NO_SAMPLE
+    before = run.sample or NO_SAMPLE
     size = before.size
     counted = before.tokens
     tokens = usage.input_tokens
     if not tokens:
-        tokens = round(estimate(request, before))
+        tokens = round(estimate(run, request))
     elif is_wanted or (tokens > 2 * counted and tokens > MIN_SAMPLE_TOKENS):
-        size = int(estimate_tokens(request.messages, request.tools) * BYTES_PER_TOKEN)
+        size = int(run.reuse.tokens(request) * BYTES_PER_TOKEN)
         tokens = max(min(tokens, size + 1000), size // 8)  # a count beyond these is not of this request
         counted = tokens
 

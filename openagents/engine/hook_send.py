@@ -149,7 +149,7 @@ class HookSend:
 
     def estimate(self, request: Request) -> float:
         self.sender.exchange.wants_estimates = True
-        return estimates.estimate(request, self.sender.run.sample)
+        return estimates.estimate(self.sender.run, request)
 
     async def preview(self, request: Request) -> Request:
         return (await self.sender.prepare(request, self.models)).request

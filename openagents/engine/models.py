@@ -145,6 +145,7 @@ class ModelExchange:
         options = ready.options if model is self.first else _options_for(model, ready.options, self.first)
         charges: list[Charge] = []
         request = Request(ready.messages, ready.tools, ready.output_schema, options)
+        request.series = run.reuse.series_for(model)
         request.on_charge = partial(note_charge, model, charges)
         self._latest = model
         is_timed_by_record = self._started is None and not run.hooks.runs_inside_asks
@@ -190,7 +191,7 @@ class ModelExchange:
         if not (charges and _cover(charges, stated)):
             charges = [Charge(stated, "", reply.vendor, reply.origin or model.origin)]
         usage = self._pay(sending, reply, charges).usage
-        run.sample = sampled(run.sample, model, request, reply.usage, self.wants_estimates)
+        run.sample = sampled(run, model, request, reply.usage, self.wants_estimates)
         cap = options.get("max_tokens", model.config.max_tokens)
         is_capped = reply.tool_calls and reply.usage.output_tokens == cap  # so its last call may be cut
         finish_reason = "length" if is_capped else reply.finish_reason
@@ -202,7 +203,7 @@ class ModelExchange:
         return paid
 
     def _note_refusal(self, error: ProviderError, request: Request) -> None:
-        if error.per_minute and error.token_limit and estimate(request, self.run.sample) > error.token_limit:
+        if error.per_minute and error.token_limit and estimate(self.run, request) > error.token_limit:
             error.context_overflow = True  # no wait helps a request that is over a rate limit by itself
         if error.is_refusal:  # what follows is another request, with a `model.started` of its own
             self.fail(error)

@@ -18,6 +18,7 @@ from openagents.engine.memos import Memos
 from openagents.engine.replay import Replay
 from openagents.engine.requests.growth import Growth
 from openagents.engine.requests.outlining import Outliner
+from openagents.engine.reuse import Reuse
 from openagents.engine.scope import Scope
 from openagents.engine.timers import Timer
 from openagents.errors import LimitExceeded
@@ -113,6 +114,7 @@ class AgentRun:
         self.lineage: list[AgentRun] = [*(parent[0].lineage if parent else ()), self]
         self.has_cost_limit: bool = setup.limits.max_cost is not None or bool(parent and parent[0].has_cost_limit)
         self.growth = Growth()
+        self.reuse = Reuse()
         self.take_hooks()
         self.usage = replay.ledger.of(key)
         self.open_calls: list[ToolCall] = []
@@ -141,7 +143,7 @@ class AgentRun:
                 "input_text": begin.message.text,
                 "deps": job.deps,
                 "session_id": None if begin.sessionless else journal.session_id,  # a pause may have made one since
-                "history": History(journal, 0 if parent else begin.turns_before(journal.turn)),
+                "_history": History(journal, 0 if parent else begin.turns_before(journal.turn)),
                 "tools": setup.tools,
                 "metadata": MappingProxyType(job.metadata),
                 "_shared": shared,
@@ -193,8 +195,9 @@ class AgentRun:
             self.agent, self.setup.outer_hooks, parents, self.replay, self.call_in_time
         )
         self.hooks.runs_inside_asks |= callable(self.setup.limits.compaction)
-        if self.agent.may_edit_messages or (self.hooks and may_edit_messages(self.hooks)):
-            self.growth.is_off = True
+        may_edit = self.agent.may_edit_messages or callable(self.setup.limits.compaction)
+        if may_edit or (self.hooks and may_edit_messages(self.hooks)):
+            self.reuse.is_off = True
 
     def check_prices(self, models: list[Model]) -> None:
         if self.has_cost_limit:
@@ -268,6 +271,7 @@ class AgentRun:
         self.journal.release_turns()
         self._outliner = None
         self.growth.release()
+        self.reuse.release()
         self.context._shared["memory_view"].value = {}
 
     def exceeded(self, limit: str) -> LimitExceeded:

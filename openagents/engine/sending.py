@@ -89,6 +89,7 @@ class Sender:
         if self.instead is None:
             self.exchange.conversation = self.messages
         request = Request(self.messages, tools, self.output.shown if self.output else None, {**options})
+        request.series = run.reuse.series(self.messages)
         try:
             reply = await self.pass_to(0, request, models, stream=True, is_aside=False, watchers=NO_WATCHERS)
         except BaseException as error:
@@ -173,7 +174,8 @@ class Sender:
         for function in watchers.before_sending:
             await function()
         on_paid = partial(_add_to_each, watchers.meters) if watchers.meters else None
-        came = self._sources(outgoing) or self._provenance(outgoing, is_aside, watchers.unedited)
+        is_own = not is_aside and watchers.unedited is None
+        came = (is_own and self._sources(outgoing)) or self._provenance(outgoing, is_aside, watchers.unedited)
         reply = await self.exchange.ask_once(outgoing, came, models[0], stream=stream, on_paid=on_paid)
         if folding := self.run.setup.folding:
             reply.tool_calls = [*map(folding.unfold, reply.tool_calls or ())]
@@ -181,12 +183,11 @@ class Sender:
 
     def _sources(self, outgoing: Outgoing) -> list[int] | None:
         """Those of an ordinary request."""
-        is_conversation = outgoing.given.messages is self.messages and self.instead is None
-        if not is_conversation or outgoing.is_changed or outgoing.is_folded or self.is_guarded:
+        if self.instead is not None or outgoing.is_changed or outgoing.is_folded or self.is_guarded:
             return None
         request = outgoing.request
         has_only_turns = self.system == outgoing.instructions and request.messages == self.messages
-        return self.run.growth.sources(self.run, request, self.turns if has_only_turns else None)
+        return self.run.growth.sources(self.run, request, self.messages, self.turns if has_only_turns else None)
 
     def _provenance(self, outgoing: Outgoing, is_aside: bool, unedited: list[Message] | None) -> Provenance:
         """What a hook writes is not stored, since it may add a secret, or reword the whole conversation each time."""
@@ -227,7 +228,7 @@ class Sender:
             if its_models is models and (given is outgoing.given or given == outgoing.given):
                 return outgoing
 
-        request = Request(all_inline(well_formed(given.messages)), given.tools, given.output_schema, given.options)
+        request = Request(run.reuse.formed(given.messages), given.tools, given.output_schema, given.options)
         is_changed = False
         if "before_model" in run.hooks:
             unchanged = request

@@ -4,42 +4,33 @@ No record is ever rewritten, and a rewind only adds one. So if the store still h
 others are right too, whatever any process has done since.
 """
 
-import marshal
 import threading
 import time
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import fields
 from itertools import groupby
 from operator import attrgetter
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from openagents.concurrency.forks import PerProcess
 from openagents.errors import StoreError
 from openagents.journal.files import FileReader, Read
 from openagents.journal.reader import as_history, parse
 from openagents.journal.records import End
-from openagents.journal.records.places import StoredData, named_files, stored_data
-from openagents.media import with_source
-from openagents.messages import Attachment, Citation, Message, ToolCall, Turn
+from openagents.journal.records.places import named_files
+from openagents.journal.turn_template import TurnTemplate
+from openagents.messages import Turn
 from openagents.records import Record
 
 MAX_KEPT_CHARS = 32_000_000
 """Characters of stored turns that a process keeps parsed, over all sessions. Those used longest ago go first."""
 MAX_IDLE_S = 1800  # so that a session which another process has erased does not stay for good
-MIN_TURNS = 8  # fewer are parsed about as quickly as they are copied
-
-_of_turn, _of_message, _of_call, _of_file, _of_citation = (
-    attrgetter(*(each.name for each in fields(kind))) for kind in (Turn, Message, ToolCall, Attachment, Citation)
-)
+MIN_TURNS = 8  # a shorter session costs little to parse, and would only take the room of others
 
 
 class ParsedTurn(NamedTuple):
-    """No run is given its `turn`, only a copy."""
-
-    turn: Turn
+    template: TurnTemplate
     note: str
     chars: int
-    has_files: bool
 
 
 class Shelf(NamedTuple):
@@ -109,11 +100,10 @@ class TurnReader:
             fresh = self._fresh_records(wanted)
         for number in wanted:
             parsed = self._known.get(number) or self._parsed(fresh.pop(number))
-            turn = parsed.turn
-            if is_keeping or number in self._known:
+            if is_keeping:
                 self._used[number] = parsed
-                turn = _copy_of(turn)
-            if parsed.has_files:
+            turn = parsed.template.copy()
+            if parsed.template.has_files:
                 self._files.adopt(turn.messages)
             yield turn, parsed.note
 
@@ -145,7 +135,7 @@ class TurnReader:
         if texts:
             self._files.fetch(texts)
         chars = len(record.data) + sum(len(stored()) for stored in texts)
-        return ParsedTurn(turn, end.note, chars, any(message.attachments for message in turn.messages))
+        return ParsedTurn(TurnTemplate(turn), end.note, chars)
 
     def keep(self) -> None:
         """Call it under the lease, so that it cannot follow the session's deletion."""
@@ -163,37 +153,3 @@ def ends_in(read: Read, turns: Iterable[int]) -> Iterator[Record]:
 
 def lacks_turns(session_id: str | None) -> StoreError:
     return StoreError(f"Session {session_id!r} lacks some of its turns. Restore a backup.")
-
-
-def _copy_of(kept: Turn) -> Turn:
-    """It shares only strings. This is many times as quick as `deepcopy`."""
-    turn = Turn(*_of_turn(kept))
-    turn.output = _copied(turn.output)
-    turn.messages = [Message(*_of_message(message)) for message in turn.messages]
-    for message in turn.messages:
-        if message.tool_calls != ():
-            message.tool_calls = [*map(_copy_of_call, message.tool_calls)]
-        if message.attachments != ():
-            message.attachments = [*map(_copy_of_file, message.attachments)]
-        if message.citations != ():
-            message.citations = [Citation(*_of_citation(each)) for each in message.citations]
-        if message.native is not None:
-            message.native = _copied(message.native)
-    return turn
-
-
-def _copy_of_call(kept: ToolCall) -> ToolCall:
-    call = ToolCall(*_of_call(kept))
-    call.params = _copied(call.params)
-    return call
-
-
-def _copy_of_file(file: Attachment) -> Attachment:
-    if stored := stored_data(file):
-        return with_source(file.media_type, file.name, StoredData(stored.place, data=stored.data))
-    return Attachment(*_of_file(file))
-
-
-def _copied(value: Any) -> Any:
-    """For JSON."""
-    return marshal.loads(marshal.dumps(value)) if isinstance(value, dict | list) else value

@@ -117,7 +117,8 @@ class Model:
     def _asks_for_summary(self, request):
         """It does if it offers no tools, or if the user's last words are not the question that is due."""
         last = request["messages"][-1]
-        is_aside = last["role"] == "user" and not last["content"].endswith(question(self.answers))
+        is_users_text = last["role"] == "user" and isinstance(last["content"], str)
+        is_aside = is_users_text and not last["content"].endswith(question(self.answers))
         return is_aside or not request.get("tools")
 
     def _key(self, message):

@@ -54,9 +54,11 @@ async def send_each_kind(agent):
     return await agent.run_detailed("draw", session_id="s")
 
 
-@pytest.mark.parametrize("kind", ["in_memory", "sqlite", "own"])
-async def test_a_megabyte_is_stored_in_1_4(kind, tmp_path):
+@pytest.mark.parametrize("kind", ["in_memory", "sqlite", "own", pytest.param("postgres", marks=pytest.mark.real)])
+async def test_a_megabyte_is_stored_in_1_4(kind, tmp_path, request):
     arguments = [tmp_path / "s.db"] if kind == "sqlite" else []
+    if kind == "postgres":
+        arguments = [request.getfixturevalue("postgres").new_database()]
     store = SevenMethods() if kind == "own" else registry.get("session_store", kind).target(*arguments)
     model = Model()
     photo = image(size=1_000_000)

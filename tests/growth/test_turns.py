@@ -5,8 +5,9 @@ import gc
 
 import pytest
 
-from openagents import Agent, Citation, Reply, ToolCall, Turn
+from openagents import Agent, Citation, Reply, ToolCall
 from openagents.journal import parsed_turns
+from openagents.journal.turn_template import TurnTemplate
 from tests.growth.parts import Counting, files_in, image
 
 pytestmark = pytest.mark.anyio
@@ -133,7 +134,8 @@ async def test_what_one_run_does_to_its_messages_reaches_no_other():
 
 def is_in_memory(text):
     gc.collect()
-    return any(isinstance(each, Turn) and each.input == text for each in gc.get_objects())
+    kept = [each.copy() for each in gc.get_objects() if isinstance(each, TurnTemplate)]
+    return any(turn.input == text for turn in kept)
 
 
 async def test_nothing_stays_of_an_erased_session():

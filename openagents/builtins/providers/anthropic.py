@@ -148,7 +148,9 @@ class Anthropic(TypedThroughChat):
             return unbracketed(items)
 
         messages = request.messages[len(_system(request.messages)) :]
-        return self.history_cache.json([CONTINUE, *messages] if messages[0].role == "assistant" else messages, encode)
+        if messages[0].role == "assistant":
+            messages.insert(0, CONTINUE)
+        return self.history_cache.json(messages, request.series, encode)
 
     def items(self, messages: list[Message], ids: CallIds) -> list[Json]:
         items: list[Json] = []

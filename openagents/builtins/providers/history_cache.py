@@ -24,9 +24,19 @@ _content = attrgetter(
 
 @dataclass(slots=True)
 class Prefix:
+    """`contents` are copies of what its `messages` held. `series` is that of the request which they came in."""
+
+    messages: list[Message] = field(default_factory=list)
+    series: object = None
     contents: list[tuple[Any, ...]] = field(default_factory=list)
     used_ids: set[str] = field(default_factory=set)
     json: bytes = b""
+
+    def is_start_of(self, messages: list[Message], series: object) -> bool:
+        start = messages[: len(self.contents)]
+        if series is not None and series is self.series:
+            return start == self.messages
+        return [*map(_content, start)] == self.contents
 
 
 class HistoryCache:
@@ -37,28 +47,30 @@ class HistoryCache:
         self._bytes = 0
         self._lock = threading.Lock()
 
-    def json(self, messages: list[Message], encode: Encode) -> bytes:
+    def json(self, messages: list[Message], series: object, encode: Encode) -> bytes:
         cut = _last_step(messages) if len(messages) >= MIN_MESSAGES else 0
         # Never wait for the lock: in a forked child, the thread that held it no longer exists.
         if cut < 2 or not self._lock.acquire(blocking=False):
             return encode(messages, set(), True)
         try:
-            return self._with_prefix(messages, cut, encode)
+            return self._with_prefix(messages, series, cut, encode)
         finally:
             self._lock.release()
 
-    def _with_prefix(self, messages: list[Message], cut: int, encode: Encode) -> bytes:
+    def _with_prefix(self, messages: list[Message], series: object, cut: int, encode: Encode) -> bytes:
         # A call's id names the conversation in every turn, though each turn reads its messages anew.
         key = next(message.tool_calls[0].id for message in messages if message.tool_calls)
         prefix = self._prefixes.pop(key, None) or Prefix()
         self._bytes -= len(prefix.json)
         known = len(prefix.contents)
-        if known > cut or [*map(_content, messages[:known])] != prefix.contents or not _starts_step(messages, known):
+        if known > cut or not prefix.is_start_of(messages, series) or not _starts_step(messages, known):
             prefix = Prefix()
             known = 0
         if fresh := messages[known:cut]:
             prefix.json = b",".join(filter(None, [prefix.json, encode(fresh, prefix.used_ids, False)]))
             prefix.contents += map(_snapshot, fresh)
+        prefix.series = series
+        prefix.messages = [] if series is None else messages[:cut]
         whole = b",".join(filter(None, [prefix.json, encode(messages[cut:], {*prefix.used_ids}, True)]))
         self._keep(key, prefix)
         return whole

@@ -219,7 +219,9 @@ class WireProvider:
 
     def history(self, request: Request, refused: frozenset[str]) -> bytes:
         """The conversation as the items of a JSON list, without its brackets."""
-        return self.history_cache.json(request.messages, lambda part, used, _: unbracketed(self.write(part, used)))
+        return self.history_cache.json(
+            request.messages, request.series, lambda part, used, _: unbracketed(self.write(part, used))
+        )
 
     def write(self, messages: list[Message], used_ids: set[str]) -> list[Json]:
         id_form = MISTRAL_ID if self.endpoint.vendor == MISTRAL else PORTABLE_ID
@@ -365,9 +367,10 @@ class WireProvider:
         parts = [unbracketed({name: value for name, value in fields.items() if value is not None})]
         if tools := b",".join(filter(None, [self._tools(request.tools), unbracketed(more_tools)])):
             parts.append(b'"tools":[%s]' % tools)
-        if self.history_field not in fields:
-            parts.append(b'"%s":[%s]' % (self.history_field.encode(), self.history(request, refused)))
-        return b"{%s}" % b",".join(filter(None, parts))
+        if self.history_field in fields:
+            return b"{%s}" % b",".join(filter(None, parts))
+        opening = b",".join(filter(None, [*parts, b'"%s":[' % self.history_field.encode()]))
+        return b"".join([b"{", opening, self.history(request, refused), b"]}"])  # it may be huge, so it is copied once
 
     def _tools(self, tools: Sequence[ToolSpec]) -> bytes:
         """Rewriting the schemas costs far more than finding that they have not changed."""

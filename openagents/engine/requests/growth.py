@@ -17,44 +17,49 @@ _number_of = attrgetter("number")
 
 
 class Growth:
-    """Follows one agent's conversation.
+    """Follows one agent's conversation, and what the window has left of it.
 
-    It takes each message to be as it was stored, so it `is_off` for good once a user's pattern, memory, hook or tool
-    could have changed one in place. The `Outliner` then compares them.
+    It takes each message to be as it was stored, so it spots nothing once `Reuse.is_off`. The `Outliner` then compares.
     """
 
-    __slots__ = ("_expected", "_latest", "_positions", "is_off")
+    __slots__ = ("_asked", "_conversation", "_latest", "_news", "_positions")
 
     def __init__(self) -> None:
-        self.is_off = False
+        self.release()
+
+    def release(self) -> None:
+        self._asked: tuple[Request, list[Message]] | None = None  # the latest to be looked at, with its conversation
         self._latest: Request | None = None
-        self._expected: list[Message] = []
+        self._conversation: list[Message] = []
+        self._news: list[Message] = []
         self._positions: list[int] = []
 
     def add_reply(self, record: Ask, request: Request | None, message: Message) -> None:
         """`request` is the one that the record rebuilds, if it does so exactly."""
-        self._latest = request
-        if request:
-            self._expected = [*request.messages, message]
+        self._latest = None
+        if self._asked and self._asked[0] is request:
+            self._latest, self._conversation = self._asked
+            self._news = [message]
             self._positions = [record.position]
 
     def add_result(self, record: Result, message: Message) -> None:
         if self._latest:
-            self._expected.append(message)
+            self._news.append(message)
             self._positions.append(record.position)
 
-    def release(self) -> None:
-        self._latest = None
-        self._expected = []
-
-    def sources(self, run: "AgentRun", request: Request, turns: list[NamedTurn] | None) -> list[int] | None:
+    def sources(
+        self, run: "AgentRun", request: Request, conversation: list[Message], turns: list[NamedTurn] | None
+    ) -> list[int] | None:
         """Its `Outline.sources`, or None if it is no ordinary one. It has nothing but any `turns` and instructions."""
-        if self.is_off or request.options:
+        if run.reuse.is_off or request.options:
             return None
+        self._asked = request, conversation
         if latest := self._latest:
-            has_grown = request.messages == self._expected and request.output_schema is latest.output_schema
+            news = self._news
+            has_grown = conversation == self._conversation + news and request.messages == latest.messages + news
             is_cut_as_stored = run.setup.limits.max_tool_result_chars == run.begin.result_chars
-            return self._positions[:] if has_grown and is_cut_as_stored else None
+            has_same_form = is_cut_as_stored and request.output_schema is latest.output_schema
+            return self._positions[:] if has_grown and has_same_form else None
 
         if not turns or run.key or run.is_resumed or run.memos.opening or request.output_schema is not None:
             return None

@@ -69,13 +69,12 @@ class Layout:
     def fill(self, start: int, find: Finder, following: Place | None) -> None:
         """Add the pieces from that index on. `following` is the place after the piece before."""
         shapes = self.shapes
-        keys = keys_of(self.messages[start:])
         at = start
         end = len(shapes)
         while at < end:
             similar = [following] if following and following[0].shapes[following[1] : following[1] + 1] else []
             match = similar[0] if similar and similar[0][0].shapes[similar[0][1]] == shapes[at] else None
-            for place in () if match else find(keys[at - start], at):
+            for place in () if match else find(keys_of([self.messages[at]])[0], at):
                 if place[0].shapes[place[1]] == shapes[at]:
                     match = place
                     break
@@ -143,10 +142,10 @@ def not_in(sent: list[Message], conversation: list[Message]) -> list[Message]:
     left: dict[Hashable, list[Shape]] = {}
     for key, shape in zip(keys_of(sent), map(shape_of, sent), strict=True):
         left.setdefault(key, []).append(shape)
-    gone = []
-    for key, message in zip(keys_of(conversation)[::-1], conversation[::-1], strict=True):
-        if key in left and left[key][-1:] == [shape_of(message)]:
-            del left[key][-1]
-        elif message.role != "system":
-            gone.append(message)
-    return gone[::-1]
+    keys = keys_of(conversation)
+    is_gone = [*map("system".__ne__, map(attrgetter("role"), conversation))]
+    for index in reversed([*compress(count(), map(left.__contains__, keys))]):  # of a long run, only a few are left
+        if left[keys[index]][-1:] == [shape_of(conversation[index])]:
+            del left[keys[index]][-1]
+            is_gone[index] = False
+    return [*compress(conversation, is_gone)]

@@ -183,7 +183,7 @@ class _Rebuilder:
     def _from_outline(self, entry: Requested, outline: Outline) -> SentRequest:
         if outline.sources and (base := self._outlines.get(outline.sources[0])):
             schema_at = base.schema_at or outline.sources[0]
-            outline = replace(outline, schema_at=schema_at, unread_turns=base.unread_turns)
+            outline = replace(outline, schema_at=schema_at, unread_turns=base.unread_turns, taken_out=base.taken_out)
         self._outlines[entry.position] = outline
         assembler = self._assembler
         try:
@@ -227,8 +227,9 @@ class _Rebuilder:
             return fault
         if self._input_was_changed:
             return ALTERED
-        is_checked = base != FIRST and self._outlines[base].sources
-        news = messages[len(self._assembler.sent[base]) :] if is_checked else messages
+        news = messages
+        if base != FIRST and ((before := self._outlines[base]).sources or before.taken_out):  # checked, or cut
+            news = messages[len(self._assembler.sent[base]) - before.taken_out :]
         return "" if [*map(self._at_end.get, keys_of(news), news)] == news else ALTERED
 
     def _from_other_records(self, entry: Spent | Ask) -> SentRequest:

@@ -114,6 +114,7 @@ class Assembler:
         self.stand_ins: dict[int, Message] = {}
         self.lacks_turns = False
         self._begin = entries[0]
+        self._taken_out: dict[int, int] = {}
         self._entries = {entry.position: entry for entry in entries}
         self._earlier = earlier
         self._sources: dict[object, list[Message]] = {}
@@ -131,6 +132,7 @@ class Assembler:
     def assemble(self, entry: Requested) -> list[Message]:
         assert entry.outline
         messages = self.sent[entry.position] = []
+        self._taken_out[entry.position] = entry.outline.taken_out
         written = iter(entry.outline.written)
         for piece in entry.outline.pieces:
             match piece:
@@ -147,6 +149,7 @@ class Assembler:
 
     def grown(self, entry: Requested, sources: Sequence[int]) -> list[Message]:
         """The messages of an ordinary request."""
+        gone = []
         if sources[0] == FIRST:
             _, start, stop = sources
             earlier = self._earlier.messages(TurnsRead([[start, stop]]))
@@ -155,9 +158,14 @@ class Assembler:
             messages += all_inline([MISSING] if earlier is None else earlier)
             sources = [self._begin.position]
         else:
-            messages = self.sent[sources[0]][:]
+            before = self.sent[sources[0]]
+            count = len(before) - self._taken_out[sources[0]]
+            messages = before[:count]
+            gone = before[count:]
         for position in sources:
             messages += self._source(entry, "said", position)
+        messages += gone
+        self._taken_out[entry.position] = len(gone)
         self.sent[entry.position] = messages
         return messages
 

@@ -63,8 +63,8 @@ class Outline:
 
     Attributes:
         sources: Of an ordinary request, which has no `pieces`. Either the positions of an ask and of results: it has
-            that ask's request and settings, its reply and those results. Or `[FIRST, start, stop]`: it has the
-            instructions, that range of earlier turns, and the run's input.
+            that ask's request, settings and `taken_out`, its reply and those results. Or `[FIRST, start, stop]`: it has
+            the instructions, that range of earlier turns, and the run's input.
         pieces: Each is `[source, position, start, stop]`, for a range of the "instructions", of the `turns`, or of what
             the record at that position has "said" or "sent". Position -1 is its own record. `["new"]` is the next of
             `written`. So is `["edit", source, position, index, head, tail, has_files]`, with that many characters from
@@ -107,7 +107,7 @@ class Outline:
     @property
     def can_be_extended(self) -> bool:
         """Whether an ordinary request may name this one."""
-        return not (self.gaps or self.taken_out or self.options or self.is_apart or self.is_folded)
+        return not (self.gaps or self.options or self.is_apart or self.is_folded)
 
 
 @dataclass(kw_only=True, repr=False, eq=False)

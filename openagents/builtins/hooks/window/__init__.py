@@ -1,13 +1,14 @@
 """The hook between `fallback` and `retry`. It fits a request to one model, and repairs one that is refused.
 
 - `trim`: what is changed in a conversation, for one model. `stored` keeps that in the hook's memo.
-- `fitting`: applies the trim, and compacts before the window is full, by `planning` or by `choosing`.
+- `fitting`: applies the trim by `applying`, and compacts before the window is full, by `planning` or by `choosing`.
 - `keeping`: the results that a compaction spares.
 - `asking`: lets a compaction function ask about more than fits the window.
 - `repair`: changes the trim after a refusal. `guesses` holds the changes that must not be journaled.
 """
 
 from dataclasses import replace
+from traceback import clear_frames
 
 from openagents import Context, ProviderError, Reply, Request, Send, hook
 from openagents.builtins.hooks.window.fitting import Fitter
@@ -49,6 +50,8 @@ class Window:
         except ProviderError as error:
             await repairer.give_up(error)
             raise
+        finally:
+            del outcome  # an error refers to this frame, so the request would wait for a full garbage collection
 
 
 async def _fits_easily(request: Request, send: Send, window: int) -> bool:
@@ -65,6 +68,7 @@ async def _until_answered(fitter: Fitter, repairer: Repairer, outcome: Reply | P
         if isinstance(outcome, ProviderError):
             if not await repairer.repair(outcome):
                 raise outcome
+            clear_frames(outcome.__traceback__)  # they hold the refused body, which may have many images
         else:
             await repairer.accept(outcome)
             has_more_room = outcome.finish_reason == "length" and await repairer.repair_cut_reply(outcome)

@@ -4,9 +4,11 @@ import logging
 import math
 from dataclasses import replace
 from itertools import takewhile
+from operator import attrgetter
 
 from openagents import Context, Message, OutputError, PluginError, ProviderError, Reply, Request, Retry, Send
 from openagents.builtins.hooks.fallback import ask_in_turn
+from openagents.builtins.hooks.window.applying import Applied, apply
 from openagents.builtins.hooks.window.choosing import chosen_trim, is_choosing
 from openagents.builtins.hooks.window.keeping import keepsakes
 from openagents.builtins.hooks.window.planning import CutPlanner
@@ -22,6 +24,7 @@ from openagents.builtins.hooks.window.trim import (
     shown,
     size_of,
     with_ranges,
+    with_stretches,
 )
 from openagents.builtins.providers import forms
 from openagents.builtins.summarizing import summarize, with_summary
@@ -40,6 +43,7 @@ TOO_LARGE = (
 EMPTY = Request([])
 YARDSTICK = Request([Message("user")])
 YARDSTICK_SIZE = size_of(YARDSTICK.messages)
+_what_is_cut = attrgetter("cuts", "gone", "stretches", "added")
 log = logging.getLogger("openagents")
 
 
@@ -72,7 +76,7 @@ class Fitter:
         self._request = request
         self._tools_size = size_of([], self.parts.tools)
         self._hooks_size = 0  # what `before_model` adds
-        self._applied: tuple[Trim, list[KeyedMessage], list[Message]] | None = None
+        self._applied: Applied | None = None
 
     # The request
 
@@ -80,21 +84,18 @@ class Fitter:
     def repairs(self) -> list[str]:
         return self.trim.repairs.get(self.send.origin, [])
 
-    def _apply(self) -> tuple[Trim, list[KeyedMessage], list[Message]]:
-        trim = self.trim
-        if self._applied is None or self._applied[0] is not trim:
-            keyed = remaining(self.parts.turns, trim)
-            repairs = {*self.repairs}
-            self._applied = trim, keyed, [shown(each, trim.cuts.get(each.key), repairs) for each in keyed]
+    def _apply(self) -> Applied:
+        if self._applied is None or self._applied.trim is not self.trim:
+            self._applied = apply(self.trim, self.send.origin, self.parts.turns, self._request.series)
         return self._applied
 
     def keyed(self) -> list[KeyedMessage]:
         """The messages that the trim leaves."""
-        return self._apply()[1]
+        return self._apply().keyed
 
     def messages(self) -> list[Message]:
         """The same, as the model gets them."""
-        return self._apply()[2]
+        return self._apply().messages
 
     def _count_left(self) -> int:
         """Of the conversation's own messages."""
@@ -156,7 +157,7 @@ class Fitter:
         return size_of(self._system()) + self._tools_size + self._hooks_size
 
     def size(self) -> int:
-        return self._overhead() + size_of(self.messages())
+        return self._overhead() + self._apply().size
 
     def least_size(self) -> int:
         """What no compaction takes away."""
@@ -238,6 +239,8 @@ class Fitter:
             return False
 
         turns = self.parts.turns
+        if not self.parts.is_apart:
+            self.trim = with_stretches(self.trim, turns[-1])
         self.trim = pruned(self.trim, turns, self.send.origin)
         stored_count = self.parts.unread + sum(turn.number is not None for turn in turns)
         if stored_count == len(self.context.history):  # or a memory chooses the turns, and may bring one back
@@ -337,5 +340,5 @@ class Fitter:
 
     async def announce_cuts(self, before: Trim) -> None:
         trim = self.trim
-        if (trim.cuts, trim.gone, trim.added) != (before.cuts, before.gone, before.added):
+        if _what_is_cut(trim) != _what_is_cut(before):
             await self.send.announce_trim(sum(trim.drops(turn) and not before.drops(turn) for turn in self.parts.turns))

@@ -12,7 +12,7 @@ from openagents import RequestParts
 from openagents.builtins.hooks.window.trim import Trim, remaining
 
 ANY_MODEL = ""  # earlier releases did not say which model needed their cuts
-OF_ONE_MODEL = ("cuts", "gone", "added", "summary", "has_gap")
+OF_ONE_MODEL = ("cuts", "gone", "stretches", "added", "summary", "has_gap")
 
 
 class StoredTrims:

@@ -5,6 +5,7 @@ A `Trim` names each message by a key, so it means the same in every later reques
 
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field, replace
+from itertools import pairwise
 from typing import Any, NamedTuple
 from zlib import crc32
 
@@ -19,6 +20,7 @@ NO_REASONING = "reasoning:"
 LEFT_OUT = "[Earlier messages of this conversation are left out.]"
 NAMING_CHARS = 60  # every cut leaves these, so that it keeps the message's key
 SIZE_OF_TOKEN = 4
+MIN_STRETCH = 32
 
 
 @dataclass(frozen=True)
@@ -28,6 +30,7 @@ class Trim:
     Attributes:
         cuts: By a message's key or a turn's name, how many characters are left, or `STUB` or `GONE`.
         gone: The stored turns that are left out and not named in `cuts`, as ranges of their numbers.
+        stretches: Calls and results in a row that are gone too. By the first's key, the last's and their count.
         added: The messages that a compaction function wrote, as JSON, by the key of the one that they follow.
         has_gap: Whether messages are gone that the summary does not cover.
         windows: By model, the token limit that this conversation has met.
@@ -36,6 +39,7 @@ class Trim:
 
     cuts: dict[str, int] = field(default_factory=dict)
     gone: list[list[int]] = field(default_factory=list)
+    stretches: dict[str, list[Any]] = field(default_factory=dict)
     added: dict[str, list[Any]] = field(default_factory=dict)
     summary: str = ""
     has_gap: bool = False
@@ -82,15 +86,35 @@ def remaining(turns: Sequence[NamedTurn], trim: Trim) -> list[KeyedMessage]:
     if start in trim.added and trim.cuts.get(start) != GONE:
         found += _added_after(start, start, trim)
     for turn in turns:
-        if trim.drops(turn):
-            continue
-        for index, message in enumerate(turn.messages):
-            key = _key(turn, index, message)
-            if trim.cuts.get(key) != GONE:
-                found.append(KeyedMessage(key, turn.name, message))
-            if key in trim.added:
-                found += _added_after(key, turn.name, trim)
+        found += remaining_in(turn, trim)
     return found
+
+
+def remaining_in(turn: NamedTurn, trim: Trim, start: int = 0) -> list[KeyedMessage]:
+    """The same for one turn, from its message `start` on."""
+    found: list[KeyedMessage] = []
+    for _, key, message in () if trim.drops(turn) else _outside_stretches(turn, trim, start):
+        if trim.cuts.get(key) != GONE:
+            found.append(KeyedMessage(key, turn.name, message))
+        if key in trim.added:
+            found += _added_after(key, turn.name, trim)
+    return found
+
+
+def _outside_stretches(turn: NamedTurn, trim: Trim, start: int = 0) -> Iterator[tuple[int, str, Message]]:
+    """Each with its index and key. A stretch that a pattern has made shorter or longer no longer holds."""
+    messages = turn.messages
+    index = start
+    while index < len(messages):
+        key = _key(turn, index, messages[index])
+        if key in trim.stretches:
+            last_key, count = trim.stretches[key]
+            last = index + count - 1
+            if index < last < len(messages) and _key(turn, last, messages[last]) == last_key:
+                index = last + 1
+                continue
+        yield index, key, messages[index]
+        index += 1
 
 
 def _key(turn: NamedTurn, index: int, message: Message) -> str:
@@ -133,17 +157,36 @@ def pruned(trim: Trim, turns: Sequence[NamedTurn], origin: str) -> Trim:
     start = start_key(turns)
     kept = [turn for turn in turns if not trim.drops(turn)]
     keys = {start, *(turn.name for turn in turns)}
-    keys.update(keyed.key for keyed in remaining(kept, Trim(added=trim.added)))
+    keys.update(keyed.key for keyed in remaining(kept, Trim(added=trim.added, stretches=trim.stretches)))
 
     def is_live(key: str) -> bool:
         return key in keys or not key.startswith(start)
 
     cuts = {key: cut for key, cut in trim.cuts.items() if is_live(key)}
     added = {key: messages for key, messages in trim.added.items() if is_live(key)}
+    of_kept = tuple(f"{turn.name}." for turn in kept)
+    stretches = {key: end for key, end in trim.stretches.items() if key.startswith(of_kept) or is_live(key)}
     repairs = trim.repairs
     if origin in repairs:
         repairs = repairs | {origin: [repair for repair in repairs[origin] if is_live(repair.partition(":")[2])]}
-    return replace(trim, cuts=cuts, added=added, repairs=repairs)
+    return replace(trim, cuts=cuts, stretches=stretches, added=added, repairs=repairs)
+
+
+def with_stretches(trim: Trim, turn: NamedTurn) -> Trim:
+    """With the turn's dropped steps in `stretches`, so that a long run's requests need not go through them again."""
+    messages = turn.messages
+    breaks = []
+    for index, key, message in _outside_stretches(turn, trim):
+        has_id = message.call_id or (message.tool_calls and message.tool_calls[0].id)
+        if not has_id or trim.cuts.get(key) != GONE or key in trim.added:
+            breaks.append(index)
+
+    stretches = {key: end for key, end in trim.stretches.items() if not key.startswith(f"{turn.name}.")}
+    for before, after in pairwise([-1, *breaks, len(messages)]):
+        if (count := after - before - 1) >= MIN_STRETCH:
+            first, last = (_key(turn, index, messages[index]) for index in (before + 1, after - 1))
+            stretches[first] = [last, count]
+    return replace(trim, stretches=stretches)
 
 
 def with_ranges(trim: Trim, turns: Sequence[NamedTurn]) -> Trim:
@@ -159,14 +202,15 @@ def with_ranges(trim: Trim, turns: Sequence[NamedTurn]) -> Trim:
 
 
 def needed_later(turns: Sequence[NamedTurn], trim: Trim) -> list[NamedTurn]:
-    """The least of these turns from which the trim makes the same request."""
+    """The least of the stored turns from which the trim makes the same request."""
     needed = []
     for turn in turns:
-        if trim.drops(turn):
+        if turn.number is None or trim.drops(turn):
             continue
         messages = []
+        cuts = {index: trim.cuts.get(key) for index, key, _ in _outside_stretches(turn, trim)}
         for index, message in enumerate(turn.messages):
-            cut = trim.cuts.get(_key(turn, index, message))
+            cut = cuts.get(index, GONE)
             if cut == GONE:  # it holds the place, and so the key, of those after it
                 cut = NOTE_CHARS
             messages.append(message if cut is None else _cut_to(message, cut))
