@@ -1,7 +1,8 @@
-"""The clouds get from us what their official clients send."""
+"""The clouds get from us what their official clients send.
 
-import anthropic
-import openai
+Each test imports its client, or every run of the suite would spend two seconds on that as it collects.
+"""
+
 import pytest
 
 from tests.providers.helpers import Fake, ask, llm, says, streams
@@ -18,6 +19,8 @@ def form_of(seen, *fields):
 
 @pytest.mark.parametrize("stream", [False, True])
 async def test_vertex(serve, stream):
+    import anthropic
+
     server = serve(streams("messages", "ok") if stream else says("messages", "ok"))
     model = "claude-sonnet-4-5@20250929"
     base = f"{server.url}/v1"
@@ -32,6 +35,8 @@ async def test_vertex(serve, stream):
 
 
 async def test_azure_with_an_entra_token(serve):
+    import openai
+
     server = serve(says("chat", "ok"))
     options = {"azure_endpoint": server.url, "api_version": "2024-10-21", "azure_ad_token_provider": lambda: TOKEN}
     with openai.AzureOpenAI(**options) as client:

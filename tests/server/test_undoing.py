@@ -120,7 +120,8 @@ class SlowShop(Shop):
     async def _step(self, name):
         if name == "before cancel 2":
             self.is_undoing.set()
-            await anyio.wait_all_tasks_blocked()
+            with anyio.move_on_after(0.1):  # on asyncio it only samples the tasks, and may miss for seconds
+                await anyio.wait_all_tasks_blocked()
 
 
 LEAVERS = {
