@@ -5,7 +5,6 @@ import pkgutil
 import re
 import sys
 import traceback
-from contextlib import suppress
 from importlib import import_module, invalidate_caches
 from importlib.machinery import PathFinder
 from pathlib import Path
@@ -17,20 +16,19 @@ MAX_BYTES = 256 * 1024
 """Bytes of a config file."""
 MAX_DEPTH = 32
 """Levels of nesting in a config file."""
-# Each first matches what must stay, so that nothing is taken from a string. What never ends is matched once, whole.
-STRING = r'"(?:[^"\\]|\\.)*+"?'
-COMMENTS = re.compile(rf"({STRING})|//[^\n\r\u2028\u2029]*|/\*.*?\*/|(/\*.*)", re.DOTALL)
-LAST_COMMAS = re.compile(rf"({STRING}|[\[{{]\s*,)|,(?=\s*[]}}])", re.DOTALL)
 
 
 def read_config(path: Path) -> Any:
+    import json5
+
     try:
         if path.stat().st_size > MAX_BYTES:
             raise ConfigError(f"{path}: a config may be {MAX_BYTES // 1024} KB at most. Split it.")
         text = path.read_text(encoding="utf-8-sig")
         if not text.strip():
             raise ConfigError(f"{path}: the file is empty. The least config is {{}}.")
-        return _parse(text)
+        # json5 leaves an escaped emoji as two surrogates, which the standard library joins.
+        return json.loads(json.dumps(json5.loads(text, allow_duplicate_keys=False)))
     except OSError as error:
         raise ConfigError(f"{path}: {error.strerror}. Check the path, or run `openagents init`.") from error
     except UnicodeDecodeError as error:
@@ -40,23 +38,6 @@ def read_config(path: Path) -> Any:
     except ValueError as error:
         fault = re.sub(r"(?s)^<string>:(\d+) (.*) at column (\d+)$", r"line \1, column \3: \2", str(error))
         raise ConfigError(f"{path}: {fault}. Correct the JSON.") from error
-
-
-def _parse(text: str) -> Any:
-    """json5 is a hundred times slower, and most configs add only comments and last commas to JSON."""
-    plain = LAST_COMMAS.sub(r"\1", COMMENTS.sub(lambda found: found[1] or found[2] or " ", text))
-    with suppress(ValueError):
-        return json.loads(plain, object_pairs_hook=_without_repeats)
-    import json5
-
-    # It leaves an escaped emoji as two surrogates, which the standard library joins.
-    return json.loads(json.dumps(json5.loads(text, allow_duplicate_keys=False)))
-
-
-def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    if len(members := dict(pairs)) < len(pairs):
-        raise ValueError("a key is repeated")
-    return members
 
 
 def read_env(path: Path) -> dict[str, str]:
