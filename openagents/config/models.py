@@ -201,7 +201,7 @@ class MemoryConfig(Reference):
 class Prices(Section):
     """For a million tokens, in the standard tier. An `llm` that names a `model` needs both `input` and `output`.
 
-    A cost that the server reports counts instead if it is higher. Either outranks the `prices` extra.
+    They outrank a cost that the server reports, which outranks the `prices` extra.
     That extra looks a model up by its server and then by its name, so give prices for a server with rates of its own.
     An unknown model costs 0, as does a local one, and `max_cost` is then a `ConfigError`.
     """

@@ -81,7 +81,7 @@ def cost_of(charge: Charge, prices: Prices | None, names: tuple[str | None, ...]
         return own.cost(charge)
     names = (charge.model, *names)
     if prices:
-        return max(_by_table(charge, prices, names, vendor), charge.usage.cost)  # the table may be out of date
+        return _by_table(charge, prices, names, vendor)
     if charge.is_priced or charge.usage.cost:
         return charge.usage.cost
     listed = listing(names, vendor, charge.origin)
@@ -90,7 +90,8 @@ def cost_of(charge: Charge, prices: Prices | None, names: tuple[str | None, ...]
 
 def unpriced_tier(charge: Charge, prices: Prices | None, names: tuple[str | None, ...], vendor: str) -> str | None:
     """One that `cost_of` has to count at the standard rate, though it may cost more."""
-    if charge.is_priced or charge.usage.cost or not cost_of(charge, prices, names, vendor):
+    is_stated = not prices and (charge.is_priced or charge.usage.cost)
+    if is_stated or not cost_of(charge, prices, names, vendor):
         return None
     for name, tier in charge.terms.items():
         is_known = tier in DISCOUNTED_TIERS or (prices and tier in prices.tiers)
@@ -121,6 +122,8 @@ def _by_table(charge: Charge, prices: Prices, names: tuple[str | None, ...], ven
     if cost and (charge.terms or counts.keys() - IN_TABLES):
         cost *= _surcharge(charge, prices, names, vendor)
     cost += counts.get("web_searches", 0) * prices.web_search + counts.get("storage_searches", 0) * prices.file_search
+    if usage.cost > 1.01 * cost:  # the table still counts, since it may have a discount or another currency
+        _warn(f'The server charges more for "{names[-1]}" than llm.prices says. Without prices, its figure counts.')
     return cost
 
 

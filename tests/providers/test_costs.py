@@ -80,7 +80,7 @@ CASES = {
     ),
     "the model behind a deployment": ("chat", "mine", chat() | {"model": "gpt-5-2025-08-07"}, {}, GPT_5),
     "a router's figure": ("chat", "gpt-5", chat(cost=2), {}, 2),
-    "a router's figure above a table's": ("chat", "m", chat(cost=2), {"prices": TABLE}, 2),
+    "a router's figure above a table's": ("chat", "m", chat(cost=2), {"prices": TABLE}, 0.0045),
     "a router's figure below a table's": ("chat", "m", chat(cost=0.001), {"prices": TABLE}, 0.0045),
     "a router's free reply": ("chat", "gpt-5", chat(cost=0), {}, 0),
     "a router with one's own key": (
@@ -114,6 +114,20 @@ async def test_a_host_has_its_own_rates():
     assert (await ask(config)).usage.cost == pytest.approx((1000 * 0.35 + 100 * 0.75) / 1e6)
 
 
+async def test_a_table_below_the_servers_figure_says_so(caplog, anyio_backend_name):
+    await ask(llm("chat", Fake(chat(cost=1)), model=f"low-{anyio_backend_name}", prices=TABLE))
+    assert "charges more" in caplog.text
+
+
+async def test_one_tenants_unpriced_tier_stops_no_other():
+    fake = Fake(chat() | {"service_tier": "gold"}, chat())
+    budget = {"type": "budget", "config": {"max_cost": 9, "by": ["tenant"]}}
+    async with Agent(llm=llm("chat", fake, model="m", prices=TABLE), hooks=[budget]) as agent:
+        with pytest.raises(ConfigError, match='"tiers"'):
+            await agent.run("hi", metadata={"tenant": "gold"})
+        assert (await agent.run_detailed("hi", metadata={"tenant": "plain"})).usage.cost == pytest.approx(0.0045)
+
+
 CAPS = [{"runtime": {"max_cost": 9}}, {"hooks": [{"type": "budget", "config": {"max_cost": 9}}]}]
 
 
@@ -133,7 +147,7 @@ async def test_no_cap_goes_on_in_a_tier_that_nothing_prices(cap, pricing):
     ("tier", "pricing", "stated", "cost"),
     [
         ("gold", {"model": "m", "prices": TABLE | {"tiers": {"gold": 1}}}, {}, 0.0045),
-        ("gold", {"model": "m", "prices": TABLE}, {"cost": 0.5}, 0.5),
+        ("gold", {"model": "m"}, {"cost": 0.5}, 0.5),
         ("flex", {"model": "m", "prices": TABLE}, {}, 0.0045),
         ("priority", {"model": "gpt-5"}, {}, 2 * GPT_5),
     ],

@@ -83,7 +83,7 @@ class Budget:
         self._period = period
         self._name = name
         self._reports_cost: dict[str, bool] = {}  # by origin, for the models that have no price
-        self._unpriced_tiers: set[tuple[str, str]] = set()  # the origins that have served one, each with its table
+        self._unpriced_tiers: set[tuple[str, str, str]] = set()  # the `_pricing_of` each request served in one
 
     async def around_model(self, request: Request, send: Send, context: Context) -> Reply:
         account = self._account_of(context)
@@ -98,14 +98,14 @@ class Budget:
         async with Claim(state, account, max_cost, self._zone, forecast, send) as claim:
             if not forecast.has_price and self._reports_cost.get(send.origin) is False:  # perhaps while it waited
                 raise _needs_price(send)
-            if self._unpriced_tiers and _pricing_of(send) in self._unpriced_tiers:
+            if self._unpriced_tiers and _pricing_of(account, send) in self._unpriced_tiers:
                 raise _needs_tier(send)
             try:
                 reply = await send(request)
             finally:
                 claim.usage = used
             if forecast.has_price and not used.is_priced:
-                self._unpriced_tiers.add(_pricing_of(send))
+                self._unpriced_tiers.add(_pricing_of(account, send))
                 raise _needs_tier(send)
             if used.model_calls and not forecast.has_price:
                 self._check_report(send, has_reported=used.is_priced or claim.has_precedent)
@@ -150,8 +150,9 @@ def _needs_price(send: Send) -> ConfigError:
     )
 
 
-def _pricing_of(send: Send) -> tuple[str, str]:
-    return send.origin, repr(send.llm.prices)
+def _pricing_of(account: Account, send: Send) -> tuple[str, str, str]:
+    """With the key, since one tenant's choice of tier must stop no other."""
+    return account.key, send.origin, repr(send.llm.prices)
 
 
 def _needs_tier(send: Send) -> ConfigError:
