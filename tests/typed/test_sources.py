@@ -5,6 +5,7 @@ import pytest
 from openagents import Agent, Attachment, Citation, Final, Reply
 from openagents.testing import call, scripted
 from tests.typed.parts import pay
+from tests.window.vendor import Vendor
 
 pytestmark = pytest.mark.anyio
 
@@ -68,3 +69,12 @@ async def test_images_pass_no_guard():
     llm = scripted(call("painter", task="A cat"), "Done.")
     result = await Agent(llm, tools=[painter()], hooks=[after_tool]).run_detailed("hi")
     assert not llm.requests[1].messages[-1].attachments and not result.attachments
+
+
+@pytest.mark.parametrize("api", ["chat", "messages"])
+async def test_a_later_turn_is_sent_an_image_once(api):
+    vendor = Vendor(api, orders=[("painter", {"task": "A cat"})])
+    async with vendor.agent(tools=[painter()]) as agent:
+        assert (await agent.run_detailed("hi", session_id="s")).attachments == [SKETCH]
+        await agent.run("Thanks", session_id="s")
+    assert vendor.last.count(SKETCH.data) == 1

@@ -79,7 +79,7 @@ def with_replies_in_words(messages: list[Message], origin: str) -> list[Message]
         return messages
     result: list[Message] = []
     images: list[Attachment] = []
-    for message in messages:
+    for index, message in enumerate(messages):
         if images and message.role == "user":
             text = f"{YOUR_IMAGES}\n\n{message.text}"
             message = replace(message, text=text, attachments=[*images, *message.attachments])
@@ -88,10 +88,20 @@ def with_replies_in_words(messages: list[Message], origin: str) -> list[Message]
             result.append(Message("user", YOUR_IMAGES, attachments=images))
             images = []
         if message.role == "assistant" and (message.attachments or message.citations):
-            images = [*message.attachments]
+            just_shown = [] if message.tool_calls else _in_results_before(messages, index)
+            images = [image for image in message.attachments if image not in just_shown]
             message = replace(message, text=_words_of(message, origin), attachments=())
         result.append(message)
     return [*result, Message("user", YOUR_IMAGES, attachments=images)] if images else result
+
+
+def _in_results_before(messages: list[Message], index: int) -> list[Attachment]:
+    """An answer repeats a sub-agent's images. Only its own step is searched, since steps are written apart."""
+    found: list[Attachment] = []
+    while index and messages[index - 1].role == "tool":
+        index -= 1
+        found += messages[index].attachments
+    return found
 
 
 def _words_of(reply: Message, origin: str) -> str:
