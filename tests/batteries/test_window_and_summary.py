@@ -133,27 +133,27 @@ async def test_a_summary_is_bounded_however_much_the_model_writes():
 async def test_a_resumed_run_keeps_its_summary_and_a_sub_agent_leaves_it_alone(charges):
     gated = [{"type": "charge", "approval": True}]
     child = Agent(llm=scripted(call("charge", amount=1), "Paid."), memory=summary(50), tools=gated)
-    llm = scripted("ok", "Summary one.", call("child", task="Pay"), "Done.", "Summary two.", "ok")
+    llm = scripted("ok", "The summary.", call("child", task="Pay"), "Done.", "The new summary.", "ok")
     agent = Agent(llm=llm, memory=summary(10), tools=[{"id": "child", "impl": child}])
     await agent.run(sized(0), session_id="s")
     with pytest.raises(ApprovalRequired) as paused:
         await agent.run("Pay", session_id="s")
     assert await agent.resume("s", {paused.value.calls[0].id: True}) == "Done."
-    assert "Summary one." in llm.requests[3].messages[0].text
+    assert "The summary." in llm.requests[3].messages[0].text
     await agent.run("Thanks", session_id="s")
     fold = shown(llm.requests[4])
-    assert "Summary one." in fold and "Paid." in fold and "turn-0" not in fold
+    assert "The summary." in fold and "called child" in fold and "turn-0" not in fold
 
 
 async def test_the_summariser_is_told_what_it_is_not_shown():
     async def fetch():
         return "start " + "x" * 9000 + " end"
 
-    llm = scripted(call("fetch"), "ok", "I will not.", "The summary.", "ok")
+    llm = scripted(call("fetch"), "ok", "I will not.", "No.", "The summary.", "ok")
     agent = Agent(llm=llm, tools=[fetch], memory=summary(1500))
     await agent.run("look", session_id="s", attachments=[Attachment("image/png", "AAAA")])
     await agent.run("next", session_id="s")
-    asked = shown(llm.requests[3])
+    asked = shown(llm.requests[4])
     assert all(part in asked for part in ("start", " end", "are not shown", "attachment (image/png) is left out"))
 
 

@@ -92,7 +92,7 @@ async def test_no_compaction_or_summary_brings_a_dropped_turn_back(memory):
 
     async def model(request):
         requests.append(text := "\n".join(message.text for message in request.messages))
-        return " ".join(["Summary:", *sorted({word for word in text.split() if word.startswith("fact")})])
+        return " ".join(sorted({word for word in text.split() if word.startswith("fact")}))
 
     async with Agent(llm={"provider": model, "context_window": 2500}, memory=memory) as agent:
         for number in range(12):

@@ -150,6 +150,8 @@ class Vendor:
 
     def _decide(self, body):
         latest = " ".join(block.get("text", "") for block in blocks(body["messages"][-1]))[-2000:]
+        if re.fullmatch(r"SUMMARY \d+", latest):  # it is asked whether that is one
+            return "Yes.", None
         for asked, text in {
             "replaced by your summary": f"SUMMARY {len(self.accepted)}",
             "Use at most": '{"steps": ["work", "check"]}',

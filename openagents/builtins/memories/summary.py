@@ -4,17 +4,17 @@ from collections.abc import Iterator
 
 from pydantic import PositiveInt
 
-from openagents import Context, Message, OutputError, ProviderError, Turn, memory
+from openagents import Context, Message, Turn, memory
 from openagents.builtins.hooks.window.fitting import ENOUGH_TOKENS
 from openagents.builtins.memories.buffer import latest_within
+from openagents.builtins.memories.cached_summary import MIN_CACHED_TOKENS, TRANSCRIPT, CachedSummary
 from openagents.builtins.memories.loaded import name_dropped_loads
 from openagents.builtins.shortening import cut_in_the_middle, without_attachments
-from openagents.builtins.summarizing import prompt_for, summarize, summary_in, with_summary
+from openagents.builtins.summarizing import summarize, with_summary
 from openagents.journal import as_text
+from openagents.toolkit import estimate_tokens
 
 INSTRUCTIONS = "You keep the summary of a conversation."
-# Under the agent's own instructions, a model may decline in plain words. Those must not replace the turns.
-OPENING = "Summary"
 MAX_RESULT_CHARS = 2000
 """Characters of a tool's result that `summary` reads in a transcript. The model is told what is cut from the middle."""
 
@@ -31,8 +31,10 @@ class SummaryMemory:
         """Once the turns pass `max_tokens`, the agent's own model summarizes them, which counts in the run's usage.
         The latest stay word for word: half of `max_tokens`, up to 2,000 tokens, or a fifth if that is more.
 
-        The request continues the conversation, so that the server's cache covers it. If that does not fit, or gets no
-        summary, the model is sent a transcript of the oldest turns, in parts.
+        The request continues the conversation, so that the server's cache covers it. If the model calls a tool, it is
+        asked without tools. If its reply is short, or does not begin as told, a small request checks that it is a
+        summary. Failing that, or under 1,024 tokens, which no cache holds, the model is sent a transcript of the oldest
+        turns, in parts. A way that has failed is not tried again until the session is ten times as long.
 
         The summary has 1,000 to 4,000 characters at most, by `max_tokens`. It is kept in `state["summary:AGENT_ID"]`.
         """
@@ -64,7 +66,7 @@ class SummaryMemory:
             return
 
         kept = latest_within(kept, self._kept_tokens) or kept[-1:]
-        if self._were_just_sent(turns) and (of_all := await self._from_conversation(context, turns)):
+        if self._may_be_cached(turns) and (of_all := await self._from_conversation(context, turns)):
             context.state[key] = {"text": of_all, "turns": len(context.history) - len(kept)}
             context.memory_view.update(summary=of_all, history=kept)
             return
@@ -77,29 +79,26 @@ class SummaryMemory:
             context.state[key] = {"text": summary, "turns": covered}
         context.memory_view.update(summary=summary, history=kept)
 
-    def _were_just_sent(self, turns: list[Turn]) -> bool:
-        """Whether the last turn's requests had them all, and were answered."""
+    def _may_be_cached(self, turns: list[Turn]) -> bool:
+        """Whether the last turn's requests had them all, were answered, and were long enough."""
         *earlier, last = turns
+        if min(self.max_tokens, sum(estimate_tokens(turn.messages) for turn in turns)) < MIN_CACHED_TOKENS:
+            return False
         return last.status == "completed" and len(latest_within(earlier, self.max_tokens)) == len(earlier)
 
     async def _from_conversation(self, context: Context, turns: list[Turn]) -> str | None:
         """A summary of them all, since some servers cache only at the ends of recent requests. None if it gets none."""
+        attempt = CachedSummary(context, self._summary_chars)
+        if attempt.way == TRANSCRIPT:
+            return None
         view = context.memory_view
         within_budget = view["history"]
         view["history"] = turns
         try:
             await name_dropped_loads(context)
-            prompt = f'{prompt_for(self._summary_chars)} Begin with the English word "{OPENING}".'
-            summary = summary_in(await context.ask(prompt, of_history=True), self._summary_chars)
-        except OutputError:
-            return None
-        except ProviderError as error:
-            if error.is_refusal:
-                return None
-            raise
+            return await attempt.get()
         finally:
             view["history"] = within_budget
-        return summary if summary.lstrip("#*_[ ").lower().startswith(OPENING.lower()) else None
 
     def _batches(self, turns: list[Turn]) -> Iterator[tuple[int, str]]:
         """Runs of turns that fit one request, as their count and their text. A longer turn stands alone."""
