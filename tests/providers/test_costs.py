@@ -147,7 +147,7 @@ async def test_no_cap_goes_on_in_a_tier_that_nothing_prices(cap, pricing):
     ("tier", "pricing", "stated", "cost"),
     [
         ("gold", {"model": "m", "prices": TABLE | {"tiers": {"gold": 1}}}, {}, 0.0045),
-        ("gold", {"model": "m"}, {"cost": 0.5}, 0.5),
+        ("gold", {"model": "gpt-5"}, {"cost": 0.5}, 0.5),
         ("flex", {"model": "m", "prices": TABLE}, {}, 0.0045),
         ("priority", {"model": "gpt-5"}, {}, 2 * GPT_5),
     ],
