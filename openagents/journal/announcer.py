@@ -50,6 +50,7 @@ class Announcer:
         self._call_starts: dict[str, Event] = {}
         # What was emitted while a record waited to be stored, each with the count of the entries before it.
         self._held_back: list[tuple[int, EventName, EventData, str]] | None = None
+        self._held_until = 0  # the count of entries up to that record
 
     @property
     def is_observed(self) -> bool:
@@ -89,10 +90,11 @@ class Announcer:
     def hold_back(self) -> None:
         """Until the next `announce`, so that nothing is told ahead of a record that is not stored yet."""
         self._held_back = []
+        self._held_until = len(self._entries)
 
     def announce(self, stored: int) -> None:
         """This many of the run's entries are stored. It is negative while some of the turn before are not."""
-        held_back = self._held_back
+        held_back = self._held_back if stored >= self._held_until else None  # or the store has refused the record
         self._held_back = None
         for count, name, data, key in held_back or ():
             self.announce(min(count, stored))

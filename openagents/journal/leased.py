@@ -20,7 +20,7 @@ from openagents.errors import StoreError
 from openagents.journal.announcer import Announcer
 from openagents.journal.reader import KINDS
 from openagents.journal.records import Entry
-from openagents.journal.store import SessionStore
+from openagents.journal.store import SessionStore, own_method
 from openagents.records import Record
 
 DURABLE_KINDS = frozenset(name for name, kind in KINDS.items() if kind.durable)
@@ -74,7 +74,7 @@ class LeasedJournal:
         self._flushes = 0  # those under way
         self._is_blocking = getattr(store, "blocking", True)
         self._submit = _submitter(store) if self._is_blocking else None
-        self._at_once = getattr(store, "at_once", _never_at_once)
+        self._at_once = (self._submit and own_method(store, "at_once")) or _never_at_once
         self._submitted: tuple[Future[Any], int] | None = None  # the call in flight, and how many records it has
 
     async def __aenter__(self) -> Self:
@@ -203,6 +203,11 @@ class LeasedJournal:
             self._at_once("append", self.session_id, self._owner, self._unstored)
         except BlockingIOError:
             return False
+        except (KeyboardInterrupt, SystemExit):  # a signal that comes during the commit is handled just after it
+            with suppress(StoreError):
+                if self.store.last(self.session_id or "") == self._unstored[-1]:
+                    self._unstored = []
+            raise
         self._unstored = []
         return True
 

@@ -45,7 +45,7 @@ class SessionStore(ABC):
 
     Such a store may also define `at_once(method, session_id, owner, records=())`, which is tried first for a call that
     is not durable. It runs on the event loop, and returns what the future would hold. If it might have to wait for
-    anything, it writes nothing and raises `BlockingIOError`.
+    anything, it writes nothing and raises `BlockingIOError`. A subclass with its own `submit` does not inherit it.
     """
 
     blocking = True
@@ -256,6 +256,8 @@ class StoreWrapper(SessionStore):
 def own_method(store: object, name: str) -> Callable[..., Any] | None:
     """The store's optional method, unless it lacks it or the method could give a wrong answer."""
     method: Callable[..., Any] | None = getattr(store, name, None)
+    if method and name == "at_once" and _goes_round(method, store, "submit"):
+        return None
     if method is None or name not in ("summaries", "search_summaries", "read_after"):
         return method
     # Whatever replaces both of these may store records in another form than the one that it gives back.
