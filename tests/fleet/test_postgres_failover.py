@@ -1,5 +1,6 @@
 """Runs wait out a failover, and stop at one that has lost their records."""
 
+import subprocess
 import threading
 from contextlib import contextmanager
 
@@ -9,7 +10,7 @@ import pytest
 from openagents import Runtime, StoreError
 from openagents.journal import SharedState
 from tests.fleet.plugins import ask, config, eventually, notes
-from tests.fleet.servers import postgres_server, sql, wait_until
+from tests.fleet.servers import postgres_programs, postgres_server, sql, wait_until
 from tests.fleet.test_postgres import record
 
 pytestmark = [pytest.mark.real, pytest.mark.anyio]
@@ -158,5 +159,57 @@ def test_a_server_that_hides_its_log_is_used_all_the_same(dsn, new_store):
     sql(dsn, "REVOKE EXECUTE ON FUNCTION pg_last_wal_replay_lsn, pg_last_xact_replay_timestamp FROM PUBLIC")
     store = new_store(dsn.replace("postgres@", "hosted@"))
     assert store.acquire("s", "me") and not store.acquire("s", "rival")
+    store.append("s", "me", [record(0)], True)
+    assert store.read("s") == [record(0)]
+
+
+def test_a_session_that_was_deleted_is_not_fenced(pair, new_store):
+    primary, replica, dsn = pair
+    store = new_store(dsn)
+    assert store.sessions() == []
+    wait_until(lambda: sql(replica.dsn("postgres"), "SELECT to_regclass('openagents_renewals')")[0][0])
+    replica.stop("fast")
+    for name in "deleted", "lost":
+        assert store.acquire(name, "me")
+        store.append(name, "me", [record(0)], True)
+    store.delete("deleted", "me")
+    primary.stop()
+    replica.start()
+    replica.promote()
+    assert store.acquire("next", "me")
+    assert sql(dsn, "SELECT session_id FROM openagents_sessions WHERE is_fenced") == [(b"lost",)]
+
+
+def test_a_move_to_another_cluster_fences_nothing(postgres, new_store):
+    with postgres_server(fsync=False) as old, postgres_server(fsync=False) as new:
+        new.stop()
+        new.start()  # so that it has been through a recovery, as a promoted replica has
+        sql(old.dsn("postgres"), "CREATE TABLE history AS SELECT generate_series(1, 50000)")  # its log is the longer
+        dsn = f"postgresql://postgres@127.0.0.1:{old.port},127.0.0.1:{new.port}/postgres"
+        store, other = new_store(dsn), new_store(dsn)
+        for name in "kept", "deleted":
+            assert store.acquire(name, "me")
+            store.append(name, "me", [record(0)], True)
+            store.release(name, "me")
+        assert other.acquire("deleted", "other")
+        other.delete("deleted", "other")
+        other.release("deleted", "other")
+
+        programs = postgres_programs()
+        dump = subprocess.check_output([programs / "pg_dump", "-T", "history", old.dsn("postgres")])
+        subprocess.run([programs / "psql", "-q", new.dsn("postgres")], input=dump, check=True, capture_output=True)
+        old.stop()
+        for name, position in ("kept", 1), ("deleted", 0):
+            assert store.acquire(name, "me")
+            store.append(name, "me", [record(position)], True)
+        store.aclose()
+
+
+def test_a_server_that_hides_its_log_only_after_a_move_is_used_too(dsn, new_store):
+    sql(dsn, "CREATE ROLE moved LOGIN; GRANT ALL ON SCHEMA public TO moved")
+    store = new_store(dsn.replace("postgres@", "moved@"))
+    assert store.acquire("s", "me")
+    sql(dsn, "REVOKE EXECUTE ON FUNCTION pg_last_wal_replay_lsn FROM PUBLIC")
+    sql(dsn, "SELECT pg_terminate_backend(pid, 5000) FROM pg_stat_activity WHERE usename = 'moved'")
     store.append("s", "me", [record(0)], True)
     assert store.read("s") == [record(0)]

@@ -8,7 +8,8 @@ from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from concurrent.futures import Future
 from dataclasses import replace
 from hashlib import blake2b
-from typing import Any, NamedTuple
+from itertools import islice
+from typing import Any, Generic, NamedTuple, TypeVar
 
 from openagents import Record, SessionInfo, SessionStore, StoreError
 from openagents.builtins.stores.group_commit import Change, Wake, Writer, settle
@@ -16,6 +17,8 @@ from openagents.builtins.stores.leases import Lease, Leases
 from openagents.builtins.stores.rows import to_bytes, to_records
 from openagents.builtins.stores.watchers import Mark, Poller, Watcher
 from openagents.journal import Query, Said, Summary, read_summaries
+
+Kept = TypeVar("Kept")  # what a store keeps of the summary of a session that it writes to
 
 # A session is listed under one state: its status, or one of these two.
 RECOVERABLE, DAMAGED = "recoverable", "damaged"
@@ -34,7 +37,7 @@ BACKGROUND = b"background"  # the only tag of a background call's session
 DUE_STATE, DUE = "due", b"due"
 PREFIX_BYTES = 200  # as much of an id as an index holds
 CATCH_UP_SESSIONS = 200  # in one transaction, so that runs can write between two
-CATCH_UP_S = 5  # for a worker, which asks all the time. Once the index is built, only an edit by hand makes it lag
+CATCH_UP_S = 5  # for a worker, which asks all the time. Only an upgrade or an edit by hand hides a session from it
 # A search looks into this many sessions, latest first, before it reads all the store's words in one pass instead.
 RECENT_SESSIONS = 2000
 # That pass is quicker for each session, but it reads other tenants' too. So a tenant this small is never given it.
@@ -51,7 +54,7 @@ class Behind(StoreError):
 
     def __init__(self, session_ids: Collection[str]) -> None:
         super().__init__("The index of sessions is behind.")
-        self.session_ids = session_ids
+        self.session_ids = {*session_ids}
 
 
 class Page(NamedTuple):
@@ -68,15 +71,15 @@ class Page(NamedTuple):
     terms: Sequence[str] = ()
 
 
-class DatabaseStore(SessionStore):
-    """A summary is written with its records. One that lags, as after an upgrade, catches up before it is read."""
+class DatabaseStore(SessionStore, Generic[Kept]):
+    """A summary that lags its records, as in mid-run or after an upgrade, catches up before it is read."""
 
     def __init__(self, renew_ms: int) -> None:
         self._leases = Leases(self._renew, renew_ms)
         self._writer = Writer(self._commit)
         self._poller = Poller(self._clock, self._sent_signals, self._marks)
         self._next_catch_up = -math.inf
-        self._summaries: dict[Lease, Any] = {}  # as stored, so that an append need not read its session's
+        self._summaries: dict[Lease, Kept] = {}  # so that an append need not read its session's
 
     def acquire(self, session_id: str, owner: str) -> bool:
         taken, _ = self.submit("acquire", session_id, owner).result()
@@ -111,26 +114,20 @@ class DatabaseStore(SessionStore):
 
     def summaries(self, **filters: Any) -> list[SessionInfo]:
         query = Query(**filters)
+        wanted = _pages(query) if query.session_id is None else query.session_id
+        is_a_workers = query.due or (query.recoverable and not query.in_doubt)
+        if is_a_workers and time.monotonic() < self._next_catch_up:
+            found = self._select(query, wanted)
+            if query.due or not found:  # the summary of a run that has crashed may lack its last steps
+                return found
         try:
-            if not (query.due or query.recoverable):
-                self._catch_up(query.session_id)
-            elif time.monotonic() >= self._next_catch_up:
-                self._catch_up(query.session_id)
-                self._next_catch_up = time.monotonic() + CATCH_UP_S
-        except ReadOnly:  # the index is behind, and this process may not write it
-            return super().summaries(**filters)
-        except Behind as behind:
-            if lagging := {*behind.session_ids}:
-                return self._select_around(query, lagging)
-        return self._select(query, _pages(query) if query.session_id is None else query.session_id)
-
-    def _select_around(self, query: Query, lagging: set[str]) -> list[SessionInfo]:
-        """Those that lag are folded from their records, so that a listing waits for no writer."""
-        found = read_summaries(self, query, lagging)
-        if query.session_id is None:
-            wider = replace(query, limit=query.limit and query.limit + len(lagging))
-            found += [info for info in self._select(wider, _pages(wider)) if info.session_id not in lagging]
-        return sorted(found, key=query.place, reverse=True)[: query.limit]
+            self._catch_up(query.session_id)
+        except Behind as behind:  # those that lag are folded from their records, so a listing waits for no writer
+            lagging = behind.session_ids
+            return _merged(query, self._select(query, wanted, lagging), read_summaries(self, query, lagging))
+        if is_a_workers:
+            self._next_catch_up = time.monotonic() + CATCH_UP_S
+        return self._select(query, wanted)
 
     def search_summaries(self, terms: Sequence[str], **filters: Any) -> list[SessionInfo]:
         query = Query(**filters)
@@ -138,8 +135,18 @@ class DatabaseStore(SessionStore):
             return super().search_summaries(terms, **filters)
         try:
             self._catch_up(None)
-        except (ReadOnly, Behind):
-            return super().search_summaries(terms, **filters)
+        except Behind as behind:
+            lagging = read_summaries(self, replace(query, limit=None), behind.session_ids)
+            found = islice((info for info in lagging if self._were_said(terms, info.session_id)), query.limit)
+            return _merged(query, self._search(query, terms, behind.session_ids), found)
+        return self._search(query, terms)
+
+    def _were_said(self, terms: Sequence[str], session_id: str) -> bool:
+        said = Said()
+        Summary().fold(self.read(session_id), said)
+        return said.has_all(terms)
+
+    def _search(self, query: Query, terms: Sequence[str], without: Collection[str] = ()) -> list[SessionInfo]:
         pages = [page for page in _pages(query) if page.state != DAMAGED]
         if not pages:
             return []
@@ -150,16 +157,20 @@ class DatabaseStore(SessionStore):
         since = self._time_after(pages, RECENT_SESSIONS)
         is_small_tenant = query.where and self._time_after(pages, TENANT_SESSIONS) is None
         if since is None or is_small_tenant or not terms:
-            return self._select(query, [page._replace(terms=terms) for page in pages])
+            return self._select(query, [page._replace(terms=terms) for page in pages], without)
         if query.limit is not None:
-            recent = self._select(query, [page._replace(terms=terms, since=since) for page in pages])
+            recent = self._select(query, [page._replace(terms=terms, since=since) for page in pages], without)
             if len(recent) == query.limit:
                 return recent
-        return self._select(query, [page._replace(terms=terms[1:]) for page in pages], scan_for=terms[0])
+        return self._select(query, [page._replace(terms=terms[1:]) for page in pages], without, scan_for=terms[0])
 
-    def _select(self, query: Query, wanted: list[Page] | str, scan_for: str = "") -> list[SessionInfo]:
+    def _select(
+        self, query: Query, wanted: list[Page] | str, without: Collection[str] = (), scan_for: str = ""
+    ) -> list[SessionInfo]:
+        if without and not isinstance(wanted, str):
+            wanted = [page._replace(limit=page.limit and page.limit + len(without)) for page in wanted]
         rows = self._listed(wanted, scan_for) if wanted != [] else ()
-        return query.select((name, Summary.from_json(text), is_held) for name, text, is_held in rows)
+        return query.select((name, Summary.from_json(text), held) for name, text, held in rows if name not in without)
 
     def is_held(self, session_id: str) -> bool:
         return self._marks([session_id]).get(session_id, Mark()).is_held
@@ -184,7 +195,7 @@ class DatabaseStore(SessionStore):
 
     @abstractmethod
     def _catch_up(self, session_id: str | None) -> None:
-        """Fold in the records that the summary of this session, or of any, has not seen."""
+        """Fold in the records that the summary of this session, or of any, has not seen. Raises `Behind`."""
 
     @abstractmethod
     def _listed(self, wanted: list[Page] | str, scan_for: str) -> Iterable[tuple[str, str | bytes, bool]]:
@@ -209,6 +220,10 @@ class DatabaseStore(SessionStore):
 
     @abstractmethod
     def _marks(self, session_ids: Collection[str]) -> Mapping[str, Mark]: ...
+
+
+def _merged(query: Query, indexed: list[SessionInfo], lagging: Iterable[SessionInfo]) -> list[SessionInfo]:
+    return sorted([*indexed, *lagging], key=query.place, reverse=True)[: query.limit]
 
 
 def _pages(query: Query) -> list[Page]:

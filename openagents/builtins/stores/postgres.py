@@ -1,7 +1,6 @@
 """Sessions in a PostgreSQL database that many hosts may share."""
 
 import json
-import logging
 import os
 import time
 from collections.abc import Collection, Mapping
@@ -15,19 +14,12 @@ from pydantic import Field, NonNegativeInt, PositiveInt
 
 from openagents import Record, StoreError, session_store
 from openagents.builtins.stores import postgres_statements as sql
-from openagents.builtins.stores.database_store import PREFIX_BYTES, DatabaseStore, Page, ReadOnly
+from openagents.builtins.stores.database_store import PREFIX_BYTES, Behind, DatabaseStore, Page, ReadOnly
 from openagents.builtins.stores.group_commit import AGAIN, Change
 from openagents.builtins.stores.leases import Lease
 from openagents.builtins.stores.postgres_changes import caught_up, described, key_of, store_caught_up, to_ascii
-from openagents.builtins.stores.postgres_faults import (
-    Locked,
-    LogPlace,
-    Receipts,
-    Spell,
-    lease_lost,
-    locked_too_long,
-    records_lost,
-)
+from openagents.builtins.stores.postgres_faults import Locked, Spell, lease_lost, locked_too_long
+from openagents.builtins.stores.postgres_fencing import LogPlace, Receipts, records_lost
 from openagents.builtins.stores.rows import to_bytes, to_last, to_records, to_session_ids, to_text
 from openagents.builtins.stores.watchers import Mark
 from openagents.journal import Said, Summary
@@ -51,7 +43,7 @@ class Prepared:
 
 
 @session_store(name="postgres")
-class PostgresStore(DatabaseStore):
+class PostgresStore(DatabaseStore[Summary]):
     """Keep sessions in PostgreSQL, which any number of hosts may share. Its tables are made on first use.
 
     Args:
@@ -98,12 +90,12 @@ class PostgresStore(DatabaseStore):
                 change.is_alone = True
             return [*map(self._put_off, batch)]
 
-        place = LogPlace(*rows[-1][:2])
+        place = LogPlace(*rows[-1][:3])
         self._receipts.check(place)
         if self._receipts.missing:
             with suppress(StoreError):  # the next write sees to it first
-                self._database.reach(self._fence)
-        answers = {key: (verdict, row) for _, _, verdict, key, *row in rows}
+                self._database.reach(self._receipts.fence)
+        answers = {key: (verdict, row) for _, _, _, verdict, key, *row in rows}
         outcomes = []
         for change in batch:
             try:
@@ -112,17 +104,9 @@ class PostgresStore(DatabaseStore):
                 outcomes.append(error)
         return outcomes
 
-    def _fence(self, connection: Any) -> None:
-        """Keep every process from writing to the sessions whose records a failover has lost."""
-        missing = self._receipts.missing
-        fenced = connection.ask(sql.FENCE, ([*map(key_of, missing)], [*map(to_bytes, missing)], [*missing.values()]))
-        missing.clear()
-        for session_id in to_session_ids(fenced, PLACE):
-            logging.getLogger("openagents").error("%s", records_lost(session_id))
-
     def _send(self, batch: list[Change], connection: Any) -> list[Any]:
         if self._receipts.missing:
-            self._fence(connection)
+            self._receipts.fence(connection)
         if batch[0].is_alone:
             connection.lock_wait_ms = 1  # every other session's writes wait meanwhile
         for change in batch:
@@ -134,7 +118,7 @@ class PostgresStore(DatabaseStore):
             "lease": self._lease,
             "unhindered_for": timedelta(seconds=unhindered_s) if unhindered_s * 1000 < sql.RECONNECT_GRACE_MS else None,
         }
-        statement = sql.COMMIT if self._database.shows_log else sql.COMMIT_WITHOUT_LOG
+        statement = sql.COMMIT if connection.shows_log else sql.COMMIT_WITHOUT_LOG
         try:
             return list(connection.ask(statement, values, prepare=True))
         except Exception as error:
@@ -253,6 +237,7 @@ class PostgresStore(DatabaseStore):
         self._database.run(partial(_catch_up_with, "=", key))
         if not self._query(sql.DELETE, (key, owner)):
             raise lease_lost(session_id)
+        self._receipts.forget(session_id)
 
     def read_after(self, session_id: str, position: int) -> list[Record]:
         rows = self._query(sql.READ_AFTER, {"session": key_of(session_id), "position": position + 1})
@@ -278,9 +263,10 @@ class PostgresStore(DatabaseStore):
         while True:
             try:
                 lagging = self._database.reach(partial(_catch_up_with, comparison, key))
-            except Locked as error:
-                if locked.meet() > CATCH_UP_WAIT_S:
-                    raise ReadOnly(str(error)) from None
+            except (Locked, ReadOnly) as error:
+                if isinstance(error, ReadOnly) or locked.meet() > CATCH_UP_WAIT_S:
+                    names = self._query(sql.LAGGING_NAMES.format(comparison), [key])
+                    raise Behind(to_session_ids(names, PLACE)) from None
                 time.sleep(0.05)
                 continue
             if session_id is not None or not lagging:

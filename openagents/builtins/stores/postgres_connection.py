@@ -41,6 +41,7 @@ class Connection(psycopg.Connection[tuple[Any, ...]]):
     lock_wait_ms = LOCK_WAIT_MS
     process: int | None = None  # its advisory lock, by which the server can tell that this process is alive
     opened = 0.0
+    shows_log = False  # whether the server tells its place in the write-ahead log
     _has_settings = False
 
     def set_up(self, process: int) -> None:

@@ -42,7 +42,6 @@ class Database:
         self._parameters = {**DEFAULTS, **_parse(dsn), "client_encoding": "utf8"}
         self._size, self._reconnect_s = size, reconnect_s
         self.lock_wait_s = max(reconnect_s, SHORT_WAIT_S)
-        self.shows_log = False
         self.hindered_at = -math.inf  # when it last met something that would keep any owner from renewing a lease
         self._was_reached = False
         self._down_since: float | None = None
@@ -167,8 +166,7 @@ class Database:
         if urgent:
             return
         upgrade(connection, max(self._reconnect_s, UPGRADE_WAIT_S))
-        if not self._was_reached:
-            self.shows_log = shows_log(connection)
+        connection.shows_log = shows_log(connection)
 
     def _drop_connections(self) -> None:
         """Those that are in use are closed when their work is done."""

@@ -12,6 +12,12 @@ from openagents.builtins.stores.postgres_statements import IS_LIVE, LOG_PLACE
 OLD_VERSION = 1  # formats 1 and 2 both have it
 VERSION = 3
 RETRY_S = 0.25
+NOT_SHOWN = (
+    errors.ProgrammingError,
+    errors.NotSupportedError,
+    errors.ObjectNotInPrerequisiteState,
+    errors.InternalError_,
+)
 NOT_UPGRADED = "The session tables in PostgreSQL could not be made or upgraded"
 
 # Ids may be of any length and hold any character, so they are stored as bytes and indexed by their hashes.
@@ -121,7 +127,7 @@ def shows_log(connection: Connection) -> bool:
     """Some hosted servers keep no log of the usual kind, or keep it from their users."""
     try:
         connection.ask(f"SELECT pg_last_xact_replay_timestamp(), {LOG_PLACE}")
-    except (errors.ProgrammingError, errors.NotSupportedError, errors.ObjectNotInPrerequisiteState):
+    except NOT_SHOWN:
         return False
     return True
 

@@ -70,6 +70,7 @@ UNSIGNAL = """
 """
 OWNS = "held.session = changes.session AND held.owner = changes.owner"
 LOG_PLACE = """
+    (SELECT system_identifier FROM pg_control_system()),
     (pg_last_wal_replay_lsn() - '0/0')::bigint,
     CASE WHEN NOT pg_is_in_recovery() THEN (pg_current_wal_insert_lsn() - '0/0')::bigint END
 """
@@ -131,8 +132,8 @@ _COMMIT = f"""
     ) AS outcomes ON true
 """
 COMMIT = _COMMIT.format(is_from_before_recovery=IS_FROM_BEFORE_RECOVERY, log_place=LOG_PLACE)
-COMMIT_WITHOUT_LOG = _COMMIT.format(is_from_before_recovery="false", log_place="NULL, NULL")
-# A session that has all its records was not cut short. The dsn leads to another cluster, with a log of its own.
+COMMIT_WITHOUT_LOG = _COMMIT.format(is_from_before_recovery="false", log_place="NULL, NULL, NULL")
+# A session that has all its records was not cut short, whatever the log suggests.
 FENCE = """
     INSERT INTO openagents_sessions (session, session_id, is_fenced)
     SELECT session, session_id, true
@@ -195,6 +196,7 @@ LAGGING = f"""
     SELECT session, session_id, summarized, next_position, folded FROM openagents_sessions
     WHERE summarized <> next_position AND session {{}} %s ORDER BY session LIMIT {CATCH_UP_SESSIONS}
 """
+LAGGING_NAMES = "SELECT session_id FROM openagents_sessions WHERE summarized <> next_position AND session {} %s"
 CATCH_UP = f"""
     WITH {GIVEN}, wanted AS (SELECT *, true AS is_stored FROM given), {LOCK_WANTED},
     moved AS (

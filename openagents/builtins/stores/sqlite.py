@@ -41,17 +41,17 @@ LAGGING_NAMES = f"SELECT {NAME} FROM lagging CROSS JOIN sessions WHERE id = sess
 MAX_VARIABLES = 500
 AT_ONCE_CHARS = 64_000  # a larger write would hold up the event loop that makes it
 
+Call = tuple[str, Lease, Sequence[Record]]  # a method, and its arguments
+
 
 @session_store(name="sqlite")
-class SQLiteStore(DatabaseStore):
+class SQLiteStore(DatabaseStore[Backlog]):
     """Keep sessions in a SQLite file, which the processes of one machine may share.
 
     Args:
         path: The file. It and its folders are made on first use.
         lease_ms: How long a stalled process keeps its sessions. A dead one loses them at once.
     """
-
-    _summaries: dict[Lease, Backlog]
 
     def __init__(
         self, path: Path = Path(".openagents/sessions.db"), lease_ms: PositiveInt = 10_000, host: Host | None = None
@@ -84,29 +84,17 @@ class SQLiteStore(DatabaseStore):
         may_write = method == "acquire" or lease in self._leases
         if seat is None or not (is_small and may_write and self._writer.is_idle):
             raise BlockingIOError
-        backlogs: dict[Lease, Backlog] = {}
-
-        def apply(connection: Connection) -> object:
-            connection.execute("BEGIN IMMEDIATE")
-            return self._apply(connection, method, lease, records, seat, backlogs, may_catch_up=False)
-
-        outcome = self._file.write_at_once(apply)
-        self._remember(method, lease, outcome, backlogs)
+        calls = [(method, lease, records)]
+        [outcome] = self._file.write_at_once(lambda db: self._transact(db, calls, seat, may_catch_up=False))
         if isinstance(outcome, LeaseLost):
             raise outcome
         return outcome
 
     def _commit(self, batch: list[Change]) -> list[Any]:
-        backlogs: dict[Lease, Backlog] = {}
-
         def apply(connection: Connection) -> list[Any]:
-            backlogs.clear()
             seat = self._file.seats.take(connection) if any(change.method == "acquire" for change in batch) else -1
-            connection.execute("BEGIN IMMEDIATE")
-            return [
-                self._apply(connection, each.method, (each.session_id, each.owner), each.records, seat, backlogs)
-                for each in batch
-            ]
+            calls = [(change.method, (change.session_id, change.owner), change.records) for change in batch]
+            return self._transact(connection, calls, seat, may_catch_up=True)
 
         started = time.monotonic()
         try:
@@ -117,8 +105,16 @@ class SQLiteStore(DatabaseStore):
             self._locked_until = time.monotonic()
             return [self._while_locked(change, error) for change in batch]
         self._locked_until = 0.0
-        for change, outcome in zip(batch, outcomes, strict=True):
-            self._remember(change.method, (change.session_id, change.owner), outcome, backlogs)
+        return outcomes
+
+    def _transact(self, connection: Connection, calls: Sequence[Call], seat: int, may_catch_up: bool) -> list[Any]:
+        """A lease is remembered before another thread gets the connection, or that one would take it for stale."""
+        backlogs: dict[Lease, Backlog] = {}
+        connection.execute("BEGIN IMMEDIATE")
+        outcomes = [self._apply(connection, call, seat, backlogs, may_catch_up) for call in calls]
+        connection.commit()
+        for (method, lease, _), outcome in zip(calls, outcomes, strict=True):
+            self._remember(method, lease, outcome, backlogs)
         return outcomes
 
     def _remember(self, method: str, lease: Lease, outcome: Any, backlogs: dict[Lease, Backlog]) -> None:
@@ -141,16 +137,10 @@ class SQLiteStore(DatabaseStore):
         return (False, None) if is_acquire else AGAIN
 
     def _apply(
-        self,
-        connection: Connection,
-        method: str,
-        lease: Lease,
-        records: Sequence[Record],
-        seat: int,
-        backlogs: dict[Lease, Backlog],
-        may_catch_up: bool = True,
+        self, connection: Connection, call: Call, seat: int, backlogs: dict[Lease, Backlog], may_catch_up: bool
     ) -> object:
         """A failed condition is found before anything is written, and returned, so that the others go on."""
+        method, lease, records = call
         if method == "append":
             return self._insert(connection, lease, records, backlogs, may_catch_up)
         session_id, owner = lease
@@ -276,7 +266,8 @@ class SQLiteStore(DatabaseStore):
         while lagging := self._query(query, [done, *values]):
             if done:
                 time.sleep(0.02)  # SQLite's lock has no queue, so other processes need a gap to get it
-            is_little = not done and len(lagging) < CATCH_UP_SESSIONS  # as when runs are under way
+            is_last = len(lagging) < CATCH_UP_SESSIONS
+            is_little = is_last and not done  # as when runs are under way
             try:
                 self._file.write(fold, wait=not is_little)
             except (Locked, ReadOnly) as error:
@@ -284,6 +275,8 @@ class SQLiteStore(DatabaseStore):
                     raise
                 names = self._query(f"{LAGGING_NAMES} {condition}", values)
                 raise Behind(to_session_ids(names, str(self._file.path))) from error
+            if is_last:  # those that have begun since are not waited for, or a busy store would never be listed
+                return
             [done] = lagging[-1]
 
     def _listed(self, wanted: list[Page] | str, scan_for: str) -> list[tuple[str, bytes, bool]]:

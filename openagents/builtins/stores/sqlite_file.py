@@ -61,7 +61,7 @@ class SessionFile:
         self.path = path
         self.seats = Seats(Path(f"{path}-seats"))
         self._log = f"{path}-wal"
-        self._durable = False
+        self._durable: bool | None = False  # how the writer's connection is set
         self.open_pools()
         with _pausing:
             _files.add(self)
@@ -102,6 +102,7 @@ class SessionFile:
 
     def _commit(self, connection: Connection, change: Callable[[Connection], T], durable: bool) -> T:
         if durable != self._durable:
+            self._durable = None  # in case of an interrupt
             connection.execute(f"PRAGMA synchronous = {'FULL' if durable else 'NORMAL'}")
             self._durable = durable
         with connection:
