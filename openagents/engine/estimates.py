@@ -5,6 +5,7 @@ from functools import lru_cache
 from math import ceil
 
 from openagents.config.build import Model
+from openagents.engine.reuse import MIN_MESSAGES
 from openagents.engine.run import AgentRun
 from openagents.journal.reader import parse
 from openagents.journal.records import Ask, Sample
@@ -15,14 +16,15 @@ from openagents.tokens import BYTES_PER_TOKEN, estimate_tokens
 NO_SAMPLE = Sample(0, 0)
 PRIOR_TOKENS = 1000  # so that the fixed overhead of a small request is not taken for dense text
 MIN_SAMPLE_TOKENS = 256
+NOTABLE_GROWTH = 1.05
 TURNS_SEARCHED = 8  # for a model's last answer, since a turn may have none
 
 
-def estimate(run: AgentRun, request: Request) -> float:
+def estimate(run: AgentRun, request: Request, *, may_miss_edits: bool = False) -> float:
     sample = run.sample or NO_SAMPLE
     estimated_then = sample.size / BYTES_PER_TOKEN
     rate = (sample.tokens + PRIOR_TOKENS) / (estimated_then + PRIOR_TOKENS)
-    return sample.tokens + (run.reuse.tokens(request) - estimated_then) * rate
+    return sample.tokens + (run.reuse.tokens(request, may_miss_edits=may_miss_edits) - estimated_then) * rate
 
 
 def is_budgeted(run: AgentRun) -> bool:
@@ -57,15 +59,18 @@ def sampled(run: AgentRun, model: Model, request: Request, usage: Usage, is_want
     size = before.size
     counted = before.tokens
     tokens = usage.input_tokens
+    largest = before.largest
+    name = _short_name(model.origin)
     if not tokens:
-        tokens = round(estimate(run, request))
+        # A long conversation that may have been edited is sized whole, so that is done only when it has grown.
+        is_dear = run.reuse.is_off and len(request.messages) >= MIN_MESSAGES
+        if not is_dear or estimate(run, request, may_miss_edits=True) > NOTABLE_GROWTH * largest.get(name, 0):
+            tokens = round(estimate(run, request))
     elif is_wanted or (tokens > 2 * counted and tokens > MIN_SAMPLE_TOKENS):
         size = int(run.reuse.tokens(request) * BYTES_PER_TOKEN)
         tokens = max(min(tokens, size + 1000), size // 8)  # a count beyond these is not of this request
         counted = tokens
 
-    largest = before.largest
-    name = _short_name(model.origin)
     if tokens > largest.get(name, 0):
         largest = largest | {name: tokens}
     return Sample(size, counted, largest)

@@ -55,10 +55,10 @@ class Reuse:
             self._formed = formed[:]
         return formed
 
-    def tokens(self, request: Request) -> float:
+    def tokens(self, request: Request, *, may_miss_edits: bool = False) -> float:
         """As `estimate_tokens`. It remembers two lists, since one may have text files that the other has inline."""
         messages = request.messages
-        if self.is_off or len(messages) < MIN_MESSAGES:
+        if (self.is_off and not may_miss_edits) or len(messages) < MIN_MESSAGES:
             return estimate_tokens(messages, request.tools)
         known: list[Message] = []
         tokens = 0.0

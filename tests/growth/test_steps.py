@@ -10,6 +10,8 @@ import pytest
 from openagents import Agent, Context, Final
 from openagents.builtins.hooks.window import trim
 from openagents.builtins.providers.compatible import OpenAICompatible
+from openagents.engine import reuse
+from openagents.toolkit import estimate_tokens
 
 pytestmark = pytest.mark.anyio
 
@@ -164,3 +166,12 @@ async def test_what_a_users_provider_changes_in_place_is_sent_by_the_builtin_tha
     server = Server(10)
     await Agent(llm=server.llm() | {"provider": Redacting}, tools=[page]).run("go")
     assert server.last_texts[0] == "[redacted]"
+
+
+async def test_a_users_pattern_does_not_have_each_request_sized_when_the_server_counts_nothing(monkeypatch):
+    sized = []
+    monkeypatch.setattr(
+        reuse, "estimate_tokens", lambda messages, tools=(): sized.append(len(messages)) or estimate_tokens(messages)
+    )
+    await Server(80).agent(pattern=own_react).run("go")
+    assert 0 < sum(count > 100 for count in sized) < 12  # of 31

@@ -55,12 +55,15 @@ Finder = Callable[[Hashable, int], Iterator[Place]]  # of a message's key and in
 class Layout:
     """The pieces of one request. If it `is_sealed`, a message that no record holds gives way to a stand-in."""
 
-    __slots__ = ("has_holes", "is_sealed", "messages", "pieces", "place_of", "shapes", "written")
+    __slots__ = ("has_holes", "is_sealed", "messages", "pieces", "place_of", "shapes", "shared", "written")
 
-    def __init__(self, messages: list[Message], is_sealed: bool, place_of: PlaceOf) -> None:
+    def __init__(self, messages: list[Message], like: list[Shape], is_sealed: bool, place_of: PlaceOf) -> None:
+        """`like` are the shapes that it may begin with. To make those anew would keep the garbage collector busy."""
+        differing = compress(count(), map(ne, map(shape_of, messages), like))
+        self.shared = next(differing, min(len(messages), len(like)))
         self.place_of = place_of
         self.messages = messages
-        self.shapes = [*map(shape_of, messages)]
+        self.shapes = [*like[: self.shared], *map(shape_of, messages[self.shared :])]
         self.is_sealed = is_sealed
         self.pieces: list[list[Any]] = []
         self.written: list[dict[str, Any]] = []

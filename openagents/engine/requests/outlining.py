@@ -6,7 +6,7 @@ from collections.abc import Hashable, Iterator, Sequence
 from copy import deepcopy
 from functools import partial
 from itertools import chain
-from operator import attrgetter, itemgetter
+from operator import attrgetter, eq, itemgetter
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from openagents.engine.briefings import briefings_by_id, forget_if_changed
@@ -19,7 +19,6 @@ from openagents.engine.requests.matching import (
     keys_of,
     not_in,
     shape_of,
-    shared_start,
 )
 from openagents.engine.requests.sources import (
     DAMAGE,
@@ -127,15 +126,16 @@ class Outliner:
         offered = request.tools if came.is_folded else None
         messages = request.messages if came.before_hooks is None else in_sent_form(came.before_hooks, offered)
         gone = in_sent_form(not_in(came.cut, came.uncut), offered) if came.uncut and not came.is_sealed else []
-        layout = Layout([*messages, *gone], came.is_sealed, self._journal.place_of)
-        bases = self._bases(owner, layout.shapes, came.is_apart)
+        whole = [*messages, *gone]
+        bases = self._bases(owner, [*map(shape_of, whole[:2])], came.is_apart)
         base = bases[0] if bases else None
         find = partial(self._places, outline, owner, bases, came, offered)
 
         before = base.shapes[: -base.taken_out or None] if base else []
+        layout = Layout(whole, before, came.is_sealed, self._journal.place_of)
         known = 0
-        if base and base.inner == _inner(before):
-            known = min(shared_start(layout.shapes, before), len(messages))
+        if base and base.inner and _still_hold(before, *base.inner):
+            known = min(layout.shared, len(messages))
         start = known
         if base and known:
             layout.pieces += [["sent", base.position, 0, known]]
@@ -177,7 +177,7 @@ class Outliner:
         """The conversation as it was, if so much is reworded that each turn would store the earlier ones again."""
         if came.is_apart or came.before_hooks is not None or _size(layout) <= MAX_REWRITTEN_CHARS:
             return None
-        unchanged = Layout(in_sent_form(came.uncut or came.cut, offered), came.is_sealed, layout.place_of)
+        unchanged = Layout(in_sent_form(came.uncut or came.cut, offered), [], came.is_sealed, layout.place_of)
         unchanged.fill(0, find, None)
         runs_own = sum(len(record.data) for record in self._journal.records)
         return unchanged if _size(layout) - _size(unchanged) > MAX_REWRITTEN_CHARS + runs_own else None
@@ -347,6 +347,12 @@ def _size(layout: Layout) -> int:
 def _inner(shapes: list[Shape]) -> tuple[list[Any], list[int]]:
     """What a pattern can change in a message without changing its shape."""
     return [*map(_call_shape, chain.from_iterable(map(_calls_in, shapes)))], [*map(len, map(_files_in, shapes))]
+
+
+def _still_hold(shapes: list[Shape], calls: list[Any], files: list[int]) -> bool:
+    """Whether that is their `_inner`, which is not built for this."""
+    now = chain(map(_call_shape, chain.from_iterable(map(_calls_in, shapes))), [None])
+    return all(map(eq, now, [*calls, None])) and [*map(len, map(_files_in, shapes))] == files
 
 
 def _copied(shapes: list[Shape]) -> tuple[list[Any], list[int]]:
