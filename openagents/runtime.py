@@ -36,7 +36,7 @@ from openagents.runs.run_methods import Deps, Output, RunMethods
 from openagents.runs.sending_events import send_event
 from openagents.runs.session_methods import SessionMethods
 from openagents.runs.sessions import Sessions
-from openagents.runs.sharing import Sharers
+from openagents.runs.sharing import PLUGIN_USERS, Sharers
 from openagents.runs.steering import screen_steering
 from openagents.runs.waking import Waker
 
@@ -83,6 +83,7 @@ class Runtime(RunMethods[Deps, Output], SessionMethods[Deps]):
         self._agents = builder.agents
         self._plugins = [*builder.instances.values()]
         self._sharers = Sharers(self, self._plugins)
+        PLUGIN_USERS.join(self._admission, self._plugins)
         self._origin: Runtime | None = None
         forget = partial(tell_memories, self._plugins, "forget_turns")
         self._closer = closer = Closer(self._host, self._agents, forget)
@@ -248,7 +249,7 @@ class Runtime(RunMethods[Deps, Output], SessionMethods[Deps]):
         """Refuse new runs, give accepted ones `grace_s` to finish, flush subscribers and close plugins.
 
         That includes the plugins and sub-agents that were passed in as objects. What an `Agent` shares with its copies
-        is closed with the last of them.
+        is closed with the last of them. An object that another runtime's runs are using is left for that one to close.
         """
         if not self.closed:
             self._announce("shutdown.started")
@@ -261,7 +262,7 @@ class Runtime(RunMethods[Deps, Output], SessionMethods[Deps]):
         self._announce("shutdown.completed")
         if self.events.subscriptions:
             await call(self.events.close, grace_s)
-        shared = self._sharers.leave(self._origin or self)
+        shared = self._sharers.leave(self._origin or self) | PLUGIN_USERS.at_work(self._admission)
         for plugin in reversed(self._plugins):
             if id(plugin) not in shared and (close := getattr(plugin, "aclose", None)):
                 try:

@@ -310,3 +310,22 @@ async def test_file_tools_cannot_read_the_store(tmp_path):
     async with Agent(llm="mock", tools=tools, session={"type": "sqlite", "config": {"path": tmp_path / "s"}}) as agent:
         for name in ("s", "s-wal", "s-seats/0"):
             assert "private" in await agent.run(f"/tool read_file {name}", session_id="s")
+
+
+@pytest.mark.anyio
+async def test_closing_one_agent_spares_the_runs_of_another_on_the_same_store_object(path):
+    closings = []
+
+    class Store(SQLiteStore):
+        def aclose(self):
+            closings.append(1)
+            super().aclose()
+
+    async def close_the_other() -> str:
+        await Agent(llm="mock", session=store).aclose()
+        return f"closed {len(closings)} times"
+
+    store = Store(path)
+    async with Agent(llm="mock", tools=[close_the_other], session=store) as agent:
+        assert await agent.run("/tool close_the_other", session_id="s") == "closed 0 times"
+    assert closings == [1]
