@@ -30,7 +30,7 @@ def _run(argv: Sequence[str] | None) -> int:
     for stream, encoding in ((sys.stdin, "utf-8-sig"), (sys.stdout, "utf-8"), (sys.stderr, "utf-8")):
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(encoding=encoding, errors="strict" if stream is sys.stdin else "backslashreplace")
-    parser = build_parser(next(iter(sys.argv[1:] if argv is None else argv), None))
+    parser = build_parser()
     args = parser.parse_args(argv)
     args.owns_process = argv is None
     if args.command is None:

@@ -3,7 +3,7 @@
 from argparse import Action, ArgumentParser, ArgumentTypeError, Namespace
 from datetime import timedelta
 from pathlib import Path
-from typing import Any, cast
+from typing import Any
 
 from openagents.cli import notes
 from openagents.registry import METHODS
@@ -47,15 +47,7 @@ def _add_for_calls(parser: ArgumentParser, *options: tuple[str, str, str]) -> No
         )
 
 
-class Unasked:
-    """Takes the arguments of a command that was not asked for. To build them all takes 7 ms."""
-
-    def add_argument(self, *_: Any, **__: Any) -> None:
-        pass
-
-
-def build_parser(asked: str | None = None) -> ArgumentParser:
-    """Given the name of a command, it has no other."""
+def build_parser() -> ArgumentParser:
     parser = ArgumentParser(prog="openagents", description="Run and inspect the agents of a JSON config.")
     parser.epilog = notes.OF_ALL
     parser.add_argument("--version", action=ShowVersion, nargs=0, help="show the version and exit")
@@ -63,8 +55,6 @@ def build_parser(asked: str | None = None) -> ArgumentParser:
     commands = parser.add_subparsers(title="commands", metavar="COMMAND")
 
     def command(name: str, function: str, summary: str, config: str | None = "the config file") -> ArgumentParser:
-        if asked not in (None, name):
-            return cast(ArgumentParser, Unasked())
         added = commands.add_parser(name, help=summary, description=f"{summary[0].upper()}{summary[1:]}.")
         added.epilog = notes.BY_COMMAND.get(name)
         added.set_defaults(command=function)
@@ -214,4 +204,4 @@ def build_parser(asked: str | None = None) -> ArgumentParser:
         each.add_argument("config", metavar="CONFIG", nargs="?", help="include this config's own plugins")
     for each in (run, resume, sessions, budgets, listing, settle, send, erase, attach, stop, rewind, fork):
         each.add_argument("--json", action="store_true", help="print JSON")
-    return parser if commands.choices else build_parser()
+    return parser

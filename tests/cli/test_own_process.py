@@ -9,8 +9,8 @@ import pytest
 
 from tests.benchmarks.starting import ANSWER, COST, model_server, write_project
 
-UNUSED = {"click", "cronsim", "httpx2", "json5", "jsonschema", "mcp", "multiprocessing", "numpy", "pygments", "rich"}
-UNUSED |= {"psutil", "regex", "starlette", "trio", "yaml"}
+OF_LIBRARIES = {"click", "httpx2", "pygments", "rich", "trio"}  # httpx, httpcore and genai-prices import them
+UNUSED = {"cronsim", "jsonschema", "mcp", "multiprocessing", "numpy", "psutil", "regex", "starlette", "yaml"}
 LIST_MODULES = "import atexit, sys; atexit.register(lambda: print(*sys.modules, file=sys.stderr))\n"
 COMMAND = "from openagents.cli import main; raise SystemExit(main())"
 
@@ -41,30 +41,48 @@ def test_a_plain_run_is_priced_and_imports_nothing_heavy_that_it_does_not_use(pr
     assert (result["output"], result["usage"]["cost"]) == (ANSWER, pytest.approx(COST))
     loaded = {*done.stderr.split()}
     assert "genai_prices" in loaded
-    assert not loaded & {*UNUSED, "aiohttp", "h2", "openagents.server.app", "openagents.display.timeline"}
+    assert not loaded & {
+        *UNUSED,
+        *OF_LIBRARIES,
+        "aiohttp",
+        "h2",
+        "openagents.server.app",
+        "openagents.display.timeline",
+    }
 
 
 @pytest.mark.real
-def test_a_script_imports_nothing_heavy_that_it_does_not_use_and_keeps_its_collector(project):
+def test_a_script_imports_nothing_heavy_for_us_and_keeps_its_collector_and_its_libraries(project):
     state = "(gc.get_threshold(), gc.get_freeze_count(), gc.isenabled(), [*gc.callbacks])"
     script = (project / "script.py").read_text()
-    done = python(project, f"{LIST_MODULES}import gc; before = {state}\n{script}\nassert before == {state}")
+    check = f"""
+assert before == {state}
+import click, httpx, httpx2, genai_prices.update_prices as updater
+assert isinstance(httpx.main, click.Command) and updater.httpx2 is httpx2
+"""
+    done = python(project, f"{LIST_MODULES}import gc; before = {state}\n{script}{check}")
     assert done.stdout.strip() == ANSWER
     assert not {*done.stderr.split()} & UNUSED
 
 
 @pytest.mark.real
-def test_libraries_get_what_was_postponed_when_they_need_it(project):
+def test_a_plugin_gets_what_was_postponed_when_it_needs_it(project):
     script = (project / "script.py").read_text()
-    later = """
+    plugin = f"""
+import sys
 assert "trio" not in sys.modules and "httpcore" in sys.modules
-import trio, httpx, genai_prices.update_prices as updater, httpx2
+{script}
+import contextlib, trio, httpcore, httpx, genai_prices.update_prices as updater, httpx2
 assert trio.__file__ and updater.httpx2.Client is httpx2.Client
 print(trio.run(agent.run, "Hello"))
-httpx.main(["--help"])
+assert httpcore.HTTP2Connection(httpcore.Origin(b"http", b"localhost", 80), httpcore.MockStream([])).is_idle()
+with contextlib.suppress(SystemExit):
+    httpx.main(["--help"])
 """
-    done = python(project, f"import os, sys; os.environ['OPENAGENTS_NO_SPEEDUPS'] = '1'\n{script}{later}")
-    assert done.stdout.count(ANSWER) == 2 and "Usage: httpx" in done.stdout
+    with_plugin(project, plugin)
+    done = python(project, COMMAND, "run", "agent.json", "Hi")
+    printed = done.stdout + done.stderr
+    assert printed.count(ANSWER) == 2 and "Usage: httpx" in printed
 
 
 @pytest.mark.real
@@ -74,6 +92,7 @@ httpx.main(["--help"])
         "log = open('left', 'w'); log.write('kept')",
         "Holder.log = open('left', 'w'); Holder.log.write('kept')",
         "Holder.__del__ = lambda self, open=open: open('left', 'w').write('kept'); Holder.own = Holder()",
+        "Holder.closed = True; Holder.__del__ = lambda _, open=open: open('left', 'w').write('kept'); own = Holder()",
         "import atexit; atexit.register(lambda: open('left', 'w').write('kept'))",
     ],
 )
@@ -82,6 +101,14 @@ def test_what_a_plugin_leaves_open_is_written_at_the_exit(tmp_path, leaving):
     with_plugin(tmp_path, f"{holder}\n{leaving}")
     python(tmp_path, COMMAND, "run", "agent.json", "Hello")
     assert (tmp_path / "left").read_text() == "kept"
+
+
+@pytest.mark.real
+@pytest.mark.parametrize(("plugin", "is_spared"), [("", True), ("import regex", False)])
+def test_the_last_collections_are_spared_only_where_no_compiled_library_could_need_them(tmp_path, plugin, is_spared):
+    with_plugin(tmp_path, plugin)
+    tell = "import atexit, gc; atexit.register(lambda: print(gc.get_freeze_count() > 0))\n"
+    assert python(tmp_path, tell + COMMAND, "run", "agent.json", "Hello").stdout.split()[-1] == str(is_spared)
 
 
 @pytest.mark.real

@@ -11,7 +11,6 @@ from urllib.parse import urlsplit
 
 from openagents import Charge, Usage, adapter
 from openagents.builtins.adapters.rates import Counts, Rates, unshared
-from openagents.builtins.postponing import import_lightly
 from openagents.builtins.providers.keys import is_local
 from openagents.builtins.providers.vendors import ANTHROPIC, BY_HOST, OPENAI
 
@@ -112,7 +111,6 @@ def price_model(model: str, vendor: str, address: str = "") -> ListedModel | Non
     """
     if vendor == "ollama" or find_spec("genai_prices") is None:
         return None
-    import_lightly("genai_prices", postponed="httpx2")  # only its updater needs that
     from genai_prices.data_snapshot import get_snapshot
 
     host = urlsplit(address).hostname

@@ -1,3 +1,0 @@
-from openagents.builtins.postponing import import_httpx
-
-import_httpx()

@@ -13,11 +13,7 @@ from urllib.request import proxy_bypass_environment  # type: ignore[attr-defined
 import httpx
 import sniffio
 
-from openagents.builtins.postponing import hidden, import_lightly
-
 THIS_MACHINE = ("localhost", "127.0.0.1", "::1")
-# httpcore tries these as it is imported, only to export their classes, and imports them again when it needs them.
-HTTP2_MODULES = ("httpcore._sync.http2", "httpcore._async.http2")
 _is_brief = False
 
 
@@ -65,8 +61,6 @@ class Route(NamedTuple):
         suits_aiohttp = sniffio.current_async_library() == "asyncio" and (not proxy or proxy.url.scheme == "http")
         if self.wants_speedups and suits_aiohttp and (fast_pool := _fast_pool()):
             return fast_pool(verify, proxy)
-        with hidden(HTTP2_MODULES if _is_brief else ()):
-            import_lightly("httpcore", postponed="trio")
         return httpx.AsyncHTTPTransport(verify, proxy=proxy, limits=httpx.Limits(keepalive_expiry=None))
 
 
