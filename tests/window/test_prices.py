@@ -1,5 +1,6 @@
 """The extra `prices` knows what a model costs and how large its window is. Configured values win."""
 
+import decimal
 import subprocess
 import sys
 from datetime import datetime
@@ -115,6 +116,13 @@ def test_kept_rates_give_what_the_library_would(name):
     from genai_prices.data_snapshot import get_snapshot
 
     check_against_the_library(*get_snapshot().find_provider_model(name, None, None, None))
+
+
+def test_kept_rates_are_not_rounded_as_the_host_rounds_its_own_money():
+    from genai_prices.data_snapshot import get_snapshot
+
+    with decimal.localcontext(prec=3, traps=[decimal.Inexact]):
+        check_against_the_library(*get_snapshot().find_provider_model("gemini-2.5-pro", None, None, None))
 
 
 @pytest.mark.real

@@ -1,9 +1,10 @@
 """Prices ordinary requests by rates that genai-prices gave once, since it checks its own table anew for each."""
 
 from collections.abc import Callable, Mapping
-from decimal import Decimal
+from decimal import Context, Decimal, localcontext
 
 Counts = Mapping[str, float]
+EXACT = Context(prec=60, traps=[])  # the host may have set its own to round to cents
 # Each unit, with the wholes that it is a part of, nearest first. No two parts of a whole overlap.
 WHOLES = {
     "input_tokens": (),
@@ -39,8 +40,9 @@ class Rates:
 
     def cost(self, own: Mapping[str, int]) -> Decimal:
         """`own` is from `unshared`."""
-        cost = self._least_cost - self._least_input * self._rate("input_tokens")
-        return sum((amount * self._rate(unit) for unit, amount in own.items() if amount), cost)
+        with localcontext(EXACT):
+            cost = self._least_cost - self._least_input * self._rate("input_tokens")
+            return sum((amount * self._rate(unit) for unit, amount in own.items() if amount), cost)
 
     def _rate(self, unit: str) -> Decimal:
         if unit not in self._rates:
