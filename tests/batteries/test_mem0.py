@@ -92,10 +92,12 @@ async def test_mem0s_own_settings_and_many_sessions_at_once(server, tmp_path, mo
     monkeypatch.delenv("OPENAI_API_KEY")
     server.width = 256
     settings = mem0(
-        infer=False, window_size=0, history_db_path="kept/history.db",
+        infer=False,
+        window_size=0,
+        history_db_path="kept/history.db",
         embedder={"provider": "openai", "config": {"model": "small", "api_key": KEY, "openai_base_url": server.url}},
         vector_store={"provider": "qdrant", "config": {"path": "kept/vectors", "embedding_model_dims": 256}},
-    )  # fmt: skip
+    )
     async with Agent(llm=(llm := Listener()), memory=settings) as agent:
         async with anyio.create_task_group() as tasks:
             for number in range(20):

@@ -31,9 +31,21 @@ for fact in json.load(sys.stdin):
 
 def filler():
     people = ["I", "My boss", "Our neighbour", "My friend", "The landlord", "My uncle", "A client", "The coach"]
-    acts = ["painted the fence", "cooked pasta", "booked a flight", "fixed the printer", "read a novel",
-            "missed the train", "planted tulips", "paid the gas bill", "went swimming", "bought a lamp",
-            "watched a film", "lost an umbrella", "visited a museum"]  # fmt: skip
+    acts = [
+        "painted the fence",
+        "cooked pasta",
+        "booked a flight",
+        "fixed the printer",
+        "read a novel",
+        "missed the train",
+        "planted tulips",
+        "paid the gas bill",
+        "went swimming",
+        "bought a lamp",
+        "watched a film",
+        "lost an umbrella",
+        "visited a museum",
+    ]
     times = [
         "on Monday",
         "last spring",

@@ -62,9 +62,16 @@ async def test_replanning_repeats_a_call_only_when_the_model_insists(charges):
     pay = call("charge", amount=5)
     seen = []
     llm = scripted(
-        plan("Pay", "Print"), pay, "Paid.", "FAILED",
-        plan("Pay"), [pay, call("charge", amount=6)], lambda _: seen.extend(charges) or pay, "Paid twice.", "Done.",
-    )  # fmt: skip
+        plan("Pay", "Print"),
+        pay,
+        "Paid.",
+        "FAILED",
+        plan("Pay"),
+        [pay, call("charge", amount=6)],
+        lambda _: seen.extend(charges) or pay,
+        "Paid twice.",
+        "Done.",
+    )
     result = await planner(llm).run_detailed("Buy it")
     held = llm.requests[6].messages[-2].text
     assert "not run again" in held and "receipt 1" in held

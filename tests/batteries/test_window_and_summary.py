@@ -51,9 +51,15 @@ def summary(max_tokens, **options):
 
 @pytest.mark.parametrize(
     ("config", "first_shown"),
-    [({"max_tokens": 350}, 9), ({"max_tokens": 950}, 3), ({"max_tokens": 950, "window_size": 2}, 10),
-     ({"max_tokens": 50}, 12), ({"max_tokens": 10**6}, 0), ({"max_tokens": 10**6, "window_size": 8}, 4)],
-)  # fmt: skip
+    [
+        ({"max_tokens": 350}, 9),
+        ({"max_tokens": 950}, 3),
+        ({"max_tokens": 950, "window_size": 2}, 10),
+        ({"max_tokens": 50}, 12),
+        ({"max_tokens": 10**6}, 0),
+        ({"max_tokens": 10**6, "window_size": 8}, 4),
+    ],
+)
 async def test_the_window_keeps_to_both_of_its_limits(config, first_shown):
     agent = Agent(llm=(llm := Listener()), memory={"type": "window_buffer", "config": config})
     for number in range(13):

@@ -10,8 +10,18 @@ from typing import NamedTuple
 from tests.benchmarks.race import CONTESTANTS, PEERS, PEERS_ON_SQLITE, ROOT, WORKLOADS
 
 COLUMNS = (*WORKLOADS, "start", "peak_mb")
-PACKAGES = ("httpx", "anyio", "pydantic", "trio", "agno", "openai-agents", "langgraph", "langgraph-checkpoint-sqlite",
-            "pydantic-ai-slim", "dbos")  # fmt: skip
+PACKAGES = (
+    "httpx",
+    "anyio",
+    "pydantic",
+    "trio",
+    "agno",
+    "openai-agents",
+    "langgraph",
+    "langgraph-checkpoint-sqlite",
+    "pydantic-ai-slim",
+    "dbos",
+)
 
 
 class Ratio(NamedTuple):

@@ -80,43 +80,47 @@ def typed_context(run: Context, amount):
 
 @pytest.mark.parametrize("kind", ONE_KIND_BY_DEFAULT)
 async def test_a_predicate_that_cannot_see_lets_nothing_through(kind):
-    for index, predicate in enumerate([
-        lambda c: "rm" in c,
-        lambda c: c == "rm x",
-        lambda c, context: len(c) > 3,
-        lambda c: str(c).startswith("rm"),
-        lambda data: "rm" in data,
-        lambda comand: "rm" in comand,
-        lambda comand="": "rm" in comand,
-        lambda comand, /: "rm" in comand,
-        lambda forse: forse is True,
-        lambda amount, comand="": "rm" in comand,
-        lambda *, context, cmd="": "rm" in cmd,
-        lambda params: "rm" in params.get("comand", ""),
-        lambda *args: "rm x" in args,
-        lambda **kw: "rm" in kw.get("comand", ""),
-        lambda comand="", **kw: "rm" in comand,
-    ]):  # fmt: skip
+    for index, predicate in enumerate(
+        [
+            lambda c: "rm" in c,
+            lambda c: c == "rm x",
+            lambda c, context: len(c) > 3,
+            lambda c: str(c).startswith("rm"),
+            lambda data: "rm" in data,
+            lambda comand: "rm" in comand,
+            lambda comand="": "rm" in comand,
+            lambda comand, /: "rm" in comand,
+            lambda forse: forse is True,
+            lambda amount, comand="": "rm" in comand,
+            lambda *, context, cmd="": "rm" in cmd,
+            lambda params: "rm" in params.get("comand", ""),
+            lambda *args: "rm x" in args,
+            lambda **kw: "rm" in kw.get("comand", ""),
+            lambda comand="", **kw: "rm" in comand,
+        ]
+    ):
         params = {"command": "rm x", "amount": 1, "force": True}
         assert await verdict(shell(kind, []), predicate, params) in ("paused", "refused"), index
 
 
 @pytest.mark.parametrize("kind", ONE_KIND_BY_DEFAULT)
 async def test_a_predicate_that_can_see_decides(kind):
-    for index, predicate in enumerate([
-        lambda amount: amount > 100,
-        lambda params: params["amount"] > 100,
-        lambda params: params.get("amount", 0) > 100 or not params.get("command"),
-        lambda params: 500 in params.values(),
-        lambda params: not params.keys() & {"command"} or dict(params)["amount"] > 100,
-        lambda params, context: context.input_text == "strict" or params["amount"] > 100,
-        lambda params: "500" in json.dumps(params),
-        lambda amount, params: amount > 100 and params["command"] == "ls",
-        Rules().is_large,
-        Rules(),
-        partial(Rules().over, limit=200),
-        typed_context,
-    ]):  # fmt: skip
+    for index, predicate in enumerate(
+        [
+            lambda amount: amount > 100,
+            lambda params: params["amount"] > 100,
+            lambda params: params.get("amount", 0) > 100 or not params.get("command"),
+            lambda params: 500 in params.values(),
+            lambda params: not params.keys() & {"command"} or dict(params)["amount"] > 100,
+            lambda params, context: context.input_text == "strict" or params["amount"] > 100,
+            lambda params: "500" in json.dumps(params),
+            lambda amount, params: amount > 100 and params["command"] == "ls",
+            Rules().is_large,
+            Rules(),
+            partial(Rules().over, limit=200),
+            typed_context,
+        ]
+    ):
         got = [await verdict(shell(kind, []), predicate, {"command": "ls", "amount": n}) for n in (5, 500)]
         assert got == ["ran", "paused"], index
 

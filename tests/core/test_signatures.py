@@ -47,9 +47,15 @@ async def test_arguments_arrive_typed_and_fit_the_schema():
     got = []
 
     def everything(
-        colour: Colour, day: date, point: Point, homes: list[Address], tree: Node, size: Literal["s", "m"],
-        either: int | str, count: Annotated[int, Field(ge=1, description="How many")] = 3,
-    ):  # fmt: skip
+        colour: Colour,
+        day: date,
+        point: Point,
+        homes: list[Address],
+        tree: Node,
+        size: Literal["s", "m"],
+        either: int | str,
+        count: Annotated[int, Field(ge=1, description="How many")] = 3,
+    ):
         got.extend([colour, day, point, homes, tree, size, either, count])
 
     params = {"colour": "red", "day": "2030-01-02", "point": {"x": 1}, "tree": {"children": [{}]}, "size": "s"}

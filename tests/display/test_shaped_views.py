@@ -17,9 +17,11 @@ def test_a_card_names_functions_and_holds_no_key():
         return "Hi"
 
     page = Agent(
-        llm={"provider": "openai", "model": "m", "api_key": "sk-hush"}, instructions=greeting, tools=["ask_user"],
+        llm={"provider": "openai", "model": "m", "api_key": "sk-hush"},
+        instructions=greeting,
+        tools=["ask_user"],
         handoffs=[Agent(id="tech", llm="inherit")],
-    )._repr_html_()  # fmt: skip
+    )._repr_html_()
     assert "by greeting" in page and "external" in page and "Handoffs" in page and "sk-hush" not in page
     assert "inherited" in Agent(llm="inherit")._repr_html_()
 

@@ -19,9 +19,16 @@ async def test_two_variants_are_scored_and_paired():
     variants = {"old": answering(lambda text: text.upper() if text < "c" else "?"), "new": answering()}
     report = await evaluate(variants, iter(cases_of("a", "b", "c", "d")), checks=[exact], repeats=2)
     assert len(report.rows) == 16 and report.rows[5] | {"seconds": 0} == {
-        "variant": "old", "case": "c", "repeat": 1, "output": "?", "error": None, "scores": {"exact": False},
-        "passed": False, "usage": Usage(10, 2, model_calls=1), "seconds": 0,
-    }  # fmt: skip
+        "variant": "old",
+        "case": "c",
+        "repeat": 1,
+        "output": "?",
+        "error": None,
+        "scores": {"exact": False},
+        "passed": False,
+        "usage": Usage(10, 2, model_calls=1),
+        "seconds": 0,
+    }
     old = report.summary["old"]
     assert old["pass_rate"] == 0.5 and old["pass_hat_k"] == {1: 0.5, 2: 0.5} and old["scores"] == {"exact": 0.5}
     assert old["interval"] == pytest.approx((0.150, 0.850), abs=0.001)  # Wilson's for 2 of 4: the repeats add nothing
@@ -140,8 +147,11 @@ async def test_a_simulated_user_talks_until_done_or_out_of_turns():
     done, endless, broken, plain = (await evaluate(answering(), cases)).rows
     assert (done["output"], endless["output"], plain["output"]) == ("MORE", "HIXX", "HI")
     assert [(x.role, x.text) for x in llm.requests[1].messages[2:]] == [
-        ("assistant", "hi"), ("user", "HI"), ("assistant", "more"), ("user", "MORE"),
-    ]  # fmt: skip
+        ("assistant", "hi"),
+        ("user", "HI"),
+        ("assistant", "more"),
+        ("user", "MORE"),
+    ]
     assert broken["error"].startswith("The simulated user failed")
 
 

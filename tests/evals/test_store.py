@@ -38,10 +38,17 @@ agent = Agent(
 )
 """
 CHANGES = [
-    ("Be brief.", "Be long."), ('"temperature": 0', '"temperature": 1'), ('"p"', '"q"'), ('"h"', '"i"'),
-    ("word: str", "word: object"), ('print(end="")', "None"), (").text", ").text.strip()"),
-    ("+= 1\ninner", "+= 2\ninner"), ('"sub"', '"other"'), ("[7]", "[8]"),
-]  # fmt: skip
+    ("Be brief.", "Be long."),
+    ('"temperature": 0', '"temperature": 1'),
+    ('"p"', '"q"'),
+    ('"h"', '"i"'),
+    ("word: str", "word: object"),
+    ('print(end="")', "None"),
+    (").text", ").text.strip()"),
+    ("+= 1\ninner", "+= 2\ninner"),
+    ('"sub"', '"other"'),
+    ("[7]", "[8]"),
+]
 
 
 @pytest.mark.real

@@ -197,10 +197,18 @@ async def test_a_stream_delivers_the_journaled_events_as_they_happen(runtime, se
                 if event.name == "tool.started":
                     gate.touch()
     assert [event.name for event in events] == [
-        "run.started", "model.completed", "approval.requested", "run.paused",
-        "run.started", "approval.decided", "tool.started", "tool.completed", "model.delta", "model.completed",
+        "run.started",
+        "model.completed",
+        "approval.requested",
+        "run.paused",
+        "run.started",
+        "approval.decided",
+        "tool.started",
+        "tool.completed",
+        "model.delta",
+        "model.completed",
         "run.completed",
-    ]  # fmt: skip
+    ]
     assert {(event.session_id, event.run_id) for event in events} == {(session, stream.result.run_id)}
     assert events[-3].data["text"] == events[-1].data["output"] == events[-4].data["result"] == "charged"
 

@@ -105,7 +105,7 @@ INSIDE_200 = [
     ("responses", sse({"type": "response.failed", "response": {"error": {"message": "own words"}}}), True),
     ("chat", [*sse(chunk("stop", content="x")), 'data: {"error": "own words"}'], True),
     ("responses", response(status="failed", error={"code": "invalid_prompt", "message": "own words"}), False),
-]  # fmt: skip
+]
 
 
 @pytest.mark.parametrize(("api", "body", "retryable"), INSIDE_200)

@@ -83,7 +83,9 @@ def piece(name=None, arguments=None, **fields):
 
 PIECES = {
     "interleaved": [
-        piece("a", '{"x"', index=0, id="1"), piece("b", "", index=1, id="2"), piece(None, ":1}", index=0),
+        piece("a", '{"x"', index=0, id="1"),
+        piece("b", "", index=1, id="2"),
+        piece(None, ":1}", index=0),
     ],
     "no index": [piece("a", '{"x"', id="1"), piece(None, ":1}"), piece("b", id="2")],
     "no index, matched by id": [piece("a", '{"x"', id="1"), piece("b", id="2"), piece(None, ":1}", id="1")],
@@ -91,10 +93,12 @@ PIECES = {
     "one index for all": [piece("a", '{"x":1}', index=0, id="1"), piece("b", "{}", index=0, id="2")],
     "one id for all": [piece("a", '{"x":1}', index=0, id="1"), piece("b", "{}", index=1, id="1")],
     "name and id repeated": [
-        piece("a", '{"x"', index=0, id="1"), piece("a", ":1}", index=0, id="1"), piece("b", "null", index=1),
+        piece("a", '{"x"', index=0, id="1"),
+        piece("a", ":1}", index=0, id="1"),
+        piece("b", "null", index=1),
     ],
     "an object": [piece("a", {"x": 1}, index=0), piece("b", {}, index=1)],
-}  # fmt: skip
+}
 
 
 @pytest.mark.parametrize("pieces", PIECES.values(), ids=PIECES)

@@ -45,7 +45,7 @@ ROUTES = [
     ("openai_compatible", f"http://[::1]:1/v1{CHAT}", f"http://[::1]:1/v1{CHAT}", {}),
     ("openai_compatible", "http://a:b@box/x%2Fy", f"http://box/x%2Fy{CHAT}", {"authorization": "Basic YTpi"}),
     ("openai_compatible", f"{AZURE}?api-version=1", f"{AZURE}{CHAT}?api-version=1", {"api-key": "other-key"}),
-]  # fmt: skip
+]
 
 
 async def test_each_host_is_sent_its_own_key_and_no_other(keys):

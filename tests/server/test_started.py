@@ -141,9 +141,12 @@ async def test_sessions_and_turns_come_in_pages():
     for text in "01234":
         await desk.run(text)
     for query, inputs in [
-        ({"limit": 2}, "34"), ({"limit": 2, "before": 3}, "12"), ({"limit": 9, "before": 1}, "0"),
-        ({"before": 99}, "01234"), ({"limit": 0}, ""),
-    ]:  # fmt: skip
+        ({"limit": 2}, "34"),
+        ({"limit": 2, "before": 3}, "12"),
+        ({"limit": 9, "before": 1}, "0"),
+        ({"before": 99}, "01234"),
+        ({"limit": 0}, ""),
+    ]:
         page = await desk.get(f"/v1/sessions/{ID}", **query)
         assert ("".join(turn["input"] for turn in page["transcript"]), page["turns"]) == (inputs, 5)
     for name in ("a:1", "b:2", "c:3"):

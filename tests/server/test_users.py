@@ -33,13 +33,20 @@ async def test_a_second_user_learns_and_changes_nothing_on_any_route():
     before = await runtime.records("hers")
     message = {"id": "m", "role": "user"}
     bodies = {
-        "completions": chat("Hi"), "runs": {"input_text": "Hi", "session_id": "hers"},
-        "resume": {"decisions": {paused["calls"][0]["id"]: True}}, "stop": {}, "abandon": {}, "steer": {"text": "Hi"},
-        "rewind": {"turn": 0}, "fork": {"session_id": "copy"}, "settle": {"outcomes": {"x": {"result": 1}}},
-        "events": {}, "regenerate": {"run_id": "r"},
+        "completions": chat("Hi"),
+        "runs": {"input_text": "Hi", "session_id": "hers"},
+        "resume": {"decisions": {paused["calls"][0]["id"]: True}},
+        "stop": {},
+        "abandon": {},
+        "steer": {"text": "Hi"},
+        "rewind": {"turn": 0},
+        "fork": {"session_id": "copy"},
+        "settle": {"outcomes": {"x": {"result": 1}}},
+        "events": {},
+        "regenerate": {"run_id": "r"},
         "ag-ui": {"threadId": "hers", "runId": "r", "messages": [message | {"content": "Hi"}]},
         "ai-sdk": {"id": "hers", "messages": [message | {"parts": [{"type": "text", "text": "Hi"}]}]},
-    }  # fmt: skip
+    }
     for path, methods in (await bob.get("/openapi.json")).json()["paths"].items():
         url = path.replace("{session_id}", "hers").replace("{id}", "hers")
         url = "/".join("assistant" if part.startswith("{") else part for part in url.split("/"))

@@ -7,9 +7,22 @@ from openagents import Agent, tool
 from openagents.testing import call, scripted
 
 NAMES = [
-    "accessToken", "Set-Cookie", "private_key", "privateKey", "X-Api-Key", "X-Auth-Token", "Proxy-Authorization",
-    "refresh-token", "AWS_SECRET_ACCESS_KEY", "passphrase", "credentials", "cookies", "jwt", "token", "db.password",
-]  # fmt: skip
+    "accessToken",
+    "Set-Cookie",
+    "private_key",
+    "privateKey",
+    "X-Api-Key",
+    "X-Auth-Token",
+    "Proxy-Authorization",
+    "refresh-token",
+    "AWS_SECRET_ACCESS_KEY",
+    "passphrase",
+    "credentials",
+    "cookies",
+    "jwt",
+    "token",
+    "db.password",
+]
 SHAPES = {
     "a key": lambda name: {"deep": [{name: "hunter2", "page": "visible"}]},
     "JSON text": lambda name: json.dumps({name: ["hunter2"], "page": "visible"}),

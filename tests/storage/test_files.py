@@ -68,9 +68,18 @@ def test_a_file_that_exists_keeps_its_permissions(store, path):
 
 @pytest.mark.parametrize(
     "damage",
-    ["run_id = x'ff'", "run_id = 7", "run_id = 'text'", "data = x'7b7d'", "data = CAST(x'ff' AS TEXT)", "kind = x'00'",
-     "turn = 'two'", "position = 1.5", "position = -1"],
-)  # fmt: skip
+    [
+        "run_id = x'ff'",
+        "run_id = 7",
+        "run_id = 'text'",
+        "data = x'7b7d'",
+        "data = CAST(x'ff' AS TEXT)",
+        "kind = x'00'",
+        "turn = 'two'",
+        "position = 1.5",
+        "position = -1",
+    ],
+)
 def test_a_damaged_row_is_a_store_error_for_its_session_alone(damage, store, path):
     sql(path, f"UPDATE records SET {damage} WHERE session = 1")
     for read in (store.read, store.last):

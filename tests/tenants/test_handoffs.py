@@ -67,8 +67,10 @@ async def test_the_target_answers_in_the_same_run_and_keeps_the_session():
     async with runtime.stream("go", agent_id="triage", session_id="s", run_id="r") as stream:
         events = [event async for event in stream]
     assert [(x.name, x.agent_id) for x in events if x.name.startswith("run.")] == [
-        ("run.started", "triage"), ("run.handed_off", "triage"), ("run.completed", "billing"),
-    ]  # fmt: skip
+        ("run.started", "triage"),
+        ("run.handed_off", "triage"),
+        ("run.completed", "billing"),
+    ]
     assert [x.data["text"] for x in events if x.name == "model.delta"] == ["One moment.", "Paid."]
     assert [x.text for x in models["billing"].requests[0].messages[:3]] == ["You are billing.", "go", "One moment."]
     assert (await send(runtime, agent_id="tech")).agent_id == "tech"

@@ -8,11 +8,21 @@ from tests.testing import gallery, sound
 
 # At least one a law runs by default, with the rest under `-m real`.
 QUICK = [
-    "waits_for_every_tool_to_succeed", "forgets_a_blank_reply", "assumes_that_tools_succeed",
-    "runs_only_the_first_call", "makes_up_a_reference", "tells_the_model_the_date", "checks_one_answer_in_ten",
-    "sends_again_when_the_outcome_is_unknown", "KeepsTheQuestionOnSelf", "CountsRoundsOnSelf",
-    "apologizes_for_anything", "shields_all_of_its_work", "loses_the_answer", "plans_again_and_resends",
-]  # fmt: skip
+    "waits_for_every_tool_to_succeed",
+    "forgets_a_blank_reply",
+    "assumes_that_tools_succeed",
+    "runs_only_the_first_call",
+    "makes_up_a_reference",
+    "tells_the_model_the_date",
+    "checks_one_answer_in_ten",
+    "sends_again_when_the_outcome_is_unknown",
+    "KeepsTheQuestionOnSelf",
+    "CountsRoundsOnSelf",
+    "apologizes_for_anything",
+    "shields_all_of_its_work",
+    "loses_the_answer",
+    "plans_again_and_resends",
+]
 BUILTINS = [entry.name for entry in registry.list("pattern") if entry.module.startswith("openagents.")]
 
 

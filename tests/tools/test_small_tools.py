@@ -128,9 +128,14 @@ async def test_a_json_query_that_explodes_is_stopped():
 
 async def test_url_parse():
     assert await Bench("url_parse")(url="https://me:pw@[::1]:8443/a?q=%E8%8C%B6&q=b+c&e=#top") == {
-        "scheme": "https", "username": "me", "host": "::1", "port": 8443, "path": "/a",
-        "query": {"q": ["茶", "b c"], "e": [""]}, "fragment": "top",
-    }  # fmt: skip
+        "scheme": "https",
+        "username": "me",
+        "host": "::1",
+        "port": 8443,
+        "path": "/a",
+        "query": {"q": ["茶", "b c"], "e": [""]},
+        "fragment": "top",
+    }
     parse = Bench("url_parse")
     for url in ("http://a:port/", "https://one.test\\@two.test/"):
         assert "not a valid URL" in await parse.refusal(url=url)

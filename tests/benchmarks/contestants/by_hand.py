@@ -13,12 +13,16 @@ PROPERTIES = {
 }
 FUNCTIONS = {tool.__name__: tool for tool in TOOLS}
 SCHEMAS = [
-    {"type": "function", "function": {
-        "name": name, "description": FUNCTIONS[name].__doc__,
-        "parameters": {"type": "object", "properties": properties, "required": list(properties)},
-    }}
+    {
+        "type": "function",
+        "function": {
+            "name": name,
+            "description": FUNCTIONS[name].__doc__,
+            "parameters": {"type": "object", "properties": properties, "required": list(properties)},
+        },
+    }
     for name, properties in PROPERTIES.items()
-]  # fmt: skip
+]
 
 
 def opening(text):
