@@ -483,8 +483,3 @@ def _parse_pending(data: str) -> Pending:
         return parse(Record(0, 0, "", Pending.kind, data), Pending)
     except StoreError as error:
         raise ValueError("it is no pending call") from error
-
-
-def summarize(session_id: str, records: Iterable[Record], running: bool = False) -> SessionInfo:
-    """A session, from all of its records. Raises `StoreError` if its last run is damaged."""
-    return Summary().fold(records).info(session_id, running)

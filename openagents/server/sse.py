@@ -78,9 +78,9 @@ class SSEWriter:
         self._headers = headers
         self._last_write = anyio.current_time()
 
-    def write(self, text: str = "", *, is_last: bool = False) -> Awaitable[None]:
+    def write(self, text: str = "") -> Awaitable[None]:
         """It lets go of `text` before it waits, and so should its caller."""
-        return self.write_pieces(_in_pieces(text), is_last=is_last)
+        return self.write_pieces(_in_pieces(text), is_last=False)
 
     async def write_pieces(self, pieces: list[SharedBytes], *, is_last: bool) -> None:
         if self._holds and not is_last:

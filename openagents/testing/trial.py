@@ -87,8 +87,8 @@ class Trial:
     def tell(self, who: str, what: str) -> None:
         self.story.append(f"{who:<8}{what}")
 
-    def object_to(self, law: str, detail: str, cause: BaseException | None = None) -> None:
-        self.fault = self.fault or Broken(law, detail, cause)
+    def object_to(self, law: str, detail: str) -> None:
+        self.fault = self.fault or Broken(law, detail)
 
     async def effect(self, seconds: float, what: str) -> None:
         self.effects += 1

@@ -13,7 +13,7 @@ import anyio
 import pytest
 
 from openagents import Agent, ConfigError, LeaseLost, Record, Reply, Runtime, StoreError, ToolCall, tool
-from openagents.journal.summary import summarize
+from openagents.journal import Summary
 from openagents.testing import call, check_session_store, scripted
 from tests.fleet.plugins import ask, config, eventually, notes
 from tests.fleet.servers import free_port, python, sql, wait_until
@@ -337,7 +337,8 @@ def load_fixture(dsn, version):
 
 
 def assert_whole(store):
-    assert [astuple(info) for info in store.summaries()] == [astuple(summarize("会话", store.read("会话")))]
+    folded = Summary().fold(store.read("会话")).info("会话")
+    assert [astuple(info) for info in store.summaries()] == [astuple(folded)]
 
 
 def test_stores_that_upgrade_together_all_list_the_session(dsn, new_store):

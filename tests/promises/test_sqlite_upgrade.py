@@ -15,7 +15,7 @@ import pytest
 from openagents import StoreError
 from openagents.builtins.stores import sqlite_file
 from openagents.builtins.stores.sqlite import SQLiteStore
-from openagents.journal.summary import summarize
+from openagents.journal import Summary
 from tests.promises.stored import build
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
@@ -51,7 +51,7 @@ def assert_whole(store, count=4 * COPIES):
     listed = store.summaries()
     assert len(listed) == count
     for info in listed[:: max(count // 8, 1)]:
-        assert astuple(info) == astuple(summarize(info.session_id, store.read(info.session_id)))
+        assert astuple(info) == astuple(Summary().fold(store.read(info.session_id)).info(info.session_id))
 
 
 @pytest.mark.real

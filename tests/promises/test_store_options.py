@@ -15,7 +15,6 @@ from openagents.builtins.stores import watchers
 from openagents.builtins.stores.in_memory import InMemoryStore
 from openagents.builtins.stores.sqlite import SQLiteStore
 from openagents.journal import Query, StoreWrapper, Summary
-from openagents.journal.summary import summarize
 from openagents.testing import call, check_session_store, scripted
 from openagents.testing.store_options import check_optional_methods
 
@@ -81,20 +80,26 @@ COURSES = [
     ([BEGIN, ("handoff", {"agent_id": "b"}), ("handoff", {"agent_id": "c", "owner": "/x"})], {"agent_id": "b"}),
     ([BEGIN, END, BEGIN, END, REWIND], {"turns": 1, "status": "closed", "run_id": "old", "agent_id": "b"}),
     ([BEGIN, END, BEGIN, ASK, END, REWIND, BEGIN], {"turns": 2, "usage": Usage(5, cost=0.5)}),
-    ([BEGIN, ("spent", {"usage": {"output_tokens": 2}}), ("ask", ASK[1] | {"own_usage": {"input_tokens": 1}})],
-     {"usage": Usage(1, 2)}),
-    ([BEGIN, start("/a"), start("/a"), start("/b"), ("void", {"key": "/b", "start": True}), END, BEGIN, start("/a")],
-     {"usage": Usage(tool_calls=2)}),
+    (
+        [BEGIN, ("spent", {"usage": {"output_tokens": 2}}), ("ask", ASK[1] | {"own_usage": {"input_tokens": 1}})],
+        {"usage": Usage(1, 2)},
+    ),
+    (
+        [BEGIN, start("/a"), start("/a"), start("/b"), ("void", {"key": "/b", "start": True}), END, BEGIN, start("/a")],
+        {"usage": Usage(tool_calls=2)},
+    ),
     ([("begin", {"agent_id": "", "metadata": {"a": "\0\ud800"}}), END, BEGIN], {"metadata": {"a": "\0\ud800"}}),
-    ([("begin", {"agent_id": "", "metadata": {"a": "1"}}), END, ("begin", {"agent_id": "", "metadata": {}})],
-     {"metadata": {}}),
+    (
+        [("begin", {"agent_id": "", "metadata": {"a": "1"}}), END, ("begin", {"agent_id": "", "metadata": {}})],
+        {"metadata": {}},
+    ),
     ([BEGIN, ("ask", "damaged"), END, BEGIN, END], {"turns": 2, "status": "completed"}),
-]  # fmt: skip
+]
 
 
 def test_a_summary_is_the_same_folded_at_once_or_record_by_record(store):
     for number, (steps, wanted) in enumerate(COURSES):
-        info = summarize(f"s{number}", records(*steps))
+        info = Summary().fold(records(*steps)).info(f"s{number}")
         assert {name: getattr(info, name) for name in wanted} == wanted, steps
         write(store, f"s{number}", *steps)
         assert [astuple(each) for each in store.summaries(session_id=f"s{number}")] == [astuple(info)]
@@ -231,10 +236,15 @@ def test_a_store_without_optional_methods_conforms(kind):
 
 def test_damage_is_stored_and_spoils_only_its_own_session(store, caplog):
     damaged = [
-        [("note", "{}")], [("begin", "{}")], [BEGIN, ("ask", "[" * 100_000)], [BEGIN, ("end", {"status": "odd"})],
-        [BEGIN, ("pending", {"key": "/a"})], [BEGIN, ("ask", {"reply": {"usage": {"cost": "x"}}})],
-        [BEGIN, ("state", {"at": float("nan")})], [("begin", {"agent_id": "a", "format": 99})],
-    ]  # fmt: skip
+        [("note", "{}")],
+        [("begin", "{}")],
+        [BEGIN, ("ask", "[" * 100_000)],
+        [BEGIN, ("end", {"status": "odd"})],
+        [BEGIN, ("pending", {"key": "/a"})],
+        [BEGIN, ("ask", {"reply": {"usage": {"cost": "x"}}})],
+        [BEGIN, ("state", {"at": float("nan")})],
+        [("begin", {"agent_id": "a", "format": 99})],
+    ]
     write(store, "sound", BEGIN)
     for number, steps in enumerate(damaged):
         write(store, f"bad {number}", *steps)
@@ -343,9 +353,14 @@ class WakesForAppends(InMemoryStore):
 @pytest.mark.real
 @pytest.mark.parametrize(
     ("kind", "complaint"),
-    [(ForgetsMetadata, "summaries with"), (ConsumesSignals, "signals"), (RepeatsThePosition, "read_after"),
-     (WakesForAppends, "woke for an append"), (IgnoresDoubts, "summaries with")],
-)  # fmt: skip
+    [
+        (ForgetsMetadata, "summaries with"),
+        (ConsumesSignals, "signals"),
+        (RepeatsThePosition, "read_after"),
+        (WakesForAppends, "woke for an append"),
+        (IgnoresDoubts, "summaries with"),
+    ],
+)
 def test_the_check_finds_a_broken_optional_method(kind, complaint):
     with pytest.raises(AssertionError, match=complaint):
         check_session_store(kind, max_examples=1)
