@@ -167,7 +167,7 @@ class Journal(LeasedJournal):
         snapshot: dict[str, Any] | None,
         doubts: Doubts,
         is_off_type: bool = False,
-    ) -> End:
+    ) -> None:
         """Add the turn's last records. The next flush stores them."""
         if snapshot is not None:
             self.add(Snapshot(snapshot=snapshot))
@@ -217,7 +217,6 @@ class Journal(LeasedJournal):
         if left != [*doubts.opening] or (left and begin.doubts_turn is None):
             end.keep_doubts(left, self.turn)
         self.add(end)
-        return end
 
     async def boundary(self) -> Boundary:
         """The latest one of a session that has records."""

@@ -274,7 +274,7 @@ def _tag(pair: tuple[str, str]) -> bytes:
     return blake2b(json.dumps(pair).encode(), digest_size=16).digest()
 
 
-def fold_rows(summary: Summary, rows: Iterable[Sequence[Any]], next_position: int, said: Said | None) -> Summary:
+def fold_rows(summary: Summary, rows: Iterable[Sequence[Any]], next_position: int, said: Said | None) -> None:
     """Fold a database's rows one at a time, so that nothing of a long session is held in memory but its words."""
     if said and not summary.position:  # the summary may have been lost, and its words not
         said.rewind(0)
@@ -283,7 +283,6 @@ def fold_rows(summary: Summary, rows: Iterable[Sequence[Any]], next_position: in
     except StoreError:
         summary.damage = f"is corrupt at record {summary.position}. Restore a backup."
     summary.position = next_position
-    return summary
 
 
 def in_use_by_older_release(place: object) -> str:
