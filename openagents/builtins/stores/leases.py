@@ -53,6 +53,7 @@ class Leases:
             thread.join()
 
     def _keep_alive(self, stop: threading.Event) -> None:
+        is_failing = False
         while not stop.wait(self._interval):
             with self._lock:
                 if stop.is_set():
@@ -63,4 +64,8 @@ class Leases:
             try:
                 self._renew(held)
             except StoreError as error:  # there are two more tries, and an owner whose lease lapses is fenced
-                logging.getLogger("openagents").warning("Leases were not renewed: %s", error)
+                level = logging.DEBUG if is_failing else logging.WARNING  # one warning for each outage
+                logging.getLogger("openagents").log(level, "Leases were not renewed: %s", error)
+                is_failing = True
+            else:
+                is_failing = False

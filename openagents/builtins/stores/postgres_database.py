@@ -10,7 +10,8 @@ from typing import Any, TypeVar
 
 import psycopg
 from psycopg import errors
-from psycopg.conninfo import conninfo_to_dict
+from psycopg.conninfo import conninfo_to_dict, make_conninfo
+from psycopg.pq import PGconn, Ping
 
 from openagents import ConfigError, StoreError
 from openagents.builtins.stores.database_store import ReadOnly, quoting
@@ -143,7 +144,7 @@ class Database:
             raise ConnectionError(str(error)) from None
         finally:
             if is_sound:
-                self._was_reached, self._down_since = True, None
+                self._down_since = None
             if is_sound and is_ready and connection.opened > self._stale_before:
                 idle.append(connection)
             else:
@@ -155,7 +156,11 @@ class Database:
             connection = Connection.connect(autocommit=True, **parameters)
         except psycopg.Error as error:  # its `pgconn` holds the password, so only its message is kept
             message = str(error)
+            if not self._was_reached and not isinstance(error, errors.ConnectionTimeout):
+                # Only a server that is starting or stopping rejects a ping. A wrong password or database does not.
+                self._was_reached = PGconn.ping(make_conninfo(**parameters).encode()) == Ping.REJECT
         else:
+            self._was_reached = True  # a pooler lets a client in even while its server is away
             connection.opened = time.monotonic()
             return connection
         self.hindered_at = time.monotonic()
