@@ -67,8 +67,19 @@ def require_extra(module: str, extra: str) -> None:
     except ModuleNotFoundError:
         found = False
     if not found:
-        raise ConfigError(
-            f'this needs the "{extra}" extra, since {module} is not installed. '
-            f'In your clone of the project, run: pip install ".[{extra}]", or with uv: uv run --extra {extra} ... '
-            f'Without a clone: pip install "openagents-sdk[{extra}] @ git+URL"'
-        )
+        raise ConfigError(f'this needs the "{extra}" extra, since {module} is not installed. {_how_to_add(extra)}')
+
+
+def _how_to_add(extra: str) -> str:
+    """Installing this package again from its URL could bring a newer release, which would upgrade the user's store."""
+    from importlib import metadata  # slow to import
+
+    try:
+        requirements = [line.partition(";") for line in metadata.requires("openagents-sdk") or ()]
+    except metadata.PackageNotFoundError:
+        requirements = []
+    markers = f"extra == '{extra}'", f'extra == "{extra}"'
+    packages = " ".join(f'"{package.strip()}"' for package, _, marker in requirements if marker.strip() in markers)
+    if not packages:
+        return f'In your clone of the project, run: pip install ".[{extra}]"'
+    return f"With uv in a clone, use: uv run --extra {extra} ... Otherwise run: pip install {packages}"
