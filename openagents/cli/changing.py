@@ -19,7 +19,9 @@ def fork(args: Namespace) -> None:
     async def change(runtime: Runtime) -> Report:
         calls = await runtime.fork(args.session, args.to, args.turn)
         turns = info.turns if (info := await runtime.session(args.to)) else 0
-        text = f'Session "{exact(args.to)}" begins with {count(turns, "turn")}. {standing(calls)}'
+        text = f'Session "{exact(args.to)}" begins with {count(turns, "turn")}.'
+        if calls or args.turn is not None:  # otherwise "no side effects" would seem to speak of the copied turns
+            text += f" {standing(calls)}"
         return {"session_id": args.to, "turns": turns, "calls": calls}, text
 
     _apply(change, args)

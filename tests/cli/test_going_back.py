@@ -20,7 +20,8 @@ def inputs(cli, config, session="s"):
 def test_rewind_and_fork_list_the_calls_that_stand(cli, config, refunded):
     forked = cli("fork", config, "--session", "s", "--to", "t", "--turn", 1, "--json").json
     assert (forked["session_id"], forked["turns"], [call["tool"] for call in forked["calls"]]) == ("t", 1, ["refund"])
-    assert "2 turns. The turns left behind had no side" in cli("fork", config, "--session", "s", "--to", "u").out
+    assert cli("fork", config, "--session", "s", "--to", "u").out == 'Session "u" begins with 2 turns.\n'
+    assert "not undone:\n  refund" in cli("fork", config, "--session", "s", "--to", "v", "--turn", 1).out
     assert "exists" in cli("fork", config, "--session", "s", "--to", "u").err
     assert cli("rewind", config, "--session", "s", "--turn", 9).status == 1
     assert 'not undone:\n  refund(order="7")' in cli("rewind", config, "--session", "s", "--turn", 1).out
