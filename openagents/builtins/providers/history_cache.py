@@ -6,6 +6,7 @@ from copy import deepcopy
 from dataclasses import dataclass, field
 from operator import attrgetter
 from typing import Any
+from weakref import WeakKeyDictionary
 
 from openagents import Message, ToolCall
 
@@ -39,12 +40,39 @@ class Prefix:
         return [*map(_content, start)] == self.contents
 
 
+@dataclass(slots=True)
+class Kept:
+    """By the id of their first call, the least recently used first. `size` is the bytes of their JSON."""
+
+    prefixes: dict[str, Prefix] = field(default_factory=dict)
+    size: int = 0
+
+    def take(self, key: str) -> Prefix:
+        prefix = self.prefixes.pop(key, None) or Prefix()
+        self.size -= len(prefix.json)
+        return prefix
+
+    def put(self, key: str, prefix: Prefix) -> None:
+        if len(prefix.json) <= MAX_BYTES:
+            self.prefixes[key] = prefix
+            self.size += len(prefix.json)
+        while self.size > MAX_BYTES or len(self.prefixes) > MAX_CONVERSATIONS:
+            self.take(next(iter(self.prefixes)))
+
+
+_kept: WeakKeyDictionary["HistoryCache", Kept] = WeakKeyDictionary()
+
+
+def forget_conversations() -> None:
+    """Those of every provider in this process, since none knows which session a request belongs to."""
+    global _kept
+    _kept = WeakKeyDictionary()
+
+
 class HistoryCache:
     """A kept prefix is compared with the messages before each use, since a pattern may have edited them."""
 
     def __init__(self) -> None:
-        self._prefixes: dict[str, Prefix] = {}
-        self._bytes = 0
         self._lock = threading.Lock()
 
     def json(self, messages: list[Message], series: object, encode: Encode) -> bytes:
@@ -60,8 +88,8 @@ class HistoryCache:
     def _with_prefix(self, messages: list[Message], series: object, cut: int, encode: Encode) -> bytes:
         # A call's id names the conversation in every turn, though each turn reads its messages anew.
         key = next(message.tool_calls[0].id for message in messages if message.tool_calls)
-        prefix = self._prefixes.pop(key, None) or Prefix()
-        self._bytes -= len(prefix.json)
+        kept = _kept.get(self) or _kept.setdefault(self, Kept())
+        prefix = kept.take(key)
         known = len(prefix.contents)
         if known > cut or not prefix.is_start_of(messages, series) or not _starts_step(messages, known):
             prefix = Prefix()
@@ -72,15 +100,8 @@ class HistoryCache:
         prefix.series = series
         prefix.messages = [] if series is None else messages[:cut]
         whole = b",".join(filter(None, [prefix.json, encode(messages[cut:], {*prefix.used_ids}, True)]))
-        self._keep(key, prefix)
+        kept.put(key, prefix)
         return whole
-
-    def _keep(self, key: str, prefix: Prefix) -> None:
-        if len(prefix.json) <= MAX_BYTES:
-            self._prefixes[key] = prefix
-            self._bytes += len(prefix.json)
-        while self._bytes > MAX_BYTES or len(self._prefixes) > MAX_CONVERSATIONS:
-            self._bytes -= len(self._prefixes.pop(next(iter(self._prefixes))).json)
 
 
 def _starts_step(messages: list[Message], index: int) -> bool:

@@ -20,7 +20,7 @@ from openagents.builtins.providers.history import (
     portable_name,
     with_replies_in_words,
 )
-from openagents.builtins.providers.history_cache import HistoryCache
+from openagents.builtins.providers.history_cache import HistoryCache, forget_conversations
 from openagents.builtins.providers.keys import KeyFunction
 from openagents.builtins.providers.learned import fingerprint, learned_about, with_facts
 from openagents.builtins.providers.reading import LLAMA_CPP
@@ -169,6 +169,9 @@ class WireProvider:
         vars(twin).update(vars(self))
         twin._use(self.endpoint.beside(self.path.removeprefix("v1/"), protocol.path))
         return twin
+
+    def erase_session(self, session_id: str, run_ids: Sequence[str]) -> None:
+        forget_conversations()
 
     def extra_fields(self, request: Request) -> Json:
         """The agent's `body`, and over it the ask's."""
