@@ -8,6 +8,7 @@ from contextlib import suppress
 from dataclasses import replace
 
 from openagents.errors import ConfigError
+from openagents.media import source_of, with_source
 from openagents.messages import Attachment, Message
 
 SHOWN_FILE = re.compile(r'<(file(?:-\w{16})?)(?: name=("(?:[^"\\]|\\.)*"))?>\n(.*)\n</\1>', re.DOTALL)
@@ -51,6 +52,17 @@ def inline_text_files(message: Message) -> Message:
 
 def all_inline(messages: list[Message]) -> list[Message]:
     return [inline_text_files(message) if message.attachments else message for message in messages]
+
+
+def copy_of_file(file: Attachment) -> Attachment:
+    """It is neither read from the store nor decoded again."""
+    source = source_of(file)
+    copy = with_source(file.media_type, file.name, source) if source else replace(file)
+    copy.media_type = file.media_type
+    if file.is_text:
+        _shown(file)
+        copy._shown = file._shown  # type: ignore[misc]  # as below
+    return copy
 
 
 def _shown(file: Attachment) -> str:

@@ -27,7 +27,7 @@ redirected: ContextVar[tuple[Any, Any] | None] = ContextVar("redirected", defaul
 
 def as_messages(values: Iterable[Message | Mapping[str, Any]]) -> list[Message]:
     try:
-        return [value if type(value) is Message else Message.parse(value) for value in values]
+        return [value if isinstance(value, Message) else Message.parse(value) for value in values]
     except ValueError as fault:
         raise ConfigError(str(fault)) from None
 
@@ -141,13 +141,13 @@ class SharedMessages(Shared[T]):
         if context is None:
             return self
         if context._scope.role == "tool":
-            context._run.reuse.is_off = True
+            context._run.reuse.is_exposed = True
         value: T = context._shared[self._name].value
         return value
 
     def __set__(self, context: "Context", value: T) -> None:
         if context._scope.role == "tool":
-            context._run.reuse.is_off = True
+            context._run.reuse.is_exposed = True
         super().__set__(context, value)
 
 
@@ -158,7 +158,7 @@ class HistoryField:
         if context is None:
             return self
         if context._scope.role == "tool":
-            context._run.reuse.is_off = True
+            context._run.reuse.is_exposed = True
         return context._history
 
     def __set__(self, context: "Context", value: History) -> None:

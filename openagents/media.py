@@ -62,6 +62,15 @@ class Attachment(_BesideFields):
         def __getattr__(self, name: str) -> str:
             return self._source() if name == "data" else object.__getattribute__(self, name)
 
+    def __eq__(self, other: object) -> bool:
+        """Data is read from the store only if nothing else tells."""
+        if not isinstance(other, Attachment):
+            return NotImplemented
+        if (self.media_type, self.url, self.name) != (other.media_type, other.url, other.name):
+            return False
+        source = source_of(self)
+        return (source is not None and source is source_of(other)) or self.data == other.data
+
     def __getstate__(self) -> tuple[Any, dict[str, Any]]:
         """A copy holds its data itself."""
         return getattr(self, "__dict__", None), {each.name: getattr(self, each.name) for each in fields(self)}

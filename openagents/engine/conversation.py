@@ -25,12 +25,10 @@ def session_turns(run: AgentRun, extra: list[Message]) -> list[NamedTurn]:
     context = run.context
     reuse = run.reuse
     history = history_in(context.memory_view)
+    own = reuse.follow(context.messages, history, run.begin.history) if reuse.is_exposed else context.messages
     if reuse.is_off or reuse.earlier is None or reuse.earlier[0] is not history:
         reuse.earlier = history, _earlier_turns(run, history)
-    own = context.messages + extra
-    if reuse.is_off:
-        own = as_messages(own)
-    return [*reuse.earlier[1], NamedTurn(f"/{len(context.history)}", with_note(own, input_note(run)))]
+    return [*reuse.earlier[1], NamedTurn(f"/{len(context.history)}", with_note(own + extra, input_note(run)))]
 
 
 def _earlier_turns(run: AgentRun, history: Sequence[Any] | None) -> list[NamedTurn]:

@@ -63,7 +63,7 @@ def sampled(run: AgentRun, model: Model, request: Request, usage: Usage, is_want
     name = _short_name(model.origin)
     if not tokens:
         # A long conversation that may have been edited is sized whole, so that is done only when it has grown.
-        is_dear = run.reuse.is_off and len(request.messages) >= MIN_MESSAGES
+        is_dear = len(request.messages) >= MIN_MESSAGES and not run.reuse.covers(request)
         if not is_dear or estimate(run, request, may_miss_edits=True) > NOTABLE_GROWTH * largest.get(name, 0):
             tokens = round(estimate(run, request))
     elif is_wanted or (tokens > 2 * counted and tokens > MIN_SAMPLE_TOKENS):

@@ -4,8 +4,9 @@ import inspect
 import time
 from collections.abc import Awaitable, Callable, Iterator, Sequence
 from contextlib import contextmanager
-from copy import deepcopy
 from dataclasses import replace
+from itertools import compress
+from operator import is_not
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import anyio
@@ -13,15 +14,16 @@ import anyio
 from openagents.concurrency.threads import blame
 from openagents.config.build import DEFAULT_HOOKS, HookMethod, Model
 from openagents.config.models import LLMConfig
-from openagents.context import as_messages
 from openagents.engine import estimates, history, hooks
+from openagents.engine.lending import Loan, copies_of, editable
 from openagents.engine.requests.matching import shape_of
+from openagents.engine.reuse import Reuse
 from openagents.engine.scope import Scope
 from openagents.engine.timers import standing_still
 from openagents.errors import PluginError, ProviderError, public_text
 from openagents.journal.records import ModelFallback, ModelRetry, Oversized, Setback
 from openagents.journal.shared import SharedState
-from openagents.messages import Message, Reply, Request, ToolSpec, Usage
+from openagents.messages import Message, Reply, Request, Usage
 from openagents.send import Meter, NamedTurn, RequestParts
 
 if TYPE_CHECKING:
@@ -232,11 +234,11 @@ class UsersHookSend(HookSend):
     A hook in a builtin's place may repeat a request that gave no answer without that, as the builtin does.
     """
 
-    def __init__(self, send: HookSend, given: Request) -> None:
+    def __init__(self, send: HookSend, given: Request, loan: Loan | None) -> None:
         super().__init__(send.sender, send.index, send.models, send.stream, send.is_aside, send.watchers)
         self._scope: Scope = send.sender.context._current_scope()
         self._given = given
-        self._system = system_text(given)
+        self._loan = loan
         self._unedited = send.watchers.unedited
         self._own_since = time.time()
         self._hook = send.sender.chain[send.index]
@@ -250,7 +252,7 @@ class UsersHookSend(HookSend):
         if aside:
             self._scope.asks += 1
         else:
-            self.sender.is_system_edited |= system_text(request) != self._system
+            self._note_system(request)
             if self._free_sends:
                 self._free_sends -= 1
             else:
@@ -278,6 +280,10 @@ class UsersHookSend(HookSend):
             self._scope.latest_reply = reply
             return reply
         raise PluginError(OUTLIVED)
+
+    def _note_system(self, request: Request) -> None:
+        if request.messages is not self._given.messages:
+            self.sender.is_system_edited |= system_text(request) != system_text(self._given)
 
     def _note_own_time(self) -> None:
         if not self._under_way:
@@ -318,19 +324,19 @@ class UsersHookSend(HookSend):
 
     async def preview(self, request: Request) -> Request:
         request = self._taken(request)
-        self.sender.is_system_edited |= system_text(request) != self._system
+        self._note_system(request)
         return editable(await super().preview(request))
 
     def split(self, request: Request) -> RequestParts:
         parts = super().split(self._taken(request))
-        return parts._replace(turns=[turn._replace(messages=_copies(turn.messages)) for turn in parts.turns])
+        return parts._replace(turns=[turn._replace(messages=copies_of(turn.messages)) for turn in parts.turns])
 
     def _taken(self, request: Request) -> Request:
         if not isinstance(request, Request):
             raise TypeError(f"send takes a Request, not {type(request).__name__}")
         if self._is_closed:
             raise PluginError(OUTLIVED)
-        return editable(replace(request, messages=as_messages(request.messages)))
+        return taken_back(request, self._given, self._loan, self.sender.run.reuse) if self._loan else editable(request)
 
     async def close(self) -> None:
         """Cancel what the hook left in other tasks, since a reply that came later would be paid for off the record."""
@@ -346,9 +352,11 @@ class UsersHookSend(HookSend):
 async def call_users_hook(hook: HookMethod, request: Request, plain_send: HookSend) -> Reply:
     """It may edit its request and keep its reply, so the run shares neither with it."""
     sender = plain_send.sender
-    send = UsersHookSend(plain_send, request)
-    arguments = {"request": editable(request), "send": send, "context": sender.context}
-    with blame(f'hook "{hook.name}"'), hooks.running(hook, sender.run.replay):
+    run = sender.run
+    with run.reuse.loan(id(hook), request) as loan, blame(f'hook "{hook.name}"'), hooks.running(hook, run.replay):
+        send = UsersHookSend(plain_send, request, loan)
+        own = editable(request, loan.lend(request.messages) if loan else None)
+        arguments = {"request": own, "send": send, "context": sender.context}
         try:
             reply = await hook.method(**{name: arguments[name] for name in hook.wanted})
         finally:
@@ -364,22 +372,32 @@ async def call_users_hook(hook: HookMethod, request: Request, plain_send: HookSe
     return replace(reply, text=reply.text or "", tool_calls=calls, output=None, model="", vendor="")
 
 
-def editable(request: Request) -> Request:
-    tools = [ToolSpec(tool.name, tool.description, deepcopy(tool.parameters)) for tool in request.tools]
-    return Request(_copies(request.messages), tools, request.output_schema, {**request.options})
+def taken_back(returned: Request, given: Request, loan: Loan, reuse: Reuse) -> Request:
+    """A copy of what a hook made of `given`. If it left the messages alone, it has the very list of `given`."""
+    reuse.look_for_changes()
+    if not reuse.covers(given):
+        return editable(returned)
+    request = editable(returned, loan.take_back(returned.messages))
+    if _are_same(request.messages, given.messages):
+        request.messages = given.messages
+        request.series = given.series
+    return request
 
 
 def is_same_request(one: Request, other: Request) -> bool:
-    def parts(request: Request) -> list[Any]:
+    def settings(request: Request) -> list[Any]:
         tools = [(tool.name, tool.description, tool.parameters) for tool in request.tools]
-        return [[*map(shape_of, request.messages)], tools, request.output_schema, request.options]
+        return [tools, request.output_schema, request.options]
 
-    return parts(one) == parts(other)
+    return _are_same(one.messages, other.messages) and settings(one) == settings(other)
+
+
+def _are_same(these: list[Message], those: list[Message]) -> bool:
+    if these is those or len(these) != len(those):
+        return these is those
+    pairs = compress(zip(these, those, strict=True), map(is_not, these, those))
+    return all(shape_of(this) == shape_of(that) for this, that in pairs)
 
 
 def system_text(request: Request) -> str:
     return "\n\n".join(message.text for message in request.messages if message.role == "system")
-
-
-def _copies(messages: list[Message]) -> list[Message]:
-    return [replace(message) for message in messages]

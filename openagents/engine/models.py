@@ -145,7 +145,7 @@ class ModelExchange:
         options = ready.options if model is self.first else _options_for(model, ready.options, self.first)
         charges: list[Charge] = []
         request = Request(ready.messages, ready.tools, ready.output_schema, options)
-        request.series = run.reuse.series_for(model)
+        request.series = run.reuse.series_for(model, ready)
         request.on_charge = partial(note_charge, model, charges)
         self._latest = model
         is_timed_by_record = self._started is None and not run.hooks.runs_inside_asks
@@ -163,7 +163,10 @@ class ModelExchange:
         else:
             outermost.requests_sent += 1
             outline = [outermost.requests_sent, *came]
-            if not is_timed_by_record:
+            if run.reuse.is_exposed and not run.growth.is_marked:
+                outline = Outline.of_ordinary(outline, time.time())
+                outline.known = len(request.messages)
+            elif not is_timed_by_record:
                 outline = Outline.of_ordinary(outline, time.time())
         sending = UnderWay(model, outgoing, outline, instructions, started, on_paid)
         sent_at = time.perf_counter()
@@ -179,7 +182,7 @@ class ModelExchange:
             _note_error(outline, error, isinstance(came, Provenance) and came.is_sealed)
             self._record_failure(sending._replace(outline=outline), charges, error)
             if isinstance(error, ProviderError):
-                self._note_refusal(error, request)
+                self._note_refusal(error, ready)
             raise
         self._started = None
         if isinstance(outline, Outline):
@@ -191,7 +194,7 @@ class ModelExchange:
         if not (charges and _cover(charges, stated)):
             charges = [Charge(stated, "", reply.vendor, reply.origin or model.origin)]
         usage = self._pay(sending, reply, charges).usage
-        run.sample = sampled(run, model, request, reply.usage, self.wants_estimates)
+        run.sample = sampled(run, model, ready, reply.usage, self.wants_estimates)
         cap = options.get("max_tokens", model.config.max_tokens)
         is_capped = reply.tool_calls and reply.usage.output_tokens == cap  # so its last call may be cut
         finish_reason = "length" if is_capped else reply.finish_reason

@@ -113,8 +113,8 @@ class AgentRun:
         self.next_agent: BuiltAgent | None = None
         self.lineage: list[AgentRun] = [*(parent[0].lineage if parent else ()), self]
         self.has_cost_limit: bool = setup.limits.max_cost is not None or bool(parent and parent[0].has_cost_limit)
-        self.growth = Growth()
         self.reuse = Reuse()
+        self.growth = Growth(self.reuse)
         self.take_hooks()
         self.usage = replay.ledger.of(key)
         self.open_calls: list[ToolCall] = []
@@ -197,7 +197,7 @@ class AgentRun:
         self.hooks.runs_inside_asks |= callable(self.setup.limits.compaction)
         may_edit = self.agent.may_edit_messages or callable(self.setup.limits.compaction)
         if may_edit or (self.hooks and may_edit_messages(self.hooks)):
-            self.reuse.is_off = True
+            self.reuse.is_exposed = True
 
     def check_prices(self, models: list[Model]) -> None:
         if self.has_cost_limit:

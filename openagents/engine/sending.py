@@ -21,10 +21,11 @@ from openagents.engine.hook_send import (
     HookSend,
     Watchers,
     call_users_hook,
-    editable,
     is_same_request,
     system_text,
+    taken_back,
 )
+from openagents.engine.lending import editable
 from openagents.engine.models import ModelExchange, Outgoing, Receipt
 from openagents.engine.requests.outlining import Provenance
 from openagents.engine.run import AgentRun
@@ -89,7 +90,7 @@ class Sender:
         if self.instead is None:
             self.exchange.conversation = self.messages
         request = Request(self.messages, tools, self.output.shown if self.output else None, {**options})
-        request.series = run.reuse.series(self.messages)
+        request.series = run.reuse.series(self.messages, is_apart=self.instead is not None)
         try:
             reply = await self.pass_to(0, request, models, stream=True, is_aside=False, watchers=NO_WATCHERS)
         except BaseException as error:
@@ -173,6 +174,7 @@ class Sender:
         outgoing = await self.prepare(request, models)
         for function in watchers.before_sending:
             await function()
+        self.run.reuse.look_for_changes()  # by a hook or another task, since the ask began
         on_paid = partial(_add_to_each, watchers.meters) if watchers.meters else None
         is_own = not is_aside and watchers.unedited is None
         came = (is_own and self._sources(outgoing)) or self._provenance(outgoing, is_aside, watchers.unedited)
@@ -201,7 +203,8 @@ class Sender:
 
         before_hooks = None
         if is_changed:
-            before_hooks = well_formed(given if unedited is None or is_aside else unedited)
+            is_as_given = unedited is None or is_aside
+            before_hooks = self.run.reuse.formed(outgoing.given if is_as_given else Request(unedited or []))
             if self.is_system_edited and instructions:  # the ask's record keeps that in any case
                 before_hooks = [Message("system", instructions), *(x for x in before_hooks if x.role != "system")]
         may_be_cut = given is not self.messages and not is_aside and unedited is None
@@ -228,13 +231,14 @@ class Sender:
             if its_models is models and (given is outgoing.given or given == outgoing.given):
                 return outgoing
 
-        request = Request(run.reuse.formed(given.messages), given.tools, given.output_schema, given.options)
+        request = Request(run.reuse.formed(given), given.tools, given.output_schema, given.options, series=given.series)
         is_changed = False
         if "before_model" in run.hooks:
             unchanged = request
-            request = await run.hooks.apply("before_model", editable(request), self.context)
-            request.messages = all_inline(well_formed(as_messages(request.messages)))
-            self.is_system_edited |= system_text(request) != system_text(given)
+            request = await self._before_model(request)
+            if request.messages is not unchanged.messages:
+                request.messages = all_inline(well_formed(request.messages))
+                self.is_system_edited |= system_text(request) != system_text(given)
             is_changed = not is_same_request(request, unchanged)
         if run.journal.has_named_files:
             with run.replay.using_store():
@@ -259,6 +263,16 @@ class Sender:
         outgoing = Outgoing(given, request, instructions, folded, allowed, is_changed, request is not unfolded)
         self._prepared = outgoing, models
         return outgoing
+
+    async def _before_model(self, request: Request) -> Request:
+        reuse = self.run.reuse
+        with reuse.loan("before_model", request) as loan:
+            own = editable(request, loan.lend(request.messages) if loan else None)
+            left: Request = await self.run.hooks.apply("before_model", own, self.context)
+            if loan:
+                return taken_back(left, request, loan, reuse)
+        left.messages = as_messages(left.messages)
+        return left
 
     def _as_sent(self, request: Request, models: list[Model]) -> Sent:
         names = [model.config.model for model in models]

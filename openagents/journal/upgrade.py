@@ -157,6 +157,6 @@ def hashed_form(begin: Begin) -> Callable[[Any], Any]:
 
 
 def _plain_before_tables(value: Any) -> Any:
-    if type(value) in HASHED_FIELDS:
+    if value.__class__ in HASHED_FIELDS:
         return plain(value)
     return to_jsonable_python(value, fallback=lambda odd: odd.tolist() if hasattr(odd, "tolist") else str(odd))

@@ -64,9 +64,9 @@ KEPT_EMPTY = ("tool", "malformed", "media_type")
 
 def plain(value: Any) -> Any:
     """One step towards JSON. Effect keys hash this form of messages, so it must never change."""
-    if names := HASHED_FIELDS.get(type(value)):
+    if names := HASHED_FIELDS.get(value.__class__):  # `type` would tell a watched message from any other
         items = {name: getattr(value, name) for name in names}
-        if type(value) in (Turn, Citation):
+        if value.__class__ in (Turn, Citation):
             return items
         return {name: x for name, x in items.items() if x or (x == "" and name in KEPT_EMPTY)}
     return to_jsonable_python(in_full(value), fallback=towards_json)

@@ -19,7 +19,7 @@ PENDING_FIELDS = ["agent_id", "external", "approver", "reason", "repeats", "requ
 
 
 def plain(value: Any) -> Any:
-    if names := SHOWN.get(type(value)):
+    if names := SHOWN.get(value.__class__):
         if isinstance(value, ToolCall) and value.agent_id:
             names = [*names, *PENDING_FIELDS]
         shown = {name: plain(getattr(value, name)) for name in names}

@@ -128,7 +128,7 @@ class Watched(Observed):
         trial = self._trial
         trial.run.actions.append(action)
         calls = [action] if isinstance(action, ToolCall) else action if isinstance(action, list) else []
-        trial.shape.append((type(action), min(len(calls), 2)))
+        trial.shape.append((action.__class__, min(len(calls), 2)))
         if len(trial.run.actions) > trial.actions_told:  # after a pause, it takes the same actions again
             trial.actions_told += 1
             if isinstance(action, Final):

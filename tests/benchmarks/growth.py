@@ -14,7 +14,7 @@ from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from statistics import mean
 
-from openagents import Agent, Attachment, Reply, ToolCall
+from openagents import Agent, Attachment, Context, Final, Reply, ToolCall
 from tests.benchmarks import bill_server
 from tests.benchmarks.bill_server import INSTRUCTIONS, Workload, answer, question
 
@@ -77,9 +77,59 @@ async def time_of_run(agent):
     return time.process_time() - started
 
 
-async def time_of_scripted_run(steps):
+async def own_react(context):
+    while (reply := await context.ask()).tool_calls:
+        yield reply.tool_calls
+    yield Final(reply.text)
+
+
+async def editing_react(context):
+    while (reply := await context.ask()).tool_calls:
+        context.messages[-2].text = "[read]"
+        yield reply.tool_calls
+    yield Final(reply.text)
+
+
+class OwnMemory:
+    async def inject(self, context):
+        context.memory_view["history"] = context.history
+
+
+class ContextHook:
+    async def before_tool(self, call, context):
+        pass
+
+
+class RequestHook:
+    async def before_model(self, request):
+        pass
+
+
+class EditingHook:
+    async def before_model(self, request):
+        request.messages[-1].text += " Be brief."
+
+
+async def read_with_context(number: int, context: Context) -> str:
+    """Read a page of the book."""
+    assert context.messages
+    return await read_page(number)
+
+
+OWN_PLUGINS = {
+    "a pattern": {"pattern": own_react},
+    "a memory": {"memory": OwnMemory()},
+    "a hook that takes context": {"hooks": [ContextHook()]},
+    "a hook that takes request": {"hooks": [RequestHook()]},
+    "a tool that reads messages": {"reader": read_with_context},
+    "a hook that edits each request": {"hooks": [EditingHook()]},
+    "a pattern that edits a message at each step": {"pattern": editing_react},
+}
+
+
+async def time_of_scripted_run(steps, reader=read_page, **options):
     """Live and in a resume, with a model that costs nothing."""
-    replies = iter([*(ToolCall("read_page", {"number": number}) for number in range(steps)), ToolCall("pay")])
+    replies = iter([*(ToolCall(reader.__name__, {"number": number}) for number in range(steps)), ToolCall("pay")])
 
     async def model(request):
         call = next(replies, None)
@@ -88,7 +138,8 @@ async def time_of_scripted_run(steps):
     async def pay() -> None:
         """Pay."""
 
-    async with Agent(llm=model, tools=[read_page, {"impl": pay, "approval": True}], runtime=UNLIMITED) as agent:
+    tools = [reader, {"impl": pay, "approval": True}]
+    async with Agent(llm=model, tools=tools, runtime=UNLIMITED, **options) as agent:
         started = time.process_time()
         paused = await agent.run_detailed(question(0), session_id="s")
         live = time.process_time() - started
@@ -127,12 +178,20 @@ def long_runs():
         print(f"CPU for 500 and 2,000 steps, {name}: {short:.2f} and {long:.2f} s, {long / short:.1f} times")
 
 
+def own_plugins():
+    asyncio.run(time_of_scripted_run(1))
+    for name, options in OWN_PLUGINS.items():
+        short, long = (asyncio.run(time_of_scripted_run(steps, **options))[0] for steps in STEPS)
+        print(f"CPU for 500 and 2,000 steps, with {name}: {short:.2f} and {long:.2f} s, {long / short:.1f} times")
+
+
 PROBES = {
     "full_window": lambda: in_each_store(full_window, 1),
     "roomy_window": lambda: in_each_store(roomy_window, 1),
     "image_peaks": lambda: in_each_store(image_peaks, 0),
     "image_bytes": lambda: in_each_store(image_bytes, 0),
     "long_runs": long_runs,
+    "own_plugins": own_plugins,
 }
 
 if __name__ == "__main__":

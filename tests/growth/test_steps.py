@@ -1,5 +1,6 @@
 """A step costs the same however long its run is, and sends what it would if nothing were remembered."""
 
+import gc
 import json
 import sys
 from contextlib import contextmanager
@@ -10,8 +11,10 @@ import pytest
 from openagents import Agent, Context, Final
 from openagents.builtins.hooks.window import trim
 from openagents.builtins.providers.compatible import OpenAICompatible
+from openagents.builtins.providers.history_cache import Prefix
 from openagents.engine import reuse
 from openagents.toolkit import estimate_tokens
+from tests.growth.parts import Counting
 
 pytestmark = pytest.mark.anyio
 
@@ -96,6 +99,43 @@ async def own_react(context):
     yield Final(reply.text)
 
 
+class Looking:
+    async def before_model(self, request, context):
+        assert request.messages
+
+    async def around_model(self, request, send):
+        return await send(request)
+
+
+class Remembering:
+    async def inject(self, context):
+        context.memory_view["history"] = context.history
+
+
+async def peeking_page(number: int, context: Context) -> str:
+    """Read a page."""
+    return f"page {len(context.messages)}"
+
+
+@pytest.mark.real
+@pytest.mark.parametrize("window", [None, 1200])
+@pytest.mark.parametrize("plugin", ["pattern", "memory", "hooks", "tools"])
+async def test_four_times_the_steps_take_four_times_the_work_with_a_users_plugin(plugin, window):
+    own = {"pattern": own_react, "memory": Remembering(), "hooks": [Looking()], "tools": [peeking_page]}
+
+    async def lines_for(steps):
+        server = Server(steps)
+        if plugin == "tools":
+            server.calls = [("peeking_page", params) for _, params in server.calls]
+        agent = server.agent(window, **{plugin: own[plugin]})
+        with counting_lines() as lines:
+            assert await agent.run("go", session_id="s") == "done"
+        return lines[0]
+
+    await lines_for(1)
+    assert await lines_for(300) < 4.5 * await lines_for(75)
+
+
 @pytest.mark.real
 @pytest.mark.parametrize("window", [None, 1200])
 async def test_a_long_run_sends_what_one_that_remembers_nothing_does(window, monkeypatch):
@@ -112,7 +152,9 @@ async def test_a_long_run_sends_what_one_that_remembers_nothing_does(window, mon
         return [[len(body) for body in server.bodies], [[[text[:8] for text in part] for part in x] for x in texts]]
 
     remembering = await bodies()
+    assert remembering == await bodies(pattern=own_react, hooks=[Looking()])
     monkeypatch.setattr(trim, "MIN_STRETCH", 1000)
+    monkeypatch.setattr(reuse, "MIN_MESSAGES", 1000)
     assert remembering == await bodies(pattern=own_react)
 
 
@@ -168,10 +210,27 @@ async def test_what_a_users_provider_changes_in_place_is_sent_by_the_builtin_tha
     assert server.last_texts[0] == "[redacted]"
 
 
-async def test_a_users_pattern_does_not_have_each_request_sized_when_the_server_counts_nothing(monkeypatch):
+async def test_a_request_that_is_edited_is_not_sized_each_time_when_the_server_counts_nothing(monkeypatch):
+    def before_model(request):
+        request.messages[-1].text += "!"
+
     sized = []
     monkeypatch.setattr(
         reuse, "estimate_tokens", lambda messages, tools=(): sized.append(len(messages)) or estimate_tokens(messages)
     )
-    await Server(80).agent(pattern=own_react).run("go")
+    await Server(80).agent(hooks=[before_model]).run("go")
     assert 0 < sum(count > 100 for count in sized) < 12  # of 31
+
+
+@pytest.mark.real
+async def test_no_provider_keeps_the_conversation_of_a_deleted_session():
+    def is_kept():
+        gc.collect()
+        return any(b"a private matter" in each.json for each in gc.get_objects() if isinstance(each, Prefix))
+
+    store = Counting()
+    agent = Server(8).agent(session=store)
+    await agent.run("a private matter", session_id="s")
+    assert is_kept()
+    await Server(0).agent(session=store).runtime.delete_session("s")
+    assert not is_kept()

@@ -6,6 +6,8 @@ Such a request is named by its records' positions. No message is read, hashed or
 from operator import attrgetter
 from typing import TYPE_CHECKING
 
+from openagents.engine.briefings import forget_if_changed
+from openagents.engine.reuse import Reuse
 from openagents.journal.records import FIRST, Ask, Result
 from openagents.messages import Message, Request
 from openagents.send import NamedTurn
@@ -19,12 +21,14 @@ _number_of = attrgetter("number")
 class Growth:
     """Follows one agent's conversation, and what the window has left of it.
 
-    It takes each message to be as it was stored, so it spots nothing once `Reuse.is_off`. The `Outliner` then compares.
+    It takes each message to be as it was stored. Where `Reuse` cannot vouch for that, the `Outliner` compares them.
+    It `is_marked` once an outline has said that the messages are watched, which holds for those that extend it.
     """
 
-    __slots__ = ("_asked", "_conversation", "_latest", "_news", "_positions")
+    __slots__ = ("_asked", "_conversation", "_latest", "_news", "_positions", "_reuse", "is_marked")
 
-    def __init__(self) -> None:
+    def __init__(self, reuse: Reuse) -> None:
+        self._reuse = reuse
         self.release()
 
     def release(self) -> None:
@@ -33,17 +37,22 @@ class Growth:
         self._conversation: list[Message] = []
         self._news: list[Message] = []
         self._positions: list[int] = []
+        self.is_marked = False
 
     def add_reply(self, record: Ask, request: Request | None, message: Message) -> None:
         """`request` is the one that the record rebuilds, if it does so exactly."""
         self._latest = None
         if self._asked and self._asked[0] is request:
             self._latest, self._conversation = self._asked
+            self._reuse.watch(message)
             self._news = [message]
             self._positions = [record.position]
+            if outline := record.outline:
+                self.is_marked = bool(outline.sources) and (self.is_marked or outline.known > 0)
 
     def add_result(self, record: Result, message: Message) -> None:
         if self._latest:
+            self._reuse.watch(message)
             self._news.append(message)
             self._positions.append(record.position)
 
@@ -51,9 +60,15 @@ class Growth:
         self, run: "AgentRun", request: Request, conversation: list[Message], turns: list[NamedTurn] | None
     ) -> list[int] | None:
         """Its `Outline.sources`, or None if it is no ordinary one. It has nothing but any `turns` and instructions."""
-        if run.reuse.is_off or request.options:
+        reuse = self._reuse
+        if request.options or (reuse.is_exposed and not reuse.covers(request)):
             return None
         self._asked = request, conversation
+        if reuse.is_exposed:
+            reuse.watch(request.output_schema)
+            forget_if_changed(request.tools)
+            if not (self._latest and reuse.covers(self._latest)):
+                return None
         if latest := self._latest:
             news = self._news
             has_grown = conversation == self._conversation + news and request.messages == latest.messages + news

@@ -184,6 +184,8 @@ class _Rebuilder:
         if outline.sources and (base := self._outlines.get(outline.sources[0])):
             schema_at = base.schema_at or outline.sources[0]
             outline = replace(outline, schema_at=schema_at, unread_turns=base.unread_turns, taken_out=base.taken_out)
+            if base.sources:
+                outline.known = outline.known or base.known
         self._outlines[entry.position] = outline
         assembler = self._assembler
         try:
@@ -211,7 +213,7 @@ class _Rebuilder:
         if "unstorable" in outline.gaps:
             return ""
         if outline.sources:
-            fault = self._fault_of_ordinary(outline.sources[0], request.messages)
+            fault = self._fault_of_ordinary(outline.sources[0], request.messages, was_watched=outline.known > 0)
         elif checksum(request.messages[outline.known :]) != outline.checksum:
             fault = NO_TURNS if self._assembler.lacks_turns else ALTERED
         else:
@@ -219,11 +221,11 @@ class _Rebuilder:
         self._faults[entry.position] = fault
         return NO_TURNS if entry.tools_id and not request.tools else fault
 
-    def _fault_of_ordinary(self, base: int, messages: list[Message]) -> str:
+    def _fault_of_ordinary(self, base: int, messages: list[Message], *, was_watched: bool) -> str:
         """It has no checksum. But if a provider changed a message in place, the run's last record shows that."""
         if not messages or (base == FIRST and self._assembler.lacks_turns):
             return NO_TURNS
-        if fault := self._faults.get(base):
+        if (fault := self._faults.get(base, "")) or was_watched:
             return fault
         if self._input_was_changed:
             return ALTERED

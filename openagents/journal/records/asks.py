@@ -70,6 +70,7 @@ class Outline:
             `written`. So is `["edit", source, position, index, head, tail, has_files]`, with that many characters from
             each end of another message, and perhaps its attachments.
         known: How many messages it has in common with the request of its first piece. `checksum` covers the others.
+            In an ordinary request, it says that this one and those that extend it were watched for changes in place.
         taken_out: How many messages at the end were not sent, but are those that compaction dropped or cut.
         schema_at: The position of the record whose `output_schema` it has.
         is_apart: Whether it had messages of its own, and not the conversation.
