@@ -109,8 +109,8 @@ class Reuse:
         if self._watch:
             self._watch.add(value)
 
-    def look_for_changes(self) -> None:
-        if self._watch and (self._watch.is_blind or self._watch.changed()):
+    def look_for_changes(self, *, in_containers: bool = True) -> None:
+        if self._watch and (self._watch.is_blind or self._watch.changed(in_containers=in_containers)):
             self._end_watch()
 
     def _end_watch(self) -> None:
@@ -195,4 +195,10 @@ class Reuse:
 
 
 def _begins_with(messages: list[Message], start: list[Message]) -> bool:
-    return messages[: len(start)] == start
+    """It lengthens `start` for a moment, since a slice of `messages` would touch each of them twice."""
+    length = len(start)
+    start += messages[length:]
+    try:
+        return start == messages
+    finally:
+        del start[length:]

@@ -66,6 +66,7 @@ class Sender:
     is_guarded: bool = False
     of_history: bool = False
     is_system_edited: bool = False
+    _has_sent: bool = False
     _prepared: tuple[Outgoing, list[Model]] | None = None
     _refusal: tuple[LimitExceeded, HookMethod] | None = None  # with the innermost hook that raised it
     run: AgentRun = field(init=False)
@@ -174,7 +175,9 @@ class Sender:
         outgoing = await self.prepare(request, models)
         for function in watchers.before_sending:
             await function()
-        self.run.reuse.look_for_changes()  # by a hook or another task, since the ask began
+        # For those since the ask began. Only a hook or a wait gives cause to go through the lists and dicts again.
+        self.run.reuse.look_for_changes(in_containers=self.run.hooks.runs_inside_asks or self._has_sent)
+        self._has_sent = True
         on_paid = partial(_add_to_each, watchers.meters) if watchers.meters else None
         is_own = not is_aside and watchers.unedited is None
         came = (is_own and self._sources(outgoing)) or self._provenance(outgoing, is_aside, watchers.unedited)

@@ -20,7 +20,7 @@ PARTS_OF: dict[type, Callable[[Any], tuple[Any, ...]]] = {
     Attachment: lambda file: (),
     Citation: lambda citation: (),
 }
-IMMUTABLE = (str, int, float, bytes, type(None))
+IMMUTABLE = (str, int, float, bytes)
 UNSET = object()
 _set_class = vars(object)["__class__"].__set__
 
@@ -43,12 +43,11 @@ class Watch:
     def add(self, value: object, label: int = 0) -> None:
         """Watch it and all that it holds."""
         due: list[Any] = [value]
-        while due:
-            each = due.pop()
+        for each in due:
             kind = each.__class__
             if kind is tuple:
                 due += each
-            elif isinstance(each, IMMUTABLE) or id(each) in self._labels:
+            elif each is None or id(each) in self._labels or isinstance(each, IMMUTABLE):
                 continue
             elif kind in PARTS_OF:
                 self._labels[id(each)] = label
@@ -65,11 +64,13 @@ class Watch:
             else:
                 self.is_blind = True
 
-    def changed(self) -> list[int]:
+    def changed(self, *, in_containers: bool = True) -> list[int]:
         """The labels of what has changed since the last call. A list or dict that has is watched no further."""
         labels = []
         while self._assigned:  # a tool's thread may add to it meanwhile
             labels.append(self._assigned.pop())
+        if not in_containers:
+            return labels
         try:
             is_same = self._containers == self._copies
             differing = [] if is_same else [*compress(count(), map(ne, self._containers, self._copies))]
