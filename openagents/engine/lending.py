@@ -9,7 +9,7 @@ from typing import Any
 
 from openagents.attachments import copy_of_file
 from openagents.context import as_messages
-from openagents.engine.watch import Watch
+from openagents.engine.edit_watch import EditWatch
 from openagents.messages import Attachment, Citation, Message, Request, ToolCall, ToolSpec
 
 MAX_EDITS = 3  # of one message, after which its copies are not worth watching
@@ -19,10 +19,10 @@ _of_message, _of_call = (attrgetter(*(each.name for each in fields(kind))) for k
 class Loan:
     """One hook's copies of the messages that `originals` watches. They last only while none of those changes."""
 
-    def __init__(self, originals: Watch) -> None:
+    def __init__(self, originals: EditWatch) -> None:
         self.is_out = False
         self._originals = originals
-        self._watch = Watch()
+        self._watch = EditWatch()
         self._given: list[Message | None] = []  # None where the copy cannot be lent again
         self._copies: list[Any] = []
         self._by_copy: dict[int, Message] = {}  # the original of each unedited copy, by the copy's id

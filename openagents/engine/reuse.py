@@ -1,7 +1,7 @@
 """Spares each request the work that the one before it did, so that a long run costs no more for each step.
 
 That is sound only while no message is changed in place. Comparing lists then compares little but pointers.
-Builtins change none. Where the user's code can reach them, a `Watch` tells when it has.
+Builtins change none. Where the user's code can reach them, a `EditWatch` tells when it has.
 """
 
 from collections.abc import Hashable, Iterator, Sequence
@@ -11,8 +11,8 @@ from typing import Any
 from openagents.attachments import all_inline
 from openagents.config.build import Model
 from openagents.context import History, as_messages
+from openagents.engine.edit_watch import EditWatch
 from openagents.engine.lending import Loan
-from openagents.engine.watch import Watch
 from openagents.messages import Message, Request, well_formed
 from openagents.send import NamedTurn
 from openagents.tokens import estimate_tokens
@@ -53,7 +53,7 @@ class Reuse:
 
     def __init__(self) -> None:
         self.is_exposed = False
-        self._watch: Watch | None = None
+        self._watch: EditWatch | None = None
         self._loans: dict[Hashable, Loan] = {}
         self._asks = 0  # since a watch began or ended
         self._pause = 0  # asks between one watch and the next
@@ -93,7 +93,7 @@ class Reuse:
                 return as_messages(own)
             self.release()
             self._asks = 0
-            self._watch = Watch()
+            self._watch = EditWatch()
             self._watch.add((tuple(history) if isinstance(history, History) else history, callers))
 
         news = own[len(self._own) :]

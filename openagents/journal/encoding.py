@@ -9,7 +9,7 @@ from pydantic import ConfigDict, TypeAdapter
 
 from openagents.journal.reader import KINDS
 from openagents.journal.records import Entry
-from openagents.journal.records.places import Place, stored_data, with_places
+from openagents.journal.records.places import FilePlace, stored_data, with_places
 from openagents.journal.values import plain
 from openagents.messages import Attachment
 
@@ -24,7 +24,7 @@ def encode(entry: Entry) -> str:
     return as_json(with_places(entry, _place_as_parsed))
 
 
-def _place_as_parsed(file: Attachment) -> Place | None:
+def _place_as_parsed(file: Attachment) -> FilePlace | None:
     stored = stored_data(file)
     return stored.place if stored and not stored.fetch else None
 

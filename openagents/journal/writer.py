@@ -44,7 +44,7 @@ from openagents.journal.records import (
     Steer,
     Stop,
 )
-from openagents.journal.records.places import Place, mark_of, stored_data, with_places
+from openagents.journal.records.places import FilePlace, mark_of, stored_data, with_places
 from openagents.journal.store import SessionStore
 from openagents.journal.summary import Summary
 from openagents.messages import Attachment, Message, Turn, Usage
@@ -79,7 +79,7 @@ class Journal(LeasedJournal):
         self.run_id = ""
         self._boundary: Boundary | None = None  # `last`, once that has been read as one
         self._resumed = False
-        self._places: dict[str, Place] = {}  # of the run's own files, by their data
+        self._places: dict[str, FilePlace] = {}  # of the run's own files, by their data
         self._files: FileReader | None = None
         self._turn_reader: TurnReader | None = None
 
@@ -142,13 +142,13 @@ class Journal(LeasedJournal):
     def _note_places(self, entry: Entry) -> None:
         for number, file in enumerate(entry.files()):
             if isinstance(file, Attachment) and len(file.data) >= MIN_NAMED_CHARS and not file.url:
-                self._places[file.data] = Place(self.turn, entry.kind, entry.position, number, mark_of(file))
+                self._places[file.data] = FilePlace(self.turn, entry.kind, entry.position, number, mark_of(file))
 
-    def _own_place(self, file: Attachment) -> Place | None:
+    def _own_place(self, file: Attachment) -> FilePlace | None:
         """A run's records are enough to read its end."""
         return None if file.url else self._places.get(file.data)
 
-    def place_of(self, file: Attachment) -> Place | None:
+    def place_of(self, file: Attachment) -> FilePlace | None:
         stored = stored_data(file)
         return stored.place if stored and stored.fetch == self.files.fetch else self._own_place(file)
 

@@ -41,7 +41,7 @@ class Prefix:
 
 
 @dataclass(slots=True)
-class Kept:
+class KeptJson:
     """By the id of their first call, the least recently used first. `size` is the bytes of their JSON."""
 
     prefixes: dict[str, Prefix] = field(default_factory=dict)
@@ -60,7 +60,7 @@ class Kept:
             self.take(next(iter(self.prefixes)))
 
 
-_kept: WeakKeyDictionary["HistoryCache", Kept] = WeakKeyDictionary()
+_kept: WeakKeyDictionary["HistoryCache", KeptJson] = WeakKeyDictionary()
 
 
 def forget_conversations() -> None:
@@ -88,7 +88,7 @@ class HistoryCache:
     def _with_prefix(self, messages: list[Message], series: object, cut: int, encode: Encode) -> bytes:
         # A call's id names the conversation in every turn, though each turn reads its messages anew.
         key = next(message.tool_calls[0].id for message in messages if message.tool_calls)
-        kept = _kept.get(self) or _kept.setdefault(self, Kept())
+        kept = _kept.get(self) or _kept.setdefault(self, KeptJson())
         prefix = kept.take(key)
         known = len(prefix.contents)
         if known > cut or not prefix.is_start_of(messages, series) or not _starts_step(messages, known):

@@ -18,7 +18,7 @@ from openagents.builtins.stores.database_store import PREFIX_BYTES, Behind, Data
 from openagents.builtins.stores.group_commit import AGAIN, Change
 from openagents.builtins.stores.leases import Lease
 from openagents.builtins.stores.postgres_changes import caught_up, described, key_of, store_caught_up, to_ascii
-from openagents.builtins.stores.postgres_faults import Locked, Spell, lease_lost, locked_too_long
+from openagents.builtins.stores.postgres_faults import LockedOut, Spell, lease_lost, locked_too_long
 from openagents.builtins.stores.postgres_fencing import LogPlace, Receipts, records_lost
 from openagents.builtins.stores.rows import to_bytes, to_last, to_records, to_session_ids, to_text
 from openagents.builtins.stores.watchers import Mark
@@ -83,7 +83,7 @@ class PostgresStore(DatabaseStore[Summary]):
     def _commit(self, batch: list[Change]) -> list[Any]:
         try:
             rows = self._database.run(partial(self._send, batch), waits_for_locks=False)
-        except Locked:  # a table is, or a row of another table. Only a try of each change shows which must wait
+        except LockedOut:  # a table is, or a row of another table. Only a try of each change shows which must wait
             if [change.method for change in batch] == ["acquire"]:
                 self._database.hindered_at = time.monotonic()
             for change in batch:
@@ -204,7 +204,7 @@ class PostgresStore(DatabaseStore[Summary]):
 
         try:
             locked_out = self._database.reach(renew, urgent=True)
-        except Locked:  # the whole table is
+        except LockedOut:  # the whole table is
             self._database.hindered_at = time.monotonic()
             locked_out = [*zip(sessions, owners, strict=True)]
         if locked_out:
@@ -263,7 +263,7 @@ class PostgresStore(DatabaseStore[Summary]):
         while True:
             try:
                 lagging = self._database.reach(partial(_catch_up_with, comparison, key))
-            except (Locked, ReadOnly) as error:
+            except (LockedOut, ReadOnly) as error:
                 if isinstance(error, ReadOnly) or locked.meet() > CATCH_UP_WAIT_S:
                     names = self._query(sql.LAGGING_NAMES.format(comparison), [key])
                     raise Behind(to_session_ids(names, PLACE)) from None

@@ -9,13 +9,13 @@ from openagents import Record
 from openagents.builtins.stores import postgres_statements as sql
 from openagents.builtins.stores.database_store import DUE, fold_rows, state_of, tags_of
 from openagents.builtins.stores.group_commit import Change
-from openagents.builtins.stores.postgres_faults import Locked
+from openagents.builtins.stores.postgres_faults import LockedOut
 from openagents.builtins.stores.rows import to_bytes
 from openagents.journal import Said, Summary
 
 
 def store_caught_up(connection: Any, lagging: list[Any]) -> None:
-    """Raises `Locked` if it had to leave any out."""
+    """Raises `LockedOut` if it had to leave any out."""
     changes = []
     for key, name, summarized, next_position, stored in lagging:
         said = Said()
@@ -23,7 +23,7 @@ def store_caught_up(connection: Any, lagging: list[Any]) -> None:
         ids = {"session": _hex(key), "session_id": _hex(name)}
         changes.append({**ids, "first": summarized, "next": next_position, **_listing(summary, said)})
     if changes and connection.ask(sql.CATCH_UP, {"changes": json.dumps(changes)}):
-        raise Locked("A session whose summary lags is locked in PostgreSQL.")
+        raise LockedOut("A session whose summary lags is locked in PostgreSQL.")
 
 
 def caught_up(connection: Any, key: bytes, summary: Summary, next_position: int, said: Said | None = None) -> Summary:

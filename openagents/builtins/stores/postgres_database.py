@@ -16,7 +16,7 @@ from psycopg.pq import PGconn, Ping
 from openagents import ConfigError, StoreError
 from openagents.builtins.stores.database_store import ReadOnly, quoting
 from openagents.builtins.stores.postgres_connection import LOCK_WAIT_MS, SHORT_WAIT_S, Connection, Silent
-from openagents.builtins.stores.postgres_faults import Locked, Spell, locked_too_long
+from openagents.builtins.stores.postgres_faults import LockedOut, Spell, locked_too_long
 from openagents.builtins.stores.postgres_schema import shows_log, upgrade
 from openagents.toolkit import reset_after_fork
 
@@ -68,7 +68,7 @@ class Database:
                 if self._read_only.meet() >= self._reconnect_s:
                     raise
                 time.sleep(RETRY_S)
-            except Locked:
+            except LockedOut:
                 if not waits_for_locks:
                     raise
                 if (waited := time.monotonic() - began) >= self.lock_wait_s:
@@ -94,7 +94,7 @@ class Database:
                     if urgent or not self._was_reached or self._wait_left() < 0:
                         raise _unreachable(str(error)) from None
                 except CONFLICTS as error:
-                    raise quoting(Locked, "A lock in PostgreSQL is in the way", error, "Try again.") from None
+                    raise quoting(LockedOut, "A lock in PostgreSQL is in the way", error, "Try again.") from None
                 except errors.ReadOnlySqlTransaction as error:
                     self._look_for_the_primary()
                     advice = "Check that the dsn names the primary server."
@@ -132,7 +132,7 @@ class Database:
             result = work(connection)
             is_sound = True
             return result
-        except (*CONFLICTS, Locked):
+        except (*CONFLICTS, LockedOut):
             is_sound = True
             raise
         except psycopg.Error as error:

@@ -8,7 +8,7 @@ from openagents import LeaseLost, StoreError
 SPELL_GAP_S = 2
 
 
-class Locked(StoreError):
+class LockedOut(StoreError):
     """Another transaction's lock was in the way, and nothing was changed."""
 
 
@@ -31,8 +31,8 @@ class Spell:
         return now - self._began
 
 
-def locked_too_long(what: str, seconds: float) -> Locked:
-    return Locked(
+def locked_too_long(what: str, seconds: float) -> LockedOut:
+    return LockedOut(
         f"Another transaction has kept {what} locked in PostgreSQL for {seconds:g} s. Find it in pg_stat_activity, "
         "and end it. An interrupted run continues if it is sent again with the same run_id."
     )

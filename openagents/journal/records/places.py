@@ -1,4 +1,4 @@
-"""A file's data is stored once, in the record that brought it. Any later record has its `Place` instead."""
+"""A file's data is stored once, in the record that brought it. Any later record has its `FilePlace` instead."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
@@ -15,7 +15,7 @@ from openagents.messages import Attachment, Message, Turn
 SAMPLED_CHARS = 1024
 
 
-class Place(NamedTuple):
+class FilePlace(NamedTuple):
     """`number` counts among the `files` of the record. `mark` tells it from a file of a session with the same id."""
 
     turn: int
@@ -30,7 +30,7 @@ class StoredData:
 
     __slots__ = ("data", "fetch", "place")
 
-    def __init__(self, place: Place, fetch: "Fetch | None" = None, data: str | None = None) -> None:
+    def __init__(self, place: FilePlace, fetch: "Fetch | None" = None, data: str | None = None) -> None:
         self.place = place
         self.fetch = fetch
         self.data = data
@@ -69,7 +69,7 @@ def attachment(place: Sequence[Any] | None = None, **stored: Any) -> Attachment:
     if place is None:
         return Attachment(**stored)
     turn, kind, position, number, mark = place
-    source = StoredData(Place(int(turn), str(kind), int(position), int(number), int(mark)))
+    source = StoredData(FilePlace(int(turn), str(kind), int(position), int(number), int(mark)))
     return with_source(stored["media_type"], stored.get("name", ""), source)
 
 
@@ -90,7 +90,7 @@ def fill_in(messages: Iterable[Message], entries: Iterable[Entry]) -> None:
                 file.data = stored.data
 
 
-PlaceOf = Callable[[Attachment], Place | None]
+PlaceOf = Callable[[Attachment], FilePlace | None]
 
 
 def with_places(entry: Entry, place_of: PlaceOf) -> Entry:

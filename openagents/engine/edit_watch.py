@@ -25,7 +25,7 @@ UNSET = object()
 _set_class = vars(object)["__class__"].__set__
 
 
-class Watch:
+class EditWatch:
     """`is_blind` once it has been given something in which it would miss a change."""
 
     def __init__(self) -> None:
