@@ -3,6 +3,7 @@
 import inspect
 from collections.abc import AsyncGenerator, Awaitable, Callable, Mapping
 from dataclasses import dataclass
+from types import AsyncGeneratorType, GeneratorType
 from typing import Any
 
 from openagents.errors import InvalidAction, suggest
@@ -50,7 +51,7 @@ class Steps:
             raise InvalidAction(f'The pattern "{self._name}" ended without an answer. Yield Final(...) last.') from None
         check()
         try:
-            if inspect.isgenerator(given) or inspect.isasyncgen(given):
+            if isinstance(given, (GeneratorType, AsyncGeneratorType)):
                 raise ValueError("to yield actions, the pattern itself must be an `async def` generator")
             return _parse(given)
         except ValueError as fault:

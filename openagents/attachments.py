@@ -6,6 +6,7 @@ import re
 from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
 from dataclasses import replace
+from operator import attrgetter
 
 from openagents.errors import ConfigError
 from openagents.media import source_of, with_source
@@ -50,7 +51,12 @@ def inline_text_files(message: Message) -> Message:
     return replace(message, text="\n\n".join(filter(None, [message.text, *files])), attachments=others or ())
 
 
+_files_of = attrgetter("attachments")
+
+
 def all_inline(messages: list[Message]) -> list[Message]:
+    if not any(map(_files_of, messages)):
+        return messages[:]
     return [inline_text_files(message) if message.attachments else message for message in messages]
 
 

@@ -80,6 +80,5 @@ def _how_to_add(extra: str) -> str:
         requirements = []
     markers = f"extra == '{extra}'", f'extra == "{extra}"'
     packages = " ".join(f'"{package.strip()}"' for package, _, marker in requirements if marker.strip() in markers)
-    if not packages:
-        return f'In your clone of the project, run: pip install ".[{extra}]"'
-    return f"With uv in a clone, use: uv run --extra {extra} ... Otherwise run: pip install {packages}"
+    in_a_clone = f'In your clone of the project, use uv run --extra {extra} ..., or run: pip install ".[{extra}]"'
+    return f"{in_a_clone}. Without a clone, run: pip install {packages}" if packages else in_a_clone

@@ -139,6 +139,8 @@ class Question:
 
     def identity(self) -> list[Any] | None:
         """What tells this ask from others in a replay."""
+        if not self.arguments:
+            return None
         tools = "folded" if self.replace_tools else self.tool_names  # stored keys hash this word
         identity = [
             self.instead or self.prompt,
@@ -250,7 +252,7 @@ class Question:
         exchange.first = models[0]
         if run.replay.watch:
             run.replay.watch.before_ask(run, exchange.key)
-        options = {name: self.arguments[name] for name in PROVIDER_OPTIONS if name in self.arguments}
+        options = {name: value for name, value in self.arguments.items() if name in PROVIDER_OPTIONS}
         is_pattern = self.scope.role == "pattern"
         extra = self.prompt
         tools = self.tools

@@ -268,7 +268,7 @@ class ModelExchange:
         name = asked or model.config.model
         vendor = charges[0].vendor or (reply.vendor if reply else "")
         listed_under = vendor or model.listed_under
-        usage = Usage(model_calls=1 if reply else 0)
+        shares = []
         names = name, model.config.model or name
         is_priced = True
         tier = None
@@ -278,9 +278,10 @@ class ModelExchange:
                 tier = tier or unpriced_tier(charge, model.config.prices, names, listed_under)
             is_priced &= cost is not None and tier is None
             share = copy_of(charge.usage)
-            share.model_calls = 0
             share.cost = cost or 0.0
-            usage.add(share)
+            shares.append(share)
+        usage = sum(shares[1:], shares[0])
+        usage.model_calls = 1 if reply else 0
 
         self.run.spend(usage)
         spent = Spent(

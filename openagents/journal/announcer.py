@@ -94,11 +94,12 @@ class Announcer:
 
     def announce(self, stored: int) -> None:
         """This many of the run's entries are stored. It is negative while some of the turn before are not."""
-        held_back = self._held_back if stored >= self._held_until else None  # or the store has refused the record
-        self._held_back = None
-        for count, name, data, key in held_back or ():
-            self.announce(min(count, stored))
-            self.emit(name, data, key)
+        if (held_back := self._held_back) is not None:
+            self._held_back = None
+            if stored >= self._held_until:  # or the store has refused the record
+                for count, name, data, key in held_back:
+                    self.announce(min(count, stored))
+                    self.emit(name, data, key)
         if self._of_last_turn and stored >= 0:
             self._deliver(self._of_last_turn)
             self._of_last_turn = []

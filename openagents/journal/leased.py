@@ -230,7 +230,8 @@ class LeasedJournal:
 
     def _store(self) -> None:
         with self._lock:
-            self._settle()
+            if self._submitted:
+                self._settle()
             if self.session_id is not None and (batch := self._unstored[:]):
                 self.store.append(self.session_id, self._owner, batch, _is_durable(batch))
                 del self._unstored[: len(batch)]

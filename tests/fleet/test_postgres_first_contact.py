@@ -3,7 +3,6 @@
 import logging
 from concurrent.futures import ThreadPoolExecutor, wait
 
-import psycopg
 import pytest
 
 from openagents import StoreError
@@ -13,6 +12,8 @@ pytestmark = pytest.mark.real
 
 
 def fault_of(dsn):
+    import psycopg
+
     try:
         sql(dsn, "SELECT 1")
     except psycopg.OperationalError as error:
@@ -21,6 +22,8 @@ def fault_of(dsn):
 
 
 def test_it_waits_for_a_server_that_is_restarting(postgres, dsn, new_store):
+    import psycopg
+
     with ThreadPoolExecutor() as threads:
         with psycopg.connect(dsn):  # which keeps the server from finishing its shutdown
             stopping = threads.submit(postgres.stop, "smart")

@@ -16,18 +16,26 @@ def count(usage: Any, name: str) -> int:
     return int(number) if number and isinstance(number, (int, float)) and 0 < number < math.inf else 0
 
 
+def _counts_in(usage: Any) -> dict[str, int]:
+    """What `count` gives for each name, where that is not 0."""
+    if type(usage) is not dict:
+        return {}
+    return {name: int(x) for name, x in usage.items() if x and isinstance(x, (int, float)) and 0 < x < math.inf}
+
+
 def openai_charge(usage: dict[str, Any], envelope: dict[str, Any], inward: str, outward: str) -> Charge:
     """Chat Completions and Responses differ only in their words for the two directions."""
-    read = count(usage, inward)
-    written = count(usage, outward)
-    details = usage.get(f"{inward}_details")
-    written_details = usage.get(f"{outward}_details")
-    cached = count(details, "cached_tokens")
-    for name in usage.keys() & OTHER_CACHE_COUNTS:
-        cached = cached or count(usage, name)
-    cache_write = count(details, "cache_write_tokens") or count(usage, "cache_creation_input_tokens")
-    reasoning = count(written_details, "reasoning_tokens")
-    unlisted = max(count(usage, "total_tokens") - read - written, 0)
+    totals = _counts_in(usage)
+    details = _counts_in(usage.get(f"{inward}_details"))
+    written_details = _counts_in(usage.get(f"{outward}_details"))
+    read = totals.get(inward, 0)
+    written = totals.get(outward, 0)
+    cached = details.get("cached_tokens", 0)
+    for name in totals.keys() & OTHER_CACHE_COUNTS:
+        cached = cached or totals[name]
+    cache_write = details.get("cache_write_tokens") or totals.get("cache_creation_input_tokens", 0)
+    reasoning = written_details.get("reasoning_tokens", 0)
+    unlisted = max(totals.get("total_tokens", 0) - read - written, 0)
     if cached + cache_write > read or (unlisted == cached + cache_write and unlisted != reasoning):
         read += cached + cache_write  # a gateway has passed on Anthropic's way of counting
         unlisted = max(unlisted - cached - cache_write, 0)
@@ -41,9 +49,9 @@ def openai_charge(usage: dict[str, Any], envelope: dict[str, Any], inward: str, 
         read = unlisted
 
     counts = {
-        "input_audio_tokens": count(details, "audio_tokens"),
-        "output_audio_tokens": count(written_details, "audio_tokens"),
-        "output_image_tokens": count(written_details, "image_tokens"),
+        "input_audio_tokens": details.get("audio_tokens", 0),
+        "output_audio_tokens": written_details.get("audio_tokens", 0),
+        "output_image_tokens": written_details.get("image_tokens", 0),
     }
     return _charge(Usage(read, written, cached, cache_write, reasoning), usage, envelope, counts)
 
@@ -63,7 +71,8 @@ def _charge(usage: Usage, raw: dict[str, Any], envelope: dict[str, Any], counts:
 
     model = envelope.get("model")
     charge = Charge(usage, model if isinstance(model, str) else "", raw=raw)
-    charge.counts = {name: amount for name, amount in counts.items() if amount}
+    if any(counts.values()):
+        charge.counts = {name: amount for name, amount in counts.items() if amount}
     for name in TERMS:
         if (term := raw.get(name) or envelope.get(name)) not in STANDARD:
             charge.terms[name] = str(term)

@@ -61,10 +61,11 @@ class ChatCompletions(WireProvider):
         from_tools: list[Json] = []
         messages = without_blank_turns(messages)
         for index, message in enumerate(messages):
-            text, files = text_and_files(message)
             if message.role == "assistant":
                 items.append(self._assistant(message, ids))
-            elif message.role == "tool":
+                continue
+            text, files = text_and_files(message)
+            if message.role == "tool":
                 call_id = ids.of_result(message)
                 items.append(
                     {"role": "tool", "tool_call_id": call_id, "content": text or ("Attached below." if files else "")}

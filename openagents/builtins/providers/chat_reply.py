@@ -12,6 +12,7 @@ from openagents.builtins.providers.transport import json_text
 
 FAILURES = ("error", "abort", "network_error", "insufficient_system_resource", "function_call_filter")
 SOURCE_LISTS = frozenset(("citations", "search_results", "web_search"))
+SERVERS_OWN = frozenset(("images", "annotations", "executed_tools"))
 GROWING = ("text", "summary")  # the fields of a reasoning detail that arrive in pieces
 
 
@@ -47,7 +48,8 @@ class ChatReader(ReplyReader):
 
     def on_document(self, document: Any) -> None:
         self.note_usage(document)
-        self.found += sources.listed(document)
+        if not SOURCE_LISTS.isdisjoint(document):
+            self.found += sources.listed(document)
         if not document.get("choices"):
             raise from_payload(document, 200)
         choice = document["choices"][0]
@@ -109,17 +111,22 @@ class ChatReader(ReplyReader):
                 self.refusal.append(part["refusal"])
             else:
                 self._image(part)
+        if not SERVERS_OWN.isdisjoint(delta):
+            self._servers_own(delta)
+        if delta.get("refusal"):
+            self.refusal.append(delta["refusal"])
+        for call in delta.get("tool_calls") or ():
+            self._call(call)
+        self.extra = delta.get("extra_content") or self.extra
+
+    def _servers_own(self, delta: dict[str, Any]) -> None:
+        """What the server's own tools have made or found."""
         for part in sources.objects(delta.get("images")):
             self._image(part)
         self.annotations += sources.objects(delta.get("annotations"))
         for tool in sources.objects(delta.get("executed_tools")):  # Groq's
             if isinstance(results := tool.get("search_results"), dict):
                 self.found += map(sources.citation, sources.objects(results.get("results")))
-        if delta.get("refusal"):
-            self.refusal.append(delta["refusal"])
-        for call in delta.get("tool_calls") or ():
-            self._call(call)
-        self.extra = delta.get("extra_content") or self.extra
 
     def _image(self, part: dict[str, Any]) -> None:
         url = part.get("image_url")

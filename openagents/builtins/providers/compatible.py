@@ -51,7 +51,7 @@ class OpenAICompatible(ChatCompletions):
     def _settings(self, request: Request) -> str:
         """An agent with other fields in `body` may be accepted where it is, and may need to stay there."""
         body = self.extra_fields(request)
-        return fingerprint(json_bytes([sorted(body), body.get("reasoning_effort")]))
+        return fingerprint(json_bytes([sorted(body), body.get("reasoning_effort")])) if body else "none"
 
     @cached_property
     def _responses(self) -> WireProvider:

@@ -32,6 +32,8 @@ class Layer:
 
 
 def layers_of(content_encoding: str, limit: int) -> list[Layer]:
+    if not content_encoding:
+        return []
     names = [name.strip() for name in content_encoding.lower().split(",")]
     packed = [name for name in names if name in ("gzip", "x-gzip", "deflate")]
     if len(packed) > MAX_LAYERS or "br" in names or "zstd" in names:

@@ -6,6 +6,7 @@ from collections import deque
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import lru_cache
+from operator import attrgetter
 from typing import Any
 
 from openagents import Attachment, Message, ToolCall
@@ -17,6 +18,9 @@ PORTABLE_NAME = re.compile(r"[A-Za-z_][A-Za-z0-9_-]{0,63}")
 PORTABLE_ID = re.compile(r"[A-Za-z0-9_-]{1,40}")
 NO_REPLY = Message("assistant", "(no reply)")
 YOUR_IMAGES = "[Attached: the image that you made above.]"
+
+_files_of = attrgetter("attachments")
+_citations_of = attrgetter("citations")
 
 
 def _digest(text: str) -> str:
@@ -75,7 +79,7 @@ def with_replies_in_words(messages: list[Message], origin: str) -> list[Message]
 
     Its citations become a note, unless its own server gets them back or its text has their URLs.
     """
-    if not any(message.role == "assistant" and (message.attachments or message.citations) for message in messages):
+    if not (any(map(_files_of, messages)) or any(map(_citations_of, messages))):
         return messages
     result: list[Message] = []
     images: list[Attachment] = []

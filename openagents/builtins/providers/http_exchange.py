@@ -33,7 +33,8 @@ class HTTPExchange:
         self.silence_s = silence_s
         self.status: int | None = None
         self.read_to_the_end = False
-        self._clock = anyio.lowlevel.current_token().backend_class.current_time
+        self.loop = anyio.lowlevel.current_token()  # once, since each of anyio's own look-ups is slow
+        self._clock = self.loop.backend_class.current_time
         # Moving a deadline costs more than reading a delta, so it is moved in steps.
         self._slack = silence_s / 20
         self._next_extension = self._clock() + self._slack
@@ -43,7 +44,7 @@ class HTTPExchange:
     async def make(self, transport: httpx.AsyncBaseTransport, request: httpx.Request) -> None:
         broken: Exception | None = None
         try:
-            with anyio.CancelScope(deadline=self._next_extension + self.silence_s) as scope:
+            with self.loop.backend_class.create_cancel_scope(deadline=self._next_extension + self.silence_s) as scope:
                 response = await transport.handle_async_request(request)
                 self._response = response
                 self.status = response.status_code

@@ -68,8 +68,8 @@ _by_loop: dict[object, IdlePools] = {}
 _inherited: list[object] = []
 
 
-async def idle_pools() -> IdlePools:
-    loop = anyio.lowlevel.current_token().native_token
+async def idle_pools(token: anyio.lowlevel.EventLoopToken) -> IdlePools:
+    loop = token.native_token
     if (pools := _by_loop.get(loop)) is None:
         for other in [*_by_loop]:
             if hasattr(other, "is_closed") and other.is_closed():  # closed by hand, without that notice

@@ -7,9 +7,9 @@ import ssl
 import weakref
 from collections.abc import AsyncIterator
 from contextlib import suppress
-from functools import partial
+from functools import cache, partial
 from importlib.metadata import version
-from typing import Any
+from typing import Any, cast
 
 import aiohttp
 import httpx
@@ -51,7 +51,7 @@ class FastPool(AiohttpTransport):
         super().__init__(trust, proxy=proxy, client=session)
 
     async def handle_async_request(self, request: httpx.Request) -> httpx.Response:
-        if int(request.headers["content-length"]) <= MAX_WHOLE_BODY_BYTES:
+        if sum(map(len, cast(httpx.ByteStream, request.stream))) <= MAX_WHOLE_BODY_BYTES:
             request.read()
         try:
             response = await super().handle_async_request(request)
@@ -94,9 +94,7 @@ class _OneConnection(aiohttp.TCPConnector):
         # aiohttp misses that the server has hung up if the loop has not run since, as after a blocking input().
         if self._wire and (self._wire.is_closing() or _is_readable(self._wire)):
             self.hang_up()
-        # As in httpx, the whole may take twice as long as one step. Only that limit covers the name's look-up.
-        step_s = timeout.sock_connect or 0
-        connection = await super().connect(req, traces, aiohttp.ClientTimeout(connect=2 * step_s, sock_connect=step_s))
+        connection = await super().connect(req, traces, _time_to_connect(timeout.sock_connect or 0))
         if connection.transport is not self._wire:
             self._wire = connection.transport
             self.response = None
@@ -127,6 +125,12 @@ class _OneConnection(aiohttp.TCPConnector):
 
     def __del__(self, _warnings: Any = None) -> None:
         """Logs nothing, for the same reason as the session. asyncio closes the socket as it is freed."""
+
+
+@cache
+def _time_to_connect(step_s: float) -> aiohttp.ClientTimeout:
+    """As in httpx, the whole may take twice as long as one step. Only that limit covers the name's look-up."""
+    return aiohttp.ClientTimeout(connect=2 * step_s, sock_connect=step_s)
 
 
 def _is_readable(wire: asyncio.Transport) -> bool:

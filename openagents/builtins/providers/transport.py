@@ -140,7 +140,7 @@ class Endpoint:
 
         `fields` are those of the body that the user wrote, which may hold keys too.
         """
-        all_headers = self._headers | _checked(headers or {}) | {"content-length": str(len(body))}
+        all_headers = self._headers | (_checked(headers) if headers else {}) | {"content-length": str(len(body))}
         url = self.url.copy_merge_params(query) if query else self.url
         if path_ending:
             url = url.copy_with(path=path_of(url) + path_ending)
@@ -203,7 +203,7 @@ class Endpoint:
             raise hidden from None
 
     async def _on_own_pool(self, attempt: HTTPExchange, request: httpx.Request) -> None:
-        idle = await idle_pools()
+        idle = await idle_pools(attempt.loop)
         try:
             pool = await idle.take(self._route)
         except (OSError, ValueError, ImportError, httpx.InvalidURL) as error:
@@ -237,7 +237,7 @@ class Endpoint:
 
     async def aclose(self) -> None:
         """Close this loop's idle connections to the server. Other loops close theirs as they end."""
-        await (await idle_pools()).close([self._route])
+        await (await idle_pools(anyio.lowlevel.current_token())).close([self._route])
 
 
 def parse_base(api_base: str) -> httpx.URL:

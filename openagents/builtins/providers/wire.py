@@ -186,6 +186,8 @@ class WireProvider:
 
     def output_cap(self, request: Request) -> int:
         """The most tokens that the reply may have, or 0 if that is left to the server."""
+        if not (self.body or request.options):
+            return self.max_tokens or 0
         extra = self.extra_fields(request)
         given = [count(extra, name) for name in CAP_FIELDS if name in extra]
         return max(given) if given else self.option(request, "max_tokens") or 0
@@ -368,7 +370,10 @@ class WireProvider:
                 fields[name] = value
         more_tools = [*own_tools, *(fields.pop("tools", None) or ())]  # the user's add to the agent's
         parts = [unbracketed({name: value for name, value in fields.items() if value is not None})]
-        if tools := b",".join(filter(None, [self._tools(request.tools), unbracketed(more_tools)])):
+        tools = self._tools(request.tools)
+        if more_tools:
+            tools = b",".join(filter(None, [tools, unbracketed(more_tools)]))
+        if tools:
             parts.append(b'"tools":[%s]' % tools)
         if self.history_field in fields:
             return b"{%s}" % b",".join(filter(None, parts))

@@ -117,7 +117,8 @@ class Writer:
                 later.append(change)
             else:
                 batch.append(change)
-                chars += sum(len(str(record.data)) for record in change.records)
+                for record in change.records:
+                    chars += len(str(record.data))
             sessions.add(change.session_id)
         self._waiting = later
         return batch

@@ -1,6 +1,7 @@
 """The summaries in a SQLite file, and the listing that orders them."""
 
 from collections.abc import Sequence
+from operator import attrgetter
 from sqlite3 import Connection
 from typing import Any, NamedTuple
 
@@ -64,6 +65,7 @@ LISTED = f"""
 # These change nothing that a worker looks for, in a run that is under way. Whoever lists sessions folds them in first.
 QUIET_KINDS = frozenset(("inject", "ask", "start", "result"))
 MAX_BACKLOG = 64
+_kind_of = attrgetter("kind")
 
 
 class Backlog(NamedTuple):
@@ -100,7 +102,7 @@ def take_in(
 def _can_wait(backlog: Backlog, records: Sequence[Record]) -> bool:
     summary = backlog.summary
     is_under_way = not (summary.ended or summary.stopped or summary.is_suspended or summary.pending)
-    is_quiet = all(record.kind in QUIET_KINDS for record in records)
+    is_quiet = QUIET_KINDS.issuperset(map(_kind_of, records))
     return is_under_way and is_quiet and len(backlog.records) < MAX_BACKLOG
 
 
