@@ -42,6 +42,7 @@ class Control:
             del self._by_session[self.session_id]
         self.run = None
         self._unwatch()
+        del self._unwatch  # which leads back here, so only the garbage collector could free the two
 
     async def attach(self, run: AgentRun, is_shutdown: Callable[[], bool]) -> None:
         """`is_shutdown` says whether a cancellation is the process's going away, and not a caller's choice."""

@@ -2,8 +2,10 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import partial
 from types import MappingProxyType, SimpleNamespace
 from typing import Any, Literal, NoReturn
+from weakref import proxy
 
 from openagents.concurrency.figures import forget_figures
 from openagents.concurrency.threads import call
@@ -191,9 +193,8 @@ class AgentRun:
 
     def take_hooks(self) -> None:
         parents = self.lineage[-2].hooks if self.key else None
-        self.hooks: ActiveHooks = ActiveHooks(
-            self.agent, self.setup.outer_hooks, parents, self.replay, self.call_in_time
-        )
+        call_in_time = partial(AgentRun.call_in_time, proxy(self))  # see `untie`
+        self.hooks: ActiveHooks = ActiveHooks(self.agent, self.setup.outer_hooks, parents, self.replay, call_in_time)
         self.hooks.runs_inside_asks |= callable(self.setup.limits.compaction)
         may_edit = self.agent.may_edit_messages or callable(self.setup.limits.compaction)
         if may_edit or (self.hooks and may_edit_messages(self.hooks)):
@@ -267,12 +268,21 @@ class AgentRun:
         return result
 
     def release_history(self) -> None:
-        """A run and its context refer to each other, so the turns would wait for a full garbage collection."""
+        """An error or a plugin may keep the run for long, and must not keep the turns with it."""
         self.journal.release_turns()
         self._outliner = None
         self.growth.release()
         self.reuse.release()
         self.context._shared["memory_view"].value = {}
+
+    def untie(self) -> None:
+        """Once it is over, make its references to itself weak, so that it is freed without the garbage collector.
+
+        A context that a plugin has kept still holds the run, and so says as before that the run is over.
+        """
+        weakly = proxy(self)
+        self.lineage = [*self.lineage[:-1], weakly]
+        self.context = Context(vars(self.context) | {"_run": weakly})
 
     def exceeded(self, limit: str) -> LimitExceeded:
         value = getattr(self.setup.limits, limit)

@@ -137,6 +137,7 @@ class Executor:
                         await self._close_for_good(run, error)
                     raise
                 if result:
+                    run.untie()
                     return result
 
                 assert control

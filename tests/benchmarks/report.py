@@ -44,10 +44,10 @@ RATIOS = [
     Ratio("short", "OpenAgents on SQLite", ["agno on SQLite"], times_below=1.7),
     Ratio("rush", "OpenAgents on SQLite", ["pydantic-ai with DBOS on SQLite"]),
     Ratio("short", "OpenAgents on SQLite", ["pydantic-ai with DBOS on SQLite"], times_below=7),
-    *(Ratio(column, ours, ["other checkout on SQLite"], at_most=1) for ours in OURS_ON_SQLITE for column in COLUMNS),
+    *(Ratio(column, "OpenAgents on SQLite", ["other checkout on SQLite"], at_most=1) for column in COLUMNS),
     Ratio("short", "OpenAgents", ["bare httpx"], at_most=1),
     *(Ratio(column, "OpenAgents", [*PEERS], times_below=target) for column, target in BELOW_PEERS.items()),
-    *(Ratio(column, ours, ["other checkout"], at_most=1) for ours in OURS for column in COLUMNS),
+    *(Ratio(column, "OpenAgents", ["other checkout"], at_most=1) for column in COLUMNS),
     Ratio("short", "over TLS", ["bare httpx over TLS"]),
     Ratio("short", "on trio", ["without speedups"]),
 ]

@@ -175,7 +175,7 @@ class SQLiteStore(DatabaseStore[Backlog]):
         may_catch_up: bool,
     ) -> LeaseLost | None:
         session_id, owner = lease
-        name = to_bytes(session_id)
+        name = bytearray(to_bytes(session_id))  # for bytes, sqlite3 would first look for an adapter
         if (owned := connection.execute(OWNED, (name, owner)).fetchone()) is None:
             return _lost(session_id)
         session = owned[0]
@@ -185,7 +185,7 @@ class SQLiteStore(DatabaseStore[Backlog]):
         if session is None:
             session = connection.execute("INSERT INTO sessions (name) VALUES (?)", [name]).lastrowid
         backlogs[lease] = sqlite_index.take_in(connection, session, backlog, records, may_catch_up)
-        rows = [(session, r.position, r.turn, to_bytes(r.run_id), r.kind, r.data) for r in records]
+        rows = [(session, r.position, r.turn, bytearray(to_bytes(r.run_id)), r.kind, r.data) for r in records]
         connection.executemany(INSERT, rows)
         return None
 
