@@ -12,8 +12,8 @@ from types import AsyncGeneratorType, CoroutineType, GeneratorType, ModuleType
 
 from openagents.cli.postponing import import_libraries
 
-# By Python's own thresholds, what the runs in flight hold is searched for garbage again and again. But a run that failed
-# or had a sub-agent keeps its files in memory until the next search, so these let only about forty end between two.
+# By Python's own thresholds, what the runs in flight hold is searched for garbage again and again. But a run that
+# failed or had a sub-agent keeps its files in memory until the next search, so only about forty may end between two.
 THRESHOLDS = (6_000, 5, 3)
 ONE_TURN_THRESHOLD = 100_000  # a start makes fewer objects than this
 FRAMES = {GeneratorType: "gi_frame", CoroutineType: "cr_frame", AsyncGeneratorType: "ag_frame"}

@@ -121,11 +121,11 @@ class Payload:
     pass
 
 async def main():
-    agent = Agent(llm="mock")
+    agent = Agent(llm="mock", tools=[Agent(id="helper", llm="mock")])  # such a run is left to the collector
     alive, most = weakref.WeakSet(), 0
-    for _ in range(1000):
+    for _ in range(300):
         alive.add(payload := Payload())
-        await agent.run("Hello", deps=payload)
+        await agent.run("/tool helper Hello", deps=payload)
         most = max(most, len(alive))
     print("FOUND", gc.get_threshold()[0], most)
 
@@ -133,7 +133,7 @@ asyncio.run(main())
 """
     with_plugin(tmp_path, plugin)
     threshold, most = map(int, python(tmp_path, COMMAND, "check", "agent.json").stderr.partition("FOUND")[2].split())
-    assert threshold > 2000 and most < 100
+    assert threshold > 2000 and 2 < most < 100
 
 
 def test_a_command_that_is_called_as_a_function_leaves_the_collector_alone(cli, config):
