@@ -82,8 +82,9 @@ async def peak_of(followers, path, is_elsewhere, store):
 @pytest.mark.parametrize("path", ["/v1/events/s", "/v1/ai-sdk/assistant/s/stream"])
 async def test_more_followers_take_no_more_copies_of_a_long_answer(path, is_elsewhere, tmp_path):
     few = await peak_of(2, path, is_elsewhere, tmp_path / "few.db")
-    many = await peak_of(22, path, is_elsewhere, tmp_path / "many.db")
-    assert many - few < 20 * SIZE / 3, (few, many)
+    # So many, since with any number the peak varies by five copies, as the threads' work happens to overlap.
+    many = await peak_of(62, path, is_elsewhere, tmp_path / "many.db")
+    assert many - few < 60 * SIZE / 3, (few, many)
 
 
 async def test_a_long_event_arrives_whole():
