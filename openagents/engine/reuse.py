@@ -1,7 +1,7 @@
 """Spares each request the work that the one before it did, so that a long run costs no more for each step.
 
 That is sound only while no message is changed in place. Comparing lists then compares little but pointers.
-Builtins change none. Where the user's code can reach them, a `EditWatch` tells when it has.
+Builtins change none. Where the user's code can reach them, an `EditWatch` tells when it has.
 """
 
 from collections.abc import Hashable, Iterator, Sequence

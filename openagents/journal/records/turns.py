@@ -10,7 +10,7 @@ from openagents.journal.records.base import Amendment, Announcement, Entry, Fail
 from openagents.messages import Attachment, Message, ToolCall, ToolSpec, Turn, Usage
 
 
-def mark_of(run_id: str) -> int:
+def _joined_mark(run_id: str) -> int:
     """Its bits in a Bloom filter of 512."""
     hashed = int.from_bytes(blake2b(run_id.encode(errors="surrogatepass"), digest_size=4).digest())
     return sum({1 << (hashed >> shift) % 512 for shift in (0, 9, 18)})
@@ -109,7 +109,7 @@ class Boundary(Entry):
     parent: Parent | None = None  # if the session is a background call's
     always: Sequence[str] = ()  # the tools that need no more approval, as `Pending.grant` names them
     launches: Sequence[str] = ()  # the ids of the background calls whose outcomes the model has yet to be told
-    joined_marks: int = 0  # the `mark_of` each message that has joined a waiting run, so that few others need a search
+    joined_marks: int = 0  # the `_joined_mark` of each message that joined a waiting run, so few others need a search
     doubts_turn: int | None = None
     doubts: list[Doubt] | None = None
 
@@ -129,7 +129,7 @@ class Boundary(Entry):
 
     def may_have_joined(self, run_id: str) -> bool:
         """If so, only the session's `Steer` records can tell whether a message that was sent with this id has."""
-        return bool(self.joined_marks) and not mark_of(run_id) & ~self.joined_marks
+        return bool(self.joined_marks) and not _joined_mark(run_id) & ~self.joined_marks
 
     def hand_to(self, handoff: "Handoff") -> None:
         self.holder = handoff.agent_id
@@ -298,7 +298,7 @@ class Steer(Entry):
 
     def hand_on(self, boundary: Boundary) -> None:
         if self.ends_waits:
-            boundary.joined_marks |= mark_of(self.id)
+            boundary.joined_marks |= _joined_mark(self.id)
 
     def event(self) -> Announcement:
         data: EventData = {"text": self.text}
